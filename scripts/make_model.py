@@ -1,0 +1,96 @@
+"""Makes a quantized ONNX model to test and time qfuse on.
+
+Beside NAME.onnx go NAME.inputs.npz, a few real images, and NAME.expected.npz, their logits from
+ONNX Runtime with its graph optimisations off. NAME is the network, then the spelling and the
+options that were asked for: resnet50, resnet18-pt2e, digits-qdq-u8.
+"""
+
+import argparse
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from modelling import digits, imagenet, ort, pt2e
+from modelling.network import Network, logits_as_written
+
+Writer = Callable[[Network, Path], None]
+
+SPELLINGS: dict[str, Writer] = {
+    "qdq": ort.write_qdq,
+    "operator": ort.write_operators,
+    "pt2e": pt2e.write_x86,
+    "pt2e-xpu": pt2e.write_xpu,
+}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("network", choices=[*imagenet.CHECKPOINTS, "digits"])
+    parser.add_argument("--out", type=Path, default=Path("models"), help="default: %(default)s")
+    parser.add_argument(
+        "--random-weights", action="store_true", help="seeded weights in place of a download"
+    )
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("--spelling", choices=SPELLINGS, nargs="+", help="default: qdq")
+    choice.add_argument("--all", action="store_true", help="each spelling, and each option alone")
+    options = parser.add_argument_group("options of the qdq spelling")
+    for option in ort.Option:
+        options.add_argument(
+            f"--{option.flag}",
+            dest="options",
+            action="append_const",
+            const=option,
+            help=option.value,
+        )
+    arguments = parser.parse_args()
+    if arguments.options and (arguments.all or arguments.spelling not in (None, ["qdq"])):
+        parser.error(f"--{arguments.options[0].flag} goes with the qdq spelling alone")
+    if arguments.random_weights and arguments.network == "digits":
+        parser.error("--random-weights: digits is trained here and needs no download")
+    return arguments
+
+
+def qdq_variant(options: list[ort.Option]) -> dict[str, Writer]:
+    suffix = "".join(f"-{option.flag}" for option in ort.Option if option in options)
+    return {f"-qdq{suffix}": partial(ort.write_qdq, options=options)}
+
+
+def variants(arguments: argparse.Namespace) -> dict[str, Writer]:
+    """The writer of each file to make, by the suffix of its name."""
+    if arguments.options:
+        return qdq_variant(arguments.options)
+    if not (arguments.all or arguments.spelling):
+        return {"": ort.write_qdq}
+    writers = {f"-{spelling}": SPELLINGS[spelling] for spelling in arguments.spelling or SPELLINGS}
+    if arguments.all:
+        for option in ort.Option:
+            writers |= qdq_variant([option])
+    return writers
+
+
+def make(network: Network, write: Writer, model: Path) -> None:
+    write(network, model)
+    logits = logits_as_written(model, network.samples)
+    np.savez(model.with_suffix(".inputs.npz"), image=network.samples)
+    np.savez(model.with_suffix(".expected.npz"), logits=logits)
+    unquantized = network.module(torch.from_numpy(network.samples)).detach().numpy()
+    error = np.linalg.norm(logits - unquantized) / np.linalg.norm(unquantized)
+    print(f"{model}: classes {logits.argmax(axis=1)}, {error:.1%} from the float network's logits")
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    if arguments.network == "digits":
+        network = digits.train()
+    else:
+        network = imagenet.load(arguments.network, pretrained=not arguments.random_weights)
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    for suffix, write in variants(arguments).items():
+        make(network, write, arguments.out / f"{arguments.network}{suffix}.onnx")
+
+
+if __name__ == "__main__":
+    main()

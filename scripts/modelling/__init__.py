@@ -1,0 +1,1 @@
+"""Float networks, and the exporters' ways of writing them as quantized ONNX."""
