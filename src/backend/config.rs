@@ -1,0 +1,150 @@
+//! A kernel template's knobs, their constraints, and the configurations that they leave.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::ops::RangeInclusive;
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Result, ensure, error};
+
+/// One way to run a problem: a kernel template, and a value for each of its knobs.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Config {
+    template: String,
+    knobs: BTreeMap<String, u32>,
+}
+
+impl Config {
+    /// A template that has no knobs.
+    pub(crate) fn plain(template: &str) -> Self {
+        Self { template: template.into(), knobs: BTreeMap::new() }
+    }
+
+    /// The name of the kernel template.
+    pub fn template(&self) -> &str {
+        &self.template
+    }
+
+    /// The value of a knob, if the template has it.
+    pub fn knob(&self, name: &str) -> Option<u32> {
+        self.knobs.get(name).copied()
+    }
+}
+
+impl fmt::Display for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.template)?;
+        self.knobs.iter().try_for_each(|(name, value)| write!(f, " {name}={value}"))
+    }
+}
+
+/// Limits on the configurations that a device may choose from. The default leaves each template its own.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Bounds {
+    template: Option<String>,
+    knobs: BTreeMap<String, RangeInclusive<u32>>,
+}
+
+impl Bounds {
+    /// Replaces a knob's usual range, in every template that has it, with a narrower or a wider one.
+    #[must_use]
+    pub fn knob(mut self, name: &str, range: RangeInclusive<u32>) -> Self {
+        self.knobs.insert(name.into(), range);
+        self
+    }
+
+    /// Allows only this template.
+    #[must_use]
+    pub fn template(self, name: &str) -> Self {
+        Self { template: Some(name.into()), ..self }
+    }
+
+    pub(crate) fn allows_template(&self, name: &str) -> bool {
+        self.template.as_deref().is_none_or(|only| only == name)
+    }
+}
+
+/// A choice that a template leaves open.
+pub(crate) struct Knob {
+    pub name: &'static str,
+    /// Every value that the template can express.
+    pub values: &'static [u32],
+    /// Those worth trying, unless [`Bounds`] say otherwise.
+    pub usual: RangeInclusive<u32>,
+}
+
+impl Knob {
+    /// A knob whose values are all worth trying.
+    pub(crate) const fn new(name: &'static str, values: &'static [u32]) -> Self {
+        Self { name, values, usual: 0..=u32::MAX }
+    }
+}
+
+type Constraint<'a, const KNOBS: usize> = (&'static str, Box<dyn Fn([u32; KNOBS]) -> bool + 'a>);
+
+/// The one declaration of a template's knobs and the constraints among them, for one problem.
+pub(crate) struct Space<'a, const KNOBS: usize> {
+    template: &'static str,
+    knobs: [Knob; KNOBS],
+    constraints: Vec<Constraint<'a, KNOBS>>,
+}
+
+impl<'a, const KNOBS: usize> Space<'a, KNOBS> {
+    pub(crate) fn new(template: &'static str, knobs: [Knob; KNOBS]) -> Self {
+        Self { template, knobs, constraints: Vec::new() }
+    }
+
+    /// Adds a constraint on the knobs' values. `rule` completes "no configuration meets the rule that ...".
+    pub(crate) fn require(mut self, rule: &'static str, holds: impl Fn([u32; KNOBS]) -> bool + 'a) -> Self {
+        self.constraints.push((rule, Box::new(holds)));
+        self
+    }
+
+    /// Every legal setting of the knobs, or the bound or constraint that left none.
+    pub(crate) fn enumerate(&self, bounds: &Bounds) -> Result<Vec<[u32; KNOBS]>> {
+        let template = self.template;
+        let mut settings = vec![[0; KNOBS]];
+        for (index, Knob { name, values, usual }) in self.knobs.iter().enumerate() {
+            let range = bounds.knobs.get(*name).unwrap_or(usual);
+            let allowed = values.iter().filter(|value| range.contains(value));
+            let set = |mut setting: [u32; KNOBS], value: &u32| {
+                setting[index] = *value;
+                setting
+            };
+            settings =
+                settings.iter().flat_map(|&setting| allowed.clone().map(move |v| set(setting, v))).collect();
+            if settings.is_empty() {
+                return Err(error!(
+                    Unsupported,
+                    "{template}: {name} is one of {values:?}, and none is in {range:?}"
+                ));
+            }
+        }
+        for (rule, holds) in &self.constraints {
+            settings.retain(|&setting| holds(setting));
+            if settings.is_empty() {
+                return Err(error!(Unsupported, "{template}: no configuration meets the rule that {rule}"));
+            }
+        }
+        Ok(settings)
+    }
+
+    pub(crate) fn config(&self, setting: [u32; KNOBS]) -> Config {
+        let knobs = self.knobs.iter().map(|knob| knob.name.to_owned()).zip(setting).collect();
+        Config { template: self.template.into(), knobs }
+    }
+
+    /// The values in `config`, if they are a legal setting.
+    pub(crate) fn setting(&self, config: &Config) -> Result<[u32; KNOBS]> {
+        let mut setting = [0; KNOBS];
+        for (slot, Knob { name, values, .. }) in setting.iter_mut().zip(&self.knobs) {
+            let value = config.knob(name).filter(|value| values.contains(value));
+            *slot = value.ok_or_else(|| error!(Invalid, "{config}: {name} must be one of {values:?}"))?;
+        }
+        for (rule, holds) in &self.constraints {
+            ensure!(holds(setting), "{config} breaks the rule that {rule}");
+        }
+        Ok(setting)
+    }
+}

@@ -1,0 +1,156 @@
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use super::{Backend, Bounds, Buffer, Config, Location, Prepared, Stream};
+use crate::error::{Error, Result, error};
+use crate::op::Problem;
+use crate::tensor::{DType, Tensor, TensorDesc};
+
+/// A family of devices.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DeviceKind {
+    /// An NVIDIA GPU, through qfuse's own kernels.
+    Cuda,
+    /// An Intel GPU, through oneDNN.
+    Intel,
+    /// The processor, through oneDNN.
+    Cpu,
+    /// Plain, slow loops that define the right answer.
+    Reference,
+}
+
+impl DeviceKind {
+    /// Every kind, the usually fastest first.
+    pub const ALL: &[Self] = &[Self::Cuda, Self::Intel, Self::Cpu, Self::Reference];
+
+    /// The name that `--device` takes.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Cuda => "cuda",
+            Self::Intel => "intel",
+            Self::Cpu => "cpu",
+            Self::Reference => "reference",
+        }
+    }
+}
+
+impl fmt::Display for DeviceKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for DeviceKind {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let kind = Self::ALL.iter().copied().find(|kind| kind.name() == name);
+        kind.ok_or_else(|| {
+            error!(Invalid, "unknown device {name:?}; there are cuda, intel, cpu and reference")
+        })
+    }
+}
+
+/// Something that runs problems. Clones are handles to the same device.
+#[derive(Clone)]
+pub struct Device {
+    kind: DeviceKind,
+    backend: Arc<dyn Backend>,
+}
+
+impl Device {
+    /// Opens the first device of a kind, or says what is missing.
+    pub fn new(kind: DeviceKind) -> Result<Self> {
+        let backend: Result<Arc<dyn Backend>> = match kind {
+            DeviceKind::Cuda => Err(error!(Unavailable, "this build has no CUDA back end")),
+
+            DeviceKind::Intel | DeviceKind::Cpu => {
+                Err(error!(Unavailable, "this build has no oneDNN back end"))
+            }
+
+            DeviceKind::Reference => Err(error!(Unavailable, "this build has no reference back end")),
+        };
+        Ok(Self { kind, backend: backend.map_err(|error| error.context(format!("device {kind}")))? })
+    }
+
+    /// Opens the best device present, and gives the reason for each better one that it passed over.
+    ///
+    /// It never settles for the reference.
+    pub fn best() -> Result<(Self, Vec<Error>)> {
+        let mut passed_over = Vec::new();
+        for &kind in DeviceKind::ALL.iter().filter(|&&kind| kind != DeviceKind::Reference) {
+            match Self::new(kind) {
+                Ok(device) => return Ok((device, passed_over)),
+                Err(reason) => passed_over.push(reason),
+            }
+        }
+        let reasons: Vec<_> = passed_over.iter().map(Error::to_string).collect();
+        Err(error!(Unavailable, "no device is usable:\n  {}", reasons.join("\n  ")))
+    }
+
+    /// The family that it belongs to.
+    pub fn kind(&self) -> DeviceKind {
+        self.kind
+    }
+
+    /// The hardware and the versions of the libraries that drive it.
+    pub fn description(&self) -> String {
+        self.backend.description()
+    }
+
+    /// A new queue of work.
+    pub fn stream(&self) -> Result<Stream> {
+        Ok(Stream { queue: self.backend.queue()?, location: self.location() })
+    }
+
+    /// A tensor of zero bytes in the device's memory.
+    pub fn zeros(&self, desc: TensorDesc) -> Result<Buffer> {
+        Ok(Buffer::new(desc, self.location(), self.backend.allocate(desc.span_bytes())?))
+    }
+
+    /// A copy of a tensor in the device's memory, in the same layout.
+    pub fn upload(&self, tensor: &Tensor) -> Result<Buffer> {
+        let (buffer, queue) = (self.zeros(*tensor.desc())?, self.backend.queue()?);
+        // SAFETY: the buffer is new, and as long as the tensor.
+        unsafe { queue.upload(buffer.view().address, tensor.bytes())? };
+        queue.wait()?;
+        Ok(buffer)
+    }
+
+    /// The ways in which this device can run a problem, the likely fastest first, or the reason why it has none.
+    pub fn configurations(&self, problem: &Problem, bounds: &Bounds) -> Result<Vec<Config>> {
+        if problem.dst().desc.is_empty() {
+            return Ok(vec![Config::plain("none")]);
+        }
+        self.backend.configurations(problem, bounds)
+    }
+
+    /// Compiles a problem and packs its constants.
+    pub fn prepare(&self, problem: &Problem) -> Result<Prepared> {
+        self.prepare_with(problem, &self.configurations(problem, &Bounds::default())?[0])
+    }
+
+    /// As [`prepare`](Self::prepare), with one of the problem's [`configurations`](Self::configurations).
+    pub fn prepare_with(&self, problem: &Problem, config: &Config) -> Result<Prepared> {
+        let has_work = !problem.dst().desc.is_empty();
+        let kernel = has_work.then(|| self.backend.prepare(problem, config)).transpose()?;
+        Ok(Prepared::new(problem.clone(), config.clone(), self.clone(), kernel))
+    }
+
+    /// See [`Backend::activation_type`].
+    pub(crate) fn activation_type(&self, dtype: DType, zero_point: i32) -> DType {
+        self.backend.activation_type(dtype, zero_point)
+    }
+
+    pub(super) fn location(&self) -> Location {
+        self.backend.location()
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({}: {})", self.kind, self.description())
+    }
+}

@@ -1,0 +1,174 @@
+//! Owned device memory, and borrowed views of any memory.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use super::{Allocation, Device, Location};
+use crate::error::{Result, ensure};
+use crate::tensor::{DType, Element, Tensor, TensorDesc};
+
+/// A tensor in a device's memory. Dropping it waits for the work queued on it.
+pub struct Buffer {
+    desc: TensorDesc,
+    location: Location,
+    memory: Box<dyn Allocation>,
+}
+
+/// A tensor that a run reads.
+#[derive(Clone, Copy, Debug)]
+pub struct View<'a> {
+    pub(super) desc: TensorDesc,
+    pub(super) location: Location,
+    pub(super) address: usize,
+    borrow: PhantomData<&'a [u8]>,
+}
+
+/// A tensor that a run writes. It is exclusive, so safe code cannot make it overlap an input.
+#[derive(Debug)]
+pub struct ViewMut<'a>(pub(super) View<'a>);
+
+/// What is left to read of a view while a part of it is written.
+pub(crate) struct Remainder<'a> {
+    whole: View<'a>,
+    written: Range<usize>,
+}
+
+impl Buffer {
+    pub(super) fn new(desc: TensorDesc, location: Location, memory: Box<dyn Allocation>) -> Self {
+        Self { desc, location, memory }
+    }
+
+    /// The type, shape and layout.
+    pub fn desc(&self) -> &TensorDesc {
+        &self.desc
+    }
+
+    /// Borrows it for reading.
+    pub fn view(&self) -> View<'_> {
+        View::at(self.location, self.memory.address(), self.desc)
+    }
+
+    /// Borrows it for writing.
+    pub fn view_mut(&mut self) -> ViewMut<'_> {
+        ViewMut(self.view())
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Buffer({} in {:?} memory)", self.desc, self.location)
+    }
+}
+
+impl Tensor {
+    /// Borrows it for reading by the CPU or the reference device.
+    pub fn view(&self) -> View<'_> {
+        View::at(Location::Host, self.bytes().as_ptr() as usize, *self.desc())
+    }
+
+    /// Borrows it for writing by the CPU or the reference device.
+    pub fn view_mut(&mut self) -> ViewMut<'_> {
+        ViewMut(View::at(Location::Host, self.bytes_mut().as_mut_ptr() as usize, *self.desc()))
+    }
+}
+
+impl<'a> View<'a> {
+    fn at(location: Location, address: usize, desc: TensorDesc) -> Self {
+        Self { desc, location, address, borrow: PhantomData }
+    }
+
+    fn of_elements<T: Element>(start: *const T, len: usize, desc: TensorDesc) -> Result<Self> {
+        let stored = if desc.dtype() == DType::Bool { DType::U8 } else { desc.dtype() };
+        ensure!(stored == T::DTYPE, "the slice holds {}, not {}", T::DTYPE, desc.dtype());
+        ensure!(desc.span_bytes() <= len * size_of::<T>(), "{desc} does not fit in {len} elements");
+        Ok(Self::at(Location::Host, start as usize, desc))
+    }
+
+    /// Host memory, for the CPU or the reference device.
+    pub fn from_slice<T: Element>(elements: &'a [T], desc: TensorDesc) -> Result<Self> {
+        Self::of_elements(elements.as_ptr(), elements.len(), desc)
+    }
+
+    /// Memory that the caller owns on `device`.
+    ///
+    /// # Safety
+    /// `start` points to `desc.span_bytes()` bytes that stay valid, and that nothing else writes, until the work
+    /// queued on them is done.
+    pub unsafe fn from_raw(device: &Device, start: *const u8, desc: TensorDesc) -> Self {
+        Self::at(device.location(), start as usize, desc)
+    }
+
+    /// The type, shape and layout.
+    pub fn desc(&self) -> &TensorDesc {
+        &self.desc
+    }
+
+    /// The tensor that `desc` describes, `offset` bytes into this view's memory.
+    pub fn part(self, offset: usize, desc: TensorDesc) -> Result<Self> {
+        // The gaps of a strided view may belong to someone else.
+        ensure!(self.desc.is_dense(), "{} has gaps, so it cannot be read as another tensor", self.desc);
+        ensure!(
+            offset.saturating_add(desc.span_bytes()) <= self.desc.span_bytes(),
+            "{desc} at byte {offset} does not fit in {}",
+            self.desc
+        );
+        Ok(Self { desc, address: self.address + offset, ..self })
+    }
+
+    pub(super) fn span(&self) -> Range<usize> {
+        self.address..self.address + self.desc.span_bytes()
+    }
+}
+
+pub(super) fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
+    a.start.max(b.start) < a.end.min(b.end)
+}
+
+impl<'a> ViewMut<'a> {
+    /// Host memory, for the CPU or the reference device.
+    pub fn from_slice<T: Element>(elements: &'a mut [T], desc: TensorDesc) -> Result<Self> {
+        View::of_elements(elements.as_mut_ptr(), elements.len(), desc).map(Self)
+    }
+
+    /// Memory that the caller owns on `device`.
+    ///
+    /// # Safety
+    /// `start` points to `desc.span_bytes()` bytes that stay valid, and that nothing else reads or writes, until
+    /// the work queued on them is done.
+    pub unsafe fn from_raw(device: &Device, start: *mut u8, desc: TensorDesc) -> Self {
+        Self(View::at(device.location(), start as usize, desc))
+    }
+
+    /// The type, shape and layout.
+    pub fn desc(&self) -> &TensorDesc {
+        &self.0.desc
+    }
+
+    /// Lends the view to one call, and keeps it.
+    pub fn reborrow(&mut self) -> ViewMut<'_> {
+        ViewMut(self.0)
+    }
+
+    /// The tensor that `desc` describes, `offset` bytes into this view's memory.
+    pub fn part(self, offset: usize, desc: TensorDesc) -> Result<Self> {
+        self.0.part(offset, desc).map(Self)
+    }
+
+    /// A part to write, and the rest to read: how one arena serves every tensor of a step.
+    pub(crate) fn split(self, offset: usize, desc: TensorDesc) -> Result<(Self, Remainder<'a>)> {
+        let part = self.0.part(offset, desc)?;
+        Ok((Self(part), Remainder { whole: self.0, written: part.span() }))
+    }
+}
+
+impl<'a> Remainder<'a> {
+    pub(crate) fn part(&self, offset: usize, desc: TensorDesc) -> Result<View<'a>> {
+        let part = self.whole.part(offset, desc)?;
+        ensure!(
+            !overlap(&part.span(), &self.written),
+            "{desc} at byte {offset} overlaps the part being written"
+        );
+        Ok(part)
+    }
+}

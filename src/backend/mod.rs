@@ -1,0 +1,131 @@
+//! How to compute it: one trait, and the safe types that users reach it through.
+#![allow(unsafe_code)]
+
+mod config;
+mod device;
+mod host;
+mod memory;
+mod prepared;
+mod stream;
+
+use std::any::Any;
+use std::time::Duration;
+
+pub use config::{Bounds, Config};
+pub(crate) use config::{Knob, Space};
+pub use device::{Device, DeviceKind};
+pub use memory::{Buffer, View, ViewMut};
+pub use prepared::Prepared;
+pub use stream::Stream;
+
+use crate::error::Result;
+use crate::op::Problem;
+use crate::tensor::DType;
+
+/// Where an address is valid.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Location {
+    /// Ordinary memory. Work on it is done when `run` returns.
+    Host,
+    /// The CUDA device with this ordinal.
+    Cuda(usize),
+    /// An asynchronous oneDNN engine.
+    Intel,
+}
+
+/// One device, and the kernels that run on it.
+pub(crate) trait Backend: Send + Sync {
+    /// The hardware and the versions of the libraries that drive it, in one line.
+    fn description(&self) -> String;
+
+    fn location(&self) -> Location;
+
+    /// Zeroed memory, aligned to at least 64 bytes.
+    fn allocate(&self, bytes: usize) -> Result<Box<dyn Allocation>>;
+
+    fn queue(&self) -> Result<Box<dyn Queue>>;
+
+    /// The ways to run a problem that has elements, the likely fastest first. Never empty: an `Unsupported`
+    /// error says why there is none.
+    fn configurations(&self, problem: &Problem, bounds: &Bounds) -> Result<Vec<Config>>;
+
+    /// Compiles the kernel and packs the constants. `config` may come from a file, so it is checked.
+    fn prepare(&self, problem: &Problem, config: &Config) -> Result<Box<dyn Kernel>>;
+
+    /// The 8-bit type in which products read such an activation fastest. A plan that owns the tensor stores it
+    /// so, with its zero point moved by 128.
+    fn activation_type(&self, dtype: DType, _zero_point: i32) -> DType {
+        dtype
+    }
+}
+
+/// Device memory. Dropping it waits for queued work that may use it.
+pub(crate) trait Allocation: Send + Sync {
+    fn address(&self) -> usize;
+}
+
+/// Work that runs in the order given.
+pub(crate) trait Queue: Any + Send {
+    /// Copies to the device after the queued work, and returns when `from` has been read.
+    ///
+    /// # Safety
+    /// `to` is the address of `from.len()` writable bytes on this device.
+    unsafe fn upload(&self, to: usize, from: &[u8]) -> Result<()>;
+
+    /// Waits for the queued work, then copies from the device.
+    ///
+    /// # Safety
+    /// `from` is the address of `to.len()` bytes on this device.
+    unsafe fn download(&self, to: &mut [u8], from: usize) -> Result<()>;
+
+    /// Waits for the queued work, and reports its faults.
+    fn wait(&self) -> Result<()>;
+
+    /// How long the device takes over what `work` queues.
+    fn time(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {
+        self.wait()?;
+        let start = std::time::Instant::now();
+        work()?;
+        self.wait()?;
+        Ok(start.elapsed())
+    }
+
+    /// Records what `work` queues without running it. A device that cannot record does not call `work`.
+    fn record(&self, _work: &mut dyn FnMut() -> Result<()>) -> Result<Option<Box<dyn Recording>>> {
+        Ok(None)
+    }
+}
+
+/// Launches that replay as one. Its owner keeps their kernels and buffers alive.
+pub(crate) trait Recording: Send {
+    fn replay(&self, queue: &dyn Queue) -> Result<()>;
+}
+
+/// A problem, compiled and packed for one device.
+pub(crate) trait Kernel: Send + Sync {
+    /// What runs, as the log and `explain` name it.
+    fn implementation(&self) -> String;
+
+    /// Scratch memory for one launch. It arrives with any contents.
+    fn workspace_bytes(&self) -> usize {
+        0
+    }
+
+    /// Queues the work. It does not compile, allocate or wait.
+    ///
+    /// # Safety
+    /// `queue` is this device's. Each address is that of a tensor laid out as the problem says, and the
+    /// destination and the workspace overlap nothing else.
+    unsafe fn launch(&self, queue: &dyn Queue, addresses: &Addresses<'_>) -> Result<()>;
+}
+
+/// The memory of one launch.
+pub(crate) struct Addresses<'a> {
+    /// Indexed by `Source::Input`.
+    pub inputs: &'a [usize],
+    pub dst: usize,
+    /// Aligned to [`WORKSPACE_ALIGNMENT`].
+    pub workspace: usize,
+}
+
+pub(crate) const WORKSPACE_ALIGNMENT: usize = 256;

@@ -1,0 +1,124 @@
+use std::fmt::{self, Display};
+
+use super::memory::overlap;
+use super::{
+    Addresses, Buffer, Config, Device, Kernel, Location, Stream, View, ViewMut, WORKSPACE_ALIGNMENT,
+};
+use crate::error::{Result, ensure, error};
+use crate::op::{MAX_OPERANDS, Problem};
+use crate::tensor::{DType, TensorDesc};
+
+/// Each operand, and the destination, may bring scales and zero points.
+const MAX_INPUTS: usize = 3 * (MAX_OPERANDS + 1);
+
+/// A problem compiled and packed for one device. It never changes, so threads can share it.
+pub struct Prepared {
+    problem: Problem,
+    config: Config,
+    device: Device,
+    /// A result without elements needs none.
+    kernel: Option<Box<dyn Kernel>>,
+}
+
+impl Prepared {
+    pub(super) fn new(
+        problem: Problem,
+        config: Config,
+        device: Device,
+        kernel: Option<Box<dyn Kernel>>,
+    ) -> Self {
+        Self { problem, config, device, kernel }
+    }
+
+    /// What it computes.
+    pub fn problem(&self) -> &Problem {
+        &self.problem
+    }
+
+    /// The configuration that it was built with.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// The name of the code that runs.
+    pub fn implementation(&self) -> String {
+        self.kernel.as_ref().map_or_else(|| "none".into(), |kernel| kernel.implementation())
+    }
+
+    /// The scratch memory that a run needs, at any alignment. Runs that may overlap need one each.
+    pub fn workspace_bytes(&self) -> usize {
+        match self.kernel.as_ref().map_or(0, |kernel| kernel.workspace_bytes()) {
+            0 => 0,
+            bytes => bytes + WORKSPACE_ALIGNMENT,
+        }
+    }
+
+    /// Allocates a workspace of [`workspace_bytes`](Self::workspace_bytes).
+    pub fn workspace(&self) -> Result<Buffer> {
+        self.device.zeros(TensorDesc::new(DType::U8, &[self.workspace_bytes()])?)
+    }
+
+    /// Queues one run on `stream`. It does not compile, allocate or wait.
+    ///
+    /// `inputs` match [`Problem::inputs`], in type, shape and layout.
+    pub fn run(
+        &self,
+        stream: &Stream,
+        inputs: &[View<'_>],
+        dst: ViewMut<'_>,
+        workspace: ViewMut<'_>,
+    ) -> Result<()> {
+        let (dst, workspace, expected) = (dst.0, workspace.0, self.problem.inputs());
+        ensure!(stream.location == self.device.location(), "the stream belongs to another device");
+        ensure!(inputs.len() == expected.len(), "{} inputs were given for {}", inputs.len(), expected.len());
+        check_view(stream, "the destination", &dst, &self.problem.dst().desc)?;
+        self.check_workspace(stream, &workspace, &dst)?;
+        let mut addresses = [0; MAX_INPUTS];
+        for (position, (input, desc)) in inputs.iter().zip(expected).enumerate() {
+            check_view(stream, format_args!("input {position}"), input, desc)?;
+            for (name, written) in [("destination", &dst), ("workspace", &workspace)] {
+                ensure!(!overlap(&input.span(), &written.span()), "input {position} overlaps the {name}");
+            }
+            addresses[position] = input.address;
+        }
+        let Some(kernel) = &self.kernel else { return Ok(()) };
+        let addresses = Addresses {
+            inputs: &addresses[..inputs.len()],
+            dst: dst.address,
+            workspace: workspace.address.next_multiple_of(WORKSPACE_ALIGNMENT),
+        };
+        // SAFETY: the checks above are the kernel's conditions.
+        unsafe { kernel.launch(&*stream.queue, &addresses) }
+    }
+
+    fn check_workspace(&self, stream: &Stream, workspace: &View<'_>, dst: &View<'_>) -> Result<()> {
+        let (given, needed) = (workspace.desc.span_bytes(), self.workspace_bytes());
+        if needed > 0 {
+            stream.check_location("the workspace", workspace)?;
+            ensure!(given >= needed, "the workspace has {given} bytes; it needs {needed}");
+            ensure!(given == workspace.desc.len() * workspace.desc.dtype().size(), "the workspace has gaps");
+            ensure!(!overlap(&workspace.span(), &dst.span()), "the workspace overlaps the destination");
+        }
+        Ok(())
+    }
+}
+
+fn check_view(stream: &Stream, name: impl Display, view: &View<'_>, expected: &TensorDesc) -> Result<()> {
+    stream.check_location(&name, view)?;
+    ensure!(view.desc.same_layout(expected), "{name} is {}, but {expected} was described", view.desc);
+    let alignment =
+        if view.location == Location::Host { expected.dtype().size() } else { expected.alignment() };
+    if expected.is_empty() || view.address.is_multiple_of(alignment) {
+        return Ok(());
+    }
+    Err(error!(
+        Invalid,
+        "{name} is not aligned to {alignment} bytes; `aligned_to` describes a lower alignment"
+    ))
+}
+
+impl fmt::Debug for Prepared {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Prepared({} on {})", self.implementation(), self.device.kind())
+    }
+}

@@ -1,0 +1,3 @@
+//! The `qfuse` command.
+
+fn main() {}

@@ -1,0 +1,67 @@
+//! The crate's one error type.
+
+use std::fmt::Display;
+
+/// What a caller can do about an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The arguments, the model or the file are wrong.
+    Invalid,
+    /// The request is sound, but qfuse or this device has no way to run it.
+    Unsupported,
+    /// A driver, a library or a device is missing.
+    Unavailable,
+    /// Memory ran out. Smaller work still runs.
+    OutOfMemory,
+    /// A driver or a library failed.
+    Device,
+}
+
+/// A failure, with a message that names its cause.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+/// The result of every fallible call in this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+impl Error {
+    /// An error of `kind` that reads `message`.
+    pub fn new(kind: ErrorKind, message: impl Display) -> Self {
+        Self { kind, message: message.to_string() }
+    }
+
+    /// The class of the failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// Puts the file, node or argument that the failure belongs to before the message.
+    #[must_use]
+    pub fn context(self, place: impl Display) -> Self {
+        Self { message: format!("{place}: {}", self.message), ..self }
+    }
+}
+
+/// `error!(Invalid, "rank {rank} is too high")` builds an [`Error`] of that kind.
+macro_rules! error {
+    ($kind:ident, $($message:tt)+) => {
+        $crate::error::Error::new($crate::error::ErrorKind::$kind, format_args!($($message)+))
+    };
+}
+
+/// Returns an `Invalid` error unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $($message:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err($crate::error::error!(Invalid, $($message)+));
+        }
+    };
+}
+
+pub(crate) use {ensure, error};

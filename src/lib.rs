@@ -1,0 +1,13 @@
+//! Fused, exact int8 operators for CPUs and GPUs, and a graph rewriter that finds them.
+#![deny(unsafe_code)]
+
+mod backend;
+mod error;
+pub mod op;
+mod tensor;
+
+pub use backend::{Bounds, Buffer, Config, Device, DeviceKind, Prepared, Stream, View, ViewMut};
+pub use error::{Error, ErrorKind, Result};
+pub use half::{bf16, f16};
+pub use op::Problem;
+pub use tensor::{DType, Element, MAX_RANK, Quant, Tensor, TensorDesc};

@@ -1,0 +1,274 @@
+//! Everything that makes a problem unsound is refused here, so that back ends can trust what they get.
+
+use super::{Binary, Conv, MatMul, Op, Operand, Param, PostOp, Problem, Taps, Term, Unary, Window};
+use crate::error::{Result, ensure, error};
+use crate::tensor::{DType, Quant, broadcast_dims};
+
+/// The longest chain. Each post-op is compiled into the kernel.
+pub(crate) const MAX_POST_OPS: usize = 128;
+
+/// The most tensors that one problem reads. Their addresses are kernel arguments.
+pub(crate) const MAX_OPERANDS: usize = 32;
+
+pub(super) fn problem(problem: &Problem) -> Result<()> {
+    let (op, dst, steps) = (problem.op(), problem.dst(), problem.post_ops().len());
+    ensure!(steps <= MAX_POST_OPS, "the chain has {steps} post-ops; the limit is {MAX_POST_OPS}");
+    let operands = op.operands().len() + problem.chain_operands().count();
+    ensure!(operands <= MAX_OPERANDS, "it reads {operands} tensors; the limit is {MAX_OPERANDS}");
+    for (position, read) in op.operands().into_iter().enumerate() {
+        let role = if op.product().is_some() { ["source", "weights", "bias"][position] } else { "source" };
+        operand(read).map_err(|error| error.context(role))?;
+    }
+    destination(dst).map_err(|error| error.context("result"))?;
+    shapes(op, dst.dims())?;
+    if op.is_integer_product() {
+        integer_product(problem)?;
+    }
+    let in_integers = problem.computes_in_integers();
+    for (step, each) in problem.post_ops().iter().enumerate() {
+        post_op(each, step, dst, in_integers).map_err(|error| error.context(format!("post-op {step}")))?;
+    }
+    Ok(())
+}
+
+fn operand(operand: &Operand) -> Result<()> {
+    let (desc, dtype) = (operand.desc, operand.dtype());
+    if let Some(tensor) = operand.as_constant() {
+        ensure!(tensor.desc().same_layout(&desc), "the constant is {}, not {desc}", tensor.desc());
+    }
+    if operand.quantization.is_none() {
+        return Ok(());
+    }
+    ensure!(dtype.is_int8() || dtype == DType::S32, "{dtype} has no scale or zero point");
+    let params = [
+        ("scales", operand.scale().tensor(), DType::F32),
+        ("zero points", operand.zero_point().tensor(), dtype),
+    ];
+    for (name, tensor, expected) in params {
+        let Some(tensor) = tensor else { continue };
+        ensure!(tensor.dtype() == expected, "the {name} are {}, not {expected}", tensor.dtype());
+        ensure!(tensor.quantization.is_none(), "the {name} are themselves quantized");
+        ensure!(
+            tensor.desc.rank() == desc.rank() && tensor.desc.broadcast_to(desc.dims()).is_ok(),
+            "the {name} have the shape {:?}; it must have the rank of {:?} and broadcast to it",
+            tensor.dims(),
+            desc.dims()
+        );
+        self::operand(tensor)?;
+    }
+    if let Some(scale) = known_values(operand.scale()).find(|scale| !scale.is_finite()) {
+        return Err(error!(Invalid, "a scale is {scale}; it must be finite"));
+    }
+    if let (Some(zero_point), Some(range)) = (operand.zero_point().fixed(), dtype.range()) {
+        ensure!(range.contains(&zero_point.into()), "the zero point {zero_point} is outside {dtype}");
+    }
+    Ok(())
+}
+
+/// The values of a parameter, or none if they come with each run.
+fn known_values<T: Copy + Into<f64>>(param: &Param<T>) -> impl Iterator<Item = f64> {
+    let constant = param.tensor().and_then(Operand::as_constant);
+    param.fixed().map(T::into).into_iter().chain(constant.into_iter().flat_map(|tensor| tensor.values()))
+}
+
+fn destination(dst: &Operand) -> Result<()> {
+    operand(dst)?;
+    ensure!(dst.desc.is_writable(), "elements of {} share an address", dst.desc);
+    if dst.quantization.is_some() {
+        Quant::IDENTITY.check_as_target(dst.dtype())?;
+        known_values(dst.scale())
+            .try_for_each(|scale| Quant::new(scale as f32, 0).check_as_target(dst.dtype()))?;
+    }
+    Ok(())
+}
+
+fn shapes(op: &Op, dst: &[usize]) -> Result<()> {
+    let expected = match op {
+        Op::Conv(conv) => conv.result_dims()?,
+        Op::MatMul(matmul) => matmul.result_dims()?,
+        Op::Pointwise { src } => src.desc.broadcast_to(dst)?.dims().to_vec(),
+        Op::Pool { src, window, .. } => pool_dims(src, window, dst)?,
+        Op::Reduce { src, .. } => {
+            let kept = |(axis, &dim): (usize, &usize)| if dst.get(axis) == Some(&1) { 1 } else { dim };
+            src.dims().iter().enumerate().map(kept).collect()
+        }
+        Op::Softmax { src, axis } => {
+            ensure!(*axis < src.desc.rank(), "{} has no axis {axis}", src.desc);
+            src.dims().to_vec()
+        }
+        Op::Concat { sources, axis } => concat_dims(sources, *axis)?,
+        Op::Resample { src, axes, .. } => {
+            ensure!(axes.len() == src.desc.rank(), "{} has not {} axes", src.desc, axes.len());
+            let lengths = axes.iter().zip(src.dims());
+            lengths.map(|(taps, &dim)| taps.as_ref().map_or(Ok(dim), taps_length)).collect::<Result<_>>()?
+        }
+    };
+    ensure!(dst == expected, "the result's shape is {dst:?}, but the operands give {expected:?}");
+    Ok(())
+}
+
+fn image_dims(name: &str, operand: &Operand) -> Result<[usize; 4]> {
+    let dims = operand.dims();
+    dims.try_into().map_err(|_| error!(Invalid, "the shape of the {name} is {dims:?}; it must have 4 axes"))
+}
+
+fn bias(bias: Option<&Operand>, channels: usize) -> Result<()> {
+    let dims = bias.map_or(&[channels][..], Operand::dims).to_vec();
+    ensure!(
+        dims == [channels],
+        "the shape of the bias is {dims:?}, but there are {channels} output channels"
+    );
+    Ok(())
+}
+
+impl Conv {
+    /// The shape of the result, if the operands fit each other.
+    pub(crate) fn result_dims(&self) -> Result<Vec<usize>> {
+        let [batch, channels, height, width] = image_dims("source", &self.src)?;
+        let [outputs, group_channels, kernel @ ..] = image_dims("weights", &self.weights)?;
+        let groups = self.groups;
+        ensure!(groups > 0 && outputs % groups == 0, "{outputs} output channels do not make {groups} groups");
+        ensure!(
+            group_channels.checked_mul(groups) == Some(channels),
+            "the source has {channels} channels, but the weights take {group_channels} in each of {groups} group(s)"
+        );
+        ensure!(
+            kernel == self.window.kernel,
+            "the weights' kernel is {kernel:?}, not {:?}",
+            self.window.kernel
+        );
+        bias(self.bias.as_ref(), outputs)?;
+        let [rows, columns] = self.window.output_size([height, width])?;
+        Ok(vec![batch, outputs, rows, columns])
+    }
+}
+
+impl MatMul {
+    /// The shape of the result, if the operands fit each other.
+    pub(crate) fn result_dims(&self) -> Result<Vec<usize>> {
+        let (src, weights) = (self.src.dims(), self.weights.dims());
+        let ([src_batch @ .., rows, depth], [weights_batch @ .., weights_depth, columns]) = (src, weights)
+        else {
+            return Err(error!(Invalid, "the shapes {src:?} and {weights:?} must each have at least 2 axes"));
+        };
+        ensure!(
+            depth == weights_depth,
+            "the source {src:?} has {depth} features, but the weights {weights:?} take {weights_depth}"
+        );
+        bias(self.bias.as_ref(), *columns)?;
+        Ok([broadcast_dims(src_batch, weights_batch)?, vec![*rows, *columns]].concat())
+    }
+}
+
+fn pool_dims(src: &Operand, window: &Window, dst: &[usize]) -> Result<Vec<usize>> {
+    let [batch, channels, image @ ..] = image_dims("source", src)?;
+    let whole = window.output_size(image)?;
+    let [rows, columns] = [0, 1].map(|axis| {
+        let another_starts_inside = whole[axis] * window.stride[axis] < image[axis] + window.pad_before[axis];
+        whole[axis] + usize::from(another_starts_inside && dst.get(2 + axis) == Some(&(whole[axis] + 1)))
+    });
+    ensure!(
+        (0..2).all(|axis| window.pad_before[axis].max(window.pad_after[axis]) < window.reach(axis)),
+        "the padding must be smaller than the window"
+    );
+    Ok(vec![batch, channels, rows, columns])
+}
+
+fn concat_dims(sources: &[Operand], axis: usize) -> Result<Vec<usize>> {
+    let first = sources.first().ok_or_else(|| error!(Invalid, "there is nothing to join"))?.dims();
+    ensure!(axis < first.len(), "the shape {first:?} has no axis {axis}");
+    let mut joined = first.to_vec();
+    for dims in sources[1..].iter().map(Operand::dims) {
+        ensure!(
+            dims.len() == first.len()
+                && (0..dims.len()).all(|other| other == axis || dims[other] == first[other]),
+            "the shapes {first:?} and {dims:?} differ outside axis {axis}"
+        );
+        joined[axis] += dims[axis];
+    }
+    Ok(joined)
+}
+
+fn taps_length(Taps { indices, weights }: &Taps) -> Result<usize> {
+    let desc = indices.desc();
+    ensure!(desc.dtype() == DType::S32 && desc.rank() == 2 && desc.is_row_major(), "the indices are {desc}");
+    let weights_fit = weights
+        .as_ref()
+        .map_or(desc.dims()[1] == 1, |weights| weights.desc().same_layout(&desc.with_dtype(DType::F32)));
+    ensure!(weights_fit, "the indices {desc} need f32 weights of the same shape");
+    Ok(desc.dims()[0])
+}
+
+fn integer_product(problem: &Problem) -> Result<()> {
+    let Some((src, weights, bias)) = problem.op().product() else { return Ok(()) };
+    // A scale or zero point can be taken out of a sum only if it is the same for all of its terms.
+    let (src_summed, weights_summed) = match problem.op() {
+        Op::Conv(_) => (0..4, 1..4),
+        _ => (src.desc.rank() - 1..src.desc.rank(), weights.desc.rank() - 2..weights.desc.rank() - 1),
+    };
+    let depth: usize = weights.dims()[weights_summed.clone()].iter().product();
+    for (name, operand, mut summed) in [("source", src, src_summed), ("weights", weights, weights_summed)] {
+        if let Some(axis) = summed.find(|&axis| {
+            !operand.scale().is_uniform_along(axis) || !operand.zero_point().is_uniform_along(axis)
+        }) {
+            return Err(error!(
+                Unsupported,
+                "the scales or zero points of the {name} vary along axis {axis}"
+            ));
+        }
+    }
+    let integer_bias = bias.filter(|bias| bias.is_plain_integer());
+    ensure!(integer_bias.is_none_or(|bias| bias.dtype() == DType::S32), "an integer bias must be s32");
+    let largest_term = largest_magnitude(src) * largest_magnitude(weights);
+    ensure!(
+        depth as f64 * largest_term <= f64::from(i32::MAX),
+        "a sum of {depth} products of up to {largest_term} could leave 32 bits"
+    );
+    if problem.yields_sums() {
+        let unscaled = [src, weights].iter().all(|operand| operand.scale().fixed() == Some(1.0));
+        ensure!(
+            unscaled && problem.post_ops().is_empty() && bias.is_some() == integer_bias.is_some(),
+            "an s32 result holds the exact sums: it takes scales of 1, no post-ops, and no bias but an s32 one"
+        );
+    }
+    Ok(())
+}
+
+/// The furthest that a stored value can be from its zero point.
+fn largest_magnitude(operand: &Operand) -> f64 {
+    let lowest = if operand.dtype() == DType::S8 { -128.0 } else { 0.0 };
+    let furthest = |zero_point: f64| (zero_point - lowest).max(lowest + 255.0 - zero_point);
+    known_values(operand.zero_point()).map(furthest).reduce(f64::max).unwrap_or(255.0)
+}
+
+fn post_op(post_op: &PostOp, step: usize, dst: &Operand, in_integers: bool) -> Result<()> {
+    for term in post_op.terms() {
+        match term {
+            Term::Earlier(steps) => {
+                ensure!(*steps <= step, "the value after {steps} steps comes later");
+            }
+            Term::Tensor(tensor) => {
+                operand(tensor)?;
+                tensor.desc.broadcast_to(dst.dims())?;
+            }
+            Term::Destination(quant) if *quant != Quant::IDENTITY => {
+                operand(&Operand::new(dst.desc).quantized(*quant))?
+            }
+            _ => {}
+        }
+    }
+    match post_op {
+        PostOp::Unary(Unary::Requantize(dtype, quant), _) => quant.check_as_target(*dtype)?,
+        PostOp::Unary(Unary::Narrow(dtype), _) => {
+            ensure!(dtype.is_float(), "{dtype} is not a float type");
+        }
+        PostOp::Unary(Unary::Clip { low, high }, _) => {
+            ensure!(low <= high, "the bounds of a clip are {low} and {high}");
+        }
+        PostOp::Binary(Binary::BitAnd | Binary::BitOr | Binary::BitXor, _) => {
+            ensure!(in_integers, "a bitwise function needs a chain of unquantized integers");
+        }
+        _ => {}
+    }
+    Ok(())
+}

@@ -1,0 +1,59 @@
+//! The sliding window of a convolution or a pooling.
+
+use crate::error::{Result, ensure};
+
+/// No size of a window is larger, which keeps coordinates inside 32 bits on every device.
+const MAX_EXTENT: usize = 1 << 24;
+
+/// How a kernel slides over an image. Each field is `[height, width]`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Window {
+    /// The taps along each axis.
+    pub kernel: [usize; 2],
+    /// The pixels between neighbouring windows.
+    pub stride: [usize; 2],
+    /// The pixels between neighbouring taps; 1 is dense.
+    pub dilation: [usize; 2],
+    /// Padding at the top and the left.
+    pub pad_before: [usize; 2],
+    /// Padding at the bottom and the right.
+    pub pad_after: [usize; 2],
+}
+
+impl Window {
+    /// A dense window that moves one pixel at a time, without padding.
+    pub const fn new(kernel: [usize; 2]) -> Self {
+        Self { kernel, stride: [1; 2], dilation: [1; 2], pad_before: [0; 2], pad_after: [0; 2] }
+    }
+
+    /// The number of taps.
+    pub(crate) fn taps(&self) -> usize {
+        self.kernel[0] * self.kernel[1]
+    }
+
+    /// The pixels from the first tap to the last along `axis`.
+    pub(crate) fn reach(&self, axis: usize) -> usize {
+        (self.kernel[axis] - 1) * self.dilation[axis] + 1
+    }
+
+    pub(crate) fn is_padded(&self) -> bool {
+        self.pad_before != [0; 2] || self.pad_after != [0; 2]
+    }
+
+    /// The number of whole windows in the padded image, along each axis.
+    pub fn output_size(&self, image: [usize; 2]) -> Result<[usize; 2]> {
+        let Self { kernel, stride, dilation, pad_before, pad_after } = *self;
+        for (name, sizes) in [("kernel", kernel), ("stride", stride), ("dilation", dilation)] {
+            ensure!(!sizes.contains(&0), "the {name} is {sizes:?}; it must be at least 1");
+        }
+        let largest = [image, kernel, stride, dilation, pad_before, pad_after].concat().into_iter().max();
+        ensure!(largest <= Some(MAX_EXTENT), "a size of the image or its window overflows the limit of 2^24");
+        let padded = [0, 1].map(|axis| image[axis] + pad_before[axis] + pad_after[axis]);
+        let reach = [0, 1].map(|axis| self.reach(axis));
+        ensure!(
+            reach[0] <= padded[0] && reach[1] <= padded[1],
+            "a window of {reach:?} does not fit in the padded image of {padded:?}"
+        );
+        Ok([0, 1].map(|axis| (padded[axis] - reach[axis]) / stride[axis] + 1))
+    }
+}

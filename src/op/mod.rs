@@ -1,0 +1,18 @@
+//! What to compute.
+//!
+//! A [`Problem`] is an [`Op`] that gives a value for each element of the result, a chain of [`PostOp`]s that
+//! works on that value, and the [`Operand`] that stores it.
+
+mod check;
+mod geometry;
+mod kind;
+mod operand;
+mod post_op;
+mod problem;
+
+pub(crate) use check::{MAX_OPERANDS, MAX_POST_OPS};
+pub use geometry::Window;
+pub use kind::{Conv, MatMul, Op, Pooling, Reduction, Taps};
+pub use operand::{Operand, Param, Quantization, Source};
+pub use post_op::{Binary, PostOp, Term, Ternary, Unary};
+pub use problem::Problem;

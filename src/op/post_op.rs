@@ -1,0 +1,212 @@
+//! The pointwise chain that follows an operation.
+
+use super::Operand;
+use crate::tensor::{DType, Quant};
+
+/// One step of a chain: a function of [`Term`]s, whose value the next step sees as [`Term::Previous`].
+#[derive(Clone, Debug, PartialEq)]
+pub enum PostOp {
+    /// A function of one value.
+    Unary(Unary, Term),
+    /// A function of two values.
+    Binary(Binary, [Term; 2]),
+    /// A function of three values.
+    Ternary(Ternary, [Term; 3]),
+}
+
+/// A value that a post-op reads.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Term {
+    /// The value of the step before, or of the operation for the first step.
+    Previous,
+    /// The value after this many steps; `Earlier(0)` is the operation's own.
+    Earlier(usize),
+    /// A number.
+    Scalar(f32),
+    /// A tensor of any layout that broadcasts to the result.
+    Tensor(Box<Operand>),
+    /// What the destination held before the run, read with this quantization. Adding it is the in-place `sum`.
+    Destination(Quant),
+}
+
+/// A function of one value.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Unary {
+    /// `max(x, 0)`. NaN stays NaN, here and in every function below.
+    Relu,
+    /// `min(max(x, low), high)`: hardtanh and relu6.
+    Clip {
+        /// The lower bound.
+        low: f32,
+        /// The upper bound.
+        high: f32,
+    },
+    /// `x` where it is positive, and `slope * x` elsewhere.
+    LeakyRelu {
+        /// The slope below zero.
+        slope: f32,
+    },
+    /// `clip(alpha * x + beta, 0, 1)`.
+    HardSigmoid {
+        /// The slope; PyTorch's is 1/6.
+        alpha: f32,
+        /// The value at zero.
+        beta: f32,
+    },
+    /// `x * clip(x / 6 + 1 / 2, 0, 1)`.
+    HardSwish,
+    /// `1 / (1 + exp(-x))`.
+    Sigmoid,
+    /// The hyperbolic tangent.
+    Tanh,
+    /// `x * sigmoid(x)`.
+    Silu,
+    /// `x * (1 + erf(x / sqrt(2))) / 2`.
+    Gelu,
+    /// `x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x^3))) / 2`.
+    GeluTanh,
+    /// `alpha * x + beta`.
+    Linear {
+        /// The factor.
+        alpha: f32,
+        /// The offset.
+        beta: f32,
+    },
+    /// A quantize and a dequantize in one: the nearest value that an 8-bit type holds.
+    Requantize(DType, Quant),
+    /// The nearest value of a float type.
+    Narrow(DType),
+    /// `-x`.
+    Neg,
+    /// `|x|`.
+    Abs,
+    /// `e^x`.
+    Exp,
+    /// The natural logarithm.
+    Log,
+    /// The square root.
+    Sqrt,
+    /// The error function.
+    Erf,
+    /// The integer below.
+    Floor,
+    /// The integer above.
+    Ceil,
+    /// The nearest integer, ties to even.
+    Round,
+    /// The integer towards zero.
+    Trunc,
+}
+
+/// A function of two values, `a` and `b`. Truth is 1 and falsehood 0; any other value than 0 is true.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Binary {
+    /// `a + b`.
+    Add,
+    /// `a - b`.
+    Sub,
+    /// `a * b`.
+    Mul,
+    /// `a / b`. Integers round towards zero, and give 0 when `b` is 0.
+    Div,
+    /// The smaller, or NaN if either is.
+    Min,
+    /// The larger, or NaN if either is.
+    Max,
+    /// `a` to the power `b`, as C's `pow`.
+    Pow,
+    /// The remainder with the sign of `b`, as Python's `%`. Integers give 0 when `b` is 0.
+    Remainder,
+    /// The quotient that goes with `Remainder`, as Python's `//`. Integers give 0 when `b` is 0.
+    FloorDivide,
+    /// The remainder with the sign of `a`, as C's `fmod`. Integers give 0 when `b` is 0.
+    Fmod,
+    /// `a == b`.
+    Eq,
+    /// `a != b`.
+    Ne,
+    /// `a > b`.
+    Gt,
+    /// `a < b`.
+    Lt,
+    /// `a >= b`.
+    Ge,
+    /// `a <= b`.
+    Le,
+    /// Whether both are true.
+    And,
+    /// Whether either is true.
+    Or,
+    /// `a & b`, on integers only.
+    BitAnd,
+    /// `a | b`, on integers only.
+    BitOr,
+    /// `a ^ b`, on integers only.
+    BitXor,
+}
+
+/// A function of three values, `a`, `b` and `c`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Ternary {
+    /// `b` where `a` is true, and `c` elsewhere.
+    Where,
+    /// `a + c * (b - a)`.
+    Lerp,
+}
+
+impl PostOp {
+    /// The values that it reads.
+    pub fn terms(&self) -> &[Term] {
+        match self {
+            Self::Unary(_, term) => std::slice::from_ref(term),
+            Self::Binary(_, terms) => terms,
+            Self::Ternary(_, terms) => terms,
+        }
+    }
+
+    pub(crate) fn terms_mut(&mut self) -> &mut [Term] {
+        match self {
+            Self::Unary(_, term) => std::slice::from_mut(term),
+            Self::Binary(_, terms) => terms,
+            Self::Ternary(_, terms) => terms,
+        }
+    }
+
+    /// Whether it has a meaning in integer arithmetic.
+    pub(crate) fn works_on_integers(&self) -> bool {
+        let function_does = match self {
+            Self::Unary(function, _) => matches!(function, Unary::Relu | Unary::Neg | Unary::Abs),
+            Self::Binary(function, _) => *function != Binary::Pow,
+            Self::Ternary(function, _) => *function == Ternary::Where,
+        };
+        function_does
+            && self.terms().iter().all(|term| match term {
+                Term::Previous | Term::Earlier(_) => true,
+                Term::Scalar(value) => value.fract() == 0.0,
+                Term::Tensor(operand) => operand.is_plain_integer(),
+                Term::Destination(quant) => *quant == Quant::IDENTITY,
+            })
+    }
+}
+
+impl From<Unary> for PostOp {
+    fn from(function: Unary) -> Self {
+        Self::Unary(function, Term::Previous)
+    }
+}
+
+impl From<f32> for Term {
+    fn from(value: f32) -> Self {
+        Self::Scalar(value)
+    }
+}
+
+impl From<Operand> for Term {
+    fn from(operand: Operand) -> Self {
+        Self::Tensor(Box::new(operand))
+    }
+}

@@ -1,0 +1,117 @@
+use super::{Op, Operand, PostOp, Reduction, Source, Term, check};
+use crate::error::Result;
+use crate::tensor::{DType, TensorDesc};
+
+/// One fused computation, checked and ready to be prepared on any device.
+///
+/// Its inputs are the tensors that are not constants, in this order: the operation's operands, then the
+/// post-ops', each followed by its scales and its zero points, and last the destination's scales and zero points.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Problem {
+    op: Op,
+    post_ops: Vec<PostOp>,
+    dst: Operand,
+    inputs: Vec<TensorDesc>,
+}
+
+impl Problem {
+    /// Checks the parts against each other and numbers the inputs.
+    pub fn new(op: Op, post_ops: Vec<PostOp>, dst: Operand) -> Result<Self> {
+        Ok(Self::with_labels(op, post_ops, dst)?.0)
+    }
+
+    /// As [`Problem::new`], and gives for each input the number that its [`Source::Input`] held before.
+    pub(crate) fn with_labels(
+        mut op: Op,
+        mut post_ops: Vec<PostOp>,
+        mut dst: Operand,
+    ) -> Result<(Self, Vec<usize>)> {
+        let (mut inputs, mut labels) = (Vec::new(), Vec::new());
+        let mut number = |operand: &mut Operand| {
+            if let Source::Input(position) = &mut operand.source {
+                labels.push(std::mem::replace(position, inputs.len()));
+                inputs.push(operand.desc);
+            }
+        };
+        let mut read = op.operands_mut();
+        for (step, post_op) in post_ops.iter_mut().enumerate() {
+            for term in post_op.terms_mut() {
+                match term {
+                    Term::Tensor(operand) => read.push(operand),
+                    Term::Earlier(steps) if *steps == step => *term = Term::Previous,
+                    _ => {}
+                }
+            }
+        }
+        for operand in read {
+            number(operand);
+            operand.params_mut().for_each(&mut number);
+        }
+        dst.params_mut().for_each(&mut number);
+        dst.source = Source::Input(0);
+
+        let problem = Self { op, post_ops, dst, inputs };
+        check::problem(&problem).map_err(|error| error.context(problem.op.name()))?;
+        Ok((problem, labels))
+    }
+
+    /// What gives each element its first value.
+    pub fn op(&self) -> &Op {
+        &self.op
+    }
+
+    /// The chain, in the order that it is applied.
+    pub fn post_ops(&self) -> &[PostOp] {
+        &self.post_ops
+    }
+
+    /// The result. Integers are rounded to nearest even and saturate; a `Bool` is whether the value is not 0.
+    pub fn dst(&self) -> &Operand {
+        &self.dst
+    }
+
+    /// The tensors that each run is given.
+    pub fn inputs(&self) -> &[TensorDesc] {
+        &self.inputs
+    }
+
+    /// Every term of the chain, in order.
+    pub(crate) fn terms(&self) -> impl Iterator<Item = &Term> {
+        self.post_ops.iter().flat_map(PostOp::terms)
+    }
+
+    /// The tensors that the chain reads.
+    pub(crate) fn chain_operands(&self) -> impl Iterator<Item = &Operand> {
+        self.terms().filter_map(|term| match term {
+            Term::Tensor(operand) => Some(&**operand),
+            _ => None,
+        })
+    }
+
+    /// Whether the result depends on what the destination held.
+    pub fn reads_destination(&self) -> bool {
+        self.terms().any(|term| matches!(term, Term::Destination(_)))
+    }
+
+    /// Whether the result is a product's exact integer sums, plus its integer bias.
+    pub(crate) fn yields_sums(&self) -> bool {
+        self.op.is_integer_product() && self.dst.dtype() == DType::S32
+    }
+
+    /// Whether values are 64-bit integers that wrap, also when they are stored, rather than `f32`.
+    ///
+    /// That is so when nothing in the problem is quantized, a float, or a function that only floats have.
+    pub(crate) fn computes_in_integers(&self) -> bool {
+        let op_does = match &self.op {
+            Op::Pointwise { .. } | Op::Concat { .. } => true,
+            Op::Reduce { kind, .. } => *kind != Reduction::Mean,
+            Op::Resample { axes, fill, .. } => {
+                fill.fract() == 0.0 && axes.iter().flatten().all(|taps| taps.weights.is_none())
+            }
+            _ => false,
+        };
+        op_does
+            && self.op.operands().into_iter().chain([&self.dst]).all(Operand::is_plain_integer)
+            && self.post_ops.iter().all(PostOp::works_on_integers)
+    }
+}

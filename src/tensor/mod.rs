@@ -1,0 +1,12 @@
+//! Element types, shapes and layouts, host tensors, and the one rounding rule.
+
+mod desc;
+mod dtype;
+mod host;
+mod quant;
+
+pub(crate) use desc::broadcast_dims;
+pub use desc::{MAX_RANK, TensorDesc};
+pub use dtype::{DType, Element};
+pub use host::Tensor;
+pub use quant::Quant;
