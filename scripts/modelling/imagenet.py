@@ -44,4 +44,5 @@ def _photos(module: torch.nn.Module, names: tuple[str, ...]) -> Floats:
     """The photos resized, cropped and normalized as the network's checkpoint asks."""
     prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(module))
     photos = (Image.open(str(files("skimage.data") / name)).convert("RGB") for name in names)
-    return torch.stack([prepare(photo) for photo in photos]).numpy()
+    images: Floats = torch.stack([prepare(photo) for photo in photos]).numpy()
+    return images

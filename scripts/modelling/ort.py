@@ -46,8 +46,8 @@ def write_qdq(network: Network, path: Path, options: Collection[Option] = ()) ->
 
 
 def write_operators(network: Network, path: Path) -> None:
-    """QLinearConv and its kin, with the u8 activations that ONNX Runtime advises for them."""
-    _quantize(network, path, QuantFormat.QOperator, [Option.U8])
+    """QLinearConv and its kin, on s8: with u8, ONNX Runtime's own results saturate on AVX2."""
+    _quantize(network, path, QuantFormat.QOperator, ())
 
 
 def _quantize(network: Network, path: Path, form: QuantFormat, options: Collection[Option]) -> None:
