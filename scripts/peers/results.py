@@ -1,0 +1,107 @@
+"""One run's figures, as JSON and as a Markdown table."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from statistics import geometric_mean
+
+import layers
+
+FUSED = "qfuse"
+UNFUSED = "qfuse unfused"
+
+
+@dataclass
+class Row:
+    """A problem or a batch size: microseconds by column, and why a column that tried has none."""
+
+    case: str
+    us: dict[str, float] = field(default_factory=dict)
+    refused: dict[str, str] = field(default_factory=dict)
+
+    def best(self, columns: Iterable[str]) -> str | None:
+        return min(
+            (name for name in columns if name in self.us), key=self.us.__getitem__, default=None
+        )
+
+    def speedup(self, columns: Iterable[str]) -> float | None:
+        """How many times as fast qfuse is as the best of `columns`, where both have figures."""
+        best = self.best(columns)
+        return self.us[best] / self.us[FUSED] if best and FUSED in self.us else None
+
+
+@dataclass
+class Results:
+    suite: str
+    machine: str
+    peers: list[str]
+    rows: list[Row] = field(default_factory=list)
+
+    def save(self, path: Path) -> None:
+        path.write_text(json.dumps(asdict(self), indent=1) + "\n", encoding="utf-8")
+
+    @classmethod
+    def load(cls, path: Path) -> "Results":
+        saved = json.loads(path.read_text(encoding="utf-8"))
+        return cls(**saved | {"rows": [Row(**row) for row in saved["rows"]]})
+
+    def label(self, row: Row) -> str:
+        return row.case if self.suite == "layers" else f"{self.suite}, batch {row.case}"
+
+    def speedups(self, columns: list[str]) -> list[float]:
+        return [speedup for row in self.rows if (speedup := row.speedup(columns))]
+
+    def markdown(self) -> str:
+        rows = [self._cells(row) for row in self.rows]
+        table = [rows[0].keys(), ["---"] + ["---:"] * (len(rows[0]) - 1)]
+        table += [row.values() for row in rows]
+        paragraphs = [
+            [f"Microseconds on {self.machine}. The best peer is in bold."],
+            [f"| {' | '.join(cells)} |" for cells in table],
+            self._means(),
+            [
+                f"- {name} has no figure for `{self.label(row)}`: {reason}"
+                for row in self.rows
+                for name, reason in row.refused.items()
+            ],
+        ]
+        return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
+
+    def _cells(self, row: Row) -> dict[str, str]:
+        """The row's text under each heading."""
+        has_qfuse = FUSED in row.us or FUSED in row.refused
+        cells = {"Case": f"`{self.label(row)}`"}
+        for name in [*self.peers, UNFUSED, FUSED] if has_qfuse else self.peers:
+            cells[name] = _number(row.us.get(name), ".1f")
+        if best := row.best(self.peers):
+            cells[best] = f"**{cells[best]}**"
+        if has_qfuse:
+            cells["best peer / qfuse"] = _number(row.speedup(self.peers), ".2f")
+        if self.suite == "layers":
+            cells["H100 limit"] = f"{layers.parse(row.case).h100_limit_us:.1f}"
+        else:
+            for name in [*self.peers, FUSED] if has_qfuse else self.peers:
+                rate = int(row.case) * 1e6 / row.us[name] if name in row.us else None
+                cells[f"{name}, images/s"] = _number(rate, ",.0f")
+        return cells
+
+    def _means(self) -> list[str]:
+        rivals = {name: [name] for name in [*self.peers, UNFUSED]}
+        if len(self.peers) > 1:
+            rivals = {"the best peer for each case": self.peers} | rivals
+        lines = [
+            f"| {rival} | {len(speedups)} of {len(self.rows)} "
+            f"| {geometric_mean(speedups):.2f} | {min(speedups):.2f} |"
+            for rival, columns in rivals.items()
+            if (speedups := self.speedups(columns))
+        ]
+        heading = [
+            "| qfuse's speed over | Cases | Geometric mean | Lowest |",
+            "|---|---:|---:|---:|",
+        ]
+        return heading + lines if lines else []
+
+
+def _number(value: float | None, style: str) -> str:
+    return "" if value is None else format(value, style)
