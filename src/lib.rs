@@ -3,6 +3,8 @@
 
 mod backend;
 mod error;
+pub mod fuse;
+pub mod graph;
 pub mod op;
 mod tensor;
 

@@ -1,0 +1,156 @@
+//! The result of fusion, and the way back from it to the graph as written.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fmt;
+
+use crate::error::{Result, ensure};
+use crate::graph::{Builder, Computation, Graph, NodeKind, Value};
+use crate::op::Operand;
+use crate::tensor::{Quant, TensorDesc};
+
+/// A rewritten graph, with what was left unfused and where each node came from.
+#[derive(Clone, Debug)]
+pub struct Fused {
+    pub(super) graph: Graph,
+    pub(super) declined: Vec<Declined>,
+    pub(super) original: Graph,
+    /// One for each node of `graph`.
+    pub(super) origins: Vec<Origin>,
+    /// Original nodes that were equal to another, and that other.
+    pub(super) twins: HashMap<Value, Value>,
+    pub(super) attempts: usize,
+}
+
+/// A fusion that was not made.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Declined {
+    /// The name of the node that stayed as it was.
+    pub node: String,
+    /// The name of the rule that matched it.
+    pub rule: String,
+    /// Why.
+    pub reason: String,
+}
+
+/// The original value that a value of the fused graph holds.
+///
+/// The two have the same shape. Their types differ where a quantization moved, where 8-bit values changed their
+/// sign, and in the mixed float mode.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Origin {
+    /// A value of [`Fused::original`].
+    pub value: Value,
+    /// With this, the fused value is the original one, quantized; a change between `S8` and `U8` has a scale of 1.
+    /// Without it, the fused value is the original one, cast.
+    pub quant: Option<Quant>,
+}
+
+impl Fused {
+    /// The rewritten graph. Its inputs and outputs have the original's names, order, types and shapes.
+    pub fn graph(&self) -> &Graph {
+        &self.graph
+    }
+
+    /// The graph as written.
+    pub fn original(&self) -> &Graph {
+        &self.original
+    }
+
+    /// The fusions that were not made.
+    pub fn declined(&self) -> &[Declined] {
+        &self.declined
+    }
+
+    /// How many times a rule was tried on a node: a measure of the work that no clock disturbs.
+    pub fn attempts(&self) -> usize {
+        self.attempts
+    }
+
+    /// What a value of the rewritten graph holds.
+    pub fn origin(&self, value: Value) -> Origin {
+        self.origins[value.index()]
+    }
+
+    /// The original nodes that a node of the rewritten graph stands for, in their order.
+    ///
+    /// They are all that lie between the origins of its inputs and its own, so a dequantize may be part of several.
+    pub fn replaced(&self, value: Value) -> Vec<Value> {
+        let given: BTreeSet<_> =
+            self.graph[value].inputs().iter().map(|&input| self.origin(input).value).collect();
+        let (mut found, mut stack) = (BTreeSet::new(), vec![self.origin(value).value]);
+        while let Some(next) = stack.pop() {
+            if !given.contains(&next) && found.insert(next) {
+                stack.extend(self.original_inputs(next));
+            }
+        }
+        found.into_iter().collect()
+    }
+
+    /// The [`replaced`](Self::replaced) nodes as a graph of their own, to check a rewritten node against.
+    ///
+    /// Its inputs are the node's, in order, and its one output is the node's value, all in the types that the
+    /// rewritten graph stores them in: where an [`Origin`] differs, a conversion is part of this graph.
+    pub fn as_written(&self, value: Value) -> Result<Graph> {
+        let (node, mut builder) = (&self.graph[value], Builder::new());
+        let mut copies = BTreeMap::new();
+        for (position, &input) in node.inputs().iter().enumerate() {
+            let (stored, origin) = (self.graph[input].desc(), self.origin(input));
+            let given = builder.input(position.to_string(), stored.dtype(), stored.dims())?;
+            let written = self.original[origin.value].desc();
+            if origin.quant.is_none() && stored == written {
+                copies.insert(origin.value, given);
+            } else if !copies.contains_key(&origin.value) {
+                let src = with_quant(builder.operand(given)?, origin.quant);
+                copies.insert(origin.value, convert(&mut builder, src, (*written).into())?);
+            }
+        }
+        for original in self.replaced(value) {
+            let replaced = &self.original[original];
+            ensure!(
+                *replaced.kind() != NodeKind::Input,
+                "node {:?} no longer depends on the input {:?}",
+                node.name(),
+                replaced.name()
+            );
+            let inputs = self.original_inputs(original).map(|input| copies[&input]).collect();
+            copies.insert(original, builder.copy(replaced, inputs));
+        }
+        let origin = self.origin(value);
+        let mut result = copies[&origin.value];
+        if origin.quant.is_some() || self.original[origin.value].desc() != node.desc() {
+            let (src, desc): (_, TensorDesc) = (builder.operand(result)?, *node.desc());
+            result = convert(&mut builder, src, with_quant(desc.into(), origin.quant))?;
+        }
+        builder.output(node.name(), result)?;
+        builder.finish()
+    }
+
+    /// The graph before and after fusion, side by side, in Graphviz's language.
+    pub fn to_dot(&self) -> String {
+        let cluster = |name: &str, graph: &Graph| {
+            format!("subgraph cluster_{name} {{\n  label=\"{name}\";\n{}}}\n", graph.dot_statements(name))
+        };
+        format!("digraph {{\n{}{}}}\n", cluster("before", &self.original), cluster("after", &self.graph))
+    }
+
+    fn original_inputs(&self, value: Value) -> impl Iterator<Item = Value> {
+        self.original[value].inputs().iter().map(|input| *self.twins.get(input).unwrap_or(input))
+    }
+}
+
+fn with_quant(operand: Operand, quant: Option<Quant>) -> Operand {
+    Operand { quantization: quant.map(Into::into), ..operand }
+}
+
+fn convert(builder: &mut Builder, src: Operand, dst: Operand) -> Result<Value> {
+    let Computation { op, post_ops, dst } = Computation::conversion(src, dst);
+    builder.compute(op, post_ops, dst)
+}
+
+impl fmt::Display for Declined {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {}", self.node, self.reason)
+    }
+}

@@ -1,0 +1,45 @@
+use crate::op::{Op, Operand, PostOp, Term};
+
+/// The unchecked parts of a node's problem.
+///
+/// Its operands name the values that they read (see [`Value::read_by`](super::Value::read_by)) rather than
+/// positions among inputs, so they keep their meaning when they move from one computation to another.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Computation {
+    /// What gives each element its first value.
+    pub op: Op,
+    /// The chain.
+    pub post_ops: Vec<PostOp>,
+    /// The result, row-major.
+    pub dst: Operand,
+}
+
+impl Computation {
+    /// Puts the parts together.
+    pub fn new(op: Op, post_ops: Vec<PostOp>, dst: Operand) -> Self {
+        Self { op, post_ops, dst }
+    }
+
+    /// A quantize, a dequantize or a cast: the real values of `src`, stored as `dst`.
+    pub fn conversion(src: Operand, dst: Operand) -> Self {
+        Self::new(Op::Pointwise { src }, Vec::new(), dst)
+    }
+
+    /// The operands of the operation and of the chain, without their scales and zero points.
+    pub(crate) fn operands_mut(&mut self) -> impl Iterator<Item = &mut Operand> {
+        let terms = self.post_ops.iter_mut().flat_map(PostOp::terms_mut);
+        self.op.operands_mut().into_iter().chain(terms.filter_map(|term| match term {
+            Term::Tensor(operand) => Some(&mut **operand),
+            _ => None,
+        }))
+    }
+
+    /// Visits every tensor that is read, scales and zero points included.
+    pub(crate) fn for_each_read(&mut self, mut visit: impl FnMut(&mut Operand)) {
+        for operand in self.operands_mut() {
+            visit(operand);
+            operand.params_mut().for_each(&mut visit);
+        }
+        self.dst.params_mut().for_each(visit);
+    }
+}

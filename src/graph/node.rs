@@ -1,0 +1,153 @@
+use std::fmt;
+
+use super::{Computation, ViewOp};
+use crate::error::Result;
+use crate::op::{Operand, Problem, Source};
+use crate::tensor::{DType, Tensor, TensorDesc};
+
+/// A node of one graph, and the tensor that it gives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Value(pub(super) usize);
+
+impl Value {
+    /// The node's position in [`Graph::nodes`](super::Graph::nodes).
+    pub fn index(self) -> usize {
+        self.0
+    }
+
+    /// The value that an operand of a [`Computation`] reads, unless it is a constant.
+    pub fn read_by(operand: &Operand) -> Option<Self> {
+        match operand.source {
+            Source::Input(index) => Some(Self(index)),
+            Source::Constant(_) => None,
+        }
+    }
+
+    /// An operand of a [`Computation`] that reads this value, which is a `desc`.
+    pub(crate) fn operand(self, desc: TensorDesc) -> Operand {
+        Operand { source: Source::Input(self.0), ..Operand::new(desc) }
+    }
+}
+
+impl fmt::Display for Value {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "%{}", self.0)
+    }
+}
+
+/// How a node gets its value.
+#[derive(Clone, Debug, PartialEq)]
+pub enum NodeKind {
+    /// Each run is given it.
+    Input,
+    /// It is known in advance, in any layout. Problems hold their constants, so after fusion only outputs are these.
+    Constant(Tensor),
+    /// A kernel computes it. The problem's inputs are the node's, in order; they and its result are row-major.
+    Compute(Box<Problem>),
+    /// It is the node's one input, indexed another way.
+    View(ViewOp),
+}
+
+/// One operation of a graph.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Node {
+    pub(super) name: String,
+    pub(super) kind: NodeKind,
+    pub(super) inputs: Vec<Value>,
+    pub(super) desc: TensorDesc,
+}
+
+impl Node {
+    /// A node that computes, if the parts fit each other.
+    pub fn compute(name: impl Into<String>, computation: Computation) -> Result<Self> {
+        let Computation { op, post_ops, dst } = computation;
+        let desc = dst.desc;
+        let (problem, labels) = Problem::with_labels(op, post_ops, dst)?;
+        let inputs = labels.into_iter().map(Value).collect();
+        Ok(Self { name: name.into(), kind: NodeKind::Compute(Box::new(problem)), inputs, desc })
+    }
+
+    /// A node that holds a tensor.
+    pub fn constant(name: impl Into<String>, tensor: Tensor) -> Result<Self> {
+        let desc = TensorDesc::new(tensor.dtype(), tensor.dims())?;
+        Ok(Self { name: name.into(), kind: NodeKind::Constant(tensor), inputs: Vec::new(), desc })
+    }
+
+    /// A view of `input`, which is a `desc`.
+    pub fn view(name: impl Into<String>, view: ViewOp, input: Value, desc: &TensorDesc) -> Result<Self> {
+        let desc = TensorDesc::new(desc.dtype(), &view.result_dims(desc)?)?;
+        Ok(Self { name: name.into(), kind: NodeKind::View(view), inputs: vec![input], desc })
+    }
+
+    /// The model's name for it, which other nodes may share. A fused node has the name of its main operation.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// How it gets its value.
+    pub fn kind(&self) -> &NodeKind {
+        &self.kind
+    }
+
+    /// The values that it reads. One may appear more than once.
+    pub fn inputs(&self) -> &[Value] {
+        &self.inputs
+    }
+
+    /// The type and shape of its value, as a row-major tensor.
+    pub fn desc(&self) -> &TensorDesc {
+        &self.desc
+    }
+
+    /// The type of its value.
+    pub fn dtype(&self) -> DType {
+        self.desc.dtype()
+    }
+
+    /// The shape of its value.
+    pub fn dims(&self) -> &[usize] {
+        self.desc.dims()
+    }
+
+    /// What its kernel computes, if it has one.
+    pub fn problem(&self) -> Option<&Problem> {
+        match &self.kind {
+            NodeKind::Compute(problem) => Some(problem),
+            _ => None,
+        }
+    }
+
+    /// Its tensor, if it is a constant.
+    pub fn as_constant(&self) -> Option<&Tensor> {
+        match &self.kind {
+            NodeKind::Constant(tensor) => Some(tensor),
+            _ => None,
+        }
+    }
+
+    /// Its indexing, if it is a view.
+    pub fn as_view(&self) -> Option<&ViewOp> {
+        match &self.kind {
+            NodeKind::View(view) => Some(view),
+            _ => None,
+        }
+    }
+
+    /// Its problem, taken apart for editing.
+    pub fn computation(&self) -> Option<Computation> {
+        let problem = self.problem()?;
+        let mut computation =
+            Computation::new(problem.op().clone(), problem.post_ops().to_vec(), problem.dst().clone());
+        computation.for_each_read(|operand| {
+            if let Source::Input(position) = &mut operand.source {
+                *position = self.inputs[*position].0;
+            }
+        });
+        Some(computation)
+    }
+
+    /// An operand that reads this node, which is `value`. It holds the tensor of a constant.
+    pub(super) fn operand(&self, value: Value) -> Operand {
+        self.as_constant().map_or_else(|| value.operand(self.desc), |tensor| tensor.clone().into())
+    }
+}
