@@ -4,6 +4,7 @@
 //! works on that value, and the [`Operand`] that stores it.
 
 mod check;
+mod function;
 mod geometry;
 mod kind;
 mod operand;
