@@ -8,7 +8,7 @@ pub mod graph;
 pub mod op;
 mod tensor;
 
-pub use backend::{Bounds, Buffer, Config, Device, DeviceKind, Prepared, Stream, View, ViewMut};
+pub use backend::{Bounds, Buffer, Config, Device, DeviceKind, Mismatch, Prepared, Stream, View, ViewMut};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 pub use op::Problem;

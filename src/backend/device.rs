@@ -70,7 +70,7 @@ impl Device {
                 Err(error!(Unavailable, "this build has no oneDNN back end"))
             }
 
-            DeviceKind::Reference => Err(error!(Unavailable, "this build has no reference back end")),
+            DeviceKind::Reference => Ok(Arc::new(super::reference::Reference)),
         };
         Ok(Self { kind, backend: backend.map_err(|error| error.context(format!("device {kind}")))? })
     }

@@ -6,6 +6,7 @@ mod device;
 mod host;
 mod memory;
 mod prepared;
+pub(crate) mod reference;
 mod stream;
 
 use std::any::Any;
@@ -16,6 +17,7 @@ pub(crate) use config::{Knob, Space};
 pub use device::{Device, DeviceKind};
 pub use memory::{Buffer, View, ViewMut};
 pub use prepared::Prepared;
+pub use reference::Mismatch;
 pub use stream::Stream;
 
 use crate::error::Result;

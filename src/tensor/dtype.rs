@@ -108,8 +108,9 @@ impl DType {
             Self::S32 => write(value.round_ties_even() as i32, bytes),
             Self::S64 => write(value.round_ties_even() as i64, bytes),
             Self::Bool => write(u8::from(value != 0.0), bytes),
-            Self::F16 => write(f16::from_f64(value), bytes),
-            Self::BF16 => write(bf16::from_f64(value), bytes),
+            // `from_f64` drops the low bits that decide a value just past a tie.
+            Self::F16 => write(f16::from_f32(value as f32), bytes),
+            Self::BF16 => write(bf16::from_f32(value as f32), bytes),
             Self::F32 => write(value as f32, bytes),
         }
     }

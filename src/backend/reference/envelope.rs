@@ -1,0 +1,127 @@
+//! A tensor of bounds, and the check of a result against it.
+
+use std::fmt::Display;
+
+use rayon::prelude::*;
+
+use super::Interval;
+use super::reader::{Index, load_integer, offset};
+use crate::error::Result;
+use crate::tensor::{DType, Tensor, TensorDesc};
+
+/// The elements that one thread takes at a time.
+const CHUNK: usize = 4096;
+
+/// For each element, the stored value that the reference gives and the least and the greatest that are allowed.
+///
+/// Bounds of NaN allow only NaN. Bounds of both infinities allow anything, NaN included.
+#[derive(Clone, Debug)]
+pub(crate) struct Envelope {
+    center: Tensor,
+    /// Laid out as the center. Absent when nothing but the center is allowed.
+    bounds: Option<[Tensor; 2]>,
+}
+
+/// How a result differs from what the numerics allow.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Mismatch(String);
+
+impl Envelope {
+    /// Allows only this tensor.
+    pub(crate) fn exact(tensor: &Tensor) -> Self {
+        Self { center: tensor.clone(), bounds: None }
+    }
+
+    /// A row-major envelope, from the little-endian bytes of each element. Each thread has its own `Scratch`.
+    pub(super) fn tabulate<Scratch: Default>(
+        dtype: DType,
+        dims: &[usize],
+        element: impl Fn(&mut Scratch, &[usize]) -> Interval<[u8; 8]> + Sync,
+    ) -> Result<Self> {
+        let (desc, size) = (TensorDesc::new(dtype, dims)?, dtype.size());
+        let mut tensors = [Tensor::zeros(desc)?, Tensor::zeros(desc)?, Tensor::zeros(desc)?];
+        let chunks = tensors.each_mut().map(|tensor| tensor.bytes_mut().par_chunks_mut(CHUNK * size));
+        <(_, _, _)>::from(chunks).into_par_iter().enumerate().for_each(|(chunk, (low, center, high))| {
+            let (mut scratch, mut index) = (Scratch::default(), Index::nth(dims, chunk * CHUNK));
+            for at in (0..center.len()).step_by(size) {
+                let bytes = element(&mut scratch, &index);
+                low[at..at + size].copy_from_slice(&bytes.low[..size]);
+                center[at..at + size].copy_from_slice(&bytes.center[..size]);
+                high[at..at + size].copy_from_slice(&bytes.high[..size]);
+                index.advance(dims);
+            }
+        });
+        let [low, center, high] = tensors;
+        Ok(Self { center, bounds: (low != high).then_some([low, high]) })
+    }
+
+    /// The reference's own result.
+    pub(crate) fn center(&self) -> &Tensor {
+        &self.center
+    }
+
+    /// The envelope of a reshape, a transpose, a slice, or whatever else `view` does without looking at values.
+    pub(crate) fn rearranged(&self, view: impl Fn(&Tensor) -> Result<Tensor>) -> Result<Self> {
+        let bounds = self.bounds.as_ref().map(|[low, high]| Result::<_>::Ok([view(low)?, view(high)?]));
+        Ok(Self { center: view(&self.center)?, bounds: bounds.transpose()? })
+    }
+
+    pub(super) fn is_exact(&self) -> bool {
+        self.bounds.is_none()
+    }
+
+    /// The element at `index`, which is broadcast to, as `load` reads it.
+    #[inline]
+    pub(super) fn at<T: Copy>(&self, index: &[usize], load: impl Fn(DType, &[u8]) -> T) -> Interval<T> {
+        let (dtype, start) = (self.center.dtype(), offset(self.center.desc(), index));
+        let read = |tensor: &Tensor| load(dtype, &tensor.bytes()[start * dtype.size()..]);
+        match &self.bounds {
+            None => Interval::exact(read(&self.center)),
+            Some([low, high]) => Interval { low: read(low), center: read(&self.center), high: read(high) },
+        }
+    }
+
+    /// Whether every element of `result`, in any layout, is allowed.
+    pub(crate) fn check(&self, result: &Tensor) -> Result<(), Mismatch> {
+        let (dtype, dims) = (self.center.dtype(), self.center.dims());
+        if result.dtype() != dtype || result.dims() != dims {
+            return Err(Mismatch(format!("the result is {}, not {dtype}{dims:?}", result.desc())));
+        }
+        if !dtype.is_float() {
+            return self.compare(result, load_integer, |low, found, high| low <= found && found <= high);
+        }
+        let load = |dtype: DType, bytes: &[u8]| dtype.load(bytes) as f32;
+        self.compare(result, load, |low, found, high| match found.is_nan() {
+            true => low.is_nan() || (low, high) == (f32::NEG_INFINITY, f32::INFINITY),
+            false => low <= found && found <= high,
+        })
+    }
+
+    fn compare<T: Copy + Display>(
+        &self,
+        result: &Tensor,
+        load: impl Fn(DType, &[u8]) -> T + Sync,
+        allows: impl Fn(T, T, T) -> bool + Sync,
+    ) -> Result<(), Mismatch> {
+        let (dims, len, result) = (self.center.dims(), self.center.desc().len(), Self::exact(result));
+        let wrong = (0..len.div_ceil(CHUNK)).into_par_iter().flat_map_iter(|chunk| {
+            let mut index = Index::nth(dims, chunk * CHUNK);
+            let (result, load, allows) = (&result, &load, &allows);
+            (chunk * CHUNK..len.min((chunk + 1) * CHUNK)).filter(move |_| {
+                let (Interval { low, high, .. }, found) = (self.at(&index, load), result.at(&index, load));
+                index.advance(dims);
+                !allows(low, found.center, high)
+            })
+        });
+        let tally = wrong.map(|position| (position, 1_usize)).reduce_with(|a, b| (a.0.min(b.0), a.1 + b.1));
+        let Some((first, count)) = tally else { return Ok(()) };
+        let index = Index::nth(dims, first);
+        let (Interval { low, center, high }, found) =
+            (self.at(&index, &load), result.at(&index, &load).center);
+        Err(Mismatch(format!(
+            "{count} of {len} elements are wrong; the first, at {:?}, is {found}, not {center} ({low} to {high})",
+            &*index
+        )))
+    }
+}
