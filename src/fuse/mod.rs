@@ -1,13 +1,25 @@
 //! Rewrites a graph as exporters write it into few, fused problems.
+//!
+//! A [`Rule`] is a name, a [`Pattern`] and a few lines that return a patch or a reason to decline. A [`Fuser`] runs
+//! the rules, and gives the new graph with its way back to the old one. Fusion keeps a graph's meaning: every
+//! rounding in the model is still made.
 
+mod driver;
 mod fused;
+mod pattern;
+mod retype;
+mod rule;
+mod rules;
 
 use std::sync::Arc;
 
 pub use fused::{Declined, Fused, Origin};
+pub use pattern::Pattern;
+pub use rule::{Miss, Outcome, Rule};
 
-use crate::error::Result;
-use crate::graph::{Draft, Graph};
+use self::driver::Driver;
+use crate::error::{Result, ensure};
+use crate::graph::Graph;
 use crate::tensor::DType;
 
 type Preference = Arc<dyn Fn(DType, i32) -> DType + Send + Sync>;
@@ -15,6 +27,9 @@ type Preference = Arc<dyn Fn(DType, i32) -> DType + Send + Sync>;
 /// The rules, and the options that they run under.
 #[derive(Clone)]
 pub struct Fuser {
+    own_rules: Vec<Rule>,
+    fuses_chains: bool,
+    verifies_each_rewrite: bool,
     float: DType,
     activation_type: Option<Preference>,
 }
@@ -28,13 +43,33 @@ impl Default for Fuser {
 impl Fuser {
     /// Every built-in rule.
     pub fn new() -> Self {
-        Self { float: DType::F32, activation_type: None }
+        Self {
+            own_rules: Vec::new(),
+            fuses_chains: true,
+            verifies_each_rewrite: false,
+            float: DType::F32,
+            activation_type: None,
+        }
     }
 
     /// The baseline: the same integer products with their biases, writing floats, and a kernel for each pointwise
     /// operation.
     pub fn unfused() -> Self {
-        Self::new()
+        Self { fuses_chains: false, ..Self::new() }
+    }
+
+    /// Adds a rule. It is tried before the built-in ones, first on the nodes as written and again as they change.
+    #[must_use]
+    pub fn rule(mut self, rule: Rule) -> Self {
+        self.own_rules.push(rule);
+        self
+    }
+
+    /// Verifies the whole graph after each rewrite, and not only the patch, to find a rule at fault.
+    /// The time then grows with the square of the graph.
+    #[must_use]
+    pub fn verifying_each_rewrite(self) -> Self {
+        Self { verifies_each_rewrite: true, ..self }
     }
 
     /// Stores the `F32` values between kernels as `dtype`, a float type. Inputs and outputs keep theirs.
@@ -52,9 +87,19 @@ impl Fuser {
 
     /// Rewrites a graph. Nothing runs but the folding of constants.
     pub fn fuse(&self, graph: &Graph) -> Result<Fused> {
-        let (fused, order) = Draft::new(graph).to_graph()?;
-        let origins = order.into_iter().map(|value| Origin { value, quant: None }).collect();
-        let (declined, twins) = Default::default();
-        Ok(Fused { graph: fused, declined, original: graph.clone(), origins, twins, attempts: 0 })
+        ensure!(self.float.is_float(), "{} is not a float type", self.float);
+        let mut driver = Driver::new(graph, self.verifies_each_rewrite);
+        driver.run(&rules::deduplication())?;
+        for stage in rules::stages(self.fuses_chains) {
+            driver.run(&[self.own_rules.clone(), stage].concat())?;
+        }
+        let mut fused = driver.finish()?;
+        if let Some(prefer) = &self.activation_type {
+            retype::shift_signs(&mut fused, &**prefer)?;
+        }
+        if self.float != DType::F32 {
+            retype::narrow_floats(&mut fused, self.float)?;
+        }
+        Ok(fused)
     }
 }

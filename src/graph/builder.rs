@@ -171,10 +171,13 @@ impl Builder {
         make: impl FnOnce(&Self) -> Result<Computation>,
     ) -> Result<Value> {
         self.add(what, |this, name| {
-            let node = Node::compute(name, make(this)?)?;
+            let mut computation = make(this)?;
+            // The shapes of the scales and zero points are checked before any of them becomes a number.
+            let node = Node::compute(name, computation.clone())?;
             ensure!(node.inputs.iter().all(|&input| this.node(input).is_ok()), "it reads another graph");
             node.verify(|input| &this.graph[input])?;
-            simplify_params(node)
+            computation.fix_uniform_params();
+            Node::compute(node.name, computation)
         })
     }
 
@@ -192,28 +195,4 @@ impl Builder {
         self.graph.nodes.push(node);
         Value(self.graph.nodes.len() - 1)
     }
-}
-
-/// Turns tensors of equal scales or zero points into one number, once their shapes have been checked.
-/// Exporters write a zero for each channel of symmetric weights, and kernels are faster without them.
-fn simplify_params(node: Node) -> Result<Node> {
-    fn simplify<T: Copy>(param: &mut Param<T>, fix: fn(f64) -> T) {
-        let uniform = |tensor: &Tensor| {
-            let mut values = tensor.values();
-            values.next().filter(|&first| values.all(|other| other == first))
-        };
-        if let Some(value) = param.tensor().and_then(Operand::as_constant).and_then(uniform) {
-            *param = Param::Fixed(fix(value));
-        }
-    }
-    let simplify_both = |operand: &mut Operand| {
-        if let Some(Quantization { scale, zero_point }) = &mut operand.quantization {
-            simplify(scale, |scale| scale as f32);
-            simplify(zero_point, |zero| zero as i32);
-        }
-    };
-    let Some(mut computation) = node.computation() else { return Ok(node) };
-    computation.operands_mut().for_each(simplify_both);
-    simplify_both(&mut computation.dst);
-    Node::compute(node.name, computation)
 }

@@ -1,4 +1,5 @@
-use crate::op::{Op, Operand, PostOp, Term};
+use crate::op::{Op, Operand, Param, PostOp, Quantization, Term};
+use crate::tensor::Tensor;
 
 /// The unchecked parts of a node's problem.
 ///
@@ -41,5 +42,29 @@ impl Computation {
             operand.params_mut().for_each(&mut visit);
         }
         self.dst.params_mut().for_each(visit);
+    }
+
+    /// Turns constant tensors of equal scales or zero points into one number.
+    ///
+    /// Exporters write a zero for each channel of symmetric weights, and kernels are faster without them.
+    pub(crate) fn fix_uniform_params(&mut self) {
+        let fix_both = |operand: &mut Operand| {
+            if let Some(Quantization { scale, zero_point }) = &mut operand.quantization {
+                fix_if_uniform(scale, |scale| scale as f32);
+                fix_if_uniform(zero_point, |zero| zero as i32);
+            }
+        };
+        self.operands_mut().for_each(fix_both);
+        fix_both(&mut self.dst);
+    }
+}
+
+fn fix_if_uniform<T: Copy>(param: &mut Param<T>, convert: fn(f64) -> T) {
+    let only_value = |tensor: &Tensor| {
+        let mut values = tensor.values();
+        values.next().filter(|&first| values.all(|other| other == first))
+    };
+    if let Some(value) = param.tensor().and_then(Operand::as_constant).and_then(only_value) {
+        *param = Param::Fixed(convert(value));
     }
 }

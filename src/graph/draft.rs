@@ -52,6 +52,11 @@ impl Draft {
         (0..self.slots.len()).filter_map(|index| self.get(Value(index)))
     }
 
+    /// The value that the next added node will have.
+    pub fn next_value(&self) -> Value {
+        Value(self.slots.len())
+    }
+
     /// Applies a patch, or refuses it whole. Returns the nodes whose surroundings changed, upstream first.
     pub fn apply(&mut self, patch: Patch) -> Result<Vec<Value>> {
         self.check(&patch)?;
@@ -116,7 +121,7 @@ impl Draft {
     }
 
     /// Swaps a node for another, unchecked, and returns what the old one read.
-    pub fn put(&mut self, value: Value, node: Node) -> Vec<Value> {
+    fn put(&mut self, value: Value, node: Node) -> Vec<Value> {
         let old = std::mem::replace(&mut self.slots[value.0].node, node).inputs;
         for input in &old {
             self.slots[input.0].readers.remove(&value);
@@ -229,7 +234,7 @@ impl<'g> NodeRef<'g> {
 
     /// The value that the node added by the next patch will have.
     pub(crate) fn next_value(self) -> Value {
-        Value(self.draft.slots.len())
+        self.draft.next_value()
     }
 
     fn slot(self) -> &'g Slot {

@@ -43,7 +43,7 @@ impl Builder {
 
     /// A function of two values that broadcast. Comparisons and logic give `Bool`, and the rest the type of `a`.
     pub fn binary(&mut self, function: Binary, a: Value, b: Value) -> Result<Value> {
-        let dtype = if function.gives_truth() { DType::Bool } else { self.node(a)?.dtype() };
+        let dtype = if function.is_predicate() { DType::Bool } else { self.node(a)?.dtype() };
         self.pointwise("binary", [a, b], dtype, |terms| PostOp::Binary(function, terms))
     }
 
@@ -217,11 +217,4 @@ fn unchained(op: Op, dtype: DType, dims: &[usize]) -> Result<Computation> {
 
 fn product_type(src: &Operand) -> DType {
     if src.dtype().is_int8() { DType::S32 } else { src.dtype() }
-}
-
-impl Binary {
-    /// Whether its value is always 0 or 1.
-    pub(crate) fn gives_truth(self) -> bool {
-        matches!(self, Self::Eq | Self::Ne | Self::Gt | Self::Lt | Self::Ge | Self::Le | Self::And | Self::Or)
-    }
 }

@@ -62,6 +62,13 @@ impl Graph {
     pub fn outputs(&self) -> &[Port] {
         &self.outputs
     }
+
+    /// The same inputs and outputs, with another node in each place.
+    pub(crate) fn with_nodes(&self, nodes: Vec<Node>) -> crate::Result<Self> {
+        let graph = Self { nodes, inputs: self.inputs.clone(), outputs: self.outputs.clone() };
+        graph.verify()?;
+        Ok(graph)
+    }
 }
 
 impl std::ops::Index<Value> for Graph {

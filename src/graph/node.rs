@@ -94,6 +94,11 @@ impl Node {
         &self.inputs
     }
 
+    /// The value that an operand of its own problem reads, unless that is a constant.
+    pub(crate) fn input_of(&self, operand: &Operand) -> Option<Value> {
+        Value::read_by(operand).map(|position| self.inputs[position.0])
+    }
+
     /// The type and shape of its value, as a row-major tensor.
     pub fn desc(&self) -> &TensorDesc {
         &self.desc

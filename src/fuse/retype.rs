@@ -1,0 +1,132 @@
+//! Changes the type in which values between kernels are stored, for the writer and all readers at once.
+
+use super::Fused;
+use crate::error::Result;
+use crate::graph::{Computation, Graph, Node, NodeKind, Value};
+use crate::op::{Op, Operand, Param, Pooling};
+use crate::tensor::{DType, Quant};
+
+/// How a kernel reads a value.
+enum Read<'g> {
+    ProductSource(&'g Operand),
+    Weights,
+    Other(&'g Operand),
+    /// As a bias, scales or zero points, or by the caller: the type is not ours to choose.
+    Pinned,
+}
+
+/// A new type, and what it adds to stored integers.
+#[derive(Clone, Copy)]
+struct Change {
+    dtype: DType,
+    shift: i32,
+}
+
+/// Stores `F32` values as `dtype`. Single numbers stay, since they cost nothing and are often scales.
+pub(super) fn narrow_floats(fused: &mut Fused, dtype: DType) -> Result<()> {
+    retype(fused, |dst, reads| {
+        let is_free = !reads.iter().any(|read| matches!(read, Read::Pinned));
+        (dst.dtype() == DType::F32 && dst.desc.len() > 1 && is_free).then_some(Change { dtype, shift: 0 })
+    })
+}
+
+/// Moves a value between `S8` and `U8` when all the products that take it as their source prefer that.
+pub(super) fn shift_signs(fused: &mut Fused, prefer: &dyn Fn(DType, i32) -> DType) -> Result<()> {
+    let zero_point = |operand: &Operand| operand.quantization.as_ref()?.zero_point.fixed();
+    retype(fused, |dst, reads| {
+        zero_point(dst)?;
+        let (dtype, shift) = if dst.dtype() == DType::S8 { (DType::U8, 128) } else { (DType::S8, -128) };
+        let allows = |read: &Read<'_>| match read {
+            Read::ProductSource(src) => {
+                zero_point(src).is_some_and(|zero| prefer(src.dtype(), zero) == dtype)
+            }
+            Read::Other(operand) => zero_point(operand).is_some(),
+            Read::Weights | Read::Pinned => false,
+        };
+        let is_wanted = reads.iter().any(|read| matches!(read, Read::ProductSource(_)));
+        (is_wanted && reads.iter().all(allows)).then_some(Change { dtype, shift })
+    })
+}
+
+/// Asks `choose` about each kernel's result and all its reads, through whatever passes it on unchanged.
+fn retype(fused: &mut Fused, choose: impl Fn(&Operand, &[Read<'_>]) -> Option<Change>) -> Result<()> {
+    let graph = &fused.graph;
+    let mut writers: Vec<Value> = Vec::new();
+    for (value, node) in graph.nodes() {
+        writers.push(if passes_through(node) { writers[node.inputs()[0].index()] } else { value });
+    }
+    let reads = reads_by_writer(graph, &writers);
+    let chosen: Vec<_> =
+        graph.nodes().map(|(value, node)| choose(node.problem()?.dst(), &reads[value.index()])).collect();
+    let change = |value: Value| chosen[writers[value.index()].index()];
+
+    let mut nodes: Vec<Node> = Vec::new();
+    for (value, node) in graph.nodes() {
+        nodes.push(match (node.kind(), node.computation()) {
+            (NodeKind::View(view), _) => {
+                let input = node.inputs()[0];
+                Node::view(node.name(), view.clone(), input, nodes[input.index()].desc())?
+            }
+            (_, Some(computation)) => Node::compute(node.name(), changed(computation, value, change))?,
+            _ => node.clone(),
+        });
+        if let Some(Change { shift, .. }) = change(value).filter(|change| change.shift != 0) {
+            let quant = fused.origins[value.index()].quant.get_or_insert(Quant::IDENTITY);
+            quant.zero_point += shift;
+        }
+    }
+    fused.graph = graph.with_nodes(nodes)?;
+    Ok(())
+}
+
+/// Whether the node gives some of its input's stored values, and would do so in either 8-bit type.
+fn passes_through(node: &Node) -> bool {
+    let Some(problem) = node.problem() else { return node.as_view().is_some() };
+    let Op::Pool { src, kind: Pooling::Max, .. } = problem.op() else { return false };
+    let is_plain = |operand: &Operand| operand.is_plain_integer() && operand.dtype() == node.dtype();
+    node.dtype().is_int8()
+        && node.inputs().len() == 1
+        && problem.post_ops().is_empty()
+        && is_plain(src)
+        && is_plain(problem.dst())
+}
+
+fn reads_by_writer<'g>(graph: &'g Graph, writers: &[Value]) -> Vec<Vec<Read<'g>>> {
+    let mut reads: Vec<Vec<_>> = graph.nodes().map(|_| Vec::new()).collect();
+    let mut note = |value: Value, read| reads[writers[value.index()].index()].push(read);
+    graph.outputs().iter().for_each(|port| note(port.value, Read::Pinned));
+    for (value, problem) in graph.problems().filter(|&(value, _)| !passes_through(&graph[value])) {
+        let mut roles: Vec<_> = problem.inputs().iter().map(|_| Read::Pinned).collect();
+        let mut assign = |operand: &'g Operand, role: fn(&'g Operand) -> Read<'g>| {
+            if let crate::op::Source::Input(position) = operand.source {
+                roles[position] = role(operand);
+            }
+        };
+        if let Some((src, weights, _)) = problem.op().product() {
+            assign(src, Read::ProductSource);
+            assign(weights, |_| Read::Weights);
+        } else {
+            problem.op().operands().into_iter().for_each(|operand| assign(operand, Read::Other));
+        }
+        problem.chain_operands().for_each(|operand| assign(operand, Read::Other));
+        graph[value].inputs().iter().zip(roles).for_each(|(&input, role)| note(input, role));
+    }
+    reads
+}
+
+fn changed(
+    mut computation: Computation,
+    own: Value,
+    change: impl Fn(Value) -> Option<Change>,
+) -> Computation {
+    let update = |operand: &mut Operand, value: Option<Value>| {
+        let Some(Change { dtype, shift }) = value.and_then(&change) else { return };
+        operand.desc = operand.desc.with_dtype(dtype);
+        if let Some(Param::Fixed(zero)) = operand.quantization.as_mut().map(|each| &mut each.zero_point) {
+            *zero += shift;
+        }
+    };
+    computation.operands_mut().for_each(|operand| update(operand, Value::read_by(operand)));
+    update(&mut computation.dst, Some(own));
+    computation
+}

@@ -1,0 +1,180 @@
+//! Pointwise work joins the kernel before it, so that the value between them stays in registers.
+//!
+//! A pointwise graph that forks and meets again needs no rule of its own: its branches join their reader one by
+//! one, until that is the only reader of the fork.
+
+use super::constants::in_integers;
+use super::{computation, problem};
+use crate::fuse::{Miss, Outcome, Pattern, Rule};
+use crate::graph::{Computation, Node, NodeRef, Patch, Value};
+use crate::op::{Binary, Op, Operand, Param, PostOp, Term, Unary};
+use crate::tensor::DType;
+
+/// Pointwise work after a product: the fusion that users look for, so its misses are reported.
+pub(super) fn post_op() -> Rule {
+    Rule::new("post-op", [Pattern::product(), Pattern::pointwise()], absorb)
+}
+
+pub(super) fn pointwise_run() -> Rule {
+    Rule::new("pointwise-run", [Pattern::pointwise(), Pattern::pointwise()], absorb).quiet()
+}
+
+/// Pointwise work after a pool, a reduction, a softmax, a concat or a resampling.
+pub(super) fn trailing_chain() -> Rule {
+    Rule::new("trailing-chain", [neither_product_nor_pointwise(), Pattern::pointwise()], absorb).quiet()
+}
+
+/// The unfused mode's pools, reductions and the like still write integers.
+pub(super) fn quantize_alone() -> Rule {
+    Rule::new("quantize-result", [neither_product_nor_pointwise(), Pattern::quantize()], absorb).quiet()
+}
+
+/// Pointwise work that another operation's chain reads moves into that chain.
+pub(super) fn inline_term() -> Rule {
+    let pattern = [Pattern::pointwise(), Pattern::compute().except(Pattern::pointwise())];
+    let rule = Rule::new("inline-term", pattern, |[producer, node]| {
+        let (inlined, Computation { op, post_ops, dst }) = (computation(producer)?, computation(node)?);
+        let (Op::Pointwise { src }, false) = (inlined.op, post_ops.is_empty()) else {
+            return Err(Miss::Unrelated);
+        };
+        let read = only_read(producer, node, problem(node)?.chain_operands())?;
+        let mut chain = Chain::default();
+        let unstored = chain.append(inlined.post_ops, src.into(), |term| term);
+        let stored = chain.store_and_read(unstored, producer, read)?;
+        chain.append(post_ops, Term::Earlier(0), substitute(producer.value(), &stored));
+        replace(node, producer, Node::compute(node.name(), Computation::new(op, chain.0, dst))?)
+    });
+    rule.quiet()
+}
+
+fn neither_product_nor_pointwise() -> Pattern {
+    Pattern::compute().except(Pattern::product().or(Pattern::pointwise()))
+}
+
+fn absorb([producer, node]: [NodeRef<'_>; 2]) -> Outcome {
+    let joined = Node::compute(producer.name(), join(producer, node)?);
+    replace(node, producer, joined.map_err(|error| not_fused(producer, error))?)
+}
+
+fn replace(node: NodeRef<'_>, producer: NodeRef<'_>, joined: Node) -> Outcome {
+    // A kernel has one arithmetic, and floats do not hold every integer.
+    Miss::unless([&*node, &*producer].map(in_integers) == [in_integers(&joined); 2])?;
+    Ok(Patch::replace(node, joined).absorbing(producer))
+}
+
+/// The operation and chain of `producer`, then its rounding, then the chain of the pointwise `node` that reads it.
+pub(super) fn join(producer: NodeRef<'_>, node: NodeRef<'_>) -> Result<Computation, Miss> {
+    let reader = problem(node)?;
+    let read = only_read(producer, node, reader.op().operands().into_iter().chain(reader.chain_operands()))?;
+    let (Computation { op, post_ops: first, .. }, second) = (computation(producer)?, computation(node)?);
+    let Op::Pointwise { src } = second.op else { return Err(Miss::Unrelated) };
+
+    let mut chain = Chain(first);
+    let stored = chain.store_and_read(chain.last(), producer, read)?;
+    let from_registers = substitute(producer.value(), &stored);
+    let read_once = |term| match (from_registers(term), &op) {
+        (Term::Tensor(operand), Op::Pointwise { src }) if *operand == *src => Term::Earlier(0),
+        (term, _) => term,
+    };
+    chain.append(second.post_ops, read_once(src.into()), read_once);
+    Ok(Computation::new(op, chain.0, second.dst))
+}
+
+/// How `node` reads `producer`, if that is element for element, in one way, and only through these operands.
+fn only_read<'g>(
+    producer: NodeRef<'_>,
+    node: NodeRef<'_>,
+    operands: impl Iterator<Item = &'g Operand>,
+) -> Result<&'g Operand, Miss> {
+    if producer.dims() != node.dims() {
+        let (small, large) = (producer.dims(), node.dims());
+        return Err(not_fused(producer, format_args!("its result is broadcast from {small:?} to {large:?}")));
+    }
+    let reads: Vec<_> = operands.filter(|operand| node.input_of(operand) == Some(producer.value())).collect();
+    let all = node.inputs().iter().filter(|&&input| input == producer.value()).count();
+    Miss::unless(reads.len() == all && reads.iter().all(|read| read.quantization == reads[0].quantization))?;
+    Ok(reads[0])
+}
+
+fn substitute(value: Value, with: &Term) -> impl Fn(Term) -> Term {
+    move |term| match &term {
+        Term::Tensor(operand) if Value::read_by(operand) == Some(value) => with.clone(),
+        _ => term,
+    }
+}
+
+fn not_fused(producer: NodeRef<'_>, why: impl std::fmt::Display) -> Miss {
+    Miss::Declined(format!("not fused into {:?}: {why}", producer.name()))
+}
+
+/// A chain that is being put together.
+#[derive(Default)]
+struct Chain(Vec<PostOp>);
+
+impl Chain {
+    fn last(&self) -> Term {
+        Term::Earlier(self.0.len())
+    }
+
+    fn push(&mut self, post_op: PostOp) -> Term {
+        self.0.push(post_op);
+        self.last()
+    }
+
+    /// Adds a chain that started from `first`, with its other terms passed through `map`, and gives its value.
+    fn append(&mut self, post_ops: Vec<PostOp>, first: Term, map: impl Fn(Term) -> Term) -> Term {
+        let mut values = vec![first];
+        for (step, mut post_op) in post_ops.into_iter().enumerate() {
+            for term in post_op.terms_mut() {
+                *term = match *term {
+                    Term::Previous => values[step].clone(),
+                    Term::Earlier(steps) => values[steps].clone(),
+                    _ => map(term.clone()),
+                };
+            }
+            values.push(self.push(post_op));
+        }
+        values.swap_remove(values.len() - 1)
+    }
+
+    /// Does to `value` what storing it as the result of `producer` and loading it as `read` would do.
+    fn store_and_read(&mut self, value: Term, producer: NodeRef<'_>, read: &Operand) -> Result<Term, Miss> {
+        let problem = problem(producer)?;
+        let (dst, is_plain) = (problem.dst(), read.quantization.is_none());
+        let post_op = match (dst.dtype(), dst.quantization.as_ref().map(|_| dst.fixed_quant())) {
+            (DType::F32, _) => return Ok(value),
+            (DType::S64, _) if problem.computes_in_integers() => return Ok(value),
+            (DType::S32, _) if problem.yields_sums() && is_plain => return Ok(value),
+            (DType::S32, _) if problem.yields_sums() && read.zero_point().fixed() == Some(0) => {
+                let scale = match read.scale() {
+                    Param::Fixed(scale) => Term::Scalar(*scale),
+                    Param::Tensor(scales) if scales.as_constant().is_some() => Term::Tensor(scales.clone()),
+                    Param::Tensor(_) => return Err(Miss::Unrelated),
+                };
+                PostOp::Binary(Binary::Mul, [value, scale])
+            }
+            (dtype @ (DType::F16 | DType::BF16), _) => PostOp::Unary(Unary::Narrow(dtype), value),
+            (DType::Bool, _) => match problem.post_ops().last() {
+                Some(PostOp::Binary(function, _)) if function.is_predicate() => return Ok(value),
+                _ => PostOp::Binary(Binary::Ne, [value, Term::Scalar(0.0)]),
+            },
+            (dtype, Some(Some(quant))) if read.fixed_quant() == Some(quant) => {
+                PostOp::Unary(Unary::Requantize(dtype, quant), value)
+            }
+            (_, Some(Some(_))) => {
+                return Err(not_fused(
+                    producer,
+                    "its result is read with another scale or zero point than it has",
+                ));
+            }
+            (_, Some(None)) => {
+                return Err(not_fused(
+                    producer,
+                    "a rounding inside a kernel takes one fixed scale and zero point",
+                ));
+            }
+            (_, None) => return Err(Miss::Unrelated),
+        };
+        Ok(self.push(post_op))
+    }
+}

@@ -1,0 +1,72 @@
+//! Quantizes and dequantizes that need no kernel.
+
+use std::collections::HashMap;
+
+use super::{computation, problem};
+use crate::fuse::pattern::converted;
+use crate::fuse::{Miss, Pattern, Rule};
+use crate::graph::{Edit, NodeRef, Patch, Value};
+use crate::op::{Op, Operand};
+use crate::tensor::Quant;
+
+/// Equal quantizes of one value become one.
+pub(super) fn merge_quantizes() -> Rule {
+    let quantize = Pattern::quantize();
+    Rule::new("merge-quantizes", [Pattern::new(|node| node.readers().len() > 1)], move |[node]| {
+        let (mut first, mut pairs) = (HashMap::new(), Vec::new());
+        for reader in node.readers().filter(|&reader| quantize.matches(reader)) {
+            let quant =
+                problem(reader)?.dst().fixed_quant().map(|each| (each.scale.to_bits(), each.zero_point));
+            let kept = *first.entry((reader.node().inputs(), reader.dtype(), quant)).or_insert(reader);
+            if kept.value() != reader.value() && kept.kind() == reader.kind() {
+                pairs.push((reader.value(), kept.value()));
+            }
+        }
+        Miss::unless(!pairs.is_empty())?;
+        Ok(Patch::new(node, Edit::Merge(pairs)))
+    })
+}
+
+/// A conversion that stores what it read goes away.
+pub(super) fn drop_identity() -> Rule {
+    Rule::new("drop-identity", [Pattern::problem(|problem| converted(problem).is_some())], |[node]| {
+        let (src, dst) = (source(node)?, problem(node)?.dst());
+        let same_meaning = match (&src.quantization, &dst.quantization) {
+            (None, None) => true,
+            _ => round_trip_quant(&src).is_some_and(|quant| Some(quant) == dst.fixed_quant()),
+        };
+        Miss::unless(src.dtype() == dst.dtype() && same_meaning)?;
+        Ok(Patch::bypass(node, node.producer_of(&src).ok_or(Miss::Unrelated)?))
+    })
+}
+
+/// A node reads the integers behind a dequantize. Each reader does so for itself, at no cost.
+///
+/// The two sides of a product go together or not at all, which is another rule's business.
+pub(super) fn dequantize_into_operand() -> Rule {
+    Rule::new("dequantize-into-operand", [Pattern::dequantize(), Pattern::compute()], |[dequantize, node]| {
+        let integers = source(dequantize)?;
+        Miss::unless(!dequantize.inputs().is_empty())?;
+        let mut computation = computation(node)?;
+        let multiplied = if computation.op.product().is_some() { computation.op.operands().len() } else { 0 };
+        let reads = computation.operands_mut().skip(multiplied);
+        let reads: Vec<_> = reads.filter(|read| Value::read_by(read) == Some(dequantize.value())).collect();
+        Miss::unless(!reads.is_empty())?;
+        reads.into_iter().for_each(|read| *read = integers.clone());
+        Ok(Patch::recompute(node, computation)?)
+    })
+}
+
+/// The source of a pointwise node.
+pub(super) fn source(node: NodeRef<'_>) -> Result<Operand, Miss> {
+    match computation(node)?.op {
+        Op::Pointwise { src } => Ok(src),
+        _ => Err(Miss::Unrelated),
+    }
+}
+
+/// The one scale and zero point of an 8-bit operand, if quantizing its real values gives back the stored ones.
+pub(super) fn round_trip_quant(operand: &Operand) -> Option<Quant> {
+    let quant = operand.quantization.as_ref().and(operand.fixed_quant())?;
+    (quant.check_as_target(operand.dtype()).is_ok() && (255.0 * quant.scale).is_finite()).then_some(quant)
+}

@@ -1,0 +1,62 @@
+//! The built-in rules, and the order that they run in.
+
+mod activations;
+mod chains;
+mod constants;
+mod conversions;
+mod movement;
+mod products;
+
+use super::{Miss, Rule};
+use crate::graph::{Computation, NodeRef};
+use crate::op::Problem;
+
+/// Equal nodes merge while they are still as written, so that the map back to the original stays exact.
+pub(super) fn deduplication() -> Vec<Rule> {
+    vec![conversions::merge_quantizes()]
+}
+
+/// Each stage runs until it has nothing left to do. Within one, an earlier rule is tried first.
+pub(super) fn stages(fuses_chains: bool) -> [Vec<Rule>; 4] {
+    let early_folding = || vec![constants::inline(), constants::view(), constants::fold_all_but_weights()];
+    let late_folding = vec![constants::inline(), constants::view(), constants::fold(), constants::scalar()];
+
+    // Quantizes rise before dequantizes sink, or the two would pass each other.
+    let rise = vec![movement::quantize_above_view()];
+    let read_integers = vec![
+        conversions::drop_identity(),
+        movement::dequantize_below_view(),
+        movement::view_of_weights(),
+        conversions::dequantize_into_operand(),
+        products::integer_product(),
+        movement::dequantize_below_selection(),
+    ];
+    let fusion = if fuses_chains {
+        vec![
+            activations::name_activation(),
+            products::fold_scale(),
+            products::fold_bias(),
+            chains::pointwise_run(),
+            chains::post_op(),
+            chains::trailing_chain(),
+            chains::inline_term(),
+        ]
+    } else {
+        vec![products::scale_and_bias_alone(), chains::quantize_alone()]
+    };
+    let write_integers = vec![products::integer_bias(), movement::quantize_above_selection()];
+    [
+        [early_folding(), rise].concat(),
+        [early_folding(), read_integers].concat(),
+        [late_folding, fusion, write_integers].concat(),
+        vec![movement::plain_max_pool()],
+    ]
+}
+
+fn problem(node: NodeRef<'_>) -> Result<&Problem, Miss> {
+    node.node().problem().ok_or(Miss::Unrelated)
+}
+
+fn computation(node: NodeRef<'_>) -> Result<Computation, Miss> {
+    node.computation().ok_or(Miss::Unrelated)
+}

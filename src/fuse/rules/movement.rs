@@ -1,0 +1,168 @@
+//! Keeps values in 8 bits while they are only moved or chosen from: through views, max pools, concats and pads.
+
+use super::constants::real_values;
+use super::conversions::{round_trip_quant, source};
+use super::{computation, problem};
+use crate::error::Result;
+use crate::fuse::{Miss, Pattern, Rule};
+use crate::graph::{Computation, Meaning, Node, NodeKind, Patch, Value, ViewOp};
+use crate::op::{Binary, Op, Operand, Pooling, PostOp, Problem, Reduction, Term, Unary};
+use crate::tensor::{DType, Quant, Tensor, TensorDesc};
+
+/// `quantize(view(x))` is `view(quantize(x))`, which the producer of `x` can take.
+pub(super) fn quantize_above_view() -> Rule {
+    let pattern = [Pattern::any(), Pattern::view(), Pattern::quantize()];
+    let rule = Rule::new("quantize-above-view", pattern, |[x, view, quantize]| {
+        let quant = round_trip_quant(problem(quantize)?.dst()).ok_or(Miss::Unrelated)?;
+        // Rounding what a slice leaves out is free only inside a kernel that runs anyway.
+        let is_only_use = x.readers().len() == 1 && !x.is_output() && *x.kind() != NodeKind::Input;
+        Miss::unless(view.desc().len() >= x.desc().len() || is_only_use)?;
+        let dst = quantized(x.dims(), quantize.dtype(), quant)?;
+        let raised = Node::compute(quantize.name(), Computation::conversion(x.operand(), dst))?;
+        let indexing = view.as_view().ok_or(Miss::Unrelated)?.clone();
+        let lowered = Node::view(view.name(), indexing, x.next_value(), raised.desc())?;
+        Ok(Patch::replace(quantize, lowered)
+            .adding(raised, Meaning { value: x.value(), quant })
+            .absorbing(view))
+    });
+    rule.quiet()
+}
+
+/// `view(dequantize(x))` is `dequantize(view(x))`, which the view's readers can take.
+pub(super) fn dequantize_below_view() -> Rule {
+    Rule::new("dequantize-below-view", [Pattern::dequantize(), Pattern::view()], |[dequantize, view]| {
+        let src = source(dequantize)?;
+        let (x, quant) = dequantize.producer_of(&src).zip(round_trip_quant(&src)).ok_or(Miss::Unrelated)?;
+        let indexing = view.as_view().ok_or(Miss::Unrelated)?.clone();
+        let raised = Node::view(view.name(), indexing, x.value(), x.desc())?;
+        let read = view.next_value().operand(*raised.desc()).quantized(quant);
+        let lowered = Node::compute(dequantize.name(), Computation::conversion(read, (*view.desc()).into()))?;
+        Ok(Patch::replace(view, lowered).adding(raised, Meaning { value: view.value(), quant }))
+    })
+}
+
+/// A view of dequantized constants is applied to the integers, and to their scales and zero points.
+pub(super) fn view_of_weights() -> Rule {
+    let weights = Pattern::dequantize().and(Pattern::new(|node| node.inputs().is_empty()));
+    Rule::new("view-of-weights", [weights, Pattern::view()], |[dequantize, node]| {
+        let (mut src, view) = (source(dequantize)?, node.as_view().ok_or(Miss::Unrelated)?);
+        for param in src.params_mut() {
+            *param = view_param(view, param.as_constant().ok_or(Miss::Unrelated)?, dequantize.dims())?.into();
+        }
+        let viewed = view.apply(src.as_constant().ok_or(Miss::Unrelated)?)?;
+        let src = Operand { quantization: src.quantization, ..viewed.into() };
+        let mut computation = Computation::conversion(src, (*node.desc()).into());
+        computation.fix_uniform_params();
+        Ok(Patch::recompute(node, computation)?)
+    })
+}
+
+/// The view of scales or zero points that broadcast to `dims`, with length 1 wherever they still repeat.
+fn view_param(view: &ViewOp, param: &Tensor, dims: &[usize]) -> Result<Tensor> {
+    let viewed = view.apply(&param.viewed_as(param.desc().broadcast_to(dims)?)?)?;
+    let dims: Vec<_> =
+        viewed.desc().axes().map(|(dim, stride)| if stride == 0 { dim.min(1) } else { dim }).collect();
+    viewed.viewed_as(TensorDesc::strided(param.dtype(), &dims, viewed.desc().strides())?)?.to_row_major()
+}
+
+/// An operation whose every element is one of its sources' or its fill, so that it commutes with rounding.
+fn selection() -> Pattern {
+    Pattern::problem(|problem| {
+        let selects = match problem.op() {
+            Op::Resample { axes, .. } => axes.iter().flatten().all(|taps| taps.weights.is_none()),
+            op => matches!(op, Op::Concat { .. }) || compares(op),
+        };
+        selects && problem.post_ops().is_empty()
+    })
+}
+
+fn compares(op: &Op) -> bool {
+    matches!(
+        op,
+        Op::Pool { kind: Pooling::Max, .. } | Op::Reduce { kind: Reduction::Max | Reduction::Min, .. }
+    )
+}
+
+/// The producer of what a quantizing selection reads rounds it already, and stores a quarter of the bytes.
+pub(super) fn quantize_above_selection() -> Rule {
+    let rule =
+        Rule::new("quantize-above-selection", [Pattern::compute(), selection()], |[producer, node]| {
+            let (mut raised, mut computation) = (computation(producer)?, computation(node)?);
+            let quant = round_trip_quant(&computation.dst).ok_or(Miss::Unrelated)?;
+            // NaN wins a comparison, and the zero point that it rounds to may not.
+            Miss::unless(producer.dtype() == DType::F32)?;
+            Miss::unless(!compares(&computation.op) || is_never_nan(problem(producer)?))?;
+            raised.dst = quantized(producer.dims(), node.dtype(), quant)?;
+            let integers = node.next_value().operand(raised.dst.desc).quantized(quant);
+            let reads =
+                computation.operands_mut().filter(|read| Value::read_by(read) == Some(producer.value()));
+            Miss::unless(reads.map(|read| *read = integers.clone()).count() > 0)?;
+            let meaning = Meaning { value: producer.value(), quant };
+            let patch = Patch::recompute(node, computation)?.absorbing(producer);
+            Ok(patch.adding(Node::compute(producer.name(), raised)?, meaning))
+        });
+    rule.quiet()
+}
+
+/// Whether a problem reads only finite values and has no function that can leave them.
+fn is_never_nan(problem: &Problem) -> bool {
+    let is_finite = |operand: &Operand| match operand.dtype().is_float() {
+        true => real_values(operand).is_some_and(|values| values.iter().all(|value| value.is_finite())),
+        false => operand.params().all(|param| param.as_constant().is_some()),
+    };
+    let is_total = |post_op: &PostOp| match post_op {
+        PostOp::Unary(function, _) => {
+            !matches!(function, Unary::Log | Unary::Sqrt | Unary::Exp | Unary::Narrow(_))
+        }
+        PostOp::Binary(function, _) => {
+            matches!(function, Binary::Add | Binary::Sub | Binary::Mul | Binary::Min | Binary::Max)
+        }
+        PostOp::Ternary(..) => true,
+    };
+    problem.op().operands().into_iter().chain(problem.chain_operands()).all(is_finite)
+        && problem.terms().all(|term| !matches!(term, Term::Scalar(value) if !value.is_finite()))
+        && problem.post_ops().iter().all(is_total)
+        && !matches!(problem.op(), Op::Resample { fill, .. } if !fill.is_finite())
+}
+
+/// A selection among equally quantized integers writes integers, when a reader has a use for them.
+pub(super) fn dequantize_below_selection() -> Rule {
+    let wants_integers = Pattern::product().or(Pattern::view()).or(selection());
+    Rule::new("dequantize-below-selection", [selection()], move |[node]| {
+        Miss::unless(
+            node.dtype() == DType::F32 && node.readers().any(|reader| wants_integers.matches(reader)),
+        )?;
+        let mut raised = computation(node)?;
+        let sources = raised.op.operands();
+        let (dtype, quant) = (sources[0].dtype(), round_trip_quant(sources[0]).ok_or(Miss::Unrelated)?);
+        Miss::unless(sources.iter().all(|src| src.dtype() == dtype && src.fixed_quant() == Some(quant)))?;
+        if let Op::Resample { fill, .. } = raised.op {
+            Miss::unless(quant.dequantize(quant.quantize(fill, dtype)) == fill)?;
+        }
+        // A window that holds only padding gives minus infinity.
+        Miss::unless(!matches!(&raised.op, Op::Pool { window, .. } if window.dilation != [1; 2]))?;
+        Miss::unless(!compares(&raised.op) || !sources[0].desc.is_empty())?;
+        raised.dst = quantized(node.dims(), dtype, quant)?;
+        let read = node.next_value().operand(raised.dst.desc).quantized(quant);
+        let patch = Patch::recompute(node, Computation::conversion(read, (*node.desc()).into()))?;
+        Ok(patch.adding(Node::compute(node.name(), raised)?, Meaning { value: node.value(), quant }))
+    })
+}
+
+/// A max pool that writes the quantization it reads compares the stored integers.
+pub(super) fn plain_max_pool() -> Rule {
+    Rule::new("plain-max-pool", [selection()], |[node]| {
+        let mut computation = computation(node)?;
+        let Computation { op: Op::Pool { src, .. }, dst, .. } = &mut computation else {
+            return Err(Miss::Unrelated);
+        };
+        let keeps_order = round_trip_quant(src).is_some_and(|quant| quant.scale > 0.0);
+        Miss::unless(keeps_order && src.dtype() == dst.dtype() && src.quantization == dst.quantization)?;
+        (src.quantization, dst.quantization) = (None, None);
+        Ok(Patch::recompute(node, computation)?)
+    })
+}
+
+fn quantized(dims: &[usize], dtype: DType, quant: Quant) -> Result<Operand> {
+    Ok(Operand::new(TensorDesc::new(dtype, dims)?).quantized(quant))
+}

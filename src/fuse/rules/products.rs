@@ -1,0 +1,225 @@
+//! Convolutions and matrix products: integer sums, scales and biases.
+
+use super::chains::join;
+use super::constants::real_values;
+use super::conversions::source;
+use super::{computation, problem};
+use crate::fuse::pattern::{converted, dequantized};
+use crate::fuse::{Miss, Outcome, Pattern, Rule};
+use crate::graph::{Computation, Node, NodeRef, Patch, Value};
+use crate::op::{Binary, Conv, MatMul, Op, Operand, Param, PostOp, Quantization, Term};
+use crate::tensor::{DType, Tensor};
+
+/// A product of two dequantized tensors multiplies their integers.
+pub(super) fn integer_product() -> Rule {
+    let float_product = Pattern::product().except(Pattern::problem(|each| each.op().is_integer_product()));
+    Rule::new("integer-product", [float_product], |[node]| {
+        let in_floats = |why: &str| Miss::Declined(format!("it multiplies floats, because {why}"));
+        let mut computation = computation(node)?;
+        let (src, weights, bias) = parts(&mut computation.op)?;
+        (*src, *weights) = match [&*src, &*weights].map(|operand| integers_behind(node, operand)) {
+            [Ok(src), Ok(weights)] => (src, weights),
+            [Err(Some(why)), _] | [_, Err(Some(why))] => return Err(in_floats(&why)),
+            [Ok(_), _] => return Err(in_floats("only its input is quantized, and not its weights")),
+            [_, Ok(_)] => return Err(in_floats("only its weights are quantized, and not its input")),
+            _ => return Err(Miss::Unrelated),
+        };
+        // An integer product would add these to its sums, before the scales.
+        Miss::unless(!bias.as_ref().is_some_and(Operand::is_plain_integer))?;
+        Patch::recompute(node, computation)
+            .map_err(|error| in_floats(&format!("integer sums rule it out ({error})")))
+    })
+}
+
+/// The 8-bit operand whose real values `operand` holds. Failing that, a reason, if it does come from one.
+fn integers_behind(node: NodeRef<'_>, operand: &Operand) -> Result<Operand, Option<String>> {
+    if operand.dtype().is_int8() {
+        return Ok(operand.clone());
+    }
+    let producer = node.producer_of(operand).ok_or(None)?;
+    let problem = problem(producer).map_err(|_| None)?;
+    if dequantized(problem).is_some() {
+        return source(producer).map_err(|_| None);
+    }
+    let is_narrowed =
+        converted(problem).is_some_and(|src| src.dtype().is_int8() && src.quantization.is_some());
+    Err(is_narrowed
+        .then(|| format!("{:?} rounds its dequantized values to {}", producer.name(), producer.dtype())))
+}
+
+/// A constant factor for each output channel goes into the weights' scales: Gemm's alpha, a batch norm's scale, the
+/// multiply after a `ConvInteger`.
+pub(super) fn fold_scale() -> Rule {
+    Rule::new("fold-scale", [chained_product()], |[node]| {
+        Ok(Patch::recompute(node, scaled(computation(node)?)?)?)
+    })
+}
+
+/// A constant added to each output channel goes into the bias.
+pub(super) fn fold_bias() -> Rule {
+    Rule::new("fold-bias", [chained_product()], |[node]| {
+        Ok(Patch::recompute(node, biased(computation(node)?)?)?)
+    })
+}
+
+/// The unfused mode's product takes what leaves it without a chain, so that it is the same kernel as the fused one.
+pub(super) fn scale_and_bias_alone() -> Rule {
+    let rule = Rule::new("scale-and-bias", [Pattern::product(), Pattern::pointwise()], |[product, node]| {
+        Miss::unless(node.dtype() == DType::F32)?;
+        let mut joined = join(product, node)?;
+        while !joined.post_ops.is_empty() {
+            joined = scaled(joined.clone()).or_else(|_| biased(joined))?;
+        }
+        Ok(Patch::replace(node, Node::compute(product.name(), joined)?).absorbing(product))
+    });
+    rule.quiet()
+}
+
+/// `S32` constants added to each channel of exact sums are their bias.
+pub(super) fn integer_bias() -> Rule {
+    let sums = Pattern::problem(|problem| problem.yields_sums());
+    Rule::new("integer-bias", [sums, Pattern::pointwise()], add_to_sums).quiet()
+}
+
+fn add_to_sums([product, add]: [NodeRef<'_>; 2]) -> Outcome {
+    let (mut sums, chain) = (computation(product)?, computation(add)?.post_ops);
+    let [
+        PostOp::Binary(
+            Binary::Add,
+            [Term::Previous, Term::Tensor(addend)] | [Term::Tensor(addend), Term::Previous],
+        ),
+    ] = chain.as_slice()
+    else {
+        return Err(Miss::Unrelated);
+    };
+    let is_exact = problem(add)?.computes_in_integers() && addend.dtype() == DType::S32;
+    let reads_sums = Value::read_by(&source(add)?) == Some(product.value()) && add.desc() == product.desc();
+    let channels = Channels::of(&sums);
+    Miss::unless(is_exact && reads_sums && channels.fit(addend.dims(), channels.axis_from_end))?;
+    let values = addend.as_constant().ok_or(Miss::Unrelated)?.to_vec::<i32>()?;
+    let (_, _, bias @ None) = parts(&mut sums.op)? else { return Err(Miss::Unrelated) };
+    *bias = Some(Tensor::new(&[channels.count], &channels.spread(&values))?.into());
+    Ok(Patch::replace(add, Node::compute(product.name(), sums)?).absorbing(product))
+}
+
+fn chained_product() -> Pattern {
+    Pattern::problem(|problem| problem.op().product().is_some() && !problem.post_ops().is_empty())
+}
+
+fn scaled(mut computation: Computation) -> Result<Computation, Miss> {
+    Miss::unless(computation.op.is_integer_product())?;
+    let channels = Channels::of(&computation);
+    let factors = match take_first_step(&mut computation, channels)? {
+        (Binary::Mul, factors) => factors,
+        (Binary::Div, divisors) => divisors.iter().map(|divisor| divisor.recip()).collect(),
+        _ => return Err(Miss::Unrelated),
+    };
+    let axis_from_end = if matches!(computation.op, Op::Conv(_)) { 4 } else { 1 };
+    let (_, weights, bias) = parts(&mut computation.op)?;
+    let scales = match weights.scale() {
+        Param::Fixed(scale) => channels.spread(&[*scale]),
+        Param::Tensor(scales) => channels.values(scales, axis_from_end)?,
+    };
+    let times_factors = |values: &[f32]| values.iter().zip(&factors).map(|(a, b)| a * b).collect::<Vec<_>>();
+    let scales = times_factors(&scales);
+    Miss::unless(scales.iter().all(|scale| scale.is_normal()))?;
+    let mut dims = vec![1; weights.desc.rank()];
+    dims[weights.desc.rank() - axis_from_end] = channels.count;
+    let scale = Operand::constant(Tensor::new(&dims, &scales)?).into();
+    weights.quantization = Some(Quantization { scale, zero_point: weights.zero_point().clone() });
+    // A plain integer bias is scaled with the sums.
+    if let Some(bias) = bias.as_mut().filter(|bias| !bias.is_plain_integer()) {
+        *bias = finite_bias(&times_factors(&channels.values(bias, 1)?))?;
+    }
+    computation.fix_uniform_params();
+    Ok(computation)
+}
+
+fn biased(mut computation: Computation) -> Result<Computation, Miss> {
+    let channels = Channels::of(&computation);
+    let mut sums = match take_first_step(&mut computation, channels)? {
+        (Binary::Add, addends) => addends,
+        (Binary::Sub, subtrahends) => subtrahends.iter().map(|value| -value).collect(),
+        _ => return Err(Miss::Unrelated),
+    };
+    let (_, _, bias) = parts(&mut computation.op)?;
+    if let Some(old) = bias {
+        Miss::unless(!old.is_plain_integer())?;
+        sums.iter_mut().zip(channels.values(old, 1)?).for_each(|(sum, old)| *sum += old);
+    }
+    *bias = Some(finite_bias(&sums)?);
+    Ok(computation)
+}
+
+fn finite_bias(values: &[f32]) -> Result<Operand, Miss> {
+    Miss::unless(values.iter().all(|value| value.is_finite()))?;
+    Ok(Tensor::new(&[values.len()], values)?.into())
+}
+
+/// Removes a first step of the form `product (function) constant`, and gives the constant for each channel.
+fn take_first_step(computation: &mut Computation, channels: Channels) -> Result<(Binary, Vec<f32>), Miss> {
+    let Some(PostOp::Binary(function, terms)) = computation.post_ops.first() else {
+        return Err(Miss::Unrelated);
+    };
+    let (function, constant) = match (*function, terms) {
+        (function, [Term::Previous | Term::Earlier(0), constant])
+        | (function @ (Binary::Add | Binary::Mul), [constant, Term::Previous | Term::Earlier(0)]) => {
+            (function, constant)
+        }
+        _ => return Err(Miss::Unrelated),
+    };
+    let values = match constant {
+        Term::Scalar(value) => channels.spread(&[*value]),
+        Term::Tensor(operand) => channels.values(operand, channels.axis_from_end)?,
+        _ => return Err(Miss::Unrelated),
+    };
+    computation.post_ops.remove(0);
+    for term in computation.post_ops.iter_mut().flat_map(PostOp::terms_mut) {
+        if let Term::Earlier(steps) = term {
+            // A later step that reads the bare product still needs it.
+            *steps = steps.checked_sub(1).ok_or(Miss::Unrelated)?;
+        }
+    }
+    Ok((function, values))
+}
+
+/// The output channels of a product.
+#[derive(Clone, Copy)]
+struct Channels {
+    count: usize,
+    /// Their axis in the result, where the last is 1.
+    axis_from_end: usize,
+}
+
+impl Channels {
+    fn of(product: &Computation) -> Self {
+        let (dims, axis_from_end) =
+            (product.dst.dims(), if matches!(product.op, Op::Conv(_)) { 3 } else { 1 });
+        Self { count: dims[dims.len() - axis_from_end], axis_from_end }
+    }
+
+    /// Whether a shape varies along no other axis than this one.
+    fn fit(self, dims: &[usize], axis_from_end: usize) -> bool {
+        self.count > 0 && dims.iter().rev().zip(1..).all(|(&dim, back)| dim == 1 || back == axis_from_end)
+    }
+
+    /// A constant's value for each channel, if it varies only along their axis.
+    fn values(self, operand: &Operand, axis_from_end: usize) -> Result<Vec<f32>, Miss> {
+        Miss::unless(self.fit(operand.dims(), axis_from_end))?;
+        Ok(self.spread(&real_values(operand).ok_or(Miss::Unrelated)?))
+    }
+
+    /// One value for each channel, from that many or from one for all.
+    fn spread<T: Copy>(self, values: &[T]) -> Vec<T> {
+        values.iter().copied().cycle().take(self.count).collect()
+    }
+}
+
+fn parts(op: &mut Op) -> Result<(&mut Operand, &mut Operand, &mut Option<Operand>), Miss> {
+    match op {
+        Op::Conv(Conv { src, weights, bias, .. }) | Op::MatMul(MatMul { src, weights, bias }) => {
+            Ok((src, weights, bias))
+        }
+        _ => Err(Miss::Unrelated),
+    }
+}
