@@ -64,7 +64,7 @@ impl Device {
     /// Opens the first device of a kind, or says what is missing.
     pub fn new(kind: DeviceKind) -> Result<Self> {
         let backend: Result<Arc<dyn Backend>> = match kind {
-            DeviceKind::Cuda => Err(error!(Unavailable, "this build has no CUDA back end")),
+            DeviceKind::Cuda => super::cuda::open(),
 
             DeviceKind::Intel | DeviceKind::Cpu => {
                 Err(error!(Unavailable, "this build has no oneDNN back end"))

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 mod config;
+mod cuda;
 mod device;
 mod host;
 mod memory;
@@ -10,6 +11,7 @@ pub(crate) mod reference;
 mod stream;
 
 use std::any::Any;
+use std::path::PathBuf;
 use std::time::Duration;
 
 pub use config::{Bounds, Config};
@@ -131,3 +133,9 @@ pub(crate) struct Addresses<'a> {
 }
 
 pub(crate) const WORKSPACE_ALIGNMENT: usize = 256;
+
+/// Where compiled kernels and tuning results are kept, if the user has anywhere.
+pub(crate) fn cache_dir() -> Option<PathBuf> {
+    let moved = std::env::var_os("QFUSE_CACHE_DIR").filter(|path| !path.is_empty());
+    moved.map(PathBuf::from).or_else(|| Some(dirs::cache_dir()?.join("qfuse")))
+}

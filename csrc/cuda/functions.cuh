@@ -1,0 +1,116 @@
+// The pointwise functions, once for every kernel. Their meaning is in src/op/post_op.rs.
+#pragma once
+#include "elements.cuh"
+
+// Those that floats and integers spell alike.
+#define SHARED_FUNCTIONS(Number)                                          \
+  DEVICE Number eq(Number a, Number b) { return a == b; }                 \
+  DEVICE Number ne(Number a, Number b) { return a != b; }                 \
+  DEVICE Number gt(Number a, Number b) { return a > b; }                  \
+  DEVICE Number lt(Number a, Number b) { return a < b; }                  \
+  DEVICE Number ge(Number a, Number b) { return a >= b; }                 \
+  DEVICE Number le(Number a, Number b) { return a <= b; }                 \
+  DEVICE Number both(Number a, Number b) { return a != 0 && b != 0; }     \
+  DEVICE Number either(Number a, Number b) { return a != 0 || b != 0; }   \
+  DEVICE Number where(Number a, Number b, Number c) { return a != 0 ? b : c; }
+
+namespace real {
+
+SHARED_FUNCTIONS(f32)
+
+DEVICE f32 add(f32 a, f32 b) { return a + b; }
+DEVICE f32 sub(f32 a, f32 b) { return a - b; }
+DEVICE f32 mul(f32 a, f32 b) { return a * b; }
+DEVICE f32 div(f32 a, f32 b) { return a / b; }
+DEVICE f32 fma(f32 a, f32 b, f32 c) { return fmaf(a, b, c); }
+DEVICE f32 pow(f32 a, f32 b) { return powf(a, b); }
+DEVICE f32 fmod(f32 a, f32 b) { return fmodf(a, b); }
+
+DEVICE f32 min(f32 a, f32 b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+DEVICE f32 max(f32 a, f32 b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+DEVICE bool crosses_zero(f32 rest, f32 divisor) { return rest != 0 && (rest < 0) != (divisor < 0); }
+
+DEVICE f32 remainder(f32 a, f32 b) {
+  f32 rest = fmodf(a, b);
+  return crosses_zero(rest, b) ? rest + b : rest;
+}
+
+// The floor of a rounded quotient can be one too high, so the quotient comes from the exact remainder.
+DEVICE f32 floor_divide(f32 a, f32 b) {
+  if (b == 0) return a / b;
+  f32 rest = fmodf(a, b), quotient = (a - rest) / b - crosses_zero(rest, b), whole = floorf(quotient);
+  if (quotient == 0) return copysignf(0, a / b);
+  return quotient - whole > 0.5f ? whole + 1 : whole;
+}
+
+// Each half is exact at its own end.
+DEVICE f32 lerp(f32 a, f32 b, f32 c) { return fabsf(c) < 0.5f ? fmaf(c, b - a, a) : fmaf(c - 1, b - a, b); }
+
+DEVICE f32 abs(f32 x) { return fabsf(x); }
+DEVICE f32 exp(f32 x) { return expf(x); }
+DEVICE f32 log(f32 x) { return logf(x); }
+DEVICE f32 sqrt(f32 x) { return sqrtf(x); }
+DEVICE f32 erf(f32 x) { return erff(x); }
+DEVICE f32 tanh(f32 x) { return tanhf(x); }
+DEVICE f32 floor(f32 x) { return floorf(x); }
+DEVICE f32 ceil(f32 x) { return ceilf(x); }
+DEVICE f32 round(f32 x) { return rintf(x); }
+DEVICE f32 trunc(f32 x) { return truncf(x); }
+
+// Within one unit in the last place, and without a division's slow path.
+DEVICE f32 reciprocal(f32 x) {
+  asm("rcp.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE f32 leaky_relu(f32 x, f32 slope) { return x > 0 ? x : slope * x; }
+DEVICE f32 hardswish(f32 x) { return x * __saturatef(fmaf(x, 1.f / 6, 0.5f)); }
+DEVICE f32 sigmoid(f32 x) { return reciprocal(1 + expf(-x)); }
+DEVICE f32 silu(f32 x) { return x * sigmoid(x); }
+DEVICE f32 gelu(f32 x) { return 0.5f * x * (1 + erff(x * 0.70710678f)); }
+DEVICE f32 gelu_tanh(f32 x) { return 0.5f * x * (1 + tanhf(0.79788456f * fmaf(0.044715f * x * x, x, x))); }
+
+DEVICE f32 nearest_f16(f32 x) { return widen(f16{u16(narrow_pair<f16>(x, x))}); }
+DEVICE f32 nearest_bf16(f32 x) { return widen(bf16{u16(narrow_pair<bf16>(x, x))}); }
+DEVICE f32 nan_to_zero(f32 x) { return x == x ? x : 0; }
+
+// `round(x) + whole` for |x| below 2^22, and a large value of x's sign beyond. Adding 1.5 * 2^23
+// leaves no bits for a fraction, and costs less than the conversion unit.
+DEVICE f32 round_and_add(f32 x, f32 whole) {
+  constexpr f32 SHIFTER = 0x1.8p23f;
+  return __fadd_rn(x, SHIFTER) - (SHIFTER - whole);
+}
+
+}  // namespace real
+
+namespace integer {
+
+SHARED_FUNCTIONS(s64)
+
+DEVICE s64 add(s64 a, s64 b) { return u64(a) + u64(b); }
+DEVICE s64 sub(s64 a, s64 b) { return u64(a) - u64(b); }
+DEVICE s64 mul(s64 a, s64 b) { return u64(a) * u64(b); }
+DEVICE s64 neg(s64 x) { return sub(0, x); }
+DEVICE s64 abs(s64 x) { return x < 0 ? neg(x) : x; }
+DEVICE s64 relu(s64 x) { return x < 0 ? 0 : x; }
+DEVICE s64 min(s64 a, s64 b) { return least(a, b); }
+DEVICE s64 max(s64 a, s64 b) { return greatest(a, b); }
+DEVICE s64 bit_and(s64 a, s64 b) { return a & b; }
+DEVICE s64 bit_or(s64 a, s64 b) { return a | b; }
+DEVICE s64 bit_xor(s64 a, s64 b) { return a ^ b; }
+
+DEVICE s64 div(s64 a, s64 b) { return b == 0 ? 0 : b == -1 ? neg(a) : a / b; }
+DEVICE s64 fmod(s64 a, s64 b) { return b == 0 || b == -1 ? 0 : a % b; }
+DEVICE bool crosses_zero(s64 a, s64 b) { return fmod(a, b) != 0 && (a < 0) != (b < 0); }
+DEVICE s64 remainder(s64 a, s64 b) { return fmod(a, b) + (crosses_zero(a, b) ? b : 0); }
+DEVICE s64 floor_divide(s64 a, s64 b) { return div(a, b) - crosses_zero(a, b); }
+
+}  // namespace integer

@@ -1,0 +1,96 @@
+//! The algebra of scales, offsets and clamps.
+
+use super::chain::Register;
+
+/// `clamp(sum of factor * register + offset, low, high)`, not yet computed.
+#[derive(Clone, Debug)]
+pub(super) struct Pending {
+    pub terms: Vec<(Register, f64)>,
+    pub offset: f64,
+    pub low: f64,
+    pub high: f64,
+    pub never_nan: bool,
+}
+
+impl Pending {
+    pub(super) fn of(register: Register, never_nan: bool) -> Self {
+        Self { terms: vec![(register, 1.0)], never_nan, ..Self::constant(0.0) }
+    }
+
+    pub(super) fn constant(offset: f64) -> Self {
+        Self {
+            terms: Vec::new(),
+            offset,
+            low: f64::NEG_INFINITY,
+            high: f64::INFINITY,
+            never_nan: offset.is_finite(),
+        }
+    }
+
+    pub(super) fn as_any_constant(&self) -> Option<f64> {
+        self.terms.is_empty().then(|| self.offset.clamp(self.low, self.high))
+    }
+
+    /// Infinities and NaN stay out of the algebra.
+    pub(super) fn as_constant(&self) -> Option<f64> {
+        self.as_any_constant().filter(|constant| constant.is_finite())
+    }
+
+    pub(super) fn is_clamped(&self) -> bool {
+        (self.low, self.high) != (f64::NEG_INFINITY, f64::INFINITY)
+    }
+
+    pub(super) fn clamped(self, low: f64, high: f64) -> Self {
+        Self { low: self.low.clamp(low, high), high: self.high.clamp(low, high), ..self }
+    }
+
+    /// Drops the bounds that a later saturation to `low..=high` makes idle.
+    pub(super) fn saturating_at(self, low: f64, high: f64) -> Self {
+        Self {
+            low: if self.low <= low { f64::NEG_INFINITY } else { self.low },
+            high: if self.high >= high { f64::INFINITY } else { self.high },
+            ..self
+        }
+    }
+
+    pub(super) fn scaled(&self, factor: f64) -> Option<Self> {
+        if factor == 1.0 {
+            return Some(self.clone());
+        }
+        let (from, to) = (self.low * factor, self.high * factor);
+        let terms = self.terms.iter().map(|&(register, own)| (register, own * factor)).collect();
+        let scaled =
+            Self { terms, offset: self.offset * factor, low: from.min(to), high: from.max(to), ..*self };
+        (is_moderate(factor) && scaled.is_moderate()).then_some(scaled)
+    }
+
+    /// A clamped value takes only a constant: another term would have to go outside the clamp.
+    pub(super) fn plus(&self, other: &Self) -> Option<Self> {
+        let sum = match (self.as_constant(), other.as_constant()) {
+            (_, Some(shift)) => self.shifted(shift),
+            (Some(shift), _) => other.shifted(shift),
+            _ if self.is_clamped() || other.is_clamped() => return None,
+            _ => Self {
+                terms: [&self.terms[..], &other.terms].concat(),
+                offset: self.offset + other.offset,
+                never_nan: self.never_nan && other.never_nan,
+                ..*self
+            },
+        };
+        sum.is_moderate().then_some(sum)
+    }
+
+    fn shifted(&self, shift: f64) -> Self {
+        Self { offset: self.offset + shift, low: self.low + shift, high: self.high + shift, ..self.clone() }
+    }
+
+    fn is_moderate(&self) -> bool {
+        self.terms.iter().all(|&(_, factor)| is_moderate(factor))
+            && (self.offset == 0.0 || is_moderate(self.offset))
+    }
+}
+
+/// Whether a folded constant is far enough from the ends of `f32` to stand for the steps that it replaces.
+fn is_moderate(constant: f64) -> bool {
+    (1e-18..1e18).contains(&constant.abs())
+}

@@ -1,0 +1,75 @@
+//! NVIDIA GPUs, through our own kernels.
+//!
+//! A [template](templates) turns a problem and a configuration into [`Program`](program::Program)s, which need no
+//! GPU to build or compile. The [`runtime`] compiles, loads and launches them.
+
+mod epilogue;
+mod program;
+mod runtime;
+mod templates;
+
+use std::sync::Arc;
+
+use self::runtime::{CudaKernel, CudaQueue, DeviceMemory, Gpu};
+use super::{Allocation, Backend, Bounds, Config, Kernel, Location, Queue};
+use crate::error::Result;
+use crate::op::Problem;
+use crate::tensor::DType;
+
+/// What a template needs to know of a GPU.
+#[derive(Clone, Copy, Debug)]
+struct Target {
+    /// 90 for compute capability 9.0.
+    architecture: u32,
+    multiprocessors: usize,
+    /// The most shared memory that one block can have.
+    shared_bytes: usize,
+}
+
+impl Target {
+    fn is_hopper(&self) -> bool {
+        self.architecture == 90
+    }
+}
+
+struct Cuda(&'static Gpu);
+
+pub(super) fn open() -> Result<Arc<dyn Backend>> {
+    Ok(Arc::new(Cuda(Gpu::first()?)))
+}
+
+impl Backend for Cuda {
+    fn description(&self) -> String {
+        self.0.description()
+    }
+
+    fn location(&self) -> Location {
+        Location::Cuda(self.0.ordinal)
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Box<dyn Allocation>> {
+        Ok(Box::new(DeviceMemory::zeroed(self.0, bytes)?))
+    }
+
+    fn queue(&self) -> Result<Box<dyn Queue>> {
+        Ok(Box::new(CudaQueue::new(self.0)?))
+    }
+
+    fn configurations(&self, problem: &Problem, bounds: &Bounds) -> Result<Vec<Config>> {
+        templates::configurations(problem, &self.0.target, bounds)
+    }
+
+    fn prepare(&self, problem: &Problem, config: &Config) -> Result<Box<dyn Kernel>> {
+        let program = templates::build(problem, &self.0.target, config)?;
+        Ok(Box::new(CudaKernel::load(self.0, program)?))
+    }
+
+    /// A zero point of 0 needs no correction, and zero bytes are then the right padding.
+    fn activation_type(&self, dtype: DType, zero_point: i32) -> DType {
+        match (dtype, zero_point) {
+            (DType::S8, -128) => DType::U8,
+            (DType::U8, 128) => DType::S8,
+            _ => dtype,
+        }
+    }
+}

@@ -1,0 +1,190 @@
+//! One kernel launch, described without a GPU: its source, its shape and its argument.
+
+use std::fmt::{Display, Write};
+
+use bytemuck::Pod;
+
+use crate::op::{Operand, Source};
+use crate::tensor::Tensor;
+
+/// A template with its configuration.
+pub(super) struct Program {
+    /// The file in csrc/cuda, without `.cu`. Its last part names the kernel.
+    pub file: &'static str,
+    /// What the log and `explain` call it.
+    pub implementation: String,
+    pub definitions: Definitions,
+    pub arguments: Arguments,
+    pub blocks: usize,
+    pub threads: usize,
+    pub shared_bytes: usize,
+}
+
+impl Program {
+    pub(super) fn kernel_name(&self) -> &'static str {
+        self.file.rsplit('/').next().unwrap_or(self.file)
+    }
+
+    /// The translation unit. It holds numbers and type names only, never a name from a model.
+    pub(super) fn source(&self) -> String {
+        let (definitions, file, size) = (&self.definitions.0, self.file, self.arguments.size());
+        format!(
+            "#include \"epilogue.cuh\"\n\n{definitions}\n#include \"{file}.cu\"\n\n\
+             static_assert(sizeof(Params) == {size}, \"the host lays out Params differently\");\n"
+        )
+    }
+}
+
+/// The constants and types that a template is given.
+#[derive(Default)]
+pub(super) struct Definitions(String);
+
+impl Definitions {
+    pub(super) fn line(&mut self, text: impl Display) -> &mut Self {
+        writeln!(self.0, "{text}").expect("a string takes any text");
+        self
+    }
+
+    pub(super) fn int(&mut self, name: &str, value: impl Display) -> &mut Self {
+        self.line(format_args!("constexpr int {name} = {value};"))
+    }
+
+    pub(super) fn flag(&mut self, name: &str, value: bool) -> &mut Self {
+        self.line(format_args!("constexpr bool {name} = {value};"))
+    }
+
+    /// Defines `NAME_Y` and `NAME_X`.
+    pub(super) fn pair(&mut self, name: &str, [y, x]: [usize; 2]) -> &mut Self {
+        self.line(format_args!("constexpr int {name}_Y = {y}, {name}_X = {x};"))
+    }
+
+    pub(super) fn alias(&mut self, name: &str, of: impl Display) -> &mut Self {
+        self.line(format_args!("using {name} = {of};"))
+    }
+}
+
+/// Memory that a kernel is pointed at.
+#[derive(Clone, Debug)]
+pub(super) enum Address {
+    Input(usize),
+    Destination,
+    /// Uploaded when the program is loaded, and aligned to 256 bytes.
+    Constant(Tensor),
+}
+
+impl Address {
+    pub(super) fn of(operand: &Operand) -> Self {
+        match &operand.source {
+            Source::Constant(tensor) => Self::Constant(tensor.clone()),
+            Source::Input(position) => Self::Input(*position),
+        }
+    }
+}
+
+/// How the tensor memory accelerator reads a tensor of bytes. Axes are listed from the fastest.
+#[derive(Clone, Debug)]
+pub(super) struct TensorMap {
+    pub dims: Vec<u64>,
+    /// In bytes, for each axis but the first.
+    pub strides: Vec<u64>,
+    /// The bytes in a row of a tile, which is also the width of its swizzle.
+    pub tile_bytes: u32,
+    pub tile_rows: u32,
+    /// Makes a tile's rows the pixels that windows start at, rather than the rows of a matrix.
+    pub im2col: Option<Im2col>,
+}
+
+/// The box that window origins move in, as `[x, y]` offsets from the image's first and last pixel.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Im2col {
+    pub lower_corner: [i32; 2],
+    pub upper_corner: [i32; 2],
+    pub stride: [u32; 2],
+}
+
+/// A part of the argument that is known only at load or launch.
+#[derive(Clone, Debug)]
+pub(super) enum Hole {
+    Pointer(Address),
+    TensorMap(Address, TensorMap),
+    /// A `u32` that is 0 and 1 in turn on a stream. A kernel that walks its tiles backwards on a 1 starts with
+    /// the data that the kernel before it left in L2.
+    Direction,
+}
+
+/// The bytes of a kernel's `Params`, written field by field with C's alignment.
+#[derive(Default)]
+pub(super) struct Arguments {
+    pub bytes: Vec<u8>,
+    /// Each with its offset in `bytes`.
+    pub holes: Vec<(usize, Hole)>,
+    alignment: usize,
+}
+
+impl Arguments {
+    /// Pads as C does at the start and the end of a nested struct.
+    pub(super) fn align(&mut self, alignment: usize) -> &mut Self {
+        self.alignment = self.alignment.max(alignment);
+        self.bytes.resize(self.bytes.len().next_multiple_of(alignment), 0);
+        self
+    }
+
+    pub(super) fn value<T: Pod>(&mut self, value: T) -> &mut Self {
+        self.align(align_of::<T>()).bytes.extend(bytemuck::bytes_of(&value));
+        self
+    }
+
+    pub(super) fn hole(&mut self, hole: Hole) -> &mut Self {
+        let (size, alignment) = match hole {
+            Hole::Pointer(_) => (8, 8),
+            Hole::TensorMap(..) => (128, 64),
+            Hole::Direction => (4, 4),
+        };
+        let offset = self.align(alignment).bytes.len();
+        self.bytes.resize(offset + size, 0);
+        self.holes.push((offset, hole));
+        self
+    }
+
+    pub(super) fn pointer(&mut self, address: Address) -> &mut Self {
+        self.hole(Hole::Pointer(address))
+    }
+
+    /// A `Divisor` of prelude.cuh.
+    pub(super) fn divisor(&mut self, value: usize) -> &mut Self {
+        let (multiplier, shift) = reciprocal(value.clamp(1, 1 << 31) as u64);
+        self.value(value as u64).value(multiplier).value(shift)
+    }
+
+    /// `sizeof(Params)`.
+    pub(super) fn size(&self) -> usize {
+        self.bytes.len().next_multiple_of(self.alignment)
+    }
+}
+
+/// Granlund and Montgomery's `(m, s)` with `n / divisor == (n * m / 2^32 + n) >> s`.
+fn reciprocal(divisor: u64) -> (u32, u32) {
+    let power = divisor.next_power_of_two();
+    ((((power - divisor) << 32) / divisor + 1) as u32, power.ilog2())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_reciprocal_divides_exactly() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..20_000 {
+            let bits = rng.u32(0..=31);
+            let divisor = rng.u64(1..=1 << bits);
+            let (multiplier, shift) = super::reciprocal(divisor);
+            let multiple = rng.u64(0..1 << 31) / divisor * divisor;
+            for n in [multiple, multiple.saturating_sub(1), (1 << 31) - 1] {
+                assert_eq!(
+                    (((n * u64::from(multiplier)) >> 32) + n) >> shift,
+                    n / divisor,
+                    "{n} / {divisor}"
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! A loaded program, and its launch.
+
+use std::mem::MaybeUninit;
+use std::ptr;
+
+use super::driver::{Handle, LaunchAttribute, LaunchConfig, call};
+use super::{CudaQueue, DeviceMemory, Gpu};
+use crate::backend::cuda::program::{Address, Hole, Program, TensorMap};
+use crate::backend::{Addresses, Allocation, Kernel, Queue};
+use crate::error::{Result, error};
+
+/// What every driver takes as a kernel's arguments.
+const MAX_ARGUMENT_BYTES: usize = 4096;
+
+pub(in crate::backend::cuda) struct CudaKernel {
+    gpu: &'static Gpu,
+    function: Handle,
+    implementation: String,
+    arguments: Vec<u8>,
+    /// Each with its offset in `arguments`.
+    patches: Vec<(usize, Patch)>,
+    blocks: u32,
+    threads: u32,
+    shared_bytes: u32,
+}
+
+/// A [`Hole`] whose constant, if it has one, is on the device.
+enum Patch {
+    Pointer(Memory),
+    TensorMap(Memory, TensorMap),
+    Direction,
+}
+
+enum Memory {
+    Input(usize),
+    Destination,
+    Constant(DeviceMemory),
+}
+
+impl Memory {
+    fn new(gpu: &'static Gpu, address: Address) -> Result<Self> {
+        Ok(match address {
+            Address::Input(position) => Self::Input(position),
+            Address::Destination => Self::Destination,
+            Address::Constant(tensor) => Self::Constant(DeviceMemory::copy_of(gpu, tensor.bytes())?),
+        })
+    }
+
+    fn address(&self, addresses: &Addresses<'_>) -> usize {
+        match self {
+            Self::Input(position) => addresses.inputs[*position],
+            Self::Destination => addresses.dst,
+            Self::Constant(memory) => memory.address(),
+        }
+    }
+}
+
+impl CudaKernel {
+    pub(in crate::backend::cuda) fn load(gpu: &'static Gpu, program: Program) -> Result<Self> {
+        let size = program.arguments.size();
+        if size > MAX_ARGUMENT_BYTES {
+            return Err(error!(Unsupported, "its tensors take {size} bytes to describe; the limit is 4096"));
+        }
+        let blocks = i32::try_from(program.blocks)
+            .map_err(|_| error!(Unsupported, "it needs {} blocks; the limit is 2^31", program.blocks))?;
+        let function = gpu.function(&program)?;
+        let patch = |hole| match hole {
+            Hole::Pointer(address) => Memory::new(gpu, address).map(Patch::Pointer),
+            Hole::TensorMap(address, map) => {
+                Memory::new(gpu, address).map(|memory| Patch::TensorMap(memory, map))
+            }
+            Hole::Direction => Ok(Patch::Direction),
+        };
+        let mut arguments = program.arguments.bytes;
+        arguments.resize(size, 0);
+        let holes = program.arguments.holes.into_iter();
+        Ok(Self {
+            gpu,
+            function,
+            implementation: program.implementation,
+            arguments,
+            patches: holes.map(|(offset, hole)| Ok((offset, patch(hole)?))).collect::<Result<_>>()?,
+            blocks: blocks as u32,
+            threads: program.threads as u32,
+            shared_bytes: program.shared_bytes as u32,
+        })
+    }
+}
+
+impl Kernel for CudaKernel {
+    fn implementation(&self) -> String {
+        self.implementation.clone()
+    }
+
+    unsafe fn launch(&self, queue: &dyn Queue, addresses: &Addresses<'_>) -> Result<()> {
+        const OVERLAP_PREVIOUS_KERNEL: LaunchAttribute =
+            LaunchAttribute { id: 6, value: [1, 0, 0, 0, 0, 0, 0, 0] };
+        let (queue, _context) = (CudaQueue::of(queue)?, self.gpu.enter()?);
+
+        let mut arguments = [MaybeUninit::<u8>::uninit(); MAX_ARGUMENT_BYTES];
+        let mut put = |offset: usize, bytes: &[u8]| {
+            arguments[offset..]
+                .iter_mut()
+                .zip(bytes)
+                .for_each(|(slot, &byte)| *slot = MaybeUninit::new(byte));
+        };
+        put(0, &self.arguments);
+        let backwards = queue.next_is_backwards();
+        for (offset, patch) in &self.patches {
+            match patch {
+                Patch::Pointer(memory) => put(*offset, &memory.address(addresses).to_le_bytes()),
+                Patch::TensorMap(memory, map) => {
+                    put(*offset, bytemuck::bytes_of(&map.encode(self.gpu, memory.address(addresses))?.0));
+                }
+                Patch::Direction => put(*offset, &u32::from(backwards).to_le_bytes()),
+            }
+        }
+
+        let config = LaunchConfig {
+            grid: [self.blocks, 1, 1],
+            block: [self.threads, 1, 1],
+            shared_bytes: self.shared_bytes,
+            stream: queue.handle(),
+            attributes: &OVERLAP_PREVIOUS_KERNEL,
+            attribute_count: u32::from(self.gpu.target.architecture >= 90),
+        };
+        let parameters = [arguments.as_ptr().cast()];
+        // SAFETY: the kernel takes one struct of these bytes, and the caller vouches for the addresses in it.
+        unsafe {
+            call!(self.gpu.driver, cuLaunchKernelEx(&config, self.function, parameters.as_ptr(), ptr::null()))
+        }
+    }
+}

@@ -1,0 +1,39 @@
+//! The driver and NVRTC, behind safe handles.
+
+mod compiler;
+mod driver;
+mod gpu;
+mod kernel;
+mod memory;
+mod nvrtc;
+mod queue;
+mod sources;
+mod tensor_map;
+
+#[cfg(test)]
+pub(super) use nvrtc::Nvrtc;
+pub(super) use {gpu::Gpu, kernel::CudaKernel, memory::DeviceMemory, queue::CudaQueue};
+
+/// Declares a table of C functions that return a status, and the loader that looks them all up.
+macro_rules! function_table {
+    ($table:ident { $($name:ident($($argument:ty),*);)+ }) => {
+        #[allow(non_snake_case, clippy::type_complexity)]
+        pub(super) struct $table {
+            $(pub $name: unsafe extern "C" fn($($argument),*) -> i32,)+
+            _library: libloading::Library,
+        }
+
+        impl $table {
+            fn look_up(library: libloading::Library) -> Result<Self, String> {
+                Ok(Self {
+                    // SAFETY: each signature is the one in NVIDIA's header, and the table keeps the library.
+                    $($name: *unsafe { library.get(stringify!($name)) }
+                        .map_err(|_| concat!("it is too old to have ", stringify!($name)))?,)+
+                    _library: library,
+                })
+            }
+        }
+    };
+}
+
+use function_table;

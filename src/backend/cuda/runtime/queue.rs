@@ -1,0 +1,141 @@
+//! Streams, their timing, and CUDA graphs.
+
+use std::any::Any;
+use std::cell::Cell;
+use std::time::Duration;
+
+use super::Gpu;
+use super::driver::{Handle, call};
+use crate::backend::{Queue, Recording};
+use crate::error::{Result, error};
+
+type Destructor = unsafe extern "C" fn(Handle) -> i32;
+
+/// A stream, event or graph of ours.
+struct Owned {
+    gpu: &'static Gpu,
+    handle: Handle,
+    destroy: Destructor,
+}
+
+impl Owned {
+    fn new(
+        gpu: &'static Gpu,
+        destroy: Destructor,
+        create: impl FnOnce(&mut Handle) -> Result<()>,
+    ) -> Result<Self> {
+        let (_context, mut handle) = (gpu.enter()?, Handle::default());
+        create(&mut handle)?;
+        Ok(Self { gpu, handle, destroy })
+    }
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        // SAFETY: the handle is ours, and the driver defers its end until queued work is done.
+        self.gpu.release(|_| unsafe { (self.destroy)(self.handle) });
+    }
+}
+
+pub(in crate::backend::cuda) struct CudaQueue {
+    stream: Owned,
+    backwards: Cell<bool>,
+}
+
+impl CudaQueue {
+    pub(in crate::backend::cuda) fn new(gpu: &'static Gpu) -> Result<Self> {
+        const NON_BLOCKING: u32 = 1;
+        // SAFETY: the pointer is to a local.
+        let create = |stream: &mut Handle| unsafe { call!(gpu.driver, cuStreamCreate(stream, NON_BLOCKING)) };
+        Ok(Self {
+            stream: Owned::new(gpu, gpu.driver.cuStreamDestroy_v2, create)?,
+            backwards: Cell::new(false),
+        })
+    }
+
+    pub(super) fn of(queue: &dyn Queue) -> Result<&Self> {
+        (queue as &dyn Any).downcast_ref().ok_or_else(|| error!(Invalid, "the stream is not a CUDA stream"))
+    }
+
+    pub(super) fn handle(&self) -> Handle {
+        self.stream.handle
+    }
+
+    /// The opposite of the last answer.
+    pub(super) fn next_is_backwards(&self) -> bool {
+        self.backwards.replace(!self.backwards.get())
+    }
+
+    fn event(&self) -> Result<Owned> {
+        let gpu = self.stream.gpu;
+        // SAFETY: the pointer is to a local.
+        Owned::new(gpu, gpu.driver.cuEventDestroy_v2, |event| unsafe {
+            call!(gpu.driver, cuEventCreate(event, 0))
+        })
+    }
+}
+
+impl Queue for CudaQueue {
+    unsafe fn upload(&self, to: usize, from: &[u8]) -> Result<()> {
+        let (gpu, _context) = (self.stream.gpu, self.stream.gpu.enter()?);
+        // SAFETY: the caller vouches for `to`, and `from` outlives the wait.
+        unsafe { call!(gpu.driver, cuMemcpyHtoDAsync_v2(to, from.as_ptr(), from.len(), self.handle()))? };
+        self.wait()
+    }
+
+    unsafe fn download(&self, to: &mut [u8], from: usize) -> Result<()> {
+        let (gpu, _context) = (self.stream.gpu, self.stream.gpu.enter()?);
+        // SAFETY: the caller vouches for `from`, and `to` outlives the wait.
+        unsafe { call!(gpu.driver, cuMemcpyDtoHAsync_v2(to.as_mut_ptr(), from, to.len(), self.handle()))? };
+        self.wait()
+    }
+
+    fn wait(&self) -> Result<()> {
+        let (gpu, _context) = (self.stream.gpu, self.stream.gpu.enter()?);
+        // SAFETY: the stream is alive.
+        unsafe { call!(gpu.driver, cuStreamSynchronize(self.handle())) }
+    }
+
+    fn time(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {
+        let (gpu, _context) = (self.stream.gpu, self.stream.gpu.enter()?);
+        let (start, end, mut milliseconds) = (self.event()?, self.event()?, 0.0);
+        // SAFETY: the stream and the events are alive.
+        let mark = |event: &Owned| unsafe { call!(gpu.driver, cuEventRecord(event.handle, self.handle())) };
+        mark(&start)?;
+        work()?;
+        mark(&end)?;
+        self.wait()?;
+        // SAFETY: both events have happened.
+        unsafe { call!(gpu.driver, cuEventElapsedTime(&mut milliseconds, start.handle, end.handle))? };
+        Ok(Duration::from_secs_f32(milliseconds.max(0.0) / 1e3))
+    }
+
+    fn record(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Option<Box<dyn Recording>>> {
+        /// Other threads may go on allocating while this one captures.
+        const RELAXED: u32 = 2;
+        let (gpu, _context) = (self.stream.gpu, self.stream.gpu.enter()?);
+        // SAFETY: the stream is alive.
+        unsafe { call!(gpu.driver, cuStreamBeginCapture_v2(self.handle(), RELAXED))? };
+        let queued = work();
+        // SAFETY: the stream is capturing. It must stop, even if `work` failed.
+        let graph = Owned::new(gpu, gpu.driver.cuGraphDestroy, |graph| unsafe {
+            call!(gpu.driver, cuStreamEndCapture(self.handle(), graph))
+        });
+        let graph = queued.and(graph)?;
+        // SAFETY: the graph is alive, and the executable one does not need it afterwards.
+        let executable = Owned::new(gpu, gpu.driver.cuGraphExecDestroy, |executable| unsafe {
+            call!(gpu.driver, cuGraphInstantiateWithFlags(executable, graph.handle, 0))
+        })?;
+        Ok(Some(Box::new(CudaGraph(executable))))
+    }
+}
+
+struct CudaGraph(Owned);
+
+impl Recording for CudaGraph {
+    fn replay(&self, queue: &dyn Queue) -> Result<()> {
+        let (gpu, _context, stream) = (self.0.gpu, self.0.gpu.enter()?, CudaQueue::of(queue)?.handle());
+        // SAFETY: the recording's owner keeps its kernels and buffers alive.
+        unsafe { call!(gpu.driver, cuGraphLaunch(self.0.handle, stream)) }
+    }
+}

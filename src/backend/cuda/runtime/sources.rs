@@ -1,0 +1,11 @@
+//! The kernel templates, embedded in the crate.
+
+macro_rules! embed {
+    ($($name:literal,)+) => {
+        &[$(($name, include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/csrc/cuda/", $name))),)+]
+    };
+}
+
+/// Each file under the name that `#include` finds it by.
+pub(super) const SOURCES: &[(&str, &str)] =
+    embed!["elements.cuh", "epilogue.cuh", "functions.cuh", "pointwise.cu", "prelude.cuh",];

@@ -1,0 +1,79 @@
+//! Descriptors for the tensor memory accelerator.
+
+use super::Gpu;
+use super::driver::call;
+use crate::backend::cuda::program::{Im2col, TensorMap};
+use crate::error::Result;
+
+/// A `CUtensorMap`.
+#[derive(Default)]
+#[repr(C, align(128))]
+pub(super) struct Encoded(pub [u64; 16]);
+
+impl TensorMap {
+    pub(super) fn encode(&self, gpu: &Gpu, address: usize) -> Result<Encoded> {
+        const UINT8: u32 = 0;
+        const NO_INTERLEAVE: u32 = 0;
+        const PROMOTE_TO_128_BYTES: u32 = 2;
+        const FILL_WITH_ZEROS: u32 = 0;
+
+        let mut encoded = Encoded::default();
+        let (map, rank) = (encoded.0.as_mut_ptr(), self.dims.len() as u32);
+        let (dims, strides) = (self.dims.as_ptr(), self.strides.as_ptr());
+        let tile = [self.tile_bytes, self.tile_rows];
+        // The swizzles of 32, 64 and 128 bytes are numbered 1, 2 and 3.
+        let swizzle = (self.tile_bytes / 16).ilog2();
+        // SAFETY: each array is as long as the rank asks: 2 for a matrix and 4 for images.
+        unsafe {
+            match self.im2col {
+                None => call!(
+                    gpu.driver,
+                    cuTensorMapEncodeTiled(
+                        map,
+                        UINT8,
+                        rank,
+                        address,
+                        dims,
+                        strides,
+                        tile.as_ptr(),
+                        [1, 1].as_ptr(),
+                        NO_INTERLEAVE,
+                        swizzle,
+                        PROMOTE_TO_128_BYTES,
+                        FILL_WITH_ZEROS,
+                    )
+                ),
+                Some(Im2col { lower_corner, upper_corner, stride: [x, y] }) => call!(
+                    gpu.driver,
+                    cuTensorMapEncodeIm2col(
+                        map,
+                        UINT8,
+                        rank,
+                        address,
+                        dims,
+                        strides,
+                        lower_corner.as_ptr(),
+                        upper_corner.as_ptr(),
+                        tile[0],
+                        tile[1],
+                        [1, x, y, 1].as_ptr(),
+                        NO_INTERLEAVE,
+                        swizzle,
+                        PROMOTE_TO_128_BYTES,
+                        FILL_WITH_ZEROS,
+                    )
+                ),
+            }?;
+        }
+        // Drivers up to 13.1 set bit 85 for tensors under 128 KiB too, where it makes loads fault.
+        if gpu.driver_version <= 13010 && self.span_bytes() < 128 << 10 {
+            encoded.0[1] &= !(1 << 21);
+        }
+        Ok(encoded)
+    }
+
+    fn span_bytes(&self) -> u64 {
+        self.dims[0]
+            + self.dims[1..].iter().zip(&self.strides).map(|(dim, stride)| (dim - 1) * stride).sum::<u64>()
+    }
+}

@@ -1,0 +1,201 @@
+//! What the kernels that multiply 8-bit operands share: turning exact sums into the chain's first value.
+
+use crate::backend::cuda::epilogue::{Chain, Epilogue};
+use crate::error::{Result, error};
+use crate::op::{Binary, Op, Operand, Param, Problem};
+use crate::tensor::{DType, Tensor, TensorDesc};
+
+/// An integer product. Its kernel hands the epilogue `f32(sum) * scales[column] + offsets[column]`, where
+/// `sum` has the zero points taken out; or the sum itself, if the epilogue's `Number` is an integer.
+pub(super) struct Sums<'a> {
+    pub problem: &'a Problem,
+    pub src: &'a Operand,
+    pub weights: &'a Operand,
+    /// Its columns are the output channels.
+    pub epilogue: Epilogue<'a>,
+    pub scales: Vec<f32>,
+    pub offsets: Vec<f32>,
+}
+
+impl<'a> Sums<'a> {
+    /// `None` unless the problem is an integer product.
+    pub(super) fn of(problem: &'a Problem) -> Result<Option<Self>> {
+        let Some((src, weights, bias)) = problem.op().product().filter(|_| problem.op().is_integer_product())
+        else {
+            return Ok(None);
+        };
+        let column_axis = if is_conv(problem) { 1 } else { problem.dst().desc.rank() - 1 };
+        let columns = problem.dst().dims()[column_axis];
+        let folded = ColumnConstants { problem, columns }.fold(src, weights, bias);
+        let before = if folded.is_some() { Vec::new() } else { unfolded(problem, src, weights, bias)? };
+        let (scales, offsets) = folded.unwrap_or_else(|| (vec![1.0; columns], vec![0.0; columns]));
+
+        let chain = Chain::after_sums(problem, &before)?;
+        let scales = scales.iter().map(|scale| (scale * chain.first_scale) as f32).collect();
+        let offsets =
+            offsets.iter().map(|offset| (offset * chain.first_scale + chain.first_offset) as f32).collect();
+        Ok(Some(Self {
+            problem,
+            src,
+            weights,
+            epilogue: Epilogue::along(chain, column_axis),
+            scales,
+            offsets,
+        }))
+    }
+
+    /// The weights less their zero points, as row-major `s8[columns, taps, channels]`; a linear has one tap.
+    ///
+    /// They must be one constant matrix or filter bank, with differences that fit in s8.
+    pub(super) fn centred_weights(&self) -> Result<Tensor> {
+        let (weights, zero_points) = self.constant_weights()?;
+        let (dims, rank) = (weights.dims(), weights.desc().rank());
+        let (order, shape) = match is_conv(self.problem) {
+            true => (vec![0, 2, 3, 1], [dims[0], dims[2] * dims[3], dims[1]]),
+            false => ((0..rank).rev().collect(), [dims[rank - 1], 1, dims[rank - 2]]),
+        };
+        let by_column = weights.viewed_as(weights.desc().permuted(&order)?)?.to_row_major()?;
+        let mut centred = by_column.viewed_as(TensorDesc::new(DType::S8, &shape)?)?;
+        if zero_points.iter().any(|&zero_point| zero_point != 0.0) && !centred.desc().is_empty() {
+            for (row, &zero_point) in centred.bytes_mut().chunks_mut(shape[1] * shape[2]).zip(&zero_points) {
+                row.iter_mut().for_each(|weight| *weight = weight.wrapping_sub(zero_point as i32 as u8));
+            }
+        }
+        Ok(centred)
+    }
+
+    /// The weights and each column's zero point, or the reason why [`Self::centred_weights`] would fail.
+    pub(super) fn constant_weights(&self) -> Result<(&'a Tensor, Vec<f64>)> {
+        let constants = ColumnConstants { problem: self.problem, columns: self.scales.len() };
+        let (Some(weights), Some(zero_points)) =
+            (self.weights.as_constant(), constants.of_weights(self.weights.zero_point()))
+        else {
+            return Err(error!(Unsupported, "the weights or their zero points come with each run"));
+        };
+        if !is_conv(self.problem) && weights.dims().iter().rev().skip(2).any(|&dim| dim != 1) {
+            return Err(error!(Unsupported, "the weights are a batch of matrices"));
+        }
+        let centre = if weights.dtype() == DType::U8 { 128.0 } else { 0.0 };
+        if zero_points.iter().any(|&zero_point| zero_point != centre) {
+            let run = if is_conv(self.problem) { weights.desc().len() / zero_points.len() } else { 1 };
+            let own = (0..weights.desc().len()).map(|index| zero_points[index / run % zero_points.len()]);
+            if weights
+                .values()
+                .zip(own)
+                .any(|(weight, zero_point)| !(-128.0..=127.0).contains(&(weight - zero_point)))
+            {
+                return Err(error!(Unsupported, "the weights less their zero points do not fit in s8"));
+            }
+        }
+        Ok((weights, zero_points))
+    }
+}
+
+/// The column of a tile that each row of its weights must hold, so that a thread's accumulators are neighbours.
+///
+/// A tensor-core instruction gives each of four threads two of every eight columns. In this order a thread has
+/// 16 neighbours of every 64 columns, or 8 of 32, or 4 of 16, and stores them as one vector.
+/// `widest_block` is one of those widths; the tile's last blocks are narrower if they must be.
+pub(super) fn column_order(tile_columns: usize, widest_block: usize) -> Vec<usize> {
+    let mut order = Vec::with_capacity(tile_columns);
+    while order.len() < tile_columns {
+        let first = order.len();
+        let block = widest_block.min(1 << (tile_columns - first).ilog2());
+        order.extend((0..block).map(|row| first + row % 8 / 2 * (block / 4) + row / 8 * 2 + row % 2));
+    }
+    order
+}
+
+fn is_conv(problem: &Problem) -> bool {
+    matches!(problem.op(), Op::Conv(_))
+}
+
+/// Reads parameters that are known in advance and differ at most from column to column.
+struct ColumnConstants<'a> {
+    problem: &'a Problem,
+    columns: usize,
+}
+
+impl ColumnConstants<'_> {
+    /// Each column's scale and real bias.
+    fn fold(&self, src: &Operand, weights: &Operand, bias: Option<&Operand>) -> Option<(Vec<f64>, Vec<f64>)> {
+        let src_scale = self.read(src.scale(), None)?[0];
+        let scales: Vec<f64> =
+            self.of_weights(weights.scale())?.iter().map(|scale| scale * src_scale).collect();
+        let Some(bias) = bias else { return Some((scales, vec![0.0; self.columns])) };
+        if self.problem.yields_sums() {
+            return None;
+        }
+        let units = if bias.is_plain_integer() { scales.clone() } else { self.read(bias.scale(), Some(0))? };
+        let stored = bias.as_constant()?.values().zip(self.read(bias.zero_point(), Some(0))?);
+        let offsets =
+            stored.zip(units).map(|((stored, zero_point), unit)| (stored - zero_point) * unit).collect();
+        Some((scales, offsets))
+    }
+
+    fn of_weights<T: Copy + Into<f64>>(&self, param: &Param<T>) -> Option<Vec<f64>> {
+        let last = param.tensor().map_or(0, |tensor| tensor.desc.rank() - 1);
+        self.read(param, Some(if is_conv(self.problem) { 0 } else { last }))
+    }
+
+    fn read<T: Copy + Into<f64>>(&self, param: &Param<T>, column_axis: Option<usize>) -> Option<Vec<f64>> {
+        let tensor = match param {
+            Param::Fixed(value) => return Some(vec![(*value).into(); self.columns]),
+            Param::Tensor(operand) => operand.as_constant()?,
+        };
+        let varies_by_column_alone = tensor.desc().len() == column_axis.map_or(1, |axis| tensor.dims()[axis]);
+        let values: Vec<f64> = varies_by_column_alone.then(|| tensor.values().collect())?;
+        Some(values.into_iter().cycle().take(self.columns).collect())
+    }
+}
+
+/// The scales and the bias as steps of the chain, for when they cannot be folded in advance.
+fn unfolded(
+    problem: &Problem,
+    src: &Operand,
+    weights: &Operand,
+    bias: Option<&Operand>,
+) -> Result<Vec<(Binary, Operand)>> {
+    let by_column =
+        |operand: &Operand| if is_conv(problem) { as_channels(operand) } else { Ok(operand.clone()) };
+    let mut steps = Vec::new();
+    if let Some(bias) = bias.filter(|bias| bias.is_plain_integer()) {
+        steps.push((Binary::Add, by_column(bias)?));
+    }
+    for scale in [src.scale(), weights.scale()] {
+        match scale {
+            Param::Fixed(1.0) => {}
+            Param::Fixed(scale) => steps.push((Binary::Mul, Tensor::new(&[], &[*scale])?.into())),
+            Param::Tensor(scales) => steps.push((Binary::Mul, by_column(scales)?)),
+        }
+    }
+    if let Some(bias) = bias.filter(|bias| !bias.is_plain_integer()) {
+        steps.push((Binary::Add, by_column(bias)?));
+    }
+    Ok(steps)
+}
+
+/// An operand that varies along its first axis alone, as `[channels, 1, 1]`.
+fn as_channels(operand: &Operand) -> Result<Operand> {
+    let (desc, mut operand) = (operand.desc, operand.clone());
+    operand.desc = TensorDesc::strided(desc.dtype(), &[desc.dims()[0], 1, 1], &[desc.strides()[0], 0, 0])?
+        .aligned_to(desc.alignment());
+    for param in operand.params_mut() {
+        *param = as_channels(param)?;
+    }
+    Ok(operand)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_thread_holds_neighbouring_columns() {
+        let order = super::column_order(112, 64);
+        let held = |rows: std::ops::Range<usize>, thread| {
+            rows.filter(|row| row % 8 / 2 == thread).map(|row| order[row]).collect::<Vec<_>>()
+        };
+        assert_eq!(held(0..64, 1), Vec::from_iter(16..32));
+        assert_eq!(held(64..96, 3), Vec::from_iter(88..96));
+        assert_eq!(held(96..112, 2), Vec::from_iter(104..108));
+    }
+}

@@ -1,0 +1,85 @@
+//! The templates compile, fit and do not spill. This needs NVRTC and no GPU.
+
+use rayon::prelude::*;
+
+use super::runtime::Nvrtc;
+use super::{Target, templates};
+use crate::backend::Bounds;
+use crate::op::Problem;
+
+const H100: Target = Target { architecture: 90, multiprocessors: 132, shared_bytes: 227 << 10 };
+const A100: Target = Target { architecture: 80, multiprocessors: 108, shared_bytes: 163 << 10 };
+const L4: Target = Target { architecture: 89, multiprocessors: 58, shared_bytes: 99 << 10 };
+const RTX_5090: Target = Target { architecture: 120, multiprocessors: 170, shared_bytes: 99 << 10 };
+
+/// One problem a line, which `| TEMPLATE KNOB=VALUE ..` may follow. `QFUSE_COMPILE_LIST` names another such file.
+const PROBLEMS: &str = include_str!("problems.txt");
+
+fn parse(line: &str) -> (Problem, Bounds) {
+    let (problem, choice) = line.split_once('|').unwrap_or((line, ""));
+    let bounds =
+        choice.split_whitespace().fold(Bounds::default(), |bounds, word| match word.split_once('=') {
+            Some((knob, value)) => bounds.knob(knob, value.parse().unwrap()..=value.parse().unwrap()),
+            None => bounds.template(word),
+        });
+    (problem.trim().parse().unwrap(), bounds)
+}
+
+fn compile(number: usize, line: &str, target: &Target) -> Result<(), Box<dyn std::error::Error>> {
+    let (problem, bounds) = parse(line);
+    let config = &templates::configurations(&problem, target, &bounds)?[0];
+    let program = templates::build(&problem, target, config)?;
+    let compiled = Nvrtc::get()?.compile(&program.source(), target)?;
+    if let Some(folder) = std::env::var_os("QFUSE_COMPILE_KEEP") {
+        let stem = std::path::Path::new(&folder).join(format!("{number}-sm{}", target.architecture));
+        std::fs::write(stem.with_extension("cubin"), &compiled.cubin)?;
+        std::fs::write(stem.with_extension("cu"), format!("// {line}\n// {config}\n{}", program.source()))?;
+    }
+    let is_clean = compiled.log.contains(" 0 bytes stack frame, 0 bytes spill stores")
+        && !["warning", "Performance Loss"].iter().any(|complaint| compiled.log.contains(complaint));
+    if !is_clean || program.shared_bytes > target.shared_bytes {
+        return Err(format!("{config}, {} shared bytes:\n{}", program.shared_bytes, compiled.log).into());
+    }
+    Ok(())
+}
+
+fn compile_all(target: &Target) {
+    let list = std::env::var_os("QFUSE_COMPILE_LIST").map(|path| std::fs::read_to_string(path).unwrap());
+    let lines =
+        list.as_deref().unwrap_or(PROBLEMS).lines().filter(|line| !line.is_empty() && !line.starts_with('#'));
+    let lines: Vec<_> = lines.filter(|line| target.is_hopper() || !line.contains("| wgmma")).collect();
+    let failure = |(number, line): (usize, &&str)| {
+        compile(number, line, target).err().map(|why| format!("{line}\n{why}"))
+    };
+    let failures: Vec<_> = lines.par_iter().enumerate().filter_map(failure).collect();
+    assert!(
+        !lines.is_empty() && failures.is_empty(),
+        "{} failed:\n{}",
+        failures.len(),
+        failures.join("\n\n")
+    );
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn compiles_for_sm_90() {
+    compile_all(&H100);
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn compiles_for_sm_80() {
+    compile_all(&A100);
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn compiles_for_sm_89() {
+    compile_all(&L4);
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn compiles_for_sm_120() {
+    compile_all(&RTX_5090);
+}
