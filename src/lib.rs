@@ -5,6 +5,7 @@ mod backend;
 mod error;
 pub mod fuse;
 pub mod graph;
+pub mod onnx;
 pub mod op;
 mod tensor;
 

@@ -1,0 +1,87 @@
+//! Arithmetic at import, which is how computed shapes become static, and the limit on it.
+
+use std::cell::Cell;
+
+use crate::backend::reference;
+use crate::error::{Result, error};
+use crate::graph::{Builder, Node, Value};
+use crate::op::{Op, Problem};
+use crate::tensor::Tensor;
+
+/// Shapes and indices are smaller than this. Arithmetic on weights is left in the graph.
+const MAX_FOLDED_ELEMENTS: usize = 1 << 16;
+
+/// The elements of constants and tables that any model may have the importer make or examine.
+const FREE_ELEMENTS: usize = 1 << 26;
+
+/// And this many more for each element that the model stores.
+const ELEMENTS_PER_STORED: usize = 8;
+
+/// Keeps an import's time and memory in proportion to the model, whatever shapes the model asks for.
+pub(super) struct Budget(Cell<usize>);
+
+impl Budget {
+    pub fn new() -> Self {
+        Self(Cell::new(FREE_ELEMENTS))
+    }
+
+    pub fn earn(&self, stored_elements: usize) {
+        self.0.set(self.0.get() + stored_elements * ELEMENTS_PER_STORED);
+    }
+
+    /// To be called before the elements are allocated or visited.
+    pub fn spend(&self, elements: usize) -> Result<()> {
+        let left = self.0.get().checked_sub(elements).ok_or_else(|| {
+            error!(
+                Unsupported,
+                "a constant or table of {elements} elements takes the model past the limit on those made at \
+                 import, which is {FREE_ELEMENTS} and {ELEMENTS_PER_STORED} for each element that it stores"
+            )
+        })?;
+        self.0.set(left);
+        Ok(())
+    }
+}
+
+/// A constant in place of `value` if it can be computed now, and otherwise `value` itself.
+///
+/// A dequantized constant stays as it is, however small: it may be the weights of an integer product.
+pub(super) fn value(graph: &mut Builder, value: Value, budget: &Budget) -> Result<Value> {
+    let node = graph.node(value)?;
+    let dequantizes =
+        |problem: &Problem| problem.op().operands().iter().any(|src| src.quantization.is_some());
+    if node.problem().is_some_and(dequantizes) {
+        return Ok(value);
+    }
+    match known(node, budget)? {
+        Some(tensor) if node.as_constant().is_none() => graph.constant(tensor),
+        _ => Ok(value),
+    }
+}
+
+/// The tensor of a constant, or of a small computation on constants.
+pub(super) fn known(node: &Node, budget: &Budget) -> Result<Option<Tensor>> {
+    if let Some(tensor) = node.as_constant() {
+        // A broadcast has more elements than memory, and a slice more memory than elements.
+        budget.spend(tensor.desc().len().max(tensor.bytes().len() / tensor.dtype().size()))?;
+        return Ok(Some(tensor.clone()));
+    }
+    let problem = node.problem().filter(|problem| problem.inputs().is_empty());
+    let Some((problem, work)) = problem.and_then(|problem| Some((problem, work(problem)?))) else {
+        return Ok(None);
+    };
+    budget.spend(work)?;
+    reference::evaluate(problem, &[]).map(Some)
+}
+
+/// The elements that a problem touches, if it is small and takes time in proportion to them.
+fn work(problem: &Problem) -> Option<usize> {
+    let is_linear = match problem.op() {
+        Op::Pointwise { .. } | Op::Reduce { .. } | Op::Concat { .. } => true,
+        Op::Resample { axes, .. } => axes.iter().flatten().all(|taps| taps.weights.is_none()),
+        _ => false,
+    };
+    let largest =
+        problem.op().operands().into_iter().chain([problem.dst()]).map(|each| each.desc.len()).max();
+    largest.filter(|&elements| is_linear && elements <= MAX_FOLDED_ELEMENTS)
+}

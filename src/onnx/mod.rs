@@ -1,0 +1,41 @@
+//! Reads ONNX models into [`Graph`]s.
+//!
+//! Nodes are imported as they are written; fusing them is left to [`fuse`](crate::fuse). The operator form
+//! (`QLinearConv` and its kin) becomes the same dequantize, float and quantize nodes as the QDQ form.
+//!
+//! ```
+//! use qfuse::onnx::{self, Options};
+//!
+//! let options = Options { dims: [("batch".to_owned(), 8)].into(), ..Options::default() };
+//! let graph = onnx::load("assets/digits.onnx", &options)?;
+//! # Ok::<(), qfuse::Error>(())
+//! ```
+
+mod external;
+mod fold;
+mod import;
+mod inputs;
+mod model;
+mod node;
+mod ops;
+mod order;
+mod proto;
+mod tensors;
+
+use std::path::Path;
+
+pub use inputs::{Dim, Input, Options};
+pub use model::{Imported, Model};
+
+use crate::error::Result;
+use crate::graph::Graph;
+
+/// Imports the model in a file. [`Model`] does the same in two steps, and tells more.
+pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Graph> {
+    Ok(Model::open(path)?.import(options)?.graph)
+}
+
+/// Imports a model that is in memory. It cannot have external data.
+pub fn load_bytes(bytes: impl AsRef<[u8]> + Send + 'static, options: &Options) -> Result<Graph> {
+    Ok(Model::from_bytes(bytes)?.import(options)?.graph)
+}

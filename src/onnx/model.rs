@@ -1,0 +1,116 @@
+//! A decoded model file.
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use prost::Message;
+use prost::bytes::Bytes;
+
+use super::external::{self, Folder};
+use super::fold::Budget;
+use super::inputs::{self, Input, Options};
+use super::node::Context;
+use super::{import, ops, order, proto};
+use crate::error::{Error, Result, ensure, error};
+use crate::graph::Graph;
+
+/// Protobuf's own limit. Larger models keep their weights in external data.
+const MAX_FILE_BYTES: u64 = 1 << 31;
+
+/// A model that has been read and checked, but whose shapes are still open. It can be imported many times.
+///
+/// Opening one copies no weights and reads no external data.
+pub struct Model {
+    path: Option<PathBuf>,
+    /// Only the nodes that the outputs need, each after those that it reads.
+    graph: proto::Graph,
+    opset: i64,
+    inputs: Vec<Input>,
+}
+
+/// An imported graph, and what was settled to get it.
+#[non_exhaustive]
+pub struct Imported {
+    /// The model as it is written, with static shapes.
+    pub graph: Graph,
+    /// The symbolic dimensions that nothing bound, which became 1.
+    pub defaulted_dims: Vec<String>,
+    /// The inputs that became constants, from [`Options::values`]. The graph does not take them.
+    pub baked_inputs: Vec<String>,
+}
+
+impl Model {
+    /// Reads a file. Its external data, if it has any, must lie in the same folder or below.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let model = read(path).and_then(Self::from_bytes).map_err(|error| error.context(path.display()))?;
+        Ok(Self { path: Some(path.to_owned()), ..model })
+    }
+
+    /// Decodes a model that is in memory, such as a `Vec<u8>` or the result of `include_bytes!`.
+    pub fn from_bytes(bytes: impl AsRef<[u8]> + Send + 'static) -> Result<Self> {
+        let bytes = Bytes::from_owner(bytes);
+        external::refuse_lfs_pointer(&bytes)?;
+        let damaged = |cause: &dyn std::fmt::Display| {
+            error!(Invalid, "this is not an ONNX model, or it is cut off or damaged ({cause})")
+        };
+        let model = proto::Model::decode(bytes).map_err(|cause| damaged(&cause))?;
+        let mut graph = model.graph.ok_or_else(|| damaged(&"it has no graph"))?;
+        if model.opset_import.is_empty() {
+            return Err(damaged(&"it names no opset"));
+        }
+        ensure!(!graph.output.is_empty(), "the model has no outputs");
+        if !graph.sparse_initializer.is_empty() {
+            return Err(error!(Unsupported, "sparse initializers are not supported"));
+        }
+
+        ops::refuse_unsupported(&graph.node)?;
+        let opset = ops::opset(&model.opset_import, &graph.node)?;
+        order::sort(&mut graph)?;
+        Ok(Self { path: None, inputs: declared_inputs(&graph)?, graph, opset })
+    }
+
+    /// The inputs that the model declares. Initializers are constants, even where they are listed as inputs.
+    pub fn inputs(&self) -> &[Input] {
+        &self.inputs
+    }
+
+    /// Binds the open shapes and builds the graph.
+    pub fn import(&self, options: &Options) -> Result<Imported> {
+        let imported = inputs::bind(&self.inputs, options).and_then(|binding| {
+            let inputs = self.inputs.iter().map(|input| input.name.as_str()).zip(binding.descs);
+            let folder = Folder::of(self.path.as_deref());
+            let context = Context { opset: self.opset, folder, budget: Budget::new() };
+            let (graph, baked_inputs) = import::graph(&self.graph, inputs, options, &context)?;
+            Ok(Imported { graph, defaulted_dims: binding.defaulted, baked_inputs })
+        });
+        imported.map_err(|error: Error| match &self.path {
+            Some(path) => error.context(path.display()),
+            None => error,
+        })
+    }
+}
+
+fn read(path: &Path) -> Result<Vec<u8>> {
+    let file = File::open(path).map_err(external::invalid)?;
+    let size = file.metadata().map_err(external::invalid)?.len();
+    let mut bytes = Vec::new();
+    if size < MAX_FILE_BYTES {
+        bytes.reserve_exact(size as usize);
+        // A pipe has no size to check beforehand.
+        file.take(MAX_FILE_BYTES).read_to_end(&mut bytes).map_err(external::invalid)?;
+    }
+    ensure!(size.max(bytes.len() as u64) < MAX_FILE_BYTES, "the file is larger than ONNX's limit of 2 GiB");
+    Ok(bytes)
+}
+
+fn declared_inputs(graph: &proto::Graph) -> Result<Vec<Input>> {
+    let initializers: HashSet<&str> = graph.initializer.iter().map(|tensor| tensor.name.as_str()).collect();
+    let open = graph.input.iter().filter(|info| !initializers.contains(info.name.as_str()));
+    open.map(|info| {
+        Input::declared(info).map_err(|error| error.context(format_args!("input {:?}", info.name)))
+    })
+    .collect()
+}

@@ -1,0 +1,237 @@
+//! What an operator's function sees of its node: operands, attributes, and the graph to add to.
+
+use std::cell::Cell;
+
+use super::external::Folder;
+use super::fold::{self, Budget};
+use super::proto::{self, AttributeKind};
+use super::tensors;
+use crate::error::{Result, ensure, error};
+use crate::graph::{Builder, Value};
+use crate::tensor::{DType, Tensor, TensorDesc};
+
+/// A node's own name, or its first output's if it has none.
+pub(super) fn name(node: &proto::Node) -> &str {
+    [&node.name].into_iter().chain(&node.output).find(|name| !name.is_empty()).map_or("", String::as_str)
+}
+
+/// How messages point to a node.
+pub(super) fn label(node: &proto::Node) -> String {
+    format!("node {:?} ({})", name(node), node.op_type.escape_debug())
+}
+
+/// What the nodes of one import share.
+pub(super) struct Context<'a> {
+    pub opset: i64,
+    pub folder: Folder<'a>,
+    pub budget: Budget,
+}
+
+impl Context<'_> {
+    /// Decodes a tensor of the model, which also earns the import more work.
+    pub fn decode(&self, stored: &proto::Tensor) -> Result<Tensor> {
+        let tensor = tensors::decode(stored, &self.folder)?;
+        self.budget.earn(tensor.desc().len());
+        Ok(tensor)
+    }
+}
+
+/// One node that is being imported. It notes what is read of it, so that nothing is ignored by accident.
+pub(super) struct Node<'a> {
+    pub graph: &'a mut Builder,
+    pub context: &'a Context<'a>,
+    stored: &'a proto::Node,
+    operands: Vec<Option<Value>>,
+    operands_read: Cell<usize>,
+    attributes_read: Vec<Cell<bool>>,
+}
+
+impl<'a> Node<'a> {
+    pub fn new(
+        stored: &'a proto::Node,
+        operands: Vec<Option<Value>>,
+        graph: &'a mut Builder,
+        context: &'a Context<'a>,
+    ) -> Self {
+        let attributes_read = vec![Cell::new(false); stored.attribute.len()];
+        Self { graph, context, stored, operands, operands_read: Cell::new(0), attributes_read }
+    }
+
+    /// Fails if the operator's function passed over an attribute or a trailing operand.
+    pub fn check_all_read(&self) -> Result<()> {
+        let mut attributes = self.stored.attribute.iter().zip(&self.attributes_read);
+        // Names that start with two underscores are reserved for tools' own notes.
+        if let Some((unread, _)) = attributes.find(|(each, read)| !read.get() && !each.name.starts_with("__"))
+        {
+            return Err(error!(Unsupported, "the attribute {:?} is not supported", unread.name));
+        }
+        let taken = self.operands_read.get();
+        let surplus = self.operands.iter().skip(taken).any(Option::is_some);
+        ensure!(!surplus, "it has {} inputs, but takes {taken}", self.operands.len());
+        Ok(())
+    }
+
+    pub fn operand_count(&self) -> usize {
+        self.operands.len()
+    }
+
+    /// The names of the outputs; one that is left out is empty.
+    pub fn outputs(&self) -> &'a [String] {
+        &self.stored.output
+    }
+
+    pub fn optional(&self, position: usize) -> Option<Value> {
+        self.operands_read.set(self.operands_read.get().max(position + 1));
+        self.operands.get(position).copied().flatten()
+    }
+
+    pub fn operand(&self, position: usize) -> Result<Value> {
+        self.optional(position).ok_or_else(|| error!(Invalid, "input {position} is missing"))
+    }
+
+    /// An operand of an operator that is only defined, or only exact, for floats.
+    pub fn floats(&self, position: usize) -> Result<Value> {
+        let value = self.operand(position)?;
+        match self.dtype(value) {
+            float if float.is_float() => Ok(value),
+            other => Err(error!(Unsupported, "the type {other} is not supported")),
+        }
+    }
+
+    /// Every operand, of which there must be at least one.
+    pub fn all_operands(&self) -> Result<Vec<Value>> {
+        (0..self.operands.len().max(1)).map(|position| self.operand(position)).collect()
+    }
+
+    /// The tensor of an operand that must be known at import, unless the operand is left out.
+    pub fn known(&self, position: usize) -> Result<Option<Tensor>> {
+        let Some(value) = self.optional(position) else { return Ok(None) };
+        let tensor = fold::known(self.graph.node(value)?, &self.context.budget)?;
+        let name = &self.stored.input[position];
+        tensor.map(Some).ok_or_else(|| error!(Unsupported, "computing {name:?} at run time is not supported"))
+    }
+
+    pub fn required_known(&self, position: usize) -> Result<Tensor> {
+        self.known(position)?.ok_or_else(|| error!(Invalid, "input {position} is missing"))
+    }
+
+    /// Integers that older opsets give as an attribute, and newer ones as an operand.
+    pub fn list(&self, name: &str, position: usize) -> Result<Option<Vec<i64>>> {
+        match self.known(position)? {
+            Some(tensor) => tensors::integers(&tensor).map(Some).map_err(|error| error.context(name)),
+            None => Ok(self.ints(name)?.map(<[i64]>::to_vec)),
+        }
+    }
+
+    pub fn required_list(&self, name: &str, position: usize) -> Result<Vec<i64>> {
+        self.list(name, position)?.ok_or_else(|| error!(Invalid, "its {name:?} is missing"))
+    }
+
+    pub fn desc(&self, value: Value) -> TensorDesc {
+        *self.graph.node(value).expect("an import has only one graph").desc()
+    }
+
+    pub fn dtype(&self, value: Value) -> DType {
+        self.desc(value).dtype()
+    }
+
+    pub fn dims(&self, value: Value) -> Vec<usize> {
+        self.desc(value).dims().to_vec()
+    }
+
+    pub fn rank(&self, value: Value) -> usize {
+        self.desc(value).rank()
+    }
+
+    /// The only element of a value, if it is a constant that has just one.
+    pub fn scalar(&self, value: Value) -> Option<f64> {
+        let tensor = self.graph.node(value).ok()?.as_constant()?;
+        tensor.values().next().filter(|_| tensor.desc().len() == 1)
+    }
+
+    /// ONNX never converts between types by itself.
+    pub fn check_same_type(&self, values: impl IntoIterator<Item = Value>) -> Result<()> {
+        let mut dtypes = values.into_iter().map(|value| self.dtype(value));
+        let Some(first) = dtypes.next() else { return Ok(()) };
+        let other = dtypes.find(|&dtype| dtype != first).unwrap_or(first);
+        ensure!(other == first, "its inputs must have one type, but are {first} and {other}");
+        Ok(())
+    }
+
+    /// Replaces a value that was just added by a constant, if it is small and needs nothing from a run.
+    pub fn fold(&mut self, value: Value) -> Result<Value> {
+        fold::value(self.graph, value, &self.context.budget)
+    }
+
+    /// Accepts attributes that make no difference to what qfuse computes.
+    pub fn ignore(&self, names: &[&str]) {
+        names.iter().for_each(|name| _ = self.find(name));
+    }
+
+    pub fn int(&self, name: &str) -> Result<Option<i64>> {
+        Ok(self.attribute(name, AttributeKind::Int)?.map(|attribute| attribute.int))
+    }
+
+    pub fn required_int(&self, name: &str) -> Result<i64> {
+        self.int(name)?.ok_or_else(|| error!(Invalid, "the attribute {name:?} is missing"))
+    }
+
+    /// An attribute that is off unless it is given.
+    pub fn flag(&self, name: &str) -> Result<bool> {
+        Ok(self.int(name)?.is_some_and(|value| value != 0))
+    }
+
+    pub fn ints(&self, name: &str) -> Result<Option<&'a [i64]>> {
+        Ok(self.attribute(name, AttributeKind::Ints)?.map(|attribute| attribute.ints.as_slice()))
+    }
+
+    pub fn float(&self, name: &str, default: f32) -> Result<f32> {
+        Ok(self.attribute(name, AttributeKind::Float)?.map_or(default, |attribute| attribute.float))
+    }
+
+    /// What a text attribute stands for. The first choice is the default.
+    pub fn choice<T: Copy>(&self, name: &str, choices: &[(&str, T)]) -> Result<T> {
+        let Some(attribute) = self.attribute(name, AttributeKind::String)? else { return Ok(choices[0].1) };
+        let text = String::from_utf8_lossy(&attribute.string);
+        let chosen = choices.iter().find(|(choice, _)| *choice == text).map(|&(_, meaning)| meaning);
+        chosen.ok_or_else(|| error!(Unsupported, "the {name} {text:?} is not supported"))
+    }
+
+    /// The attribute `axis`, counted from the front of `value`.
+    pub fn axis(&self, value: Value, default: i64) -> Result<usize> {
+        axis(self.int("axis")?.unwrap_or(default), self.rank(value))
+    }
+
+    pub fn attribute(&self, name: &str, kind: AttributeKind) -> Result<Option<&'a proto::Attribute>> {
+        let found = self.find(name);
+        ensure!(
+            found.is_none_or(|found| found.kind == kind as i32),
+            "the attribute {name:?} is not {kind:?}"
+        );
+        Ok(found)
+    }
+
+    fn find(&self, name: &str) -> Option<&'a proto::Attribute> {
+        let position = self.stored.attribute.iter().position(|attribute| attribute.name == name)?;
+        self.attributes_read[position].set(true);
+        Some(&self.stored.attribute[position])
+    }
+}
+
+/// An axis counted from the front, where a negative one counts from the back.
+pub(super) fn axis(axis: i64, rank: usize) -> Result<usize> {
+    let from_front = usize::try_from(if axis < 0 { axis + rank as i64 } else { axis }).ok();
+    from_front.filter(|&at| at < rank).ok_or_else(|| error!(Invalid, "there is no axis {axis} among {rank}"))
+}
+
+/// Distinct axes counted from the front, or all of them if none are listed.
+pub(super) fn axes(listed: Option<&[i64]>, rank: usize) -> Result<Vec<usize>> {
+    let Some(listed) = listed else { return Ok((0..rank).collect()) };
+    let mut axes = Vec::new();
+    for &each in listed {
+        let each = axis(each, rank)?;
+        ensure!(!axes.contains(&each), "axis {each} is listed twice");
+        axes.push(each);
+    }
+    Ok(axes)
+}

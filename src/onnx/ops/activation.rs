@@ -1,0 +1,159 @@
+//! Functions of each element of one tensor.
+
+use super::arithmetic::{chain, step};
+use crate::error::{Result, ensure, error};
+use crate::graph::Value;
+use crate::onnx::node::Node;
+use crate::op::Term::{Earlier, Previous, Scalar};
+use crate::op::{Binary, PostOp, Term, Ternary, Unary};
+use crate::tensor::{DType, Tensor, TensorDesc};
+
+/// The value that a chain starts from.
+const X: Term = Earlier(0);
+
+pub(super) fn unary(node: &mut Node, function: Unary) -> Result<Value> {
+    node.graph.unary(function, node.floats(0)?)
+}
+
+/// A function that is exact for integers too.
+pub(super) fn signed(node: &mut Node, function: Unary) -> Result<Value> {
+    node.graph.unary(function, node.operand(0)?)
+}
+
+/// A function of the sum with an optional bias.
+pub(super) fn biased(node: &mut Node, function: Unary) -> Result<Value> {
+    let x = node.floats(0)?;
+    let sum = node.optional(1).map_or(Ok(x), |bias| node.graph.binary(Binary::Add, x, bias))?;
+    node.graph.unary(function, sum)
+}
+
+pub(super) fn gelu(node: &mut Node) -> Result<Value> {
+    unary(node, node.choice("approximate", &[("none", Unary::Gelu), ("tanh", Unary::GeluTanh)])?)
+}
+
+pub(super) fn hard_sigmoid(node: &mut Node) -> Result<Value> {
+    unary(node, Unary::HardSigmoid { alpha: node.float("alpha", 0.2)?, beta: node.float("beta", 0.5)? })
+}
+
+pub(super) fn leaky_relu(node: &mut Node, x: Value) -> Result<Value> {
+    node.graph.unary(Unary::LeakyRelu { slope: node.float("alpha", 0.01)? }, x)
+}
+
+pub(super) fn clip(node: &mut Node) -> Result<Value> {
+    let (x, bounds) = (node.operand(0)?, [node.optional(1), node.optional(2)]);
+    node.check_same_type(bounds.into_iter().flatten().chain([x]))?;
+    let fixed =
+        |bound: Option<Value>, default| bound.map_or(Some(default), |at| Some(node.scalar(at)? as f32));
+    let low = fixed(bounds[0], node.float("min", f32::NEG_INFINITY)?);
+    let high = fixed(bounds[1], node.float("max", f32::INFINITY)?);
+    if let (Some(low), Some(high), true) = (low, high, node.dtype(x).is_float()) {
+        // Crossed bounds give the upper one everywhere.
+        return node.graph.unary(Unary::Clip { low: low.min(high), high }, x);
+    }
+    let mut steps = Vec::new();
+    for (function, bound) in [Binary::Max, Binary::Min].into_iter().zip(bounds) {
+        let Some(bound) = bound else { continue };
+        ensure!(node.desc(bound).len() == 1, "a bound is {}, not one value", node.desc(bound));
+        let bound = node.graph.reshape(bound, &[])?;
+        steps.push(step(function, node.graph.operand(bound)?));
+    }
+    if steps.is_empty() { Ok(x) } else { chain(node, x, steps) }
+}
+
+pub(super) fn prelu(node: &mut Node) -> Result<Value> {
+    let (x, slope) = (node.operand(0)?, node.operand(1)?);
+    node.check_same_type([x, slope])?;
+    if let Some(slope) = node.scalar(slope).filter(|_| node.dtype(x).is_float()) {
+        return node.graph.unary(Unary::LeakyRelu { slope: slope as f32 }, x);
+    }
+    let scaled = step(Binary::Mul, node.graph.operand(slope)?);
+    chain(node, x, [scaled, is_above(0.0), select(X, Earlier(1))])
+}
+
+pub(super) fn swish(node: &mut Node, default_alpha: f32) -> Result<Value> {
+    match node.float("alpha", default_alpha)? {
+        1.0 => unary(node, Unary::Silu),
+        alpha => on_floats(node, [step(Binary::Mul, alpha), Unary::Sigmoid.into(), step(Binary::Mul, X)]),
+    }
+}
+
+pub(super) fn elu(node: &mut Node) -> Result<Value> {
+    on_floats(node, exponential_below_zero(node.float("alpha", 1.0)?, 1.0))
+}
+
+pub(super) fn celu(node: &mut Node) -> Result<Value> {
+    let alpha = node.float("alpha", 1.0)?;
+    on_floats(node, exponential_below_zero(alpha, alpha))
+}
+
+pub(super) fn selu(node: &mut Node) -> Result<Value> {
+    let (alpha, gamma) = (node.float("alpha", 1.673_263_2)?, node.float("gamma", 1.050_701)?);
+    on_floats(node, exponential_below_zero(alpha, 1.0).into_iter().chain([step(Binary::Mul, gamma)]))
+}
+
+/// `x` where it is positive, and `depth * (exp(x / width) - 1)` elsewhere.
+fn exponential_below_zero(depth: f32, width: f32) -> [PostOp; 5] {
+    let scaled = Unary::Linear { alpha: depth, beta: -depth };
+    [step(Binary::Div, width), Unary::Exp.into(), scaled.into(), is_above(0.0), select(X, Earlier(3))]
+}
+
+pub(super) fn softplus(node: &mut Node) -> Result<Value> {
+    on_floats(node, softplus_steps())
+}
+
+pub(super) fn mish(node: &mut Node) -> Result<Value> {
+    on_floats(node, softplus_steps().into_iter().chain([Unary::Tanh.into(), step(Binary::Mul, X)]))
+}
+
+/// `log(1 + exp(x))`, which from 20 on is `x` itself in `f32`, and would overflow later.
+fn softplus_steps() -> [PostOp; 5] {
+    [Unary::Exp.into(), step(Binary::Add, 1.0), Unary::Log.into(), is_above(20.0), select(X, Earlier(3))]
+}
+
+pub(super) fn softsign(node: &mut Node) -> Result<Value> {
+    on_floats(node, [Unary::Abs.into(), step(Binary::Add, 1.0), PostOp::Binary(Binary::Div, [X, Previous])])
+}
+
+pub(super) fn thresholded_relu(node: &mut Node) -> Result<Value> {
+    on_floats(node, [is_above(node.float("alpha", 1.0)?), select(X, Scalar(0.0))])
+}
+
+pub(super) fn reciprocal(node: &mut Node) -> Result<Value> {
+    on_floats(node, [PostOp::Binary(Binary::Div, [Scalar(1.0), X])])
+}
+
+/// Zero and NaN stay as they are.
+pub(super) fn sign(node: &mut Node) -> Result<Value> {
+    let steps =
+        [step(Binary::Lt, 0.0), select(Scalar(-1.0), X), is_above(0.0), select(Scalar(1.0), Earlier(2))];
+    chain(node, node.operand(0)?, steps)
+}
+
+/// Outside training it drops nothing.
+pub(super) fn dropout(node: &mut Node) -> Result<Vec<Value>> {
+    node.ignore(&["ratio", "seed"]);
+    let (x, is_zero) = (node.operand(0)?, |tensor: Tensor| tensor.values().all(|value| value == 0.0));
+    let (drops, trains) = (!node.known(1)?.is_some_and(is_zero), !node.known(2)?.is_none_or(is_zero));
+    if drops && trains {
+        return Err(error!(Unsupported, "training mode is not supported"));
+    }
+    if node.outputs().len() < 2 {
+        return Ok(vec![x]);
+    }
+    let mask_type = if node.context.opset < 10 { node.dtype(x) } else { DType::Bool };
+    let kept = node.graph.constant(Tensor::from_values(TensorDesc::new(mask_type, &[])?, [1.0])?)?;
+    Ok(vec![x, node.graph.expand(kept, &node.dims(x))?])
+}
+
+fn on_floats(node: &mut Node, steps: impl IntoIterator<Item = PostOp>) -> Result<Value> {
+    chain(node, node.floats(0)?, steps)
+}
+
+fn is_above(threshold: f32) -> PostOp {
+    PostOp::Binary(Binary::Gt, [X, Scalar(threshold)])
+}
+
+/// Chooses by the truth of the step before.
+fn select(if_true: Term, if_false: Term) -> PostOp {
+    PostOp::Ternary(Ternary::Where, [Previous, if_true, if_false])
+}

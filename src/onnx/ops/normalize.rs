@@ -1,0 +1,106 @@
+//! Normalizations and softmax.
+
+use super::arithmetic::{chain, combine, convert, step};
+use super::reduce::{image_axes, over};
+use super::shape::as_matrix;
+use crate::error::{Result, error};
+use crate::graph::Value;
+use crate::onnx::node::Node;
+use crate::op::{Binary, PostOp, Reduction, Term, Unary};
+use crate::tensor::DType;
+
+const DEFAULT_EPSILON: f32 = 1e-5;
+
+pub(super) fn batch(node: &mut Node) -> Result<Value> {
+    node.ignore(&["momentum"]);
+    // Before opset 14, it is further outputs that ask for training.
+    if node.flag("training_mode")? || node.outputs().iter().skip(1).any(|name| !name.is_empty()) {
+        return Err(error!(Unsupported, "training mode is not supported"));
+    }
+    if node.int("spatial")? == Some(0) {
+        return Err(error!(Unsupported, "statistics for each pixel are not supported"));
+    }
+    let [scale, bias, mean, variance] = [1, 2, 3, 4].map(|position| node.required_known(position));
+    let epsilon = node.float("epsilon", DEFAULT_EPSILON)?;
+    node.graph.batch_norm(node.floats(0)?, [&scale?, &bias?, &mean?, &variance?], epsilon)
+}
+
+pub(super) fn instance(node: &mut Node) -> Result<Value> {
+    let x = node.floats(0)?;
+    let axes = image_axes(node, x)?;
+    let per_channel = [vec![node.dims(x)[1]], vec![1; axes.len()]].concat();
+    let scale = node.graph.reshape(node.operand(1)?, &per_channel)?;
+    let bias = node.graph.reshape(node.operand(2)?, &per_channel)?;
+    Ok(standardize(node, x, &axes, scale, Some(bias))?[0])
+}
+
+pub(super) fn layer(node: &mut Node) -> Result<Vec<Value>> {
+    if node.int("stash_type")?.is_some_and(|code| code != 1) {
+        return Err(error!(Unsupported, "a stash_type other than float is not supported"));
+    }
+    let x = node.floats(0)?;
+    let axes: Vec<usize> = (node.axis(x, -1)?..node.rank(x)).collect();
+    Ok(standardize(node, x, &axes, node.operand(1)?, node.optional(2))?.to_vec())
+}
+
+/// `(x - mean) / deviation * scale + bias`, then the mean and the deviation's inverse, which are `f32`.
+fn standardize(
+    node: &mut Node,
+    x: Value,
+    axes: &[usize],
+    scale: Value,
+    bias: Option<Value>,
+) -> Result<[Value; 3]> {
+    node.check_same_type([x, scale].into_iter().chain(bias))?;
+    let wide = convert(node, x, DType::F32)?;
+    let mean = over(node, Reduction::Mean, wide, axes)?;
+    let centred = combine(node, Binary::Sub, wide, mean)?;
+    let squares = combine(node, Binary::Mul, centred, centred)?;
+    let variance = over(node, Reduction::Mean, squares, axes)?;
+    let epsilon = step(Binary::Add, node.float("epsilon", DEFAULT_EPSILON)?);
+    let invert = PostOp::Binary(Binary::Div, [1.0.into(), Term::Previous]);
+    let inverse = chain(node, variance, [epsilon, Unary::Sqrt.into(), invert])?;
+
+    let mut steps = Vec::new();
+    for (function, operand) in [(Binary::Mul, Some(inverse)), (Binary::Mul, Some(scale)), (Binary::Add, bias)]
+    {
+        let Some(operand) = operand else { continue };
+        steps.push(step(function, node.graph.operand(operand)?));
+    }
+    let result = chain(node, centred, steps)?;
+    Ok([convert(node, result, node.dtype(x))?, mean, inverse])
+}
+
+pub(super) fn softmax(node: &mut Node, x: Value, opset: i64) -> Result<Value> {
+    along_axis(node, x, opset, |node, x, axis| node.graph.softmax(x, axis))
+}
+
+/// Not the logarithm of a softmax, which would be infinite wherever that underflows.
+pub(super) fn log_softmax(node: &mut Node) -> Result<Value> {
+    along_axis(node, node.floats(0)?, node.context.opset, |node, x, axis| {
+        let wide = convert(node, x, DType::F32)?;
+        let largest = over(node, Reduction::Max, wide, &[axis])?;
+        let shifted = combine(node, Binary::Sub, wide, largest)?;
+        let powers = node.graph.unary(Unary::Exp, shifted)?;
+        let sum = over(node, Reduction::Sum, powers, &[axis])?;
+        let log_sum = node.graph.unary(Unary::Log, sum)?;
+        let result = combine(node, Binary::Sub, shifted, log_sum)?;
+        convert(node, result, node.dtype(x))
+    })
+}
+
+/// Since opset 13 the `axis` is one axis. Before, it is the first of all the remaining ones, taken together.
+fn along_axis(
+    node: &mut Node,
+    x: Value,
+    opset: i64,
+    normalize: impl FnOnce(&mut Node, Value, usize) -> Result<Value>,
+) -> Result<Value> {
+    let (axis, dims) = (node.axis(x, if opset < 13 { 1 } else { -1 })?, node.dims(x));
+    if opset >= 13 || dims[axis + 1..].iter().all(|&dim| dim == 1) {
+        return normalize(node, x, axis);
+    }
+    let rows = as_matrix(node, x, axis)?;
+    let result = normalize(node, rows, 1)?;
+    node.graph.reshape(result, &dims)
+}

@@ -1,0 +1,103 @@
+//! Operators that carry their own scales. Each is written out as dequantizes, a float operator and a quantize,
+//! so that one set of rules fuses both spellings.
+
+use super::arithmetic::{self, combine, convert};
+use super::quantize::Parameters;
+use super::{index, normalize, product, reduce, window};
+use crate::error::{Result, ensure};
+use crate::graph::Value;
+use crate::onnx::node::Node;
+use crate::op::{Binary, Reduction};
+use crate::tensor::{DType, broadcast_dims};
+
+/// The real values of the operand at `position`, which its scales and zero points follow.
+fn real(node: &mut Node, position: usize, axis: i64) -> Result<Value> {
+    Parameters::at(node, position + 1, axis)?.dequantize(node, node.operand(position)?)
+}
+
+/// Rounds by the scale at `position` and the zero point after it, without which the type is that of operand `like`.
+fn rounded(node: &mut Node, result: Value, position: usize, like: usize) -> Result<Value> {
+    Parameters::at(node, position, 1)?.quantize(node, result, node.dtype(node.operand(like)?))
+}
+
+/// The real values of a product's optional `s32` bias, which is in units of both factors' scales together.
+fn bias(node: &mut Node, position: usize) -> Result<Option<Value>> {
+    let Some(bias) = node.optional(position) else { return Ok(None) };
+    ensure!(node.dtype(bias) == DType::S32, "the bias is {}, not s32", node.dtype(bias));
+    let [left, right] = [1, 4].map(|position| convert(node, node.floats(position)?, DType::F32));
+    let scale = combine(node, Binary::Mul, left?, right?)?;
+    let bias = node.graph.expand(bias, &broadcast_dims(&node.dims(bias), &node.dims(scale))?)?;
+    Parameters { scale, zero_point: None, axis: -1 }.dequantize(node, bias).map(Some)
+}
+
+/// Applies an operator for `[N, C, ..]` to `x`, whose channels come last if the node says so.
+fn channels_first(
+    node: &mut Node,
+    x: Value,
+    apply: impl FnOnce(&mut Node, Value) -> Result<Value>,
+) -> Result<Value> {
+    let rank = node.rank(x);
+    if !node.flag("channels_last")? || rank < 3 {
+        return apply(node, x);
+    }
+    let x = node.graph.transpose(x, &[0, rank - 1].into_iter().chain(1..rank - 1).collect::<Vec<_>>())?;
+    let result = apply(node, x)?;
+    node.graph.transpose(result, &[0].into_iter().chain(2..rank).chain([1]).collect::<Vec<_>>())
+}
+
+pub(super) fn conv(node: &mut Node) -> Result<Value> {
+    let (x, weights, bias) = (real(node, 0, 1)?, real(node, 3, 0)?, bias(node, 8)?);
+    let result = channels_first(node, x, |node, x| product::convolve(node, x, weights, bias))?;
+    rounded(node, result, 6, 0)
+}
+
+pub(super) fn matmul(node: &mut Node) -> Result<Value> {
+    let (a, b) = (real(node, 0, -2)?, real(node, 3, -1)?);
+    let result = product::matmul(node, a, b)?;
+    rounded(node, result, 6, 0)
+}
+
+/// Unlike `Gemm`'s, its `alpha` scales the bias too. Without an output scale it gives floats.
+pub(super) fn gemm(node: &mut Node) -> Result<Value> {
+    let (rows, columns) = (node.flag("transA")?.into(), (!node.flag("transB")?).into());
+    let (factors, bias) = ([real(node, 0, rows)?, real(node, 3, columns)?], bias(node, 6)?);
+    let result = product::general_product(node, factors, bias, [node.float("alpha", 1.0)?; 2])?;
+    if node.optional(7).is_some() { rounded(node, result, 7, 0) } else { Ok(result) }
+}
+
+pub(super) fn unary(node: &mut Node, apply: impl FnOnce(&mut Node, Value) -> Result<Value>) -> Result<Value> {
+    let x = real(node, 0, 1)?;
+    let result = apply(node, x)?;
+    rounded(node, result, 3, 0)
+}
+
+pub(super) fn binary(node: &mut Node, function: Binary) -> Result<Value> {
+    let (a, b) = (real(node, 0, 1)?, real(node, 3, 1)?);
+    let result = combine(node, function, a, b)?;
+    rounded(node, result, 6, 0)
+}
+
+pub(super) fn average_pool(node: &mut Node) -> Result<Value> {
+    unary(node, |node, x| channels_first(node, x, window::average_pool))
+}
+
+pub(super) fn global_average_pool(node: &mut Node) -> Result<Value> {
+    unary(node, |node, x| channels_first(node, x, |node, x| reduce::over_image(node, Reduction::Mean, x)))
+}
+
+pub(super) fn softmax(node: &mut Node) -> Result<Value> {
+    unary(node, |node, x| normalize::softmax(node, x, node.required_int("opset")?))
+}
+
+pub(super) fn concat(node: &mut Node) -> Result<Value> {
+    let positions = (2..node.operand_count().max(3)).step_by(3);
+    let parts = positions.map(|position| real(node, position, 1)).collect::<Result<Vec<_>>>()?;
+    let result = index::concat(node, &parts)?;
+    rounded(node, result, 0, 2)
+}
+
+pub(super) fn select(node: &mut Node) -> Result<Value> {
+    let (if_true, if_false) = (real(node, 1, 1)?, real(node, 4, 1)?);
+    let result = arithmetic::select(node, if_true, if_false)?;
+    rounded(node, result, 7, 1)
+}

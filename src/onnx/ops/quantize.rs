@@ -1,0 +1,125 @@
+//! `QuantizeLinear`, `DequantizeLinear` and `DynamicQuantizeLinear`.
+
+use super::arithmetic::{chain, convert, step};
+use super::reduce::over;
+use super::shape::with_axes;
+use crate::error::{Result, ensure, error};
+use crate::graph::Value;
+use crate::onnx::node::{self, Node};
+use crate::onnx::tensors;
+use crate::op::{Binary, Quantization, Reduction, Unary};
+use crate::tensor::DType;
+
+/// The scales and zero points of a tensor.
+#[derive(Clone, Copy)]
+pub(super) struct Parameters {
+    pub scale: Value,
+    pub zero_point: Option<Value>,
+    /// What a list of them lies along. Exporters also write it for single values, where it may not exist.
+    pub axis: i64,
+}
+
+impl Parameters {
+    /// The operand at `position` and the one after it.
+    pub fn at(node: &Node, position: usize, axis: i64) -> Result<Self> {
+        Ok(Self { scale: node.floats(position)?, zero_point: node.optional(position + 1), axis })
+    }
+
+    fn values(self) -> impl Iterator<Item = Value> {
+        [self.scale].into_iter().chain(self.zero_point)
+    }
+
+    fn is_per_tensor(self, node: &Node) -> bool {
+        self.values().all(|value| node.desc(value).len() == 1)
+    }
+
+    fn quantization(self, node: &mut Node, x: Value) -> Result<Quantization> {
+        node.context.budget.spend(self.values().map(|value| node.desc(value).len()).sum())?;
+        let axis = if self.is_per_tensor(node) { 0 } else { node::axis(self.axis, node.rank(x))? };
+        let scale = convert(node, self.scale, DType::F32)?;
+        node.graph.quantization(node.rank(x), axis, scale, self.zero_point)
+    }
+
+    /// The real values of `x`, as `f32`.
+    pub fn dequantize(self, node: &mut Node, x: Value) -> Result<Value> {
+        node.check_same_type([x].into_iter().chain(self.zero_point))?;
+        let quantization = self.quantization(node, x)?;
+        node.graph.dequantize(x, quantization)
+    }
+
+    /// Rounds `x` to the zero point's type, or to `default` without a zero point.
+    pub fn quantize(self, node: &mut Node, x: Value, default: DType) -> Result<Value> {
+        let dtype = self.zero_point.map_or(default, |zero_point| node.dtype(zero_point));
+        if !dtype.is_int8() {
+            return Err(error!(Unsupported, "quantizing to {dtype} is not supported"));
+        }
+        let quantization = self.quantization(node, x)?;
+        node.graph.quantize(x, dtype, quantization)
+    }
+}
+
+pub(super) fn quantize_linear(node: &mut Node) -> Result<Value> {
+    // The division is always in `f32`, and `saturate` concerns only the 8-bit floats.
+    node.ignore(&["precision", "saturate"]);
+    let asked = output_type(node)?;
+    let result =
+        in_blocks(node, |parameters, node, x| parameters.quantize(node, x, asked.unwrap_or(DType::U8)))?;
+    ensure!(
+        asked.is_none_or(|asked| asked == node.dtype(result)),
+        "output_dtype is not the zero point's type"
+    );
+    Ok(result)
+}
+
+pub(super) fn dequantize_linear(node: &mut Node) -> Result<Value> {
+    let dtype = output_type(node)?.unwrap_or(node.dtype(node.floats(1)?));
+    ensure!(dtype.is_float(), "output_dtype is {dtype}, not a float");
+    let real = in_blocks(node, Parameters::dequantize)?;
+    node.graph.cast(real, dtype)
+}
+
+fn output_type(node: &Node) -> Result<Option<DType>> {
+    node.int("output_dtype")?.filter(|&code| code != 0).map(tensors::dtype).transpose()
+}
+
+/// Gives each block of `block_size` elements an axis of its own, along which the parameters broadcast.
+fn in_blocks(
+    node: &mut Node,
+    apply: impl FnOnce(Parameters, &mut Node, Value) -> Result<Value>,
+) -> Result<Value> {
+    let (x, parameters) = (node.operand(0)?, Parameters::at(node, 1, node.int("axis")?.unwrap_or(1))?);
+    let block = tensors::lengths(&[node.int("block_size")?.unwrap_or(0)])?[0];
+    if block == 0 || parameters.is_per_tensor(node) {
+        return apply(parameters, node, x);
+    }
+    let (axis, dims) = (node::axis(parameters.axis, node.rank(x))?, node.dims(x));
+    let block = block.min(dims[axis]).max(1);
+    if dims[axis] % block != 0 {
+        return Err(error!(Unsupported, "a last block that is cut short is not supported"));
+    }
+    ensure!(parameters.values().all(|value| node.rank(value) == dims.len()), "its inputs differ in rank");
+    let blocks =
+        node.graph.reshape(x, &[&dims[..axis], &[dims[axis] / block, block], &dims[axis + 1..]].concat())?;
+    let scale = with_axes(node, parameters.scale, &[axis + 1])?;
+    let zero_point = parameters.zero_point.map(|value| with_axes(node, value, &[axis + 1])).transpose()?;
+    let result = apply(Parameters { scale, zero_point, ..parameters }, node, blocks)?;
+    node.graph.reshape(result, &dims)
+}
+
+/// Spreads `u8` over the range of the elements and 0. Gives the elements, the scale and the zero point.
+pub(super) fn dynamic(node: &mut Node) -> Result<Vec<Value>> {
+    let x = node.floats(0)?;
+    let mut bound = |kind, function| {
+        let extreme = over(node, kind, x, &node::axes(None, node.rank(x))?)?;
+        let bound = chain(node, extreme, [step(function, 0.0)])?;
+        node.graph.reshape(bound, &[])
+    };
+    let (low, high) = (bound(Reduction::Min, Binary::Min)?, bound(Reduction::Max, Binary::Max)?);
+    let width = step(Binary::Sub, node.graph.operand(low)?);
+    let scale = chain(node, high, [width, step(Binary::Div, 255.0)])?;
+    let below_zero = chain(node, low, [Unary::Neg.into()])?;
+    let uncentred = Parameters { scale, zero_point: None, axis: 0 };
+    let zero_point = uncentred.quantize(node, below_zero, DType::U8)?;
+    let stored = Parameters { zero_point: Some(zero_point), ..uncentred }.quantize(node, x, DType::U8)?;
+    Ok(vec![stored, scale, zero_point])
+}

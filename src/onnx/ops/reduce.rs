@@ -1,0 +1,42 @@
+//! Reductions.
+
+use super::arithmetic::combine;
+use super::shape::without_axes;
+use crate::error::{Result, ensure};
+use crate::graph::Value;
+use crate::onnx::node::{self, Node};
+use crate::op::{Binary, Reduction, Unary};
+
+pub(super) fn plain(node: &mut Node, kind: Reduction, x: Value) -> Result<Value> {
+    let (keeps_axes, empty_is_none) = (node.int("keepdims")? != Some(0), node.flag("noop_with_empty_axes")?);
+    let listed = node.list("axes", 1)?.filter(|axes| !axes.is_empty());
+    if listed.is_none() && empty_is_none {
+        return Ok(x);
+    }
+    let axes = node::axes(listed.as_deref(), node.rank(x))?;
+    let reduced = over(node, kind, x, &axes)?;
+    if keeps_axes { Ok(reduced) } else { without_axes(node, reduced, &axes) }
+}
+
+pub(super) fn l2(node: &mut Node) -> Result<Value> {
+    let x = node.floats(0)?;
+    let squares = combine(node, Binary::Mul, x, x)?;
+    let sum = plain(node, Reduction::Sum, squares)?;
+    node.graph.unary(Unary::Sqrt, sum)
+}
+
+/// A global pooling: over every axis after the channels.
+pub(super) fn over_image(node: &mut Node, kind: Reduction, x: Value) -> Result<Value> {
+    over(node, kind, x, &image_axes(node, x)?)
+}
+
+pub(super) fn image_axes(node: &Node, x: Value) -> Result<Vec<usize>> {
+    ensure!(node.rank(x) >= 2, "the shape {:?} has no channels", node.dims(x));
+    Ok((2..node.rank(x)).collect())
+}
+
+/// The axes stay, with length 1.
+pub(super) fn over(node: &mut Node, kind: Reduction, x: Value, axes: &[usize]) -> Result<Value> {
+    let reduced = node.graph.reduce(kind, x, axes)?;
+    node.fold(reduced)
+}

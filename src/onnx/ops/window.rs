@@ -1,0 +1,114 @@
+//! The sliding windows of convolutions and poolings, and the poolings themselves.
+
+use super::shape::{with_axes, without_axes};
+use crate::error::{Result, ensure, error};
+use crate::graph::Value;
+use crate::onnx::node::Node;
+use crate::onnx::tensors::lengths;
+use crate::op::{Pooling, Window};
+
+#[derive(Clone, Copy)]
+enum AutoPad {
+    NotSet,
+    Valid,
+    /// As much as gives one window for each stride. An odd pixel goes to the end, or to the start.
+    Same {
+        odd_first: bool,
+    },
+}
+
+/// A tensor of one or two spatial axes as one of two: a signal is an image of one row.
+pub(super) fn as_image(node: &mut Node, x: Value) -> Result<Value> {
+    match node.rank(x) {
+        4 => Ok(x),
+        3 => with_axes(node, x, &[2]),
+        rank @ 5.. => Err(error!(Unsupported, "a window over {} axes is not supported", rank - 2)),
+        _ => Err(error!(Invalid, "the shape {:?} has no axis to slide along", node.dims(x))),
+    }
+}
+
+/// Undoes [`as_image`] for a result of `x`.
+pub(super) fn with_rank_of(node: &mut Node, result: Value, x: Value) -> Result<Value> {
+    if node.rank(x) == 3 { without_axes(node, result, &[2]) } else { Ok(result) }
+}
+
+/// The window that slides over [`as_image`] of `x`. A convolution's `kernel` is that of its weights.
+pub(super) fn window(node: &Node, x: Value, kernel: Option<&[usize]>) -> Result<Window> {
+    let image = &node.dims(x)[2..];
+    let count = image.len();
+    let list = |name: &str, entries: usize| {
+        let Some(list) = node.ints(name)?.filter(|list| !list.is_empty()) else { return Ok(None) };
+        ensure!(list.len() == entries, "{name} has {} entries, not {entries}", list.len());
+        lengths(list).map(Some).map_err(|error| error.context(name))
+    };
+    let both =
+        |sizes: &[usize], absent| if let [width] = *sizes { [absent, width] } else { [sizes[0], sizes[1]] };
+    let sizes = |name| list(name, count).map(|sizes| sizes.map_or([1; 2], |sizes| both(&sizes, 1)));
+    let declared = list("kernel_shape", count)?;
+    let kernel = declared.as_deref().or(kernel).ok_or_else(|| error!(Invalid, "kernel_shape is missing"))?;
+    let mut window =
+        Window { stride: sizes("strides")?, dilation: sizes("dilations")?, ..Window::new(both(kernel, 1)) };
+
+    let pads = list("pads", 2 * count)?.unwrap_or_else(|| vec![0; 2 * count]);
+    let modes = [
+        ("NOTSET", AutoPad::NotSet),
+        ("", AutoPad::NotSet),
+        ("VALID", AutoPad::Valid),
+        ("SAME_UPPER", AutoPad::Same { odd_first: false }),
+        ("SAME_LOWER", AutoPad::Same { odd_first: true }),
+    ];
+    match node.choice("auto_pad", &modes)? {
+        AutoPad::NotSet => {
+            [window.pad_before, window.pad_after] = [0, count].map(|at| both(&pads[at..at + count], 0))
+        }
+        AutoPad::Valid => {}
+        AutoPad::Same { odd_first } => {
+            for (axis, length) in both(image, 1).into_iter().enumerate() {
+                let stride = window.stride[axis].max(1);
+                let last_start = length.saturating_sub(1) / stride * stride;
+                let total = last_start.saturating_add(reach(&window, axis)).saturating_sub(length);
+                window.pad_before[axis] = if odd_first { total.div_ceil(2) } else { total / 2 };
+                window.pad_after[axis] = total - window.pad_before[axis];
+            }
+        }
+    }
+    Ok(window)
+}
+
+/// [`Window::reach`], for sizes that have not been checked yet.
+fn reach(window: &Window, axis: usize) -> usize {
+    window.kernel[axis].saturating_sub(1).saturating_mul(window.dilation[axis]).saturating_add(1)
+}
+
+pub(super) fn max_pool(node: &mut Node) -> Result<Value> {
+    // It concerns only the output of indices.
+    node.ignore(&["storage_order"]);
+    let x = node.operand(0)?;
+    pool(node, Pooling::Max, if node.dtype(x).is_int8() { x } else { node.floats(0)? })
+}
+
+pub(super) fn average_pool(node: &mut Node, x: Value) -> Result<Value> {
+    pool(
+        node,
+        if node.flag("count_include_pad")? { Pooling::AverageWithPadding } else { Pooling::Average },
+        x,
+    )
+}
+
+fn pool(node: &mut Node, kind: Pooling, x: Value) -> Result<Value> {
+    let (image, ceil) = (as_image(node, x)?, node.flag("ceil_mode")?);
+    let mut window = window(node, x, None)?;
+    let kind =
+        if kind == Pooling::AverageWithPadding && !window.is_padded() { Pooling::Average } else { kind };
+    // Rounding up can give a window where not even one fits. It is cut off, as by padding that does not count.
+    if ceil && kind != Pooling::AverageWithPadding {
+        for (axis, &length) in node.dims(image)[2..].iter().enumerate() {
+            let padded =
+                length.saturating_add(window.pad_before[axis]).saturating_add(window.pad_after[axis]);
+            let overhang = reach(&window, axis).saturating_sub(padded);
+            window.pad_after[axis] += if overhang < window.stride[axis] { overhang } else { 0 };
+        }
+    }
+    let result = node.graph.pool(kind, image, window, ceil)?;
+    with_rank_of(node, result, x)
+}
