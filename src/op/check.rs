@@ -174,7 +174,7 @@ fn pool_dims(src: &Operand, window: &Window, dst: &[usize]) -> Result<Vec<usize>
     Ok(vec![batch, channels, rows, columns])
 }
 
-fn concat_dims(sources: &[Operand], axis: usize) -> Result<Vec<usize>> {
+pub(super) fn concat_dims(sources: &[Operand], axis: usize) -> Result<Vec<usize>> {
     let first = sources.first().ok_or_else(|| error!(Invalid, "there is nothing to join"))?.dims();
     ensure!(axis < first.len(), "the shape {first:?} has no axis {axis}");
     let mut joined = first.to_vec();

@@ -10,6 +10,7 @@ mod kind;
 mod operand;
 mod post_op;
 mod problem;
+mod text;
 
 pub(crate) use check::{MAX_OPERANDS, MAX_POST_OPS};
 pub use geometry::Window;

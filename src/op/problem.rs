@@ -6,7 +6,7 @@ use crate::tensor::{DType, TensorDesc};
 ///
 /// Its inputs are the tensors that are not constants, in this order: the operation's operands, then the
 /// post-ops', each followed by its scales and its zero points, and last the destination's scales and zero points.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub struct Problem {
     op: Op,
     post_ops: Vec<PostOp>,

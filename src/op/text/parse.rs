@@ -1,0 +1,272 @@
+//! From text to the parts of a problem. Nothing large is allocated here.
+
+use super::attributes::Attributes;
+use super::chain;
+use super::shape::{Image, number, parse_dims, print_dims};
+use super::usual::{self, Family, Usual};
+use crate::error::{Result, ensure, error};
+use crate::op::check::concat_dims;
+use crate::op::{
+    Conv, MAX_OPERANDS, MAX_POST_OPS, MatMul, Op, Operand, Pooling, PostOp, Reduction, Term, Window,
+};
+use crate::tensor::{DType, TensorDesc};
+
+const OPS: [(&str, Family); 8] = [
+    ("conv", Family::Conv),
+    ("linear", Family::Linear),
+    ("pointwise", Family::Pointwise),
+    ("pool", Family::Pool),
+    ("softmax", Family::Softmax),
+    ("reduce", Family::Other),
+    ("concat", Family::Other),
+    ("resample", Family::Other),
+];
+
+pub(super) const POOLINGS: [(&str, Pooling); 3] = [
+    ("max", Pooling::Max),
+    ("average", Pooling::Average),
+    ("average_with_padding", Pooling::AverageWithPadding),
+];
+
+pub(super) const REDUCTIONS: [(&str, Reduction); 4] =
+    [("mean", Reduction::Mean), ("sum", Reduction::Sum), ("max", Reduction::Max), ("min", Reduction::Min)];
+
+/// The parts of a problem, without the data of its constants.
+pub(super) struct Draft {
+    pub op: Op,
+    pub post_ops: Vec<PostOp>,
+    pub dst: Operand,
+    /// For each axis of a resampling.
+    pub tables: Vec<Table>,
+}
+
+/// The kind of [`Taps`](crate::op::Taps) that an axis has.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Table {
+    None,
+    Index,
+    Weighted(usize),
+}
+
+pub(super) fn problem(text: &str) -> Result<Draft> {
+    let (mut words, mut attributes) = (Vec::new(), Attributes::default());
+    for word in text.split_whitespace() {
+        match word.split_once('=') {
+            Some((key, value)) => attributes.insert(key, value)?,
+            None => words.push(word),
+        }
+    }
+    let [head, shape, types, ref chains @ ..] = words[..] else {
+        return Err(error!(
+            Invalid,
+            "a problem is an op, a shape and types, as in \"linear 8x64:64x32 s8:f32\""
+        ));
+    };
+    ensure!(chains.len() <= 1, "unexpected {:?}; post-ops are joined by +", chains[1]);
+
+    let (name, mut post_ops) = match chain::named(&OPS, head) {
+        Some(_) => (head, Vec::new()),
+        None => ("pointwise", leading_chain(head, shape, types, &mut attributes)?),
+    };
+    for text in chains {
+        post_ops.extend(chain::parse(text)?);
+    }
+    let steps = post_ops.len();
+    ensure!(steps <= MAX_POST_OPS, "the chain has {steps} post-ops; the limit is {MAX_POST_OPS}");
+
+    let family = chain::named(&OPS, name).unwrap_or(Family::Pointwise);
+    let channels_last = attributes.choice("layout", &[("nchw", false), ("nhwc", true)])?;
+    let (src, weights, dst) = parse_types(types, family, post_ops.last())?;
+    let usual = Usual {
+        family,
+        src,
+        weights,
+        dst,
+        channels_last: channels_last.unwrap_or(family.is_channels_last()),
+    };
+    let mut parser = Parser { attributes, usual, tables: Vec::new() };
+    let (op, dims) = parser.op(name, shape).map_err(|error| error.context(format!("{name} {shape}")))?;
+    let dst = parser.attributes.operand("dst", dst, &dims, |dtype, dims| usual.result(dtype, dims))?;
+    parser.terms(&mut post_ops, &dst)?;
+    parser.attributes.finish()?;
+    Ok(Draft { op, post_ops, dst, tables: parser.tables })
+}
+
+/// The chain that stands in place of `pointwise`. A gate, such as `silu_and_mul`, reads two halves of each row.
+fn leading_chain(head: &str, shape: &str, types: &str, attributes: &mut Attributes) -> Result<Vec<PostOp>> {
+    let Some(gate) = head.strip_suffix("_and_mul") else {
+        let ops = OPS.map(|op| op.0).join(", ");
+        return chain::parse(head).map_err(|error| error.context(format!("not one of {ops}, nor a chain")));
+    };
+    let (dims, (dtype, ..)) = (parse_dims(shape)?, parse_types(types, Family::Pointwise, None)?);
+    let half = TensorDesc::new(dtype, &dims)?;
+    let strides = half.strides().iter().enumerate();
+    let strides: Vec<_> =
+        strides.map(|(axis, &stride)| if axis + 1 < dims.len() { 2 * stride } else { stride }).collect();
+    attributes.insert("src.strides", print_dims(&strides))?;
+    attributes.insert("arg0.strides", print_dims(&strides))?;
+    attributes.insert("arg0.align", dims.last().unwrap_or(&1) * dtype.size())?;
+    chain::parse(&format!("{gate}+mul"))
+}
+
+/// The types of the source, the weights and the result.
+fn parse_types(text: &str, family: Family, last: Option<&PostOp>) -> Result<(DType, DType, DType)> {
+    match text.split(':').map(str::parse).collect::<Result<Vec<DType>>>()?[..] {
+        [src] => Ok((src, usual::weights_type(src), usual::result_type(src, last))),
+        [src, dst] => Ok((src, usual::weights_type(src), dst)),
+        [src, weights, dst] if family.is_product() => Ok((src, weights, dst)),
+        _ => {
+            Err(error!(Invalid, "the types {text:?} are not SRC, SRC:DST or, for a product, SRC:WEIGHTS:DST"))
+        }
+    }
+}
+
+fn two_shapes(text: &str) -> Result<(Vec<usize>, Vec<usize>)> {
+    let (first, second) =
+        text.split_once(':').ok_or_else(|| error!(Invalid, "it takes two shapes, joined by :"))?;
+    Ok((parse_dims(first)?, parse_dims(second)?))
+}
+
+struct Parser {
+    attributes: Attributes,
+    usual: Usual,
+    tables: Vec<Table>,
+}
+
+/// An operation and the shape of its result.
+type Shaped = (Op, Vec<usize>);
+
+impl Parser {
+    fn op(&mut self, name: &str, shape: &str) -> Result<Shaped> {
+        match name {
+            "conv" => self.conv(shape),
+            "linear" => self.linear(shape),
+            "pool" => self.pool(shape),
+            "concat" => self.concat(shape),
+            "resample" => self.resample(shape),
+            "reduce" => {
+                let (src, dst) = two_shapes(shape)?;
+                let kind = self.attributes.choice("kind", &REDUCTIONS)?.unwrap_or(Reduction::Mean);
+                Ok((Op::Reduce { src: self.source("src", &src)?, kind }, dst))
+            }
+            "softmax" => {
+                let dims = parse_dims(shape)?;
+                let axis = self.attributes.take("axis", number)?.unwrap_or(dims.len().saturating_sub(1));
+                Ok((Op::Softmax { src: self.source("src", &dims)?, axis }, dims))
+            }
+            _ => {
+                let dims = parse_dims(shape)?;
+                Ok((Op::Pointwise { src: self.source("src", &dims)? }, dims))
+            }
+        }
+    }
+
+    fn source(&mut self, role: &str, dims: &[usize]) -> Result<Operand> {
+        let usual = self.usual;
+        self.attributes.operand(role, usual.src, dims, |dtype, dims| usual.source(dtype, dims))
+    }
+
+    fn weights_and_bias(&mut self, dims: &[usize], outputs: usize) -> Result<(Operand, Option<Operand>)> {
+        let usual = self.usual;
+        let weights =
+            self.attributes.operand("wei", usual.weights, dims, |dtype, dims| usual.weights(dtype, dims))?;
+        if self.attributes.take_none("bias") {
+            return Ok((weights, None));
+        }
+        Ok((weights, Some(self.attributes.operand("bias", usual.bias_type(), &[outputs], Usual::bias)?)))
+    }
+
+    /// The source and the window.
+    fn image(&mut self, image: &Image) -> Result<(Operand, Window)> {
+        let pair =
+            |text: &str| parse_dims(text)?.try_into().map_err(|_| error!(Invalid, "it must be BOTTOMxRIGHT"));
+        let pad_after = self.attributes.take("pad_after", pair)?.unwrap_or(image.window.pad_after);
+        let src = self.source("src", &[image.batch, image.channels, image.input[0], image.input[1]])?;
+        Ok((src, Window { pad_after, ..image.window }))
+    }
+
+    fn conv(&mut self, shape: &str) -> Result<Shaped> {
+        let image @ Image { groups, batch, channels, output: [rows, columns], .. } = shape.parse()?;
+        let outputs = image.output_channels.ok_or_else(|| error!(Invalid, "oc is missing"))?;
+        ensure!(groups > 0 && channels % groups == 0, "{channels} channels do not make {groups} groups");
+        let (src, window) = self.image(&image)?;
+        let dims = [outputs, channels / groups, window.kernel[0], window.kernel[1]];
+        let (weights, bias) = self.weights_and_bias(&dims, outputs)?;
+        Ok((Op::Conv(Conv { src, weights, bias, window, groups }), vec![batch, outputs, rows, columns]))
+    }
+
+    fn linear(&mut self, shape: &str) -> Result<Shaped> {
+        let (src, weights) = two_shapes(shape)?;
+        let (weights, bias) = self.weights_and_bias(&weights, weights.last().copied().unwrap_or(1))?;
+        let matmul = MatMul { src: self.source("src", &src)?, weights, bias };
+        let dims = matmul.result_dims()?;
+        Ok((Op::MatMul(matmul), dims))
+    }
+
+    fn pool(&mut self, shape: &str) -> Result<Shaped> {
+        let image @ Image { batch, channels, output: [rows, columns], .. } = shape.parse()?;
+        ensure!(image.groups == 1 && image.output_channels.is_none(), "a pooling has no g and no oc");
+        let (src, window) = self.image(&image)?;
+        let kind = self.attributes.choice("kind", &POOLINGS)?.unwrap_or(Pooling::Max);
+        Ok((Op::Pool { src, kind, window }, vec![batch, channels, rows, columns]))
+    }
+
+    fn concat(&mut self, shapes: &str) -> Result<Shaped> {
+        let count = shapes.split(':').count();
+        ensure!(count <= MAX_OPERANDS, "it reads {count} tensors; the limit is {MAX_OPERANDS}");
+        let sources = shapes.split(':').enumerate();
+        let sources =
+            sources.map(|(position, shape)| self.source(&format!("src{position}"), &parse_dims(shape)?));
+        let sources = sources.collect::<Result<Vec<_>>>()?;
+        let axis = self.attributes.take("axis", number)?.unwrap_or(0);
+        let dims = concat_dims(&sources, axis)?;
+        Ok((Op::Concat { sources, axis }, dims))
+    }
+
+    /// The tables are left to be made with the other constants.
+    fn resample(&mut self, shape: &str) -> Result<Shaped> {
+        let (src, dst) = two_shapes(shape)?;
+        let table = |word: &str| match word {
+            "none" => Ok(Table::None),
+            "index" => Ok(Table::Index),
+            taps => number(taps).map(Table::Weighted),
+        };
+        let tables = self.attributes.take("taps", |text| text.split(':').map(table).collect())?;
+        self.tables = tables.unwrap_or_else(|| usual_tables(&src, &dst));
+        ensure!(
+            src.len() == dst.len() && self.tables.len() == dst.len(),
+            "the shapes and the taps differ in rank"
+        );
+        let fill = self.attributes.take("fill", number)?.unwrap_or(0.0);
+        Ok((Op::Resample { src: self.source("src", &src)?, axes: Vec::new(), fill }, dst))
+    }
+
+    /// Replaces the placeholders in the chain.
+    fn terms(&mut self, post_ops: &mut [PostOp], dst: &Operand) -> Result<()> {
+        let (usual, mut arguments, mut olds) = (self.usual, 0, 0);
+        for post_op in post_ops {
+            for position in 0..post_op.terms().len() {
+                let dtype = usual.argument_type(post_op, position);
+                match &mut post_op.terms_mut()[position] {
+                    Term::Tensor(operand) => {
+                        let (role, usual) =
+                            (format!("arg{arguments}"), |dtype, dims: &[usize]| usual.argument(dtype, dims));
+                        **operand = self.attributes.operand(&role, dtype, dst.dims(), usual)?;
+                        arguments += 1;
+                    }
+                    Term::Destination(quant) => {
+                        *quant = self.attributes.quant(&format!("old{olds}"), usual::old_quant(dst))?;
+                        olds += 1;
+                    }
+                    _ => {}
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// An axis whose length changes has a table of indices.
+pub(super) fn usual_tables(src: &[usize], dst: &[usize]) -> Vec<Table> {
+    src.iter().zip(dst).map(|(from, to)| if from == to { Table::None } else { Table::Index }).collect()
+}

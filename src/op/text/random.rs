@@ -1,0 +1,169 @@
+//! Seeded values for a problem's tensors, of a size that suits each one's part in it.
+
+use fastrand::Rng;
+use rayon::prelude::*;
+
+use super::parse::{Draft, Table};
+use super::usual::{PENDING, RESULT_SCALE, SOURCE_SCALE};
+use crate::error::{Result, ensure};
+use crate::op::{Op, Operand, PostOp, Problem, Source, Taps, Term};
+use crate::tensor::{DType, Tensor, TensorDesc};
+
+/// The most bytes that a few words of text can ask for.
+const MAX_CONSTANT_BYTES: u64 = 1 << 31;
+const MAX_INPUT_BYTES: u64 = 1 << 35;
+
+/// The standard deviation of a full-range 8-bit value.
+const INT8_DEVIATION: f64 = 73.9;
+
+/// What a tensor's values are like. 8-bit values always cover their range.
+#[derive(Clone, Copy)]
+enum Spread {
+    /// Evenly within this distance of 0. Wide integers have every magnitude instead.
+    Data(f64),
+    /// Evenly within this distance of 0.
+    Within(f64),
+    /// Positive, and within a quarter of this.
+    Near(f64),
+}
+
+pub(super) fn constants(Draft { mut op, mut post_ops, mut dst, tables }: Draft) -> Result<Problem> {
+    // A resampling cannot be checked without its tables.
+    if tables.is_empty() {
+        Problem::new(op.clone(), post_ops.clone(), dst.clone())?;
+    }
+    let mut descs = Vec::new();
+    visit(&mut op, &mut post_ops, &mut dst, |operand, _| {
+        descs.extend((operand.source == Source::Input(PENDING)).then_some(operand.desc));
+        Ok(())
+    })?;
+    for (table, &length) in tables.iter().zip(dst.dims()) {
+        descs.extend(table.desc(length)?.iter().flat_map(|&desc| [desc; 2]));
+    }
+    check_size("constants", &descs, MAX_CONSTANT_BYTES)?;
+
+    let mut rng = Rng::with_seed(0);
+    if let Op::Resample { src, axes, .. } = &mut op {
+        let sizes = tables.iter().zip(src.dims()).zip(dst.dims());
+        *axes = sizes.map(|((table, &from), &to)| table.taps(from, to, &mut rng)).collect::<Result<_>>()?;
+    }
+    visit(&mut op, &mut post_ops, &mut dst, |operand, spread| {
+        if operand.source == Source::Input(PENDING) {
+            operand.source = Source::Constant(tensor(operand.desc, spread, rng.u64(..))?);
+        }
+        Ok(())
+    })?;
+    Problem::new(op, post_ops, dst)
+}
+
+pub(super) fn inputs(problem: &Problem, seed: u64) -> Result<Vec<Tensor>> {
+    check_size("inputs", problem.inputs(), MAX_INPUT_BYTES)?;
+    // Not the seed itself, or the first input could repeat the first constant.
+    let (mut rng, mut inputs) = (Rng::with_seed(!seed), Vec::new());
+    let (mut op, mut post_ops, mut dst) =
+        (problem.op().clone(), problem.post_ops().to_vec(), problem.dst().clone());
+    visit(&mut op, &mut post_ops, &mut dst, |operand, spread| {
+        if operand.as_constant().is_none() {
+            inputs.push(tensor(operand.desc, spread, rng.u64(..))?);
+        }
+        Ok(())
+    })?;
+    Ok(inputs)
+}
+
+fn check_size(name: &str, descs: &[TensorDesc], limit: u64) -> Result<()> {
+    let bytes: u64 =
+        descs.iter().map(|desc| desc.span_bytes().max(desc.len() * desc.dtype().size()) as u64).sum();
+    ensure!(
+        bytes <= limit,
+        "its {name} take {bytes} bytes; the limit for random data is {} GiB",
+        limit >> 30
+    );
+    Ok(())
+}
+
+/// Calls `each` with every tensor that is read, in the order of a problem's inputs.
+fn visit(
+    op: &mut Op,
+    post_ops: &mut [PostOp],
+    dst: &mut Operand,
+    mut each: impl FnMut(&mut Operand, Spread) -> Result<()>,
+) -> Result<()> {
+    let activation = (Spread::Data(4.0), f64::from(SOURCE_SCALE));
+    // The spread of each operand's values, and its typical scale.
+    let mut parts = Vec::new();
+    if let Some((_, weights, bias)) = op.product() {
+        let summed = match (&*op, weights.dims()) {
+            (Op::Conv(_), [_, summed @ ..]) => summed,
+            (_, dims) => &dims[dims.len() - 2..dims.len() - 1],
+        };
+        let growth = (summed.iter().product::<usize>().max(1) as f64).sqrt();
+        let sum = if op.is_integer_product() { INT8_DEVIATION * INT8_DEVIATION * growth } else { 4.0 };
+        let is_integer = bias.is_some_and(|bias| !bias.dtype().is_float());
+        let bias = (Spread::Within(if is_integer { sum } else { 1.0 }), 1.0 / sum);
+        parts = vec![activation, (Spread::Within(1.0 / growth), 1.0 / (INT8_DEVIATION * growth)), bias];
+    }
+    let terms = post_ops.iter_mut().flat_map(PostOp::terms_mut).filter_map(|term| match term {
+        Term::Tensor(operand) => Some(&mut **operand),
+        _ => None,
+    });
+    let operands = op.operands_mut().into_iter().zip(parts.into_iter().chain(std::iter::repeat(activation)));
+    let read = operands.chain(terms.map(|operand| (operand, activation)));
+    let read = read.map(|(operand, (values, scale))| (operand, Some(values), scale));
+    for (operand, values, scale) in read.chain([(dst, None, RESULT_SCALE.into())]) {
+        values.map_or(Ok(()), |values| each(operand, values))?;
+        for param in operand.params_mut() {
+            let is_scale = param.dtype() == DType::F32;
+            each(param, if is_scale { Spread::Near(scale) } else { Spread::Within(INT8_DEVIATION) })?;
+        }
+    }
+    Ok(())
+}
+
+/// The gaps of a strided tensor get values too.
+fn tensor(desc: TensorDesc, spread: Spread, seed: u64) -> Result<Tensor> {
+    const CHUNK_BYTES: usize = 1 << 16;
+    let (mut tensor, dtype) = (Tensor::zeros(desc)?, desc.dtype());
+    tensor.bytes_mut().par_chunks_mut(CHUNK_BYTES).enumerate().for_each(|(chunk, bytes)| {
+        let mut rng = Rng::with_seed(seed.wrapping_add(chunk as u64)).fork();
+        if dtype.is_int8() {
+            return rng.fill(bytes);
+        }
+        for element in bytes.chunks_mut(dtype.size()) {
+            match (dtype, spread) {
+                (DType::Bool, _) => element[0] = rng.bool().into(),
+                (DType::S32 | DType::S64, Spread::Data(_)) => {
+                    let value = rng.i64(..) >> (64 - rng.usize(1..=8 * dtype.size()));
+                    element.copy_from_slice(&value.to_le_bytes()[..dtype.size()]);
+                }
+                (_, Spread::Data(limit) | Spread::Within(limit)) => {
+                    dtype.store(limit * (2.0 * rng.f64() - 1.0), element);
+                }
+                (_, Spread::Near(typical)) => dtype.store(typical * (0.75 + rng.f64() / 2.0), element),
+            }
+        }
+    });
+    Ok(tensor)
+}
+
+impl Table {
+    /// That of the indices, for a result of this length.
+    fn desc(self, length: usize) -> Result<Option<TensorDesc>> {
+        let taps = match self {
+            Self::None => return Ok(None),
+            Self::Index => 1,
+            Self::Weighted(taps) => taps,
+        };
+        TensorDesc::new(DType::S32, &[length, taps]).map(Some)
+    }
+
+    /// Taps around the matching position of the source, as a resize has, which stray past its ends.
+    fn taps(self, from: usize, to: usize, rng: &mut Rng) -> Result<Option<Taps>> {
+        let Some(desc) = self.desc(to)? else { return Ok(None) };
+        let taps = desc.dims()[1];
+        let weights = tensor(desc.with_dtype(DType::F32), Spread::Near(1.0 / taps as f64), rng.u64(..))?;
+        let position = |at: usize| (at / taps) as f64 * from as f64 / to as f64 + f64::from(rng.i8(-1..=1));
+        let indices = Tensor::from_values(desc, (0..desc.len()).map(position))?;
+        Ok(Some(Taps { indices, weights: (self != Self::Index).then_some(weights) }))
+    }
+}
