@@ -7,6 +7,7 @@ pub mod fuse;
 pub mod graph;
 pub mod onnx;
 pub mod op;
+pub mod plan;
 mod tensor;
 
 pub use backend::{Bounds, Buffer, Config, Device, DeviceKind, Mismatch, Prepared, Stream, View, ViewMut};

@@ -60,6 +60,25 @@ impl Bounds {
         Self { template: Some(name.into()), ..self }
     }
 
+    /// The same limits on knobs, in any template.
+    pub(crate) fn any_template(&self) -> Self {
+        Self { template: None, ..self.clone() }
+    }
+
+    /// Refuses a template or a knob that none of the chosen configurations has, as it is likely misspelt.
+    pub(crate) fn check_applied(&self, chosen: &[Config]) -> Result<()> {
+        if let Some(name) = &self.template {
+            ensure!(
+                chosen.iter().any(|config| config.template == *name),
+                "no step has the template {name:?}"
+            );
+        }
+        for name in self.knobs.keys() {
+            ensure!(chosen.iter().any(|config| config.knob(name).is_some()), "no step has the knob {name:?}");
+        }
+        Ok(())
+    }
+
     pub(crate) fn allows_template(&self, name: &str) -> bool {
         self.template.as_deref().is_none_or(|only| only == name)
     }

@@ -150,9 +150,25 @@ impl<'a> ViewMut<'a> {
         ViewMut(self.0)
     }
 
+    /// Lends the view for reading.
+    pub fn view(&self) -> View<'_> {
+        self.0
+    }
+
     /// The tensor that `desc` describes, `offset` bytes into this view's memory.
     pub fn part(self, offset: usize, desc: TensorDesc) -> Result<Self> {
         self.0.part(offset, desc).map(Self)
+    }
+
+    /// The bytes before `middle`, and those from there on.
+    pub(crate) fn split_at(self, middle: usize) -> Result<(Self, Self)> {
+        let bytes = |offset, len| self.0.part(offset, TensorDesc::new(DType::U8, &[len])?).map(Self);
+        Ok((bytes(0, middle)?, bytes(middle, self.0.desc.span_bytes() - middle)?))
+    }
+
+    /// All of it to read, for a step that writes elsewhere.
+    pub(crate) fn unwritten(self) -> Remainder<'a> {
+        Remainder { whole: self.0, written: 0..0 }
     }
 
     /// A part to write, and the rest to read: how one arena serves every tensor of a step.

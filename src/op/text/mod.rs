@@ -46,7 +46,8 @@ impl Problem {
         random::inputs(self, seed)
     }
 
-    fn constants(&self) -> impl Iterator<Item = &Tensor> {
+    /// Every tensor that it holds.
+    pub(crate) fn constants(&self) -> impl Iterator<Item = &Tensor> {
         let operands = self.op().operands().into_iter().chain(self.chain_operands()).chain([self.dst()]);
         let operands = operands.flat_map(|operand| operand.params().chain([operand]));
         let tables = match self.op() {

@@ -146,6 +146,14 @@ fn tensor(desc: TensorDesc, spread: Spread, seed: u64) -> Result<Tensor> {
     Ok(tensor)
 }
 
+impl Tensor {
+    /// Seeded values, like those of a problem's source.
+    pub(crate) fn random(desc: TensorDesc, seed: u64) -> Result<Self> {
+        check_size("inputs", &[desc], MAX_INPUT_BYTES)?;
+        tensor(desc, Spread::Data(4.0), seed)
+    }
+}
+
 impl Table {
     /// That of the indices, for a result of this length.
     fn desc(self, length: usize) -> Result<Option<TensorDesc>> {

@@ -1,0 +1,34 @@
+//! The work in a problem, which turns its time into rates.
+
+use crate::op::{Op, Problem};
+use crate::tensor::TensorDesc;
+
+/// The bytes in a problem's operands and its result, each counted once: the least that a kernel moves.
+pub fn bytes(problem: &Problem) -> usize {
+    let passes_over_result = 1 + usize::from(problem.reads_destination());
+    let inputs: usize = problem.inputs().iter().map(stored_bytes).sum();
+    inputs + constant_bytes(problem) + passes_over_result * stored_bytes(&problem.dst().desc)
+}
+
+/// The arithmetic in a problem: a multiplication and an addition for each term of a product, and otherwise one
+/// operation for each element that is combined or goes through a post-op.
+pub fn operations(problem: &Problem) -> f64 {
+    let (results, post_ops) = (problem.dst().desc.len() as f64, problem.post_ops().len() as f64);
+    match problem.op() {
+        Op::Conv(conv) => 2.0 * results * conv.weights.dims()[1..].iter().product::<usize>() as f64,
+        Op::MatMul(matmul) => 2.0 * results * matmul.src.dims()[matmul.src.desc.rank() - 1] as f64,
+        Op::Pool { window, .. } => results * (window.taps() as f64 + post_ops),
+        Op::Reduce { src, .. } | Op::Softmax { src, .. } => src.desc.len() as f64 + results * post_ops,
+        _ => results * post_ops,
+    }
+}
+
+/// The weights, biases, scales and zero points, before a back end packs them.
+pub(super) fn constant_bytes(problem: &Problem) -> usize {
+    problem.constants().map(|tensor| stored_bytes(tensor.desc())).sum()
+}
+
+/// Neither the gaps of a slice nor the repeats of a broadcast are moved.
+fn stored_bytes(desc: &TensorDesc) -> usize {
+    desc.span_bytes().min(desc.len() * desc.dtype().size())
+}

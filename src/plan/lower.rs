@@ -1,0 +1,146 @@
+//! From a fused graph to a schedule: every value gets a layout and a place, and every problem becomes a task.
+
+use super::Port;
+use super::schedule::{Place, Purpose, Schedule, Storage, Task};
+use crate::error::Result;
+use crate::graph::{self, Computation, Graph, Node, NodeKind, Value, ViewOp};
+use crate::op::{Op, Operand, Problem, Source};
+use crate::tensor::TensorDesc;
+
+pub(super) fn lower(graph: &Graph) -> Result<Schedule> {
+    let mut lowering = Lowering::new(graph);
+    for (value, node) in graph.nodes() {
+        let place = lowering.place(value, node);
+        lowering.places.push(place.map_err(|error| error.context(format_args!("node {:?}", node.name())))?);
+    }
+    for (index, port) in graph.outputs().iter().enumerate() {
+        // An input, a constant, a view, or a value that is also another output.
+        if lowering.places[port.value.index()].storage != Storage::Output(index) {
+            lowering.reorder(port.value, Place::whole(Storage::Output(index), *graph[port.value].desc()))?;
+        }
+    }
+    Ok(lowering.schedule)
+}
+
+/// What later nodes and the caller want of a value.
+#[derive(Clone, Copy, Default)]
+struct Demand {
+    input: usize,
+    output: Option<usize>,
+    /// A window slides over it, or it is added to the result of one.
+    is_image: bool,
+}
+
+struct Lowering<'a> {
+    graph: &'a Graph,
+    demands: Vec<Demand>,
+    /// One for each node so far.
+    places: Vec<Place>,
+    schedule: Schedule,
+}
+
+impl<'a> Lowering<'a> {
+    fn new(graph: &'a Graph) -> Self {
+        let mut demands = vec![Demand::default(); graph.nodes().len()];
+        for (index, port) in graph.inputs().iter().enumerate() {
+            demands[port.value.index()].input = index;
+        }
+        for (index, port) in graph.outputs().iter().enumerate() {
+            demands[port.value.index()].output.get_or_insert(index);
+        }
+        for (value, problem) in graph.problems().filter(|(_, problem)| slides_a_window(problem)) {
+            for &read in graph[value].inputs().iter().chain([&value]) {
+                demands[read.index()].is_image |= graph[read].desc().rank() == problem.dst().desc.rank();
+            }
+        }
+        let port = |port: &graph::Port| Port { name: port.name.clone(), desc: *graph[port.value].desc() };
+        let [inputs, outputs] =
+            [graph.inputs(), graph.outputs()].map(|ports| ports.iter().map(port).collect());
+        Self {
+            graph,
+            demands,
+            places: Vec::new(),
+            schedule: Schedule { inputs, outputs, ..Schedule::default() },
+        }
+    }
+
+    fn place(&mut self, value: Value, node: &Node) -> Result<Place> {
+        match node.kind() {
+            NodeKind::Input => {
+                Ok(Place::whole(Storage::Input(self.demands[value.index()].input), *node.desc()))
+            }
+            NodeKind::Constant(tensor) => {
+                self.schedule.constants.push(tensor.to_row_major()?);
+                Ok(Place::whole(Storage::Constant(self.schedule.constants.len() - 1), *node.desc()))
+            }
+            NodeKind::View(view) => self.view(value, node, view),
+            NodeKind::Compute(problem) => self.compute(value, node, problem),
+        }
+    }
+
+    fn view(&mut self, value: Value, node: &Node, view: &ViewOp) -> Result<Place> {
+        let source = node.inputs()[0];
+        let from = self.places[source.index()];
+        if let Some((desc, offset)) = view.layout(&from.desc) {
+            return Ok(Place { storage: from.storage, offset: from.offset + offset, desc });
+        }
+        // Strides cannot express this reshape, but they express any of a row-major copy.
+        let row_major = *self.graph[source].desc();
+        let copy = self.destination(value, row_major, row_major);
+        self.reorder(source, copy)?;
+        Ok(Place { desc: *node.desc(), ..copy })
+    }
+
+    fn compute(&mut self, value: Value, node: &Node, problem: &Problem) -> Result<Place> {
+        let reads: Vec<_> = node.inputs().iter().map(|input| self.places[input.index()]).collect();
+        let write = self.destination(value, *node.desc(), self.layout(value, problem, &reads)?);
+        let mut parts =
+            Computation::new(problem.op().clone(), problem.post_ops().to_vec(), problem.dst().clone());
+        parts.for_each_read(|operand| {
+            if let Source::Input(position) = operand.source {
+                operand.desc = reads[position].desc;
+            }
+        });
+        parts.dst.desc = write.desc;
+        let problem = Problem::new(parts.op, parts.post_ops, parts.dst)?;
+        let node = Some((node.name().into(), Purpose::Computes(value)));
+        self.schedule.push(Task { node, problem, reads, write });
+        Ok(write)
+    }
+
+    fn reorder(&mut self, value: Value, write: Place) -> Result<()> {
+        let read = self.places[value.index()];
+        let problem =
+            Problem::new(Op::Pointwise { src: read.desc.into() }, Vec::new(), Operand::new(write.desc))?;
+        let node = Some((self.graph[value].name().into(), Purpose::Reorders(value)));
+        self.schedule.push(Task { node, problem, reads: vec![read], write });
+        Ok(())
+    }
+
+    /// An output is written straight into the caller's memory.
+    fn destination(&mut self, value: Value, row_major: TensorDesc, preferred: TensorDesc) -> Place {
+        match self.demands[value.index()].output {
+            Some(index) => Place::whole(Storage::Output(index), row_major),
+            None => self.schedule.temporary(preferred),
+        }
+    }
+
+    /// Images are channels-last and matrices row-major. Any other result lies as its main input does.
+    fn layout(&self, value: Value, problem: &Problem, reads: &[Place]) -> Result<TensorDesc> {
+        let (dtype, dims) = (problem.dst().dtype(), problem.dst().dims());
+        let orders_every_axis = |desc: &&TensorDesc| {
+            desc.rank() == dims.len()
+                && dims.iter().zip(desc.strides()).all(|(&dim, &stride)| dim == 1 || stride > 0)
+        };
+        let main_input = reads.iter().map(|read| &read.desc).find(orders_every_axis);
+        match (problem.op(), main_input) {
+            _ if self.demands[value.index()].is_image => TensorDesc::channels_last(dtype, dims),
+            (Op::MatMul(_), _) | (_, None) => TensorDesc::new(dtype, dims),
+            (_, Some(main)) => TensorDesc::dense(dtype, dims, main.memory_order().into_iter()),
+        }
+    }
+}
+
+fn slides_a_window(problem: &Problem) -> bool {
+    matches!(problem.op(), Op::Conv(_) | Op::Pool { .. })
+}

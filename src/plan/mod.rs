@@ -1,0 +1,174 @@
+//! Runs whole graphs: layouts, one arena of memory, a kernel for each step, and the means to check and time them.
+//!
+//! ```
+//! use qfuse::plan::{Options, Plan, Runner};
+//! use qfuse::{Device, DeviceKind, Tensor, onnx};
+//!
+//! let graph = onnx::load("assets/digits.onnx", &onnx::Options::default())?;
+//! let plan = Plan::new(&Device::new(DeviceKind::Reference)?, &graph, &Options::default())?;
+//! let image = Tensor::new(&[1, 1, 8, 8], &[0.5_f32; 64])?;
+//! let outputs = Runner::new(plan)?.run(&[image])?;
+//! assert_eq!(outputs[0].dims(), [1, 10]);
+//! # Ok::<(), qfuse::Error>(())
+//! ```
+
+mod arena;
+mod bench;
+mod choice;
+pub mod cost;
+mod lower;
+mod program;
+mod runner;
+mod schedule;
+mod timer;
+mod unfuse;
+mod verify;
+
+pub use bench::Bench;
+pub use program::Step;
+pub use runner::Runner;
+pub use timer::Timer;
+pub use verify::{Finding, Verifier};
+
+use crate::backend::{Bounds, Buffer, Device, Stream, View, ViewMut};
+use crate::error::{Result, ensure};
+use crate::fuse::{Fused, Fuser};
+use crate::graph::Graph;
+use crate::tensor::{Tensor, TensorDesc};
+use program::Program;
+
+/// Is told how many parts of some long work are done, and how many there are. Any thread may call it.
+pub type Progress<'a> = &'a (dyn Fn(usize, usize) + Sync);
+
+/// How a graph is planned.
+#[derive(Clone)]
+pub struct Options<'a> {
+    /// The rules. [`Fuser::unfused`] gives the baseline.
+    pub fuser: Fuser,
+    /// Limits on each step's configuration. A template that they name is used by the steps that it serves.
+    pub bounds: Bounds,
+    /// Follows the preparation of the steps.
+    pub progress: Progress<'a>,
+}
+
+impl Default for Options<'_> {
+    fn default() -> Self {
+        Self { fuser: Fuser::new(), bounds: Bounds::default(), progress: &|_, _| {} }
+    }
+}
+
+/// An input or an output of a plan.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Port {
+    /// The graph's name for it.
+    pub name: String,
+    /// Its type and shape. It is row-major.
+    pub desc: TensorDesc,
+}
+
+/// A graph, fused and compiled for one device. It never changes, so threads can share it.
+///
+/// It runs on the caller's memory and stream. A [`Runner`] supplies those for tensors on the host.
+pub struct Plan {
+    fused: Fused,
+    inputs: Vec<Port>,
+    outputs: Vec<Port>,
+    program: Program,
+}
+
+impl Plan {
+    /// Fuses the graph, picks layouts, prepares the steps in parallel, and places the values between them.
+    pub fn new(device: &Device, graph: &Graph, options: &Options<'_>) -> Result<Self> {
+        let reader = device.clone();
+        let preference = move |dtype, zero_point| reader.activation_type(dtype, zero_point);
+        let fused = options.fuser.clone().activation_type(preference).fuse(graph)?;
+        let schedule = lower::lower(fused.graph())?;
+        let configs = choice::configs(device, &schedule, &options.bounds)?;
+        let program = Program::prepare(device, &schedule, &configs, options.progress)?;
+        Ok(Self { fused, inputs: schedule.inputs, outputs: schedule.outputs, program })
+    }
+
+    /// Where it runs.
+    pub fn device(&self) -> &Device {
+        &self.program.device
+    }
+
+    /// The graph before and after fusion, and the fusions that were declined.
+    pub fn fused(&self) -> &Fused {
+        &self.fused
+    }
+
+    /// What each run is given.
+    pub fn inputs(&self) -> &[Port] {
+        &self.inputs
+    }
+
+    /// What each run writes.
+    pub fn outputs(&self) -> &[Port] {
+        &self.outputs
+    }
+
+    /// The kernels, in the order that they run in.
+    pub fn steps(&self) -> &[Step] {
+        &self.program.steps
+    }
+
+    /// The weights, biases, scales and other constants that the steps hold, before the device packs them.
+    pub fn constant_bytes(&self) -> usize {
+        self.program.constant_bytes()
+    }
+
+    /// The memory for the values between steps, and the steps' own scratch memory.
+    pub fn workspace_bytes(&self) -> usize {
+        self.program.workspace_bytes()
+    }
+
+    /// Allocates a workspace of [`workspace_bytes`](Self::workspace_bytes).
+    pub fn workspace(&self) -> Result<Buffer> {
+        self.program.workspace()
+    }
+
+    /// Queues every step on `stream`. It does not compile, allocate on the device or wait, so it can be captured.
+    ///
+    /// The views match [`inputs`](Self::inputs) and [`outputs`](Self::outputs). The workspace is dense and aligned to
+    /// 16 bytes; runs that may overlap need one each.
+    pub fn run(
+        &self,
+        stream: &Stream,
+        inputs: &[View<'_>],
+        outputs: &mut [ViewMut<'_>],
+        workspace: ViewMut<'_>,
+    ) -> Result<()> {
+        check_ports("input", &self.inputs, inputs.iter().map(View::desc), TensorDesc::same_layout)?;
+        check_ports("output", &self.outputs, outputs.iter().map(ViewMut::desc), TensorDesc::same_layout)?;
+        let (given, needed) = (workspace.desc().span_bytes(), self.workspace_bytes());
+        ensure!(given >= needed, "the workspace has {given} bytes; it needs {needed}");
+        self.program.run(self.program.all_steps(), stream, inputs, outputs, workspace)
+    }
+
+    /// Seeded values for each input, as [`Problem::random_inputs`](crate::Problem::random_inputs) makes them.
+    pub fn random_inputs(&self, seed: u64) -> Result<Vec<Tensor>> {
+        let mut random = fastrand::Rng::with_seed(seed);
+        self.inputs.iter().map(|port| Tensor::random(port.desc, random.u64(..))).collect()
+    }
+
+    /// Host tensors may have any layout.
+    fn check_inputs(&self, inputs: &[Tensor]) -> Result<()> {
+        let fits = |a: &TensorDesc, b: &TensorDesc| a.dtype() == b.dtype() && a.dims() == b.dims();
+        check_ports("input", &self.inputs, inputs.iter().map(Tensor::desc), fits)
+    }
+}
+
+fn check_ports<'a>(
+    role: &str,
+    ports: &[Port],
+    given: impl ExactSizeIterator<Item = &'a TensorDesc>,
+    fits: fn(&TensorDesc, &TensorDesc) -> bool,
+) -> Result<()> {
+    ensure!(given.len() == ports.len(), "{} {role}s were given for {}", given.len(), ports.len());
+    for (Port { name, desc }, given) in ports.iter().zip(given) {
+        ensure!(fits(given, desc), "{role} {name:?} is {given}, but the plan expects {desc}");
+    }
+    Ok(())
+}

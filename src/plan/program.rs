@@ -1,0 +1,159 @@
+//! A schedule with its kernels prepared and its temporaries placed, and the loop that queues it.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use rayon::prelude::*;
+
+use super::arena::Arena;
+use super::schedule::{Place, Purpose, Schedule, Storage, Task};
+use super::{Progress, cost};
+use crate::backend::{Buffer, Config, Device, Prepared, Stream, View, ViewMut};
+use crate::error::Result;
+use crate::op::Problem;
+use crate::tensor::{DType, TensorDesc};
+
+/// One kernel of a plan.
+pub struct Step {
+    pub(super) task: Task,
+    pub(super) prepared: Prepared,
+}
+
+impl Step {
+    /// The model's name for the step's main node.
+    pub fn node(&self) -> &str {
+        self.task.node.as_ref().map_or("", |(name, _)| name)
+    }
+
+    /// The name of its operation, which is `reorder` if it only changes a layout.
+    pub fn op(&self) -> &'static str {
+        match self.task.node {
+            Some((_, Purpose::Reorders(_))) => "reorder",
+            _ => self.problem().op().name(),
+        }
+    }
+
+    /// What it computes, in the layouts that the plan chose.
+    pub fn problem(&self) -> &Problem {
+        &self.task.problem
+    }
+
+    /// The configuration that was chosen.
+    pub fn config(&self) -> &Config {
+        self.prepared.config()
+    }
+
+    /// The name of the code that runs.
+    pub fn implementation(&self) -> String {
+        self.prepared.implementation()
+    }
+}
+
+pub(super) struct Program {
+    pub device: Device,
+    pub steps: Vec<Step>,
+    constants: Vec<Buffer>,
+    arena: Arena,
+    /// The most that any one step needs for itself. It follows the arena in the workspace.
+    scratch_bytes: usize,
+}
+
+impl Program {
+    /// Prepares the tasks in parallel, each with its configuration.
+    pub(super) fn prepare(
+        device: &Device,
+        schedule: &Schedule,
+        configs: &[Config],
+        progress: Progress<'_>,
+    ) -> Result<Self> {
+        let (done, total) = (AtomicUsize::new(0), schedule.tasks.len());
+        let prepare = |(task, config): (&Task, _)| {
+            let prepared = device.prepare_with(&task.problem, config).map_err(|error| task.blame(error))?;
+            progress(done.fetch_add(1, Ordering::Relaxed) + 1, total);
+            Ok(Step { task: task.clone(), prepared })
+        };
+        // All of them first, so that the error is the same on each run: that of the earliest step.
+        let steps: Vec<Result<_>> =
+            schedule.tasks.par_iter().zip(configs).with_max_len(1).map(prepare).collect();
+        let steps: Vec<_> = steps.into_iter().collect::<Result<_>>()?;
+        Ok(Self {
+            device: device.clone(),
+            constants: schedule
+                .constants
+                .iter()
+                .map(|tensor| device.upload(tensor))
+                .collect::<Result<_>>()?,
+            arena: Arena::new(&schedule.lifetimes),
+            scratch_bytes: steps.iter().map(|step| step.prepared.workspace_bytes()).max().unwrap_or(0),
+            steps,
+        })
+    }
+
+    pub(super) fn all_steps(&self) -> Range<usize> {
+        0..self.steps.len()
+    }
+
+    pub(super) fn constant_bytes(&self) -> usize {
+        let held = self.steps.iter().map(|step| cost::constant_bytes(step.problem()));
+        held.chain(self.constants.iter().map(|buffer| buffer.desc().span_bytes())).sum()
+    }
+
+    pub(super) fn workspace_bytes(&self) -> usize {
+        self.arena.bytes.saturating_add(self.scratch_bytes)
+    }
+
+    pub(super) fn workspace(&self) -> Result<Buffer> {
+        self.device.zeros(TensorDesc::new(DType::U8, &[self.workspace_bytes()])?)
+    }
+
+    /// Queues some of the steps. The views match the schedule's ports.
+    pub(super) fn run(
+        &self,
+        steps: Range<usize>,
+        stream: &Stream,
+        inputs: &[View<'_>],
+        outputs: &mut [ViewMut<'_>],
+        workspace: ViewMut<'_>,
+    ) -> Result<()> {
+        let (mut arena, mut scratch) = workspace.split_at(self.arena.bytes)?;
+        self.steps[steps].iter().try_for_each(|step| {
+            let queued = self.queue(step, stream, inputs, outputs, arena.reborrow(), scratch.reborrow());
+            queued.map_err(|error| step.task.blame(error))
+        })
+    }
+
+    fn queue(
+        &self,
+        Step { task, prepared }: &Step,
+        stream: &Stream,
+        inputs: &[View<'_>],
+        outputs: &mut [ViewMut<'_>],
+        arena: ViewMut<'_>,
+        scratch: ViewMut<'_>,
+    ) -> Result<()> {
+        // The one place that is written is borrowed apart from all that may be read.
+        let (dst, arena, before, after): (_, _, &[ViewMut<'_>], &[ViewMut<'_>]) = match task.write.storage {
+            Storage::Temporary(index) => {
+                let (dst, rest) = arena.split(self.arena.offsets[index], task.write.desc)?;
+                (dst, rest, outputs, &[])
+            }
+            Storage::Output(index) => {
+                let (before, rest) = outputs.split_at_mut(index);
+                let (output, after) = rest.split_at_mut(1);
+                let (whole, desc) = (output[0].reborrow(), task.write.desc);
+                let dst = if whole.desc().same_layout(&desc) { whole } else { whole.part(0, desc)? };
+                (dst, arena.unwritten(), before, after)
+            }
+            Storage::Input(_) | Storage::Constant(_) => unreachable!("no task writes an input or a constant"),
+        };
+        let view = |place: &Place| match place.storage {
+            Storage::Temporary(index) => arena.part(self.arena.offsets[index] + place.offset, place.desc),
+            Storage::Input(index) => place.within(inputs[index]),
+            Storage::Constant(index) => place.within(self.constants[index].view()),
+            Storage::Output(index) => {
+                place.within(before.get(index).unwrap_or_else(|| &after[index - before.len() - 1]).view())
+            }
+        };
+        prepared.run(stream, &task.reads.iter().map(view).collect::<Result<Vec<_>>>()?, dst, scratch)
+    }
+}

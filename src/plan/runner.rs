@@ -1,0 +1,109 @@
+//! A plan together with the memory that it runs in.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::program::Program;
+use super::{Plan, Port, Progress, Timer};
+use crate::backend::{Buffer, Recording, Stream};
+use crate::error::Result;
+use crate::tensor::Tensor;
+
+/// Runs a plan on host tensors. It owns a stream and the buffers, and replays the steps as one recording (a CUDA
+/// graph) where the device can. Threads share the plan and have a runner each.
+pub struct Runner {
+    // It holds the addresses of everything below, so it is dropped first.
+    recording: Option<Box<dyn Recording>>,
+    ports: Ports,
+    workspace: Buffer,
+    stream: Stream,
+    plan: Arc<Plan>,
+}
+
+impl Runner {
+    /// Allocates the inputs, the outputs and the workspace.
+    pub fn new(plan: impl Into<Arc<Plan>>) -> Result<Self> {
+        let plan: Arc<Plan> = plan.into();
+        let allocate =
+            |ports: &[Port]| ports.iter().map(|port| plan.device().zeros(port.desc)).collect::<Result<_>>();
+        let mut ports = Ports { inputs: allocate(plan.inputs())?, outputs: allocate(plan.outputs())? };
+        let (stream, mut workspace) = (plan.device().stream()?, plan.workspace()?);
+        let program = &plan.program;
+        let recording = record(&stream, || ports.run(program, program.all_steps(), &stream, &mut workspace))?;
+        Ok(Self { recording, ports, workspace, stream, plan })
+    }
+
+    /// The plan that it runs.
+    pub fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    /// Gives one tensor for each of the plan's outputs. `inputs` are in the plan's order, in any layout.
+    pub fn run(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        self.upload(inputs)?;
+        let Self { recording, ports, workspace, stream, plan } = self;
+        match recording {
+            Some(recording) => stream.replay(&**recording)?,
+            None => ports.run(&plan.program, plan.program.all_steps(), stream, workspace)?,
+        }
+        ports.outputs.iter().map(|output| stream.download(output.view())).collect()
+    }
+
+    /// Back-to-back runs of the whole plan, with `inputs` already on the device.
+    pub fn timer(&mut self, inputs: &[Tensor]) -> Result<Timer<'_>> {
+        self.upload(inputs)?;
+        self.timer_of(self.plan.program.all_steps())
+    }
+
+    /// The median time of each step, repeated alone on the values that it meets in a run.
+    pub fn step_times(&mut self, inputs: &[Tensor], progress: Progress<'_>) -> Result<Vec<Duration>> {
+        self.upload(inputs)?;
+        let steps = self.plan.steps().len();
+        let time = |step| {
+            progress(step, steps);
+            self.timer_of(step..step + 1)?.median()
+        };
+        (0..steps).map(time).collect()
+    }
+
+    fn timer_of(&mut self, steps: Range<usize>) -> Result<Timer<'_>> {
+        let Self { ports, workspace, stream, plan, .. } = self;
+        let stream = &*stream;
+        Timer::new(stream, 1, move |_| ports.run(&plan.program, steps.clone(), stream, workspace))
+    }
+
+    fn upload(&mut self, inputs: &[Tensor]) -> Result<()> {
+        self.plan.check_inputs(inputs)?;
+        let mut pairs = inputs.iter().zip(&mut self.ports.inputs);
+        pairs.try_for_each(|(input, buffer)| self.stream.upload(input, buffer.view_mut()))
+    }
+}
+
+/// A buffer for each of a plan's inputs and outputs.
+pub(super) struct Ports {
+    pub inputs: Vec<Buffer>,
+    pub outputs: Vec<Buffer>,
+}
+
+impl Ports {
+    pub(super) fn run(
+        &mut self,
+        program: &Program,
+        steps: Range<usize>,
+        stream: &Stream,
+        workspace: &mut Buffer,
+    ) -> Result<()> {
+        let inputs: Vec<_> = self.inputs.iter().map(Buffer::view).collect();
+        let mut outputs: Vec<_> = self.outputs.iter_mut().map(Buffer::view_mut).collect();
+        program.run(steps, stream, &inputs, &mut outputs, workspace.view_mut())
+    }
+}
+
+/// The verbose log waits for each kernel in turn, which a recording cannot do.
+pub(super) fn record(
+    stream: &Stream,
+    work: impl FnMut() -> Result<()>,
+) -> Result<Option<Box<dyn Recording>>> {
+    if std::env::var_os("QFUSE_VERBOSE").is_some() { Ok(None) } else { stream.record(work) }
+}

@@ -1,0 +1,119 @@
+//! What a plan will run, before any kernel is chosen: problems in order, and where each reads and writes.
+
+use super::Port;
+use super::arena::Lifetime;
+use crate::backend::View;
+use crate::error::{Error, Result};
+use crate::graph::Value;
+use crate::op::Problem;
+use crate::tensor::{Tensor, TensorDesc};
+
+/// A block of memory, by its number among those of its kind.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Storage {
+    Input(usize),
+    Output(usize),
+    Constant(usize),
+    /// A part of the arena.
+    Temporary(usize),
+}
+
+/// Where a tensor lies: `offset` bytes into its storage.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Place {
+    pub storage: Storage,
+    pub offset: usize,
+    pub desc: TensorDesc,
+}
+
+/// Why a task is there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Purpose {
+    /// It is a node of the fused graph.
+    Computes(Value),
+    /// It moves a value of the fused graph to another layout or place.
+    Reorders(Value),
+}
+
+/// One kernel's work.
+#[derive(Clone, Debug)]
+pub(super) struct Task {
+    /// The node's name and the task's purpose, unless the schedule is a lone problem's.
+    pub node: Option<(String, Purpose)>,
+    pub problem: Problem,
+    /// One for each of the problem's inputs.
+    pub reads: Vec<Place>,
+    pub write: Place,
+}
+
+#[derive(Default)]
+pub(super) struct Schedule {
+    pub inputs: Vec<Port>,
+    pub outputs: Vec<Port>,
+    pub constants: Vec<Tensor>,
+    pub tasks: Vec<Task>,
+    /// One for each temporary.
+    pub lifetimes: Vec<Lifetime>,
+}
+
+impl Schedule {
+    /// No tasks yet, and the problem's inputs and result as its own.
+    pub(super) fn with_ports_of(problem: &Problem) -> Self {
+        let input = |(position, &desc): (usize, _)| Port { name: position.to_string(), desc };
+        Self {
+            inputs: problem.inputs().iter().enumerate().map(input).collect(),
+            outputs: vec![Port { name: "result".into(), desc: problem.dst().desc }],
+            ..Self::default()
+        }
+    }
+
+    /// The problem as one task.
+    pub(super) fn of_problem(problem: &Problem) -> Self {
+        let mut schedule = Self::with_ports_of(problem);
+        let write = Place::whole(Storage::Output(0), problem.dst().desc);
+        schedule.push(Task { node: None, problem: problem.clone(), reads: schedule.input_places(), write });
+        schedule
+    }
+
+    pub(super) fn input_places(&self) -> Vec<Place> {
+        let place = |(index, port): (_, &Port)| Place::whole(Storage::Input(index), port.desc);
+        self.inputs.iter().enumerate().map(place).collect()
+    }
+
+    /// Room in the arena for the next task to write.
+    pub(super) fn temporary(&mut self, desc: TensorDesc) -> Place {
+        let now = self.tasks.len();
+        self.lifetimes.push(Lifetime { bytes: desc.span_bytes(), first: now, last: now });
+        Place::whole(Storage::Temporary(self.lifetimes.len() - 1), desc)
+    }
+
+    pub(super) fn push(&mut self, task: Task) {
+        for read in &task.reads {
+            if let Storage::Temporary(index) = read.storage {
+                self.lifetimes[index].last = self.tasks.len();
+            }
+        }
+        self.tasks.push(task);
+    }
+}
+
+impl Place {
+    pub(super) fn whole(storage: Storage, desc: TensorDesc) -> Self {
+        Self { storage, offset: 0, desc }
+    }
+
+    /// This place in the view of its whole storage, which may have gaps only if it is the place itself.
+    pub(super) fn within<'a>(&self, whole: View<'a>) -> Result<View<'a>> {
+        if self.desc.same_layout(whole.desc()) { Ok(whole) } else { whole.part(self.offset, self.desc) }
+    }
+}
+
+impl Task {
+    /// Names the node in an error.
+    pub(super) fn blame(&self, error: Error) -> Error {
+        match &self.node {
+            Some((name, _)) => error.context(format_args!("node {name:?}")),
+            None => error,
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! One problem on random operands.
+
+use rayon::prelude::*;
+
+use super::soiled;
+use crate::backend::reference::{self, Envelope, Mismatch};
+use crate::backend::{Bounds, Buffer, Config, Device, Stream};
+use crate::error::Result;
+use crate::op::Problem;
+use crate::plan::program::Program;
+use crate::plan::schedule::Schedule;
+use crate::plan::unfuse::unfused;
+use crate::plan::{Progress, choice};
+use crate::tensor::{DType, Tensor, TensorDesc};
+
+/// Random operands for one problem and the reference's answer, which any number of checks share.
+///
+/// Each check gives the mismatch, if there is one.
+pub struct Verifier {
+    device: Device,
+    problem: Problem,
+    stream: Stream,
+    inputs: Vec<Buffer>,
+    destination_before: Tensor,
+    expected: Envelope,
+}
+
+impl Verifier {
+    /// Computes the reference's answer.
+    pub fn new(device: &Device, problem: &Problem) -> Result<Self> {
+        let inputs = problem.random_inputs(0)?;
+        let destination_before = Tensor::random(problem.dst().desc, 1)?;
+        let exact: Vec<_> = inputs.iter().map(Envelope::exact).collect();
+        Ok(Self {
+            device: device.clone(),
+            problem: problem.clone(),
+            stream: device.stream()?,
+            inputs: inputs.iter().map(|input| device.upload(input)).collect::<Result<_>>()?,
+            expected: reference::envelope(problem, &exact, Some(&destination_before))?,
+            destination_before,
+        })
+    }
+
+    /// The problem as one kernel, in the configuration that a plan would choose.
+    pub fn fused(&self, bounds: &Bounds) -> Result<Option<Mismatch>> {
+        self.chosen(&Schedule::of_problem(&self.problem), bounds)
+    }
+
+    /// The kernels of [`Bench::unfused`](crate::plan::Bench::unfused).
+    pub fn unfused(&self, bounds: &Bounds) -> Result<Option<Mismatch>> {
+        self.chosen(&unfused(&self.problem)?, bounds)
+    }
+
+    /// Each of the configurations. They are compiled in parallel and run one at a time.
+    pub fn configurations(
+        &self,
+        configs: &[Config],
+        progress: Progress<'_>,
+    ) -> Vec<Result<Option<Mismatch>>> {
+        let schedule = Schedule::of_problem(&self.problem);
+        let (device, mut outcomes) = (&self.device, Vec::new());
+        for batch in choice::batches(configs) {
+            progress(outcomes.len(), configs.len());
+            let prepare =
+                |config| Program::prepare(device, &schedule, std::slice::from_ref(config), &|_, _| {});
+            let programs: Vec<_> = batch.par_iter().map(prepare).collect();
+            outcomes.extend(programs.into_iter().map(|program| self.check(&program?)));
+        }
+        outcomes
+    }
+
+    fn chosen(&self, schedule: &Schedule, bounds: &Bounds) -> Result<Option<Mismatch>> {
+        let configs = choice::configs(&self.device, schedule, bounds)?;
+        self.check(&Program::prepare(&self.device, schedule, &configs, &|_, _| {})?)
+    }
+
+    fn check(&self, program: &Program) -> Result<Option<Mismatch>> {
+        let inputs: Vec<_> = self.inputs.iter().map(Buffer::view).collect();
+        let mut dst = self.device.upload(&self.destination_before)?;
+        let mut workspace = soiled(&self.device, TensorDesc::new(DType::U8, &[program.workspace_bytes()])?)?;
+        program.run(
+            program.all_steps(),
+            &self.stream,
+            &inputs,
+            &mut [dst.view_mut()],
+            workspace.view_mut(),
+        )?;
+        Ok(self.expected.check(&self.stream.download(dst.view())?).err())
+    }
+}
