@@ -1,0 +1,108 @@
+//! `qfuse explain`, and the descriptions of a plan that other commands share.
+
+use std::path::Path;
+
+use qfuse::Result;
+use qfuse::fuse::Declined;
+use qfuse::plan::{Plan, Port, Step};
+use serde_json::{Value, json};
+
+use crate::args::{Common, Setup};
+use crate::console::{self, bytes, count, print, say};
+use crate::invalid;
+use crate::model::Model;
+
+pub fn explain(common: &Common, path: &Path, dot: bool, setup: &Setup) -> Result<()> {
+    if dot && common.json {
+        return Err(invalid("--dot and --json each print a whole document; choose one"));
+    }
+    let model = Model::open(path, setup)?;
+    let plan = model.plan(&common.open_device()?, setup, !setup.no_fuse)?;
+    let declined = plan.fused().declined();
+    if dot {
+        return print(plan.fused().to_dot().trim_end());
+    }
+    if common.json {
+        let entry =
+            |Declined { node, rule, reason, .. }: &_| json!({"node": node, "rule": rule, "reason": reason});
+        return print(json!({
+            "model": model.name(),
+            "device": plan.device().kind().name(),
+            "inputs": ports_json(plan.inputs()),
+            "outputs": ports_json(plan.outputs()),
+            "memory": memory_json(&plan),
+            "steps": plan.steps().iter().map(step_json).collect::<Vec<_>>(),
+            "declined": declined.iter().map(entry).collect::<Vec<_>>(),
+        }));
+    }
+    heading(&model, &plan)?;
+    let row = |(index, step): (usize, &Step)| {
+        [index.to_string(), chain(step), result(step), step.node().into(), step.implementation()]
+    };
+    console::table(
+        [">step", "kernel", "result", "node", "implementation"],
+        plan.steps().iter().enumerate().map(row),
+    )?;
+    say!("\n{}", memory(&plan))?;
+    if declined.is_empty() {
+        return say!("no fusion was declined");
+    }
+    say!("{} declined:", count(declined.len(), "fusion"))?;
+    declined.iter().try_for_each(|declined| say!("  {}", console::name(&declined.to_string())))
+}
+
+pub fn heading(model: &Model, plan: &Plan) -> Result<()> {
+    let (nodes, steps) = (count(plan.fused().original().problems().count(), "operation"), plan.steps().len());
+    say!("{} on {}: {nodes} in {}", model.name(), plan.device().kind(), count(steps, "step"))?;
+    let row = |role: &str, port: &Port| [role.into(), port.name.clone(), port.desc.to_string()];
+    let inputs = plan.inputs().iter().map(|port| row("input", port));
+    console::table(["", "", ""], inputs.chain(plan.outputs().iter().map(|port| row("output", port))))?;
+    say!()
+}
+
+/// As in `conv + add + relu`.
+pub fn chain(step: &Step) -> String {
+    let post_ops = step.problem().post_op_names().into_iter();
+    post_ops.fold(step.op().into(), |chain, name| format!("{chain} + {name}"))
+}
+
+pub fn result(step: &Step) -> String {
+    let dst = step.problem().dst();
+    format!("{}{:?}", dst.dtype(), dst.dims())
+}
+
+pub fn step_json(step: &Step) -> Value {
+    let problem = step.problem();
+    json!({
+        "op": step.op(),
+        "post_ops": problem.post_op_names(),
+        "impl": step.implementation(),
+        "config": step.config(),
+        "node": step.node(),
+        "type": problem.dst().dtype().name(),
+        "shape": problem.dst().dims(),
+        "problem": problem.to_string(),
+    })
+}
+
+pub fn ports_json(ports: &[Port]) -> Value {
+    let port = |Port { name, desc, .. }: &_| json!({"name": name, "type": desc.dtype().name(), "shape": desc.dims()});
+    ports.iter().map(port).collect()
+}
+
+/// The bytes in all, in the workspace, in constants, and in inputs and outputs.
+fn memory_parts(plan: &Plan) -> [usize; 4] {
+    let ports: usize = plan.inputs().iter().chain(plan.outputs()).map(|port| port.desc.span_bytes()).sum();
+    let (workspace, constants) = (plan.workspace_bytes(), plan.constant_bytes());
+    [workspace.saturating_add(constants + ports), workspace, constants, ports]
+}
+
+pub fn memory(plan: &Plan) -> String {
+    let [total, workspace, constants, ports] = memory_parts(plan).map(bytes);
+    format!("memory {total}: workspace {workspace}, constants {constants}, inputs and outputs {ports}")
+}
+
+pub fn memory_json(plan: &Plan) -> Value {
+    let [total, workspace, constants, ports] = memory_parts(plan);
+    json!({"total": total, "workspace": workspace, "constants": constants, "inputs_and_outputs": ports})
+}

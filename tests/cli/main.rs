@@ -1,0 +1,7 @@
+//! Plans, and the command that people reach them through.
+
+mod arrays;
+mod commands;
+mod errors;
+mod plans;
+mod support;
