@@ -29,6 +29,13 @@ template <class T> DEVICE u32 push_bytes(u32 word, f32 low, f32 high) {
   return word;
 }
 
+// Adds the products of four bytes of type T with four signed ones.
+template <class T> DEVICE s32 dot_bytes(u32 bytes, u32 weights, s32 sum) {
+  if constexpr (same<T, s8>) asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(bytes), "r"(weights));
+  else asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(bytes), "r"(weights));
+  return sum;
+}
+
 // Every index into a packet must be a constant after unrolling, or the packet leaves the registers.
 template <class T, int COUNT> struct Packet {
   static constexpr int SIZE = sizeof(T), WORDS = (COUNT * SIZE + 3) / 4;

@@ -6,7 +6,10 @@
 mod epilogue;
 mod program;
 mod runtime;
+mod source;
 mod templates;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 

@@ -4,7 +4,7 @@ use std::fmt::{Display, Write};
 
 use bytemuck::Pod;
 
-use crate::op::{Operand, Source};
+use crate::op::{Operand, Source, Window};
 use crate::tensor::Tensor;
 
 /// A template with its configuration.
@@ -56,6 +56,17 @@ impl Definitions {
     /// Defines `NAME_Y` and `NAME_X`.
     pub(super) fn pair(&mut self, name: &str, [y, x]: [usize; 2]) -> &mut Self {
         self.line(format_args!("constexpr int {name}_Y = {y}, {name}_X = {x};"))
+    }
+
+    /// Defines the pairs `KERNEL`, `STRIDE`, `DILATION` and `PAD`, which is the padding before.
+    pub(super) fn window(&mut self, window: &Window) -> &mut Self {
+        self.pair("KERNEL", window.kernel).pair("STRIDE", window.stride);
+        self.pair("DILATION", window.dilation).pair("PAD", window.pad_before)
+    }
+
+    /// Brings in a header that later definitions need.
+    pub(super) fn include(&mut self, file: &str) -> &mut Self {
+        self.line(format_args!("#include \"{file}\""))
     }
 
     pub(super) fn alias(&mut self, name: &str, of: impl Display) -> &mut Self {

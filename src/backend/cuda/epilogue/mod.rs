@@ -8,7 +8,7 @@ use self::chain::Register;
 use super::program::{Address, Arguments, Definitions};
 use crate::tensor::{DType, TensorDesc};
 
-const VECTOR_BYTES: usize = 16;
+pub(super) const VECTOR_BYTES: usize = 16;
 
 /// One or more of the result's axes that every tensor steps through evenly.
 #[derive(Clone)]
@@ -29,7 +29,7 @@ impl<'a> Epilogue<'a> {
     pub(super) fn along(chain: Chain<'a>, column_axis: usize) -> Self {
         let rank = chain.problem.dst().desc.rank();
         let row_axes = merged(&chain, (0..rank).filter(|&axis| axis != column_axis));
-        let columns = merged(&chain, [column_axis]).remove(0);
+        let columns = merged(&chain, (0..rank).filter(|&axis| axis == column_axis)).remove(0);
         Self { chain, row_axes, columns }
     }
 

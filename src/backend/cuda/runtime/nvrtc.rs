@@ -81,11 +81,11 @@ impl Nvrtc {
         Ok(Self { functions, version, _builtins: builtins.ok() })
     }
 
-    pub(super) fn options(target: &Target) -> [String; 3] {
+    pub(super) fn options(target: &Target) -> [String; 4] {
         // wgmma belongs to Hopper alone, which the `a` says.
         let suffix = if target.is_hopper() { "a" } else { "" };
         let architecture = format!("--gpu-architecture=sm_{}{suffix}", target.architecture);
-        [architecture, "--std=c++17".into(), "--ptxas-options=--verbose".into()]
+        [architecture, "--std=c++17".into(), "-default-device".into(), "--ptxas-options=--verbose".into()]
     }
 
     pub(in crate::backend::cuda) fn compile(&self, source: &str, target: &Target) -> Result<Compiled> {

@@ -7,5 +7,15 @@ macro_rules! embed {
 }
 
 /// Each file under the name that `#include` finds it by.
-pub(super) const SOURCES: &[(&str, &str)] =
-    embed!["elements.cuh", "epilogue.cuh", "functions.cuh", "pointwise.cu", "prelude.cuh",];
+pub(super) const SOURCES: &[(&str, &str)] = embed![
+    "elements.cuh",
+    "epilogue.cuh",
+    "fold.cuh",
+    "functions.cuh",
+    "pointwise.cu",
+    "pool.cu",
+    "prelude.cuh",
+    "reduce.cu",
+    "source.cuh",
+    "team.cuh",
+];

@@ -1,0 +1,101 @@
+//! The host's half of fold.cuh and team.cuh, which pooling, reductions and softmax share.
+
+use crate::backend::cuda::epilogue::Epilogue;
+use crate::backend::cuda::program::Definitions;
+use crate::backend::cuda::source::Source;
+
+pub(super) const THREADS: usize = 256;
+
+/// The registers that a thread's loads in flight may take.
+const FETCHED_WORDS: usize = 52;
+
+/// A sum of fewer bytes than this, less their zero points, fits in 32 bits.
+const MAX_BYTE_TERMS: usize = 1 << 23;
+
+/// What a fold takes of its terms.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Take {
+    Sum,
+    Max,
+    Min,
+}
+
+impl Take {
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Sum => "Take::SUM",
+            Self::Max => "Take::MAX",
+            Self::Min => "Take::MIN",
+        }
+    }
+
+    /// Defines `Fold`, after `Epilogue`, `Source` and `WIDTH`.
+    /// `terms` is the most that one result has, or `None` if a result may have none.
+    pub(super) fn emit(self, source: &Source<'_>, terms: Option<usize>, definitions: &mut Definitions) {
+        let src = source.operand;
+        let is_quantized_byte = src.dtype().is_int8() && src.quantization.is_some();
+        let packs = is_quantized_byte && terms.is_some_and(|terms| terms < MAX_BYTE_TERMS);
+        let fold = match (self, src.fixed_quant().filter(|_| packs)) {
+            (_, None) => format!("NumberFold<{}, Source, Epilogue::Number, WIDTH>", self.name()),
+            (Self::Sum, _) => "ByteSum<Source, WIDTH>".into(),
+            (_, Some(quant)) => {
+                let stored = if (self == Self::Max) == (quant.scale >= 0.0) { Self::Max } else { Self::Min };
+                format!("ByteExtreme<{}, Source, WIDTH>", stored.name())
+            }
+        };
+        definitions.include("fold.cuh").alias("Fold", fold);
+    }
+}
+
+/// How many of its `terms` a thread loads at once: batches of even size, as few as its registers allow.
+pub(super) fn batch(source: &Source<'_>, width: usize, terms: usize) -> usize {
+    let (most, terms) = ((FETCHED_WORDS / source.fetched_words(width)).clamp(1, 16), terms.max(1));
+    terms.div_ceil(terms.div_ceil(most))
+}
+
+/// Whether a thread can hold `width` columns of the source and of the chain's tensors.
+pub(super) fn fits(source: &Source<'_>, epilogue: &Epilogue<'_>, width: usize) -> bool {
+    width == 1 || width <= source.vector() && epilogue.fetched_words(width) <= FETCHED_WORDS
+}
+
+/// The threads that work on one result.
+#[derive(Clone, Copy)]
+pub(super) struct Team {
+    size: usize,
+    spacing: usize,
+}
+
+impl Team {
+    pub(super) const SIZES: &'static [u32] = &[1, 2, 4, 8, 16, 32, 64, 128, 256];
+
+    /// `side_by_side` is the bytes that a thread reads at once, if neighbouring teams read neighbouring memory.
+    pub(super) fn new(size: u32, side_by_side: Option<usize>) -> Self {
+        const LINE_BYTES: usize = 128;
+        let spacing = side_by_side.map_or(1, |bytes| (LINE_BYTES / bytes).clamp(1, 32));
+        Self { size: size as usize, spacing: spacing.min(THREADS / size as usize) }
+    }
+
+    /// Lower for a size that fills the GPU with threads that each have several of a team's `terms`.
+    /// Teams whose members read neighbouring memory should also be wide enough to read whole lines.
+    pub(super) fn cost(self, teams: usize, terms: usize, multiprocessors: usize) -> f64 {
+        let to_fill = (256 * multiprocessors).div_ceil(teams.max(1));
+        let best = if self.spacing == 1 { to_fill.max(terms / 8).max(8) } else { to_fill };
+        f64::from(self.size.ilog2().abs_diff(best.min(terms / 4).next_power_of_two().ilog2()))
+    }
+
+    pub(super) fn blocks(self, teams: usize) -> usize {
+        teams.div_ceil(THREADS / self.size)
+    }
+
+    /// For combining `bytes` from each thread.
+    pub(super) fn shared_bytes(self, bytes: usize) -> usize {
+        if self.size * self.spacing > 32 { THREADS * bytes } else { 0 }
+    }
+
+    /// Defines `Team`.
+    pub(super) fn emit(self, definitions: &mut Definitions) {
+        definitions
+            .include("team.cuh")
+            .alias("Team", format!("TeamOf<{THREADS}, {}, {}>", self.size, self.spacing));
+    }
+}

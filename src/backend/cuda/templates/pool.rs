@@ -1,0 +1,101 @@
+//! csrc/cuda/pool.cu.
+
+use super::Template;
+use super::fold::{self, THREADS, Take};
+use crate::backend::cuda::Target;
+use crate::backend::cuda::epilogue::{Chain, Epilogue};
+use crate::backend::cuda::program::{Arguments, Definitions, Program};
+use crate::backend::cuda::source::{Axis, Source};
+use crate::backend::{Knob, Space};
+use crate::error::{Result, error};
+use crate::op::{Op, Pooling, Problem, Window};
+
+pub(super) struct Pool;
+
+pub(super) struct Job<'a> {
+    source: Source<'a>,
+    epilogue: Epilogue<'a>,
+    kind: Pooling,
+    window: Window,
+    result_size: [usize; 2],
+    multiprocessors: usize,
+}
+
+impl Job<'_> {
+    fn blocks(&self, width: usize) -> usize {
+        (self.epilogue.rows() * self.epilogue.columns().div_ceil(width)).div_ceil(THREADS)
+    }
+}
+
+impl Template<1> for Pool {
+    const NAME: &'static str = "pool";
+    type Job<'a> = Job<'a>;
+
+    fn accept<'a>(problem: &'a Problem, target: &Target) -> Result<Option<Job<'a>>> {
+        let Op::Pool { ref src, kind, window } = *problem.op() else { return Ok(None) };
+        if window.taps() >= 1 << 31 {
+            return Err(error!(Unsupported, "the window has {} taps; the limit is 2^31", window.taps()));
+        }
+        Ok(Some(Job {
+            source: Source::image(src),
+            epilogue: Epilogue::along(Chain::after_op(problem)?, 1),
+            kind,
+            window,
+            result_size: [2, 3].map(|axis| problem.dst().dims()[axis]),
+            multiprocessors: target.multiprocessors,
+        }))
+    }
+
+    fn space<'a>(job: &'a Job<'_>) -> Space<'a, 1> {
+        Space::new(Self::NAME, [Knob::new("width", &[1, 2, 4, 8, 16])])
+            .require("a thread's channels are one load, and fit in its registers", |[width]| {
+                fold::fits(&job.source, &job.epilogue, width as usize)
+            })
+    }
+
+    /// Best are the widest loads that still give every multiprocessor a block.
+    fn cost(job: &Job<'_>, [width]: [u32; 1]) -> f64 {
+        let leaves_some_idle = width > 4 && job.blocks(width as usize) < job.multiprocessors;
+        if leaves_some_idle { f64::from(width) } else { -f64::from(width) }
+    }
+
+    fn build(job: &Job<'_>, [width]: [u32; 1]) -> Result<Program> {
+        let (Job { source, epilogue, kind, window, .. }, width) = (job, width as usize);
+        let (mut definitions, mut arguments) = (Definitions::default(), Arguments::default());
+        let desc = &source.operand.desc;
+        definitions
+            .int("THREADS", THREADS)
+            .int("WIDTH", width)
+            .int("BATCH", fold::batch(source, width, window.taps()))
+            .window(window)
+            .flag("AVERAGES", *kind != Pooling::Max)
+            .flag("COUNTS_PADDING", *kind == Pooling::AverageWithPadding)
+            .flag("CHANNELS_LAST", Axis::innermost(desc).fastest == 1);
+        epilogue.emit_as(
+            "Epilogue",
+            epilogue.is_huge() || source.is_huge(),
+            &mut definitions,
+            &mut arguments,
+        );
+        source.emit("Source", &mut definitions, &mut arguments);
+        // A dilated window can step over the whole image.
+        let always_has_a_pixel = !desc.is_empty() && (window.dilation == [1; 2] || !window.is_padded());
+        let take = if *kind == Pooling::Max { Take::Max } else { Take::Sum };
+        take.emit(source, always_has_a_pixel.then(|| window.taps()), &mut definitions);
+
+        let image = [2, 3].map(|axis| desc.dims()[axis]);
+        let padded = [0, 1].map(|axis| window.pad_before[axis] + image[axis] + window.pad_after[axis]);
+        arguments.divisor(epilogue.columns().div_ceil(width));
+        arguments.divisor(job.result_size[0]).divisor(job.result_size[1]);
+        arguments.value([image, padded].map(|size| size.map(|length| length as u32)));
+        Ok(Program {
+            file: "pool",
+            implementation: format!("pool:{width}"),
+            definitions,
+            arguments,
+            blocks: job.blocks(width),
+            threads: THREADS,
+            shared_bytes: 0,
+        })
+    }
+}

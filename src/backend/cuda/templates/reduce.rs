@@ -1,0 +1,135 @@
+//! csrc/cuda/reduce.cu.
+
+use super::Template;
+use super::fold::{self, THREADS, Take, Team};
+use crate::backend::cuda::Target;
+use crate::backend::cuda::epilogue::{Chain, Epilogue};
+use crate::backend::cuda::program::{Arguments, Definitions, Program};
+use crate::backend::cuda::source::{Axis, Source};
+use crate::backend::{Knob, Space};
+use crate::error::Result;
+use crate::op::{Op, Problem, Reduction};
+
+pub(super) struct Reduce;
+
+pub(super) struct Job<'a> {
+    /// Its columns are along the axis that is fastest in memory, whether that is kept or reduced.
+    source: Source<'a>,
+    epilogue: Epilogue<'a>,
+    kind: Reduction,
+    /// How many of the source's row axes are kept. They come first.
+    kept: usize,
+    columns_reduce: bool,
+    in_integers: bool,
+    multiprocessors: usize,
+}
+
+impl Job<'_> {
+    /// The vectors of `width` columns that one team folds.
+    fn terms(&self, width: usize) -> usize {
+        let rows: usize = self.source.rows[self.kept..].iter().map(|axis| axis.extent).product();
+        if self.columns_reduce { rows * self.source.columns.extent / width } else { rows }
+    }
+
+    fn teams(&self, width: usize) -> usize {
+        self.epilogue.rows() * self.epilogue.columns().div_ceil(width)
+    }
+
+    fn team(&self, width: usize, size: u32) -> Team {
+        Team::new(size, (!self.columns_reduce).then(|| width * self.source.operand.dtype().size()))
+    }
+}
+
+impl Template<2> for Reduce {
+    const NAME: &'static str = "reduce";
+    type Job<'a> = Job<'a>;
+
+    fn accept<'a>(problem: &'a Problem, target: &Target) -> Result<Option<Job<'a>>> {
+        let Op::Reduce { ref src, kind } = *problem.op() else { return Ok(None) };
+        let is_reduced = |axis: usize| problem.dst().dims().get(axis) == Some(&1);
+        let innermost = Axis::innermost(&src.desc);
+        let columns_reduce = is_reduced(innermost.fastest);
+
+        let kept = (0..src.desc.rank()).filter(|&axis| !is_reduced(axis) && axis != innermost.fastest);
+        let kept = Axis::merged(src, kept);
+        let mut reduced =
+            Axis::merged(src, src.desc.memory_order().into_iter().filter(|&axis| is_reduced(axis)));
+        let columns = reduced.pop_if(|_| columns_reduce).unwrap_or(innermost);
+        if reduced.is_empty() {
+            reduced.push(Axis::NONE);
+        }
+        Ok(Some(Job {
+            kept: kept.len(),
+            source: Source { operand: src, rows: [kept, reduced].concat(), columns },
+            epilogue: Epilogue::along(Chain::after_op(problem)?, innermost.fastest),
+            kind,
+            columns_reduce,
+            in_integers: problem.computes_in_integers(),
+            multiprocessors: target.multiprocessors,
+        }))
+    }
+
+    fn space<'a>(job: &'a Job<'_>) -> Space<'a, 2> {
+        Space::new(Self::NAME, [Knob::new("width", &[1, 2, 4, 8, 16]), Knob::new("team", Team::SIZES)])
+            .require("a thread's columns are one load, and fit in its registers", |[width, _]| {
+                fold::fits(&job.source, &job.epilogue, width as usize)
+            })
+            .require("reduced columns make whole vectors", |[width, _]| {
+                !job.columns_reduce || job.source.columns.extent.is_multiple_of(width as usize)
+            })
+            .require("most of a team has a term", |[width, team]| {
+                team == 1 || (team as usize) < 2 * job.terms(width as usize)
+            })
+    }
+
+    /// Wide loads are best, but a small problem ends sooner when each thread has few results to finish.
+    fn cost(job: &Job<'_>, [width, team]: [u32; 2]) -> f64 {
+        let is_small = job.source.operand.desc.span_bytes() < 4096 * job.multiprocessors;
+        let misfit = width.ilog2().abs_diff(if is_small { 2 } else { 4 });
+        let (width, multiprocessors) = (width as usize, job.multiprocessors);
+        f64::from(16 * misfit)
+            + job.team(width, team).cost(job.teams(width), job.terms(width), multiprocessors)
+    }
+
+    fn build(job: &Job<'_>, [width, size]: [u32; 2]) -> Result<Program> {
+        let (Job { source, epilogue, .. }, width) = (job, width as usize);
+        let (team, terms) = (job.team(width, size), job.terms(width));
+        let take = match job.kind {
+            Reduction::Mean | Reduction::Sum => Take::Sum,
+            Reduction::Max => Take::Max,
+            Reduction::Min => Take::Min,
+        };
+        let (mut definitions, mut arguments) = (Definitions::default(), Arguments::default());
+        definitions
+            .int("THREADS", THREADS)
+            .int("WIDTH", width)
+            .int("BATCH", fold::batch(source, width, terms.div_ceil(size as usize)))
+            .int("KEPT", job.kept)
+            .int("REDUCED", source.rows.len() - job.kept)
+            .flag("COLUMNS_REDUCE", job.columns_reduce);
+        epilogue.emit_as(
+            "Epilogue",
+            epilogue.is_huge() || source.is_huge(),
+            &mut definitions,
+            &mut arguments,
+        );
+        source.emit("Source", &mut definitions, &mut arguments);
+        take.emit(source, Some(terms).filter(|&terms| terms > 0), &mut definitions);
+        team.emit(&mut definitions);
+        definitions.line(format_args!("constexpr Take TAKE = {};", take.name()));
+
+        let factor = if job.kind == Reduction::Mean { 1.0 / job.terms(1) as f64 } else { 1.0 };
+        arguments.extents(&source.rows).divisor(source.columns.extent.div_ceil(width));
+        arguments.value(source.columns.extent as u64).value(terms as u64).value(factor as f32);
+        Ok(Program {
+            file: "reduce",
+            implementation: format!("reduce:{size}x{width}"),
+            definitions,
+            arguments,
+            blocks: team.blocks(job.teams(width)),
+            threads: THREADS,
+            // The extreme of a single byte has two parts.
+            shared_bytes: team.shared_bytes(width.max(2) * if job.in_integers { 8 } else { 4 }),
+        })
+    }
+}
