@@ -1,6 +1,7 @@
 //! The kernel templates, and the choice among them.
 
 mod fold;
+mod mma;
 mod pointwise;
 mod pool;
 mod reduce;
@@ -13,8 +14,12 @@ use crate::error::{ErrorKind, Result, error};
 use crate::op::Problem;
 
 /// Every template. Where several take a problem, an earlier one is the likely faster.
-const TEMPLATES: &[Entry] =
-    &[Entry::of::<_, pointwise::Pointwise>(), Entry::of::<_, pool::Pool>(), Entry::of::<_, reduce::Reduce>()];
+const TEMPLATES: &[Entry] = &[
+    Entry::of::<_, mma::Mma>(),
+    Entry::of::<_, pointwise::Pointwise>(),
+    Entry::of::<_, pool::Pool>(),
+    Entry::of::<_, reduce::Reduce>(),
+];
 
 /// A kernel in csrc/cuda, with its knobs.
 trait Template<const KNOBS: usize> {

@@ -1,0 +1,45 @@
+// The asynchronous copies and tensor-core instructions that every GPU has from sm_80 on.
+#pragma once
+#include "prelude.cuh"
+
+// One instruction multiplies 16 rows by 8 columns over a depth of 32.
+constexpr int MMA_M = 16, MMA_N = 8, MMA_K = 32;
+
+// Lane `4 * g + t` holds the depths from `4 * t` and from `16 + 4 * t`: of rows `g` and `g + 8` in `a`, the rows
+// alternating, and of column `g` in `b`. Its sums are columns `2 * t` and `2 * t + 1` of row `g`, then of `g + 8`.
+template <class A, class B> DEVICE void multiply_add(s32 (&sums)[4], const u32 (&a)[4], u32 b_low, u32 b_high) {
+#define MULTIPLY_ADD(TYPES)                                                                                     \
+  asm("mma.sync.aligned.m16n8k32.row.col.s32." TYPES ".s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])                                              \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high))
+  if constexpr (same<A, s8> && same<B, s8>) MULTIPLY_ADD("s8.s8");
+  else if constexpr (same<A, s8>) MULTIPLY_ADD("s8.u8");
+  else if constexpr (same<B, s8>) MULTIPLY_ADD("u8.s8");
+  else MULTIPLY_ADD("u8.u8");
+#undef MULTIPLY_ADD
+}
+
+// Lanes `8 * i` to `8 * i + 7` each point at 16 bytes, and lane `4 * g + t` gets word `t` of the `g`-th as `words[i]`.
+DEVICE void load_fragments(u32 (&words)[4], u32 address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(address)
+               : "memory");
+}
+
+// A single byte is copied at once, since the hardware has no asynchronous copy that small.
+template <int BYTES> DEVICE void start_copy(u8* shared, const u8* global) {
+  if constexpr (BYTES == 16)
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global));
+  else if constexpr (BYTES > 1)
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(shared)), "l"(global), "n"(BYTES));
+  else
+    *shared = *global;
+}
+
+DEVICE void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until only this thread's latest PENDING groups of copies may be in flight.
+template <int PENDING> DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}

@@ -1,0 +1,48 @@
+// Copies tiles of a factor into shared memory.
+#pragma once
+#include "mma/factor.cuh"
+#include "mma/instructions.cuh"
+
+constexpr int CHUNK = 16, CHUNKS_IN_LINE = TILE_K / CHUNK;
+
+// Where a chunk lies in a tile. It is swizzled so that the same chunk of any eight neighbouring lines covers all banks.
+DEVICE u32 chunk_offset(u32 line, u32 chunk) {
+  constexpr int CHUNKS_IN_BANKS = 8, PERIOD = least(CHUNKS_IN_LINE, CHUNKS_IN_BANKS);
+  return line * TILE_K + (chunk ^ line / (CHUNKS_IN_BANKS / PERIOD) % PERIOD) * CHUNK;
+}
+
+// A thread copies the same chunk of a few lines, so it works out a depth's tap once for all of them.
+template <class Factor, int LINES> struct Loader {
+  static constexpr int LINES_IN_PASS = THREADS / CHUNKS_IN_LINE, PASSES = divide_up(LINES, LINES_IN_PASS);
+  static constexpr int ACCESS = Factor::ACCESS;
+
+  const Factor& factor;
+  u32 chunk = threadIdx.x % CHUNKS_IN_LINE, first_line = threadIdx.x / CHUNKS_IN_LINE;
+  Position<typename Factor::Offset> lines[PASSES];
+
+  // `line_of` gives the factor's line for each line of the tile.
+  template <class LineOf> DEVICE Loader(const Factor& factor, LineOf line_of) : factor(factor) {
+#pragma unroll
+    for (int pass = 0; pass < PASSES; ++pass) lines[pass] = factor.line(line_of(first_line + pass * LINES_IN_PASS));
+  }
+
+  // Bytes past the depth are 0, so they add to no sum.
+  DEVICE void start_copies(u8* tile, int step, u32 padding) const {
+    if (LINES < LINES_IN_PASS && first_line >= LINES) return;
+#pragma unroll(ACCESS == 1 ? 2 : CHUNK)
+    for (int byte = 0; byte < CHUNK; byte += ACCESS) {
+      u32 index = step * TILE_K + chunk * CHUNK + byte;
+      bool exists = index < factor.depth;
+      u32 fill = exists ? padding : 0;
+      auto depth = factor.at_depth(index);
+#pragma unroll
+      for (int pass = 0; pass < PASSES; ++pass) {
+        u8* to = tile + chunk_offset(first_line + pass * LINES_IN_PASS, chunk) + byte;
+        if (exists && factor.is_in_image(lines[pass], depth))
+          start_copy<ACCESS>(to, factor.lines.start + (lines[pass].offset + depth.offset));
+        else
+          Packet<u8, CHUNK>{{fill, fill, fill, fill}}.write<ACCESS>(0, to);
+      }
+    }
+  }
+};

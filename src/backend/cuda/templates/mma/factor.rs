@@ -1,0 +1,239 @@
+//! The host's half of csrc/cuda/mma/factor.cuh: the source and the weights as lines of bytes.
+
+use crate::backend::cuda::program::{Address, Arguments, Definitions};
+use crate::backend::cuda::templates::sums::Sums;
+use crate::error::Result;
+use crate::op::{Op, Operand, Param, Problem, Window};
+use crate::tensor::{DType, Tensor, TensorDesc};
+
+/// The widest access, which packed lines are padded to.
+const CHUNK: usize = 16;
+
+/// A problem as `groups` products of `rows` by `depth` and `depth` by `columns`.
+#[derive(Clone, Copy)]
+pub(super) struct Shape {
+    pub groups: usize,
+    pub rows: usize,
+    pub columns: usize,
+    pub depth: usize,
+}
+
+impl Shape {
+    pub(super) fn of(sums: &Sums<'_>) -> Self {
+        let (rows, columns, weights) = (sums.epilogue.rows(), sums.epilogue.columns(), sums.weights.dims());
+        if let Op::Conv(conv) = sums.problem.op() {
+            let depth = weights[1..].iter().product();
+            return Self { groups: conv.groups, rows, columns: columns / conv.groups, depth };
+        }
+        // Matrices that share their weights are one tall matrix.
+        let batch = weights.len() - 2;
+        let is_shared = weights[..batch].iter().all(|&dim| dim == 1);
+        let groups = if is_shared { 1 } else { rows / sums.src.dims()[sums.src.desc.rank() - 2] };
+        Self { groups, rows: rows / groups, columns, depth: weights[batch] }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Role {
+    Source,
+    Weights,
+}
+
+/// Where each line of a tensor starts: the extent and stride of each axis that lines run over, the slowest first.
+struct Walk(Vec<(usize, usize)>);
+
+impl Walk {
+    /// `desc` has the shape of the operand in that role.
+    fn new(problem: &Problem, role: Role, desc: &TensorDesc) -> Result<Self> {
+        let (dst, strides) = (problem.dst().dims(), desc.strides());
+        let axes = match (problem.op(), role) {
+            (Op::Conv(conv), Role::Source) => vec![
+                (conv.groups, conv.weights.dims()[1] * strides[1]),
+                (dst[0], strides[0]),
+                (dst[2], conv.window.stride[0].wrapping_mul(strides[2])),
+                (dst[3], conv.window.stride[1].wrapping_mul(strides[3])),
+            ],
+            (Op::Conv(_), Role::Weights) => vec![(dst[1], strides[0])],
+            _ => {
+                let batch = dst.len() - 2;
+                let whole = desc.broadcast_to(&[&dst[..batch], &desc.dims()[desc.rank() - 2..]].concat())?;
+                let depth_axis = if role == Role::Source { batch + 1 } else { batch };
+                whole
+                    .axes()
+                    .enumerate()
+                    .filter(|(axis, _)| *axis != depth_axis)
+                    .map(|(_, axis)| axis)
+                    .collect()
+            }
+        };
+        let mut merged: Vec<(usize, usize)> = Vec::new();
+        for (extent, stride) in axes.into_iter().filter(|&(extent, _)| extent > 1) {
+            let outer = merged.pop_if(|outer| stride.checked_mul(extent) == Some(outer.1));
+            merged.push((outer.map_or(1, |outer| outer.0) * extent, stride));
+        }
+        Ok(Self(if merged.is_empty() { vec![(1, 0)] } else { merged }))
+    }
+
+    fn append_to(&self, start: Address, arguments: &mut Arguments) {
+        arguments.pointer(start);
+        for &(extent, _) in &self.0 {
+            arguments.divisor(extent);
+        }
+        for &(_, stride) in &self.0 {
+            arguments.value(stride as u64);
+        }
+    }
+}
+
+/// How one operand of the product lies in memory.
+pub(super) struct Factor {
+    desc: TensorDesc,
+    lines: Walk,
+    zero_points: (Address, Walk),
+    window: Window,
+    /// The windows, the pixels, and the bytes between pixels, down and across.
+    windows: [usize; 2],
+    image: [usize; 2],
+    pixel_strides: [usize; 2],
+    channels: usize,
+    channel_stride: usize,
+}
+
+impl Factor {
+    /// The operand where it lies.
+    pub(super) fn in_place(problem: &Problem, role: Role, operand: &Operand) -> Result<Self> {
+        let desc = operand.desc;
+        let (dims, strides, dst) = (desc.dims(), desc.strides(), problem.dst().dims());
+        let depth_axis = desc.rank() - if role == Role::Source { 1 } else { 2 };
+        let matrix = Self {
+            desc,
+            lines: Walk::new(problem, role, &desc)?,
+            zero_points: zero_points(problem, role, operand)?,
+            window: Window::new([1; 2]),
+            windows: [1; 2],
+            image: [1; 2],
+            pixel_strides: [0; 2],
+            channels: dims[depth_axis],
+            channel_stride: strides[depth_axis],
+        };
+        let Op::Conv(conv) = problem.op() else { return Ok(matrix) };
+        Ok(Self {
+            window: if role == Role::Source { conv.window } else { Window::new(conv.window.kernel) },
+            windows: [dst[2], dst[3]],
+            image: [dims[2], dims[3]],
+            pixel_strides: [strides[2], strides[3]],
+            channels: conv.weights.dims()[1],
+            channel_stride: strides[1],
+            ..matrix
+        })
+    }
+
+    /// Constant weights as [`pack`] lays them out, with elements of `dtype`.
+    pub(super) fn packed(sums: &Sums<'_>, depth: usize, dtype: DType) -> Result<Self> {
+        let (pitch, mut dims) = (pitch(depth), sums.weights.dims().to_vec());
+        let desc = if let Op::Conv(_) = sums.problem.op() {
+            TensorDesc::new(dtype, &[dims[0], pitch])?
+        } else {
+            let batch = dims.len() - 2;
+            dims[batch] = pitch;
+            TensorDesc::dense(dtype, &dims, (0..batch).chain([batch + 1, batch]))?
+        };
+        Ok(Self {
+            desc,
+            lines: Walk::new(sums.problem, Role::Weights, &desc)?,
+            window: Window::new([1; 2]),
+            pixel_strides: [0; 2],
+            channels: pitch,
+            channel_stride: 1,
+            ..Self::in_place(sums.problem, Role::Weights, sums.weights)?
+        })
+    }
+
+    /// The bytes along the depth that can be one aligned access.
+    pub(super) fn access(&self) -> usize {
+        let strides = self.lines.0.iter().map(|axis| axis.1).chain(self.pixel_strides);
+        let bits = strides.fold(CHUNK | self.desc.alignment() | self.channels, |bits, stride| bits | stride);
+        let widest = 1 << bits.trailing_zeros();
+        if self.channel_stride == 1 && widest >= 4 { widest } else { 1 }
+    }
+
+    /// The registers that a thread keeps for each line that it copies.
+    pub(super) fn line_registers(&self) -> usize {
+        1 + usize::from(self.is_huge()) + 2 * usize::from(self.window.is_padded())
+    }
+
+    fn is_huge(&self) -> bool {
+        u32::try_from(self.desc.span_bytes()).is_err()
+    }
+
+    /// Defines the type `name`, and appends one to the arguments.
+    pub(super) fn emit(
+        &self,
+        name: &str,
+        start: Address,
+        definitions: &mut Definitions,
+        arguments: &mut Arguments,
+    ) {
+        let (window, (zero_points, zero_point_lines)) = (&self.window, &self.zero_points);
+        let (element, offset) = (self.desc.dtype(), if self.is_huge() { "u64" } else { "u32" });
+        let (access, has_taps, is_padded) = (self.access(), window.taps() > 1, window.is_padded());
+        let (axes, zero_point_axes) = (self.lines.0.len(), zero_point_lines.0.len());
+        definitions.alias(
+            name,
+            format!(
+                "Factor<{element}, {offset}, {access}, {has_taps}, {is_padded}, {axes}, {zero_point_axes}>"
+            ),
+        );
+
+        self.lines.append_to(start, arguments);
+        zero_point_lines.append_to(zero_points.clone(), arguments);
+        let bytes = |pixels: [usize; 2], axis: usize| {
+            (pixels[axis] as u64).wrapping_mul(self.pixel_strides[axis] as u64)
+        };
+        for axis in 0..2 {
+            arguments.divisor(self.windows[axis]).value(bytes(window.dilation, axis));
+            for pixels in [window.stride, window.dilation, window.pad_before, self.image] {
+                arguments.value(pixels[axis] as u32);
+            }
+        }
+        arguments.divisor(self.channels).divisor(window.kernel[1]).value(self.channel_stride as u64);
+        arguments.value(bytes(window.pad_before, 0).wrapping_add(bytes(window.pad_before, 1)));
+        arguments.value((self.channels * window.taps()) as u32).align(8);
+    }
+}
+
+fn zero_points(problem: &Problem, role: Role, operand: &Operand) -> Result<(Address, Walk)> {
+    Ok(match operand.zero_point() {
+        Param::Fixed(value) => (Address::Constant(Tensor::new(&[], &[*value as u8])?), Walk(vec![(1, 0)])),
+        Param::Tensor(tensor) => {
+            (Address::of(tensor), Walk::new(problem, role, &tensor.desc.broadcast_to(operand.dims())?)?)
+        }
+    })
+}
+
+fn pitch(depth: usize) -> usize {
+    depth.max(1).next_multiple_of(CHUNK)
+}
+
+/// The weights with each column's depth together.
+pub(super) fn by_column(problem: &Problem, weights: &Tensor) -> Result<Tensor> {
+    let batch = weights.desc().rank() - 2;
+    let order = match problem.op() {
+        Op::Conv(_) => vec![0, 2, 3, 1],
+        _ => (0..batch).chain([batch + 1, batch]).collect(),
+    };
+    weights.viewed_as(weights.desc().permuted(&order)?)?.to_row_major()
+}
+
+/// Row-major lines of `depth` bytes, each padded with zeros so that it is read in whole chunks.
+pub(super) fn pack(lines: Tensor, depth: usize) -> Result<Tensor> {
+    if depth == pitch(depth) {
+        return Ok(lines);
+    }
+    let count = lines.desc().len().checked_div(depth).unwrap_or(0);
+    let mut packed = Tensor::zeros(TensorDesc::new(lines.dtype(), &[count.max(1), pitch(depth)])?)?;
+    for (to, from) in packed.bytes_mut().chunks_mut(pitch(depth)).zip(lines.bytes().chunks(depth.max(1))) {
+        to[..depth].copy_from_slice(from);
+    }
+    Ok(packed)
+}

@@ -1,0 +1,181 @@
+//! csrc/cuda/mma/: the template of last resort, which takes every integer product on every GPU.
+
+mod factor;
+mod tiling;
+
+use self::factor::{Factor, Role, Shape};
+use self::tiling::Tiling;
+use super::Template;
+use super::sums::Sums;
+use crate::backend::cuda::Target;
+use crate::backend::cuda::program::{Address, Arguments, Definitions, Hole, Program};
+use crate::backend::{Knob, Space};
+use crate::error::Result;
+use crate::op::{Op, Problem};
+use crate::tensor::{DType, Element, Tensor};
+
+const TILE_SIDES: &[u32] = &[16, 32, 64, 128, 256];
+
+/// A thread may have 255, and the estimate is rough.
+const MAX_REGISTERS: usize = 244;
+
+/// The chain is unrolled over a thread's sums, and a longer kernel is slow to compile.
+const MAX_EPILOGUE_INSTRUCTIONS: usize = 2048;
+
+pub(super) struct Mma;
+
+pub(super) struct Job<'a> {
+    sums: Sums<'a>,
+    target: Target,
+    shape: Shape,
+    source: Factor,
+    weights: Factor,
+    /// Whether the weights' zero points are taken out in advance.
+    is_centred: bool,
+}
+
+impl Job<'_> {
+    fn splits_columns(&self) -> bool {
+        self.shape.groups > 1 && matches!(self.sums.problem.op(), Op::Conv(_))
+    }
+
+    /// The source's zero point, if it can be taken out in advance and is not 0.
+    fn corrected_zero_point(&self) -> Option<i32> {
+        self.sums.src.zero_point().fixed().filter(|&zero_point| self.is_centred && zero_point != 0)
+    }
+
+    /// Whether the kernel takes out the weights' zero points.
+    fn sums_rows(&self) -> bool {
+        !self.is_centred && self.sums.weights.zero_point().fixed() != Some(0)
+    }
+
+    /// Whether the kernel takes out the source's zero points.
+    fn sums_columns(&self) -> bool {
+        self.corrected_zero_point().is_none() && self.sums.src.zero_point().fixed() != Some(0)
+    }
+
+    /// The weights, and what each column's sums start at.
+    fn weights_and_corrections(&self) -> Result<(Address, Vec<i32>)> {
+        let (sums, depth) = (&self.sums, self.shape.depth);
+        let lines = match sums.weights.as_constant() {
+            None => return Ok((Address::of(sums.weights), Vec::new())),
+            Some(_) if self.is_centred => sums.centred_weights()?,
+            Some(weights) => factor::by_column(sums.problem, weights)?,
+        };
+        let corrections = self.corrected_zero_point().map_or(Vec::new(), |zero_point| {
+            let total = |line: &[u8]| line.iter().map(|&weight| i32::from(weight as i8)).sum::<i32>();
+            lines.bytes().chunks(depth.max(1)).map(|line| total(line).wrapping_mul(-zero_point)).collect()
+        });
+        Ok((Address::Constant(factor::pack(lines, depth)?), corrections))
+    }
+
+    /// A value for each column, with room for a tile that overhangs.
+    fn table<T: Element>(&self, mut values: Vec<T>, tiling: &Tiling<'_>) -> Result<Address> {
+        values.resize(self.sums.epilogue.columns() + tiling.n, T::zeroed());
+        Ok(Address::Constant(Tensor::new(&[values.len()], &values)?))
+    }
+}
+
+impl Template<5> for Mma {
+    const NAME: &'static str = "mma";
+    type Job<'a> = Job<'a>;
+
+    fn accept<'a>(problem: &'a Problem, target: &Target) -> Result<Option<Job<'a>>> {
+        let Some(sums) = Sums::of(problem)? else { return Ok(None) };
+        let (shape, is_centred) = (Shape::of(&sums), sums.constant_weights().is_ok());
+        let source = Factor::in_place(problem, Role::Source, sums.src)?;
+        let weights = match sums.weights.as_constant() {
+            Some(weights) => {
+                Factor::packed(&sums, shape.depth, if is_centred { DType::S8 } else { weights.dtype() })?
+            }
+            None => Factor::in_place(problem, Role::Weights, sums.weights)?,
+        };
+        Ok(Some(Job { sums, target: *target, shape, source, weights, is_centred }))
+    }
+
+    fn space<'a>(job: &'a Job<'_>) -> Space<'a, 5> {
+        let knobs = [
+            Knob::new("tile_m", TILE_SIDES),
+            Knob::new("tile_n", TILE_SIDES),
+            Knob::new("tile_k", &[32, 64, 128, 256]),
+            Knob::new("warps", &[1, 2, 4, 8]),
+            Knob::new("stages", &[2, 3, 4, 6]),
+        ];
+        let holds =
+            |rule: fn(&Job<'_>, Tiling<'_>) -> bool| move |setting| rule(job, Tiling::new(job, setting));
+        Space::new(Self::NAME, knobs)
+            .require("a warp has 16 to 64 rows and columns", holds(|_, tiling| tiling.divides_among_warps()))
+            .require(
+                "the stages fit in shared memory",
+                holds(|job, tiling| tiling.shared_bytes() <= job.target.shared_bytes),
+            )
+            .require(
+                "a thread copies from at most 8 lines of each operand",
+                holds(|_, tiling| tiling.passes().iter().all(|&passes| passes <= 8)),
+            )
+            .require(
+                "a thread's values fit in its registers",
+                holds(|_, tiling| tiling.registers() <= MAX_REGISTERS),
+            )
+            .require(
+                "a long chain has few sums in each thread",
+                holds(|job, tiling| {
+                    tiling.sums_in_thread()
+                        <= (MAX_EPILOGUE_INSTRUCTIONS / job.sums.epilogue.instructions()).max(8)
+                }),
+            )
+    }
+
+    fn cost(job: &Job<'_>, setting: [u32; 5]) -> f64 {
+        Tiling::new(job, setting).cycles()
+    }
+
+    fn build(job: &Job<'_>, setting: [u32; 5]) -> Result<Program> {
+        let (tiling, sums, shape) = (Tiling::new(job, setting), &job.sums, job.shape);
+        let (mut definitions, mut arguments) = (Definitions::default(), Arguments::default());
+        definitions
+            .int("TILE_M", tiling.m)
+            .int("TILE_N", tiling.n)
+            .int("TILE_K", tiling.k)
+            .int("STAGES", tiling.stages)
+            .int("THREADS", tiling.threads())
+            .int("WARP_M", tiling.warp_m)
+            .int("WARP_N", tiling.warp_n)
+            .int("RUN", tiling.run())
+            .int("WIDTH", tiling.width())
+            .int("FETCHED_ROWS", tiling.fetched_rows())
+            .flag("SPLITS_COLUMNS", job.splits_columns())
+            .flag("HAS_CORRECTIONS", job.corrected_zero_point().is_some())
+            .flag("SUMS_ROWS", job.sums_rows())
+            .flag("SUMS_COLUMNS", job.sums_columns())
+            .flag("HAS_CONSTANT_WEIGHTS", sums.weights.as_constant().is_some())
+            .include("mma/factor.cuh");
+
+        let (weights, corrections) = job.weights_and_corrections()?;
+        sums.epilogue.emit(&mut definitions, &mut arguments);
+        job.source.emit("Source", Address::of(sums.src), &mut definitions, &mut arguments);
+        job.weights.emit("Weights", weights, &mut definitions, &mut arguments);
+        let [row_tiles, column_tiles] = tiling.tiles();
+        arguments
+            .pointer(job.table(sums.scales.clone(), &tiling)?)
+            .pointer(job.table(sums.offsets.clone(), &tiling)?)
+            .pointer(job.table(corrections, &tiling)?)
+            .value(shape.rows as u64)
+            .value(shape.columns as u64)
+            .divisor(column_tiles)
+            .divisor(row_tiles)
+            .hole(Hole::Direction);
+        Ok(Program {
+            file: "mma/mma",
+            implementation: format!(
+                "mma:{}x{}x{}:w{}s{}",
+                tiling.m, tiling.n, tiling.k, tiling.warps, tiling.stages
+            ),
+            definitions,
+            arguments,
+            blocks: tiling.blocks(),
+            threads: tiling.threads(),
+            shared_bytes: tiling.shared_bytes(),
+        })
+    }
+}
