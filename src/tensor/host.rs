@@ -11,6 +11,8 @@ type Block = u128;
 #[derive(Clone)]
 pub struct Tensor {
     desc: TensorDesc,
+    /// The description's, kept because loops over elements ask for the bytes each time.
+    span_bytes: usize,
     blocks: Arc<Vec<Block>>,
 }
 
@@ -39,7 +41,7 @@ impl Tensor {
     pub fn zeros(desc: TensorDesc) -> Result<Self> {
         let blocks = bytemuck::try_zeroed_vec(desc.span_bytes().div_ceil(size_of::<Block>()))
             .map_err(|()| error!(OutOfMemory, "no host memory for {desc}"))?;
-        Ok(Self { desc, blocks: Arc::new(blocks) })
+        Ok(Self { desc, span_bytes: desc.span_bytes(), blocks: Arc::new(blocks) })
     }
 
     /// A tensor of the elements nearest to `values`, which come in logical order.
@@ -70,13 +72,13 @@ impl Tensor {
 
     /// The memory, from the first element to the last.
     pub fn bytes(&self) -> &[u8] {
-        &bytemuck::cast_slice(&self.blocks)[..self.desc.span_bytes()]
+        &bytemuck::cast_slice(&self.blocks)[..self.span_bytes]
     }
 
     /// The memory, for writing.
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         let blocks: &mut Vec<Block> = Arc::make_mut(&mut self.blocks);
-        &mut bytemuck::cast_slice_mut(blocks)[..self.desc.span_bytes()]
+        &mut bytemuck::cast_slice_mut(blocks)[..self.span_bytes]
     }
 
     /// The elements in logical order, whatever the layout.
@@ -96,7 +98,7 @@ impl Tensor {
     /// The same memory read as `desc`: a transpose, a broadcast or a reshape that needs no copy.
     pub fn viewed_as(&self, desc: TensorDesc) -> Result<Self> {
         ensure!(desc.span_bytes() <= self.desc.span_bytes(), "{desc} does not fit in {}", self.desc);
-        Ok(Self { desc, blocks: Arc::clone(&self.blocks) })
+        Ok(Self { desc, span_bytes: desc.span_bytes(), blocks: Arc::clone(&self.blocks) })
     }
 
     /// The same elements, laid out as `desc`.

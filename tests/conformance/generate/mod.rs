@@ -1,0 +1,80 @@
+//! The generated problems. They are made as text, so each one can be replayed with `qfuse verify`.
+
+pub mod elementwise;
+mod gather;
+mod operand;
+mod product;
+
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::strategy::ValueTree;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+
+/// A strategy for some of the words of a problem.
+pub type Words = BoxedStrategy<String>;
+
+/// How large problems get.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Scale {
+    /// Small enough for an unoptimized reference.
+    Host,
+    /// Large enough to fill several tiles.
+    Gpu,
+}
+
+/// Enough to reach every feature.
+pub const USUAL_COUNT: usize = 300;
+
+/// Problems that need more tiles than a GPU runs at once, or a long or a split sum.
+const LARGE: [&str; 7] = [
+    "conv mb13ic64oc64ih56oh56kh3ph1 s8:s8 add+relu",
+    "conv mb14ic64oc256ih55kh1 u8:u8 requantize+add+relu src.zp=0",
+    "conv mb4ic3oc64ih224oh112kh7sh2ph3 s8:s8 relu",
+    "conv mb1ic512oc192ih7oh7kh3ph1 u8:s8 relu",
+    "linear 41003x96:96x80 s8:bf16 gelu",
+    "linear 3x4160:4160x272 s8:f32",
+    "linear 261x2309:2309x130 u8:s32",
+];
+
+/// The first `count` problems. A longer list starts with a shorter one.
+pub fn problems(scale: Scale, count: usize) -> Vec<String> {
+    let mut runner = TestRunner::new(Config { rng_seed: RngSeed::Fixed(1), ..Config::default() });
+    let generated = (0..count).map(|position| {
+        let (round, turn) = (position / 20, position % 20);
+        let strategy = match turn {
+            0..6 => product::tiled(scale),
+            6..12 => product::general(),
+            12..17 => elementwise::nth(5 * round + turn - 12, scale),
+            _ => gather::nth(3 * round + turn - 17),
+        };
+        let text = strategy.new_tree(&mut runner).expect("the filters pass often enough").current();
+        text.split_whitespace().collect::<Vec<_>>().join(" ")
+    });
+    let large = LARGE.into_iter().filter(|_| scale == Scale::Gpu).map(String::from);
+    large.chain(generated).collect()
+}
+
+fn word(text: impl Into<String>) -> Words {
+    Just(text.into()).boxed()
+}
+
+fn one_of<T: ToString>(choices: impl IntoIterator<Item = T>) -> Words {
+    select(choices.into_iter().map(|choice| choice.to_string()).collect::<Vec<_>>()).boxed()
+}
+
+/// These words in `percent` of the problems, and none in the others.
+fn sometimes(percent: u32, words: Words) -> Words {
+    prop_oneof![percent => words, 100 - percent => word("")].boxed()
+}
+
+fn all(parts: Vec<Words>) -> Words {
+    parts.prop_map(|parts| parts.join(" ")).boxed()
+}
+
+fn shape(dims: &[usize]) -> String {
+    if dims.is_empty() {
+        "scalar".into()
+    } else {
+        dims.iter().map(usize::to_string).collect::<Vec<_>>().join("x")
+    }
+}

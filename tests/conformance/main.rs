@@ -1,0 +1,85 @@
+//! One suite for every back end. A test that needs a GPU is ignored until it is asked for:
+//! `cargo test --release --test conformance cuda -- --ignored`.
+//!
+//! `QFUSE_CONFORMANCE_CASES` sets the number of generated problems. With `QFUSE_CONFORMANCE_LIST=FILE`, the test
+//! `every_feature_is_reached` writes a GPU run's problems to that file, one a line.
+
+mod features;
+mod generate;
+mod naive;
+mod named;
+mod suite;
+mod text;
+mod trial;
+
+use qfuse::op::Op;
+use qfuse::{Bounds, Device, DeviceKind, Problem};
+
+use crate::generate::{Scale, USUAL_COUNT};
+use crate::suite::{Suite, problems};
+
+fn open(kind: DeviceKind) -> Device {
+    Device::new(kind).unwrap_or_else(|error| panic!("{error}"))
+}
+
+/// The CUDA template that every GPU from sm_80 on can run.
+fn portable() -> Bounds {
+    Bounds::default().template("mma")
+}
+
+/// Whether it is an integer product that is not depthwise.
+fn suits_tensor_cores(problem: &Problem) -> bool {
+    let (src, weights) = match problem.op() {
+        Op::Conv(conv) if conv.groups == 1 || conv.weights.dims()[1] > 1 => (&conv.src, &conv.weights),
+        Op::MatMul(matmul) => (&matmul.src, &matmul.weights),
+        _ => return false,
+    };
+    src.dtype().is_int8() && weights.dtype().is_int8()
+}
+
+#[test]
+fn reference() {
+    Suite { judge: naive::judge, ..Suite::new(open(DeviceKind::Reference)) }.run(&problems(Scale::Host));
+}
+
+#[test]
+fn cpu() {
+    Suite { explores: true, ..Suite::new(open(DeviceKind::Cpu)) }.run(&problems(Scale::Host));
+}
+
+#[test]
+#[ignore = "needs an Intel GPU, or oneDNN's SYCL build"]
+fn intel() {
+    Suite::new(open(DeviceKind::Intel)).run(&problems(Scale::Host));
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn cuda() {
+    Suite { explores: true, ..Suite::new(open(DeviceKind::Cuda)) }.run(&problems(Scale::Gpu));
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn cuda_portable() {
+    let mut products = problems(Scale::Gpu);
+    products.retain(|text| suits_tensor_cores(&text.parse().unwrap()));
+    Suite { bounds: portable(), ..Suite::new(open(DeviceKind::Cuda)) }.run(&products);
+}
+
+#[test]
+fn every_feature_is_reached() {
+    let parse = |text: &String| text.parse().unwrap_or_else(|error| panic!("{text}: {error}"));
+    if let Some(path) = std::env::var_os("QFUSE_CONFORMANCE_LIST") {
+        let lines = problems(Scale::Gpu)
+            .iter()
+            .map(parse)
+            .map(|problem: Problem| format!("{problem}\n"))
+            .collect::<String>();
+        std::fs::write(path, lines).unwrap();
+    }
+    for scale in [Scale::Host, Scale::Gpu] {
+        let problems: Vec<Problem> = generate::problems(scale, USUAL_COUNT).iter().map(parse).collect();
+        assert_eq!(features::missing(&problems), [""; 0]);
+    }
+}
