@@ -1,10 +1,10 @@
 //! Places temporary tensors in one block of memory, so that those alive at different times share bytes.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
+use std::collections::{BTreeSet, BinaryHeap};
 
 /// Every offset is a multiple of this, which suits any loader and keeps tensors out of each other's cache lines.
-pub(super) const ALIGNMENT: usize = 256;
+const ALIGNMENT: usize = 256;
 
 /// A tensor's size, the step that writes it, and the last step that reads it.
 #[derive(Clone, Copy, Debug)]
@@ -21,75 +21,33 @@ pub(super) struct Arena {
 }
 
 impl Arena {
-    /// Gives each tensor the smallest gap that fits it. They come in the order in which they are written.
+    /// Tensors take turns in slots. Each gets the smallest free slot that fits it, or else the largest, which grows:
+    /// offsets are settled last, so growing leaves no gap behind. They come in the order in which they are written.
     pub(super) fn new(lifetimes: &[Lifetime]) -> Self {
-        let (mut heap, mut alive) = (Heap::default(), BinaryHeap::new());
-        let place = |&Lifetime { bytes, first, last }: &Lifetime| {
-            while let Some(&Reverse((dies, offset, bytes))) = alive.peek()
-                && dies < first
+        let (mut sizes, mut free, mut taken) = (Vec::new(), BTreeSet::new(), BinaryHeap::new());
+        let take_slot = |&Lifetime { bytes, first, last }: &Lifetime| {
+            while let Some(&Reverse((until, slot))) = taken.peek()
+                && until < first
             {
-                alive.pop();
-                heap.free(offset, bytes);
+                taken.pop();
+                free.insert((sizes[slot], slot));
             }
-            let bytes = bytes.max(1).next_multiple_of(ALIGNMENT);
-            let offset = heap.take(bytes);
-            alive.push(Reverse((last, offset, bytes)));
-            offset
+            let best = free.range((bytes, 0)..).next().or(free.last()).copied();
+            let (size, slot) = best.unwrap_or((0, sizes.len()));
+            if !free.remove(&(size, slot)) {
+                sizes.push(0);
+            }
+            sizes[slot] = size.max(bytes.next_multiple_of(ALIGNMENT));
+            taken.push(Reverse((last, slot)));
+            slot
         };
-        let offsets = lifetimes.iter().map(place).collect();
-        Self { offsets, bytes: heap.peak }
-    }
-}
-
-/// The gaps below `top`. No gap touches another, or the top.
-#[derive(Default)]
-struct Heap {
-    by_offset: BTreeMap<usize, usize>,
-    by_size: BTreeSet<(usize, usize)>,
-    top: usize,
-    peak: usize,
-}
-
-impl Heap {
-    fn take(&mut self, bytes: usize) -> usize {
-        let Some(&(size, offset)) = self.by_size.range((bytes, 0)..).next() else {
-            let offset = self.top;
-            self.top = offset.saturating_add(bytes);
-            self.peak = self.peak.max(self.top);
-            return offset;
-        };
-        self.close_gap(offset);
-        if size > bytes {
-            self.open_gap(offset + bytes, size - bytes);
+        let slots: Vec<_> = lifetimes.iter().map(take_slot).collect();
+        let (mut starts, mut bytes) = (Vec::new(), 0_usize);
+        for size in sizes {
+            starts.push(bytes);
+            bytes = bytes.saturating_add(size);
         }
-        offset
-    }
-
-    fn free(&mut self, mut start: usize, bytes: usize) {
-        let mut end = start.saturating_add(bytes);
-        end += self.close_gap(end);
-        if let Some((&below, &size)) = self.by_offset.range(..start).next_back()
-            && below + size == start
-        {
-            start -= self.close_gap(below);
-        }
-        if end == self.top {
-            self.top = start;
-        } else {
-            self.open_gap(start, end - start);
-        }
-    }
-
-    fn open_gap(&mut self, offset: usize, size: usize) {
-        self.by_offset.insert(offset, size);
-        self.by_size.insert((size, offset));
-    }
-
-    /// Removes the gap that starts at `offset`, if there is one, and gives its size.
-    fn close_gap(&mut self, offset: usize) -> usize {
-        let size = self.by_offset.remove(&offset).unwrap_or(0);
-        self.by_size.remove(&(size, offset));
-        size
+        Self { offsets: slots.into_iter().map(|slot| starts[slot]).collect(), bytes }
     }
 }
 
@@ -104,10 +62,11 @@ mod tests {
     }
 
     #[test]
-    fn neighbouring_gaps_merge() {
-        let lifetimes = [(256, 0, 2), (256, 1, 2), (256, 2, 3), (512, 3, 3)];
-        let arena = Arena::new(&lifetimes.map(|(bytes, first, last)| Lifetime { bytes, first, last }));
-        assert_eq!((arena.offsets, arena.bytes), (vec![0, 256, 512, 0], 768));
+    fn a_bottleneck_block_needs_no_more_than_is_alive_at_once() {
+        // The image, the stem, its pooling, a narrow layer, the shortcut, another narrow layer, and the sum.
+        let units = [(3, 0, 1), (16, 1, 2), (4, 2, 4), (4, 3, 5), (16, 4, 6), (4, 5, 6), (16, 6, 7)];
+        let lifetimes = units.map(|(units, first, last)| Lifetime { bytes: units * ALIGNMENT, first, last });
+        assert_eq!(Arena::new(&lifetimes).bytes, (16 + 4 + 16) * ALIGNMENT);
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 use rayon::prelude::*;
 
+use super::earliest_error;
 use super::schedule::{Schedule, Task};
 use crate::backend::{Bounds, Config, Device};
 use crate::error::Result;
@@ -11,14 +12,13 @@ use crate::error::Result;
 /// No template serves every kind of step, so one that the bounds name is used wherever it can be. It is an error if
 /// that is nowhere.
 pub(super) fn configs(device: &Device, schedule: &Schedule, bounds: &Bounds) -> Result<Vec<Config>> {
-    let best = |task: &Task, bounds: &Bounds| {
-        let ranked = device.configurations(&task.problem, bounds).map_err(|error| task.blame(error));
-        Ok(ranked?.swap_remove(0))
+    let any_template = bounds.any_template();
+    let best = |task: &Task| {
+        let ranked = |bounds| device.configurations(&task.problem, bounds);
+        let ranked = ranked(bounds).or_else(|_| ranked(&any_template));
+        Ok(ranked.map_err(|error| task.blame(error))?.swap_remove(0))
     };
-    let bounded: Vec<Result<Config>> = schedule.tasks.par_iter().map(|task| best(task, bounds)).collect();
-    let fallback = if bounded.iter().any(Result::is_ok) { bounds.any_template() } else { bounds.clone() };
-    let settle = |(config, task): (Result<Config>, _)| config.or_else(|_| best(task, &fallback));
-    let configs: Vec<_> = bounded.into_iter().zip(&schedule.tasks).map(settle).collect::<Result<_>>()?;
+    let configs = earliest_error(schedule.tasks.par_iter().map(best))?;
     bounds.check_applied(&configs)?;
     Ok(configs)
 }

@@ -24,6 +24,8 @@ mod timer;
 mod unfuse;
 mod verify;
 
+use rayon::iter::ParallelIterator;
+
 pub use bench::Bench;
 pub use program::Step;
 pub use runner::Runner;
@@ -171,4 +173,9 @@ fn check_ports<'a>(
         ensure!(fits(given, desc), "{role} {name:?} is {given}, but the plan expects {desc}");
     }
     Ok(())
+}
+
+/// Every result, or the first error in their order rather than in time, so that it is the same on each run.
+fn earliest_error<T: Send>(results: impl ParallelIterator<Item = Result<T>>) -> Result<Vec<T>> {
+    results.collect::<Vec<_>>().into_iter().collect()
 }

@@ -7,7 +7,7 @@ use rayon::prelude::*;
 
 use super::arena::Arena;
 use super::schedule::{Place, Purpose, Schedule, Storage, Task};
-use super::{Progress, cost};
+use super::{Progress, cost, earliest_error};
 use crate::backend::{Buffer, Config, Device, Prepared, Stream, View, ViewMut};
 use crate::error::Result;
 use crate::op::Problem;
@@ -72,10 +72,7 @@ impl Program {
             progress(done.fetch_add(1, Ordering::Relaxed) + 1, total);
             Ok(Step { task: task.clone(), prepared })
         };
-        // All of them first, so that the error is the same on each run: that of the earliest step.
-        let steps: Vec<Result<_>> =
-            schedule.tasks.par_iter().zip(configs).with_max_len(1).map(prepare).collect();
-        let steps: Vec<_> = steps.into_iter().collect::<Result<_>>()?;
+        let steps = earliest_error(schedule.tasks.par_iter().zip(configs).with_max_len(1).map(prepare))?;
         Ok(Self {
             device: device.clone(),
             constants: schedule

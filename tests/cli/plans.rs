@@ -1,10 +1,10 @@
 //! Layouts, views and memory in a plan, against values that plain loops give.
 
-use qfuse::fuse::{Fuser, Pattern, Rule};
+use qfuse::fuse::{Fuser, Miss, Pattern, Rule};
 use qfuse::graph::{Builder, Graph, Patch};
 use qfuse::op::{Binary, Pooling, Unary, Window};
 use qfuse::plan::{Options, Plan, Runner, Step};
-use qfuse::{DType, Device, DeviceKind, Result, Tensor, TensorDesc};
+use qfuse::{DType, Device, DeviceKind, Result, Tensor, TensorDesc, onnx};
 
 macro_rules! on_every_device {
     ($($test:ident),+) => {$(
@@ -37,7 +37,8 @@ on_every_device!(
     a_residual_that_is_an_output_stays_intact,
     a_chain_reuses_two_buffers,
     threads_share_a_plan_on_their_own_memory,
-    a_wrong_rule_fails_verification
+    a_wrong_rule_fails_verification,
+    a_dropped_rounding_fails_verification
 );
 
 /// 0, 1, 2 and so on, in logical order.
@@ -197,5 +198,22 @@ fn a_wrong_rule_fails_verification(device: &Device) -> Result<()> {
         finding.to_string().starts_with("step 0, node \"rectify\": 7 of 8 elements are wrong"),
         "{finding}"
     );
+    Ok(())
+}
+
+/// The rounding between a convolution and its add moves a result by at most a step or so, and only some results.
+fn a_dropped_rounding_fails_verification(device: &Device) -> Result<()> {
+    let is_add = |problem: &qfuse::Problem| problem.post_op_names() == ["add"];
+    let pattern = [Pattern::product(), Pattern::quantize(), Pattern::dequantize(), Pattern::problem(is_add)];
+    let rule = Rule::new("wrong", pattern, |[conv, _, dequantize, add]| {
+        let is_branch = conv.name().contains("conv2") && add.name().starts_with("/block1");
+        Miss::unless(is_branch).map(|()| Patch::bypass(dequantize, conv))
+    });
+    let options = Options { fuser: Fuser::new().rule(rule), ..Options::default() };
+    let graph = onnx::load_bytes(crate::support::DIGITS, &onnx::Options::default())?;
+
+    let mut runner = Runner::new(Plan::new(device, &graph, &options)?)?;
+    let findings = runner.verify(&runner.plan().random_inputs(0)?, &|_, _| {})?;
+    assert!(matches!(&findings[..], [finding] if finding.place.contains("/block1/")), "{findings:#?}");
     Ok(())
 }
