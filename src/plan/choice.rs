@@ -6,6 +6,7 @@ use super::earliest_error;
 use super::schedule::{Schedule, Task};
 use crate::backend::{Bounds, Config, Device};
 use crate::error::Result;
+use crate::op::Problem;
 
 /// The configuration that the device ranks first for each task, within the bounds.
 ///
@@ -21,6 +22,13 @@ pub(super) fn configs(device: &Device, schedule: &Schedule, bounds: &Bounds) -> 
     let configs = earliest_error(schedule.tasks.par_iter().map(best))?;
     bounds.check_applied(&configs)?;
     Ok(configs)
+}
+
+/// The configuration in which a plan would run the problem.
+pub fn chosen_config(device: &Device, problem: &Problem, bounds: &Bounds) -> Result<Config> {
+    // Alone, a problem that the bounds' template does not serve is told why.
+    device.configurations(problem, bounds)?;
+    Ok(configs(device, &Schedule::of_problem(problem), bounds)?.swap_remove(0))
 }
 
 /// Enough candidates at a time to keep every thread compiling, and no more, since each holds the weights.

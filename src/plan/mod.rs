@@ -27,6 +27,7 @@ mod verify;
 use rayon::iter::ParallelIterator;
 
 pub use bench::Bench;
+pub use choice::chosen_config;
 pub use program::Step;
 pub use runner::Runner;
 pub use timer::Timer;

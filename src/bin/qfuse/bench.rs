@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use qfuse::plan::{Bench, Runner, cost};
+use qfuse::plan::{Bench, Runner, chosen_config, cost};
 use qfuse::{Config, Device, Problem, Result};
 use serde_json::{Value, json};
 
@@ -85,7 +85,8 @@ impl Request<'_> {
 
     fn problem(&self, device: &Device, text: &str, problem: &Problem) -> Result<()> {
         let bounds = self.setup.bounds();
-        let configs = device.configurations(problem, &bounds)?;
+        let (config, configs) =
+            (chosen_config(device, problem, &bounds)?, device.configurations(problem, &bounds)?);
         let mut bench = Bench::new(device, problem)?;
         let times = Times {
             fused: (!self.setup.no_fuse).then(|| bench.fused(&bounds)?.median()).transpose()?,
@@ -97,7 +98,7 @@ impl Request<'_> {
         if self.json {
             let mut report = merged([json!({"problem": text}), device_json(device), times.json()]);
             if let Some(rates) = rates {
-                report = merged([report, rates.json(), json!({"config": configs[0]})]);
+                report = merged([report, rates.json(), json!({"config": config})]);
             }
             if let Some(trials) = trials {
                 report["configs"] = trials.iter().map(Trial::json).collect();
@@ -106,7 +107,7 @@ impl Request<'_> {
         }
         say!("{text} on {}\n  {}", device.kind(), times.text())?;
         if let Some([bytes, operations]) = rates.map(|rates| rates.text()) {
-            say!("  {bytes}, {operations} with {}", configs[0])?;
+            say!("  {bytes}, {operations} with {config}")?;
         }
         let Some(trials) = trials else { return Ok(()) };
         let rows = trials.iter().map(|trial| trial.row(problem));

@@ -1,6 +1,6 @@
 //! `qfuse verify`.
 
-use qfuse::plan::{Finding, Runner, Verifier};
+use qfuse::plan::{Finding, Runner, Verifier, chosen_config};
 use qfuse::{Config, Device, Mismatch, Problem, Result};
 use serde_json::json;
 
@@ -52,11 +52,12 @@ fn check_problem(device: &Device, problem: &Problem, subjects: &Subjects) -> Res
     if subjects.setup.no_fuse {
         return Ok(vec![(None, text(Verifier::new(device, problem)?.unfused(&bounds)?))]);
     }
-    let mut configs = device.configurations(problem, &bounds)?;
+    let chosen = chosen_config(device, problem, &bounds)?;
     let verifier = Verifier::new(device, problem)?;
     if !subjects.all_configs {
-        return Ok(vec![(Some(configs.swap_remove(0)), text(verifier.fused(&bounds)?))]);
+        return Ok(vec![(Some(chosen), text(verifier.fused(&bounds)?))]);
     }
+    let configs = device.configurations(problem, &bounds)?;
     // The device listed each of them, so one that fails to run is as wrong as one that miscalculates.
     let outcomes = verifier.configurations(&configs, &progress("checking configurations")).into_iter();
     let faults = outcomes.map(|outcome| outcome.map_or_else(|error| Some(error.to_string()), text));
