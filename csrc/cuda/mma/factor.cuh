@@ -60,7 +60,7 @@ struct Factor {
   }
 
   DEVICE bool is_in_image(Position<Offset> line, Position<Offset> depth) const {
-    return !IS_PADDED || (line.y + depth.y < down.image && line.x + depth.x < across.image);
+    return !IS_PADDED || (line.y + depth.y < down.image) & (line.x + depth.x < across.image);
   }
 
   template <class Index> DEVICE s32 zero_point(Index line) const {

@@ -27,14 +27,17 @@ DEVICE void load_fragments(u32 (&words)[4], u32 address) {
                : "memory");
 }
 
-// A single byte is copied at once, since the hardware has no asynchronous copy that small.
-template <int BYTES> DEVICE void start_copy(u8* shared, const u8* global) {
-  if constexpr (BYTES == 16)
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global));
-  else if constexpr (BYTES > 1)
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(shared)), "l"(global), "n"(BYTES));
-  else
-    *shared = *global;
+// Starts to copy BYTES to shared memory if they exist, and otherwise stores `fill` there. It has predicates and no
+// branch, so that it can be scheduled among multiplications. No asynchronous copy is as small as a byte.
+template <int BYTES> DEVICE void copy_or_fill(u8* shared, const u8* global, bool exists, u32 fill) {
+#define COPY_OR_FILL(COPY, FILL)                                                                 \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async." COPY "; @!p st.shared." FILL "; }" \
+               ::"r"(shared_address(shared)), "l"(global), "r"(u32(exists)), "r"(fill))
+  if constexpr (BYTES == 16) COPY_OR_FILL("cg.shared.global.L2::128B [%0], [%1], 16", "v4.b32 [%0], {%3,%3,%3,%3}");
+  else if constexpr (BYTES == 8) COPY_OR_FILL("ca.shared.global [%0], [%1], 8", "v2.b32 [%0], {%3,%3}");
+  else if constexpr (BYTES == 4) COPY_OR_FILL("ca.shared.global [%0], [%1], 4", "b32 [%0], %3");
+  else *shared = exists ? *global : fill;
+#undef COPY_OR_FILL
 }
 
 DEVICE void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }

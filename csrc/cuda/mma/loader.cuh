@@ -37,11 +37,11 @@ template <class Factor, int LINES> struct Loader {
       auto depth = factor.at_depth(index);
 #pragma unroll
       for (int pass = 0; pass < PASSES; ++pass) {
-        u8* to = tile + chunk_offset(first_line + pass * LINES_IN_PASS, chunk) + byte;
-        if (exists && factor.is_in_image(lines[pass], depth))
-          start_copy<ACCESS>(to, factor.lines.start + (lines[pass].offset + depth.offset));
-        else
-          Packet<u8, CHUNK>{{fill, fill, fill, fill}}.write<ACCESS>(0, to);
+        // The swizzle repeats every eight lines, so most passes share its arithmetic.
+        int skip = pass * LINES_IN_PASS;
+        u8* to = tile + chunk_offset(first_line + skip % 8, chunk) + skip / 8 * 8 * TILE_K + byte;
+        const u8* from = factor.lines.start + (lines[pass].offset + depth.offset);
+        copy_or_fill<ACCESS>(to, from, exists & factor.is_in_image(lines[pass], depth), fill);
       }
     }
   }

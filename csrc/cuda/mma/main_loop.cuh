@@ -68,9 +68,10 @@ template <class Refill> DEVICE void main_loop(Sums& sums, u8* stages, int steps,
         wait_for_copies<STAGES - 2>();
         __syncthreads();
         next.load(stages + stage * STAGE_BYTES, 0);
-        sums.add(current);
-        if (step + STAGES < steps) refill(freed, step + STAGES);
+        // Steps past the end read nothing. A branch around them would keep the copies apart from the multiplications.
+        refill(freed, step + STAGES);
         end_copy_group();
+        sums.add(current);
       }
     }
   }
