@@ -78,14 +78,13 @@ template <class T, int COUNT> struct Packet {
     else return T(bits(index));
   }
 
-  // The element less its zero point.
+  // The element less its zero point, which is a value of its type.
   DEVICE f32 real(int index, f32 zero_point) const {
     if constexpr (same<T, s8> || same<T, u8>) {
       // The conversion unit is slow, so the byte goes into the mantissa of 2^23.
       constexpr u32 TO_UNSIGNED = same<T, s8> ? 0x80808080 : 0;
-      constexpr f32 OFFSET = 0x1p23f + (TO_UNSIGNED & 0xff);
-      u32 mantissa = __byte_perm(words[index / 4] ^ TO_UNSIGNED, 0x4b000000, 0x7650 + index % 4);
-      return __uint_as_float(mantissa) - (OFFSET + zero_point);
+      f32 zero = 0x1p23f + (TO_UNSIGNED & 0xff) + zero_point;
+      return __uint_as_float(__byte_perm(words[index / 4] ^ TO_UNSIGNED, __float_as_uint(zero), 0x7650 + index % 4)) - zero;
     } else if constexpr (same<T, f16> || same<T, bf16>) {
       return widen(T{u16(bits(index))});
     } else if constexpr (same<T, f32>) {
@@ -98,6 +97,12 @@ template <class T, int COUNT> struct Packet {
   template <class Number> DEVICE Number number(int index, f32 zero_point) const {
     if constexpr (same<Number, f32>) return real(index, zero_point);
     else return integer(index);
+  }
+
+  // Parts that do not fill their last word can only be a whole packet.
+  template <int PART> DEVICE void put(int first, const Packet<T, PART>& part) {
+#pragma unroll
+    for (int word = 0; word < part.WORDS; ++word) words[first * SIZE / 4 + word] = part.words[word];
   }
 
   // Integers wrap.

@@ -28,8 +28,10 @@ template <auto FUNCTION, class... Terms> struct Step {
   template <class Number> DEVICE static Number of(Scope<Number> scope) { return FUNCTION(Terms::of(scope)...); }
 };
 
-template <class NumberType, int SCALAR_COUNT, class Result, class... Steps> struct Chain {
+// A COMPLEMENTED chain gives the value whose bits, once rounded and saturated, are the result's inverted.
+template <class NumberType, int SCALAR_COUNT, bool IS_COMPLEMENTED, class Result, class... Steps> struct Chain {
   using Number = NumberType;
+  static constexpr bool COMPLEMENTED = IS_COMPLEMENTED;
   Number scalars[SCALAR_COUNT ? SCALAR_COUNT : 1];
 
   DEVICE Number apply(Number first, const Number* loads) const {
@@ -51,6 +53,7 @@ template <int AXES, class Index> struct Place {
 // RUN neighbouring columns can be one aligned access; with a RUN of 0 all columns are the same element.
 // The number of columns is a multiple of EVEN.
 template <class T, int RUN, int EVEN, int AXES> struct Tensor {
+  using Element = T;
   T* start;
   s64 row_strides[AXES], column_stride;
   f32 zero_point;
@@ -64,26 +67,29 @@ template <class T, int RUN, int EVEN, int AXES> struct Tensor {
     return pointer;
   }
 
-  // Calls `access(run, first, pointer)` for each aligned run of the WIDTH columns from `column` that exist.
+  // Calls `access(run, first, pointer)` for each aligned run of the WIDTH columns from `column + skip` that
+  // exist. A constant `skip` costs nothing, where another `column` would cost an address.
   template <int WIDTH, class Index, class Access>
-  DEVICE void for_runs(const Place<AXES, Index>& place, Index column, Access access) const {
+  DEVICE void for_runs(const Place<AXES, Index>& place, Index column, int skip, Access access) const {
     constexpr int STEP = RUN ? least(RUN, WIDTH) : 1;
-    T* pointer = at(place, column);
+    T* pointer = at(place, column) + (RUN > 1 ? skip : RUN ? skip * column_stride : 0);
+    auto left = as_signed(place.columns - column);
 #pragma unroll
     for (int first = 0; first < (RUN ? WIDTH : 1); first += STEP) {
-      if (column + first + STEP <= place.columns) {
+      if (skip + first + STEP <= left) {
         access(Constant<STEP>(), first, pointer + (RUN > 1 ? first : first * column_stride));
       } else if constexpr (STEP > EVEN) {
 #pragma unroll
         for (int i = first; i < first + STEP - 1; ++i)
-          if (column + i < place.columns) access(Constant<1>(), i, pointer + i);
+          if (skip + i < left) access(Constant<1>(), i, pointer + i);
       }
     }
   }
 
-  template <int WIDTH, class Index> DEVICE Held<WIDTH> read(const Place<AXES, Index>& place, Index column) const {
+  template <int WIDTH, class Index>
+  DEVICE Held<WIDTH> read(const Place<AXES, Index>& place, Index column, int skip = 0) const {
     Held<WIDTH> held{};
-    for_runs<WIDTH>(place, column, [&](auto run, int first, const T* from) {
+    for_runs<WIDTH>(place, column, skip, [&](auto run, int first, const T* from) {
       held.template read<decltype(run)::value>(first, from);
     });
     return held;
@@ -93,15 +99,14 @@ template <class T, int RUN, int EVEN, int AXES> struct Tensor {
     return held.template number<Number>(RUN ? index : 0, zero_point);
   }
 
-  template <class Number, int WIDTH, class Index>
-  DEVICE void write(const Place<AXES, Index>& place, Index column, const Number (&values)[WIDTH]) const {
-    auto packet = Packet<T, WIDTH>::of(values);
-    for_runs<WIDTH>(place, column, [&](auto run, int first, T* to) {
+  template <int WIDTH, class Index>
+  DEVICE void write(const Place<AXES, Index>& place, Index column, int skip, const Packet<T, WIDTH>& packet) const {
+    for_runs<WIDTH>(place, column, skip, [&](auto run, int first, T* to) {
       packet.template write<decltype(run)::value>(first, to);
     });
   }
 
-  // Asks L2 for every `parts`-th line of `width` columns, from the `part`-th on.
+  // Asks L2 for every PARTS-th line of WIDTH columns, from the `part`-th on.
   template <int WIDTH, int PARTS, class Index>
   DEVICE void prefetch(const Place<AXES, Index>& place, Index column, int part) const {
     constexpr int LINE = 128 / sizeof(T);
@@ -137,6 +142,8 @@ template <class IndexType, int AXES, class Steps, class Result, class... Loads> 
   // The chain's tensors at WIDTH columns, as they lie in memory.
   template <int WIDTH> using Fetched = List<typename Loads::template Held<WIDTH>...>;
 
+  template <int WIDTH> using Results = Packet<typename Result::Element, WIDTH>;
+
   u64 rows, columns;
   Divisor extents[AXES];
   List<Result, Loads...> tensors;
@@ -153,12 +160,12 @@ template <class IndexType, int AXES, class Steps, class Result, class... Loads> 
 
   DEVICE Row place(Index row) const { return place(row, row < Index(rows)); }
 
-  // `column` is a multiple of WIDTH, which is a power of two.
-  template <int WIDTH> DEVICE Fetched<WIDTH> fetch(const Row& place, Index column) const {
+  // `column + skip` is a multiple of WIDTH, which is a power of two.
+  template <int WIDTH> DEVICE Fetched<WIDTH> fetch(const Row& place, Index column, int skip = 0) const {
     Fetched<WIDTH> fetched;
     repeat<LOADS>([&](auto load) {
       constexpr int LOAD = decltype(load)::value;
-      item<LOAD>(fetched) = item<1 + LOAD>(tensors).template read<WIDTH>(place, column);
+      item<LOAD>(fetched) = item<1 + LOAD>(tensors).template read<WIDTH>(place, column, skip);
     });
     return fetched;
   }
@@ -169,23 +176,32 @@ template <class IndexType, int AXES, class Steps, class Result, class... Loads> 
     });
   }
 
-  // Replaces each first value with the one to store.
-  template <int WIDTH> DEVICE void apply(const Fetched<WIDTH>& fetched, Number (&values)[WIDTH]) const {
+  // What to store in COUNT of the fetched columns, from the `first` on, given their first values.
+  template <int COUNT, class Held>
+  DEVICE Results<COUNT> compute(const Held& fetched, const Number (&values)[COUNT], int first = 0) const {
+    Number last[COUNT];
 #pragma unroll
-    for (int i = 0; i < WIDTH; ++i) {
+    for (int i = 0; i < COUNT; ++i) {
       Number loads[LOADS + 1];
       repeat<LOADS>([&](auto load) {
         constexpr int LOAD = decltype(load)::value;
-        loads[LOAD] = item<1 + LOAD>(tensors).template number<Number>(item<LOAD>(fetched), i);
+        loads[LOAD] = item<1 + LOAD>(tensors).template number<Number>(item<LOAD>(fetched), first + i);
       });
-      values[i] = chain.apply(values[i], loads);
+      last[i] = chain.apply(values[i], loads);
     }
+    auto results = Results<COUNT>::of(last);
+#pragma unroll
+    for (u32& word : results.words) word = Steps::COMPLEMENTED ? ~word : word;
+    return results;
+  }
+
+  template <int WIDTH> DEVICE void store(const Row& place, Index column, const Results<WIDTH>& results, int skip = 0) const {
+    tensors.first.write(place, column, skip, results);
   }
 
   template <int WIDTH>
   DEVICE void finish(const Row& place, Index column, const Fetched<WIDTH>& fetched, Number (&values)[WIDTH]) const {
-    apply<WIDTH>(fetched, values);
-    tensors.first.write(place, column, values);
+    store(place, column, compute(fetched, values));
   }
 
   template <int WIDTH> DEVICE void finish(const Row& place, Index column, Number (&values)[WIDTH]) const {

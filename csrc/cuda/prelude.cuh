@@ -22,6 +22,9 @@ template <class T> DEVICE constexpr T least(T a, T b) { return a < b ? a : b; }
 template <class T> DEVICE constexpr T greatest(T a, T b) { return a > b ? a : b; }
 template <class T> DEVICE constexpr T divide_up(T a, T b) { return (a + b - 1) / b; }
 
+DEVICE s32 as_signed(u32 n) { return n; }
+DEVICE s64 as_signed(u64 n) { return n; }
+
 template <int VALUE> struct Constant {
   static constexpr int value = VALUE;
   DEVICE constexpr operator int() const { return VALUE; }

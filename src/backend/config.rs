@@ -123,30 +123,32 @@ impl<'a, const KNOBS: usize> Space<'a, KNOBS> {
     /// Every legal setting of the knobs, or the bound or constraint that left none.
     pub(crate) fn enumerate(&self, bounds: &Bounds) -> Result<Vec<[u32; KNOBS]>> {
         let template = self.template;
-        let mut settings = vec![[0; KNOBS]];
-        for (index, Knob { name, values, usual }) in self.knobs.iter().enumerate() {
+        let mut choices = Vec::new();
+        for Knob { name, values, usual } in &self.knobs {
             let range = bounds.knobs.get(*name).unwrap_or(usual);
-            let allowed = values.iter().filter(|value| range.contains(value));
-            let set = |mut setting: [u32; KNOBS], value: &u32| {
-                setting[index] = *value;
-                setting
-            };
-            settings =
-                settings.iter().flat_map(|&setting| allowed.clone().map(move |v| set(setting, v))).collect();
-            if settings.is_empty() {
+            let allowed: Vec<u32> = values.iter().copied().filter(|value| range.contains(value)).collect();
+            if allowed.is_empty() {
                 return Err(error!(
                     Unsupported,
                     "{template}: {name} is one of {values:?}, and none is in {range:?}"
                 ));
             }
+            choices.push(allowed);
         }
-        for (rule, holds) in &self.constraints {
-            settings.retain(|&setting| holds(setting));
-            if settings.is_empty() {
-                return Err(error!(Unsupported, "{template}: no configuration meets the rule that {rule}"));
-            }
+        let (mut legal, mut furthest_broken) = (Vec::new(), 0);
+        for_each_setting(&choices, &mut [0; KNOBS], &mut |setting| match self
+            .constraints
+            .iter()
+            .position(|(_, holds)| !holds(setting))
+        {
+            Some(broken) => furthest_broken = furthest_broken.max(broken),
+            None => legal.push(setting),
+        });
+        if legal.is_empty() {
+            let rule = self.constraints[furthest_broken].0;
+            return Err(error!(Unsupported, "{template}: no configuration meets the rule that {rule}"));
         }
-        Ok(settings)
+        Ok(legal)
     }
 
     pub(crate) fn config(&self, setting: [u32; KNOBS]) -> Config {
@@ -165,5 +167,18 @@ impl<'a, const KNOBS: usize> Space<'a, KNOBS> {
             ensure!(holds(setting), "{config} breaks the rule that {rule}");
         }
         Ok(setting)
+    }
+}
+
+/// Visits every way to set the last `choices.len()` knobs.
+fn for_each_setting<const KNOBS: usize>(
+    choices: &[Vec<u32>],
+    setting: &mut [u32; KNOBS],
+    visit: &mut impl FnMut([u32; KNOBS]),
+) {
+    let Some((values, later)) = choices.split_first() else { return visit(*setting) };
+    for &value in values {
+        setting[KNOBS - choices.len()] = value;
+        for_each_setting(later, setting, visit);
     }
 }

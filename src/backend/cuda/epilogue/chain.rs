@@ -35,6 +35,8 @@ pub(in crate::backend::cuda) struct Chain<'a> {
     pub(super) loads: Vec<Load>,
     pub(super) scalars: Vec<f64>,
     pub(super) result: Register,
+    /// Whether the store inverts the bits of the rounded result.
+    pub(super) complemented: bool,
     /// Whether the kernel can still be asked to scale and offset its value.
     first_is_open: bool,
     /// The kernel must hand over `scale * value + offset`.
@@ -79,6 +81,7 @@ impl<'a> Chain<'a> {
             loads: Vec::new(),
             scalars: Vec::new(),
             result: FIRST,
+            complemented: false,
             first_is_open,
             first_scale: 1.0,
             first_offset: 0.0,
@@ -236,12 +239,16 @@ impl<'a> Chain<'a> {
                 // The store itself turns NaN into 0.
                 let x = Pending { never_nan: x.never_nan || quant.zero_point == 0, ..x };
                 let steps = self.in_steps(x, quant.scale).saturating_at(low, high);
-                let zero_point = Pending::constant(quant.zero_point.into());
-                // Adding an odd number before rounding would send ties to the odd side.
-                match quant.zero_point % 2 {
-                    0 => self.sum(steps, zero_point),
-                    _ => self.call("round_and_add", [steps, zero_point]),
-                }
+                // Adding an odd zero point before rounding would send ties to the odd side. Inverting the bits
+                // mirrors the type's range, and there the zero point is even.
+                self.complemented = quant.zero_point % 2 != 0;
+                let (sign, zero_point) = match (self.complemented, dst.dtype()) {
+                    (false, _) => (1.0, quant.zero_point),
+                    (true, DType::S8) => (-1.0, -1 - quant.zero_point),
+                    (true, _) => (-1.0, 255 - quant.zero_point),
+                };
+                let steps = self.scaled(steps, sign);
+                self.sum(steps, Pending::constant(zero_point.into()))
             }
             None => {
                 let (scale, zero_point) = (self.param(dst.scale())?, self.param(dst.zero_point())?);

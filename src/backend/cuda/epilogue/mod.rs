@@ -104,10 +104,10 @@ impl<'a> Epilogue<'a> {
             format!(",\n  Tensor<{}, {}, {even}, {axes}>", type_name(desc.dtype()), self.run(index, desc))
         });
         let (tensors, index) = (tensors.collect::<String>(), if wide_index { "u64" } else { "u32" });
-        let scalars = chain.scalars.len();
+        let (scalars, complemented) = (chain.scalars.len(), chain.complemented);
         definitions.alias(
             name,
-            format!("EpilogueOf<{index}, {axes},\n  Chain<{number}, {scalars}, {result}{steps}>{tensors}>"),
+            format!("EpilogueOf<{index}, {axes},\n  Chain<{number}, {scalars}, {complemented}, {result}{steps}>{tensors}>"),
         );
         self.append_to(arguments);
     }

@@ -25,4 +25,12 @@ pub(super) const SOURCES: &[(&str, &str)] = embed![
     "reduce.cu",
     "source.cuh",
     "team.cuh",
+    "wgmma/block.cuh",
+    "wgmma/loaders.cuh",
+    "wgmma/main_loop.cuh",
+    "wgmma/ptx.cuh",
+    "wgmma/results.cuh",
+    "wgmma/ring.cuh",
+    "wgmma/schedule.cuh",
+    "wgmma/wgmma.cu",
 ];

@@ -6,6 +6,7 @@ mod pointwise;
 mod pool;
 mod reduce;
 mod sums;
+mod wgmma;
 
 use super::Target;
 use super::program::Program;
@@ -15,6 +16,7 @@ use crate::op::Problem;
 
 /// Every template. Where several take a problem, an earlier one is the likely faster.
 const TEMPLATES: &[Entry] = &[
+    Entry::of::<_, wgmma::Wgmma>(),
     Entry::of::<_, mma::Mma>(),
     Entry::of::<_, pointwise::Pointwise>(),
     Entry::of::<_, pool::Pool>(),
