@@ -65,13 +65,19 @@ impl Device {
     pub fn new(kind: DeviceKind) -> Result<Self> {
         let backend: Result<Arc<dyn Backend>> = match kind {
             DeviceKind::Cuda => super::cuda::open(),
-
-            DeviceKind::Intel | DeviceKind::Cpu => {
-                Err(error!(Unavailable, "this build has no oneDNN back end"))
-            }
-
+            DeviceKind::Intel => super::onednn::open_intel(),
+            DeviceKind::Cpu => super::onednn::open_cpu(None),
             DeviceKind::Reference => Ok(Arc::new(super::reference::Reference)),
         };
+        Self::opened(kind, backend)
+    }
+
+    /// Opens the processor with this many threads, rather than OpenMP's usual number.
+    pub fn cpu_with_threads(threads: usize) -> Result<Self> {
+        Self::opened(DeviceKind::Cpu, super::onednn::open_cpu(Some(threads)))
+    }
+
+    fn opened(kind: DeviceKind, backend: Result<Arc<dyn Backend>>) -> Result<Self> {
         Ok(Self { kind, backend: backend.map_err(|error| error.context(format!("device {kind}")))? })
     }
 

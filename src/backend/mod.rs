@@ -6,6 +6,7 @@ mod cuda;
 mod device;
 mod host;
 mod memory;
+mod onednn;
 mod prepared;
 pub(crate) mod reference;
 mod stream;

@@ -1,0 +1,126 @@
+//! A device as oneDNN sees it, and its streams.
+
+use std::env;
+use std::sync::Arc;
+
+use super::library::Library;
+use super::{Handle, Threads, call, onednn_sys as sys};
+use crate::error::{Result, ensure, error};
+
+/// Far more than any machine has, and few enough that OpenMP can start them.
+const MAX_THREADS: usize = 1024;
+
+pub(in super::super) struct Engine {
+    pub(super) library: &'static Library,
+    pub(super) handle: Handle<sys::dnnl_engine>,
+    /// The instructions that oneDNN may use, as bits. A GPU has none.
+    isa: Option<sys::dnnl_cpu_isa_t>,
+    /// Whether it works on SYCL memory, and returns before its work is done.
+    pub is_asynchronous: bool,
+    pub threads: Threads,
+}
+
+impl Engine {
+    /// The processor, on ordinary memory.
+    pub fn cpu(threads: Option<usize>) -> Result<Arc<Self>> {
+        let count = threads.unwrap_or(1);
+        ensure!(
+            (1..=MAX_THREADS).contains(&count),
+            "the thread count is {count}; it must be 1 to {MAX_THREADS}"
+        );
+        Self::new(Library::for_cpu()?, sys::dnnl_cpu, threads)
+    }
+
+    /// The first Intel GPU, or under `QFUSE_INTEL_ENGINE=cpu` the SYCL engine for the processor.
+    pub fn intel() -> Result<Arc<Self>> {
+        let (kind, name) = match env::var("QFUSE_INTEL_ENGINE").as_deref() {
+            Ok("cpu") => (sys::dnnl_cpu, "SYCL CPU device"),
+            Ok("gpu" | "") | Err(_) => (sys::dnnl_gpu, "Intel GPU"),
+            Ok(other) => {
+                return Err(error!(Invalid, "QFUSE_INTEL_ENGINE is {other:?}; it must be cpu or gpu"));
+            }
+        };
+        let library = Library::for_intel()?;
+        // oneDNN counts other vendors' GPUs too, and refuses them only here.
+        Self::new(library, kind, None)
+            .map_err(|error| error!(Unavailable, "{} finds no {name}: {error}", library.description))
+    }
+
+    fn new(
+        library: &'static Library,
+        kind: sys::dnnl_engine_kind_t,
+        threads: Option<usize>,
+    ) -> Result<Arc<Self>> {
+        let handle = Handle::new(library.functions.dnnl_engine_destroy, |engine| {
+            // SAFETY: `engine` is writable.
+            unsafe { call!(library, dnnl_engine_create(engine, kind, 0)) }
+        })?;
+        // SAFETY: it has no conditions.
+        let isa = (kind == sys::dnnl_cpu).then(|| unsafe { library.functions.dnnl_get_effective_cpu_isa() });
+        let is_asynchronous = isa.is_none() || library.has_sycl_cpu;
+        let threads = Threads::new(library.openmp, threads);
+        Ok(Arc::new(Self { library, handle, isa, is_asynchronous, threads }))
+    }
+
+    fn has(&self, wanted: sys::dnnl_cpu_isa_t) -> bool {
+        self.isa.is_none_or(|isa| isa & wanted == wanted)
+    }
+
+    /// Whether its 8-bit kernels add pairs of products in 16 bits, with saturation: a processor without VNNI.
+    pub fn saturates(&self) -> bool {
+        !self.has(sys::dnnl_cpu_isa_avx2_vnni) && !self.has(sys::dnnl_cpu_isa_avx512_core_vnni)
+    }
+
+    /// Whether an implementation adds any 8-bit products exactly. A processor with VNNI still falls back on
+    /// kernels without it.
+    pub fn sums_exactly(&self, implementation: &str) -> bool {
+        let lacks_vnni = implementation.ends_with("sse41")
+            || implementation.ends_with("avx2") && !self.has(sys::dnnl_cpu_isa_avx2_vnni);
+        implementation.contains("ref") || !(self.saturates() || lacks_vnni)
+    }
+
+    /// Whether its fast kernels read and write `bf16`.
+    pub fn has_bf16(&self) -> bool {
+        self.has(sys::dnnl_cpu_isa_avx512_core)
+    }
+
+    pub fn is_gpu(&self) -> bool {
+        self.isa.is_none()
+    }
+
+    pub fn description(&self) -> String {
+        let library = &self.library.description;
+        let vnni = if self.saturates() { "without" } else { "with" };
+        match (self.is_gpu(), self.is_asynchronous) {
+            (true, _) => format!("Intel GPU, {library}"),
+            (false, true) => format!("the processor as a SYCL device, {vnni} VNNI, {library}"),
+            (false, false) => {
+                format!("{} {vnni} VNNI, {} thread(s), {library}", env::consts::ARCH, self.threads.count())
+            }
+        }
+    }
+}
+
+/// Work that runs in order.
+pub(in super::super) struct Stream {
+    pub(super) handle: Handle<sys::dnnl_stream>,
+    engine: Arc<Engine>,
+}
+
+impl Stream {
+    pub fn new(engine: &Arc<Engine>) -> Result<Self> {
+        let library = engine.library;
+        let handle = Handle::new(library.functions.dnnl_stream_destroy, |stream| {
+            // SAFETY: the stream keeps its engine alive.
+            unsafe {
+                call!(library, dnnl_stream_create(stream, engine.handle.raw, sys::dnnl_stream_in_order))
+            }
+        })?;
+        Ok(Self { handle, engine: Arc::clone(engine) })
+    }
+
+    pub fn wait(&mut self) -> Result<()> {
+        // SAFETY: the stream is alive, and no other thread uses it.
+        unsafe { call!(self.engine.library, dnnl_stream_wait(self.handle.raw)) }
+    }
+}

@@ -1,0 +1,180 @@
+//! oneDNN's descriptions of tensors, and the objects that tie them to addresses.
+
+use std::ffi::{c_int, c_void};
+use std::ptr;
+use std::sync::Arc;
+
+use super::library::Library;
+use super::{Engine, Handle, call, onednn_sys as sys};
+use crate::error::{Result, error};
+use crate::tensor::{DType, TensorDesc};
+
+/// `DNNL_MEMORY_ALLOCATE`: the address that asks oneDNN for memory of its own.
+const ALLOCATE: usize = usize::MAX;
+
+/// A memory descriptor: a type, a shape, and a layout that may be blocked.
+pub(in super::super) struct Layout {
+    pub(super) handle: Handle<sys::dnnl_memory_desc>,
+    library: &'static Library,
+}
+
+pub(super) fn dims(values: &[usize]) -> sys::dnnl_dims_t {
+    std::array::from_fn(|axis| values.get(axis).map_or(0, |&value| value as i64))
+}
+
+fn data_type(dtype: DType) -> Result<sys::dnnl_data_type_t> {
+    match dtype {
+        DType::S8 => Ok(sys::dnnl_s8),
+        DType::U8 => Ok(sys::dnnl_u8),
+        DType::S32 => Ok(sys::dnnl_s32),
+        DType::F16 => Ok(sys::dnnl_f16),
+        DType::BF16 => Ok(sys::dnnl_bf16),
+        DType::F32 => Ok(sys::dnnl_f32),
+        DType::S64 | DType::Bool => Err(error!(Unsupported, "oneDNN has no {dtype}")),
+    }
+}
+
+impl Layout {
+    fn new(
+        library: &'static Library,
+        create: impl FnOnce(*mut sys::dnnl_memory_desc_t) -> Result<()>,
+    ) -> Result<Self> {
+        Ok(Self { handle: Handle::new(library.functions.dnnl_memory_desc_destroy, create)?, library })
+    }
+
+    /// oneDNN reads the strides of axes of length 1 too: they get those of a row-major or a channels-last tensor.
+    pub fn strided(engine: &Engine, desc: &TensorDesc, channels_last: bool) -> Result<Self> {
+        let mut fastest_first: Vec<usize> = (0..desc.rank()).rev().collect();
+        if channels_last && desc.rank() == 4 {
+            fastest_first = vec![1, 3, 2, 0];
+        }
+        let (mut strides, mut extent) = (desc.strides().to_vec(), 1);
+        for axis in fastest_first {
+            if desc.dims()[axis] == 1 {
+                strides[axis] = extent;
+            }
+            extent = extent.max(strides[axis] * desc.dims()[axis]);
+        }
+        let (library, rank, dtype) = (engine.library, desc.rank() as c_int, data_type(desc.dtype())?);
+        let (dims, strides) = (dims(desc.dims()), dims(&strides));
+        // SAFETY: both arrays hold `rank` values.
+        Self::new(library, |layout| unsafe {
+            call!(
+                library,
+                dnnl_memory_desc_create_with_strides(layout, rank, dims.as_ptr(), dtype, strides.as_ptr())
+            )
+        })
+    }
+
+    /// The type and shape of `desc`, in whichever layout a primitive likes best.
+    pub(super) fn any(engine: &Engine, desc: &TensorDesc) -> Result<Self> {
+        let (library, rank, dtype) = (engine.library, desc.rank() as c_int, data_type(desc.dtype())?);
+        let dims = dims(desc.dims());
+        // SAFETY: the array holds `rank` values.
+        Self::new(library, |layout| unsafe {
+            call!(
+                library,
+                dnnl_memory_desc_create_with_tag(
+                    layout,
+                    rank,
+                    dims.as_ptr(),
+                    dtype,
+                    sys::dnnl_format_tag_any
+                )
+            )
+        })
+    }
+
+    /// # Safety
+    /// `original` is a live descriptor of this library.
+    pub(super) unsafe fn copy_of(
+        library: &'static Library,
+        original: sys::const_dnnl_memory_desc_t,
+    ) -> Result<Self> {
+        // SAFETY: the caller vouches for `original`.
+        Self::new(library, |layout| unsafe { call!(library, dnnl_memory_desc_clone(layout, original)) })
+    }
+
+    pub fn duplicate(&self) -> Result<Self> {
+        // SAFETY: the descriptor is alive.
+        unsafe { Self::copy_of(self.library, self.handle.raw) }
+    }
+
+    /// The size, with any padding and any sums that oneDNN keeps behind packed weights.
+    pub fn bytes(&self) -> usize {
+        // SAFETY: the descriptor is alive.
+        unsafe { self.library.functions.dnnl_memory_desc_get_size(self.handle.raw) }
+    }
+}
+
+impl PartialEq for Layout {
+    fn eq(&self, other: &Self) -> bool {
+        // SAFETY: both descriptors are alive.
+        unsafe { self.library.functions.dnnl_memory_desc_equal(self.handle.raw, other.handle.raw) != 0 }
+    }
+}
+
+/// A layout at an address. On a SYCL engine the address is that of unified shared memory.
+pub(in super::super) struct Memory {
+    pub(super) handle: Handle<sys::dnnl_memory>,
+    engine: Arc<Engine>,
+}
+
+impl Memory {
+    /// Borrows the memory at `address`. Nothing is read until the object is executed on or mapped.
+    pub fn at(engine: &Arc<Engine>, layout: &Layout, address: usize) -> Result<Self> {
+        let library = engine.library;
+        // SAFETY: the object copies the layout, and keeps its engine alive.
+        let handle = Handle::new(library.functions.dnnl_memory_destroy, |memory| unsafe {
+            call!(
+                library,
+                dnnl_memory_create(memory, layout.handle.raw, engine.handle.raw, address as *mut c_void)
+            )
+        })?;
+        Ok(Self { handle, engine: Arc::clone(engine) })
+    }
+
+    fn of_bytes(engine: &Arc<Engine>, address: usize, bytes: usize) -> Result<Self> {
+        let layout = Layout::strided(engine, &TensorDesc::new(DType::U8, &[bytes.max(1)])?, false)?;
+        Self::at(engine, &layout, address)
+    }
+
+    /// Memory that the object owns, with any contents, and its address.
+    pub fn allocate(engine: &Arc<Engine>, bytes: usize) -> Result<(Self, usize)> {
+        let (memory, mut address) = (Self::of_bytes(engine, ALLOCATE, bytes)?, ptr::null_mut());
+        // SAFETY: the object is alive.
+        unsafe { call!(engine.library, dnnl_memory_get_data_handle(memory.handle.raw, &raw mut address))? };
+        Ok((memory, address as usize))
+    }
+
+    pub fn move_to(&mut self, address: usize) -> Result<()> {
+        // SAFETY: the object is alive, and no other thread uses it.
+        unsafe {
+            call!(self.engine.library, dnnl_memory_set_data_handle(self.handle.raw, address as *mut c_void))
+        }
+    }
+}
+
+/// Device memory that the host can read and write until [`Mapping::finish`].
+pub(in super::super) struct Mapping {
+    memory: Memory,
+    pub host_address: usize,
+}
+
+impl Mapping {
+    /// # Safety
+    /// `address` is that of `bytes` bytes on the engine, which no queued work writes.
+    pub unsafe fn new(engine: &Arc<Engine>, address: usize, bytes: usize) -> Result<Self> {
+        let (memory, mut host) = (Memory::of_bytes(engine, address, bytes)?, ptr::null_mut());
+        // SAFETY: the caller vouches for the memory.
+        unsafe { call!(engine.library, dnnl_memory_map_data(memory.handle.raw, &raw mut host))? };
+        Ok(Self { memory, host_address: host as usize })
+    }
+
+    /// Hands the bytes back to the device.
+    pub fn finish(self) -> Result<()> {
+        let Memory { handle, engine } = &self.memory;
+        // SAFETY: `new` mapped this object at this address.
+        unsafe { call!(engine.library, dnnl_memory_unmap_data(handle.raw, self.host_address as *mut c_void)) }
+    }
+}

@@ -1,0 +1,114 @@
+//! A primitive with its arguments, which many threads can launch at once.
+
+use std::any::Any;
+use std::ffi::c_int;
+use std::sync::{Arc, Mutex};
+
+use super::api::{Layout, Memory, Primitive, Stream};
+use super::sycl::{SyclQueue, lock};
+use crate::backend::{Allocation, Queue};
+use crate::error::Result;
+
+/// Where an argument's memory is.
+#[derive(Clone)]
+pub(super) enum Binding {
+    /// One of the program's slots, whose address comes with each launch.
+    Slot(usize),
+    /// A constant on the device.
+    Owned(Arc<dyn Allocation>),
+}
+
+pub(super) struct Argument {
+    pub number: c_int,
+    pub layout: Layout,
+    pub binding: Binding,
+}
+
+pub(super) struct Call {
+    /// oneDNN keeps addresses inside its memory objects, so each launch in progress needs a set of its own.
+    /// Sets are reused: a launch makes one only when more run at once than ever before.
+    idle: Mutex<Vec<Objects>>,
+    primitive: Primitive,
+    arguments: Vec<Argument>,
+}
+
+#[derive(Default)]
+struct Objects {
+    memories: Vec<(c_int, Memory)>,
+    /// For a synchronous engine, whose queues are shared with the reference device and hold no stream.
+    stream: Option<Stream>,
+}
+
+/// The objects of one launch. They go back to their call when it is dropped.
+pub(super) struct Lease {
+    objects: Objects,
+    call: Arc<Call>,
+}
+
+impl Call {
+    pub fn new(primitive: Primitive, arguments: Vec<Argument>) -> Result<Arc<Self>> {
+        let call = Self { idle: Mutex::default(), primitive, arguments };
+        let first = call.objects()?;
+        lock(&call.idle).push(first);
+        Ok(Arc::new(call))
+    }
+
+    pub fn name(&self) -> &str {
+        &self.primitive.name
+    }
+
+    fn objects(&self) -> Result<Objects> {
+        let engine = &self.primitive.engine;
+        let memory = |Argument { number, layout, binding }: &Argument| {
+            let address = match binding {
+                Binding::Slot(_) => 0,
+                Binding::Owned(constant) => constant.address(),
+            };
+            Ok((*number, Memory::at(engine, layout, address)?))
+        };
+        let stream = (!engine.is_asynchronous).then(|| Stream::new(engine)).transpose()?;
+        Ok(Objects { memories: self.arguments.iter().map(memory).collect::<Result<_>>()?, stream })
+    }
+
+    /// # Safety
+    /// `queue` is the engine's, and `address_of` gives memory that fits each slot until the work is done.
+    pub unsafe fn launch(
+        self: &Arc<Self>,
+        queue: &dyn Queue,
+        address_of: &dyn Fn(usize) -> usize,
+    ) -> Result<()> {
+        let idle = lock(&self.idle).pop();
+        let mut lease = Lease { objects: idle.map_or_else(|| self.objects(), Ok)?, call: Arc::clone(self) };
+        for (argument, (_, memory)) in self.arguments.iter().zip(&mut lease.objects.memories) {
+            if let Binding::Slot(slot) = argument.binding {
+                memory.move_to(address_of(slot))?;
+            }
+        }
+        // SAFETY: the caller vouches for the memory.
+        unsafe {
+            match (queue as &dyn Any).downcast_ref::<SyclQueue>() {
+                Some(queue) => queue.submit(lease),
+                None => lease.execute(None),
+            }
+        }
+    }
+}
+
+impl Lease {
+    /// Runs on an asynchronous engine's `stream`, or on the lease's own.
+    ///
+    /// # Safety
+    /// The lease, and the memory that it points to, outlive the work.
+    pub unsafe fn execute(&mut self, stream: Option<&mut Stream>) -> Result<()> {
+        let stream =
+            stream.or(self.objects.stream.as_mut()).expect("an asynchronous engine's queue has a stream");
+        // SAFETY: the objects were made for this primitive, and the caller vouches for the rest.
+        unsafe { self.call.primitive.execute(stream, &self.objects.memories) }
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        lock(&self.call.idle).push(std::mem::take(&mut self.objects));
+    }
+}

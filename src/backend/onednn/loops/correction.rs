@@ -1,0 +1,224 @@
+//! The part of a convolution's sums that a processor without VNNI cannot be trusted with.
+//!
+//! Its kernels add the products of two neighbouring channels in 16 bits. With a `u8` source that is exact while the
+//! two weights, if they share a sign, total at most 128 in size. Trained weights rarely break this: a few pairs
+//! for each output channel. We take the excess out of those pairs, and this loop computes its sparse convolution.
+
+use std::ops::Range;
+
+use super::{Frame, GRAIN, Loop};
+use crate::op::{Operand, Window};
+
+/// The output channels of a term: one vector of `i32`.
+const OUTPUTS: usize = 8;
+
+/// The neighbouring input channels that a term picks from: what one byte shuffle reaches.
+const INPUTS: usize = 16;
+
+/// The pixels that are computed side by side, each in a register.
+const PIXELS: usize = 8;
+
+/// The taps whose addresses fit in a table on the stack.
+const MAX_TAPS: usize = 64;
+
+/// The two parts of a sum are added in `f32`. It holds this one exactly, which is too small to cancel a rounded other.
+const MAX_SUM: i32 = 1 << 23;
+
+/// Up to two weights for each of [`OUTPUTS`] channels, on one tap and within [`INPUTS`] channels.
+#[derive(Clone)]
+#[repr(C, align(32))]
+struct Term {
+    /// For each weight a shuffle index: the low byte picks its input channel, and the high byte makes a zero.
+    picks: [[u16; 2]; OUTPUTS],
+    weights: [[i16; 2]; OUTPUTS],
+    tap: usize,
+    first_input: usize,
+}
+
+/// The excess of [`OUTPUTS`] output channels.
+#[derive(Default)]
+struct Block {
+    terms: Vec<Term>,
+    /// What the source's zero point takes from each sum.
+    start: [i32; OUTPUTS],
+}
+
+impl Block {
+    /// `open` is where the terms of this tap and these input channels begin.
+    fn insert(&mut self, open: usize, empty: &Term, output: usize, input: usize, weight: i16) {
+        let free = |term: &Term| term.weights[output].iter().position(|&weight| weight == 0);
+        let found = (open..self.terms.len()).find_map(|index| Some((index, free(&self.terms[index])?)));
+        let (index, half) = found.unwrap_or_else(|| {
+            self.terms.push(empty.clone());
+            (self.terms.len() - 1, 0)
+        });
+        self.terms[index].picks[output][half] |= (input - empty.first_input) as u16;
+        self.terms[index].weights[output][half] = weight;
+    }
+}
+
+/// Writes the excess's sums as `s32`. Both tensors are dense and channels-last, and the source is `u8`.
+pub(in super::super) struct Correction {
+    blocks: Vec<Block>,
+    window: Window,
+    /// The pixel that padding reads as.
+    padding: Vec<u8>,
+    /// The source and the result.
+    tensors: [Operand; 2],
+}
+
+impl Correction {
+    /// Whether weights of the shape `[O, C, KH, KW]` can be corrected on this processor.
+    pub fn applies_to(dims: &[usize]) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        let has_avx2 = is_x86_feature_detected!("avx2");
+        #[cfg(not(target_arch = "x86_64"))]
+        let has_avx2 = false;
+        // With an odd count, some kernels pair the last channel of one tap with the first of the next.
+        has_avx2 && dims[1] >= INPUTS && dims[1].is_multiple_of(2) && dims[2] * dims[3] <= MAX_TAPS
+    }
+
+    /// Takes the excess out of channels-last `weights`. It gives up if the excess's sums could be too large.
+    pub fn extract(
+        weights: &mut [i8],
+        window: Window,
+        zero_point: u8,
+        tensors: [Operand; 2],
+    ) -> Option<Self> {
+        let (inputs, taps) = (tensors[0].dims()[1], window.taps());
+        let blocks = weights.chunks_mut(OUTPUTS * taps * inputs).map(|weights| {
+            let (mut block, mut reach) = (Block::default(), [[0; 2]; OUTPUTS]);
+            for (tap, first) in
+                (0..taps).flat_map(|tap| (0..inputs).step_by(INPUTS).map(move |first| (tap, first)))
+            {
+                let (picks, first_input) = ([[0x8000; 2]; OUTPUTS], first.min(inputs - INPUTS));
+                let (open, empty) =
+                    (block.terms.len(), Term { picks, weights: [[0; 2]; OUTPUTS], tap, first_input });
+                for (output, filter) in weights.chunks_mut(taps * inputs).enumerate() {
+                    let pixel = &mut filter[tap * inputs..][..inputs];
+                    for input in (first..inputs.min(first + INPUTS)).step_by(2) {
+                        let total = i16::from(pixel[input]) + i16::from(pixel[input + 1]);
+                        let excess = total - total.clamp(-128, 128);
+                        if excess != 0 {
+                            pixel[input] = (i16::from(pixel[input]) - excess) as i8;
+                            block.insert(open, &empty, output, input, excess);
+                            block.start[output] -= i32::from(excess) * i32::from(zero_point);
+                            reach[output][usize::from(excess > 0)] += 255 * i32::from(excess.abs());
+                        }
+                    }
+                }
+            }
+            reach.as_flattened().iter().all(|&sum| sum <= MAX_SUM).then_some(block)
+        });
+        Some(Self {
+            blocks: blocks.collect::<Option<_>>()?,
+            window,
+            padding: vec![zero_point; inputs],
+            tensors,
+        })
+    }
+
+    /// Whether the weights had no excess.
+    pub fn is_empty(&self) -> bool {
+        self.blocks.iter().all(|block| block.terms.is_empty())
+    }
+
+    /// For each tap, the address of the channels that it reads for each of some pixels of the result.
+    fn locate(&self, src: usize, pixels: Range<usize>, rows: &mut [[usize; PIXELS]; MAX_TAPS]) {
+        let ([read, written], window) = (self.tensors.each_ref().map(Operand::dims), &self.window);
+        let (channels, height, width) = (read[1], read[2], read[3]);
+        let mut at = [
+            pixels.start / written[3] / written[2],
+            pixels.start / written[3] % written[2],
+            pixels.start % written[3],
+        ];
+        for lane in 0..PIXELS {
+            let position = |axis: usize, tap: usize| {
+                (at[1 + axis] * window.stride[axis] + tap * window.dilation[axis])
+                    .wrapping_sub(window.pad_before[axis])
+            };
+            for tap_y in 0..window.kernel[0] {
+                for tap_x in 0..window.kernel[1] {
+                    let (y, x) = (position(0, tap_y), position(1, tap_x));
+                    rows[tap_y * window.kernel[1] + tap_x][lane] =
+                        match lane < pixels.len() && y < height && x < width {
+                            true => src + ((at[0] * height + y) * width + x) * channels,
+                            false => self.padding.as_ptr() as usize,
+                        };
+                }
+            }
+            at = match at {
+                [image, y, x] if x + 1 < written[3] => [image, y, x + 1],
+                [image, y, _] if y + 1 < written[2] => [image, y + 1, 0],
+                [image, ..] => [image + 1, 0, 0],
+            };
+        }
+    }
+
+    /// Writes the sums of up to [`PIXELS`] pixels.
+    ///
+    /// # Safety
+    /// `rows` comes from [`locate`](Self::locate), and the processor has AVX2.
+    #[cfg(target_arch = "x86_64")]
+    #[target_feature(enable = "avx2")]
+    unsafe fn sum(&self, rows: &[[usize; PIXELS]; MAX_TAPS], dst: &mut [i32]) {
+        use std::arch::x86_64::*;
+
+        let outputs = self.tensors[1].dims()[1];
+        for (block, first) in self.blocks.iter().zip((0..).step_by(OUTPUTS)) {
+            let mut sums: [__m256i; PIXELS] = [bytemuck::cast(block.start); PIXELS];
+            for term in &block.terms {
+                let (picks, weights) = (bytemuck::cast(term.picks), bytemuck::cast(term.weights));
+                for (sum, row) in sums.iter_mut().zip(&rows[term.tap]) {
+                    // SAFETY: a row has every channel, and a term's inputs are among them.
+                    let inputs = _mm256_broadcastsi128_si256(unsafe {
+                        _mm_loadu_si128((row + term.first_input) as _)
+                    });
+                    *sum = _mm256_add_epi32(
+                        *sum,
+                        _mm256_madd_epi16(_mm256_shuffle_epi8(inputs, picks), weights),
+                    );
+                }
+            }
+            for (pixel, sum) in dst.chunks_exact_mut(outputs).zip(sums) {
+                let sum: [i32; OUTPUTS] = bytemuck::cast(sum);
+                match pixel[first..].first_chunk_mut() {
+                    Some(whole) => *whole = sum,
+                    None => pixel[first..].copy_from_slice(&sum[..outputs - first]),
+                }
+            }
+        }
+    }
+
+    #[cfg(not(target_arch = "x86_64"))]
+    unsafe fn sum(&self, _: &[[usize; PIXELS]; MAX_TAPS], _: &mut [i32]) {
+        unreachable!("corrections apply only where there is AVX2")
+    }
+}
+
+impl Loop for Correction {
+    fn name(&self) -> &'static str {
+        "correction"
+    }
+
+    fn tensors(&self) -> &[Operand] {
+        &self.tensors
+    }
+
+    unsafe fn run(&self, frame: &Frame<'_>) {
+        let [src, dst] = self.tensors.each_ref().map(|tensor| frame.address(&tensor.source));
+        let outputs = self.tensors[1].dims()[1];
+        frame.threads.share(self.tensors[1].desc.len() / outputs, GRAIN / outputs, &|pixels| {
+            let mut rows = [[0; PIXELS]; MAX_TAPS];
+            for first in pixels.clone().step_by(PIXELS) {
+                let tile = first..pixels.end.min(first + PIXELS);
+                self.locate(src, tile.clone(), &mut rows);
+                // SAFETY: these pixels are one thread's, and `applies_to` found AVX2.
+                unsafe {
+                    let start = (dst as *mut i32).add(first * outputs);
+                    self.sum(&rows, std::slice::from_raw_parts_mut(start, tile.len() * outputs));
+                }
+            }
+        });
+    }
+}

@@ -1,0 +1,242 @@
+//! The two types that loops compute in, and the pointwise functions on blocks of them.
+
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+
+use super::math::{self, ROUNDER};
+use super::walk::Walk;
+use super::{BLOCK, Frame, vectorised};
+use crate::op::{Binary, Ternary, Unary};
+use crate::tensor::{DType, Quant};
+
+/// What a loop computes in.
+#[derive(Clone, Copy, PartialEq)]
+pub(in super::super) enum Arithmetic {
+    /// `f32`. Integers are stored rounded and saturated.
+    Real,
+    /// `i64` that wraps, also when it is stored.
+    Integer,
+}
+
+impl Arithmetic {
+    /// The type that holds its values as they are.
+    pub fn dtype(self) -> DType {
+        match self {
+            Self::Real => DType::F32,
+            Self::Integer => DType::S64,
+        }
+    }
+}
+
+pub(super) trait Lane: Copy + Default + Send + Sync + 'static {
+    fn number(value: f32) -> Self;
+
+    /// Reads at most [`BLOCK`] real values. `quant` is the identity unless the tensor has 8 bits.
+    ///
+    /// # Safety
+    /// The frame has the tensor, and the tensor has these elements.
+    unsafe fn load(from: &Walk, quant: Quant, frame: &Frame<'_>, start: usize, block: &mut [Self]);
+
+    /// # Safety
+    /// As for [`load`](Self::load), and no other thread uses these elements.
+    unsafe fn store(to: &Walk, quant: Quant, frame: &Frame<'_>, start: usize, block: &[Self]);
+
+    fn unary(function: Unary, x: &mut [Self]);
+    fn binary(function: Binary, a: &mut [Self], b: &[Self]);
+    fn ternary(function: Ternary, a: &mut [Self], b: &[Self], c: &[Self]);
+}
+
+#[inline(always)]
+fn map<T: Copy>(x: &mut [T], function: impl Fn(T) -> T) {
+    vectorised(
+        #[inline(always)]
+        || {
+            for x in x {
+                *x = function(*x);
+            }
+        },
+    );
+}
+
+#[inline(always)]
+fn zip<T: Copy>(a: &mut [T], b: &[T], function: impl Fn(T, T) -> T) {
+    vectorised(
+        #[inline(always)]
+        || a.iter_mut().zip(b).for_each(|(a, b)| *a = function(*a, *b)),
+    );
+}
+
+#[inline(always)]
+fn zip_three<T: Copy>(a: &mut [T], b: &[T], c: &[T], function: impl Fn(T, T, T) -> T) {
+    vectorised(
+        #[inline(always)]
+        || a.iter_mut().zip(b).zip(c).for_each(|((a, b), c)| *a = function(*a, *b, *c)),
+    );
+}
+
+/// Gives each listed variant a copy of `$body` in which `$known` is that variant, so that its `apply` inlines to a
+/// few vector instructions. The other variants share one copy, which may be scalar.
+macro_rules! specialise {
+    ($function:ident: $kind:ident [$($variant:ident $({ $($field:ident),+ })?),+], |$known:ident| $body:expr) => {
+        match $function {
+            $($kind::$variant $({ $($field),+ })? => {
+                let $known = move || $kind::$variant $({ $($field),+ })?;
+                $body
+            })+
+            _ => {
+                let $known = move || $function;
+                $body
+            }
+        }
+    };
+}
+
+/// [`Quant::quantize`] less its zero point, before the rounding.
+#[inline(always)]
+fn steps(quant: Quant, dtype: DType) -> impl Fn(f32) -> f32 + Copy {
+    let range = dtype.range().expect("only integers are quantized to");
+    let [low, high] = [range.start(), range.end()].map(|bound| (bound - i64::from(quant.zero_point)) as f32);
+    let inverse = 1.0 / quant.scale;
+    move |x| {
+        let steps = x * inverse;
+        if steps.is_nan() { 0.0 } else { Unary::Clip { low, high }.apply(steps) }
+    }
+}
+
+impl Lane for f32 {
+    fn number(value: f32) -> Self {
+        value
+    }
+
+    unsafe fn load(from: &Walk, quant: Quant, frame: &Frame<'_>, start: usize, block: &mut [Self]) {
+        let real = move |stored: i32| stored.wrapping_sub(quant.zero_point) as f32 * quant.scale;
+        // SAFETY: each arm reads the tensor's own type.
+        unsafe {
+            match from.dtype {
+                DType::S8 => from.read(frame, start, block, move |x: i8| real(x.into())),
+                DType::U8 => from.read(frame, start, block, move |x: u8| real(x.into())),
+                DType::S32 => from.read(frame, start, block, |x: i32| x as f32),
+                DType::S64 => from.read(frame, start, block, |x: i64| x as f32),
+                DType::Bool => from.read(frame, start, block, |x: u8| f32::from(x != 0)),
+                DType::BF16 => from.read(frame, start, block, |x: u16| f32::from_bits(u32::from(x) << 16)),
+                DType::F32 => from.read(frame, start, block, |x: f32| x),
+                DType::F16 => {
+                    let halves = &mut [f16::ZERO; BLOCK][..block.len()];
+                    from.read(frame, start, halves, |x: f16| x);
+                    halves.convert_to_f32_slice(block);
+                }
+            }
+        }
+    }
+
+    unsafe fn store(to: &Walk, quant: Quant, frame: &Frame<'_>, start: usize, block: &[Self]) {
+        // SAFETY: each arm writes the tensor's own type.
+        unsafe {
+            match to.dtype {
+                DType::S8 | DType::U8 => {
+                    let (steps, zero_point) = (steps(quant, to.dtype), quant.zero_point as u32);
+                    to.write(frame, start, block, move |x| {
+                        (steps(x) + ROUNDER).to_bits().wrapping_add(zero_point) as u8
+                    });
+                }
+                DType::S32 => to.write(frame, start, block, |x| x.round_ties_even() as i32),
+                DType::S64 => to.write(frame, start, block, |x| x.round_ties_even() as i64),
+                DType::Bool => to.write(frame, start, block, |x| u8::from(x != 0.0)),
+                DType::BF16 => to.write(frame, start, block, bf16::from_f32),
+                DType::F32 => to.write(frame, start, block, |x| x),
+                DType::F16 => {
+                    let halves = &mut [f16::ZERO; BLOCK][..block.len()];
+                    halves.convert_from_f32_slice(block);
+                    to.write(frame, start, halves, |x| x);
+                }
+            }
+        }
+    }
+
+    fn unary(function: Unary, x: &mut [Self]) {
+        match function {
+            Unary::Exp => map(x, math::exp),
+            Unary::Sigmoid => map(x, math::sigmoid),
+            Unary::Silu => map(x, math::silu),
+            Unary::Tanh => map(x, math::tanh),
+            Unary::Gelu => map(x, math::gelu),
+            Unary::GeluTanh => map(x, math::gelu_tanh),
+            Unary::Requantize(dtype, quant) => {
+                let steps = steps(quant, dtype);
+                map(x, move |x| steps(x).round_ties_even() * quant.scale);
+            }
+            Unary::Narrow(DType::BF16) => map(x, |x| Unary::Narrow(DType::BF16).apply(x)),
+            Unary::Narrow(DType::F16) => {
+                let halves = &mut [f16::ZERO; BLOCK][..x.len()];
+                halves.convert_from_f32_slice(x);
+                halves.convert_to_f32_slice(x);
+            }
+            _ => specialise!(
+                function: Unary [
+                    Relu, Clip { low, high }, LeakyRelu { slope }, HardSigmoid { alpha, beta }, HardSwish,
+                    Linear { alpha, beta }, Neg, Abs, Sqrt, Floor, Ceil, Round, Trunc
+                ],
+                |known| map(x, move |x| known().apply(x))
+            ),
+        }
+    }
+
+    fn binary(function: Binary, a: &mut [Self], b: &[Self]) {
+        specialise!(
+            function: Binary [Add, Sub, Mul, Div, Min, Max, Eq, Ne, Gt, Lt, Ge, Le, And, Or],
+            |known| zip(a, b, move |a, b| known().apply(a, b))
+        );
+    }
+
+    fn ternary(function: Ternary, a: &mut [Self], b: &[Self], c: &[Self]) {
+        specialise!(function: Ternary [Where], |known| zip_three(a, b, c, move |a, b, c| known().apply(a, b, c)));
+    }
+}
+
+impl Lane for i64 {
+    fn number(value: f32) -> Self {
+        value as i64
+    }
+
+    unsafe fn load(from: &Walk, _: Quant, frame: &Frame<'_>, start: usize, block: &mut [Self]) {
+        // SAFETY: each arm reads the tensor's own type.
+        unsafe {
+            match from.dtype {
+                DType::S8 => from.read(frame, start, block, |x: i8| x.into()),
+                DType::U8 => from.read(frame, start, block, |x: u8| x.into()),
+                DType::S32 => from.read(frame, start, block, |x: i32| x.into()),
+                DType::S64 => from.read(frame, start, block, |x: i64| x),
+                DType::Bool => from.read(frame, start, block, |x: u8| (x != 0).into()),
+                DType::F16 | DType::BF16 | DType::F32 => unreachable!("integer arithmetic reads integers"),
+            }
+        }
+    }
+
+    unsafe fn store(to: &Walk, _: Quant, frame: &Frame<'_>, start: usize, block: &[Self]) {
+        // SAFETY: each arm writes the tensor's own type.
+        unsafe {
+            match to.dtype {
+                DType::S8 | DType::U8 => to.write(frame, start, block, |x| x as u8),
+                DType::S32 => to.write(frame, start, block, |x| x as i32),
+                DType::S64 => to.write(frame, start, block, |x| x),
+                DType::Bool => to.write(frame, start, block, |x| u8::from(x != 0)),
+                DType::F16 | DType::BF16 | DType::F32 => unreachable!("integer arithmetic writes integers"),
+            }
+        }
+    }
+
+    fn unary(function: Unary, x: &mut [Self]) {
+        specialise!(function: Unary [Relu, Neg, Abs], |known| map(x, move |x| known().apply_integer(x)));
+    }
+
+    fn binary(function: Binary, a: &mut [Self], b: &[Self]) {
+        specialise!(
+            function: Binary [Add, Sub, Mul, Min, Max, Eq, Ne, Gt, Lt, Ge, Le, And, Or, BitAnd, BitOr, BitXor],
+            |known| zip(a, b, move |a, b| known().apply_integer(a, b))
+        );
+    }
+
+    fn ternary(function: Ternary, a: &mut [Self], b: &[Self], c: &[Self]) {
+        specialise!(function: Ternary [Where], |known| zip_three(a, b, c, move |a, b, c| known().apply_integer(a, b, c)));
+    }
+}

@@ -1,0 +1,66 @@
+//! Our own vectorised, threaded loops on the processor.
+
+mod correction;
+mod fold;
+mod lane;
+mod math;
+mod pointwise;
+mod scan;
+mod walk;
+
+pub(super) use correction::Correction;
+pub(super) use fold::{Fold, Taps};
+pub(super) use lane::Arithmetic;
+pub(super) use pointwise::pointwise;
+pub(super) use scan::{Scan, TAME, largest_magnitude};
+
+use super::api::Threads;
+use crate::op::{Operand, Source};
+
+/// The elements that are worked on at a time: a few such blocks fit in the first-level cache.
+const BLOCK: usize = 1024;
+
+/// Fewer elements than this are done sooner than another thread wakes.
+const GRAIN: usize = 16 * BLOCK;
+
+/// The memory and the threads of one launch.
+pub(super) struct Frame<'a> {
+    pub threads: Threads,
+    /// The host address of each slot.
+    pub address_of: &'a (dyn Fn(usize) -> usize + Sync),
+}
+
+impl Frame<'_> {
+    fn address(&self, source: &Source) -> usize {
+        match source {
+            Source::Constant(tensor) => tensor.bytes().as_ptr() as usize,
+            Source::Input(slot) => (self.address_of)(*slot),
+        }
+    }
+}
+
+pub(super) trait Loop: Send + Sync {
+    fn name(&self) -> &'static str;
+
+    /// Everything that it reads or writes.
+    fn tensors(&self) -> &[Operand];
+
+    /// # Safety
+    /// The frame gives each tensor's address. The one that is written overlaps no other, unless it is that other.
+    unsafe fn run(&self, frame: &Frame<'_>);
+}
+
+/// Runs `work`, compiled for the widest vectors that the processor has. It must be `#[inline(always)]`.
+#[inline(always)]
+fn vectorised<T>(work: impl FnOnce() -> T) -> T {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") {
+        #[target_feature(enable = "avx2")]
+        fn with_avx2<T>(work: impl FnOnce() -> T) -> T {
+            work()
+        }
+        // SAFETY: the processor has the feature.
+        return unsafe { with_avx2(work) };
+    }
+    work()
+}

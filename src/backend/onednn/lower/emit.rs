@@ -1,0 +1,184 @@
+//! Adding steps and memory to a program.
+
+use std::ffi::c_int;
+use std::sync::Arc;
+
+use super::Lowering;
+use crate::backend::onednn::api::{Layout, Primitive, Request, onednn_sys as sys};
+use crate::backend::onednn::call::{Argument, Binding, Call};
+use crate::backend::onednn::loops::{Frame, Scan};
+use crate::backend::onednn::program::{Slot, Step};
+use crate::backend::{Allocation, Backend, WORKSPACE_ALIGNMENT};
+use crate::error::Result;
+use crate::op::{Operand, Source};
+use crate::tensor::TensorDesc;
+
+/// oneDNN's kernels may read a whole vector of a short constant.
+const VECTOR_BYTES: usize = 64;
+
+/// Whether an implementation is one of oneDNN's fast ones.
+pub(super) fn is_tuned(implementation: &str) -> bool {
+    !implementation.contains("ref")
+}
+
+impl Lowering<'_> {
+    pub(super) fn slot(&mut self, slot: Slot) -> Source {
+        self.program.slots.push(slot);
+        Source::Input(self.program.slots.len() - 1)
+    }
+
+    /// Gives the slot of so many bytes of the workspace.
+    fn reserve(&mut self, bytes: usize) -> usize {
+        self.program.slots.push(Slot::Workspace(self.program.workspace_bytes));
+        self.program.workspace_bytes += bytes.next_multiple_of(WORKSPACE_ALIGNMENT);
+        self.program.slots.len() - 1
+    }
+
+    /// A tensor in the workspace.
+    pub(super) fn scratch(&mut self, desc: TensorDesc) -> Operand {
+        Operand { desc, source: Source::Input(self.reserve(desc.span_bytes())), quantization: None }
+    }
+
+    /// The part of a tensor that is written which has the shape `dims` and begins at the index `start`.
+    pub(super) fn part(&mut self, whole: &Operand, start: &[usize], dims: &[usize]) -> Result<Operand> {
+        let elements: usize =
+            start.iter().zip(whole.desc.strides()).map(|(index, stride)| index * stride).sum();
+        let bytes = elements * whole.dtype().size();
+        let Source::Input(slot) = whole.source else { unreachable!("constants are not written") };
+        let source = self.slot(match self.program.slots[slot] {
+            Slot::Destination(offset) => Slot::Destination(offset + bytes),
+            Slot::Workspace(offset) => Slot::Workspace(offset + bytes),
+            Slot::Input(_) => unreachable!("inputs are not written"),
+        });
+        let desc = TensorDesc::strided(whole.dtype(), dims, whole.desc.strides())?;
+        Ok(Operand { desc, source, quantization: whole.quantization.clone() })
+    }
+
+    /// For loops over constants, which run while the problem is prepared.
+    pub(super) fn frame<'a>(&self, address_of: &'a (dyn Fn(usize) -> usize + Sync)) -> Frame<'a> {
+        Frame { threads: self.engine.threads.alone(), address_of }
+    }
+
+    /// Takes back whatever `lower` added, if it declines.
+    pub(super) fn attempt(&mut self, lower: impl FnOnce(&mut Self) -> Result<bool>) -> Result<bool> {
+        let (steps, workspace_bytes) = (self.program.steps.len(), self.program.workspace_bytes);
+        let succeeded = lower(self)?;
+        if !succeeded {
+            self.program.steps.truncate(steps);
+            self.program.workspace_bytes = workspace_bytes;
+        }
+        Ok(succeeded)
+    }
+
+    /// Runs `usual` when every element of `watched` is tame, and `careful` otherwise.
+    pub(super) fn guarded(
+        &mut self,
+        watched: Vec<Operand>,
+        usual: impl FnOnce(&mut Self) -> Result<bool>,
+        careful: impl FnOnce(&mut Self) -> Result<bool>,
+    ) -> Result<bool> {
+        if watched.is_empty() {
+            return usual(self);
+        }
+        let (first, shared_bytes) = (self.program.steps.len(), self.program.workspace_bytes);
+        if self.is_careful || !usual(self)? {
+            return Ok(false);
+        }
+        let usual = self.program.steps.split_off(first);
+        let usual_bytes = std::mem::replace(&mut self.program.workspace_bytes, shared_bytes);
+        self.is_careful = true;
+        let succeeded = careful(self)?;
+        self.is_careful = false;
+        let careful = self.program.steps.split_off(first);
+        self.program.workspace_bytes = self.program.workspace_bytes.max(usual_bytes);
+        self.program.steps.push(Step::Guarded { scan: Scan::new(watched), usual, careful });
+        Ok(succeeded)
+    }
+
+    /// Adds the first implementation of `request` that `suits`.
+    pub(super) fn primitive(&mut self, request: &Request, suits: &dyn Fn(&str) -> bool) -> Result<bool> {
+        let Some(primitive) = Primitive::first(self.engine, request, suits)? else { return Ok(false) };
+        let mut arguments = Vec::new();
+        for &(number, ref operand) in &request.arguments {
+            let layout = request.layout(self.engine, operand)?;
+            arguments.push(if number == sys::DNNL_ARG_WEIGHTS_0 && request.packs_weights {
+                let packed = primitive.layout(number)?;
+                Argument { number, binding: self.pack(operand, layout, &packed)?, layout: packed }
+            } else {
+                Argument { number, layout, binding: self.bind(operand)? }
+            });
+        }
+        self.push_call(primitive, arguments)?;
+        Ok(true)
+    }
+
+    fn push_call(&mut self, primitive: Primitive, arguments: Vec<Argument>) -> Result<()> {
+        let call = with_scratchpad(primitive, arguments, |bytes| Ok(Binding::Slot(self.reserve(bytes))))?;
+        self.program.steps.push(Step::Call(call));
+        Ok(())
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Arc<dyn Allocation>> {
+        Ok(self.backend.allocate(bytes + VECTOR_BYTES)?.into())
+    }
+
+    fn bind(&self, operand: &Operand) -> Result<Binding> {
+        match &operand.source {
+            Source::Input(slot) => Ok(Binding::Slot(*slot)),
+            Source::Constant(tensor) => {
+                let memory = self.allocate(tensor.bytes().len())?;
+                // SAFETY: the memory is new, and longer than the tensor.
+                unsafe { self.backend.queue()?.upload(memory.address(), tensor.bytes())? };
+                Ok(Binding::Owned(memory))
+            }
+        }
+    }
+
+    /// Reorders weights to the layout that a primitive chose: once, now, if they are constant.
+    fn pack(&mut self, weights: &Operand, from: Layout, to: &Layout) -> Result<Binding> {
+        if let Some((.., memory)) =
+            self.packed.as_ref().filter(|(known, layout, _)| known == weights && layout == to)
+        {
+            return Ok(Binding::Owned(Arc::clone(memory)));
+        }
+        let is_constant = weights.as_constant().is_some();
+        let threads = if is_constant { self.engine.threads.alone() } else { self.engine.threads };
+        let (reorder, read) = (Primitive::packing(self.engine, threads, &from, to)?, self.bind(weights)?);
+        let arguments = |written: &Binding| {
+            let argument = |number: c_int, layout, binding| Argument { number, layout, binding };
+            let written = argument(sys::DNNL_ARG_DST_0, to.duplicate()?, written.clone());
+            Result::<_>::Ok(vec![argument(sys::DNNL_ARG_SRC_0, from, read), written])
+        };
+        if !is_constant {
+            let packed = Binding::Slot(self.reserve(to.bytes()));
+            self.push_call(reorder, arguments(&packed)?)?;
+            return Ok(packed);
+        }
+
+        let (memory, queue) = (self.allocate(to.bytes())?, self.backend.queue()?);
+        let packed = Binding::Owned(Arc::clone(&memory));
+        let call =
+            with_scratchpad(reorder, arguments(&packed)?, |bytes| self.allocate(bytes).map(Binding::Owned))?;
+        // SAFETY: the call owns all of its memory.
+        unsafe { call.launch(&*queue, &|_| 0)? };
+        queue.wait()?;
+        self.packed = Some((weights.clone(), to.duplicate()?, memory));
+        Ok(packed)
+    }
+}
+
+fn with_scratchpad(
+    primitive: Primitive,
+    mut arguments: Vec<Argument>,
+    find_memory: impl FnOnce(usize) -> Result<Binding>,
+) -> Result<Arc<Call>> {
+    let layout = primitive.layout(sys::DNNL_ARG_SCRATCHPAD)?;
+    if layout.bytes() > 0 {
+        arguments.push(Argument {
+            number: sys::DNNL_ARG_SCRATCHPAD,
+            binding: find_memory(layout.bytes())?,
+            layout,
+        });
+    }
+    Call::new(primitive, arguments)
+}

@@ -1,0 +1,491 @@
+//! The source and the weights of a product, in the types and layouts that oneDNN multiplies exactly and fast.
+
+use std::ffi::c_int;
+
+use super::emit::is_tuned;
+use super::values::{known_values, linear, param, permute, reshape, scalar, stored, view, with};
+use super::{Lowering, Tail, Template};
+use crate::backend::onednn::api::{Operation, Request, onednn_sys as sys};
+use crate::backend::onednn::loops::{Arithmetic, Correction, largest_magnitude};
+use crate::backend::onednn::program::Step;
+use crate::error::Result;
+use crate::op::{Binary, Conv, Op, Operand, Window};
+use crate::tensor::{DType, Tensor, TensorDesc};
+
+/// Two products of a `u8` and a weight of at most this size fit in 16 bits.
+const SAFE_WEIGHT: f32 = 64.0;
+
+/// Without VNNI, oneDNN's matmul packs its weights at each run. From this many on, a convolution is faster.
+const WEIGHTS_WORTH_PACKING: usize = 4096;
+
+#[derive(Clone, Copy)]
+pub(super) enum Shape {
+    Conv { window: Window, groups: usize },
+    MatMul,
+}
+
+impl Shape {
+    pub fn of(op: &Op) -> Self {
+        match *op {
+            Op::Conv(Conv { window, groups, .. }) => Self::Conv { window, groups },
+            _ => Self::MatMul,
+        }
+    }
+}
+
+/// Stored 8-bit values and their zero points, of which there are none if all are known to be 0.
+#[derive(Clone)]
+pub(super) struct Factor {
+    pub values: Operand,
+    pub zero_point: Option<Operand>,
+}
+
+impl Factor {
+    pub fn of(operand: &Operand) -> Result<Self> {
+        Self::new(stored(operand), param(operand.zero_point())?)
+    }
+
+    fn new(values: Operand, zero_point: Operand) -> Result<Self> {
+        let is_zero = known_values(&zero_point)?.is_some_and(|all| all.iter().all(|&each| each == 0.0));
+        Ok(Self { values, zero_point: (!is_zero).then_some(zero_point) })
+    }
+
+    pub fn has_one_zero_point(&self) -> bool {
+        self.zero_point.iter().all(|zero_point| zero_point.desc.len() == 1)
+    }
+}
+
+/// The arguments of a convolution or a matmul primitive, in its own shapes.
+pub(super) struct Product {
+    pub operation: Operation,
+    pub src: Operand,
+    pub weights: Operand,
+    /// The source's, as `s32[1]`.
+    pub zero_point: Option<Operand>,
+    /// The terms of each sum.
+    pub depth: usize,
+    /// What is missing from the primitive's sums, laid out as `result`.
+    pub correction: Option<Operand>,
+    /// The layout that the primitive writes, in the problem's shape.
+    pub result: TensorDesc,
+    pub result_is_image: bool,
+    /// Whether only a kernel that never adds two products in 16 bits is exact.
+    pub may_overflow: bool,
+    pub allows_reference: bool,
+}
+
+impl Product {
+    fn new(operation: Operation, src: Operand, weights: Operand, result: TensorDesc) -> Self {
+        let is_conv = matches!(operation, Operation::Convolution(_));
+        let dims = weights.dims();
+        let depth = if is_conv { dims[dims.len() - 3..].iter().product() } else { dims[dims.len() - 2] };
+        Self {
+            operation,
+            src,
+            weights,
+            zero_point: None,
+            depth,
+            correction: None,
+            result,
+            result_is_image: is_conv,
+            may_overflow: false,
+            allows_reference: false,
+        }
+    }
+
+    fn is_conv(&self) -> bool {
+        matches!(self.operation, Operation::Convolution(_))
+    }
+
+    /// A tensor of the problem's shape in the primitive's, if its strides allow.
+    pub fn reshape(&self, desc: &TensorDesc) -> Option<TensorDesc> {
+        let (src, columns) = (self.src.dims(), desc.dims()[desc.rank() - 1]);
+        match (self.is_conv(), self.result_is_image) {
+            (true, true) => Some(*desc),
+            (true, false) => desc.reshaped(&[1, 1, src[3], columns])?.permuted(&[0, 3, 1, 2]).ok(),
+            (false, _) => desc.reshaped(&[&src[..src.len() - 1], &[columns]].concat()),
+        }
+    }
+
+    pub fn channel_axis(&self) -> usize {
+        if self.is_conv() { 1 } else { self.src.desc.rank() - 1 }
+    }
+
+    /// The axes of the weights that count output channels, as bits.
+    pub fn weights_channel_mask(&self) -> c_int {
+        match (self.is_conv(), self.weights.desc.rank()) {
+            (true, 4) => 0b1,
+            (true, _) => 0b11,
+            (false, rank) => 1 << (rank - 1),
+        }
+    }
+
+    pub fn bias_dims(&self, channels: usize) -> Vec<usize> {
+        [vec![1; if self.is_conv() { 0 } else { self.channel_axis() }], vec![channels]].concat()
+    }
+
+    /// `written` is laid out as the result.
+    pub fn request(&self, written: &Operand) -> Request {
+        let dst = view(written, self.reshape(&written.desc).expect("the result has the primitive's layout"));
+        let mut request = Request::new(self.operation, self.src.clone(), dst);
+        request.add(sys::DNNL_ARG_WEIGHTS_0, self.weights.clone());
+        request.packs_weights = self.is_conv() || self.weights.as_constant().is_some();
+        if let Some(zero_point) = &self.zero_point {
+            request.zero_point(sys::DNNL_ARG_SRC_0, zero_point.clone());
+        }
+        request
+    }
+}
+
+/// Whether oneDNN's kernels can be left to pad: some of them assume that each window reaches the image, and that
+/// the borders where a zero point matters do not meet.
+fn pads_ordinarily(window: &Window, image: &[usize], has_zero_point: bool) -> bool {
+    (0..2).all(|axis| {
+        let (padding, reach) = (window.pad_before[axis].max(window.pad_after[axis]), window.reach(axis));
+        let is_dense = window.dilation[axis] == 1 || window.kernel[axis] == 1;
+        padding == 0 || padding <= reach / 2 && reach <= image[axis] && (is_dense || !has_zero_point)
+    })
+}
+
+/// The window that reads an image whose padding has been written out.
+pub(super) fn unpadded(window: Window) -> Window {
+    Window { pad_before: [0; 2], pad_after: [0; 2], ..window }
+}
+
+/// What to add to a stored value to hold it in another 8-bit type.
+fn shift(from: DType, to: DType) -> i32 {
+    128 * (i32::from(to == DType::U8) - i32::from(from == DType::U8))
+}
+
+impl Lowering<'_> {
+    /// Adds a product's primitive, if one of its implementations is exact and fast enough.
+    pub(super) fn multiply(&mut self, product: &Product, request: &Request) -> Result<bool> {
+        let (engine, is_single) = (self.engine, self.template == Template::Single);
+        let suits = |name: &str| {
+            // Depthwise kernels widen to 32 bits first.
+            let is_depthwise =
+                engine.saturates() && !is_single && product.is_conv() && !name.contains("gemm");
+            let is_exact = !product.may_overflow || engine.sums_exactly(name) || is_depthwise;
+            is_exact && (is_tuned(name) || product.allows_reference || is_single)
+        };
+        self.primitive(request, &suits)
+    }
+
+    /// The weights as `s8`. Constants also lose their zero points, if they still fit then.
+    pub(super) fn signed_weights(&mut self, weights: &Factor) -> Result<Factor> {
+        let Factor { values, zero_point } = weights;
+        let signed = TensorDesc::new(DType::S8, values.dims())?;
+        if let Some(zero_point) =
+            zero_point.as_ref().filter(|each| each.as_constant().and(values.as_constant()).is_some())
+        {
+            // Half a step up makes the range of s8 symmetric.
+            let centred = [with(Binary::Sub, zero_point), linear(1.0, 0.5)];
+            let trial = self.compute(values, &centred, signed.with_dtype(DType::F32), Arithmetic::Real)?;
+            if largest_magnitude(&self.frame(&|_| 0), &trial) < Some(128.0) {
+                return Ok(Factor {
+                    values: self.compute(values, &centred[..1], signed, Arithmetic::Real)?,
+                    zero_point: None,
+                });
+            }
+        }
+        if values.dtype() == DType::S8 {
+            return Ok(weights.clone());
+        }
+        let moved = self.compute(values, &[linear(1.0, -128.0)], signed, Arithmetic::Real)?;
+        Ok(Factor { values: moved, zero_point: self.zero_point_as(weights, DType::S8)? })
+    }
+
+    /// The `s32` zero points that go with the values once they are stored as `dtype`.
+    pub(super) fn zero_point_as(&mut self, factor: &Factor, dtype: DType) -> Result<Option<Operand>> {
+        let shift = scalar(shift(factor.values.dtype(), dtype))?;
+        let moved = match &factor.zero_point {
+            Some(zero_point) => self.combine(zero_point, Binary::Add, &shift, DType::S32)?,
+            None => shift,
+        };
+        Ok(Factor::new(factor.values.clone(), moved)?.zero_point)
+    }
+
+    /// The type that sources are multiplied in. Without VNNI, oneDNN halves the weights of a signed one.
+    pub(super) fn source_type(&self, src: &Factor) -> DType {
+        if self.engine.saturates() && self.template != Template::Single {
+            DType::U8
+        } else {
+            src.values.dtype()
+        }
+    }
+
+    /// Whether a kernel without VNNI could saturate on these weights.
+    fn could_saturate(&self, weights: &Operand) -> bool {
+        let is_small =
+            || largest_magnitude(&self.frame(&|_| 0), weights).is_some_and(|largest| largest <= SAFE_WEIGHT);
+        self.engine.saturates() && self.template != Template::Single && !is_small()
+    }
+
+    /// Each weight as two halves, side by side along `axis`, for a source that is repeated to match.
+    fn split_weights(&mut self, weights: &Operand, axis: usize) -> Result<Operand> {
+        let (before, after) = weights.dims().split_at(axis);
+        // A quarter off each way rounds one half down and the other up.
+        let nudges = Tensor::new(&[&[2], &vec![1; after.len()][..]].concat(), &[-0.25_f32, 0.25])?;
+        let chain = [linear(0.5, 0.0), with(Binary::Add, &nudges.into())];
+        let desc = TensorDesc::new(DType::S8, &[before, &[2], after].concat())?;
+        let halves =
+            self.compute(&reshape(weights, &[before, &[1], after].concat()), &chain, desc, Arithmetic::Real)?;
+        Ok(reshape(&halves, &[before, &[2 * after[0]], &after[1..]].concat()))
+    }
+
+    /// Stores 8-bit values in the type of `dst`.
+    fn shift_into(&mut self, src: &Operand, dst: &Operand) -> Result<()> {
+        let shift = if src.dtype().is_int8() { shift(src.dtype(), dst.dtype()) } else { 0 };
+        let chain = [linear(1.0, shift as f32)];
+        self.pointwise(src, Tail::real(if shift == 0 { &[] } else { &chain }, dst))
+    }
+
+    /// A channels-last image of `dtype`, with the padding of `border` written out as `fill`, and with each of
+    /// `groups` runs of channels repeated `copies` times.
+    pub(super) fn image(
+        &mut self,
+        src: &Operand,
+        dtype: DType,
+        border: Option<(&Window, Option<&Operand>)>,
+        [groups, copies]: [usize; 2],
+    ) -> Result<Operand> {
+        let &[batch, channels, height, width] = src.dims() else { unreachable!("an image has four axes") };
+        let border = border.filter(|(window, _)| window.is_padded());
+        if border.is_none() && copies == 1 && src.dtype() == dtype && src.desc.is_channels_last() {
+            return Ok(src.clone());
+        }
+        let [before, after] = border.map_or([[0; 2]; 2], |(window, _)| [window.pad_before, window.pad_after]);
+        let (rows, columns) = (before[0] + height + after[0], before[1] + width + after[1]);
+        let image =
+            self.scratch(TensorDesc::channels_last(dtype, &[batch, channels * copies, rows, columns])?);
+        if let Some((_, fill)) = border {
+            self.pointwise(&fill.cloned().map_or_else(|| scalar(0_f32), Ok)?, Tail::real(&[], &image))?;
+        }
+        let inside =
+            self.part(&image, &[0, 0, before[0], before[1]], &[batch, channels * copies, height, width])?;
+        let spread = |copies| [batch, groups, copies, channels / groups, height, width];
+        self.shift_into(&reshape(src, &spread(1)), &reshape(&inside, &spread(copies)))?;
+        Ok(image)
+    }
+
+    fn convolution(
+        &mut self,
+        window: Window,
+        groups: usize,
+        src: Operand,
+        weights: &Operand,
+        dims: &[usize],
+    ) -> Result<Product> {
+        let is_plain = weights.desc.is_row_major() || weights.desc.is_channels_last() && groups == 1;
+        let mut weights = if is_plain { weights.clone() } else { self.row_major(weights, weights.dtype())? };
+        if groups > 1 {
+            weights =
+                reshape(&weights, &[&[groups, weights.dims()[0] / groups], &weights.dims()[1..]].concat());
+        }
+        Ok(Product::new(
+            Operation::Convolution(window),
+            src,
+            weights,
+            TensorDesc::channels_last(DType::S32, dims)?,
+        ))
+    }
+
+    /// A matmul of two or three axes. The source is stored as `dtype`, with each row repeated `copies` times.
+    fn matmul(
+        &mut self,
+        src: &Operand,
+        dtype: DType,
+        copies: usize,
+        weights: &Operand,
+        dims: &[usize],
+    ) -> Result<Product> {
+        let (depth, leading) = (src.dims()[src.desc.rank() - 1], &dims[..dims.len() - 1]);
+        let mut rows = src.clone();
+        if copies > 1
+            || src.dtype() != dtype
+            || !src.desc.is_row_major()
+            || src.desc.len() != leading.iter().product::<usize>() * depth
+        {
+            rows = self.scratch(TensorDesc::new(dtype, &[leading, &[depth * copies]].concat())?);
+            for copy in 0..copies {
+                let start = [&vec![0; leading.len()][..], &[copy * depth]].concat();
+                let part = self.part(&rows, &start, &[leading, &[depth]].concat())?;
+                self.shift_into(src, &part)?;
+            }
+        }
+
+        let (batch, matrix) = (&dims[..dims.len() - 2], [depth * copies, dims[dims.len() - 1]]);
+        let is_shared = weights.desc.len() == matrix[0] * matrix[1];
+        let (spread, batch) = match is_shared {
+            true => (weights.dims().to_vec(), vec![]),
+            false => ([batch, &matrix].concat(), vec![batch.iter().product()]),
+        };
+        let flat = [&batch[..], &matrix].concat();
+        let swapped: Vec<_> = (0..batch.len()).chain([batch.len() + 1, batch.len()]).collect();
+        let is_plain = |desc: &TensorDesc| {
+            desc.is_row_major() || desc.permuted(&swapped).is_ok_and(|desc| desc.is_row_major())
+        };
+        let weights = match weights.desc.reshaped(&flat).filter(is_plain) {
+            Some(desc) => view(weights, desc),
+            None => reshape(&self.convert(weights, TensorDesc::new(weights.dtype(), &spread)?)?, &flat),
+        };
+        let height = rows.desc.len() / matrix[0] / batch.iter().product::<usize>();
+        let rows = reshape(&rows, &[&batch[..], &[height, matrix[0]]].concat());
+        Ok(Product::new(Operation::MatMul, rows, weights, TensorDesc::new(DType::S32, dims)?))
+    }
+
+    pub(super) fn float_factors(
+        &mut self,
+        shape: Shape,
+        src: &Operand,
+        weights: &Operand,
+        dtype: DType,
+        dims: &[usize],
+    ) -> Result<Product> {
+        let mut real = |operand: &Operand, desc: Result<TensorDesc>| match operand.dtype() == dtype {
+            true => Ok(operand.clone()),
+            false => self.convert(operand, desc?),
+        };
+        let weights = real(weights, TensorDesc::new(dtype, weights.dims()))?;
+        let Shape::Conv { window, groups } = shape else {
+            let src = real(src, TensorDesc::new(dtype, src.dims()))?;
+            return self.matmul(&src, dtype, 1, &weights, dims);
+        };
+        let src = real(src, TensorDesc::channels_last(dtype, src.dims()))?;
+        let is_ordinary = pads_ordinarily(&window, &src.dims()[2..], false);
+        let src = self.image(&src, dtype, (!is_ordinary).then_some((&window, None)), [1, 1])?;
+        self.convolution(if is_ordinary { window } else { unpadded(window) }, groups, src, &weights, dims)
+    }
+
+    /// The exact product of a source with at most one zero point and `s8` weights with none. Its result has the
+    /// shape `dims`. Unless `may_correct`, the primitive's sums are whole.
+    pub(super) fn integer_factors(
+        &mut self,
+        shape: Shape,
+        src: &Factor,
+        weights: &Operand,
+        dims: &[usize],
+        may_correct: bool,
+    ) -> Result<Product> {
+        let dtype = self.source_type(src);
+        let zero_point = self.zero_point_as(src, dtype)?.map(|zero_point| reshape(&zero_point, &[1]));
+        let src = Factor { values: src.values.clone(), zero_point };
+        let (depth, columns) = (src.values.dims()[src.values.desc.rank() - 1], dims[dims.len() - 1]);
+        let is_layer = weights.as_constant().is_some() && weights.desc.len() == depth * columns;
+        let is_worth_packing =
+            dtype == DType::U8 && self.engine.saturates() && depth * columns >= WEIGHTS_WORTH_PACKING;
+        let product = match shape {
+            Shape::Conv { window, groups } => {
+                self.integer_convolution(window, groups, &src, weights, dims, may_correct)?
+            }
+            Shape::MatMul
+                if is_layer && is_worth_packing && may_correct && self.template != Template::Single =>
+            {
+                self.rows_as_pixels(&src, weights, dims)?
+            }
+            Shape::MatMul => self.integer_matmul(&src.values, dtype, weights, dims)?,
+        };
+        Ok(Product { zero_point: src.zero_point, ..product })
+    }
+
+    /// The product of the stored values, once the source's are held in `dtype`.
+    pub(super) fn integer_matmul(
+        &mut self,
+        src: &Operand,
+        dtype: DType,
+        weights: &Operand,
+        dims: &[usize],
+    ) -> Result<Product> {
+        if self.could_saturate(weights) {
+            let halves = self.split_weights(weights, weights.desc.rank() - 2)?;
+            return self.matmul(src, dtype, 2, &halves, dims);
+        }
+        let may_overflow = !self.engine.saturates() || self.template == Template::Single;
+        Ok(Product { may_overflow, ..self.matmul(src, dtype, 1, weights, dims)? })
+    }
+
+    /// A linear layer as a 1x1 convolution over one row of pixels.
+    fn rows_as_pixels(&mut self, src: &Factor, weights: &Operand, dims: &[usize]) -> Result<Product> {
+        let (depth, columns) = (src.values.dims()[src.values.desc.rank() - 1], dims[dims.len() - 1]);
+        let (rows, result) = (src.values.desc.len() / depth, TensorDesc::new(DType::S32, dims)?);
+        let matrix = self.row_major(&src.values, src.values.dtype())?;
+        let image = Factor {
+            values: permute(&reshape(&matrix, &[1, 1, rows, depth]), &[0, 3, 1, 2])?,
+            ..src.clone()
+        };
+        let filters = permute(&reshape(weights, &[depth, columns, 1, 1]), &[1, 0, 2, 3])?;
+        let product =
+            self.integer_convolution(Window::new([1, 1]), 1, &image, &filters, &[1, columns, 1, rows], true)?;
+        let correction = product.correction.as_ref().map(|sums| view(sums, result));
+        Ok(Product { correction, result, result_is_image: false, ..product })
+    }
+
+    /// The zero point of `src` is already that of its [`source_type`](Self::source_type).
+    fn integer_convolution(
+        &mut self,
+        window: Window,
+        groups: usize,
+        src: &Factor,
+        weights: &Operand,
+        dims: &[usize],
+        may_correct: bool,
+    ) -> Result<Product> {
+        let (dtype, zero_point) = (self.source_type(src), src.zero_point.as_ref());
+        let is_ordinary = pads_ordinarily(&window, &src.values.dims()[2..], zero_point.is_some());
+        let (border, inner) =
+            if is_ordinary { (None, window) } else { (Some((&window, zero_point)), unpadded(window)) };
+        let is_depthwise = groups > 1 && groups == weights.dims()[0] && weights.dims()[1] == 1;
+        if is_depthwise || !self.could_saturate(weights) {
+            let image = self.image(&src.values, dtype, border, [1, 1])?;
+            let may_overflow = is_depthwise || !self.engine.saturates() || self.template == Template::Single;
+            return Ok(Product { may_overflow, ..self.convolution(inner, groups, image, weights, dims)? });
+        }
+
+        let known_zero_point = zero_point.map_or(Ok(Some(vec![0.0])), known_values)?;
+        let is_correctable = may_correct
+            && groups == 1
+            && self.template != Template::Split
+            && Correction::applies_to(weights.dims());
+        let mut corrected = None;
+        if let Some(zero_point) =
+            known_zero_point.filter(|_| is_correctable && weights.as_constant().is_some())
+        {
+            self.attempt(|this| {
+                let image = this.image(&src.values, dtype, border, [1, 1])?;
+                corrected = this.corrected_convolution(inner, image, zero_point[0] as u8, weights, dims)?;
+                Ok(corrected.is_some())
+            })?;
+        }
+        if let Some(product) = corrected {
+            return Ok(product);
+        }
+        let (image, halves) =
+            (self.image(&src.values, dtype, border, [groups, 2])?, self.split_weights(weights, 1)?);
+        self.convolution(inner, groups, image, &halves, dims)
+    }
+
+    /// A convolution with the weights that cannot saturate, and a loop that computes the rest of each sum.
+    fn corrected_convolution(
+        &mut self,
+        window: Window,
+        image: Operand,
+        zero_point: u8,
+        weights: &Operand,
+        dims: &[usize],
+    ) -> Result<Option<Product>> {
+        let desc = TensorDesc::channels_last(DType::S8, weights.dims())?;
+        let ordered = self.convert(weights, desc)?;
+        let mut rest = ordered.as_constant().expect("the weights are constant").viewed_as(desc)?;
+        let sums = self.scratch(TensorDesc::channels_last(DType::S32, dims)?);
+        let bytes = bytemuck::cast_slice_mut(rest.bytes_mut());
+        let Some(excess) = Correction::extract(bytes, window, zero_point, [image.clone(), sums.clone()])
+        else {
+            return Ok(None);
+        };
+        let correction = (!excess.is_empty()).then(|| {
+            self.program.steps.push(Step::Loop(Box::new(excess)));
+            sums
+        });
+        Ok(Some(Product { correction, ..self.convolution(window, 1, image, &rest.into(), dims)? }))
+    }
+}

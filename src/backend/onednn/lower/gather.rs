@@ -1,0 +1,248 @@
+//! The operations that multiply no two tensors: poolings, reductions, softmax, concatenation and resampling.
+
+use super::pointwise::{MAX_AXES, MAX_ELEMENTS};
+use super::values::{dense_like, reshape, scalar, stored, view, with};
+use super::{Lowering, Tail};
+use crate::backend::onednn::api::{Operation, Request, onednn_sys as sys};
+use crate::backend::onednn::loops::{Arithmetic, Fold, Taps};
+use crate::backend::onednn::program::Step;
+use crate::error::Result;
+use crate::op::{self, Binary, Operand, Pooling, Reduction, Unary, Window};
+use crate::tensor::{DType, TensorDesc};
+
+/// For each of `positions` windows along `axis`, its pixels in an image of `length`.
+fn window_taps(window: &Window, kind: Pooling, axis: usize, length: usize, positions: usize) -> Taps {
+    let (before, dilation) = (window.pad_before[axis], window.dilation[axis]);
+    let list = |position: usize| {
+        let start = position * window.stride[axis];
+        let taps_before = |end: usize| end.saturating_sub(start).div_ceil(dilation).min(window.kernel[axis]);
+        let inside = taps_before(before)..taps_before(before + length);
+        let count = match kind {
+            Pooling::AverageWithPadding => taps_before(before + length + window.pad_after[axis]),
+            _ => inside.len(),
+        };
+        (inside.map(|tap| (start + tap * dilation - before, 1.0)).collect(), count)
+    };
+    Taps::Listed((0..positions).map(list).collect())
+}
+
+/// A resampling's table for an axis of `length`, in which every position outside the axis reads the one after it.
+fn table_taps(table: &op::Taps, length: usize) -> Result<Vec<(Vec<(usize, f32)>, usize)>> {
+    let (indices, &[positions, count]) = (table.indices.to_vec::<i32>()?, table.indices.dims()) else {
+        unreachable!("a table has two axes")
+    };
+    let weights = table.weights.as_ref().map_or(Ok(vec![1.0; indices.len()]), |weights| weights.to_vec())?;
+    let tap =
+        |at: usize| (usize::try_from(indices[at]).map_or(length, |index| index.min(length)), weights[at]);
+    Ok((0..positions)
+        .map(|position| ((position * count..(position + 1) * count).map(tap).collect(), count))
+        .collect())
+}
+
+impl Lowering<'_> {
+    /// The values of `src` as a dense tensor that folds can read, in its own order of axes.
+    fn lanes(&mut self, src: &Operand, arithmetic: Arithmetic) -> Result<Operand> {
+        self.convert(src, dense_like(&src.desc, arithmetic.dtype(), src.dims())?)
+    }
+
+    /// Folds one axis of a dense tensor. With a tail, the result may go straight to its destination.
+    fn fold(
+        &mut self,
+        src: &Operand,
+        axis: usize,
+        kind: Reduction,
+        taps: Taps,
+        tail: Option<Tail<'_>>,
+    ) -> Result<Operand> {
+        let (order, mut dims) = (src.desc.memory_order(), src.dims().to_vec());
+        dims[axis] = if let Taps::Listed(lists) = &taps { lists.len() } else { 1 };
+        let desc = TensorDesc::dense(src.dtype(), &dims, order.iter().copied())?;
+        let dst = match tail {
+            Some(tail) => self.target(desc, None, tail),
+            None => self.scratch(desc),
+        };
+        let size = |axes: &mut dyn Iterator<Item = &usize>| axes.map(|&axis| dims[axis]).product();
+        let outer = size(&mut order.iter().take_while(|&&other| other != axis));
+        let inner = size(&mut order.iter().rev().take_while(|&&other| other != axis));
+        let [read, written] = [src, &dst]
+            .map(|each| Ok(view(each, TensorDesc::new(each.dtype(), &[outer, each.dims()[axis], inner])?)));
+        if !desc.is_empty() {
+            self.program.steps.push(Step::Loop(Box::new(Fold { kind, taps, tensors: [read?, written?] })));
+        }
+        Ok(dst)
+    }
+
+    /// Applies folds one after another, and then the tail.
+    fn folds(&mut self, src: &Operand, folds: Vec<(usize, Reduction, Taps)>, tail: Tail<'_>) -> Result<()> {
+        let (mut value, count) = (self.lanes(src, tail.arithmetic)?, folds.len());
+        for (done, (axis, kind, taps)) in folds.into_iter().enumerate() {
+            value = self.fold(&value, axis, kind, taps, (done + 1 == count).then_some(tail))?;
+        }
+        self.pointwise(&value, tail)
+    }
+
+    /// Runs one primitive from `src` to a tensor laid out as `desc`, and then the tail. If it `loses_nan`, or
+    /// there is no such primitive, `loops` stand in.
+    fn primitive_or(
+        &mut self,
+        operation: Operation,
+        src: impl FnOnce(&mut Self) -> Result<(Operand, TensorDesc)>,
+        loses_nan: bool,
+        tail: Tail<'_>,
+        loops: impl Fn(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        let succeeded = self.attempt(|this| {
+            let ((src, desc), suits) = (src(this)?, this.suits_memory_bound());
+            if !(1..=MAX_ELEMENTS).contains(&src.desc.len()) || !(1..=MAX_AXES).contains(&desc.rank()) {
+                return Ok(false);
+            }
+            let usual = |this: &mut Self| {
+                let written = this.target(desc, Some(&src), tail);
+                let request = Request::new(operation, stored(&src), stored(&written));
+                Ok(this.primitive(&request, &suits)? && this.pointwise(&written, tail).map(|()| true)?)
+            };
+            let watched = Vec::from_iter((loses_nan && src.dtype().is_float()).then(|| src.clone()));
+            this.guarded(watched, usual, |this| loops(this).map(|()| true))
+        })?;
+        if succeeded { Ok(()) } else { loops(self) }
+    }
+
+    pub(super) fn pool(
+        &mut self,
+        src: &Operand,
+        kind: Pooling,
+        window: Window,
+        tail: Tail<'_>,
+    ) -> Result<()> {
+        let (image, dims) = (&src.dims()[2..], tail.dst.dims());
+        let loops = |this: &mut Self| {
+            let reduction = if kind == Pooling::Max { Reduction::Max } else { Reduction::Mean };
+            let fold = |axis: usize| {
+                (2 + axis, reduction, window_taps(&window, kind, axis, image[axis], dims[2 + axis]))
+            };
+            this.folds(src, vec![fold(0), fold(1)], tail)
+        };
+        // A last window that is cut off is a whole one over more padding.
+        let pad_after = [0, 1].map(|axis| {
+            let end = (dims[2 + axis] - 1) * window.stride[axis] + window.reach(axis);
+            end.saturating_sub(window.pad_before[axis] + image[axis]).max(window.pad_after[axis])
+        });
+        let is_ordinary = (0..2).all(|axis| window.dilation[axis] == 1 && window.kernel[axis] <= image[axis]);
+        let algorithm = match kind {
+            _ if !is_ordinary => return loops(self),
+            Pooling::Max => sys::dnnl_pooling_max,
+            Pooling::Average => sys::dnnl_pooling_avg_exclude_padding,
+            Pooling::AverageWithPadding if pad_after == window.pad_after => {
+                sys::dnnl_pooling_avg_include_padding
+            }
+            Pooling::AverageWithPadding => return loops(self),
+        };
+        let source = |this: &mut Self| {
+            // With a positive scale, the largest stored value is the largest real one.
+            let stays_quantized = kind == Pooling::Max
+                && src.dtype().is_int8()
+                && src.fixed_quant().is_some_and(|quant| quant.scale > 0.0);
+            let (dtype, values) =
+                if stays_quantized { (src.dtype(), stored(src)) } else { (DType::F32, src.clone()) };
+            let mut image = this.convert(&values, TensorDesc::channels_last(dtype, src.dims())?)?;
+            image.quantization = src.quantization.clone().filter(|_| stays_quantized);
+            Ok((image, TensorDesc::channels_last(dtype, dims)?))
+        };
+        self.primitive_or(
+            Operation::Pooling(algorithm, Window { pad_after, ..window }),
+            source,
+            kind == Pooling::Max,
+            tail,
+            loops,
+        )
+    }
+
+    pub(super) fn reduce(&mut self, src: &Operand, kind: Reduction, tail: Tail<'_>) -> Result<()> {
+        let dims = tail.dst.dims();
+        let reduced: Vec<_> =
+            src.desc.memory_order().into_iter().filter(|&axis| src.dims()[axis] != dims[axis]).collect();
+        let loops = |this: &mut Self| {
+            this.folds(src, reduced.iter().map(|&axis| (axis, kind, Taps::All)).collect(), tail)
+        };
+        // On the processor oneDNN has a fast reduction only over the last axes, and ours keeps more bits.
+        if !self.engine.is_asynchronous || tail.arithmetic == Arithmetic::Integer || reduced.is_empty() {
+            return loops(self);
+        }
+        let (algorithm, loses_nan) = match kind {
+            Reduction::Mean => (sys::dnnl_reduction_mean, false),
+            Reduction::Sum => (sys::dnnl_reduction_sum, false),
+            Reduction::Max => (sys::dnnl_reduction_max, true),
+            Reduction::Min => (sys::dnnl_reduction_min, true),
+        };
+        let source = |this: &mut Self| {
+            Ok((this.lanes(src, Arithmetic::Real)?, dense_like(&src.desc, DType::F32, dims)?))
+        };
+        self.primitive_or(Operation::Reduction(algorithm), source, loses_nan, tail, loops)
+    }
+
+    pub(super) fn softmax(&mut self, src: &Operand, axis: usize, tail: Tail<'_>) -> Result<()> {
+        let real = self.lanes(src, Arithmetic::Real)?;
+        let loops = |this: &mut Self| {
+            let peaks = this.fold(&real, axis, Reduction::Max, Taps::All, None)?;
+            let powers = this.scratch(real.desc);
+            this.pointwise(&real, Tail::real(&[with(Binary::Sub, &peaks), Unary::Exp.into()], &powers))?;
+            let totals = this.fold(&powers, axis, Reduction::Sum, Taps::All, None)?;
+            let shares = this.target(real.desc, None, tail);
+            this.pointwise(&powers, Tail::real(&[with(Binary::Div, &totals)], &shares))?;
+            this.pointwise(&shares, tail)
+        };
+        self.primitive_or(Operation::Softmax(axis), |_| Ok((real.clone(), real.desc)), true, tail, loops)
+    }
+
+    pub(super) fn concat(&mut self, sources: &[Operand], axis: usize, tail: Tail<'_>) -> Result<()> {
+        let Tail { chain, dst, arithmetic } = tail;
+        let is_direct =
+            chain.is_empty() && dst.scale().is_uniform_along(axis) && dst.zero_point().is_uniform_along(axis);
+        let joined = if is_direct {
+            dst.clone()
+        } else {
+            self.scratch(dense_like(&dst.desc, arithmetic.dtype(), dst.dims())?)
+        };
+        let mut start = vec![0; dst.desc.rank()];
+        for src in sources {
+            let part = self.part(&joined, &start, src.dims())?;
+            self.pointwise(src, Tail { chain: &[], dst: &part, arithmetic })?;
+            start[axis] += src.dims()[axis];
+        }
+        self.pointwise(&joined, tail)
+    }
+
+    pub(super) fn resample(
+        &mut self,
+        src: &Operand,
+        axes: &[Option<op::Taps>],
+        fill: f32,
+        tail: Tail<'_>,
+    ) -> Result<()> {
+        let (mut folds, mut padded_dims) = (Vec::new(), src.dims().to_vec());
+        for (axis, table) in axes.iter().enumerate().filter_map(|(axis, table)| Some((axis, table.as_ref()?)))
+        {
+            let (length, lists) = (src.dims()[axis], table_taps(table, src.dims()[axis])?);
+            padded_dims[axis] +=
+                usize::from(lists.iter().flat_map(|(taps, _)| taps).any(|&(tap, _)| tap == length));
+            // The largest of one tap is a copy of it.
+            folds.push((
+                axis,
+                if table.weights.is_some() { Reduction::Sum } else { Reduction::Max },
+                Taps::Listed(lists),
+            ));
+        }
+        // The axes that shrink go first, so that nothing in between is larger than both ends.
+        folds.sort_by_key(|&(axis, ..)| tail.dst.dims()[axis] > src.dims()[axis]);
+        if padded_dims == src.dims() {
+            return self.folds(src, folds, tail);
+        }
+        let arithmetic = tail.arithmetic;
+        let padded = self.scratch(dense_like(&src.desc, arithmetic.dtype(), &padded_dims)?);
+        let fill = if arithmetic == Arithmetic::Integer { scalar(fill as i64)? } else { scalar(fill)? };
+        self.pointwise(&reshape(&fill, &[]), Tail { chain: &[], dst: &padded, arithmetic })?;
+        let inside = self.part(&padded, &[], src.dims())?;
+        self.pointwise(src, Tail { chain: &[], dst: &inside, arithmetic })?;
+        self.folds(&padded, folds, tail)
+    }
+}

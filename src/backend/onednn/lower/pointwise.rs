@@ -1,0 +1,208 @@
+//! A chain on its own: as a reorder, an eltwise or a binary primitive, or as a loop.
+
+use super::emit::is_tuned;
+use super::links::{Canvas, Links, binary_algorithm};
+use super::values::{exact_for, reshape, scalar, stored, view};
+use super::{Lowering, Tail, Template, share_memory};
+use crate::backend::onednn::api::{Link, Operation, Request, onednn_sys as sys};
+use crate::backend::onednn::loops::{self, Arithmetic};
+use crate::backend::onednn::program::Step;
+use crate::error::Result;
+use crate::op::{Binary, Operand, PostOp, Term};
+use crate::tensor::{Quant, TensorDesc};
+
+/// Several of oneDNN's memory-bound kernels count elements in 32 bits.
+pub(super) const MAX_ELEMENTS: usize = i32::MAX as usize;
+
+/// The most axes that oneDNN's kernels take on every engine.
+pub(super) const MAX_AXES: usize = 5;
+
+/// The shape of `dst` in its memory order, with neighbouring axes merged wherever all of `read` allow.
+fn merged_dims(dst: &TensorDesc, read: &[&Operand]) -> Result<Vec<usize>> {
+    let mut descs =
+        read.iter().map(|operand| operand.desc.broadcast_to(dst.dims())).collect::<Result<Vec<_>>>()?;
+    descs.push(*dst);
+    let (mut dims, mut slower) = (Vec::new(), None);
+    for axis in dst.memory_order().into_iter().filter(|&axis| dst.dims()[axis] > 1) {
+        let length = dst.dims()[axis];
+        let continues =
+            |slower: usize| descs.iter().all(|desc| desc.strides()[slower] == desc.strides()[axis] * length);
+        match dims.last_mut() {
+            Some(last) if slower.is_some_and(continues) => *last *= length,
+            _ => dims.push(length),
+        }
+        slower = Some(axis);
+    }
+    // Rows are what the kernels expect.
+    Ok([vec![1; 2_usize.saturating_sub(dims.len())], dims].concat())
+}
+
+impl Lowering<'_> {
+    /// A pointwise problem. On the processor, one function of floats is a primitive.
+    pub(super) fn elementwise(&mut self, src: &Operand, tail: Tail<'_>) -> Result<()> {
+        let is_plain = src.dtype().is_float()
+            && tail.dst.dtype().is_float()
+            && src.desc.strides() == tail.dst.desc.strides();
+        let is_primitive = is_plain && tail.chain.len() == 1 && self.template == Template::Fused;
+        if is_primitive && self.attempt(|this| this.pointwise_primitive(src, tail))? {
+            return Ok(());
+        }
+        self.pointwise(src, tail)
+    }
+
+    /// Stores `chain(src)`. The processor does that in one loop, and an asynchronous engine with primitives if it can.
+    pub(super) fn pointwise(&mut self, src: &Operand, tail: Tail<'_>) -> Result<()> {
+        let dst = tail.dst;
+        let keeps_values =
+            tail.chain.is_empty() && src.dtype() == dst.dtype() && src.quantization == dst.quantization;
+        if dst.desc.is_empty() || keeps_values && share_memory(src, dst) {
+            return Ok(());
+        }
+        // Parameters that are tensors may differ along the axes that are being broadcast or gathered.
+        if keeps_values && src.fixed_quant().is_some() {
+            return self.copy(&stored(src), &stored(dst));
+        }
+        let prefers_primitive = self.engine.is_asynchronous && tail.arithmetic == Arithmetic::Real;
+        if prefers_primitive && self.attempt(|this| this.pointwise_primitive(src, tail))? {
+            return Ok(());
+        }
+        self.host_loop(src, tail)
+    }
+
+    /// Moves stored elements.
+    fn copy(&mut self, src: &Operand, dst: &Operand) -> Result<()> {
+        let fastest = |operand: &Operand| operand.desc.memory_order().pop();
+        let transposes = src.desc.is_dense() && dst.desc.is_dense() && fastest(src) != fastest(dst);
+        if src.dims() == dst.dims() && src.desc.is_writable() && (transposes || self.engine.is_asynchronous) {
+            let (order, dims) = (dst.desc.memory_order(), merged_dims(&dst.desc, &[src])?);
+            let [from, to] =
+                [src, dst].map(|each| Ok(reshape(&view(each, each.desc.permuted(&order)?), &dims)));
+            let request = Request::new(Operation::Reorder, from?, to?);
+            let fits = self.is_native(dst.dtype())
+                && dims.len() <= MAX_AXES
+                && dst.desc.span_bytes() <= MAX_ELEMENTS;
+            // A reorder has no choice of implementations to go through.
+            if fits && self.primitive(&request, &|_| true)? {
+                return Ok(());
+            }
+        }
+        self.host_loop(src, Tail { chain: &[], dst, arithmetic: exact_for(dst.dtype()) })
+    }
+
+    fn host_loop(&mut self, src: &Operand, tail: Tail<'_>) -> Result<()> {
+        let (src, mut chain) = (self.without_wide_zero_point(src)?, tail.chain.to_vec());
+        for term in chain.iter_mut().flat_map(PostOp::terms_mut) {
+            if let Term::Tensor(operand) = term {
+                **operand = self.without_wide_zero_point(operand)?;
+            }
+        }
+        self.program.steps.push(Step::Loop(loops::pointwise(&src, &chain, tail.dst, tail.arithmetic)?));
+        Ok(())
+    }
+
+    /// A device that is not the processor has no better choice than a reference implementation.
+    pub(super) fn suits_memory_bound(&self) -> fn(&str) -> bool {
+        if self.engine.is_asynchronous { |_| true } else { is_tuned }
+    }
+
+    fn pointwise_primitive(&mut self, src: &Operand, tail: Tail<'_>) -> Result<bool> {
+        let Tail { mut chain, dst, .. } = tail;
+        let (Some(read_as), Some(written_as)) = (src.fixed_quant(), dst.fixed_quant()) else {
+            return Ok(false);
+        };
+        let tensors = chain.iter().flat_map(PostOp::terms).filter_map(|term| match term {
+            Term::Tensor(operand) => Some(&**operand),
+            _ => None,
+        });
+        let read: Vec<_> =
+            tensors.flat_map(|operand| operand.params().chain([operand])).chain([src]).collect();
+        let (order, dims) = (dst.desc.memory_order(), merged_dims(&dst.desc, &read)?);
+        let suits = |each: &Operand| {
+            self.is_native(each.dtype()) && each.desc.is_dense() && each.dims() == dst.dims()
+        };
+        if !suits(src) || !suits(dst) || dims.len() > MAX_AXES || dst.desc.len() > MAX_ELEMENTS {
+            return Ok(false);
+        }
+        let reshape = &|desc: &TensorDesc| desc.permuted(&order).ok()?.reshaped(&dims);
+        let canvas = Canvas { written: dst, reshape, channel_axis: dims.len() - 1 };
+        let [Some(from), Some(to)] = [src, dst].map(|each| Some(view(each, reshape(&each.desc)?))) else {
+            return Ok(false);
+        };
+
+        let mut links = Links::default();
+        let magnitude = self.magnitude(&mut links, src);
+        links.grow(0.0, magnitude);
+        links.linear(read_as.scale, -read_as.zero_point as f32 * read_as.scale);
+        let mut scaled_head = None;
+        if links.links.is_empty()
+            && let Some((function, operand, quant)) = self.quantized_addend(chain, &canvas)
+        {
+            let offset = quant.zero_point as f32 * quant.scale;
+            links.grow(1.0, 255.0 * f64::from(quant.scale));
+            links.linear(1.0, if function == Binary::Add { -offset } else { offset });
+            (scaled_head, chain) =
+                (binary_algorithm(function).map(|algorithm| (algorithm, operand, quant.scale)), &chain[1..]);
+        }
+        if !self.link(&mut links, chain, &canvas)? {
+            return Ok(false);
+        }
+        if dst.dtype().is_int8() {
+            links.linear(1.0 / written_as.scale, written_as.zero_point as f32);
+            links.require_bound();
+        }
+        let Some(watched) = links.conditions() else { return Ok(false) };
+        let Some(request) = self.head(from, to, scaled_head, &links.links)? else { return Ok(false) };
+        let suits = self.suits_memory_bound();
+        self.guarded(
+            watched,
+            |this| this.primitive(&request, &suits),
+            |this| this.host_loop(src, tail).map(|()| true),
+        )
+    }
+
+    /// The first step, if it adds or subtracts a quantized tensor. A binary primitive can scale that itself.
+    fn quantized_addend(&self, chain: &[PostOp], canvas: &Canvas<'_>) -> Option<(Binary, Operand, Quant)> {
+        match chain.first()? {
+            PostOp::Binary(
+                function @ (Binary::Add | Binary::Sub),
+                [Term::Previous, Term::Tensor(operand)],
+            ) if operand.dtype().is_int8() && !share_memory(operand, canvas.written) => {
+                Some((*function, self.fit(operand, canvas)?, operand.fixed_quant()?))
+            }
+            _ => None,
+        }
+    }
+
+    /// The primitive that does the first link, or `scaled_head` before it, and takes the rest as its post-ops.
+    fn head(
+        &self,
+        src: Operand,
+        dst: Operand,
+        scaled_head: Option<(sys::dnnl_alg_kind_t, Operand, f32)>,
+        links: &[Link],
+    ) -> Result<Option<Request>> {
+        let (algorithm, other, scale, rest) = match (scaled_head, links) {
+            (Some((algorithm, other, scale)), _) => (algorithm, other, Some(scale), links),
+            (None, &[Link::Eltwise(algorithm, alpha, beta)])
+                if src.dtype().is_float() && src.desc.same_layout(&dst.desc) =>
+            {
+                return Ok(Some(Request::new(Operation::Eltwise(algorithm, alpha, beta), src, dst)));
+            }
+            (None, [Link::Binary(algorithm, other), rest @ ..]) => {
+                (*algorithm, (**other).clone(), None, rest)
+            }
+            // An eltwise primitive neither changes the type nor takes such post-ops, but a product with 1 does.
+            _ if self.engine.is_asynchronous => {
+                (sys::dnnl_binary_mul, reshape(&scalar(1_f32)?, &vec![1; dst.desc.rank()]), None, links)
+            }
+            _ => return Ok(None),
+        };
+        let mut request = Request::new(Operation::Binary(algorithm), src, dst);
+        request.add(sys::DNNL_ARG_SRC_1, other);
+        if let Some(scale) = scale {
+            request.scale(sys::DNNL_ARG_SRC_1, 0, scalar(scale)?);
+        }
+        rest.iter().for_each(|link| request.append(link.clone()));
+        Ok(Some(request))
+    }
+}

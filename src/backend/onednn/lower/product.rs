@@ -1,0 +1,280 @@
+//! Convolutions and matrix products: one primitive, with the scales, the bias and the chain inside it.
+
+use super::factors::{Factor, Product, Shape};
+use super::links::{Canvas, Links};
+use super::values::{param, permute, reshape, scalar, view, with};
+use super::{Lowering, Tail, Template};
+use crate::backend::onednn::api::{Request, onednn_sys as sys};
+use crate::backend::onednn::loops::Arithmetic;
+use crate::error::{Result, error};
+use crate::op::{Binary, Op, Operand, PostOp, Problem, Term};
+use crate::tensor::{DType, TensorDesc};
+
+/// What turns sums into real values: `(sums + integer_bias) * scales + bias`. Each broadcasts to the result.
+#[derive(Default)]
+struct Scaling {
+    integer_bias: Option<Operand>,
+    /// The source's and the weights'.
+    scales: [Option<Operand>; 2],
+    bias: Option<Operand>,
+}
+
+/// The part of a [`Scaling`] that a primitive does itself: `sums * scales + bias`, all `f32` and dense.
+#[derive(Default)]
+struct Attributes {
+    scales: [Option<Operand>; 2],
+    bias: Option<Operand>,
+}
+
+impl Scaling {
+    fn of(op: &Op) -> Result<Self> {
+        let (src, weights, bias) = op.product().expect("the operation is a product");
+        let is_conv = matches!(op, Op::Conv(_));
+        let per_channel = |operand: &Operand| match is_conv {
+            true => reshape(operand, &[operand.desc.len(), 1, 1]),
+            false => operand.clone(),
+        };
+        let bias = bias.map(|bias| {
+            let mut spread = Operand { desc: per_channel(bias).desc, ..bias.clone() };
+            spread.params_mut().for_each(|param| *param = per_channel(param));
+            spread
+        });
+        if !op.is_integer_product() {
+            return Ok(Self { bias, ..Self::default() });
+        }
+        let scale = |operand: &Operand| {
+            let scale = operand.quantization.as_ref().map(|each| param(&each.scale)).transpose()?;
+            scale
+                .map(|scale| {
+                    if scale.desc.rank() == 4 && is_conv { permute(&scale, &[1, 0, 2, 3]) } else { Ok(scale) }
+                })
+                .transpose()
+        };
+        let scales = [scale(src)?, scale(weights)?];
+        Ok(match bias {
+            Some(bias) if bias.is_plain_integer() => Self { integer_bias: Some(bias), scales, bias: None },
+            bias => Self { integer_bias: None, scales, bias },
+        })
+    }
+}
+
+/// `first`, and then `chain`, whose references to earlier values still mean the same ones.
+fn prefixed(first: Vec<PostOp>, chain: &[PostOp]) -> Vec<PostOp> {
+    let (shift, mut chain) = (first.len(), chain.to_vec());
+    for term in chain.iter_mut().flat_map(PostOp::terms_mut) {
+        if let Term::Earlier(steps) = term {
+            *steps += shift;
+        }
+    }
+    [first, chain].concat()
+}
+
+impl Lowering<'_> {
+    pub(super) fn product(&mut self, problem: &Problem, tail: Tail<'_>) -> Result<()> {
+        let (op, dims, scaling) = (problem.op(), tail.dst.dims(), Scaling::of(problem.op())?);
+        let (src, weights, _) = op.product().expect("the operation is a product");
+        let shape = Shape::of(op);
+        if src.desc.is_empty() {
+            let zeros = view(&scalar(0_i32)?, TensorDesc::strided(DType::S32, dims, &vec![0; dims.len()])?);
+            return self.after_sums(&zeros, &scaling, problem.yields_sums(), tail);
+        }
+        if !op.is_integer_product() {
+            return self.float_product(shape, [src, weights], &scaling, tail);
+        }
+
+        let (src, weights) = (Factor::of(src)?, self.signed_weights(&Factor::of(weights)?)?);
+        let is_direct = !problem.yields_sums() && weights.zero_point.is_none() && src.has_one_zero_point();
+        let direct = |this: &mut Self| {
+            let product = this.integer_factors(shape, &src, &weights.values, dims, true)?;
+            this.scaled_product(&product, &scaling, tail)
+        };
+        if is_direct && self.attempt(direct)? {
+            return Ok(());
+        }
+        if self.template == Template::Single {
+            return Err(error!(Unsupported, "oneDNN has no single exact primitive for this problem"));
+        }
+        let sums = self.exact_sums(shape, &src, &weights, dims)?;
+        self.after_sums(&sums, &scaling, problem.yields_sums(), tail)
+    }
+
+    fn float_product(
+        &mut self,
+        shape: Shape,
+        factors: [&Operand; 2],
+        scaling: &Scaling,
+        tail: Tail<'_>,
+    ) -> Result<()> {
+        let [src, weights] = factors;
+        let narrow = Some(src.dtype())
+            .filter(|&dtype| dtype.size() == 2 && dtype == weights.dtype() && self.is_native(dtype));
+        // The last resort is a reference implementation, which is all that some processors have.
+        let choices =
+            narrow.map(|dtype| (dtype, false)).into_iter().chain([(DType::F32, false), (DType::F32, true)]);
+        for (dtype, allows_reference) in choices {
+            let lower = |this: &mut Self| {
+                let product = this.float_factors(shape, src, weights, dtype, tail.dst.dims())?;
+                this.scaled_product(&Product { allows_reference, ..product }, scaling, tail)
+            };
+            if self.attempt(lower)? {
+                return Ok(());
+            }
+        }
+        Err(error!(Unsupported, "oneDNN has no implementation of this product"))
+    }
+
+    /// Everything that follows `s32` sums.
+    fn after_sums(
+        &mut self,
+        sums: &Operand,
+        scaling: &Scaling,
+        yields_sums: bool,
+        tail: Tail<'_>,
+    ) -> Result<()> {
+        let mut first: Vec<_> = scaling.integer_bias.iter().map(|bias| with(Binary::Add, bias)).collect();
+        if yields_sums {
+            return self
+                .pointwise(sums, Tail { chain: &first, dst: tail.dst, arithmetic: Arithmetic::Integer });
+        }
+        first.extend(self.scaling_steps(scaling)?);
+        self.pointwise(sums, Tail::real(&prefixed(first, tail.chain), tail.dst))
+    }
+
+    /// The scales and the real bias as post-ops.
+    fn scaling_steps(&mut self, scaling: &Scaling) -> Result<Vec<PostOp>> {
+        let scales = match &scaling.scales {
+            [Some(src), Some(weights)] if src.desc.len() == 1 => {
+                vec![self.combine(weights, Binary::Mul, src, DType::F32)?]
+            }
+            scales => scales.iter().flatten().cloned().collect(),
+        };
+        let bias = scaling.bias.as_ref().map(|bias| self.row_major(bias, DType::F32)).transpose()?;
+        Ok(scales
+            .iter()
+            .map(|scale| with(Binary::Mul, scale))
+            .chain(bias.iter().map(|bias| with(Binary::Add, bias)))
+            .collect())
+    }
+
+    /// Shares a scaling out between a primitive's attributes and post-ops that come before the chain.
+    fn share_scaling(&mut self, product: &Product, scaling: &Scaling) -> Result<(Attributes, Vec<PostOp>)> {
+        let mut dense = |operand: &Option<Operand>| {
+            operand.as_ref().map(|each| self.row_major(each, DType::F32)).transpose()
+        };
+        let [src, weights] = &scaling.scales;
+        let channel_axis_from_end = if product.result_is_image { 3 } else { 1 };
+        let is_per_channel = |scale: &Operand| {
+            scale.desc.len() == 1
+                || scale.desc.len() == scale.dims()[scale.desc.rank() - channel_axis_from_end]
+        };
+        let mut bias = dense(&scaling.integer_bias)?;
+        // A correction joins the sums before they are scaled, while both are still exact.
+        if product.correction.is_some()
+            || src.iter().any(|scale| scale.desc.len() > 1)
+            || !weights.iter().all(is_per_channel)
+        {
+            let mut first: Vec<_> = product.correction.iter().map(|sums| with(Binary::Add, sums)).collect();
+            first.extend(self.scaling_steps(scaling)?);
+            return Ok((Attributes { bias, ..Attributes::default() }, first));
+        }
+        let (scales, real_bias) = ([dense(src)?, dense(weights)?], dense(&scaling.bias)?);
+        for scale in scales.iter().flatten() {
+            bias = bias.map(|bias| self.combine(&bias, Binary::Mul, scale, DType::F32)).transpose()?;
+        }
+        Ok((Attributes { scales, bias: bias.or(real_bias) }, Vec::new()))
+    }
+
+    fn scaled_product(&mut self, product: &Product, scaling: &Scaling, tail: Tail<'_>) -> Result<bool> {
+        let (attributes, first) = self.share_scaling(product, scaling)?;
+        let chain = prefixed(first, tail.chain);
+        let (tail, dst) = (Tail::real(&chain, tail.dst), tail.dst);
+        let staged = |this: &mut Self| {
+            let real = this.target(product.result.with_dtype(DType::F32), None, tail);
+            let request = this.product_request(product, &attributes, &real)?;
+            Ok(this.multiply(product, &request)? && this.pointwise(&real, tail).map(|()| true)?)
+        };
+        let fused = |this: &mut Self, as_stored: bool| {
+            let desc = product.result.with_dtype(if as_stored { dst.dtype() } else { DType::F32 });
+            let written = this.target(desc, as_stored.then_some(dst), Tail::real(&[], dst));
+            let Some((request, watched)) = this.fused_request(product, &attributes, &chain, &written)? else {
+                return Ok(false);
+            };
+            let usual = |this: &mut Self| {
+                Ok(this.multiply(product, &request)?
+                    && this.pointwise(&written, Tail::real(&[], dst)).map(|()| true)?)
+            };
+            this.guarded(watched, usual, staged)
+        };
+
+        let can_store = self.is_native(dst.dtype()) && dst.fixed_quant().is_some();
+        Ok(match self.template {
+            Template::Staged => staged(self)?,
+            Template::Single => can_store && fused(self, true)?,
+            Template::Fused | Template::Split => {
+                can_store && self.attempt(|this| fused(this, true))?
+                    || dst.dtype().size() == 2 && self.attempt(|this| fused(this, false))?
+                    || staged(self)?
+            }
+        })
+    }
+
+    /// The primitive that stores the chain's value in `written`, and the tensors that must be tame for it.
+    fn fused_request(
+        &mut self,
+        product: &Product,
+        attributes: &Attributes,
+        chain: &[PostOp],
+        written: &Operand,
+    ) -> Result<Option<(Request, Vec<Operand>)>> {
+        let mut links = Links::default();
+        links.grow(0.0, product.depth as f64);
+        for factor in [&product.src, &product.weights].into_iter().chain(attributes.scales.iter().flatten()) {
+            let magnitude = self.magnitude(&mut links, factor);
+            links.grow(magnitude, 0.0);
+        }
+        let bias = attributes.bias.as_ref().map_or(0.0, |bias| self.magnitude(&mut links, bias));
+        links.grow(1.0, bias);
+
+        let canvas =
+            Canvas { written, reshape: &|desc| product.reshape(desc), channel_axis: product.channel_axis() };
+        if !self.link(&mut links, chain, &canvas)? {
+            return Ok(None);
+        }
+        let mut request = self.product_request(product, attributes, written)?;
+        if written.dtype().is_int8() {
+            links.require_bound();
+        }
+        if let Some(quant) = written.fixed_quant().filter(|_| written.quantization.is_some()) {
+            request.scale(sys::DNNL_ARG_DST_0, 0, scalar(quant.scale)?);
+            if quant.zero_point != 0 {
+                request.zero_point(sys::DNNL_ARG_DST_0, scalar(quant.zero_point)?);
+            }
+        }
+        Ok(links.conditions().map(|watched| {
+            links.links.into_iter().for_each(|link| request.append(link));
+            (request, watched)
+        }))
+    }
+
+    fn product_request(
+        &self,
+        product: &Product,
+        attributes: &Attributes,
+        written: &Operand,
+    ) -> Result<Request> {
+        let mut request = product.request(written);
+        let flat = |operand: &Operand| reshape(operand, &[operand.desc.len()]);
+        let [src, weights] = &attributes.scales;
+        if let Some(scale) = src {
+            request.scale(sys::DNNL_ARG_SRC_0, 0, flat(scale));
+        }
+        if let Some(scales) = weights {
+            let mask = if scales.desc.len() == 1 { 0 } else { product.weights_channel_mask() };
+            request.scale(sys::DNNL_ARG_WEIGHTS_0, mask, flat(scales));
+        }
+        if let Some(bias) = &attributes.bias {
+            request.add(sys::DNNL_ARG_BIAS, reshape(bias, &product.bias_dims(bias.desc.len())));
+        }
+        Ok(request)
+    }
+}

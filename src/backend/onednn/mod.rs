@@ -1,0 +1,89 @@
+//! The processor and Intel GPUs, through oneDNN.
+//!
+//! A problem is [lowered](lower) to a [program] of oneDNN's primitives, usually one, and of our own [loops] for
+//! whatever oneDNN has no exact primitive for.
+
+mod api;
+mod call;
+mod loops;
+mod lower;
+mod program;
+mod sycl;
+
+use std::sync::Arc;
+
+use self::api::Engine;
+use self::lower::Template;
+use self::sycl::{SyclMemory, SyclQueue, Traffic};
+use super::host::{HostMemory, HostQueue};
+use super::{Allocation, Backend, Bounds, Config, Kernel, Location, Queue};
+use crate::error::{Result, error};
+use crate::op::Problem;
+use crate::tensor::DType;
+
+/// The processor, with this many threads or with OpenMP's usual number.
+pub(super) fn open_cpu(threads: Option<usize>) -> Result<Arc<dyn Backend>> {
+    Ok(Arc::new(OneDnn { engine: Engine::cpu(threads)?, traffic: Arc::default() }))
+}
+
+pub(super) fn open_intel() -> Result<Arc<dyn Backend>> {
+    Ok(Arc::new(OneDnn { engine: Engine::intel()?, traffic: Arc::default() }))
+}
+
+struct OneDnn {
+    engine: Arc<Engine>,
+    traffic: Arc<Traffic>,
+}
+
+impl Backend for OneDnn {
+    fn description(&self) -> String {
+        self.engine.description()
+    }
+
+    fn location(&self) -> Location {
+        if self.engine.is_asynchronous { Location::Intel } else { Location::Host }
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Box<dyn Allocation>> {
+        Ok(match self.location() {
+            Location::Host => Box::new(HostMemory::zeroed(bytes)?),
+            _ => Box::new(SyclMemory::zeroed(&self.engine, &self.traffic, bytes)?),
+        })
+    }
+
+    fn queue(&self) -> Result<Box<dyn Queue>> {
+        Ok(match self.location() {
+            Location::Host => Box::new(HostQueue),
+            _ => Box::new(SyclQueue::new(&self.engine, &self.traffic)?),
+        })
+    }
+
+    fn configurations(&self, problem: &Problem, bounds: &Bounds) -> Result<Vec<Config>> {
+        let templates = Template::suited_to(problem, &self.engine);
+        // One that may be very slow is offered only to whoever asks for it by name.
+        let asked_for = |template: &&Template| {
+            bounds.allows_template(template.name())
+                && (**template != Template::Single || !bounds.allows_template(Template::Fused.name()))
+        };
+        let configs: Vec<_> =
+            templates.iter().filter(asked_for).map(|template| Config::plain(template.name())).collect();
+        if configs.is_empty() {
+            let names: Vec<_> = templates.iter().map(|template| template.name()).collect();
+            return Err(error!(Unsupported, "oneDNN's templates for this problem are {}", names.join(", ")));
+        }
+        Ok(configs)
+    }
+
+    fn prepare(&self, problem: &Problem, config: &Config) -> Result<Box<dyn Kernel>> {
+        let templates = Template::suited_to(problem, &self.engine);
+        let template = templates.into_iter().find(|template| Config::plain(template.name()) == *config);
+        let template =
+            template.ok_or_else(|| error!(Invalid, "oneDNN cannot run this problem as `{config}`"))?;
+        Ok(Box::new(lower::problem(self, problem, template)?))
+    }
+
+    fn activation_type(&self, dtype: DType, _zero_point: i32) -> DType {
+        // A processor's dot products take one unsigned operand.
+        if dtype.is_int8() && !self.engine.is_gpu() { DType::U8 } else { dtype }
+    }
+}

@@ -1,0 +1,142 @@
+//! Memory and queues of an asynchronous engine.
+
+use std::ptr;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use super::api::{Engine, Mapping, Memory, Stream};
+use super::call::Lease;
+use crate::backend::{Allocation, Queue};
+use crate::error::Result;
+
+/// A queue waits when this many primitives are in flight, so that their objects cannot pile up without end.
+const MAX_IN_FLIGHT: usize = 4096;
+
+/// Nothing that these locks guard is left half changed by a panic.
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A stream, and the objects that its queued work still reads.
+struct InFlight {
+    stream: Stream,
+    leases: Vec<Lease>,
+}
+
+fn wait(in_flight: &Mutex<InFlight>) -> Result<()> {
+    let mut locked = lock(in_flight);
+    let (outcome, leases) = (locked.stream.wait(), std::mem::take(&mut locked.leases));
+    // The last lease of a kernel frees its weights, which waits for every stream.
+    drop(locked);
+    drop(leases);
+    outcome
+}
+
+/// Every stream of one engine.
+#[derive(Default)]
+pub(super) struct Traffic(Mutex<Vec<Weak<Mutex<InFlight>>>>);
+
+pub(super) struct SyclMemory {
+    _owner: Memory,
+    address: usize,
+    traffic: Arc<Traffic>,
+}
+
+impl SyclMemory {
+    pub fn zeroed(engine: &Arc<Engine>, traffic: &Arc<Traffic>, bytes: usize) -> Result<Self> {
+        let (owner, address) = Memory::allocate(engine, bytes)?;
+        // SAFETY: the memory is new, and this long.
+        unsafe { with_mapped(engine, address, bytes, |host| host.write_bytes(0, bytes))? };
+        Ok(Self { _owner: owner, address, traffic: Arc::clone(traffic) })
+    }
+}
+
+impl Allocation for SyclMemory {
+    fn address(&self) -> usize {
+        self.address
+    }
+}
+
+impl Drop for SyclMemory {
+    fn drop(&mut self) {
+        let streams: Vec<_> = lock(&self.traffic.0).iter().filter_map(Weak::upgrade).collect();
+        for stream in streams {
+            // A stream that has failed runs nothing more, and its owner hears of that from its own wait.
+            let _ = wait(&stream);
+        }
+    }
+}
+
+/// # Safety
+/// As for [`Mapping::new`].
+unsafe fn with_mapped(
+    engine: &Arc<Engine>,
+    address: usize,
+    bytes: usize,
+    work: impl FnOnce(*mut u8),
+) -> Result<()> {
+    if bytes == 0 {
+        return Ok(());
+    }
+    // SAFETY: the caller vouches for the memory.
+    let mapping = unsafe { Mapping::new(engine, address, bytes)? };
+    work(mapping.host_address as *mut u8);
+    mapping.finish()
+}
+
+pub(super) struct SyclQueue {
+    in_flight: Arc<Mutex<InFlight>>,
+    engine: Arc<Engine>,
+}
+
+impl SyclQueue {
+    pub fn new(engine: &Arc<Engine>, traffic: &Traffic) -> Result<Self> {
+        let in_flight = Arc::new(Mutex::new(InFlight { stream: Stream::new(engine)?, leases: Vec::new() }));
+        let mut streams = lock(&traffic.0);
+        streams.retain(|stream| stream.strong_count() > 0);
+        streams.push(Arc::downgrade(&in_flight));
+        Ok(Self { in_flight, engine: Arc::clone(engine) })
+    }
+
+    /// Queues a primitive, and holds its objects until the next wait.
+    ///
+    /// # Safety
+    /// As for [`Lease::execute`].
+    pub unsafe fn submit(&self, mut lease: Lease) -> Result<()> {
+        let mut locked = lock(&self.in_flight);
+        // SAFETY: the caller vouches for the memory, and the lease is kept below.
+        let outcome = unsafe { lease.execute(Some(&mut locked.stream)) };
+        locked.leases.push(lease);
+        let is_full = locked.leases.len() >= MAX_IN_FLIGHT;
+        drop(locked);
+        outcome.and_then(|()| if is_full { self.wait() } else { Ok(()) })
+    }
+}
+
+impl Queue for SyclQueue {
+    unsafe fn upload(&self, to: usize, from: &[u8]) -> Result<()> {
+        self.wait()?;
+        // SAFETY: the caller vouches for `to`, and the queue is idle.
+        unsafe {
+            with_mapped(&self.engine, to, from.len(), |host| ptr::copy(from.as_ptr(), host, from.len()))
+        }
+    }
+
+    unsafe fn download(&self, to: &mut [u8], from: usize) -> Result<()> {
+        self.wait()?;
+        // SAFETY: the caller vouches for `from`, and the queue is idle.
+        unsafe {
+            with_mapped(&self.engine, from, to.len(), |host| ptr::copy(host, to.as_mut_ptr(), to.len()))
+        }
+    }
+
+    fn wait(&self) -> Result<()> {
+        wait(&self.in_flight)
+    }
+}
+
+impl Drop for SyclQueue {
+    fn drop(&mut self) {
+        // Nobody is left to hear of a fault.
+        let _ = self.wait();
+    }
+}
