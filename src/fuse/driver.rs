@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 
 use super::{Declined, Fused, Miss, Origin, Rule, pattern};
 use crate::error::{Result, ensure};
-use crate::graph::{Draft, Edit, Graph, NodeRef, Patch, Value};
+use crate::graph::{Draft, Edit, Graph, Meaning, NodeRef, Patch, Value};
 
 /// The built-in rules stay far below this, since most of them lengthen or shorten a chain.
 const MAX_REWRITES_OF_A_NODE: usize = 1000;
@@ -85,8 +85,15 @@ impl<'a> Driver<'a> {
     }
 
     fn apply(&mut self, patch: Patch) -> Result<Vec<Value>> {
-        if let Some((_, meaning)) = patch.added {
-            let origin = Origin { value: meaning.value, quant: Some(meaning.quant) };
+        if let Some((_, meaning)) = &patch.added {
+            let origin = match meaning.clone() {
+                Meaning::Quantized(value, quant) => Origin { quant: Some(quant), ..self.origin(value) },
+                Meaning::BehindView(value, view) => {
+                    let mut origin = self.origin(value);
+                    origin.views.insert(0, view);
+                    origin
+                }
+            };
             self.origins.insert(self.draft.next_value(), origin);
         }
         if let Edit::Merge(pairs) = &patch.edit {
@@ -99,17 +106,22 @@ impl<'a> Driver<'a> {
         Ok(changed)
     }
 
+    fn origin(&self, value: Value) -> Origin {
+        self.origins.get(&value).cloned().unwrap_or(Origin { value, quant: None, views: Vec::new() })
+    }
+
     pub fn finish(mut self) -> Result<Fused> {
         let (graph, values) = self.draft.to_graph()?;
-        let origin = |value| self.origins.get(&value).copied().unwrap_or(Origin { value, quant: None });
+        let origins = values.into_iter().map(|value| self.origin(value)).collect();
         let mut seen = HashSet::new();
         self.declined.retain(|each| seen.insert((each.node.clone(), each.reason.clone())));
         Ok(Fused {
             graph,
-            origins: values.into_iter().map(origin).collect(),
+            origins,
             original: self.original.clone(),
             declined: self.declined,
             twins: self.twins,
+            is_mixed: false,
             attempts: self.attempts,
         })
     }

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fmt;
 
 use crate::error::{Result, ensure};
-use crate::graph::{Builder, Computation, Graph, NodeKind, Value};
-use crate::op::Operand;
+use crate::graph::{Builder, Graph, NodeKind, Value, ViewOp};
+use crate::op::{Op, Operand};
 use crate::tensor::{Quant, TensorDesc};
 
 /// A rewritten graph, with what was left unfused and where each node came from.
@@ -18,6 +18,8 @@ pub struct Fused {
     pub(super) origins: Vec<Origin>,
     /// Original nodes that were equal to another, and that other.
     pub(super) twins: HashMap<Value, Value>,
+    /// Whether floats between kernels are stored narrower than they were written.
+    pub(super) is_mixed: bool,
     pub(super) attempts: usize,
 }
 
@@ -35,9 +37,8 @@ pub struct Declined {
 
 /// The original value that a value of the fused graph holds.
 ///
-/// The two have the same shape. Their types differ where a quantization moved, where 8-bit values changed their
-/// sign, and in the mixed float mode.
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// Their types differ where a quantization moved, where 8-bit values changed their sign, and in the mixed float mode.
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Origin {
     /// A value of [`Fused::original`].
@@ -45,6 +46,8 @@ pub struct Origin {
     /// With this, the fused value is the original one, quantized; a change between `S8` and `U8` has a scale of 1.
     /// Without it, the fused value is the original one, cast.
     pub quant: Option<Quant>,
+    /// The reshapes and transposes that the original value comes after, and the fused one before.
+    pub views: Vec<ViewOp>,
 }
 
 impl Fused {
@@ -69,8 +72,8 @@ impl Fused {
     }
 
     /// What a value of the rewritten graph holds.
-    pub fn origin(&self, value: Value) -> Origin {
-        self.origins[value.index()]
+    pub fn origin(&self, value: Value) -> &Origin {
+        &self.origins[value.index()]
     }
 
     /// The original nodes that a node of the rewritten graph stands for, in their order.
@@ -98,12 +101,10 @@ impl Fused {
         for (position, &input) in node.inputs().iter().enumerate() {
             let (stored, origin) = (self.graph[input].desc(), self.origin(input));
             let given = builder.input(position.to_string(), stored.dtype(), stored.dims())?;
-            let written = self.original[origin.value].desc();
-            if origin.quant.is_none() && stored == written {
-                copies.insert(origin.value, given);
-            } else if !copies.contains_key(&origin.value) {
-                let src = with_quant(builder.operand(given)?, origin.quant);
-                copies.insert(origin.value, convert(&mut builder, src, (*written).into())?);
+            let written = self.decode(&mut builder, given, origin)?;
+            // Of two copies of one value, the one that lost nothing stands for it.
+            if written == given || !copies.contains_key(&origin.value) {
+                copies.insert(origin.value, written);
             }
         }
         for original in self.replaced(value) {
@@ -118,11 +119,7 @@ impl Fused {
             copies.insert(original, builder.copy(replaced, inputs));
         }
         let origin = self.origin(value);
-        let mut result = copies[&origin.value];
-        if origin.quant.is_some() || self.original[origin.value].desc() != node.desc() {
-            let (src, desc): (_, TensorDesc) = (builder.operand(result)?, *node.desc());
-            result = convert(&mut builder, src, with_quant(desc.into(), origin.quant))?;
-        }
+        let result = encode(&mut builder, copies[&origin.value], origin, node.desc())?;
         builder.output(node.name(), result)?;
         builder.finish()
     }
@@ -135,6 +132,13 @@ impl Fused {
         format!("digraph {{\n{}{}}}\n", cluster("before", &self.original), cluster("after", &self.graph))
     }
 
+    /// The original value, from the `stored` one of the rewritten graph.
+    fn decode(&self, builder: &mut Builder, stored: Value, origin: &Origin) -> Result<Value> {
+        let viewed = origin.views.iter().try_fold(stored, |value, view| builder.view(value, view.clone()))?;
+        let src = with_quant(builder.operand(viewed)?, origin.quant);
+        convert(builder, viewed, src, (*self.original[origin.value].desc()).into())
+    }
+
     fn original_inputs(&self, value: Value) -> impl Iterator<Item = Value> {
         self.original[value].inputs().iter().map(|input| *self.twins.get(input).unwrap_or(input))
     }
@@ -144,9 +148,23 @@ fn with_quant(operand: Operand, quant: Option<Quant>) -> Operand {
     Operand { quantization: quant.map(Into::into), ..operand }
 }
 
-fn convert(builder: &mut Builder, src: Operand, dst: Operand) -> Result<Value> {
-    let Computation { op, post_ops, dst } = Computation::conversion(src, dst);
-    builder.compute(op, post_ops, dst)
+/// The value that the rewritten graph stores as `desc`, from the `written` one of the original.
+fn encode(builder: &mut Builder, written: Value, origin: &Origin, desc: &TensorDesc) -> Result<Value> {
+    let (mut dims, mut inverses) = (*desc, Vec::new());
+    for view in &origin.views {
+        inverses.extend(view.inverse(dims.dims()));
+        dims = TensorDesc::new(desc.dtype(), &view.result_dims(&dims)?)?;
+    }
+    let unviewed = inverses.into_iter().try_rfold(written, |value, view| builder.view(value, view))?;
+    convert(builder, unviewed, builder.operand(unviewed)?, with_quant((*desc).into(), origin.quant))
+}
+
+/// `value`, which `src` reads, stored as `dst`.
+fn convert(builder: &mut Builder, value: Value, src: Operand, dst: Operand) -> Result<Value> {
+    if src.dtype() == dst.dtype() && src.quantization == dst.quantization {
+        return Ok(value);
+    }
+    builder.compute(Op::Pointwise { src }, Vec::new(), dst)
 }
 
 impl fmt::Display for Declined {

@@ -4,6 +4,7 @@
 //! the rules, and gives the new graph with its way back to the old one. Fusion keeps a graph's meaning: every
 //! rounding in the model is still made.
 
+mod check;
 mod driver;
 mod fused;
 mod pattern;

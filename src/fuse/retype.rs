@@ -24,6 +24,7 @@ struct Change {
 
 /// Stores `F32` values as `dtype`. Single numbers stay, since they cost nothing and are often scales.
 pub(super) fn narrow_floats(fused: &mut Fused, dtype: DType) -> Result<()> {
+    fused.is_mixed = true;
     retype(fused, |dst, reads| {
         let is_free = !reads.iter().any(|read| matches!(read, Read::Pinned));
         (dst.dtype() == DType::F32 && dst.desc.len() > 1 && is_free).then_some(Change { dtype, shift: 0 })

@@ -7,6 +7,7 @@
 mod builder;
 mod computation;
 mod draft;
+mod evaluate;
 mod layers;
 mod node;
 mod patch;

@@ -1,6 +1,6 @@
 //! Edits as values.
 
-use super::{Computation, Node, NodeRef, Value};
+use super::{Computation, Node, NodeRef, Value, ViewOp};
 use crate::error::Result;
 use crate::tensor::Quant;
 
@@ -25,11 +25,13 @@ pub(crate) enum Edit {
     Merge(Vec<(Value, Value)>),
 }
 
-/// What an added node holds: `value`, quantized.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Meaning {
-    pub value: Value,
-    pub quant: Quant,
+/// What an added node holds.
+#[derive(Clone, Debug)]
+pub(crate) enum Meaning {
+    /// This value, quantized.
+    Quantized(Value, Quant),
+    /// What this view turns into this value.
+    BehindView(Value, ViewOp),
 }
 
 impl Patch {

@@ -14,7 +14,7 @@ impl Node {
             NodeKind::View(view) => return view.name().into(),
             NodeKind::Compute(problem) => problem,
         };
-        let steps = problem.post_ops().iter().map(|post_op| format!("{post_op:.0?}"));
+        let steps = problem.post_ops().iter().map(|post_op| post_op.name());
         let op = match problem.op() {
             Op::Pointwise { .. } if !problem.post_ops().is_empty() => None,
             Op::Pointwise { src } => Some(match (&src.quantization, &problem.dst().quantization) {
@@ -25,7 +25,7 @@ impl Node {
             }),
             op => Some(op.name()),
         };
-        op.map(String::from).into_iter().chain(steps).collect::<Vec<_>>().join(" + ")
+        op.into_iter().chain(steps).collect::<Vec<_>>().join(" + ")
     }
 }
 

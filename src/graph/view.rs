@@ -35,7 +35,7 @@ impl ViewOp {
     }
 
     /// The shape that it gives a `src`, if it fits one.
-    pub(super) fn result_dims(&self, src: &TensorDesc) -> Result<Vec<usize>> {
+    pub(crate) fn result_dims(&self, src: &TensorDesc) -> Result<Vec<usize>> {
         let dims = src.dims();
         match *self {
             Self::Reshape(ref to) => {
@@ -54,6 +54,18 @@ impl ViewOp {
                 );
                 Ok([&dims[..axis], &[len], &dims[axis + 1..]].concat())
             }
+        }
+    }
+
+    /// The view that turns its result back into a source of `dims`, if it keeps each element once.
+    pub(crate) fn inverse(&self, dims: &[usize]) -> Option<Self> {
+        match self {
+            Self::Reshape(_) => Some(Self::Reshape(dims.to_vec())),
+            Self::Transpose(order) => {
+                let position = |axis| order.iter().position(|&each| each == axis);
+                (0..order.len()).map(position).collect::<Option<_>>().map(Self::Transpose)
+            }
+            Self::Slice { .. } | Self::Expand(_) => None,
         }
     }
 

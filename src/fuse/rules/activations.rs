@@ -47,13 +47,11 @@ const ACTIVATIONS: [(Unary, Form); 5] = [
 ];
 
 pub(super) fn name_activation() -> Rule {
-    let has_gate = Pattern::problem(|problem| {
-        problem
-            .post_ops()
-            .iter()
-            .any(|post_op| matches!(post_op, PostOp::Unary(function, _) if is_gate(*function)))
-    });
-    Rule::new("name-activation", [has_gate], |[node]| {
+    let has_step =
+        |test: fn(&PostOp) -> bool| Pattern::problem(move |problem| problem.post_ops().iter().any(test));
+    let has_gate = has_step(|step| matches!(step, PostOp::Unary(function, _) if is_gate(*function)));
+    let multiplies = has_step(|step| matches!(step, PostOp::Binary(Binary::Mul, _)));
+    Rule::new("name-activation", [multiplies.and(has_gate)], |[node]| {
         let chain = problem(node)?.post_ops();
         let (step, activation) =
             (0..chain.len()).find_map(|x| activation_of(chain, x)).ok_or(Miss::Unrelated)?;

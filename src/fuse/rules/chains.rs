@@ -103,7 +103,7 @@ fn substitute(value: Value, with: &Term) -> impl Fn(Term) -> Term {
     }
 }
 
-fn not_fused(producer: NodeRef<'_>, why: impl std::fmt::Display) -> Miss {
+pub(super) fn not_fused(producer: NodeRef<'_>, why: impl std::fmt::Display) -> Miss {
     Miss::Declined(format!("not fused into {:?}: {why}", producer.name()))
 }
 

@@ -40,6 +40,7 @@ pub(super) fn stages(fuses_chains: bool) -> [Vec<Rule>; 4] {
             chains::post_op(),
             chains::trailing_chain(),
             chains::inline_term(),
+            movement::chain_above_view(),
         ]
     } else {
         vec![products::scale_and_bias_alone(), chains::quantize_alone()]

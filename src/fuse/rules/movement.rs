@@ -1,11 +1,12 @@
 //! Keeps values in 8 bits while they are only moved or chosen from: through views, max pools, concats and pads.
 
+use super::chains::not_fused;
 use super::constants::real_values;
 use super::conversions::{round_trip_quant, source};
 use super::{computation, problem};
 use crate::error::Result;
 use crate::fuse::{Miss, Pattern, Rule};
-use crate::graph::{Computation, Meaning, Node, NodeKind, Patch, Value, ViewOp};
+use crate::graph::{Computation, Meaning, Node, NodeKind, NodeRef, Patch, Value, ViewOp};
 use crate::op::{Binary, Op, Operand, Pooling, PostOp, Problem, Reduction, Term, Unary};
 use crate::tensor::{DType, Quant, Tensor, TensorDesc};
 
@@ -22,7 +23,7 @@ pub(super) fn quantize_above_view() -> Rule {
         let indexing = view.as_view().ok_or(Miss::Unrelated)?.clone();
         let lowered = Node::view(view.name(), indexing, x.next_value(), raised.desc())?;
         Ok(Patch::replace(quantize, lowered)
-            .adding(raised, Meaning { value: x.value(), quant })
+            .adding(raised, Meaning::Quantized(x.value(), quant))
             .absorbing(view))
     });
     rule.quiet()
@@ -37,7 +38,7 @@ pub(super) fn dequantize_below_view() -> Rule {
         let raised = Node::view(view.name(), indexing, x.value(), x.desc())?;
         let read = view.next_value().operand(*raised.desc()).quantized(quant);
         let lowered = Node::compute(dequantize.name(), Computation::conversion(read, (*view.desc()).into()))?;
-        Ok(Patch::replace(view, lowered).adding(raised, Meaning { value: view.value(), quant }))
+        Ok(Patch::replace(view, lowered).adding(raised, Meaning::Quantized(view.value(), quant)))
     })
 }
 
@@ -47,7 +48,8 @@ pub(super) fn view_of_weights() -> Rule {
     Rule::new("view-of-weights", [weights, Pattern::view()], |[dequantize, node]| {
         let (mut src, view) = (source(dequantize)?, node.as_view().ok_or(Miss::Unrelated)?);
         for param in src.params_mut() {
-            *param = view_param(view, param.as_constant().ok_or(Miss::Unrelated)?, dequantize.dims())?.into();
+            *param = view_of_broadcast(view, param.as_constant().ok_or(Miss::Unrelated)?, dequantize.dims())?
+                .into();
         }
         let viewed = view.apply(src.as_constant().ok_or(Miss::Unrelated)?)?;
         let src = Operand { quantization: src.quantization, ..viewed.into() };
@@ -57,8 +59,54 @@ pub(super) fn view_of_weights() -> Rule {
     })
 }
 
-/// The view of scales or zero points that broadcast to `dims`, with length 1 wherever they still repeat.
-fn view_param(view: &ViewOp, param: &Tensor, dims: &[usize]) -> Result<Tensor> {
+/// Pointwise work rises above a reshape or a transpose, to join the kernel behind it.
+pub(super) fn chain_above_view() -> Rule {
+    Rule::new("chain-above-view", [Pattern::view(), Pattern::pointwise()], |[view, node]| {
+        let kernel = kernel_behind(view).filter(|_| view.dims() == node.dims()).ok_or(Miss::Unrelated)?;
+        let (x, indexing) = view.producers().next().zip(view.as_view()).ok_or(Miss::Unrelated)?;
+        let inverse = indexing.inverse(x.dims()).ok_or(Miss::Unrelated)?;
+        let mut raised = computation(node)?;
+        let mut can_rise = true;
+        raised.for_each_read(|read| match moved_above(view, x, &inverse, read) {
+            Some(moved) => *read = moved,
+            None => can_rise = false,
+        });
+        if !can_rise {
+            Miss::unless(Pattern::product().matches(kernel))?;
+            return Err(not_fused(
+                kernel,
+                format_args!("the {} {:?} lies between", indexing.name(), view.name()),
+            ));
+        }
+        raised.dst.desc = TensorDesc::new(node.dtype(), x.dims())?;
+        let raised = Node::compute(node.name(), raised)?;
+        let lowered = Node::view(view.name(), indexing.clone(), node.next_value(), raised.desc())?;
+        Ok(Patch::replace(node, lowered).adding(raised, Meaning::BehindView(node.value(), indexing.clone())))
+    })
+}
+
+/// The kernel whose result reaches only the reader of `view`, through a few views.
+fn kernel_behind(view: NodeRef<'_>) -> Option<NodeRef<'_>> {
+    // Without a limit, each function in a long run of views and functions would rise through all views before it.
+    const MOST_VIEWS: usize = 3;
+    let upstream = std::iter::successors(Some(view), |node| node.producers().next()).take(MOST_VIEWS + 1);
+    let mut private = upstream.take_while(|node| node.readers().len() == 1 && !node.is_output());
+    private.find(|node| node.as_view().is_none()).filter(|node| node.problem().is_some())
+}
+
+/// What a pointwise node reads in place of `read` when it works on `x`, the input of `view`.
+fn moved_above(view: NodeRef<'_>, x: NodeRef<'_>, inverse: &ViewOp, read: &Operand) -> Option<Operand> {
+    let moved = match read.as_constant() {
+        Some(tensor) => view_of_broadcast(inverse, tensor, view.dims()).ok()?.into(),
+        None => (Value::read_by(read) == Some(view.value())).then(|| x.operand())?,
+    };
+    // A constant that stops repeating along an axis would be read in full by every run.
+    (moved.desc.len() <= read.desc.len())
+        .then(|| Operand { quantization: read.quantization.clone(), ..moved })
+}
+
+/// The view of a constant that broadcasts to `dims`, with length 1 wherever it still repeats.
+fn view_of_broadcast(view: &ViewOp, param: &Tensor, dims: &[usize]) -> Result<Tensor> {
     let viewed = view.apply(&param.viewed_as(param.desc().broadcast_to(dims)?)?)?;
     let dims: Vec<_> =
         viewed.desc().axes().map(|(dim, stride)| if stride == 0 { dim.min(1) } else { dim }).collect();
@@ -97,7 +145,7 @@ pub(super) fn quantize_above_selection() -> Rule {
             let reads =
                 computation.operands_mut().filter(|read| Value::read_by(read) == Some(producer.value()));
             Miss::unless(reads.map(|read| *read = integers.clone()).count() > 0)?;
-            let meaning = Meaning { value: producer.value(), quant };
+            let meaning = Meaning::Quantized(producer.value(), quant);
             let patch = Patch::recompute(node, computation)?.absorbing(producer);
             Ok(patch.adding(Node::compute(producer.name(), raised)?, meaning))
         });
@@ -145,7 +193,7 @@ pub(super) fn dequantize_below_selection() -> Rule {
         raised.dst = quantized(node.dims(), dtype, quant)?;
         let read = node.next_value().operand(raised.dst.desc).quantized(quant);
         let patch = Patch::recompute(node, Computation::conversion(read, (*node.desc()).into()))?;
-        Ok(patch.adding(Node::compute(node.name(), raised)?, Meaning { value: node.value(), quant }))
+        Ok(patch.adding(Node::compute(node.name(), raised)?, Meaning::Quantized(node.value(), quant)))
     })
 }
 

@@ -3,10 +3,10 @@
 use std::fmt;
 
 use super::soiled;
-use crate::backend::reference::{self, Envelope, Mismatch};
+use crate::backend::reference::{Envelope, Mismatch};
 use crate::backend::{Buffer, Stream};
 use crate::error::Result;
-use crate::graph::{Graph, Node, NodeKind, Value};
+use crate::graph::{Node, NodeKind, Value};
 use crate::plan::schedule::Purpose;
 use crate::plan::{Plan, Progress, Runner, Step};
 use crate::tensor::{DType, Tensor, TensorDesc};
@@ -42,7 +42,7 @@ impl Runner {
         let graph = plan.fused().graph();
         let mut walk = Walk::new(plan)?;
         let given = inputs.iter().map(|input| Traces { reference: input.clone(), device: input.clone() });
-        let outputs = evaluate(graph, given, |value, node, read| {
+        let outputs = graph.evaluate(given, |value, node, read| {
             progress(value.index(), graph.nodes().len());
             walk.node(value, node, &read)
                 .map_err(|error| error.context(format_args!("node {:?}", node.name())))
@@ -86,7 +86,7 @@ impl<'a> Walk<'a> {
     fn node(&mut self, value: Value, node: &Node, read: &[Traces]) -> Result<Traces> {
         let (references, chained): (Vec<_>, Vec<_>) =
             read.iter().map(|traces| (traces.reference.clone(), traces.device.clone())).unzip();
-        let expected = envelope(&self.plan.fused().as_written(value)?, &references)?;
+        let expected = self.plan.fused().allowed(value, &references)?;
         let mut steps = std::mem::take(&mut self.steps[value.index()]).into_iter();
         let step = node.problem().and_then(|_| steps.next());
         let compute = |inputs: &[Tensor]| match (step, node.kind()) {
@@ -122,44 +122,4 @@ impl<'a> Walk<'a> {
     fn report(&mut self, step: Option<usize>, place: String, outcome: Result<(), Mismatch>) {
         self.findings.extend(outcome.err().map(|mismatch| Finding { step, place, mismatch }));
     }
-}
-
-/// All that the numerics allow for the one output of `graph`.
-fn envelope(graph: &Graph, inputs: &[Tensor]) -> Result<Envelope> {
-    let mut outputs =
-        evaluate(graph, inputs.iter().map(Envelope::exact), |_, node, read| match node.kind() {
-            NodeKind::Compute(problem) => reference::envelope(problem, &read, None),
-            NodeKind::View(view) => read[0].rearranged(|tensor| view.apply(tensor)),
-            NodeKind::Constant(tensor) => Ok(Envelope::exact(tensor)),
-            NodeKind::Input => unreachable!("an input is given"),
-        })?;
-    Ok(outputs.swap_remove(0))
-}
-
-/// The outputs of `graph`, where `compute` gives each value from those that its node reads. A value is dropped
-/// after its last reader.
-fn evaluate<T: Clone>(
-    graph: &Graph,
-    inputs: impl Iterator<Item = T>,
-    mut compute: impl FnMut(Value, &Node, Vec<T>) -> Result<T>,
-) -> Result<Vec<T>> {
-    let outputs = graph.outputs().iter().map(|port| port.value);
-    let mut readers = vec![0_usize; graph.nodes().len()];
-    for read in graph.nodes().flat_map(|(_, node)| node.inputs()).copied().chain(outputs.clone()) {
-        readers[read.index()] += 1;
-    }
-    let mut values = vec![None; readers.len()];
-    for (port, input) in graph.inputs().iter().zip(inputs) {
-        values[port.value.index()] = Some(input);
-    }
-    let mut read = |values: &mut [Option<T>], value: Value| {
-        readers[value.index()] -= 1;
-        let slot = &mut values[value.index()];
-        if readers[value.index()] == 0 { slot.take() } else { slot.clone() }.expect("nodes are in order")
-    };
-    for (value, node) in graph.nodes().filter(|(_, node)| !matches!(node.kind(), NodeKind::Input)) {
-        let operands = node.inputs().iter().map(|&input| read(&mut values, input)).collect();
-        values[value.index()] = Some(compute(value, node, operands)?);
-    }
-    Ok(outputs.map(|output| read(&mut values, output)).collect())
 }

@@ -1,0 +1,13 @@
+//! The graph and the fuser, on the reference: structure and values.
+
+mod builder;
+mod chains;
+mod extending;
+mod growth;
+mod movement;
+mod net;
+mod networks;
+mod options;
+mod products;
+mod random;
+mod traps;
