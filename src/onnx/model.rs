@@ -66,9 +66,9 @@ impl Model {
             return Err(error!(Unsupported, "sparse initializers are not supported"));
         }
 
+        order::sort(&mut graph)?;
         ops::refuse_unsupported(&graph.node)?;
         let opset = ops::opset(&model.opset_import, &graph.node)?;
-        order::sort(&mut graph)?;
         Ok(Self { path: None, inputs: declared_inputs(&graph)?, graph, opset })
     }
 
