@@ -24,6 +24,8 @@ mod timer;
 mod unfuse;
 mod verify;
 
+use std::fmt;
+
 use rayon::iter::ParallelIterator;
 
 pub use bench::Bench;
@@ -160,6 +162,12 @@ impl Plan {
     fn check_inputs(&self, inputs: &[Tensor]) -> Result<()> {
         let fits = |a: &TensorDesc, b: &TensorDesc| a.dtype() == b.dtype() && a.dims() == b.dims();
         check_ports("input", &self.inputs, inputs.iter().map(Tensor::desc), fits)
+    }
+}
+
+impl fmt::Debug for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Plan({} steps on {})", self.steps().len(), self.device().kind())
     }
 }
 

@@ -75,6 +75,8 @@ fn a_wrong_name_shape_or_type_names_what_the_model_expects() {
 fn damaged_files_are_refused() {
     let folder = copying(FLOAT, npy("<f4", 'C', "(1000000000000, 3)", &[0; 24]));
     folder.refuses(RUN, &["in.npz", "cut off"]);
+    folder.write("in.npz", npz(Stored, &[("x", npy("<f4", 'C', "(1000000000000, 1000000000000)", &[]))]));
+    folder.refuses(RUN, &["in.npz", "limit"]);
     let whole = npz(Stored, &[("x", npy("<f4", 'C', "(2, 3)", &[0x11; 24]))]);
     folder.write("in.npz", &whole[..whole.len() - 30]);
     folder.refuses(RUN, &["in.npz", "cut off"]);
