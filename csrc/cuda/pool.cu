@@ -10,6 +10,7 @@ struct Params {
   u32 height, width;
   // With the padding on both sides.
   u32 padded_height, padded_width;
+  u32 backwards;
 };
 
 // How many taps from `start` lie before `end`, which is past `start`.
@@ -24,7 +25,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void pool(const __grid_constant
   let_next_kernel_start();
 
   // Neighbouring threads go along the axis that is fastest in memory.
-  Index image = Index(blockIdx.x) * THREADS + threadIdx.x, channel = 0;
+  Index image = Index(block_in_order(params.backwards)) * THREADS + threadIdx.x, channel = 0;
   if constexpr (CHANNELS_LAST) channel = params.vectors_in_pixel.peel(image) * WIDTH;
   u32 x = params.result_width.peel(image), y = params.result_height.peel(image);
   if constexpr (!CHANNELS_LAST) channel = params.vectors_in_pixel.peel(image) * WIDTH;

@@ -69,6 +69,9 @@ DEVICE void wait_for_previous_kernel() {
 #endif
 }
 
+// The block's number, counted from the end if the kernel before this one ended there and left that part in L2.
+DEVICE u32 block_in_order(u32 backwards) { return backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x; }
+
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 DEVICE void prefetch_to_l2(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }

@@ -17,8 +17,9 @@ impl Axis {
     /// Stands in where a kernel needs an axis and the operand has none to give.
     pub(super) const NONE: Self = Self { fastest: MAX_RANK, extent: 1 };
 
+    /// An axis that the tensor does not have is [`Self::NONE`].
     pub(super) fn of(desc: &TensorDesc, axis: usize) -> Self {
-        Self { fastest: axis, extent: desc.dims()[axis] }
+        desc.dims().get(axis).map_or(Self::NONE, |&extent| Self { fastest: axis, extent })
     }
 
     /// The axis whose elements are closest in memory.

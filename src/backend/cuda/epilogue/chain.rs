@@ -50,6 +50,11 @@ impl<'a> Chain<'a> {
         Self::new(problem, false, |_| Ok(Pending::of(FIRST, false)))
     }
 
+    /// As [`Self::after_op`], for a kernel whose values are never NaN.
+    pub(in crate::backend::cuda) fn after_numbers(problem: &'a Problem) -> Result<Self> {
+        Self::new(problem, false, |_| Ok(Pending::of(FIRST, true)))
+    }
+
     /// The chain of a kernel that computes nothing: it starts by loading `src`.
     pub(in crate::backend::cuda) fn from_source(problem: &'a Problem, src: &Operand) -> Result<Self> {
         Self::new(problem, false, |chain| chain.read(src))

@@ -8,8 +8,11 @@ macro_rules! embed {
 
 /// Each file under the name that `#include` finds it by.
 pub(super) const SOURCES: &[(&str, &str)] = embed![
+    "concat.cu",
+    "depthwise.cu",
     "elements.cuh",
     "epilogue.cuh",
+    "float_product.cu",
     "fold.cuh",
     "functions.cuh",
     "mma/factor.cuh",
@@ -23,8 +26,11 @@ pub(super) const SOURCES: &[(&str, &str)] = embed![
     "pool.cu",
     "prelude.cuh",
     "reduce.cu",
+    "resample.cu",
+    "softmax.cu",
     "source.cuh",
     "team.cuh",
+    "walk.cuh",
     "wgmma/block.cuh",
     "wgmma/loaders.cuh",
     "wgmma/main_loop.cuh",

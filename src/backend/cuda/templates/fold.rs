@@ -1,8 +1,10 @@
 //! The host's half of fold.cuh and team.cuh, which pooling, reductions and softmax share.
 
-use crate::backend::cuda::epilogue::Epilogue;
+use crate::backend::cuda::epilogue::{Chain, Epilogue};
 use crate::backend::cuda::program::Definitions;
 use crate::backend::cuda::source::Source;
+use crate::error::Result;
+use crate::op::{Operand, Problem};
 
 pub(super) const THREADS: usize = 256;
 
@@ -28,18 +30,34 @@ impl Take {
             Self::Min => "Take::MIN",
         }
     }
+}
+
+/// The choice among the folds of fold.cuh.
+pub(super) struct Fold {
+    pub take: Take,
+    /// The source's scale, if its bytes are folded as they are stored.
+    byte_scale: Option<f32>,
+}
+
+impl Fold {
+    /// `terms` is the most that one result has, or 0 if a result may have none.
+    pub(super) fn new(take: Take, src: &Operand, terms: usize) -> Self {
+        let packs =
+            src.dtype().is_int8() && src.quantization.is_some() && (1..MAX_BYTE_TERMS).contains(&terms);
+        Self { take, byte_scale: src.fixed_quant().filter(|_| packs).map(|quant| quant.scale) }
+    }
+
+    pub(super) fn chain<'a>(&self, problem: &'a Problem) -> Result<Chain<'a>> {
+        if self.byte_scale.is_some() { Chain::after_numbers(problem) } else { Chain::after_op(problem) }
+    }
 
     /// Defines `Fold`, after `Epilogue`, `Source` and `WIDTH`.
-    /// `terms` is the most that one result has, or `None` if a result may have none.
-    pub(super) fn emit(self, source: &Source<'_>, terms: Option<usize>, definitions: &mut Definitions) {
-        let src = source.operand;
-        let is_quantized_byte = src.dtype().is_int8() && src.quantization.is_some();
-        let packs = is_quantized_byte && terms.is_some_and(|terms| terms < MAX_BYTE_TERMS);
-        let fold = match (self, src.fixed_quant().filter(|_| packs)) {
-            (_, None) => format!("NumberFold<{}, Source, Epilogue::Number, WIDTH>", self.name()),
-            (Self::Sum, _) => "ByteSum<Source, WIDTH>".into(),
-            (_, Some(quant)) => {
-                let stored = if (self == Self::Max) == (quant.scale >= 0.0) { Self::Max } else { Self::Min };
+    pub(super) fn emit(&self, definitions: &mut Definitions) {
+        let fold = match (self.take, self.byte_scale) {
+            (take, None) => format!("NumberFold<{}, Source, Epilogue::Number, WIDTH>", take.name()),
+            (Take::Sum, _) => "ByteSum<Source, WIDTH>".into(),
+            (take, Some(scale)) => {
+                let stored = if (take == Take::Max) == (scale >= 0.0) { Take::Max } else { Take::Min };
                 format!("ByteExtreme<{}, Source, WIDTH>", stored.name())
             }
         };

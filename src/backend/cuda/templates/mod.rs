@@ -1,11 +1,17 @@
 //! The kernel templates, and the choice among them.
 
+mod concat;
+mod depthwise;
+mod float_product;
 mod fold;
 mod mma;
 mod pointwise;
 mod pool;
 mod reduce;
+mod resample;
+mod softmax;
 mod sums;
+mod walk;
 mod wgmma;
 
 use super::Target;
@@ -16,11 +22,16 @@ use crate::op::Problem;
 
 /// Every template. Where several take a problem, an earlier one is the likely faster.
 const TEMPLATES: &[Entry] = &[
+    Entry::of::<_, depthwise::Depthwise>(),
     Entry::of::<_, wgmma::Wgmma>(),
     Entry::of::<_, mma::Mma>(),
     Entry::of::<_, pointwise::Pointwise>(),
     Entry::of::<_, pool::Pool>(),
     Entry::of::<_, reduce::Reduce>(),
+    Entry::of::<_, softmax::Softmax>(),
+    Entry::of::<_, concat::Concat>(),
+    Entry::of::<_, resample::Resample>(),
+    Entry::of::<_, float_product::FloatProduct>(),
 ];
 
 /// A kernel in csrc/cuda, with its knobs.

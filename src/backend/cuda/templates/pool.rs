@@ -1,10 +1,10 @@
 //! csrc/cuda/pool.cu.
 
 use super::Template;
-use super::fold::{self, THREADS, Take};
+use super::fold::{self, Fold, THREADS, Take};
 use crate::backend::cuda::Target;
-use crate::backend::cuda::epilogue::{Chain, Epilogue};
-use crate::backend::cuda::program::{Arguments, Definitions, Program};
+use crate::backend::cuda::epilogue::Epilogue;
+use crate::backend::cuda::program::{Arguments, Definitions, Hole, Program};
 use crate::backend::cuda::source::{Axis, Source};
 use crate::backend::{Knob, Space};
 use crate::error::{Result, error};
@@ -15,6 +15,7 @@ pub(super) struct Pool;
 pub(super) struct Job<'a> {
     source: Source<'a>,
     epilogue: Epilogue<'a>,
+    fold: Fold,
     kind: Pooling,
     window: Window,
     result_size: [usize; 2],
@@ -36,9 +37,14 @@ impl Template<1> for Pool {
         if window.taps() >= 1 << 31 {
             return Err(error!(Unsupported, "the window has {} taps; the limit is 2^31", window.taps()));
         }
+        // A dilated window can step over the whole image.
+        let may_be_empty = src.desc.is_empty() || window.dilation != [1; 2] && window.is_padded();
+        let take = if kind == Pooling::Max { Take::Max } else { Take::Sum };
+        let fold = Fold::new(take, src, if may_be_empty { 0 } else { window.taps() });
         Ok(Some(Job {
             source: Source::image(src),
-            epilogue: Epilogue::along(Chain::after_op(problem)?, 1),
+            epilogue: Epilogue::along(fold.chain(problem)?, 1),
+            fold,
             kind,
             window,
             result_size: [2, 3].map(|axis| problem.dst().dims()[axis]),
@@ -78,16 +84,14 @@ impl Template<1> for Pool {
             &mut arguments,
         );
         source.emit("Source", &mut definitions, &mut arguments);
-        // A dilated window can step over the whole image.
-        let always_has_a_pixel = !desc.is_empty() && (window.dilation == [1; 2] || !window.is_padded());
-        let take = if *kind == Pooling::Max { Take::Max } else { Take::Sum };
-        take.emit(source, always_has_a_pixel.then(|| window.taps()), &mut definitions);
+        job.fold.emit(&mut definitions);
 
         let image = [2, 3].map(|axis| desc.dims()[axis]);
         let padded = [0, 1].map(|axis| window.pad_before[axis] + image[axis] + window.pad_after[axis]);
         arguments.divisor(epilogue.columns().div_ceil(width));
         arguments.divisor(job.result_size[0]).divisor(job.result_size[1]);
         arguments.value([image, padded].map(|size| size.map(|length| length as u32)));
+        arguments.hole(Hole::Direction);
         Ok(Program {
             file: "pool",
             implementation: format!("pool:{width}"),

@@ -1,9 +1,9 @@
 //! csrc/cuda/reduce.cu.
 
 use super::Template;
-use super::fold::{self, THREADS, Take, Team};
+use super::fold::{self, Fold, THREADS, Take, Team};
 use crate::backend::cuda::Target;
-use crate::backend::cuda::epilogue::{Chain, Epilogue};
+use crate::backend::cuda::epilogue::Epilogue;
 use crate::backend::cuda::program::{Arguments, Definitions, Program};
 use crate::backend::cuda::source::{Axis, Source};
 use crate::backend::{Knob, Space};
@@ -16,6 +16,7 @@ pub(super) struct Job<'a> {
     /// Its columns are along the axis that is fastest in memory, whether that is kept or reduced.
     source: Source<'a>,
     epilogue: Epilogue<'a>,
+    fold: Fold,
     kind: Reduction,
     /// How many of the source's row axes are kept. They come first.
     kept: usize,
@@ -58,10 +59,17 @@ impl Template<2> for Reduce {
         if reduced.is_empty() {
             reduced.push(Axis::NONE);
         }
+        let take = match kind {
+            Reduction::Mean | Reduction::Sum => Take::Sum,
+            Reduction::Max => Take::Max,
+            Reduction::Min => Take::Min,
+        };
+        let fold = Fold::new(take, src, src.desc.len() / problem.dst().desc.len().max(1));
         Ok(Some(Job {
             kept: kept.len(),
             source: Source { operand: src, rows: [kept, reduced].concat(), columns },
-            epilogue: Epilogue::along(Chain::after_op(problem)?, innermost.fastest),
+            epilogue: Epilogue::along(fold.chain(problem)?, innermost.fastest),
+            fold,
             kind,
             columns_reduce,
             in_integers: problem.computes_in_integers(),
@@ -94,11 +102,6 @@ impl Template<2> for Reduce {
     fn build(job: &Job<'_>, [width, size]: [u32; 2]) -> Result<Program> {
         let (Job { source, epilogue, .. }, width) = (job, width as usize);
         let (team, terms) = (job.team(width, size), job.terms(width));
-        let take = match job.kind {
-            Reduction::Mean | Reduction::Sum => Take::Sum,
-            Reduction::Max => Take::Max,
-            Reduction::Min => Take::Min,
-        };
         let (mut definitions, mut arguments) = (Definitions::default(), Arguments::default());
         definitions
             .int("THREADS", THREADS)
@@ -114,9 +117,9 @@ impl Template<2> for Reduce {
             &mut arguments,
         );
         source.emit("Source", &mut definitions, &mut arguments);
-        take.emit(source, Some(terms).filter(|&terms| terms > 0), &mut definitions);
+        job.fold.emit(&mut definitions);
         team.emit(&mut definitions);
-        definitions.line(format_args!("constexpr Take TAKE = {};", take.name()));
+        definitions.line(format_args!("constexpr Take TAKE = {};", job.fold.take.name()));
 
         let factor = if job.kind == Reduction::Mean { 1.0 / job.terms(1) as f64 } else { 1.0 };
         arguments.extents(&source.rows).divisor(source.columns.extent.div_ceil(width));

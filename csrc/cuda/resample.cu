@@ -1,0 +1,61 @@
+// A separable weighted lookup.
+//
+// Given: Walk, Source, AXES, WIDTH, and for each axis of the rows and then the columns, TAPS and WEIGHTED.
+// An axis with neither is copied. WIDTH is 1 unless the columns are.
+
+using Index = Walk::Index;
+using Number = Epilogue::Number;
+
+struct Table {
+  const s32* indices;
+  const f32* weights;
+  // The source's, along this axis.
+  u64 length;
+};
+
+struct Params {
+  Walk walk;
+  Source source;
+  Table tables[AXES + 1];
+  Number fill;
+};
+
+// The values at the result's position `at`. Along the axes before AXIS, `from` is the source's position already.
+template <int AXIS>
+DEVICE void gather(const Params& params, const Index* at, Index (&from)[AXES + 1], bool inside, Number (&values)[WIDTH]) {
+  if constexpr (AXIS > AXES) {
+    Walk::read(params.source, from, inside ? params.tables[AXES].length : 0, values);
+#pragma unroll
+    for (Number& value : values) value = inside ? value : params.fill;
+  } else {
+    constexpr int COUNT = TAPS[AXIS];
+    const Table& table = params.tables[AXIS];
+    auto tap = [&](s64 position, Number (&into)[WIDTH]) {
+      from[AXIS] = position;
+      gather<AXIS + 1>(params, at, from, inside && (COUNT == 0 || u64(position) < table.length), into);
+    };
+    if constexpr (WEIGHTED[AXIS]) {
+#pragma unroll
+      for (Number& value : values) value = 0;
+      // Only a linear interpolation is short enough to have all of its loads in flight.
+      constexpr int UNROLLED = COUNT == 2 && AXIS + 2 >= AXES ? 2 : 1;
+#pragma unroll UNROLLED
+      for (int i = 0; i < COUNT; ++i) {
+        u64 entry = u64(at[AXIS]) * COUNT + i;
+        Number terms[WIDTH];
+        tap(table.indices[entry], terms);
+#pragma unroll
+        for (int column = 0; column < WIDTH; ++column) values[column] += terms[column] * table.weights[entry];
+      }
+    } else {
+      tap(COUNT ? s64(table.indices[at[AXIS]]) : s64(at[AXIS]), values);
+    }
+  }
+}
+
+extern "C" __global__ __launch_bounds__(THREADS) void resample(const __grid_constant__ Params params) {
+  params.walk.run([&](const Index* at, Number (&values)[WIDTH]) {
+    Index from[AXES + 1];
+    gather<0>(params, at, from, true, values);
+  });
+}

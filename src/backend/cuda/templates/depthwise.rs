@@ -1,0 +1,205 @@
+//! csrc/cuda/depthwise.cu.
+
+use super::Template;
+use super::sums::Sums;
+use crate::backend::cuda::Target;
+use crate::backend::cuda::program::{Address, Arguments, Definitions, Hole, Program};
+use crate::backend::cuda::source::{Axis, Source};
+use crate::backend::{Knob, Space};
+use crate::error::{Result, error};
+use crate::op::{Op, Problem, Window};
+use crate::tensor::Tensor;
+
+const THREADS: usize = 128;
+
+/// The taps that one dp4a takes.
+const BAND: usize = 4;
+
+/// By [`Tile::registers`], which leaves the compiler room below the 255 that a thread can have.
+const MAX_REGISTERS: usize = 200;
+
+/// The instructions in a kernel, which is one straight line. A longer one compiles slowly and misses the cache.
+const MAX_INSTRUCTIONS: usize = 3000;
+
+pub(super) struct Depthwise;
+
+pub(super) struct Job<'a> {
+    sums: Sums<'a>,
+    source: Source<'a>,
+    window: Window,
+    result_size: [usize; 2],
+    /// The pixels of the result between windows whose taps fall on one grid.
+    step: [usize; 2],
+    /// The taps between those windows.
+    advance: [usize; 2],
+    multiprocessors: usize,
+}
+
+/// What one thread makes.
+struct Tile<'a> {
+    job: &'a Job<'a>,
+    channels: usize,
+    size: [usize; 2],
+}
+
+impl Job<'_> {
+    fn tile(&self, setting: [u32; 3]) -> Tile<'_> {
+        let [channels, rows, columns] = setting.map(|knob| knob as usize);
+        Tile { job: self, channels, size: [rows, columns] }
+    }
+
+    fn bands(&self) -> usize {
+        self.window.kernel[0].div_ceil(BAND)
+    }
+
+    /// The layout of `Params::weights`.
+    fn packed_weights(&self) -> Result<Tensor> {
+        let (centred, [height, width]) = (self.sums.centred_weights()?, self.window.kernel);
+        let channels = self.source.columns.extent;
+        let mut packed = vec![0_u8; self.bands() * width * channels * BAND];
+        for (index, &weight) in centred.bytes().iter().enumerate() {
+            let (channel, y, x) = (index / (height * width), index / width % height, index % width);
+            let band_end = height.min((y + 1).next_multiple_of(BAND));
+            packed[((y / BAND * width + x) * channels + channel + 1) * BAND - (band_end - y)] = weight;
+        }
+        Tensor::new(&[packed.len()], &packed)
+    }
+}
+
+impl Tile<'_> {
+    /// The source's pixels under it, along each axis.
+    fn patch(&self) -> [usize; 2] {
+        [0, 1].map(|axis| (self.size[axis] - 1) * self.job.advance[axis] + self.job.window.kernel[axis])
+    }
+
+    /// How many there are in an image, along each axis.
+    fn counts(&self) -> [usize; 2] {
+        let Job { result_size, step, .. } = self.job;
+        [0, 1].map(|axis| result_size[axis].div_ceil(self.size[axis] * step[axis]) * step[axis])
+    }
+
+    fn threads(&self) -> usize {
+        let [images, channels] = [0, 1].map(|axis| self.job.source.operand.dims()[axis]);
+        images * self.counts()[0] * self.counts()[1] * channels / self.channels
+    }
+
+    fn registers(&self) -> usize {
+        const ADDRESSES: usize = 24;
+        let ([rows, columns], job) = (self.patch(), self.job);
+        let filter = job.bands() * job.window.kernel[1] + 3;
+        let open_sums = self.size[1] * self.size[0].min(job.window.kernel[0].saturating_sub(BAND));
+        let fetched = job.sums.epilogue.fetched_words(self.channels);
+        rows * columns + self.channels * (columns + filter + open_sums) + fetched + ADDRESSES
+    }
+
+    fn instructions(&self) -> usize {
+        const SETUP: usize = 100;
+        let ([rows, columns], job) = (self.patch(), self.job);
+        let value = job.bands() * job.window.kernel[1] + 2 + job.sums.epilogue.instructions();
+        SETUP
+            + rows * columns * (3 + self.channels)
+            + self.size[0] * self.size[1] * (6 + self.channels * value)
+    }
+}
+
+impl Template<3> for Depthwise {
+    const NAME: &'static str = "depthwise";
+    type Job<'a> = Job<'a>;
+
+    fn accept<'a>(problem: &'a Problem, target: &Target) -> Result<Option<Job<'a>>> {
+        let Op::Conv(conv) = problem.op() else { return Ok(None) };
+        if conv.weights.dims()[..2] != [conv.groups, 1] {
+            return Ok(None);
+        }
+        let Some(sums) = Sums::of(problem)? else { return Ok(None) };
+        sums.constant_weights()?;
+        let Window { stride, dilation, .. } = conv.window;
+        if conv.groups.max(dilation[0] * stride[0]).max(dilation[1] * stride[1]) > 1 << 24 {
+            return Err(error!(Unsupported, "the channels, or a stride times its dilation, are over 2^24"));
+        }
+        let common = [0, 1].map(|axis| greatest_common_divisor(stride[axis], dilation[axis]));
+        Ok(Some(Job {
+            sums,
+            source: Source::image(&conv.src),
+            window: conv.window,
+            result_size: [2, 3].map(|axis| problem.dst().dims()[axis]),
+            step: [0, 1].map(|axis| dilation[axis] / common[axis]),
+            advance: [0, 1].map(|axis| stride[axis] / common[axis]),
+            multiprocessors: target.multiprocessors,
+        }))
+    }
+
+    fn space<'a>(job: &'a Job<'_>) -> Space<'a, 3> {
+        const SIDES: &[u32] = &[1, 2, 4, 7, 8];
+        let knobs =
+            [Knob::new("width", &[1, 2, 4]), Knob::new("pixels_y", SIDES), Knob::new("pixels_x", SIDES)];
+        Space::new(Self::NAME, knobs)
+            .require("a thread's channels are one load, and divide the channels", |[width, ..]| {
+                width as usize <= job.source.vector()
+                    && job.source.columns.extent.is_multiple_of(width as usize)
+            })
+            .require("a tile lies in the image, and its windows leave no gaps", |setting| {
+                job.tile(setting).size.into_iter().enumerate().all(|(axis, side)| {
+                    let fits = side <= job.result_size[axis].div_ceil(job.step[axis]);
+                    side == 1 || fits && job.advance[axis] <= job.window.kernel[axis]
+                })
+            })
+            .require("a tile fits in registers and in the instruction cache", |setting| {
+                let tile = job.tile(setting);
+                tile.registers() <= MAX_REGISTERS && tile.instructions() <= MAX_INSTRUCTIONS
+            })
+    }
+
+    /// The instructions that a scheduler issues, and more for the stalls that few warps cannot hide.
+    fn cost(job: &Job<'_>, setting: [u32; 3]) -> f64 {
+        const SCHEDULERS: usize = 4;
+        const REGISTERS_IN_LANE: usize = 512;
+        let tile = job.tile(setting);
+        let warps = tile.threads().div_ceil(32 * SCHEDULERS * job.multiprocessors).max(1);
+        let resident = (REGISTERS_IN_LANE / tile.registers()).min(warps);
+        (warps * tile.instructions()) as f64 * (1.0 + 2.0 / resident as f64)
+    }
+
+    fn build(job: &Job<'_>, setting: [u32; 3]) -> Result<Program> {
+        let (Job { sums, source, .. }, tile) = (job, job.tile(setting));
+        let (mut definitions, mut arguments) = (Definitions::default(), Arguments::default());
+        let desc = &source.operand.desc;
+        definitions
+            .int("THREADS", THREADS)
+            .int("WIDTH", tile.channels)
+            .int("CHANNELS", source.columns.extent)
+            .pair("TILE", tile.size)
+            .pair("STEP", job.step)
+            .pair("ADVANCE", job.advance)
+            .window(&job.window)
+            .flag("CHANNELS_LAST", Axis::innermost(desc).fastest == 1)
+            .line(format_args!("constexpr s64 PIXEL_STRIDE = {};", desc.strides()[3]));
+        // The last block's spare threads count on through the images.
+        let spare_rows = THREADS * job.result_size[0] * job.result_size[1];
+        let is_huge = sums.epilogue.is_huge() || tile.threads().max(spare_rows) >= 1 << 30;
+        sums.epilogue.emit_as("Epilogue", is_huge, &mut definitions, &mut arguments);
+        source.emit("Source", &mut definitions, &mut arguments);
+
+        arguments.pointer(Address::Constant(job.packed_weights()?));
+        for values in [&sums.scales, &sums.offsets] {
+            arguments.pointer(Address::Constant(Tensor::new(&[values.len()], values)?));
+        }
+        arguments.divisor(tile.counts()[0]).divisor(tile.counts()[1]);
+        let image = [2, 3].map(|axis| desc.dims()[axis]);
+        arguments.value([image, job.result_size].map(|size| size.map(|length| length as u32)));
+        arguments.hole(Hole::Direction);
+        Ok(Program {
+            file: "depthwise",
+            implementation: format!("depthwise:{}x{}x{}", tile.size[0], tile.size[1], tile.channels),
+            definitions,
+            arguments,
+            blocks: tile.threads().div_ceil(THREADS),
+            threads: THREADS,
+            shared_bytes: 0,
+        })
+    }
+}
+
+fn greatest_common_divisor(a: usize, b: usize) -> usize {
+    if b == 0 { a } else { greatest_common_divisor(b, a % b) }
+}

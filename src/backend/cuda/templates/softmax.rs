@@ -1,0 +1,78 @@
+//! csrc/cuda/softmax.cu.
+
+use super::Template;
+use super::fold::{self, THREADS, Team};
+use crate::backend::cuda::Target;
+use crate::backend::cuda::epilogue::{Chain, Epilogue};
+use crate::backend::cuda::program::{Arguments, Definitions, Program};
+use crate::backend::cuda::source::{Axis, Source};
+use crate::backend::{Knob, Space};
+use crate::error::Result;
+use crate::op::{Op, Problem};
+
+pub(super) struct Softmax;
+
+pub(super) struct Job<'a> {
+    source: Source<'a>,
+    epilogue: Epilogue<'a>,
+    multiprocessors: usize,
+}
+
+impl Job<'_> {
+    fn team(&self, size: u32) -> Team {
+        let desc = &self.source.operand.desc;
+        let rows_are_side_by_side = Axis::innermost(desc).fastest != self.source.columns.fastest;
+        Team::new(size, rows_are_side_by_side.then(|| desc.dtype().size()))
+    }
+}
+
+impl Template<2> for Softmax {
+    const NAME: &'static str = "softmax";
+    type Job<'a> = Job<'a>;
+
+    fn accept<'a>(problem: &'a Problem, target: &Target) -> Result<Option<Job<'a>>> {
+        let Op::Softmax { ref src, axis } = *problem.op() else { return Ok(None) };
+        let rows = Axis::merged(src, (0..src.desc.rank()).filter(|&other| other != axis));
+        Ok(Some(Job {
+            source: Source { operand: src, rows, columns: Axis::of(&src.desc, axis) },
+            epilogue: Epilogue::along(Chain::after_op(problem)?, axis),
+            multiprocessors: target.multiprocessors,
+        }))
+    }
+
+    fn space<'a>(job: &'a Job<'_>) -> Space<'a, 2> {
+        let columns = job.epilogue.columns();
+        Space::new(Self::NAME, [Knob::new("width", &[1, 2, 4, 8]), Knob::new("team", Team::SIZES)])
+            .require("a row is whole vectors that are one load and fit in registers", move |[width, _]| {
+                columns.is_multiple_of(width as usize)
+                    && fold::fits(&job.source, &job.epilogue, width as usize)
+            })
+            .require("a team is less than twice as wide as a row", move |[width, team]| {
+                team == 1 || ((width * team) as usize) < 2 * columns
+            })
+    }
+
+    fn cost(job: &Job<'_>, [width, team]: [u32; 2]) -> f64 {
+        let vectors = job.epilogue.columns() / width as usize;
+        job.team(team).cost(job.epilogue.rows(), vectors, job.multiprocessors) - f64::from(16 * width)
+    }
+
+    fn build(job: &Job<'_>, [width, size]: [u32; 2]) -> Result<Program> {
+        let (Job { source, epilogue, .. }, team) = (job, job.team(size));
+        let (mut definitions, mut arguments) = (Definitions::default(), Arguments::default());
+        definitions.int("THREADS", THREADS).int("WIDTH", width).int("AXES", source.rows.len());
+        epilogue.emit(&mut definitions, &mut arguments);
+        source.emit("Source", &mut definitions, &mut arguments);
+        team.emit(&mut definitions);
+        arguments.extents(&source.rows);
+        Ok(Program {
+            file: "softmax",
+            implementation: format!("softmax:{size}x{width}"),
+            definitions,
+            arguments,
+            blocks: team.blocks(epilogue.rows()),
+            threads: THREADS,
+            shared_bytes: team.shared_bytes(size_of::<f32>()),
+        })
+    }
+}

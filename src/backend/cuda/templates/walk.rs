@@ -1,0 +1,83 @@
+//! The host's half of walk.cuh, which concatenation and resampling share.
+
+use crate::backend::cuda::epilogue::{Chain, Epilogue, VECTOR_BYTES};
+use crate::backend::cuda::program::{Arguments, Definitions, Program};
+use crate::backend::cuda::source::{Axis, Source};
+use crate::backend::{Knob, Space};
+use crate::error::Result;
+use crate::op::{Operand, Problem};
+
+const THREADS: usize = 256;
+
+/// The most registers that a thread's loads for the chain may take.
+const MAX_FETCHED_WORDS: usize = 64;
+
+/// A thread for each vector of the result.
+pub(super) struct Walk<'a> {
+    pub problem: &'a Problem,
+    epilogue: Epilogue<'a>,
+    /// Each of the result's axes: those of the rows, and last the columns, which are the fastest in memory.
+    pub axes: Vec<Axis>,
+}
+
+impl<'a> Walk<'a> {
+    pub(super) fn new(problem: &'a Problem) -> Result<Self> {
+        let dst = &problem.dst().desc;
+        let columns = Axis::innermost(dst);
+        let rows = (0..dst.rank()).filter(|&axis| axis != columns.fastest).map(|axis| Axis::of(dst, axis));
+        let axes = if dst.rank() > 1 { rows.chain([columns]).collect() } else { vec![Axis::NONE, columns] };
+        Ok(Self { problem, epilogue: Epilogue::along(Chain::after_op(problem)?, columns.fastest), axes })
+    }
+
+    /// An operand of the result's rank, along the same axes.
+    pub(super) fn source(&self, operand: &'a Operand) -> Source<'a> {
+        let mut rows: Vec<_> = self.axes.iter().map(|axis| Axis::of(&operand.desc, axis.fastest)).collect();
+        let columns = rows.remove(rows.len() - 1);
+        Source { operand, rows, columns }
+    }
+
+    pub(super) fn space(&self, template: &'static str) -> Space<'_, 1> {
+        Space::new(template, [Knob::new("width", &[1, 2, 4, 8, 16])]).require(
+            "a vector is less than twice as long as a row, and fits in registers",
+            |[width]| {
+                let width = width as usize;
+                width == 1
+                    || width < 2 * self.epilogue.columns()
+                        && self.epilogue.fetched_words(width) <= MAX_FETCHED_WORDS
+            },
+        )
+    }
+
+    /// Best is a 16-byte access to the widest tensor.
+    pub(super) fn cost(&self, width: u32) -> f64 {
+        let sources = self.problem.op().operands().into_iter().map(|operand| operand.dtype().size());
+        let widest = sources.chain(self.epilogue.element_sizes()).max().unwrap_or(1);
+        f64::from((width as usize * widest).ilog2().abs_diff(VECTOR_BYTES.ilog2()))
+    }
+
+    /// A program that has `Walk` so far. The caller adds the rest of its definitions and arguments.
+    pub(super) fn program(&self, file: &'static str, width: u32) -> Program {
+        let (mut definitions, mut arguments) = (Definitions::default(), Arguments::default());
+        let (rows, vectors) =
+            (&self.axes[..self.axes.len() - 1], self.epilogue.columns().div_ceil(width as usize));
+        let has_huge_source = self.problem.op().operands().into_iter().any(|src| self.source(src).is_huge());
+        definitions.int("THREADS", THREADS).int("WIDTH", width).int("AXES", rows.len());
+        self.epilogue.emit_as(
+            "Epilogue",
+            self.epilogue.is_huge() || has_huge_source,
+            &mut definitions,
+            &mut arguments,
+        );
+        definitions.include("walk.cuh").alias("Walk", "WalkOf<Epilogue, AXES, THREADS, WIDTH>");
+        arguments.extents(rows).divisor(vectors);
+        Program {
+            file,
+            implementation: format!("{file}:{width}"),
+            definitions,
+            arguments,
+            blocks: (self.epilogue.rows() * vectors).div_ceil(THREADS),
+            threads: THREADS,
+            shared_bytes: 0,
+        }
+    }
+}
