@@ -10,6 +10,7 @@ mod onednn;
 mod prepared;
 pub(crate) mod reference;
 mod stream;
+mod verbose;
 
 use std::any::Any;
 use std::path::PathBuf;
@@ -22,6 +23,7 @@ pub use memory::{Buffer, View, ViewMut};
 pub use prepared::Prepared;
 pub use reference::Mismatch;
 pub use stream::Stream;
+pub(crate) use verbose::is_verbose;
 
 use crate::error::Result;
 use crate::op::Problem;

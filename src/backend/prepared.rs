@@ -2,7 +2,7 @@ use std::fmt::{self, Display};
 
 use super::memory::overlap;
 use super::{
-    Addresses, Buffer, Config, Device, Kernel, Location, Stream, View, ViewMut, WORKSPACE_ALIGNMENT,
+    Addresses, Buffer, Config, Device, Kernel, Location, Stream, View, ViewMut, WORKSPACE_ALIGNMENT, verbose,
 };
 use crate::error::{Result, ensure, error};
 use crate::op::{MAX_OPERANDS, Problem};
@@ -58,7 +58,7 @@ impl Prepared {
         self.device.zeros(TensorDesc::new(DType::U8, &[self.workspace_bytes()])?)
     }
 
-    /// Queues one run on `stream`. It does not compile, allocate or wait.
+    /// Queues one run on `stream`. It does not compile, allocate or wait, except to log it under `QFUSE_VERBOSE=1`.
     ///
     /// `inputs` match [`Problem::inputs`], in type, shape and layout.
     pub fn run(
@@ -88,7 +88,12 @@ impl Prepared {
             workspace: workspace.address.next_multiple_of(WORKSPACE_ALIGNMENT),
         };
         // SAFETY: the checks above are the kernel's conditions.
-        unsafe { kernel.launch(&*stream.queue, &addresses) }
+        let launch = || unsafe { kernel.launch(&*stream.queue, &addresses) };
+        if !verbose::is_verbose() {
+            return launch();
+        }
+        verbose::log(self.device.kind(), self, stream.time(launch)?);
+        Ok(())
     }
 
     fn check_workspace(&self, stream: &Stream, workspace: &View<'_>, dst: &View<'_>) -> Result<()> {

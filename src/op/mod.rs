@@ -3,6 +3,7 @@
 //! A [`Problem`] is an [`Op`] that gives a value for each element of the result, a chain of [`PostOp`]s that
 //! works on that value, and the [`Operand`] that stores it.
 
+mod builder;
 mod check;
 mod function;
 mod geometry;
@@ -12,6 +13,7 @@ mod post_op;
 mod problem;
 mod text;
 
+pub use builder::{Layer, qconv2d, qlinear};
 pub(crate) use check::{MAX_OPERANDS, MAX_POST_OPS};
 pub use geometry::Window;
 pub use kind::{Conv, MatMul, Op, Pooling, Reduction, Taps};

@@ -162,3 +162,27 @@ impl<T> From<Operand> for Param<T> {
         Self::Tensor(Box::new(operand))
     }
 }
+
+impl From<f32> for Param<f32> {
+    fn from(scale: f32) -> Self {
+        Self::Fixed(scale)
+    }
+}
+
+impl From<i32> for Param<i32> {
+    fn from(zero_point: i32) -> Self {
+        Self::Fixed(zero_point)
+    }
+}
+
+impl<T> From<Tensor> for Param<T> {
+    fn from(tensor: Tensor) -> Self {
+        Operand::constant(tensor).into()
+    }
+}
+
+impl<T> From<TensorDesc> for Param<T> {
+    fn from(desc: TensorDesc) -> Self {
+        Operand::new(desc).into()
+    }
+}

@@ -1,7 +1,7 @@
 //! The pointwise chain that follows an operation.
 
 use super::Operand;
-use crate::tensor::{DType, Quant};
+use crate::tensor::{DType, Quant, Tensor, TensorDesc};
 
 /// One step of a chain: a function of [`Term`]s, whose value the next step sees as [`Term::Previous`].
 #[derive(Clone, Debug, PartialEq)]
@@ -208,5 +208,17 @@ impl From<f32> for Term {
 impl From<Operand> for Term {
     fn from(operand: Operand) -> Self {
         Self::Tensor(Box::new(operand))
+    }
+}
+
+impl From<Tensor> for Term {
+    fn from(tensor: Tensor) -> Self {
+        Operand::constant(tensor).into()
+    }
+}
+
+impl From<TensorDesc> for Term {
+    fn from(desc: TensorDesc) -> Self {
+        Operand::new(desc).into()
     }
 }

@@ -105,5 +105,5 @@ pub(super) fn record(
     stream: &Stream,
     work: impl FnMut() -> Result<()>,
 ) -> Result<Option<Box<dyn Recording>>> {
-    if std::env::var_os("QFUSE_VERBOSE").is_some() { Ok(None) } else { stream.record(work) }
+    if crate::backend::is_verbose() { Ok(None) } else { stream.record(work) }
 }

@@ -4,6 +4,7 @@
 //! `QFUSE_CONFORMANCE_CASES` sets the number of generated problems. With `QFUSE_CONFORMANCE_LIST=FILE`, the test
 //! `every_feature_is_reached` writes a GPU run's problems to that file, one a line.
 
+mod builder;
 mod features;
 mod generate;
 mod naive;
@@ -11,6 +12,7 @@ mod named;
 mod suite;
 mod text;
 mod trial;
+mod verbose;
 
 use qfuse::op::Op;
 use qfuse::{Bounds, Device, DeviceKind, Problem};

@@ -42,7 +42,7 @@ impl Suite {
                 (format!("\"{text}\"\n    [{config}] {cause}"), failures.lock().unwrap());
             if failures.is_empty() {
                 // Past the test's capture: a fault may take the process with it, or fail every later run.
-                writeln!(std::io::stderr(), "first failure: {report}").unwrap();
+                std::io::stderr().write_all(format!("first failure: {report}\n").as_bytes()).unwrap();
             }
             failures.push(report);
         };

@@ -93,14 +93,14 @@ pub(super) fn load_integer(dtype: DType, bytes: &[u8]) -> i64 {
 /// A scale or a zero point.
 pub(super) enum Parameter {
     Fixed(f64),
-    Tensor(Envelope),
+    Tensor(Box<Envelope>),
 }
 
 impl Parameter {
     fn new<T: Copy + Into<f64>>(param: &Param<T>, inputs: &[Envelope]) -> Self {
         match param {
             Param::Fixed(value) => Self::Fixed((*value).into()),
-            Param::Tensor(operand) => Self::Tensor(elements(operand, inputs)),
+            Param::Tensor(operand) => Self::Tensor(Box::new(elements(operand, inputs))),
         }
     }
 

@@ -1,0 +1,37 @@
+//! The log that `QFUSE_VERBOSE=1` turns on: a line for each kernel that runs, with oneDNN's fields in their order.
+
+use std::io::Write;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use super::{DeviceKind, Prepared};
+
+/// Whether each run waits for its kernel and logs it, which work that is being recorded cannot do.
+pub(crate) fn is_verbose() -> bool {
+    static IS_VERBOSE: LazyLock<bool> = LazyLock::new(|| {
+        std::env::var_os("QFUSE_VERBOSE").is_some_and(|level| !level.is_empty() && level != "0")
+    });
+    *IS_VERBOSE
+}
+
+pub(super) fn log(device: DeviceKind, prepared: &Prepared, time: Duration) {
+    let (problem, op) = (prepared.problem(), prepared.problem().op());
+    let roles = if op.product().is_some() { &["src", "wei", "bia"][..] } else { &["src"] };
+    let operands = roles.iter().cycle().zip(op.operands()).chain([(&"dst", problem.dst())]);
+    let types: Vec<_> = operands.map(|(role, operand)| format!("{role}_{}", operand.dtype())).collect();
+    let post_ops = problem.post_op_names().join("+");
+    let fields = [
+        device.name(),
+        op.name(),
+        &prepared.implementation(),
+        "forward_inference",
+        &types.join(" "),
+        &if post_ops.is_empty() { post_ops } else { format!("attr-post-ops:{post_ops}") },
+        &prepared.config().to_string(),
+        &problem.to_string(),
+        &format!("{:.6}", time.as_secs_f64() * 1e3),
+    ];
+    let line = format!("qfuse_verbose,exec,{}\n", fields.map(|field| field.replace(',', ";")).join(","));
+    // The run has succeeded, whether or not anyone is still reading the log.
+    std::io::stderr().write_all(line.as_bytes()).ok();
+}

@@ -1,0 +1,280 @@
+//! Quantized layers, described in a few lines.
+
+use super::{Binary, Conv, MatMul, Op, Operand, Param, PostOp, Problem, Quantization, Term, Unary, Window};
+use crate::error::Result;
+use crate::tensor::{DType, Quant, TensorDesc};
+
+/// Starts a convolution of `input`, `[N, C, H, W]`, with `weights`, `[O, C / groups, KH, KW]`.
+///
+/// Here and in every method of [`Layer`], a [`Tensor`](crate::Tensor) is a constant and a [`TensorDesc`] is given at each run.
+///
+/// ```
+/// use qfuse::{DType, Device, DeviceKind, Tensor, TensorDesc, qconv2d};
+///
+/// // Describe.
+/// let image = TensorDesc::channels_last(DType::U8, &[1, 1, 3, 3])?;
+/// let problem = qconv2d(image, Tensor::new(&[1, 1, 3, 3], &[2_i8; 9])?)
+///     .padding([1, 1])
+///     .input_scale(0.5)
+///     .input_zero_point(128)
+///     .bias(Tensor::new(&[1], &[-5_f32])?)
+///     .relu()
+///     .output(DType::F32)?;
+///
+/// // Prepare once.
+/// let device = Device::new(DeviceKind::Reference)?;
+/// let (conv, stream) = (device.prepare(&problem)?, device.stream()?);
+/// let (mut result, mut workspace) = (device.zeros(problem.dst().desc)?, conv.workspace()?);
+///
+/// // Run many times.
+/// let input = device.upload(&Tensor::new(image.dims(), &[129_u8; 9])?)?;
+/// conv.run(&stream, &[input.view()], result.view_mut(), workspace.view_mut())?;
+/// assert_eq!(stream.download(result.view())?.to_vec::<f32>()?, [0., 1., 0., 1., 4., 1., 0., 1., 0.]);
+/// # Ok::<(), qfuse::Error>(())
+/// ```
+pub fn qconv2d(input: impl Into<Operand>, weights: impl Into<Operand>) -> Layer<Conv> {
+    let (src, weights) = (input.into(), weights.into());
+    // Weights of another rank are refused with the rest of the description.
+    let kernel = weights.dims().last_chunk().copied().unwrap_or([1; 2]);
+    Layer::new(Conv { src, weights, bias: None, window: Window::new(kernel), groups: 1 })
+}
+
+/// Starts a product of `input`, `[.., M, K]`, and `weights`, `[K, N]` or `[.., K, N]`.
+///
+/// Weights that are stored as `[N, K]` need no copy: pass a [`permuted`](TensorDesc::permuted) view of them.
+///
+/// ```
+/// use qfuse::op::Unary;
+/// use qfuse::{DType, Device, DeviceKind, Tensor, TensorDesc, qlinear};
+///
+/// // Each row of the input comes with a scale of its own.
+/// let (rows, row_scales) = (Tensor::new(&[2, 2], &[1_i8, 2, 3, 4])?, Tensor::new(&[2, 1], &[1_f32, 0.5])?);
+/// let problem = qlinear(*rows.desc(), Tensor::new(&[2, 3], &[1_i8, 0, -1, 0, 1, -1])?)
+///     .input_scale(*row_scales.desc())
+///     .weight_scale(Tensor::new(&[3], &[1_f32, 10.0, 2.0])?)
+///     .then(Unary::LeakyRelu { slope: 0.5 })
+///     .output(DType::F32)?;
+///
+/// // The processor's devices work on host tensors and slices directly.
+/// let device = Device::new(DeviceKind::Reference)?;
+/// let (linear, mut result) = (device.prepare(&problem)?, Tensor::zeros(problem.dst().desc)?);
+/// let inputs = [rows.view(), row_scales.view()];
+/// linear.run(&device.stream()?, &inputs, result.view_mut(), linear.workspace()?.view_mut())?;
+/// assert_eq!(result.to_vec::<f32>()?, [1.0, 20.0, -3.0, 1.5, 20.0, -3.5]);
+/// # Ok::<(), qfuse::Error>(())
+/// ```
+pub fn qlinear(input: impl Into<Operand>, weights: impl Into<Operand>) -> Layer<MatMul> {
+    Layer::new(MatMul { src: input.into(), weights: weights.into(), bias: None })
+}
+
+/// A convolution or a linear layer that is being described. [`output`](Self::output) checks it and ends it.
+///
+/// Post-ops apply in the order of the calls. Scales are 1 and zero points 0 until they are set. Each is a number, a
+/// constant with one value for each channel or row, or a tensor as [`Param::Tensor`] describes. The tensors that are
+/// not constants are given to each run in the order that [`Problem`] states.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Layer<Kind> {
+    product: Kind,
+    post_ops: Vec<PostOp>,
+    output: Option<Quantization>,
+}
+
+mod sealed {
+    use super::{DType, Op, Operand, Result, TensorDesc};
+
+    pub trait Product {
+        /// The source, the weights and the bias.
+        fn operands(&mut self) -> (&mut Operand, &mut Operand, &mut Option<Operand>);
+        /// The axis of the weights that the output channels lie along, counted from the last.
+        const CHANNELS_FROM_END: usize;
+        fn usual_result(&self, dtype: DType) -> Result<TensorDesc>;
+        fn into_op(self) -> Op;
+    }
+}
+
+impl sealed::Product for Conv {
+    const CHANNELS_FROM_END: usize = 3;
+
+    fn operands(&mut self) -> (&mut Operand, &mut Operand, &mut Option<Operand>) {
+        (&mut self.src, &mut self.weights, &mut self.bias)
+    }
+
+    fn usual_result(&self, dtype: DType) -> Result<TensorDesc> {
+        let dims = self.result_dims().map_err(|error| error.context("conv"))?;
+        let is_nchw = self.src.desc.is_row_major() && !self.src.desc.is_channels_last();
+        if is_nchw { TensorDesc::new(dtype, &dims) } else { TensorDesc::channels_last(dtype, &dims) }
+    }
+
+    fn into_op(self) -> Op {
+        Op::Conv(self)
+    }
+}
+
+impl sealed::Product for MatMul {
+    const CHANNELS_FROM_END: usize = 0;
+
+    fn operands(&mut self) -> (&mut Operand, &mut Operand, &mut Option<Operand>) {
+        (&mut self.src, &mut self.weights, &mut self.bias)
+    }
+
+    fn usual_result(&self, dtype: DType) -> Result<TensorDesc> {
+        TensorDesc::new(dtype, &self.result_dims().map_err(|error| error.context("linear"))?)
+    }
+
+    fn into_op(self) -> Op {
+        Op::MatMul(self)
+    }
+}
+
+impl Layer<Conv> {
+    /// The pixels between neighbouring windows, as `[down, across]`.
+    pub fn stride(mut self, stride: [usize; 2]) -> Self {
+        self.product.window.stride = stride;
+        self
+    }
+
+    /// The pixels between neighbouring taps; 1 is dense.
+    pub fn dilation(mut self, dilation: [usize; 2]) -> Self {
+        self.product.window.dilation = dilation;
+        self
+    }
+
+    /// Real zeros on both sides, as `[rows, columns]`.
+    pub fn padding(self, padding: [usize; 2]) -> Self {
+        self.uneven_padding(padding, padding)
+    }
+
+    /// Real zeros at the `[top, left]` and at the `[bottom, right]`.
+    pub fn uneven_padding(mut self, before: [usize; 2], after: [usize; 2]) -> Self {
+        (self.product.window.pad_before, self.product.window.pad_after) = (before, after);
+        self
+    }
+
+    /// The number of channel groups; the number of input channels makes it depthwise.
+    pub fn groups(mut self, groups: usize) -> Self {
+        self.product.groups = groups;
+        self
+    }
+}
+
+impl<Kind: sealed::Product> Layer<Kind> {
+    fn new(product: Kind) -> Self {
+        Self { product, post_ops: Vec::new(), output: None }
+    }
+
+    /// One scale, or for a linear layer one for each row.
+    pub fn input_scale(mut self, scale: impl Into<Param<f32>>) -> Self {
+        let (src, ..) = self.product.operands();
+        quantization(&mut src.quantization).scale = along(scale.into(), &src.desc, ROWS_FROM_END);
+        self
+    }
+
+    /// One zero point, or for a linear layer one for each row.
+    pub fn input_zero_point(mut self, zero_point: impl Into<Param<i32>>) -> Self {
+        let (src, ..) = self.product.operands();
+        quantization(&mut src.quantization).zero_point = along(zero_point.into(), &src.desc, ROWS_FROM_END);
+        self
+    }
+
+    /// One scale, or one for each output channel.
+    pub fn weight_scale(mut self, scale: impl Into<Param<f32>>) -> Self {
+        let (_, weights, _) = self.product.operands();
+        quantization(&mut weights.quantization).scale =
+            along(scale.into(), &weights.desc, Kind::CHANNELS_FROM_END);
+        self
+    }
+
+    /// One zero point, or one for each output channel.
+    pub fn weight_zero_point(mut self, zero_point: impl Into<Param<i32>>) -> Self {
+        let (_, weights, _) = self.product.operands();
+        let zero_point = along(zero_point.into(), &weights.desc, Kind::CHANNELS_FROM_END);
+        quantization(&mut weights.quantization).zero_point = zero_point;
+        self
+    }
+
+    /// One value for each output channel: floats are added after the scales, and `s32` to the integer sums.
+    pub fn bias(mut self, bias: impl Into<Operand>) -> Self {
+        *self.product.operands().2 = Some(bias.into());
+        self
+    }
+
+    /// Applies a [`Unary`] function, or any other [`PostOp`].
+    pub fn then(mut self, post_op: impl Into<PostOp>) -> Self {
+        self.post_ops.push(post_op.into());
+        self
+    }
+
+    /// Applies `function(value, other)`. `other` is a number, or a tensor of any layout that broadcasts to the result.
+    pub fn with(self, function: Binary, other: impl Into<Term>) -> Self {
+        self.then(PostOp::Binary(function, [Term::Previous, other.into()]))
+    }
+
+    /// Applies `max(value, 0)`.
+    pub fn relu(self) -> Self {
+        self.then(Unary::Relu)
+    }
+
+    /// Adds a tensor, which is given its own scale and zero point with [`Operand::quantized`].
+    pub fn residual(self, residual: impl Into<Operand>) -> Self {
+        self.with(Binary::Add, residual.into())
+    }
+
+    /// Adds what the destination holds, read with `quant`, so that the layer accumulates in place.
+    ///
+    /// This is the only way to read the destination. A run cannot be given one buffer twice:
+    ///
+    /// ```compile_fail,E0502
+    /// # fn run(layer: qfuse::Prepared, stream: qfuse::Stream, input: qfuse::Buffer, mut residual: qfuse::Buffer) {
+    /// let mut workspace = layer.workspace().unwrap();
+    /// layer.run(&stream, &[input.view(), residual.view()], residual.view_mut(), workspace.view_mut());
+    /// # }
+    /// ```
+    pub fn sum(self, quant: Quant) -> Self {
+        self.with(Binary::Add, Term::Destination(quant))
+    }
+
+    /// The scale of an 8-bit result.
+    pub fn output_scale(mut self, scale: impl Into<Param<f32>>) -> Self {
+        quantization(&mut self.output).scale = scale.into();
+        self
+    }
+
+    /// The zero point of an 8-bit result.
+    pub fn output_zero_point(mut self, zero_point: impl Into<Param<i32>>) -> Self {
+        quantization(&mut self.output).zero_point = zero_point.into();
+        self
+    }
+
+    /// The problem with a dense result of this type; `S32` gives the exact sums. A convolution's result is
+    /// channels-last, unless its input can only be read as NCHW.
+    ///
+    /// Whatever is unsound in the description is refused here, with its cause.
+    pub fn output(self, dtype: DType) -> Result<Problem> {
+        let desc = self.product.usual_result(dtype)?;
+        self.output_as(desc)
+    }
+
+    /// As [`output`](Self::output), with a result of any layout and alignment.
+    pub fn output_as(self, desc: TensorDesc) -> Result<Problem> {
+        let dst = Operand { quantization: self.output, ..Operand::new(desc) };
+        Problem::new(self.product.into_op(), self.post_ops, dst)
+    }
+}
+
+const ROWS_FROM_END: usize = 1;
+
+fn quantization(slot: &mut Option<Quantization>) -> &mut Quantization {
+    slot.get_or_insert_with(|| Quant::IDENTITY.into())
+}
+
+/// Lays a constant list along an axis of `operand`. Anything else is left for [`Problem::new`] to judge.
+fn along<T: Copy>(param: Param<T>, operand: &TensorDesc, from_end: usize) -> Param<T> {
+    let list = param.tensor().and_then(Operand::as_constant).filter(|list| list.dims().len() == 1);
+    let laid = list.and_then(|list| {
+        let mut dims = vec![1; operand.rank()];
+        dims[operand.rank().checked_sub(from_end + 1)?] = list.desc().len();
+        list.viewed_as(list.desc().reshaped(&dims)?).ok()
+    });
+    laid.map_or(param, Param::from)
+}
