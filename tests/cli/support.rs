@@ -49,7 +49,8 @@ impl Folder {
                 command.args(part.split_whitespace())
             };
         }
-        command.current_dir(self.0.path());
+        // Tests run side by side, and oneDNN's idle threads would spin on each other's cores.
+        command.current_dir(self.0.path()).env("OMP_WAIT_POLICY", "passive");
         command
     }
 
