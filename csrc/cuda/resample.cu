@@ -31,8 +31,9 @@ DEVICE void gather(const Params& params, const Index* at, Index (&from)[AXES + 1
     constexpr int COUNT = TAPS[AXIS];
     const Table& table = params.tables[AXIS];
     auto tap = [&](s64 position, Number (&into)[WIDTH]) {
-      from[AXIS] = position;
-      gather<AXIS + 1>(params, at, from, inside && (COUNT == 0 || u64(position) < table.length), into);
+      bool exists = COUNT == 0 || u64(position) < table.length;
+      from[AXIS] = exists ? position : 0;
+      gather<AXIS + 1>(params, at, from, inside && exists, into);
     };
     if constexpr (WEIGHTED[AXIS]) {
 #pragma unroll

@@ -174,9 +174,8 @@ impl Template<3> for Depthwise {
             .window(&job.window)
             .flag("CHANNELS_LAST", Axis::innermost(desc).fastest == 1)
             .line(format_args!("constexpr s64 PIXEL_STRIDE = {};", desc.strides()[3]));
-        // The last block's spare threads count on through the images.
-        let spare_rows = THREADS * job.result_size[0] * job.result_size[1];
-        let is_huge = sums.epilogue.is_huge() || tile.threads().max(spare_rows) >= 1 << 30;
+
+        let is_huge = sums.epilogue.is_huge() || tile.threads() >= 1 << 30;
         sums.epilogue.emit_as("Epilogue", is_huge, &mut definitions, &mut arguments);
         source.emit("Source", &mut definitions, &mut arguments);
 
