@@ -24,7 +24,6 @@ DEVICE f32 mul(f32 a, f32 b) { return a * b; }
 DEVICE f32 div(f32 a, f32 b) { return a / b; }
 DEVICE f32 fma(f32 a, f32 b, f32 c) { return fmaf(a, b, c); }
 DEVICE f32 pow(f32 a, f32 b) { return powf(a, b); }
-DEVICE f32 fmod(f32 a, f32 b) { return fmodf(a, b); }
 
 DEVICE f32 min(f32 a, f32 b) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
@@ -36,15 +35,54 @@ DEVICE f32 max(f32 a, f32 b) {
   return a;
 }
 
+// These two are one instruction each, within two units in the last place, and flush subnormals to zero.
+DEVICE f32 reciprocal(f32 x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE f32 power_of_two(f32 x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Adding it to a number below 2^22 leaves no bits for a fraction, and costs less than the conversion unit.
+constexpr f32 SHIFTER = 0x1.8p23f;
+
+// |a| = whole * |b| + rest, exactly if `is_exact`, which fails only for large quotients and edge values.
+// The nearest whole quotient is the right one or one too high, and an FMA does not round a remainder.
+struct ShortDivision {
+  f32 whole, rest;
+  bool is_exact;
+
+  DEVICE ShortDivision(f32 a, f32 b) {
+    a = fabsf(a), b = fabsf(b);
+    whole = fmaf(a, reciprocal(b), SHIFTER) - SHIFTER;
+    if (fmaf(-whole, b, a) < 0) whole -= 1;
+    rest = fmaf(-whole, b, a);
+    is_exact = whole < 0x1p20f && rest < b;
+  }
+};
+
+DEVICE f32 fmod(f32 a, f32 b) {
+  ShortDivision division(a, b);
+  return __builtin_expect(division.is_exact, true) ? copysignf(division.rest, a) : fmodf(a, b);
+}
+
 DEVICE bool crosses_zero(f32 rest, f32 divisor) { return rest != 0 && (rest < 0) != (divisor < 0); }
 
 DEVICE f32 remainder(f32 a, f32 b) {
-  f32 rest = fmodf(a, b);
+  f32 rest = fmod(a, b);
   return crosses_zero(rest, b) ? rest + b : rest;
 }
 
 // The floor of a rounded quotient can be one too high, so the quotient comes from the exact remainder.
 DEVICE f32 floor_divide(f32 a, f32 b) {
+  ShortDivision division(a, b);
+  if (__builtin_expect(division.is_exact, true)) {
+    bool is_negative = (__float_as_int(a) ^ __float_as_int(b)) < 0;
+    return is_negative ? -(division.whole + (division.rest != 0)) : division.whole;
+  }
   if (b == 0) return a / b;
   f32 rest = fmodf(a, b), quotient = (a - rest) / b - crosses_zero(rest, b), whole = floorf(quotient);
   if (quotient == 0) return copysignf(0, a / b);
@@ -65,29 +103,37 @@ DEVICE f32 ceil(f32 x) { return ceilf(x); }
 DEVICE f32 round(f32 x) { return rintf(x); }
 DEVICE f32 trunc(f32 x) { return truncf(x); }
 
-// Within one unit in the last place, and without a division's slow path.
-DEVICE f32 reciprocal(f32 x) {
-  asm("rcp.approx.f32 %0, %0;" : "+f"(x));
-  return x;
-}
+constexpr f32 LOG2_E = 1.44269504f;
 
 DEVICE f32 leaky_relu(f32 x, f32 slope) { return x > 0 ? x : slope * x; }
 DEVICE f32 hardswish(f32 x) { return x * __saturatef(fmaf(x, 1.f / 6, 0.5f)); }
-DEVICE f32 sigmoid(f32 x) { return reciprocal(1 + expf(-x)); }
+DEVICE f32 sigmoid(f32 x) { return reciprocal(1 + power_of_two(-LOG2_E * x)); }
 DEVICE f32 silu(f32 x) { return x * sigmoid(x); }
-DEVICE f32 gelu(f32 x) { return 0.5f * x * (1 + erff(x * 0.70710678f)); }
-DEVICE f32 gelu_tanh(f32 x) { return 0.5f * x * (1 + tanhf(0.79788456f * fmaf(0.044715f * x * x, x, x))); }
+
+// The polynomial is a minimax fit of the logarithm of the normal distribution's tail, which it gives to within 5e-8.
+// It falls for ever, so it needs no clamp.
+DEVICE f32 gelu(f32 x) {
+  constexpr f32 COEFFICIENTS[] = {2.70179589e-5f, -1.35254319e-4f, -2.4165267e-4f, 7.17706978e-3f,
+                                  -5.2559346e-2f, -0.459192306f,   -1.15110648f,   -1};
+  f32 logarithm = -1.66227824e-6f;
+#pragma unroll
+  for (f32 coefficient : COEFFICIENTS) logarithm = fmaf(logarithm, fabsf(x), coefficient);
+  f32 tail = power_of_two(logarithm);
+  return x * (x > 0 ? 1 - tail : tail);
+}
+
+// (1 + tanh(u)) / 2 is the sigmoid of 2u.
+DEVICE f32 gelu_tanh(f32 x) {
+  constexpr f32 LINEAR = -2 * 0.7978845608 * LOG2_E, CUBIC = 0.044715 * LINEAR;
+  return x * reciprocal(1 + power_of_two(x * fmaf(x * x, CUBIC, LINEAR)));
+}
 
 DEVICE f32 nearest_f16(f32 x) { return widen(f16{u16(narrow_pair<f16>(x, x))}); }
 DEVICE f32 nearest_bf16(f32 x) { return widen(bf16{u16(narrow_pair<bf16>(x, x))}); }
 DEVICE f32 nan_to_zero(f32 x) { return x == x ? x : 0; }
 
-// `round(x) + whole` for |x| below 2^22, and a large value of x's sign beyond. Adding 1.5 * 2^23
-// leaves no bits for a fraction, and costs less than the conversion unit.
-DEVICE f32 round_and_add(f32 x, f32 whole) {
-  constexpr f32 SHIFTER = 0x1.8p23f;
-  return __fadd_rn(x, SHIFTER) - (SHIFTER - whole);
-}
+// `round(x) + whole` for |x| below 2^22, and a large value of x's sign beyond.
+DEVICE f32 round_and_add(f32 x, f32 whole) { return __fadd_rn(x, SHIFTER) - (SHIFTER - whole); }
 
 }  // namespace real
 

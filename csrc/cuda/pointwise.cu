@@ -5,6 +5,7 @@
 struct Params {
   Epilogue epilogue;
   Divisor vectors_in_row;
+  u32 backwards;
 };
 
 extern "C" __global__ __launch_bounds__(THREADS) void pointwise(const __grid_constant__ Params params) {
@@ -16,7 +17,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void pointwise(const __grid_con
   Index columns[VECTORS];
 #pragma unroll
   for (int i = 0; i < VECTORS; ++i) {
-    Index vector = (Index(blockIdx.x) * VECTORS + i) * THREADS + threadIdx.x;
+    Index vector = (Index(block_in_order(params.backwards)) * VECTORS + i) * THREADS + threadIdx.x;
     columns[i] = params.vectors_in_row.peel(vector) * WIDTH;
     places[i] = epilogue.place(vector);
   }

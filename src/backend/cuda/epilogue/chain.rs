@@ -164,7 +164,9 @@ impl<'a> Chain<'a> {
             Unary::Round => "round",
             Unary::Trunc => "trunc",
         };
-        self.call(name, [x])
+        // The others make a finite number of a finite one, so the store need not look for NaN after them.
+        let never_nan = x.never_nan && !["exp", "log", "sqrt", "nearest_f16", "nearest_bf16"].contains(&name);
+        Pending { never_nan, ..self.call(name, [x]) }
     }
 
     fn binary(&mut self, function: Binary, a: Pending, b: Pending) -> Pending {

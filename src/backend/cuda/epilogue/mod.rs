@@ -186,9 +186,10 @@ fn merged(chain: &Chain<'_>, order: impl IntoIterator<Item = usize>) -> Vec<Axis
 
 fn instructions(function: &str) -> usize {
     match function {
-        "pow" | "fmod" | "remainder" | "floor_divide" => 60,
-        "gelu" | "gelu_tanh" | "erf" | "tanh" | "log" => 22,
-        "sigmoid" | "silu" | "exp" | "div" | "sqrt" => 12,
+        "pow" => 60,
+        "fmod" | "remainder" | "floor_divide" | "erf" | "tanh" | "log" => 22,
+        "gelu" | "exp" | "div" | "sqrt" => 12,
+        "sigmoid" | "silu" | "gelu_tanh" => 7,
         "round_and_add" | "hardswish" | "leaky_relu" | "nan_to_zero" => 2,
         _ => 1,
     }

@@ -3,7 +3,7 @@
 use super::Template;
 use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::{Chain, Epilogue};
-use crate::backend::cuda::program::{Arguments, Definitions, Program};
+use crate::backend::cuda::program::{Arguments, Definitions, Hole, Program};
 use crate::backend::{Knob, Space};
 use crate::error::Result;
 use crate::op::{Op, Problem};
@@ -60,7 +60,7 @@ impl Template<2> for Pointwise {
         let (mut definitions, mut arguments) = (Definitions::default(), Arguments::default());
         definitions.int("THREADS", THREADS).int("WIDTH", width).int("VECTORS", vectors);
         job.epilogue.emit(&mut definitions, &mut arguments);
-        arguments.divisor(job.epilogue.columns().div_ceil(width as usize));
+        arguments.divisor(job.epilogue.columns().div_ceil(width as usize)).hole(Hole::Direction);
         Ok(Program {
             file: "pointwise",
             implementation: format!("pointwise:{vectors}x{width}"),
