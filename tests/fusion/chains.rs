@@ -119,6 +119,18 @@ fn work_on_the_other_operand_moves_into_the_chain() {
 }
 
 #[test]
+fn an_operand_that_a_chain_reads_twice_moves_into_it() {
+    let steps = after_product(|net, y| {
+        let other = net.float_input(&[8, 16]);
+        let other = net.apply(Unary::Tanh, other);
+        let other = net.rounded(other);
+        let difference = net.binary(Binary::Sub, y, other).unwrap();
+        net.mul(other, difference)
+    });
+    assert_eq!(steps, ["linear + tanh + requantize + sub + mul > f32"]);
+}
+
+#[test]
 fn a_producer_is_never_grown_by_broadcasting() {
     let mut net = Net::new(2);
     let x = net.integer_input(&[2, 4, 3, 3]);
