@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use crate::backend::reference;
 use crate::error::{Result, error};
-use crate::graph::{Builder, Node, Value};
+use crate::graph::{Builder, Graph, Node, NodeKind, Value};
 use crate::op::{Op, Problem};
 use crate::tensor::Tensor;
 
@@ -34,11 +34,24 @@ impl Budget {
         let left = self.0.get().checked_sub(elements).ok_or_else(|| {
             error!(
                 Unsupported,
-                "a constant or table of {elements} elements takes the model past the limit on those made at \
-                 import, which is {FREE_ELEMENTS} and {ELEMENTS_PER_STORED} for each element that it stores"
+                "a constant or table of {elements} elements takes the model past the limit on computed \
+                 ones, which is {FREE_ELEMENTS} and {ELEMENTS_PER_STORED} for each element that it stores"
             )
         })?;
         self.0.set(left);
+        Ok(())
+    }
+
+    /// Nodes that no input reaches become constants in fusion, however large broadcasting or padding makes them.
+    pub fn spend_on_later_folding(&self, graph: &Graph) -> Result<()> {
+        let mut varies = Vec::new();
+        for (value, node) in graph.nodes() {
+            varies.push(*node.kind() == NodeKind::Input || node.inputs().iter().any(|at| varies[at.index()]));
+            if !varies[value.index()] && node.as_constant().is_none() {
+                self.spend(node.desc().len())
+                    .map_err(|error| error.context(format_args!("node {:?}", node.name())))?;
+            }
+        }
         Ok(())
     }
 }

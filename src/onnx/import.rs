@@ -38,7 +38,9 @@ pub(super) fn graph<'a>(
         let value = importer.value(&output.name)?;
         importer.builder.output(&output.name, value)?;
     }
-    Ok((without_dead_nodes(&importer.builder.finish()?)?, baked))
+    let graph = without_dead_nodes(&importer.builder.finish()?)?;
+    context.budget.spend_on_later_folding(&graph)?;
+    Ok((graph, baked))
 }
 
 /// What a name stands for.

@@ -15,7 +15,8 @@ use crate::DIGITS;
 use crate::wire::{Field, Message};
 use crate::writer::{Model, node};
 
-const ALLOWED_BYTES: usize = 64 << 20;
+/// The documented limit on computed constants, in the widest type.
+const ALLOWED_BYTES: usize = 8 << 26;
 
 const EXTREMES: [i64; 8] = [0, -1, -9, 255, 1 << 31, 1 << 40, i64::MAX, i64::MIN];
 

@@ -89,6 +89,13 @@ fn huge_constants_and_tables() {
 }
 
 #[test]
+fn small_constants_that_broadcast_to_a_huge_one() {
+    let model =
+        Model::new(13).constant("column", counting(&[1 << 15, 1])).constant("row", counting(&[1 << 15]));
+    assert_refused(model.node(node("Add", "column row", "y")).load(), "1073741824 elements");
+}
+
+#[test]
 fn nothing_in_a_node_is_passed_over() {
     let relu = || node("Relu", "x", "y");
     assert_refused(on_image(relu().int("leak", 1)).load(), "node \"y\" (Relu): the attribute \"leak\"");

@@ -35,6 +35,9 @@ impl Model {
         for name in imported.defaulted_dims.iter().map(|name| name.escape_debug()) {
             note(format_args!("the dimension {name} is 1; --dim {name}=8 would set it"));
         }
+        for name in &imported.baked_inputs {
+            note(format_args!("the input {name:?} is needed at import, so its value is compiled in"));
+        }
         Ok(Self { name: path.display().to_string(), graph: imported.graph, given })
     }
 
