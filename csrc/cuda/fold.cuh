@@ -64,16 +64,21 @@ template <class Source, int WIDTH> struct ByteSum {
   }
 };
 
-// Likewise, of at least one row. TAKE is of the stored values, so a negative scale reverses it.
+// The extremes of the stored values of at least one row.
 //
 // The extreme of 16-bit halves has the extreme of their high bytes, whatever the low bytes hold. So each word
 // is compared as it is for its odd bytes, and shifted by a byte for its even ones.
-template <Take TAKE, class Source, int WIDTH> struct ByteExtreme {
-  using Bytes = Packet<typename Source::Element, WIDTH>;
-  static constexpr bool SIGNED = same<typename Source::Element, s8>;
+template <Take TAKE, class T, int WIDTH> struct ExtremeBytes {
+  using Bytes = Packet<T, WIDTH>;
+  static constexpr bool SIGNED = same<T, s8>;
   u32 parts[2 * Bytes::WORDS];
 
-  DEVICE ByteExtreme() {
+  DEVICE explicit ExtremeBytes(const Bytes& row) {
+#pragma unroll
+    for (int word = 0; word < Bytes::WORDS; ++word) parts[2 * word] = row.words[word] << 8, parts[2 * word + 1] = row.words[word];
+  }
+
+  DEVICE ExtremeBytes() {
 #pragma unroll
     for (u32& part : parts) part = (TAKE == Take::MAX ? 0 : ~0u) ^ (SIGNED ? 0x80008000 : 0);
   }
@@ -83,19 +88,28 @@ template <Take TAKE, class Source, int WIDTH> struct ByteExtreme {
     else return SIGNED ? __vmins2(a, b) : __vminu2(a, b);
   }
 
-  DEVICE void add(const Source&, const typename Source::template Fetched<WIDTH>& row) {
+  DEVICE void add(const Bytes& row) {
+    const ExtremeBytes other(row);
 #pragma unroll
-    for (int word = 0; word < Bytes::WORDS; ++word) {
-      parts[2 * word] = merge(parts[2 * word], row.stored.words[word] << 8);
-      parts[2 * word + 1] = merge(parts[2 * word + 1], row.stored.words[word]);
-    }
+    for (int i = 0; i < 2 * Bytes::WORDS; ++i) parts[i] = merge(parts[i], other.parts[i]);
   }
 
-  DEVICE void finish(const Source& source, u32, f32 (&values)[WIDTH]) const {
-    typename Source::template Fetched<WIDTH> row;
+  DEVICE Bytes bytes() const {
+    Bytes row;
 #pragma unroll
-    for (int word = 0; word < Bytes::WORDS; ++word)
-      row.stored.words[word] = __byte_perm(parts[2 * word], parts[2 * word + 1], 0x7351);
+    for (int word = 0; word < Bytes::WORDS; ++word) row.words[word] = __byte_perm(parts[2 * word], parts[2 * word + 1], 0x7351);
+    return row;
+  }
+};
+
+// For bytes that share a scale and a zero point. TAKE is of the stored values, so a negative scale reverses it.
+template <Take TAKE, class Source, int WIDTH> struct ByteExtreme : ExtremeBytes<TAKE, typename Source::Element, WIDTH> {
+  using Fetched = typename Source::template Fetched<WIDTH>;
+
+  DEVICE void add(const Source&, const Fetched& row) { ByteExtreme::ExtremeBytes::add(row.stored); }
+
+  DEVICE void finish(const Source& source, u32, f32 (&values)[WIDTH]) const {
+    const Fetched row{this->bytes()};
 #pragma unroll
     for (int i = 0; i < WIDTH; ++i) values[i] = source.template number<f32>(row, i);
   }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Backend, Bounds, Buffer, Config, Location, Prepared, Stream};
 use crate::error::{Error, Result, error};
-use crate::op::Problem;
+use crate::op::{Problem, Sequence};
 use crate::tensor::{DType, Tensor, TensorDesc};
 
 /// A family of devices.
@@ -77,6 +77,11 @@ impl Device {
         Self::opened(DeviceKind::Cpu, super::onednn::open_cpu(Some(threads)))
     }
 
+    #[cfg(test)]
+    pub(crate) fn of_test(backend: impl Backend + 'static) -> Self {
+        Self { kind: DeviceKind::Reference, backend: Arc::new(backend) }
+    }
+
     fn opened(kind: DeviceKind, backend: Result<Arc<dyn Backend>>) -> Result<Self> {
         Ok(Self { kind, backend: backend.map_err(|error| error.context(format!("device {kind}")))? })
     }
@@ -143,6 +148,30 @@ impl Device {
         let has_work = !problem.dst().desc.is_empty();
         let kernel = has_work.then(|| self.backend.prepare(problem, config)).transpose()?;
         Ok(Prepared::new(problem.clone(), config.clone(), self.clone(), kernel))
+    }
+
+    /// See [`Backend::longest_sequence`].
+    pub(crate) fn longest_sequence(&self) -> usize {
+        self.backend.longest_sequence()
+    }
+
+    /// See [`Backend::sequence_configurations`].
+    pub(crate) fn sequence_configurations(
+        &self,
+        sequence: &Sequence,
+        bounds: &Bounds,
+    ) -> Result<Vec<Config>> {
+        if sequence.inputs.len() > super::prepared::MAX_INPUTS {
+            return Err(error!(Unsupported, "the sequence reads {} tensors", sequence.inputs.len()));
+        }
+        self.backend.sequence_configurations(sequence, bounds)
+    }
+
+    /// Compiles a sequence into one kernel, which [`Prepared::run_keeping`] runs.
+    pub(crate) fn prepare_sequence(&self, sequence: &Sequence, config: &Config) -> Result<Prepared> {
+        let kernel = self.backend.prepare_sequence(sequence, config)?;
+        Ok(Prepared::new(sequence.last().clone(), config.clone(), self.clone(), Some(kernel))
+            .ending(sequence))
     }
 
     /// See [`Backend::activation_type`].

@@ -31,7 +31,7 @@ pub struct ViewMut<'a>(pub(super) View<'a>);
 /// What is left to read of a view while a part of it is written.
 pub(crate) struct Remainder<'a> {
     whole: View<'a>,
-    written: Range<usize>,
+    written: Vec<Range<usize>>,
 }
 
 impl Buffer {
@@ -168,21 +168,28 @@ impl<'a> ViewMut<'a> {
 
     /// All of it to read, for a step that writes elsewhere.
     pub(crate) fn unwritten(self) -> Remainder<'a> {
-        Remainder { whole: self.0, written: 0..0 }
+        Remainder { whole: self.0, written: Vec::new() }
     }
 
     /// A part to write, and the rest to read: how one arena serves every tensor of a step.
     pub(crate) fn split(self, offset: usize, desc: TensorDesc) -> Result<(Self, Remainder<'a>)> {
-        let part = self.0.part(offset, desc)?;
-        Ok((Self(part), Remainder { whole: self.0, written: part.span() }))
+        let mut rest = self.unwritten();
+        Ok((rest.take(offset, desc)?, rest))
     }
 }
 
 impl<'a> Remainder<'a> {
-    pub(crate) fn part(&self, offset: usize, desc: TensorDesc) -> Result<View<'a>> {
+    /// Another part to write.
+    pub(crate) fn take(&mut self, offset: usize, desc: TensorDesc) -> Result<ViewMut<'a>> {
+        let part = View { address: self.part(offset, desc)?.address, desc, ..self.whole };
+        self.written.push(part.span());
+        Ok(ViewMut(part))
+    }
+
+    pub(crate) fn part(&self, offset: usize, desc: TensorDesc) -> Result<View<'_>> {
         let part = self.whole.part(offset, desc)?;
         ensure!(
-            !overlap(&part.span(), &self.written),
+            !self.written.iter().any(|written| overlap(&part.span(), written)),
             "{desc} at byte {offset} overlaps the part being written"
         );
         Ok(part)

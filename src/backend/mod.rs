@@ -25,8 +25,8 @@ pub use reference::Mismatch;
 pub use stream::Stream;
 pub(crate) use verbose::is_verbose;
 
-use crate::error::Result;
-use crate::op::Problem;
+use crate::error::{Result, error};
+use crate::op::{Problem, Sequence};
 use crate::tensor::DType;
 
 /// Where an address is valid.
@@ -58,6 +58,22 @@ pub(crate) trait Backend: Send + Sync {
 
     /// Compiles the kernel and packs the constants. `config` may come from a file, so it is checked.
     fn prepare(&self, problem: &Problem, config: &Config) -> Result<Box<dyn Kernel>>;
+
+    /// The most problems that it may take as one kernel.
+    fn longest_sequence(&self) -> usize {
+        1
+    }
+
+    /// As [`configurations`](Self::configurations), for one kernel that runs a whole sequence. An `Unsupported`
+    /// error declines it, and its problems run one by one.
+    fn sequence_configurations(&self, _sequence: &Sequence, _bounds: &Bounds) -> Result<Vec<Config>> {
+        Err(error!(Unsupported, "this device runs one problem at a time"))
+    }
+
+    /// As [`prepare`](Self::prepare), with one of the sequence's configurations.
+    fn prepare_sequence(&self, _sequence: &Sequence, config: &Config) -> Result<Box<dyn Kernel>> {
+        Err(error!(Invalid, "{config} runs no sequence on this device"))
+    }
 
     /// The 8-bit type in which products read such an activation fastest. A plan that owns the tensor stores it
     /// so, with its zero point moved by 128.
@@ -131,6 +147,8 @@ pub(crate) struct Addresses<'a> {
     /// Indexed by `Source::Input`.
     pub inputs: &'a [usize],
     pub dst: usize,
+    /// A sequence's earlier results that are stored too.
+    pub kept: &'a [usize],
     /// Aligned to [`WORKSPACE_ALIGNMENT`].
     pub workspace: usize,
 }

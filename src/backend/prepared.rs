@@ -5,15 +5,17 @@ use super::{
     Addresses, Buffer, Config, Device, Kernel, Location, Stream, View, ViewMut, WORKSPACE_ALIGNMENT, verbose,
 };
 use crate::error::{Result, ensure, error};
-use crate::op::{MAX_OPERANDS, Problem};
+use crate::op::{MAX_OPERANDS, Problem, Sequence};
 use crate::tensor::{DType, TensorDesc};
 
-/// Each operand, and the destination, may bring scales and zero points.
-const MAX_INPUTS: usize = 3 * (MAX_OPERANDS + 1);
+/// Each operand, and the destination, may bring scales and zero points. No sequence has more.
+pub(super) const MAX_INPUTS: usize = 3 * (MAX_OPERANDS + 1);
 
 /// A problem compiled and packed for one device. It never changes, so threads can share it.
 pub struct Prepared {
     problem: Problem,
+    /// What the kernel runs, if the problem is only its last member.
+    sequence: Option<Sequence>,
     config: Config,
     device: Device,
     /// A result without elements needs none.
@@ -27,12 +29,20 @@ impl Prepared {
         device: Device,
         kernel: Option<Box<dyn Kernel>>,
     ) -> Self {
-        Self { problem, config, device, kernel }
+        Self { problem, sequence: None, config, device, kernel }
+    }
+
+    pub(super) fn ending(self, sequence: &Sequence) -> Self {
+        Self { sequence: Some(sequence.clone()), ..self }
     }
 
     /// What it computes.
     pub fn problem(&self) -> &Problem {
         &self.problem
+    }
+
+    pub(super) fn sequence(&self) -> Option<&Sequence> {
+        self.sequence.as_ref()
     }
 
     /// The configuration that it was built with.
@@ -68,7 +78,20 @@ impl Prepared {
         dst: ViewMut<'_>,
         workspace: ViewMut<'_>,
     ) -> Result<()> {
-        let (dst, workspace, expected) = (dst.0, workspace.0, self.problem.inputs());
+        self.run_keeping(stream, inputs, &mut [], dst, workspace)
+    }
+
+    /// As [`run`](Self::run). A sequence also writes the earlier results that it keeps.
+    pub(crate) fn run_keeping(
+        &self,
+        stream: &Stream,
+        inputs: &[View<'_>],
+        kept: &mut [ViewMut<'_>],
+        dst: ViewMut<'_>,
+        workspace: ViewMut<'_>,
+    ) -> Result<()> {
+        let (dst, workspace) = (dst.0, workspace.0);
+        let expected = self.sequence.as_ref().map_or(self.problem.inputs(), |sequence| &sequence.inputs);
         ensure!(stream.location == self.device.location(), "the stream belongs to another device");
         ensure!(inputs.len() == expected.len(), "{} inputs were given for {}", inputs.len(), expected.len());
         check_view(stream, "the destination", &dst, &self.problem.dst().desc)?;
@@ -81,10 +104,12 @@ impl Prepared {
             }
             addresses[position] = input.address;
         }
+        let kept = self.kept_addresses(stream, kept)?;
         let Some(kernel) = &self.kernel else { return Ok(()) };
         let addresses = Addresses {
             inputs: &addresses[..inputs.len()],
             dst: dst.address,
+            kept: &kept,
             workspace: workspace.address.next_multiple_of(WORKSPACE_ALIGNMENT),
         };
         // SAFETY: the checks above are the kernel's conditions.
@@ -94,6 +119,23 @@ impl Prepared {
         }
         verbose::log(self.device.kind(), self, stream.time(launch)?);
         Ok(())
+    }
+
+    /// Only a plan has these views, and it borrows them apart from everything else.
+    fn kept_addresses(&self, stream: &Stream, kept: &[ViewMut<'_>]) -> Result<Vec<usize>> {
+        let Some(expected) = self.sequence.as_ref().map(Sequence::kept_results) else {
+            return Ok(Vec::new());
+        };
+        ensure!(
+            kept.len() == expected.len(),
+            "{} kept results were given for {}",
+            kept.len(),
+            expected.len()
+        );
+        let address = |(view, desc): (&ViewMut<'_>, _)| {
+            check_view(stream, "a kept result", &view.0, &desc).map(|()| view.0.address)
+        };
+        kept.iter().zip(expected).map(address).collect()
     }
 
     fn check_workspace(&self, stream: &Stream, workspace: &View<'_>, dst: &View<'_>) -> Result<()> {

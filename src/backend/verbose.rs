@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use super::{DeviceKind, Prepared};
+use crate::op::Sequence;
 
 /// Whether each run waits for its kernel and logs it, which work that is being recorded cannot do.
 pub(crate) fn is_verbose() -> bool {
@@ -28,7 +29,7 @@ pub(super) fn log(device: DeviceKind, prepared: &Prepared, time: Duration) {
         &types.join(" "),
         &if post_ops.is_empty() { post_ops } else { format!("attr-post-ops:{post_ops}") },
         &prepared.config().to_string(),
-        &problem.to_string(),
+        &prepared.sequence().map_or_else(|| problem.to_string(), Sequence::to_string),
         &format!("{:.6}", time.as_secs_f64() * 1e3),
     ];
     let line = format!("qfuse_verbose,exec,{}\n", fields.map(|field| field.replace(',', ";")).join(","));

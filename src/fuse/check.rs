@@ -32,7 +32,13 @@ impl Fused {
 
     /// All that the numerics allow for a node of the rewritten graph, going by the original nodes that it replaced.
     pub(crate) fn allowed(&self, value: Value, inputs: &[Tensor]) -> Result<Envelope> {
-        Ok(envelopes(&self.as_written(value)?, inputs)?.swap_remove(0))
+        self.allowed_within(value, inputs.iter().map(Envelope::exact).collect())
+    }
+
+    /// As [`allowed`](Self::allowed), for inputs that have some latitude of their own.
+    pub(crate) fn allowed_within(&self, value: Value, inputs: Vec<Envelope>) -> Result<Envelope> {
+        let original = self.as_written(value)?;
+        Ok(original.evaluate(inputs.into_iter(), |_, node, read| envelope(node, &read))?.swap_remove(0))
     }
 }
 

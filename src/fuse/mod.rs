@@ -86,6 +86,11 @@ impl Fuser {
         Self { activation_type: Some(Arc::new(prefer)), ..self }
     }
 
+    /// False for the baseline.
+    pub(crate) fn fuses_chains(&self) -> bool {
+        self.fuses_chains
+    }
+
     /// Rewrites a graph. Nothing runs but the folding of constants.
     pub fn fuse(&self, graph: &Graph) -> Result<Fused> {
         ensure!(self.float.is_float(), "{} is not a float type", self.float);

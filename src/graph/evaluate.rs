@@ -7,6 +7,16 @@ impl Graph {
     pub(crate) fn evaluate<T: Clone>(
         &self,
         inputs: impl ExactSizeIterator<Item = T>,
+        compute: impl FnMut(Value, &Node, Vec<T>) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        self.evaluate_in_order(self.nodes().map(|(value, _)| value), inputs, compute)
+    }
+
+    /// As [`evaluate`](Self::evaluate). `order` has every value once, and after those that its node reads.
+    pub(crate) fn evaluate_in_order<T: Clone>(
+        &self,
+        order: impl Iterator<Item = Value>,
+        inputs: impl ExactSizeIterator<Item = T>,
         mut compute: impl FnMut(Value, &Node, Vec<T>) -> Result<T>,
     ) -> Result<Vec<T>> {
         ensure!(
@@ -29,7 +39,9 @@ impl Graph {
             let slot: &mut Option<T> = &mut values[index];
             if readers[index] == 0 { slot.take() } else { slot.clone() }.expect("nodes are in order")
         };
-        for (value, node) in self.nodes().filter(|(_, node)| !matches!(node.kind, NodeKind::Input)) {
+        for (value, node) in
+            order.map(|value| (value, &self[value])).filter(|(_, node)| !matches!(node.kind, NodeKind::Input))
+        {
             let operands = node.inputs.iter().map(|&input| read(&mut values, input)).collect();
             values[value.0] = Some(compute(value, node, operands)?);
         }

@@ -11,6 +11,7 @@ mod kind;
 mod operand;
 mod post_op;
 mod problem;
+mod sequence;
 mod text;
 
 pub use builder::{Layer, qconv2d, qlinear};
@@ -20,3 +21,4 @@ pub use kind::{Conv, MatMul, Op, Pooling, Reduction, Taps};
 pub use operand::{Operand, Param, Quantization, Source};
 pub use post_op::{Binary, PostOp, Term, Ternary, Unary};
 pub use problem::Problem;
+pub(crate) use sequence::{Link, Member, Sequence};

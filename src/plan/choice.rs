@@ -15,9 +15,9 @@ use crate::op::Problem;
 pub(super) fn configs(device: &Device, schedule: &Schedule, bounds: &Bounds) -> Result<Vec<Config>> {
     let any_template = bounds.any_template();
     let best = |task: &Task| {
-        let ranked = |bounds| device.configurations(&task.problem, bounds);
-        let ranked = ranked(bounds).or_else(|_| ranked(&any_template));
-        Ok(ranked.map_err(|error| task.blame(error))?.swap_remove(0))
+        let ranked =
+            task.configurations(device, bounds).or_else(|_| task.configurations(device, &any_template));
+        Ok(ranked?.swap_remove(0))
     };
     let configs = earliest_error(schedule.tasks.par_iter().map(best))?;
     bounds.check_applied(&configs)?;

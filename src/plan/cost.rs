@@ -1,6 +1,6 @@
 //! The work in a problem, which turns its time into rates.
 
-use crate::op::{Op, Problem};
+use crate::op::{Op, Problem, Sequence};
 use crate::tensor::TensorDesc;
 
 /// The bytes in a problem's operands and its result, each counted once: the least that a kernel moves.
@@ -8,6 +8,12 @@ pub fn bytes(problem: &Problem) -> usize {
     let passes_over_result = 1 + usize::from(problem.reads_destination());
     let inputs: usize = problem.inputs().iter().map(stored_bytes).sum();
     inputs + constant_bytes(problem) + passes_over_result * stored_bytes(&problem.dst().desc)
+}
+
+pub(super) fn sequence_bytes(sequence: &Sequence) -> usize {
+    let tensors =
+        sequence.inputs.iter().copied().chain(sequence.kept_results()).chain([sequence.last().dst().desc]);
+    tensors.map(|desc| stored_bytes(&desc)).chain(sequence.problems().map(constant_bytes)).sum()
 }
 
 /// The arithmetic in a problem: a multiplication and an addition for each term of a product, and otherwise one

@@ -104,7 +104,7 @@ impl<'a> Lowering<'a> {
         parts.dst.desc = write.desc;
         let problem = Problem::new(parts.op, parts.post_ops, parts.dst)?;
         let node = Some((node.name().into(), Purpose::Computes(value)));
-        self.schedule.push(Task { node, problem, reads, write });
+        self.schedule.push(Task::new(node, problem, reads, write));
         Ok(write)
     }
 
@@ -113,7 +113,7 @@ impl<'a> Lowering<'a> {
         let problem =
             Problem::new(Op::Pointwise { src: read.desc.into() }, Vec::new(), Operand::new(write.desc))?;
         let node = Some((self.graph[value].name().into(), Purpose::Reorders(value)));
-        self.schedule.push(Task { node, problem, reads: vec![read], write });
+        self.schedule.push(Task::new(node, problem, vec![read], write));
         Ok(())
     }
 

@@ -16,6 +16,7 @@ mod arena;
 mod bench;
 mod choice;
 pub mod cost;
+mod join;
 mod lower;
 mod program;
 mod runner;
@@ -88,7 +89,11 @@ impl Plan {
         let reader = device.clone();
         let preference = move |dtype, zero_point| reader.activation_type(dtype, zero_point);
         let fused = options.fuser.clone().activation_type(preference).fuse(graph)?;
-        let schedule = lower::lower(fused.graph())?;
+        let mut schedule = lower::lower(fused.graph())?;
+        if options.fuser.fuses_chains() && device.longest_sequence() > 1 {
+            let takes = |sequence: &_| device.sequence_configurations(sequence, &options.bounds).is_ok();
+            schedule = join::join(schedule, fused.graph(), device.longest_sequence(), takes);
+        }
         let configs = choice::configs(device, &schedule, &options.bounds)?;
         let program = Program::prepare(device, &schedule, &configs, options.progress)?;
         Ok(Self { fused, inputs: schedule.inputs, outputs: schedule.outputs, program })

@@ -33,9 +33,28 @@ impl Step {
         }
     }
 
-    /// What it computes, in the layouts that the plan chose.
+    /// What it computes, in the layouts that the plan chose. Of several [`problems`](Self::problems), it is the
+    /// last product.
     pub fn problem(&self) -> &Problem {
         &self.task.problem
+    }
+
+    /// Every problem that the kernel runs, in order: more than one where the device fuses across layers.
+    pub fn problems(&self) -> Vec<&Problem> {
+        self.task.problems()
+    }
+
+    /// The type, shape and layout of its last result.
+    pub fn destination(&self) -> &TensorDesc {
+        &self.task.write.desc
+    }
+
+    /// As [`cost::bytes`], without the results that stay inside the kernel.
+    pub fn bytes(&self) -> usize {
+        self.task
+            .joined
+            .as_ref()
+            .map_or_else(|| cost::bytes(self.problem()), |joined| cost::sequence_bytes(&joined.sequence))
     }
 
     /// The configuration that was chosen.
@@ -68,7 +87,7 @@ impl Program {
     ) -> Result<Self> {
         let (done, total) = (AtomicUsize::new(0), schedule.tasks.len());
         let prepare = |(task, config): (&Task, _)| {
-            let prepared = device.prepare_with(&task.problem, config).map_err(|error| task.blame(error))?;
+            let prepared = task.prepare(device, config)?;
             progress(done.fetch_add(1, Ordering::Relaxed) + 1, total);
             Ok(Step { task: task.clone(), prepared })
         };
@@ -91,7 +110,7 @@ impl Program {
     }
 
     pub(super) fn constant_bytes(&self) -> usize {
-        let held = self.steps.iter().map(|step| cost::constant_bytes(step.problem()));
+        let held = self.steps.iter().flat_map(Step::problems).map(cost::constant_bytes);
         held.chain(self.constants.iter().map(|buffer| buffer.desc().span_bytes())).sum()
     }
 
@@ -129,7 +148,8 @@ impl Program {
         scratch: ViewMut<'_>,
     ) -> Result<()> {
         // The one place that is written is borrowed apart from all that may be read.
-        let (dst, arena, before, after): (_, _, &[ViewMut<'_>], &[ViewMut<'_>]) = match task.write.storage {
+        let (dst, mut arena, before, after): (_, _, &[ViewMut<'_>], &[ViewMut<'_>]) = match task.write.storage
+        {
             Storage::Temporary(index) => {
                 let (dst, rest) = arena.split(self.arena.offsets[index], task.write.desc)?;
                 (dst, rest, outputs, &[])
@@ -143,6 +163,11 @@ impl Program {
             }
             Storage::Input(_) | Storage::Constant(_) => unreachable!("no task writes an input or a constant"),
         };
+        let keep = |place: &Place| {
+            let index = place.temporary().expect("only a last result can be an output");
+            arena.take(self.arena.offsets[index], place.desc)
+        };
+        let mut kept: Vec<_> = task.kept().iter().map(keep).collect::<Result<_>>()?;
         let view = |place: &Place| match place.storage {
             Storage::Temporary(index) => arena.part(self.arena.offsets[index] + place.offset, place.desc),
             Storage::Input(index) => place.within(inputs[index]),
@@ -151,6 +176,7 @@ impl Program {
                 place.within(before.get(index).unwrap_or_else(|| &after[index - before.len() - 1]).view())
             }
         };
-        prepared.run(stream, &task.reads.iter().map(view).collect::<Result<Vec<_>>>()?, dst, scratch)
+        let inputs: Vec<_> = task.reads.iter().map(view).collect::<Result<_>>()?;
+        prepared.run_keeping(stream, &inputs, &mut kept, dst, scratch)
     }
 }

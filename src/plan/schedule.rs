@@ -2,10 +2,10 @@
 
 use super::Port;
 use super::arena::Lifetime;
-use crate::backend::View;
+use crate::backend::{Bounds, Config, Device, Prepared, View};
 use crate::error::{Error, Result};
 use crate::graph::Value;
-use crate::op::Problem;
+use crate::op::{Problem, Sequence};
 use crate::tensor::{Tensor, TensorDesc};
 
 /// A block of memory, by its number among those of its kind.
@@ -19,7 +19,7 @@ pub(super) enum Storage {
 }
 
 /// Where a tensor lies: `offset` bytes into its storage.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Place {
     pub storage: Storage,
     pub offset: usize,
@@ -41,9 +41,21 @@ pub(super) struct Task {
     /// The node's name and the task's purpose, unless the schedule is a lone problem's.
     pub node: Option<(String, Purpose)>,
     pub problem: Problem,
-    /// One for each of the problem's inputs.
+    /// One for each input of the problem, or of the sequence.
     pub reads: Vec<Place>,
     pub write: Place,
+    /// The sequence that it runs, of which `node` and `problem` are then only the main member's.
+    pub joined: Option<Joined>,
+}
+
+/// Several nodes in one task.
+#[derive(Clone, Debug)]
+pub(super) struct Joined {
+    pub sequence: Sequence,
+    /// What each member computes.
+    pub values: Vec<Value>,
+    /// A temporary for each earlier result that is stored.
+    pub kept: Vec<Place>,
 }
 
 #[derive(Default)]
@@ -71,7 +83,7 @@ impl Schedule {
     pub(super) fn of_problem(problem: &Problem) -> Self {
         let mut schedule = Self::with_ports_of(problem);
         let write = Place::whole(Storage::Output(0), problem.dst().desc);
-        schedule.push(Task { node: None, problem: problem.clone(), reads: schedule.input_places(), write });
+        schedule.push(Task::new(None, problem.clone(), schedule.input_places(), write));
         schedule
     }
 
@@ -95,11 +107,35 @@ impl Schedule {
         }
         self.tasks.push(task);
     }
+
+    /// The same values, computed by other tasks. Only the temporaries that those write are left.
+    pub(super) fn with_tasks(mut self, tasks: Vec<Task>) -> Self {
+        let mut renamed = vec![Storage::Temporary(usize::MAX); self.lifetimes.len()];
+        (self.tasks, self.lifetimes) = (Vec::new(), Vec::new());
+        for mut task in tasks {
+            for read in &mut task.reads {
+                read.storage = read.temporary().map_or(read.storage, |index| renamed[index]);
+            }
+            for write in task.joined.iter_mut().flat_map(|joined| &mut joined.kept).chain([&mut task.write]) {
+                if let Some(index) = write.temporary() {
+                    *write = self.temporary(write.desc);
+                    renamed[index] = write.storage;
+                }
+            }
+            self.push(task);
+        }
+        self
+    }
 }
 
 impl Place {
     pub(super) fn whole(storage: Storage, desc: TensorDesc) -> Self {
         Self { storage, offset: 0, desc }
+    }
+
+    /// Its number among the temporaries, if it lies in one.
+    pub(super) fn temporary(&self) -> Option<usize> {
+        if let Storage::Temporary(index) = self.storage { Some(index) } else { None }
     }
 
     /// This place in the view of its whole storage, which may have gaps only if it is the place itself.
@@ -109,6 +145,42 @@ impl Place {
 }
 
 impl Task {
+    pub(super) fn new(
+        node: Option<(String, Purpose)>,
+        problem: Problem,
+        reads: Vec<Place>,
+        write: Place,
+    ) -> Self {
+        Self { node, problem, reads, write, joined: None }
+    }
+
+    /// All that it computes, in order.
+    pub(super) fn problems(&self) -> Vec<&Problem> {
+        self.joined.as_ref().map_or(vec![&self.problem], |joined| joined.sequence.problems().collect())
+    }
+
+    /// Where it stores results other than the last.
+    pub(super) fn kept(&self) -> &[Place] {
+        self.joined.as_ref().map_or(&[], |joined| &joined.kept)
+    }
+
+    /// The ways in which the device can run it, the likely fastest first.
+    pub(super) fn configurations(&self, device: &Device, bounds: &Bounds) -> Result<Vec<Config>> {
+        let ranked = match &self.joined {
+            Some(joined) => device.sequence_configurations(&joined.sequence, bounds),
+            None => device.configurations(&self.problem, bounds),
+        };
+        ranked.map_err(|error| self.blame(error))
+    }
+
+    pub(super) fn prepare(&self, device: &Device, config: &Config) -> Result<Prepared> {
+        let prepared = match &self.joined {
+            Some(joined) => device.prepare_sequence(&joined.sequence, config),
+            None => device.prepare_with(&self.problem, config),
+        };
+        prepared.map_err(|error| self.blame(error))
+    }
+
     /// Names the node in an error.
     pub(super) fn blame(&self, error: Error) -> Error {
         match &self.node {

@@ -80,7 +80,7 @@ impl<'a> Sequence<'a> {
         };
         let (problem, labels) = Problem::with_labels(op, post_op.into_iter().collect(), dst)?;
         let reads = labels.into_iter().map(|label| self.places[label]).collect();
-        self.schedule.push(Task { node: None, problem, reads, write });
+        self.schedule.push(Task::new(None, problem, reads, write));
         Ok(self.operand(write))
     }
 }

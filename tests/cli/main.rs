@@ -4,4 +4,5 @@ mod arrays;
 mod commands;
 mod errors;
 mod plans;
+mod stems;
 mod support;

@@ -101,8 +101,7 @@ struct Share {
 #pragma unroll
           for (int k = 0; k < WIDTH; ++k) {
             s32 sum = sums.products[i / 2][(j + k) / 2][i % 2 * 2 + (j + k) % 2];
-            if constexpr (same<Epilogue::Number, s64>) values[k] = sum;
-            else values[k] = fmaf(f32(sum), scales.real(k, 0), offsets.real(k, 0));
+            values[k] = first_value<Epilogue::Number>(sum, scales.real(k, 0), offsets.real(k, 0));
           }
           epilogue.finish<WIDTH>(place(i), at, fetched[i - first], values);
         }

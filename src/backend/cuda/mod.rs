@@ -16,7 +16,7 @@ use std::sync::Arc;
 use self::runtime::{CudaKernel, CudaQueue, DeviceMemory, Gpu};
 use super::{Allocation, Backend, Bounds, Config, Kernel, Location, Queue};
 use crate::error::Result;
-use crate::op::Problem;
+use crate::op::{Problem, Sequence};
 use crate::tensor::DType;
 
 /// What a template needs to know of a GPU.
@@ -32,6 +32,14 @@ struct Target {
 impl Target {
     fn is_hopper(&self) -> bool {
         self.architecture == 90
+    }
+
+    /// About how many such blocks share a multiprocessor. `registers` are each thread's.
+    fn resident_blocks(&self, threads: usize, registers: usize, shared_bytes: usize) -> usize {
+        const RESERVED_BYTES: usize = 1024;
+        let by_registers = 65_536 / (threads * registers.next_multiple_of(8));
+        let by_memory = (self.shared_bytes + RESERVED_BYTES) / (shared_bytes + RESERVED_BYTES);
+        by_registers.min(by_memory).clamp(1, 16)
     }
 }
 
@@ -64,6 +72,19 @@ impl Backend for Cuda {
 
     fn prepare(&self, problem: &Problem, config: &Config) -> Result<Box<dyn Kernel>> {
         let program = templates::build(problem, &self.0.target, config)?;
+        Ok(Box::new(CudaKernel::load(self.0, program)?))
+    }
+
+    fn longest_sequence(&self) -> usize {
+        templates::LONGEST_SEQUENCE
+    }
+
+    fn sequence_configurations(&self, sequence: &Sequence, bounds: &Bounds) -> Result<Vec<Config>> {
+        templates::configurations(sequence, &self.0.target, bounds)
+    }
+
+    fn prepare_sequence(&self, sequence: &Sequence, config: &Config) -> Result<Box<dyn Kernel>> {
+        let program = templates::build(sequence, &self.0.target, config)?;
         Ok(Box::new(CudaKernel::load(self.0, program)?))
     }
 

@@ -4,7 +4,7 @@ use std::fmt::{Display, Write};
 
 use bytemuck::Pod;
 
-use crate::op::{Operand, Source, Window};
+use crate::op::{Link, Operand, Sequence, Source, Window};
 use crate::tensor::Tensor;
 
 /// A template with its configuration.
@@ -46,7 +46,7 @@ impl Definitions {
     }
 
     pub(super) fn int(&mut self, name: &str, value: impl Display) -> &mut Self {
-        self.line(format_args!("constexpr int {name} = {value};"))
+        self.line(format_args!("[[maybe_unused]] constexpr int {name} = {value};"))
     }
 
     pub(super) fn flag(&mut self, name: &str, value: bool) -> &mut Self {
@@ -55,7 +55,7 @@ impl Definitions {
 
     /// Defines `NAME_Y` and `NAME_X`.
     pub(super) fn pair(&mut self, name: &str, [y, x]: [usize; 2]) -> &mut Self {
-        self.line(format_args!("constexpr int {name}_Y = {y}, {name}_X = {x};"))
+        self.line(format_args!("[[maybe_unused]] constexpr int {name}_Y = {y}, {name}_X = {x};"))
     }
 
     /// Defines the pairs `KERNEL`, `STRIDE`, `DILATION` and `PAD`, which is the padding before.
@@ -79,6 +79,10 @@ impl Definitions {
 pub(super) enum Address {
     Input(usize),
     Destination,
+    /// A sequence's earlier result, by its position among those that are kept.
+    Kept(usize),
+    /// A null pointer, for a result that never reaches memory.
+    Nowhere,
     /// Uploaded when the program is loaded, and aligned to 256 bytes.
     Constant(Tensor),
 }
@@ -88,6 +92,20 @@ impl Address {
         match &operand.source {
             Source::Constant(tensor) => Self::Constant(tensor.clone()),
             Source::Input(position) => Self::Input(*position),
+        }
+    }
+
+    /// What this address of one member's problem is to the whole sequence.
+    fn in_sequence(&self, sequence: &Sequence, member: usize) -> Self {
+        let link = match *self {
+            Self::Input(position) => sequence.members[member].reads[position],
+            Self::Destination => Link::Result(member),
+            _ => return self.clone(),
+        };
+        match link {
+            Link::Input(position) => Self::Input(position),
+            Link::Result(member) if member + 1 == sequence.members.len() => Self::Destination,
+            Link::Result(member) => sequence.kept.binary_search(&member).map_or(Self::Nowhere, Self::Kept),
         }
     }
 }
@@ -159,6 +177,23 @@ impl Arguments {
 
     pub(super) fn pointer(&mut self, address: Address) -> &mut Self {
         self.hole(Hole::Pointer(address))
+    }
+
+    /// Appends what `emit` does, whose addresses are those of one member's problem.
+    pub(super) fn of_member<T>(
+        &mut self,
+        sequence: &Sequence,
+        member: usize,
+        emit: impl FnOnce(&mut Self) -> T,
+    ) -> T {
+        let first = self.holes.len();
+        let emitted = emit(self);
+        for (_, hole) in &mut self.holes[first..] {
+            if let Hole::Pointer(address) | Hole::TensorMap(address, _) = hole {
+                *address = address.in_sequence(sequence, member);
+            }
+        }
+        emitted
     }
 
     /// A `Divisor` of prelude.cuh.

@@ -2,33 +2,57 @@
 
 use rayon::prelude::*;
 
+use super::program::Program;
 use super::runtime::Nvrtc;
+use super::templates::Work;
 use super::{Target, templates};
-use crate::backend::Bounds;
-use crate::op::Problem;
+use crate::backend::{Bounds, Config};
+use crate::op::{Link, Member, Problem, Sequence};
 
 const H100: Target = Target { architecture: 90, multiprocessors: 132, shared_bytes: 227 << 10 };
 const A100: Target = Target { architecture: 80, multiprocessors: 108, shared_bytes: 163 << 10 };
 const L4: Target = Target { architecture: 89, multiprocessors: 58, shared_bytes: 99 << 10 };
 const RTX_5090: Target = Target { architecture: 120, multiprocessors: 170, shared_bytes: 99 << 10 };
 
-/// One problem a line, which `| TEMPLATE KNOB=VALUE ..` may follow. `QFUSE_COMPILE_LIST` names another such file.
+/// One problem a line, or a pipeline of them joined by `>`. `| TEMPLATE KNOB=VALUE ..` may follow.
+/// `QFUSE_COMPILE_LIST` names another such file.
 const PROBLEMS: &str = include_str!("problems.txt");
 
-fn parse(line: &str) -> (Problem, Bounds) {
-    let (problem, choice) = line.split_once('|').unwrap_or((line, ""));
+fn parse(line: &str) -> (Vec<Problem>, Bounds) {
+    let (problems, choice) = line.split_once('|').unwrap_or((line, ""));
     let bounds =
         choice.split_whitespace().fold(Bounds::default(), |bounds, word| match word.split_once('=') {
             Some((knob, value)) => bounds.knob(knob, value.parse().unwrap()..=value.parse().unwrap()),
             None => bounds.template(word),
         });
-    (problem.trim().parse().unwrap(), bounds)
+    (problems.split('>').map(|problem| problem.trim().parse().unwrap()).collect(), bounds)
+}
+
+/// Each problem's first input is the result of the one before.
+fn pipeline(problems: &[Problem]) -> Sequence {
+    let mut sequence = Sequence { members: Vec::new(), inputs: Vec::new(), kept: Vec::new() };
+    for problem in problems {
+        let mut reads = Vec::from_iter(sequence.members.len().checked_sub(1).map(Link::Result));
+        for &input in &problem.inputs()[reads.len()..] {
+            reads.push(Link::Input(sequence.inputs.len()));
+            sequence.inputs.push(input);
+        }
+        sequence.members.push(Member { problem: problem.clone(), reads });
+    }
+    sequence
+}
+
+fn first_choice(work: &impl Work, target: &Target, bounds: &Bounds) -> crate::Result<(Config, Program)> {
+    let config = templates::configurations(work, target, bounds)?.swap_remove(0);
+    templates::build(work, target, &config).map(|program| (config, program))
 }
 
 fn compile(number: usize, line: &str, target: &Target) -> Result<(), Box<dyn std::error::Error>> {
-    let (problem, bounds) = parse(line);
-    let config = &templates::configurations(&problem, target, &bounds)?[0];
-    let program = templates::build(&problem, target, config)?;
+    let (problems, bounds) = parse(line);
+    let (config, program) = match &problems[..] {
+        [problem] => first_choice(problem, target, &bounds)?,
+        _ => first_choice(&pipeline(&problems), target, &bounds)?,
+    };
     let compiled = Nvrtc::get()?.compile(&program.source(), target)?;
     if let Some(folder) = std::env::var_os("QFUSE_COMPILE_KEEP") {
         let stem = std::path::Path::new(&folder).join(format!("{number}-sm{}", target.architecture));

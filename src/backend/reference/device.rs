@@ -44,7 +44,7 @@ impl Backend for Reference {
 }
 
 /// Unlike a real kernel, it allocates as it runs.
-struct Evaluation(Problem);
+pub(super) struct Evaluation(pub Problem);
 
 impl Kernel for Evaluation {
     fn implementation(&self) -> String {

@@ -11,6 +11,8 @@ mod integer;
 mod product;
 mod reader;
 mod real;
+#[cfg(test)]
+mod sequences;
 mod sums;
 #[cfg(test)]
 mod tests;
@@ -18,6 +20,8 @@ mod tests;
 pub(super) use device::Reference;
 pub(crate) use envelope::Envelope;
 pub use envelope::Mismatch;
+#[cfg(test)]
+pub(crate) use sequences::Joining;
 
 use self::chain::Chain;
 use self::integer::Integer;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use qfuse::plan::{Bench, Runner, chosen_config, cost};
+use qfuse::plan::{Bench, Runner, Step, chosen_config, cost};
 use qfuse::{Config, Device, Problem, Result};
 use serde_json::{Value, json};
 
@@ -60,7 +60,7 @@ impl Request<'_> {
         if self.json {
             let steps = steps.map(|(step, time)| {
                 let timing = json!({"us": microseconds(time), "share": share(time)});
-                merged([explain::step_json(step), timing, Rates::new(step.problem(), time).json()])
+                merged([explain::step_json(step), timing, Rates::of_step(step, time).json()])
             });
             let details = json!({
                 "model": model.name(),
@@ -72,7 +72,7 @@ impl Request<'_> {
         }
         explain::heading(model, plan)?;
         let rows = steps.enumerate().map(|(index, (step, time))| {
-            let ([bytes, operations], share) = (Rates::new(step.problem(), time).text(), 100.0 * share(time));
+            let ([bytes, operations], share) = (Rates::of_step(step, time).text(), 100.0 * share(time));
             let (result, config) = (explain::result(step), step.config().to_string());
             let (index, chain) = (index.to_string(), explain::chain(step));
             [index, duration(time), format!("{share:.1}%"), bytes, operations, chain, result, config]
@@ -176,11 +176,16 @@ struct Rates {
 
 impl Rates {
     fn new(problem: &Problem, time: Duration) -> Self {
+        Self::of_work(cost::bytes(problem), cost::operations(problem), time)
+    }
+
+    fn of_step(step: &Step, time: Duration) -> Self {
+        Self::of_work(step.bytes(), step.problems().into_iter().map(cost::operations).sum(), time)
+    }
+
+    fn of_work(bytes: usize, operations: f64, time: Duration) -> Self {
         let nanoseconds = time.as_nanos().max(1) as f64;
-        Self {
-            bytes: cost::bytes(problem) as f64 / nanoseconds,
-            operations: cost::operations(problem) / nanoseconds,
-        }
+        Self { bytes: bytes as f64 / nanoseconds, operations: operations / nanoseconds }
     }
 
     fn json(&self) -> Value {

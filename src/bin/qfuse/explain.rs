@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use qfuse::Problem;
 use qfuse::Result;
 use qfuse::fuse::Declined;
 use qfuse::plan::{Plan, Port, Step};
@@ -60,28 +61,34 @@ pub fn heading(model: &Model, plan: &Plan) -> Result<()> {
     say!()
 }
 
-/// As in `conv + add + relu`.
+/// As in `conv + add + relu`, or `pointwise > conv + relu > pool` for a kernel that runs several problems.
 pub fn chain(step: &Step) -> String {
-    let post_ops = step.problem().post_op_names().into_iter();
-    post_ops.fold(step.op().into(), |chain, name| format!("{chain} + {name}"))
+    let chain = |op: &str, problem: &Problem| [vec![op], problem.post_op_names()].concat().join(" + ");
+    match step.problems()[..] {
+        [problem] => chain(step.op(), problem),
+        ref problems => {
+            problems.iter().map(|problem| chain(problem.op().name(), problem)).collect::<Vec<_>>().join(" > ")
+        }
+    }
 }
 
 pub fn result(step: &Step) -> String {
-    let dst = step.problem().dst();
+    let dst = step.destination();
     format!("{}{:?}", dst.dtype(), dst.dims())
 }
 
 pub fn step_json(step: &Step) -> Value {
-    let problem = step.problem();
+    let problems = step.problems();
     json!({
         "op": step.op(),
-        "post_ops": problem.post_op_names(),
+        "post_ops": problems.iter().flat_map(|problem| problem.post_op_names()).collect::<Vec<_>>(),
         "impl": step.implementation(),
         "config": step.config(),
         "node": step.node(),
-        "type": problem.dst().dtype().name(),
-        "shape": problem.dst().dims(),
-        "problem": problem.to_string(),
+        "type": step.destination().dtype().name(),
+        "shape": step.destination().dims(),
+        "problem": step.problem().to_string(),
+        "problems": problems.iter().map(ToString::to_string).collect::<Vec<_>>(),
     })
 }
 

@@ -1,13 +1,17 @@
 //! A plan, step by step.
 
+use std::cell::OnceCell;
+use std::collections::BTreeMap;
 use std::fmt;
+use std::rc::Rc;
 
 use super::soiled;
 use crate::backend::reference::{Envelope, Mismatch};
 use crate::backend::{Buffer, Stream};
 use crate::error::Result;
 use crate::graph::{Node, NodeKind, Value};
-use crate::plan::schedule::Purpose;
+use crate::op::Link;
+use crate::plan::schedule::{Place, Purpose};
 use crate::plan::{Plan, Progress, Runner, Step};
 use crate::tensor::{DType, Tensor, TensorDesc};
 
@@ -41,82 +45,186 @@ impl Runner {
         let plan = self.plan();
         let graph = plan.fused().graph();
         let mut walk = Walk::new(plan)?;
-        let given = inputs.iter().map(|input| Traces { reference: input.clone(), device: input.clone() });
-        let outputs = graph.evaluate(given, |value, node, read| {
-            progress(value.index(), graph.nodes().len());
-            walk.node(value, node, &read)
+        let given = inputs.iter().map(|input| Traces::known(input.clone(), input.clone()));
+        let mut done = 0..;
+        let outputs = graph.evaluate_in_order(order(plan).into_iter(), given, |value, node, read| {
+            progress(done.next().unwrap_or(0), graph.nodes().len());
+            walk.node(value, node, read)
                 .map_err(|error| error.context(format_args!("node {:?}", node.name())))
         })?;
         for ((port, traces), result) in plan.outputs().iter().zip(outputs).zip(whole_run) {
             let place = format!("output {:?} of a whole run, beside the steps run one at a time", port.name);
-            walk.report(None, place, Envelope::exact(&traces.device).check(&result));
+            walk.report(None, place, Envelope::exact(traces.device()).check(&result));
         }
         Ok(walk.findings)
     }
 }
 
-/// A value of the fused graph, twice over.
-#[derive(Clone)]
-struct Traces {
+/// The values in the order of their steps. Views and constants come before the first step that reads them.
+fn order(plan: &Plan) -> Vec<Value> {
+    let graph = plan.fused().graph();
+    let (mut order, mut is_placed) = (Vec::new(), vec![false; graph.nodes().len()]);
+    let mut place = |values: &[Value]| {
+        let mut is_new = |value: &Value| !std::mem::replace(&mut is_placed[value.index()], true);
+        let new: Vec<_> = values.iter().copied().filter(&mut is_new).collect();
+        for &read in new.iter().flat_map(|&value| graph[value].inputs()) {
+            let views = std::iter::successors(Some(read), |&view| graph[view].inputs().first().copied());
+            order.extend(views.take_while(&mut is_new).collect::<Vec<_>>().into_iter().rev());
+        }
+        order.extend(new);
+    };
+    plan.steps().iter().for_each(|step| place(&computed(step)));
+    graph.nodes().for_each(|(value, _)| place(&[value]));
+    order
+}
+
+/// The values that a step computes, the last of which is its destination.
+fn computed(step: &Step) -> Vec<Value> {
+    match (&step.task.joined, &step.task.node) {
+        (Some(joined), _) => joined.values.clone(),
+        (None, Some((_, Purpose::Computes(value)))) => vec![*value],
+        _ => Vec::new(),
+    }
+}
+
+/// A value of the fused graph, twice over. It is known once its step has run, unless the step keeps it to itself.
+#[derive(Clone, Default)]
+struct Traces(Rc<OnceCell<[Tensor; 2]>>);
+
+impl Traces {
+    fn known(reference: Tensor, device: Tensor) -> Self {
+        Self(Rc::new([reference, device].into()))
+    }
+
+    fn both(&self) -> &[Tensor; 2] {
+        self.0.get().expect("a step reads only what earlier ones have stored")
+    }
+
     /// As the reference computes the original nodes.
-    reference: Tensor,
+    fn reference(&self) -> &Tensor {
+        &self.both()[0]
+    }
+
     /// As the device computes it from its own earlier results.
-    device: Tensor,
+    fn device(&self) -> &Tensor {
+        &self.both()[1]
+    }
+}
+
+/// A node whose step has yet to run.
+struct Waiting {
+    value: Value,
+    read: Vec<Traces>,
+    result: Traces,
 }
 
 struct Walk<'a> {
     plan: &'a Plan,
     stream: Stream,
-    /// For each value, the step that computes it, if there is one, and then those that reorder it.
-    steps: Vec<Vec<usize>>,
+    /// For each value, the step whose destination it is, and the steps that reorder it.
+    writers: Vec<Option<usize>>,
+    reorders: Vec<Vec<usize>>,
+    waiting: Vec<Waiting>,
     findings: Vec<Finding>,
 }
 
 impl<'a> Walk<'a> {
     fn new(plan: &'a Plan) -> Result<Self> {
-        let mut steps = vec![Vec::new(); plan.fused().graph().nodes().len()];
+        let values = plan.fused().graph().nodes().len();
+        let (mut writers, mut reorders) = (vec![None; values], vec![Vec::new(); values]);
         for (index, step) in plan.steps().iter().enumerate() {
-            if let Some((_, Purpose::Computes(value) | Purpose::Reorders(value))) = step.task.node {
-                steps[value.index()].push(index);
+            if let Some(value) = computed(step).last() {
+                writers[value.index()] = Some(index);
+            } else if let Some((_, Purpose::Reorders(value))) = step.task.node {
+                reorders[value.index()].push(index);
             }
         }
-        Ok(Self { plan, stream: plan.device().stream()?, steps, findings: Vec::new() })
+        Ok(Self {
+            plan,
+            stream: plan.device().stream()?,
+            writers,
+            reorders,
+            waiting: Vec::new(),
+            findings: Vec::new(),
+        })
     }
 
-    fn node(&mut self, value: Value, node: &Node, read: &[Traces]) -> Result<Traces> {
-        let (references, chained): (Vec<_>, Vec<_>) =
-            read.iter().map(|traces| (traces.reference.clone(), traces.device.clone())).unzip();
-        let expected = self.plan.fused().allowed(value, &references)?;
-        let mut steps = std::mem::take(&mut self.steps[value.index()]).into_iter();
-        let step = node.problem().and_then(|_| steps.next());
-        let compute = |inputs: &[Tensor]| match (step, node.kind()) {
-            (Some(step), _) => self.run(&self.plan.steps()[step], inputs),
-            (None, NodeKind::View(view)) => view.apply(&inputs[0]),
-            (None, NodeKind::Constant(tensor)) => Ok(tensor.clone()),
-            (None, _) => unreachable!("an input is given, and a problem has a step"),
+    fn node(&mut self, value: Value, node: &Node, read: Vec<Traces>) -> Result<Traces> {
+        let result = Traces::default();
+        let (from_reference, device) = match node.kind() {
+            NodeKind::View(view) => (view.apply(read[0].reference())?, view.apply(read[0].device())?),
+            NodeKind::Constant(tensor) => (tensor.clone(), tensor.clone()),
+            NodeKind::Input => unreachable!("an input is given"),
+            NodeKind::Compute(_) => {
+                self.waiting.push(Waiting { value, read, result: result.clone() });
+                return self.writers[value.index()].map_or(Ok(()), |step| self.step(step)).map(|()| result);
+            }
         };
-        let (result, device) = (compute(&references)?, compute(&chained)?);
-        let place = format!("node {:?}", node.name());
-        self.report(step, place.clone(), expected.check(&result));
-
-        let reference = expected.center().clone();
-        for reorder in steps {
-            let copy = self.run(&self.plan.steps()[reorder], std::slice::from_ref(&reference))?;
-            self.report(Some(reorder), place.clone(), Envelope::exact(&reference).check(&copy));
-        }
-        Ok(Traces { reference, device })
+        let references: Vec<_> = read.iter().map(|traces| traces.reference().clone()).collect();
+        let expected = self.plan.fused().allowed(value, &references)?;
+        self.check(None, value, &expected, &from_reference)?;
+        Ok(Traces::known(expected.center().clone(), device))
     }
 
-    /// Runs one step alone, in memory of its own.
-    fn run(&self, Step { prepared, .. }: &Step, inputs: &[Tensor]) -> Result<Tensor> {
-        let (device, problem) = (self.plan.device(), prepared.problem());
-        let upload = |(input, &desc): (&Tensor, _)| device.upload(&input.to_layout(desc)?);
-        let inputs: Vec<_> = inputs.iter().zip(problem.inputs()).map(upload).collect::<Result<_>>()?;
-        let mut dst = soiled(device, problem.dst().desc)?;
+    /// Checks the step that computes the waiting nodes. Inside a sequence, each member passes its latitude on.
+    fn step(&mut self, index: usize) -> Result<()> {
+        let (step, members) = (&self.plan.steps()[index], std::mem::take(&mut self.waiting));
+        let sequence = step.task.joined.as_ref().map(|joined| &joined.sequence);
+        let (mut inputs, mut expected) = (BTreeMap::new(), Vec::<Envelope>::new());
+        for (member, Waiting { value, read, .. }) in members.iter().enumerate() {
+            let link =
+                |position| sequence.map_or(Link::Input(position), |all| all.members[member].reads[position]);
+            let envelopes = read.iter().enumerate().map(|(position, traces)| match link(position) {
+                Link::Input(input) => Envelope::exact(inputs.entry(input).or_insert(traces).reference()),
+                Link::Result(earlier) => expected[earlier].clone(),
+            });
+            let envelopes = envelopes.collect();
+            expected.push(self.plan.fused().allowed_within(*value, envelopes)?);
+        }
+        let from_reference = self.run(step, inputs.values().map(|traces| traces.reference()))?;
+        let from_device = self.run(step, inputs.values().map(|traces| traces.device()))?;
+        let stored = sequence.iter().flat_map(|all| all.kept.iter().copied()).chain([members.len() - 1]);
+        for (member, (result, device)) in stored.zip(from_reference.iter().zip(from_device)) {
+            self.check(Some(index), members[member].value, &expected[member], result)?;
+            members[member].result.0.get_or_init(|| [expected[member].center().clone(), device]);
+        }
+        Ok(())
+    }
+
+    /// Checks a value, and the steps that reorder it.
+    fn check(
+        &mut self,
+        step: Option<usize>,
+        value: Value,
+        expected: &Envelope,
+        result: &Tensor,
+    ) -> Result<()> {
+        let place = format!("node {:?}", self.plan.fused().graph()[value].name());
+        self.report(step, place.clone(), expected.check(result));
+        for reorder in std::mem::take(&mut self.reorders[value.index()]) {
+            let copies = self.run(&self.plan.steps()[reorder], [expected.center()].into_iter())?;
+            self.report(Some(reorder), place.clone(), Envelope::exact(expected.center()).check(&copies[0]));
+        }
+        Ok(())
+    }
+
+    /// Runs one step alone, in memory of its own, and gives all that it stores.
+    fn run<'t>(
+        &self,
+        Step { task, prepared }: &Step,
+        inputs: impl Iterator<Item = &'t Tensor>,
+    ) -> Result<Vec<Tensor>> {
+        let device = self.plan.device();
+        let upload = |(input, read): (&Tensor, &Place)| device.upload(&input.to_layout(read.desc)?);
+        let inputs: Vec<_> = inputs.zip(&task.reads).map(upload).collect::<Result<_>>()?;
+        let mut kept: Vec<_> =
+            task.kept().iter().map(|place| soiled(device, place.desc)).collect::<Result<_>>()?;
+        let mut dst = soiled(device, task.write.desc)?;
         let mut workspace = soiled(device, TensorDesc::new(DType::U8, &[prepared.workspace_bytes()])?)?;
         let views: Vec<_> = inputs.iter().map(Buffer::view).collect();
-        prepared.run(&self.stream, &views, dst.view_mut(), workspace.view_mut())?;
-        self.stream.download(dst.view())
+        let mut kept_views: Vec<_> = kept.iter_mut().map(Buffer::view_mut).collect();
+        prepared.run_keeping(&self.stream, &views, &mut kept_views, dst.view_mut(), workspace.view_mut())?;
+        kept.iter().chain([&dst]).map(|buffer| self.stream.download(buffer.view())).collect()
     }
 
     fn report(&mut self, step: Option<usize>, place: String, outcome: Result<(), Mismatch>) {

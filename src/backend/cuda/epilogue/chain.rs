@@ -37,6 +37,8 @@ pub(in crate::backend::cuda) struct Chain<'a> {
     pub(super) result: Register,
     /// Whether the store inverts the bits of the rounded result.
     pub(super) complemented: bool,
+    /// Whether the result goes to memory, so that its layout matters.
+    pub(super) is_stored: bool,
     /// Whether the kernel can still be asked to scale and offset its value.
     first_is_open: bool,
     /// The kernel must hand over `scale * value + offset`.
@@ -74,6 +76,11 @@ impl<'a> Chain<'a> {
         })
     }
 
+    /// The same chain for a kernel that keeps the result to itself, so that only the loads decide how rows merge.
+    pub(in crate::backend::cuda) fn never_stored(self) -> Self {
+        Self { is_stored: false, ..self }
+    }
+
     fn new(
         problem: &'a Problem,
         first_is_open: bool,
@@ -87,6 +94,7 @@ impl<'a> Chain<'a> {
             scalars: Vec::new(),
             result: FIRST,
             complemented: false,
+            is_stored: true,
             first_is_open,
             first_scale: 1.0,
             first_offset: 0.0,

@@ -171,8 +171,9 @@ fn merged(chain: &Chain<'_>, order: impl IntoIterator<Item = usize>) -> Vec<Axis
     let dims = chain.problem.dst().dims();
     let mut axes: Vec<Axis> = Vec::new();
     for axis in order.into_iter().filter(|&axis| dims[axis] > 1) {
-        let inner =
+        let mut inner =
             Axis { extent: dims[axis], strides: chain.tensors().map(|desc| desc.strides()[axis]).collect() };
+        inner.strides[0] *= usize::from(chain.is_stored);
         let continues =
             |outer: &Axis| outer.strides.iter().zip(&inner.strides).all(|(&o, &i)| o == i * inner.extent);
         let outer_extent = axes.pop_if(|outer| continues(outer)).map_or(1, |outer| outer.extent);

@@ -34,6 +34,8 @@ enum Patch {
 enum Memory {
     Input(usize),
     Destination,
+    Kept(usize),
+    Nowhere,
     Constant(DeviceMemory),
 }
 
@@ -42,6 +44,8 @@ impl Memory {
         Ok(match address {
             Address::Input(position) => Self::Input(position),
             Address::Destination => Self::Destination,
+            Address::Kept(position) => Self::Kept(position),
+            Address::Nowhere => Self::Nowhere,
             Address::Constant(tensor) => Self::Constant(DeviceMemory::copy_of(gpu, tensor.bytes())?),
         })
     }
@@ -50,6 +54,8 @@ impl Memory {
         match self {
             Self::Input(position) => addresses.inputs[*position],
             Self::Destination => addresses.dst,
+            Self::Kept(position) => addresses.kept[*position],
+            Self::Nowhere => 0,
             Self::Constant(memory) => memory.address(),
         }
     }

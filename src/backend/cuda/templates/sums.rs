@@ -1,9 +1,10 @@
 //! What the kernels that multiply 8-bit operands share: turning exact sums into the chain's first value.
 
 use crate::backend::cuda::epilogue::{Chain, Epilogue};
+use crate::backend::cuda::program::Address;
 use crate::error::{Result, error};
 use crate::op::{Binary, Op, Operand, Param, Problem};
-use crate::tensor::{DType, Tensor, TensorDesc};
+use crate::tensor::{DType, Element, Tensor, TensorDesc};
 
 /// An integer product. Its kernel hands the epilogue `f32(sum) * scales[column] + offsets[column]`, where
 /// `sum` has the zero points taken out; or the sum itself, if the epilogue's `Number` is an integer.
@@ -104,6 +105,20 @@ pub(super) fn column_order(tile_columns: usize, widest_block: usize) -> Vec<usiz
         order.extend((0..block).map(|row| first + row % 8 / 2 * (block / 4) + row / 8 * 2 + row % 2));
     }
     order
+}
+
+/// What takes a source's zero point out of each column's sum, given [`Sums::centred_weights`].
+pub(super) fn corrections(centred_weights: &Tensor, zero_point: i32) -> Vec<i32> {
+    let depth = centred_weights.dims()[1..].iter().product::<usize>().max(1);
+    let total = |column: &[u8]| column.iter().map(|&weight| i32::from(weight as i8)).sum::<i32>();
+    centred_weights.bytes().chunks(depth).map(|column| total(column).wrapping_mul(-zero_point)).collect()
+}
+
+/// A value for each column, and zeros up to `length` for a tile that overhangs.
+pub(super) fn column_table<T: Element>(values: &[T], length: usize) -> Result<Address> {
+    let mut padded = values.to_vec();
+    padded.resize(length, T::zeroed());
+    Ok(Address::Constant(Tensor::new(&[length], &padded)?))
 }
 
 fn is_conv(problem: &Problem) -> bool {

@@ -6,13 +6,13 @@ mod tiling;
 use self::factor::{Factor, Role, Shape};
 use self::tiling::Tiling;
 use super::Template;
-use super::sums::Sums;
+use super::sums::{Sums, column_table, corrections};
 use crate::backend::cuda::Target;
 use crate::backend::cuda::program::{Address, Arguments, Definitions, Hole, Program};
 use crate::backend::{Knob, Space};
 use crate::error::Result;
 use crate::op::{Op, Problem};
-use crate::tensor::{DType, Element, Tensor};
+use crate::tensor::DType;
 
 const TILE_SIDES: &[u32] = &[16, 32, 64, 128, 256];
 
@@ -62,17 +62,9 @@ impl Job<'_> {
             Some(_) if self.is_centred => sums.centred_weights()?,
             Some(weights) => factor::by_column(sums.problem, weights)?,
         };
-        let corrections = self.corrected_zero_point().map_or(Vec::new(), |zero_point| {
-            let total = |line: &[u8]| line.iter().map(|&weight| i32::from(weight as i8)).sum::<i32>();
-            lines.bytes().chunks(depth.max(1)).map(|line| total(line).wrapping_mul(-zero_point)).collect()
-        });
+        let corrections =
+            self.corrected_zero_point().map_or(Vec::new(), |zero_point| corrections(&lines, zero_point));
         Ok((Address::Constant(factor::pack(lines, depth)?), corrections))
-    }
-
-    /// A value for each column, with room for a tile that overhangs.
-    fn table<T: Element>(&self, mut values: Vec<T>, tiling: &Tiling<'_>) -> Result<Address> {
-        values.resize(self.sums.epilogue.columns() + tiling.n, T::zeroed());
-        Ok(Address::Constant(Tensor::new(&[values.len()], &values)?))
     }
 }
 
@@ -155,11 +147,11 @@ impl Template<5> for Mma {
         sums.epilogue.emit(&mut definitions, &mut arguments);
         job.source.emit("Source", Address::of(sums.src), &mut definitions, &mut arguments);
         job.weights.emit("Weights", weights, &mut definitions, &mut arguments);
-        let [row_tiles, column_tiles] = tiling.tiles();
+        let ([row_tiles, column_tiles], table_length) = (tiling.tiles(), sums.epilogue.columns() + tiling.n);
         arguments
-            .pointer(job.table(sums.scales.clone(), &tiling)?)
-            .pointer(job.table(sums.offsets.clone(), &tiling)?)
-            .pointer(job.table(corrections, &tiling)?)
+            .pointer(column_table(&sums.scales, table_length)?)
+            .pointer(column_table(&sums.offsets, table_length)?)
+            .pointer(column_table(&corrections, table_length)?)
             .value(shape.rows as u64)
             .value(shape.columns as u64)
             .divisor(column_tiles)

@@ -98,13 +98,6 @@ impl<'a> Tiling<'a> {
         self.sums_in_thread() + main_loop.max(finish) + 32
     }
 
-    /// The blocks that share a multiprocessor.
-    fn resident_blocks(&self) -> usize {
-        let by_registers = 65_536 / (self.threads() * self.registers().next_multiple_of(8));
-        let by_memory = (self.job.target.shared_bytes + 1024) / (self.shared_bytes() + 1024);
-        by_registers.min(by_memory).clamp(1, 16)
-    }
-
     /// Clock cycles, from a multiprocessor's throughput and from the latency that its blocks cannot hide.
     pub(super) fn cycles(&self) -> f64 {
         const PRODUCTS_IN_CYCLE: f64 = 2400.0;
@@ -135,7 +128,8 @@ impl<'a> Tiling<'a> {
         let latency = 2.0 * MEMORY_LATENCY + steps * lone_step + 1.5 * ends * 4.0 / schedulers;
         let blocks = self.blocks().div_ceil(job.target.multiprocessors);
         let busy = blocks as f64 * (steps * step + ends);
-        let waiting = blocks.div_ceil(self.resident_blocks()) as f64 * latency;
+        let resident = job.target.resident_blocks(self.threads(), self.registers(), self.shared_bytes());
+        let waiting = blocks.div_ceil(resident) as f64 * latency;
         busy.max(waiting) + 0.25 * busy.min(waiting)
     }
 }

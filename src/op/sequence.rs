@@ -1,0 +1,66 @@
+//! Consecutive problems that a back end may run as one kernel, so that the values between them stay on the chip.
+
+use std::fmt;
+
+use super::Problem;
+use crate::tensor::TensorDesc;
+
+/// Two or more problems, in the order in which they would run. It means exactly what they mean one by one.
+///
+/// The last member's result is the destination. No member reads its own destination, and each has elements.
+#[derive(Clone, Debug)]
+pub(crate) struct Sequence {
+    pub members: Vec<Member>,
+    /// The tensors that each run is given, each once.
+    pub inputs: Vec<TensorDesc>,
+    /// The earlier members whose results must be stored too, in rising order.
+    pub kept: Vec<usize>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Member {
+    pub problem: Problem,
+    /// One for each of the problem's inputs.
+    pub reads: Vec<Link>,
+}
+
+/// Where a member's input comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Link {
+    /// The sequence's input at this position.
+    Input(usize),
+    /// The whole result of this earlier member, in the type, shape and layout of its destination.
+    Result(usize),
+}
+
+impl Sequence {
+    pub(crate) fn problems(&self) -> impl DoubleEndedIterator<Item = &Problem> {
+        self.members.iter().map(|member| &member.problem)
+    }
+
+    /// The problem whose result is the destination.
+    pub(crate) fn last(&self) -> &Problem {
+        &self.members[self.members.len() - 1].problem
+    }
+
+    /// The layout of each [kept](Self::kept) result.
+    pub(crate) fn kept_results(&self) -> impl ExactSizeIterator<Item = TensorDesc> {
+        self.kept.iter().map(|&member| self.members[member].problem.dst().desc)
+    }
+
+    /// Whether each result but the last is the next member's source, and nothing else.
+    pub(crate) fn is_pipeline(&self) -> bool {
+        let follows = |(previous, Member { problem, reads }): (usize, &Member)| {
+            problem.op().operands()[0].as_constant().is_none()
+                && reads[0] == Link::Result(previous)
+                && reads[1..].iter().all(|read| matches!(read, Link::Input(_)))
+        };
+        self.kept.is_empty() && self.members[1..].iter().enumerate().all(follows)
+    }
+}
+
+impl fmt::Display for Sequence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.problems().map(Problem::to_string).collect::<Vec<_>>().join(" > "))
+    }
+}
