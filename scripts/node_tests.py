@@ -6,6 +6,7 @@ Anything else is a failure, and the script then exits with status 1.
 
 import argparse
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -142,10 +143,11 @@ def tables(outcomes: list[Outcome]) -> str:
     rows, refused_ops = [], []
     for op, cases in sorted(by_op.items()):
         causes = [case.reason.rpartition(": ")[2] for case in cases if case.verdict == "refused"]
-        if len(causes) == len(cases):
+        if any(cause.startswith("the operator ") for cause in causes):
             refused_ops.append(op)
         else:
-            why = "; ".join(sorted({c.removesuffix(" is not supported") for c in causes}))
+            subjects = {re.sub("^the type | (is|are) not supported.*", "", c) for c in causes}
+            why = ", ".join(sorted(subjects))
             rows.append(f"| {op} | {len(cases) - len(causes)} | {len(causes) or ''} | {why} |")
     counts = Counter(outcome.verdict for outcome in outcomes)
     lines = [
@@ -156,7 +158,7 @@ def tables(outcomes: list[Outcome]) -> str:
         "|---|--:|--:|---|",
         *rows,
         "",
-        f"Refused in every case: {', '.join(refused_ops)}.",
+        f"Not supported: {', '.join(refused_ops)}.",
     ]
     return "\n" + "\n".join(lines) + "\n"
 

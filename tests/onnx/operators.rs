@@ -134,6 +134,14 @@ fn opset_10_has_attributes_for_operands() {
     assert_gives(old(node("Squeeze", "x", "y").ints("axes", &[0])), &[3], &[1.0, 2.0, 3.0]);
 }
 
+/// ONNX's own tests of it are in opset 1.
+#[test]
+fn not_inverts_a_comparison() {
+    let model = single(13, node("Less", "x a", "below"), counting(&[3]), &[scalar(2.0_f32)]);
+    let model = model.node(node("Not", "below", "rest")).node(node("Cast", "rest", "y").int("to", 1));
+    assert_gives(model, &[3], &[0.0, 1.0, 1.0]);
+}
+
 #[test]
 fn resize_in_opset_10_is_asymmetric() {
     let model =
