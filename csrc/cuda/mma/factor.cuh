@@ -30,12 +30,15 @@ template <class Offset> struct Position {
   u32 y, x;
 };
 
+enum class Padding { NONE, ZEROS, ZERO_POINT };
+
 // ACCESS bytes along the depth can be one aligned access.
-template <class T, class OffsetType, int ACCESS_BYTES, bool HAS_TAPS, bool IS_PADDED, int AXES, int ZERO_POINT_AXES>
+template <class T, class OffsetType, int ACCESS_BYTES, bool HAS_TAPS, Padding PADDING, int AXES, int ZERO_POINT_AXES>
 struct Factor {
   using Element = T;
   using Offset = OffsetType;
   static constexpr int ACCESS = ACCESS_BYTES;
+  static constexpr bool IS_PADDED = PADDING != Padding::NONE, PADS_WITH_ZEROS = PADDING != Padding::ZERO_POINT;
 
   Walk<AXES> lines;
   Walk<ZERO_POINT_AXES> zero_points;
@@ -68,5 +71,5 @@ struct Factor {
   }
 
   // Four bytes of padding. A convolution's source has one zero point.
-  DEVICE u32 padding() const { return IS_PADDED ? *zero_points.start * 0x01010101u : 0; }
+  DEVICE u32 padding() const { return PADS_WITH_ZEROS ? 0 : *zero_points.start * 0x01010101u; }
 };

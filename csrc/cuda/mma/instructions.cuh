@@ -27,17 +27,30 @@ DEVICE void load_fragments(u32 (&words)[4], u32 address) {
                : "memory");
 }
 
-// Starts to copy BYTES to shared memory if they exist, and otherwise stores `fill` there. It has predicates and no
-// branch, so that it can be scheduled among multiplications. No asynchronous copy is as small as a byte.
-template <int BYTES> DEVICE void copy_or_fill(u8* shared, const u8* global, bool exists, u32 fill) {
-#define COPY_OR_FILL(COPY, FILL)                                                                 \
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async." COPY "; @!p st.shared." FILL "; }" \
-               ::"r"(shared_address(shared)), "l"(global), "r"(u32(exists)), "r"(fill))
-  if constexpr (BYTES == 16) COPY_OR_FILL("cg.shared.global.L2::128B [%0], [%1], 16", "v4.b32 [%0], {%3,%3,%3,%3}");
-  else if constexpr (BYTES == 8) COPY_OR_FILL("ca.shared.global [%0], [%1], 8", "v2.b32 [%0], {%3,%3}");
-  else if constexpr (BYTES == 4) COPY_OR_FILL("ca.shared.global [%0], [%1], 4", "b32 [%0], %3");
-  else *shared = exists ? *global : fill;
-#undef COPY_OR_FILL
+// These have predicates and no branches, so that they can be scheduled among multiplications.
+
+// Starts to copy BYTES to shared memory if they exist. Otherwise it stores zeros, or nothing.
+// No asynchronous copy is as small as a byte.
+template <int BYTES, bool OR_ZEROS> DEVICE void start_copy(u8* shared, const u8* global, bool exists) {
+#define START_COPY(INSTRUCTION)                                                        \
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; " INSTRUCTION "; }"               \
+               ::"r"(shared_address(shared)), "l"(global), "r"(u32(exists)), "n"(BYTES))
+  if constexpr (BYTES == 16 && OR_ZEROS) START_COPY("cp.async.cg.shared.global.L2::128B [%0], [%1], %3, p");
+  else if constexpr (BYTES == 16) START_COPY("@!p cp.async.cg.shared.global.L2::128B [%0], [%1], %3");
+  else if constexpr (BYTES > 1 && OR_ZEROS) START_COPY("cp.async.ca.shared.global [%0], [%1], %3, p");
+  else if constexpr (BYTES > 1) START_COPY("@!p cp.async.ca.shared.global [%0], [%1], %3");
+  else if (exists || OR_ZEROS) *shared = exists ? *global : 0;
+#undef START_COPY
+}
+
+template <int BYTES> DEVICE void fill_unless(bool exists, u8* shared, u32 word) {
+#define FILL(STORE) \
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; @p st.shared." STORE "; }" ::"r"(shared_address(shared)), "r"(word), "r"(u32(exists)))
+  if constexpr (BYTES == 16) FILL("v4.b32 [%0], {%1,%1,%1,%1}");
+  else if constexpr (BYTES == 8) FILL("v2.b32 [%0], {%1,%1}");
+  else if constexpr (BYTES == 4) FILL("b32 [%0], %1");
+  else if (!exists) *shared = word;
+#undef FILL
 }
 
 DEVICE void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -26,22 +26,32 @@ template <class Factor, int LINES> struct Loader {
     for (int pass = 0; pass < PASSES; ++pass) lines[pass] = factor.line(line_of(first_line + pass * LINES_IN_PASS));
   }
 
+  // The swizzle repeats every eight lines, so most passes share its arithmetic.
+  DEVICE u32 offset(int pass) const {
+    int skip = pass * LINES_IN_PASS;
+    return chunk_offset(first_line + skip % 8, chunk) + skip / 8 * 8 * TILE_K;
+  }
+
   // Bytes past the depth are 0, so they add to no sum.
   DEVICE void start_copies(u8* tile, int step, u32 padding) const {
     if (LINES < LINES_IN_PASS && first_line >= LINES) return;
 #pragma unroll(ACCESS == 1 ? 2 : CHUNK)
     for (int byte = 0; byte < CHUNK; byte += ACCESS) {
       u32 index = step * TILE_K + chunk * CHUNK + byte;
-      bool exists = index < factor.depth;
-      u32 fill = exists ? padding : 0;
       auto depth = factor.at_depth(index);
+      bool is_in_depth = index < factor.depth, exists[PASSES];
+#pragma unroll
+      for (int pass = 0; pass < PASSES; ++pass) exists[pass] = is_in_depth & factor.is_in_image(lines[pass], depth);
+      // A copy that follows a store is slow to issue, so all the stores come first.
+      if constexpr (!Factor::PADS_WITH_ZEROS) {
+#pragma unroll
+        for (int pass = 0; pass < PASSES; ++pass)
+          fill_unless<ACCESS>(exists[pass], tile + offset(pass) + byte, is_in_depth ? padding : 0);
+      }
 #pragma unroll
       for (int pass = 0; pass < PASSES; ++pass) {
-        // The swizzle repeats every eight lines, so most passes share its arithmetic.
-        int skip = pass * LINES_IN_PASS;
-        u8* to = tile + chunk_offset(first_line + skip % 8, chunk) + skip / 8 * 8 * TILE_K + byte;
         const u8* from = factor.lines.start + (lines[pass].offset + depth.offset);
-        copy_or_fill<ACCESS>(to, from, exists & factor.is_in_image(lines[pass], depth), fill);
+        start_copy<ACCESS, Factor::PADS_WITH_ZEROS>(tile + offset(pass) + byte, from, exists[pass]);
       }
     }
   }

@@ -46,33 +46,33 @@ struct Sums {
   }
 };
 
-// The caller has started one group of copies for each stage. `refill(stage, step)` starts those of a later step.
-// Fragments are loaded one slice ahead, so a stage is free, and is refilled, before its last slice is multiplied.
+// The caller has started a group of copies for each stage but the last. `refill(stage, step)` starts a later step's.
+// Fragments are loaded one slice ahead, so the wait for a stage comes before the last slice of the one before it.
 template <class Refill> DEVICE void main_loop(Sums& sums, u8* stages, int steps, Refill refill) {
-  wait_for_copies<STAGES - 1>();
-  __syncthreads();
+  const auto wait_for_stage = [] {
+    wait_for_copies<STAGES - 2>();
+    __syncthreads();
+  };
+  wait_for_stage();
   Fragments next;
   next.load(stages, 0);
-  int stage = 0;
+  int reading = 0, free = (STAGES - 1) * STAGE_BYTES;
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
+    // Steps past the end read nothing. A branch around them would keep the copies apart from the multiplications.
+    refill(stages + free, step + STAGES - 1);
+    end_copy_group();
 #pragma unroll
     for (int slice = 0; slice < SLICES; ++slice) {
       Fragments current = next;
-      if (slice < SLICES - 1) {
-        next.load(stages + stage * STAGE_BYTES, slice + 1);
-        sums.add(current);
-      } else {
-        u8* freed = stages + stage * STAGE_BYTES;
-        stage = stage == STAGES - 1 ? 0 : stage + 1;
-        wait_for_copies<STAGES - 2>();
-        __syncthreads();
-        next.load(stages + stage * STAGE_BYTES, 0);
-        // Steps past the end read nothing. A branch around them would keep the copies apart from the multiplications.
-        refill(freed, step + STAGES);
-        end_copy_group();
-        sums.add(current);
+      if (slice == SLICES - 1) {
+        free = reading;
+        reading = reading == (STAGES - 1) * STAGE_BYTES ? 0 : reading + STAGE_BYTES;
+        wait_for_stage();
       }
+      next.load(stages + reading, (slice + 1) % SLICES);
+      sums.add(current);
     }
   }
+  wait_for_copies<0>();
 }

@@ -26,7 +26,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void mma(const __grid_constant_
   wait_for_previous_kernel();
   const u32 padding = params.source.padding();
 #pragma unroll 1
-  for (int step = 0; step < STAGES; ++step) {
+  for (int step = 0; step < STAGES - 1; ++step) {
     if (step < steps) {
       source.start_copies(stages + step * STAGE_BYTES, step, padding);
       if (step > 0 || !HAS_CONSTANT_WEIGHTS) load_weights(stages + step * STAGE_BYTES, step);

@@ -13,6 +13,7 @@ constexpr int PIXELS = CONV_Y * CONV_X;
 struct FilterBank {
   const uint4* weights;
   const f32 *scales, *offsets;
+  // Each twice over, as the instruction takes its first sums: copying them would cost a move for each value.
   const s32* corrections;
 };
 
@@ -22,7 +23,7 @@ struct Filters {
   u32 first_channel;
   u32 weights[MMAS][STEPS][4];
   f32 scales[RUN], offsets[RUN];
-  s32 corrections[RUN];
+  s32 corrections[2 * RUN];
 
   DEVICE Filters(const FilterBank& bank, u32 group) {
     u32 lane = threadIdx.x % WARP;
@@ -34,9 +35,13 @@ struct Filters {
       fragment[0] = words.x, fragment[1] = words.y, fragment[2] = words.z, fragment[3] = words.w;
     }
 #pragma unroll
-    for (int i = 0; i < RUN; ++i) {
-      scales[i] = __ldg(bank.scales + first_channel + i), offsets[i] = __ldg(bank.offsets + first_channel + i);
-      corrections[i] = HAS_CORRECTIONS ? __ldg(bank.corrections + first_channel + i) : 0;
+    for (int i = 0; i < RUN; i += 2) {
+      u32 channel = first_channel + i;
+      float2 scale = __ldg((const float2*)(bank.scales + channel)), offset = __ldg((const float2*)(bank.offsets + channel));
+      scales[i] = scale.x, scales[i + 1] = scale.y, offsets[i] = offset.x, offsets[i + 1] = offset.y;
+      int4 sums = HAS_CORRECTIONS ? __ldg((const int4*)(bank.corrections + 2 * channel)) : int4{};
+      s32* first_sums = corrections + 2 * i;
+      first_sums[0] = sums.x, first_sums[1] = sums.y, first_sums[2] = sums.z, first_sums[3] = sums.w;
     }
   }
 
@@ -57,7 +62,7 @@ struct Filters {
       u32 pixel = least<u32>(first + 8 * half + lane / 8 + lane / 4 % 2 * 4, PIXELS - 1);
       corners[half] = patch + pixel / CONV_X * STRIDE_Y * PATCH_X + pixel % CONV_X * STRIDE_X;
 #pragma unroll
-      for (int i = 0; i < 4 * MMAS; ++i) sums[half][i / 4][i % 4] = corrections[i / 2];
+      for (int i = 0; i < 4 * MMAS; ++i) sums[half][i / 4][i % 4] = corrections[i];
     }
 #pragma unroll
     for (int step = 0; step < STEPS; ++step) {

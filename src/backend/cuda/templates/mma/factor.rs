@@ -90,6 +90,7 @@ pub(super) struct Factor {
     desc: TensorDesc,
     lines: Walk,
     zero_points: (Address, Walk),
+    has_zero_point: bool,
     window: Window,
     /// The windows, the pixels, and the bytes between pixels, down and across.
     windows: [usize; 2],
@@ -109,6 +110,7 @@ impl Factor {
             desc,
             lines: Walk::new(problem, role, &desc)?,
             zero_points: zero_points(problem, role, operand)?,
+            has_zero_point: operand.zero_point().fixed() != Some(0),
             window: Window::new([1; 2]),
             windows: [1; 2],
             image: [1; 2],
@@ -159,7 +161,7 @@ impl Factor {
 
     /// The registers that a thread keeps for each line that it copies.
     pub(super) fn line_registers(&self) -> usize {
-        1 + usize::from(self.is_huge()) + 2 * usize::from(self.window.is_padded())
+        2 + usize::from(self.is_huge()) + 2 * usize::from(self.window.is_padded())
     }
 
     fn is_huge(&self) -> bool {
@@ -176,12 +178,17 @@ impl Factor {
     ) {
         let (window, (zero_points, zero_point_lines)) = (&self.window, &self.zero_points);
         let (element, offset) = (self.desc.dtype(), if self.is_huge() { "u64" } else { "u32" });
-        let (access, has_taps, is_padded) = (self.access(), window.taps() > 1, window.is_padded());
+        let (access, has_taps) = (self.access(), window.taps() > 1);
+        let padding = match (window.is_padded(), self.has_zero_point) {
+            (false, _) => "Padding::NONE",
+            (true, false) => "Padding::ZEROS",
+            (true, true) => "Padding::ZERO_POINT",
+        };
         let (axes, zero_point_axes) = (self.lines.0.len(), zero_point_lines.0.len());
         definitions.alias(
             name,
             format!(
-                "Factor<{element}, {offset}, {access}, {has_taps}, {is_padded}, {axes}, {zero_point_axes}>"
+                "Factor<{element}, {offset}, {access}, {has_taps}, {padding}, {axes}, {zero_point_axes}>"
             ),
         );
 

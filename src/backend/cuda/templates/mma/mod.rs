@@ -17,7 +17,7 @@ use crate::tensor::DType;
 const TILE_SIDES: &[u32] = &[16, 32, 64, 128, 256];
 
 /// A thread may have 255, and the estimate is rough.
-const MAX_REGISTERS: usize = 244;
+const MAX_REGISTERS: usize = 248;
 
 /// The chain is unrolled over a thread's sums, and a longer kernel is slow to compile.
 const MAX_EPILOGUE_INSTRUCTIONS: usize = 2048;

@@ -110,7 +110,8 @@ impl<'a> Tiling<'a> {
         let job = self.job;
         let [m, n, k, warps, steps] =
             [self.m, self.n, self.k, self.warps, self.steps()].map(|size| size as f64);
-        let copied = (m + n) * k;
+        // A request to L2 for less than half of a line costs as much as one for half.
+        let (copied, fetched) = ((m + n) * k, (m + n) * if steps > 1.0 { k.max(64.0) } else { k });
         let [source_passes, weights_passes] = self.passes();
         let copies = source_passes * 16 / job.source.access() + weights_passes * 16 / job.weights.access();
         // A block of fewer than four warps leaves tensor cores and schedulers to other blocks.
@@ -118,7 +119,7 @@ impl<'a> Tiling<'a> {
         let multiplying = m * n * k / PRODUCTS_IN_CYCLE;
         let copying = warps * (30.0 + 8.0 * copies as f64) / 4.0;
         let reading = (warps * (self.warp_m + self.warp_n) as f64 * k + copied) / SHARED_BYTES_IN_CYCLE;
-        let step = (multiplying + copying / 2.0).max(reading).max(copied / L2_BYTES_IN_CYCLE).max(copying);
+        let step = (multiplying + copying / 2.0).max(reading).max(fetched / L2_BYTES_IN_CYCLE).max(copying);
         let for_value = job.sums.epilogue.instructions() as f64 + 2.0 + 24.0 / self.width() as f64;
         let ends = (m * n * for_value / 32.0 + 200.0 * warps) / 4.0;
 

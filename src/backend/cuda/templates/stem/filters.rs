@@ -45,10 +45,12 @@ pub(super) fn append(job: &Job<'_>, taps: &Taps, warp_n: usize, arguments: &mut 
         let lane = (mma * taps.steps + pair / 4) * 32 + 4 * quad + pair % 4;
         fragments[4 * lane + slot % 2 * 2 + in_run % 2][..channels].copy_from_slice(pixel);
     }
+    let first_sums: Vec<_> =
+        corrections(&weights, job.zero_point).into_iter().flat_map(|sum| [sum; 2]).collect();
     arguments
         .pointer(Address::Constant(Tensor::new(&[fragments.len(), MAX_CHANNELS], fragments.as_flattened())?))
         .pointer(column_table(&job.sums.scales, padded_outputs)?)
         .pointer(column_table(&job.sums.offsets, padded_outputs)?)
-        .pointer(column_table(&corrections(&weights, job.zero_point), padded_outputs)?);
+        .pointer(column_table(&first_sums, 2 * padded_outputs)?);
     Ok(())
 }
