@@ -54,6 +54,14 @@ const STEMS: [Stem; 9] = [
     Stem { image: [1, 2, 40, 48], outputs: 200, conv: window(4, 4, 0), pool: None, ..RESNET },
 ];
 
+fn uniform(dtype: DType, dims: &[usize], limit: f64) -> Result<Tensor> {
+    let mut random = fastrand::Rng::with_seed(1);
+    Tensor::from_values(
+        TensorDesc::new(dtype, dims)?,
+        std::iter::repeat_with(|| (2.0 * random.f64() - 1.0) * limit),
+    )
+}
+
 impl Stem {
     /// As an exporter writes it. The result is dequantized, so that the plan chooses the 8-bit one's layout.
     fn graph(&self) -> Result<Graph> {
@@ -66,9 +74,9 @@ impl Stem {
         let x = builder.input("image", DType::F32, &self.image)?;
         let x = builder.quantize(x, self.dtype, source)?;
         let x = builder.dequantize(x, source)?;
-        let weights = builder.constant(Tensor::random(TensorDesc::new(DType::S8, &filters)?, 1)?)?;
+        let weights = builder.constant(uniform(DType::S8, &filters, 128.0)?)?;
         let weights = builder.dequantize(weights, Quant::new(0.013 / (depth as f32).sqrt(), 0))?;
-        let bias = builder.constant(Tensor::random(TensorDesc::new(DType::F32, &filters[..1])?, 2)?)?;
+        let bias = builder.constant(uniform(DType::F32, &filters[..1], 1.0)?)?;
         let x = builder.conv(x, weights, Some(bias), self.conv, 1)?;
         let x = builder.unary(Unary::LeakyRelu { slope: 0.3 }, x)?;
         let mut x = builder.quantize(x, self.dtype, result)?;
