@@ -23,7 +23,6 @@ DEVICE f32 sub(f32 a, f32 b) { return a - b; }
 DEVICE f32 mul(f32 a, f32 b) { return a * b; }
 DEVICE f32 div(f32 a, f32 b) { return a / b; }
 DEVICE f32 fma(f32 a, f32 b, f32 c) { return fmaf(a, b, c); }
-DEVICE f32 pow(f32 a, f32 b) { return powf(a, b); }
 
 DEVICE f32 min(f32 a, f32 b) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
@@ -89,8 +88,41 @@ DEVICE f32 floor_divide(f32 a, f32 b) {
   return quotient - whole > 0.5f ? whole + 1 : whole;
 }
 
-// Each half is exact at its own end.
-DEVICE f32 lerp(f32 a, f32 b, f32 c) { return fabsf(c) < 0.5f ? fmaf(c, b - a, a) : fmaf(c - 1, b - a, b); }
+DEVICE f32 lerp(f32 a, f32 b, f32 c) { return fmaf(c, b - a, a); }
+
+// A number with about twice the bits of an f32.
+struct Precise {
+  f32 high, low;
+};
+
+// For a positive normal x = m * 2^e, with m near 1: log(m) is the series of 2 atanh(s), at s = (m - 1) / (m + 1).
+DEVICE Precise precise_log2(f32 x) {
+  constexpr s32 ROOT_OF_HALF = 0x3f3504f3, EXPONENT = 0xff800000;
+  constexpr double FACTOR = 2.8853900817779268;
+  constexpr f32 FIRST = FACTOR, FIRST_LOW = FACTOR - FIRST;
+  s32 exponent_bits = (__float_as_int(x) - ROOT_OF_HALF) & EXPONENT;
+  f32 e = exponent_bits >> 23, m = __int_as_float(__float_as_int(x) - exponent_bits);
+  f32 above = m - 1, inverse = reciprocal(m + 1), s = __fmul_rn(above, inverse), z = s * s;
+  f32 s_low = inverse * fmaf(-s, above, fmaf(-2, s, above));
+  f32 rest = fmaf(z, fmaf(z, fmaf(z, fmaf(z, FACTOR / 9, FACTOR / 7), FACTOR / 5), FACTOR / 3), FIRST_LOW);
+  f32 high = fmaf(s, FIRST, e), low = fmaf(s, rest, fmaf(s_low, FIRST, fmaf(s, FIRST, e - high)));
+  f32 sum = high + low;
+  return {sum, low - (sum - high)};
+}
+
+// Half the instructions of `powf`, which is left with the edge values.
+DEVICE f32 pow(f32 a, f32 b) {
+  constexpr f32 LN_2 = 0.693147181f;
+  Precise logarithm = precise_log2(fabsf(a));
+  f32 high = __fmul_rn(b, logarithm.high), low = fmaf(b, logarithm.low, fmaf(b, logarithm.high, -high));
+  bool is_ordinary = fabsf(a) >= 0x1p-126f && fabsf(a) < 0x1p127f && fabsf(b) < 0x1p22f && fabsf(high) < 125;
+  if (__builtin_expect(!is_ordinary, false)) return powf(a, b);
+  f32 power = power_of_two(high), shifted = __fadd_rn(b, SHIFTER);
+  power = fmaf(power, low * LN_2, power);
+  // A negative base has a power only at whole exponents, whose parity is the lowest bit of `shifted`.
+  u32 of_negative = shifted - SHIFTER == b ? __float_as_uint(shifted) << 31 : 0x7fffffff;
+  return __uint_as_float(__float_as_uint(power) | (a < 0 ? of_negative : 0));
+}
 
 DEVICE f32 abs(f32 x) { return fabsf(x); }
 DEVICE f32 exp(f32 x) { return expf(x); }

@@ -187,7 +187,7 @@ fn merged(chain: &Chain<'_>, order: impl IntoIterator<Item = usize>) -> Vec<Axis
 
 fn instructions(function: &str) -> usize {
     match function {
-        "pow" => 60,
+        "pow" => 45,
         "fmod" | "remainder" | "floor_divide" | "erf" | "tanh" | "log" => 22,
         "gelu" | "exp" | "div" | "sqrt" => 12,
         "sigmoid" | "silu" | "gelu_tanh" => 7,
