@@ -1,7 +1,9 @@
 // Pooling. A thread folds one window at WIDTH neighbouring channels.
 //
 // Given: Epilogue, Source (rows are image, y, x; columns are channels), Fold, THREADS, WIDTH, BATCH (loads in
-// flight), KERNEL, STRIDE, DILATION, PAD (before), AVERAGES, COUNTS_PADDING and CHANNELS_LAST.
+// flight), KERNEL, STRIDE, DILATION, PAD (before), AVERAGES, COUNTS_PADDING, CHANNELS_LAST and REPEATS_EDGE.
+// WIDTH divides the channels. With REPEATS_EDGE a tap in the padding reads the nearest pixel instead, which
+// changes no dense window's maximum and saves every branch.
 
 struct Params {
   Epilogue epilogue;
@@ -17,6 +19,9 @@ struct Params {
 template <int KERNEL, int DILATION> DEVICE u32 taps_before(u32 start, u32 end) {
   return least<u32>(KERNEL, divide_up<u32>(end - start, DILATION));
 }
+
+// Positions before the image are clamped, or wrap to large ones.
+DEVICE u32 position(s32 along, s32 length) { return REPEATS_EDGE ? greatest(0, least(along, length - 1)) : along; }
 
 extern "C" __global__ __launch_bounds__(THREADS) void pool(const __grid_constant__ Params params) {
   using Index = Epilogue::Index;
@@ -43,12 +48,11 @@ extern "C" __global__ __launch_bounds__(THREADS) void pool(const __grid_constant
     bool inside[BATCH];
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
-      // Positions before the image wrap to large ones.
-      u32 tap = first + i;
-      u32 tap_y = y * STRIDE_Y + tap / KERNEL_X * DILATION_Y - PAD_Y;
-      u32 tap_x = x * STRIDE_X + tap % KERNEL_X * DILATION_X - PAD_X;
-      inside[i] = tap < TAPS && tap_y < params.height && tap_x < params.width;
-      Place<3, Index> pixel{{image, tap_y, tap_x}, inside[i] ? place.columns : 0};
+      u32 tap = least(first + i, TAPS - 1);
+      u32 tap_y = position(y * STRIDE_Y + tap / KERNEL_X * DILATION_Y - PAD_Y, params.height);
+      u32 tap_x = position(x * STRIDE_X + tap % KERNEL_X * DILATION_X - PAD_X, params.width);
+      inside[i] = REPEATS_EDGE || first + i < TAPS && tap_y < params.height && tap_x < params.width;
+      Place<3, Index> pixel{{image, tap_y, tap_x}, channel + (inside[i] ? WIDTH : 0)};
       taps[i] = params.source.fetch<WIDTH>(pixel, channel);
     }
 #pragma unroll

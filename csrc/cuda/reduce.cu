@@ -1,14 +1,14 @@
 // Reductions. A team of threads shares the terms of WIDTH neighbouring results, or of one if COLUMNS_REDUCE.
 //
 // Given: Epilogue, Source (its rows run over KEPT axes, then REDUCED ones), Fold, Team, TAKE, THREADS, WIDTH,
-// BATCH (loads in flight) and COLUMNS_REDUCE, in which case WIDTH divides the columns.
+// BATCH (loads in flight) and COLUMNS_REDUCE. WIDTH divides the columns.
 
 struct Params {
   Epilogue epilogue;
   Source source;
   Divisor kept[KEPT], reduced[REDUCED], vectors_in_row;
   // A term is a vector of WIDTH columns.
-  u64 columns, terms;
+  u64 terms;
   // What makes a mean of the sum, or 1.
   f32 factor;
 };
@@ -34,8 +34,9 @@ extern "C" __global__ __launch_bounds__(THREADS) void reduce(const __grid_consta
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
       Index term = first + i * Team::MEMBERS;
-      from.columns = term < terms ? params.columns : 0;
+      Index present = term < terms ? WIDTH : 0;
       Index from_column = COLUMNS_REDUCE ? params.vectors_in_row.peel(term) * WIDTH : column;
+      from.columns = from_column + present;
       unravel(term, params.reduced, from.along + KEPT);
       fetched[i] = params.source.fetch<WIDTH>(from, from_column);
     }

@@ -71,9 +71,10 @@ pub(super) fn batch(source: &Source<'_>, width: usize, terms: usize) -> usize {
     terms.div_ceil(terms.div_ceil(most))
 }
 
-/// Whether a thread can hold `width` columns of the source and of the chain's tensors.
+/// Whether the source's rows are whole vectors of `width`, each one load, and a thread can hold the chain's too.
 pub(super) fn fits(source: &Source<'_>, epilogue: &Epilogue<'_>, width: usize) -> bool {
-    width == 1 || width <= source.vector() && epilogue.fetched_words(width) <= FETCHED_WORDS
+    let is_one_load = width <= source.vector() && source.columns.extent.is_multiple_of(width);
+    width == 1 || is_one_load && epilogue.fetched_words(width) <= FETCHED_WORDS
 }
 
 /// The threads that work on one result.
@@ -96,7 +97,7 @@ impl Team {
     /// Lower for a size that fills the GPU with threads that each have several of a team's `terms`.
     /// Teams whose members read neighbouring memory should also be wide enough to read whole lines.
     pub(super) fn cost(self, teams: usize, terms: usize, multiprocessors: usize) -> f64 {
-        let to_fill = (256 * multiprocessors).div_ceil(teams.max(1));
+        let to_fill = (512 * multiprocessors).div_ceil(teams.max(1));
         let best = if self.spacing == 1 { to_fill.max(terms / 8).max(8) } else { to_fill };
         f64::from(self.size.ilog2().abs_diff(best.min(terms / 4).next_power_of_two().ilog2()))
     }

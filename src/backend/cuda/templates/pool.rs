@@ -54,7 +54,7 @@ impl Template<1> for Pool {
 
     fn space<'a>(job: &'a Job<'_>) -> Space<'a, 1> {
         Space::new(Self::NAME, [Knob::new("width", &[1, 2, 4, 8, 16])])
-            .require("a thread's channels are one load, and fit in its registers", |[width]| {
+            .require("the channels are whole vectors that are one load and fit in registers", |[width]| {
                 fold::fits(&job.source, &job.epilogue, width as usize)
             })
     }
@@ -76,6 +76,7 @@ impl Template<1> for Pool {
             .window(window)
             .flag("AVERAGES", *kind != Pooling::Max)
             .flag("COUNTS_PADDING", *kind == Pooling::AverageWithPadding)
+            .flag("REPEATS_EDGE", *kind == Pooling::Max && window.dilation == [1; 2] && !desc.is_empty())
             .flag("CHANNELS_LAST", Axis::innermost(desc).fastest == 1);
         epilogue.emit_as(
             "Epilogue",

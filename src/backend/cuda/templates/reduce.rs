@@ -79,11 +79,8 @@ impl Template<2> for Reduce {
 
     fn space<'a>(job: &'a Job<'_>) -> Space<'a, 2> {
         Space::new(Self::NAME, [Knob::new("width", &[1, 2, 4, 8, 16]), Knob::new("team", Team::SIZES)])
-            .require("a thread's columns are one load, and fit in its registers", |[width, _]| {
+            .require("a row is whole vectors that are one load and fit in registers", |[width, _]| {
                 fold::fits(&job.source, &job.epilogue, width as usize)
-            })
-            .require("reduced columns make whole vectors", |[width, _]| {
-                !job.columns_reduce || job.source.columns.extent.is_multiple_of(width as usize)
             })
             .require("most of a team has a term", |[width, team]| {
                 team == 1 || (team as usize) < 2 * job.terms(width as usize)
@@ -93,7 +90,7 @@ impl Template<2> for Reduce {
     /// Wide loads are best, but a small problem ends sooner when each thread has few results to finish.
     fn cost(job: &Job<'_>, [width, team]: [u32; 2]) -> f64 {
         let is_small = job.source.operand.desc.span_bytes() < 4096 * job.multiprocessors;
-        let misfit = width.ilog2().abs_diff(if is_small { 2 } else { 4 });
+        let misfit = width.ilog2().abs_diff(if is_small { 2 } else { 3 });
         let (width, multiprocessors) = (width as usize, job.multiprocessors);
         f64::from(16 * misfit)
             + job.team(width, team).cost(job.teams(width), job.terms(width), multiprocessors)
@@ -123,7 +120,7 @@ impl Template<2> for Reduce {
 
         let factor = if job.kind == Reduction::Mean { 1.0 / job.terms(1) as f64 } else { 1.0 };
         arguments.extents(&source.rows).divisor(source.columns.extent.div_ceil(width));
-        arguments.value(source.columns.extent as u64).value(terms as u64).value(factor as f32);
+        arguments.value(terms as u64).value(factor as f32);
         Ok(Program {
             file: "reduce",
             implementation: format!("reduce:{size}x{width}"),

@@ -43,9 +43,8 @@ impl Template<2> for Softmax {
     fn space<'a>(job: &'a Job<'_>) -> Space<'a, 2> {
         let columns = job.epilogue.columns();
         Space::new(Self::NAME, [Knob::new("width", &[1, 2, 4, 8]), Knob::new("team", Team::SIZES)])
-            .require("a row is whole vectors that are one load and fit in registers", move |[width, _]| {
-                columns.is_multiple_of(width as usize)
-                    && fold::fits(&job.source, &job.epilogue, width as usize)
+            .require("a row is whole vectors that are one load and fit in registers", |[width, _]| {
+                fold::fits(&job.source, &job.epilogue, width as usize)
             })
             .require("a team is less than twice as wide as a row", move |[width, team]| {
                 team == 1 || ((width * team) as usize) < 2 * columns
