@@ -75,7 +75,8 @@ template <Take TAKE, class T, int WIDTH> struct ExtremeBytes {
 
   DEVICE explicit ExtremeBytes(const Bytes& row) {
 #pragma unroll
-    for (int word = 0; word < Bytes::WORDS; ++word) parts[2 * word] = row.words[word] << 8, parts[2 * word + 1] = row.words[word];
+    for (int word = 0; word < Bytes::WORDS; ++word)
+      parts[2 * word] = row.words[word] << 8, parts[2 * word + 1] = row.words[word];
   }
 
   DEVICE ExtremeBytes() {
@@ -97,7 +98,8 @@ template <Take TAKE, class T, int WIDTH> struct ExtremeBytes {
   DEVICE Bytes bytes() const {
     Bytes row;
 #pragma unroll
-    for (int word = 0; word < Bytes::WORDS; ++word) row.words[word] = __byte_perm(parts[2 * word], parts[2 * word + 1], 0x7351);
+    for (int word = 0; word < Bytes::WORDS; ++word)
+      row.words[word] = __byte_perm(parts[2 * word], parts[2 * word + 1], 0x7351);
     return row;
   }
 };

@@ -44,8 +44,9 @@ template <int BYTES, bool OR_ZEROS> DEVICE void start_copy(u8* shared, const u8*
 }
 
 template <int BYTES> DEVICE void fill_unless(bool exists, u8* shared, u32 word) {
-#define FILL(STORE) \
-  asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; @p st.shared." STORE "; }" ::"r"(shared_address(shared)), "r"(word), "r"(u32(exists)))
+#define FILL(STORE)                                                              \
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; @p st.shared." STORE "; }" \
+               ::"r"(shared_address(shared)), "r"(word), "r"(u32(exists)))
   if constexpr (BYTES == 16) FILL("v4.b32 [%0], {%1,%1,%1,%1}");
   else if constexpr (BYTES == 8) FILL("v2.b32 [%0], {%1,%1}");
   else if constexpr (BYTES == 4) FILL("b32 [%0], %1");

@@ -16,7 +16,8 @@ struct Fragments {
   DEVICE void load(const u8* stage, int slice) {
     u32 lane = threadIdx.x % WARP, start = shared_address(stage);
     u32 rows = start + chunk_offset(warp_row() + lane % 16, 2 * slice + lane / 16);
-    u32 columns = start + TILE_M * TILE_K + chunk_offset(warp_column() + lane / 16 * 8 + lane % 8, 2 * slice + lane / 8 % 2);
+    u32 column = warp_column() + lane / 16 * 8 + lane % 8;
+    u32 columns = start + TILE_M * TILE_K + chunk_offset(column, 2 * slice + lane / 8 % 2);
 #pragma unroll
     for (int m = 0; m < MMAS_M; ++m) load_fragments(source[m], rows + m * MMA_M * TILE_K);
 #pragma unroll

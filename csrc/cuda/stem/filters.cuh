@@ -37,7 +37,8 @@ struct Filters {
 #pragma unroll
     for (int i = 0; i < RUN; i += 2) {
       u32 channel = first_channel + i;
-      float2 scale = __ldg((const float2*)(bank.scales + channel)), offset = __ldg((const float2*)(bank.offsets + channel));
+      float2 scale = __ldg((const float2*)(bank.scales + channel));
+      float2 offset = __ldg((const float2*)(bank.offsets + channel));
       scales[i] = scale.x, scales[i + 1] = scale.y, offsets[i] = offset.x, offsets[i + 1] = offset.y;
       int4 sums = HAS_CORRECTIONS ? __ldg((const int4*)(bank.corrections + 2 * channel)) : int4{};
       s32* first_sums = corrections + 2 * i;

@@ -37,15 +37,20 @@ template <class Ending> struct Pooled {
 
   Image<Ending> result;
 
-  DEVICE static u32 offset(u32 pixel, u32 channel) { return channel / PLANE * PLANE_BYTES + pixel * PLANE + channel % PLANE; }
+  DEVICE static u32 offset(u32 pixel, u32 channel) {
+    return channel / PLANE * PLANE_BYTES + pixel * PLANE + channel % PLANE;
+  }
 
   template <class Row>
-  DEVICE void take(const Epilogue&, u8* pixels, u32 pixel, const Row&, u32 channel, const Packet<Element, RUN>& results) const {
+  DEVICE void take(const Epilogue&, u8* pixels, u32 pixel, const Row&, u32 channel,
+                   const Packet<Element, RUN>& results) const {
     results.template write<RUN>(0, (Element*)(pixels + offset(pixel, channel)));
   }
 
   // A tap in the padding moves to the nearest pixel, which is in the same window.
-  DEVICE static u32 nearest(s32 in_tile, s32 corner, s32 extent) { return least(greatest(in_tile, -corner), extent - 1 - corner); }
+  DEVICE static u32 nearest(s32 in_tile, s32 corner, s32 extent) {
+    return least(greatest(in_tile, -corner), extent - 1 - corner);
+  }
 
   DEVICE void finish(const Image<Epilogue>& conv, const u8* pixels, Corner tile) const {
     s32 top = tile.y * POOL_STRIDE_Y - POOL_PAD_Y, left = tile.x * POOL_STRIDE_X - POOL_PAD_X;
