@@ -9,6 +9,7 @@ mod features;
 mod generate;
 mod naive;
 mod named;
+mod onednn;
 mod suite;
 mod text;
 mod trial;

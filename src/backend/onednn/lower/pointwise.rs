@@ -176,7 +176,7 @@ impl Lowering<'_> {
     /// The primitive that does the first link, or `scaled_head` before it, and takes the rest as its post-ops.
     fn head(
         &self,
-        src: Operand,
+        mut src: Operand,
         dst: Operand,
         scaled_head: Option<(sys::dnnl_alg_kind_t, Operand, f32)>,
         links: &[Link],
@@ -190,6 +190,10 @@ impl Lowering<'_> {
             }
             (None, [Link::Binary(algorithm, other), rest @ ..]) => {
                 (*algorithm, (**other).clone(), None, rest)
+            }
+            (None, [Link::Sum(Quant::IDENTITY)]) if src.desc.same_layout(&dst.desc) => {
+                // A binary primitive works in place on its first source.
+                (sys::dnnl_binary_add, std::mem::replace(&mut src, dst.clone()), None, &[][..])
             }
             // An eltwise primitive neither changes the type nor takes such post-ops, but a product with 1 does.
             _ if self.engine.is_asynchronous => {

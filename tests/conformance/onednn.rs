@@ -1,0 +1,147 @@
+//! The faults that oneDNN would have if it were used as it comes, which random problems seldom reach.
+
+use std::thread;
+
+use qfuse::{Bounds, Device, DeviceKind, Problem, Tensor};
+
+use crate::open;
+use crate::suite::Suite;
+use crate::trial::Trial;
+
+/// Checks each configuration on random inputs, of which `change` first replaces the values of one.
+fn check_with(device: &Device, text: &str, input: usize, change: impl Fn(usize, f64) -> f64) {
+    let mut trial = Trial::random(text).unwrap();
+    let values = trial.inputs[input].values().enumerate().map(|(at, value)| change(at, value));
+    trial.inputs[input] = Tensor::from_values(*trial.inputs[input].desc(), values).unwrap();
+    for config in device.configurations(&trial.problem, &Bounds::default()).unwrap() {
+        let prepared = device.prepare_with(&trial.problem, &config).unwrap();
+        let outcome = trial.run(device, &prepared).and_then(|result| trial.check(&result));
+        outcome.unwrap_or_else(|error| panic!("{text} as {}: {error}", prepared.implementation()));
+    }
+}
+
+fn nan_survives_or_becomes_the_zero_point(device: &Device) {
+    for (text, input) in [
+        ("conv mb1ic16oc8ih5kh3 u8:f32 add+relu", 1),
+        ("conv mb1ic16oc8ih5kh3 u8:s8 add arg0.type=f32", 1),
+        ("linear 5x8:8x7 s8:f32 max", 1),
+        ("linear 5x8:8x7 s8:u8 bias.data=input", 1),
+        ("conv mb1ic4oc8ih5kh1 f32 relu6", 0),
+        ("pool mb1ic8ih6kh2sh2 f32", 0),
+        ("softmax 9x4 f32", 0),
+    ] {
+        for odd in [f64::NAN, f64::NEG_INFINITY] {
+            check_with(device, text, input, |at, value| if at % 11 == 3 { odd } else { value });
+        }
+    }
+}
+
+/// The weights and the source are at the top of their ranges, so the sums are odd numbers far beyond 2^24.
+fn sums_keep_all_32_bits(device: &Device) {
+    for text in ["linear 3x4097:4097x5 u8:s32", "conv mb1ic455oc3ih3kh3ph1 u8:s32"] {
+        let mut trial = Trial::random(&format!("{text} src.zp=2 wei.data=input")).unwrap();
+        for (input, value) in trial.inputs.iter_mut().zip([255.0, 127.0]) {
+            *input = Tensor::from_values(*input.desc(), std::iter::repeat(value)).unwrap();
+        }
+        let result = trial.run(device, &device.prepare(&trial.problem).unwrap()).unwrap();
+        assert!(result.values().any(|sum| sum > 1e8), "{text}");
+        trial.check(&result).unwrap();
+    }
+}
+
+/// Wide enough for corrections and packed weights, and long enough for every loop to be shared among threads.
+fn larger_problems_conform(device: &Device) {
+    let problems = [
+        "conv mb2ic34oc45ih21kh3ph1 u8 requantize+add+relu bias.type=s32",
+        "conv mb3ic16oc9ih9iw7kh3kw2sh2sw1ph2pw0dh1dw0 s8:f32",
+        "linear 2x150x66:66x130 s8:bf16 gelu",
+        "linear 1x64:64x64 u8:s8 sum src.scale=per:0 src.scale.data=input",
+        "silu_and_mul 37x1111 f16",
+        "reduce 3x1100x40:3x1x40 f32",
+        "pool mb2ic24ih57kh3sh2ph2dh1 u8 kind=average layout=nchw",
+    ];
+    Suite { explores: true, ..Suite::new(device.clone()) }.run(&problems.map(String::from));
+}
+
+fn threads_share_a_prepared_problem(device: &Device) {
+    let trial = Trial::random("conv mb1ic32oc16ih6kh3ph1 s8 add+relu").unwrap();
+    let prepared = device.prepare(&trial.problem).unwrap();
+    let expected = trial.run(device, &prepared).unwrap();
+    trial.check(&expected).unwrap();
+    thread::scope(|scope| {
+        for _ in 0..8 {
+            scope.spawn(|| (0..5).for_each(|_| assert_eq!(trial.run(device, &prepared).unwrap(), expected)));
+        }
+    });
+}
+
+fn ordinary_layers_avoid_reference_kernels(device: &Device) {
+    for layer in [
+        "conv mb1ic3oc16ih32kh7sh2ph3",
+        "conv mb2ic32oc32ih14kh3ph1",
+        "conv mb2ic32oc64ih14kh1sh2",
+        "conv g32mb1ic32oc32ih14kh3ph1",
+        "conv g4mb1ic32oc32ih14kh3ph2dh1",
+        "linear 1x96:96x100",
+        "linear 2x4x16x24:2x4x24x16",
+    ] {
+        for form in [
+            "s8 add+relu",
+            "u8:bf16 gelu",
+            "s8:f16",
+            "u8:s32",
+            "u8:u8:u8 wei.zp=9",
+            "s8 wei.data=input",
+            "f32 relu",
+            "bf16",
+        ] {
+            let problem: Problem = format!("{layer} {form}").parse().unwrap();
+            let implementation = device.prepare(&problem).unwrap().implementation();
+            let mut products = implementation
+                .split('+')
+                .filter(|step| step.starts_with("conv") || step.starts_with("matmul"))
+                .peekable();
+            assert!(
+                products.peek().is_some() && products.all(|step| !step.contains("ref")),
+                "{problem}: {implementation}"
+            );
+        }
+    }
+}
+
+fn run_all(device: &Device) {
+    nan_survives_or_becomes_the_zero_point(device);
+    sums_keep_all_32_bits(device);
+    larger_problems_conform(device);
+    threads_share_a_prepared_problem(device);
+    ordinary_layers_avoid_reference_kernels(device);
+}
+
+#[test]
+fn cpu() {
+    // An odd count, whatever the machine, leaves the threads uneven shares.
+    run_all(&Device::cpu_with_threads(3).unwrap());
+    assert!(Device::cpu_with_threads(0).unwrap_err().to_string().contains("the thread count is 0"));
+}
+
+#[test]
+#[ignore = "needs an Intel GPU, or oneDNN's SYCL build"]
+fn intel() {
+    run_all(&open(DeviceKind::Intel));
+}
+
+#[test]
+#[cfg(all(feature = "cli", target_os = "linux"))]
+fn a_missing_or_wrong_library_is_a_clear_error() {
+    for (library, cause) in [("/nowhere/libdnnl.so.3", "No such file"), ("libm.so.6", "is not oneDNN 3.x")] {
+        let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_qfuse"));
+        let output = command
+            .args(["verify", "relu 4 f32", "--device", "cpu"])
+            .env("QFUSE_ONEDNN", library)
+            .output()
+            .unwrap();
+        let message = String::from_utf8_lossy(&output.stderr);
+        assert_eq!(output.status.code(), Some(2), "{message}");
+        assert!([library, cause, "pip install"].iter().all(|part| message.contains(part)), "{message}");
+    }
+}

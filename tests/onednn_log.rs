@@ -1,0 +1,264 @@
+//! Proves fusion from oneDNN's own log. Each test runs itself again as a child process under `ONEDNN_VERBOSE=1`.
+
+use std::collections::BTreeMap;
+use std::process::Command;
+use std::{env, thread};
+
+use qfuse::plan::Bench;
+use qfuse::{Bounds, Device, DeviceKind, Problem};
+
+const IS_CHILD: &str = "QFUSE_TEST_IS_LOGGED_CHILD";
+const BEGIN: &str = "run begins: ";
+const END: &str = "run ends";
+
+/// The operation and its shape, and what oneDNN calls the first.
+const LAYERS: [(&str, &str); 3] = [
+    ("conv mb1_ic3oc6_ih8oh6kh3", "convolution"),
+    ("conv mb1_ic128oc128_ih6oh4kh3", "convolution"),
+    ("linear 4x4:4x4", "matmul"),
+];
+const RESULTS: [&str; 3] = ["s8", "f32", "bf16"];
+const CHAINS: [&str; 7] = ["add", "add+relu", "sum", "relu", "clip:0:6", "hardswish", "silu"];
+
+#[derive(Clone, Copy, Debug)]
+struct Case {
+    layer: &'static str,
+    primitive: &'static str,
+    result: &'static str,
+    chain: &'static str,
+}
+
+fn cases() -> Vec<Case> {
+    let with_chains =
+        |(layer, primitive), result| CHAINS.map(|chain| Case { layer, primitive, result, chain });
+    LAYERS.into_iter().flat_map(|layer| RESULTS.map(|result| with_chains(layer, result))).flatten().collect()
+}
+
+impl Case {
+    fn problem(&self) -> Problem {
+        format!("{} s8:{} {}", self.layer, self.result, self.chain).parse().unwrap()
+    }
+
+    /// The chain as oneDNN's post-ops.
+    fn post_ops(&self) -> Vec<String> {
+        let post_op = |name| match (name, self.result) {
+            ("add", "s8") => "eltwise_linear+binary_add:s8+eltwise_linear".into(),
+            ("add", result) => format!("binary_add:{result}"),
+            ("sum", _) => "sum".into(),
+            ("clip:0:6", _) => "eltwise_clip".into(),
+            ("silu", _) => "eltwise_swish".into(),
+            (name, _) => format!("eltwise_{name}"),
+        };
+        let chain: Vec<String> = self.chain.split('+').map(post_op).collect();
+        chain.join("+").split('+').map(Into::into).collect()
+    }
+
+    /// The one primitive that does all of it.
+    fn whole(&self) -> Execution {
+        let mut whole = Execution {
+            primitive: self.primitive.into(),
+            types: pairs(&[("src", "s8"), ("wei", "s8"), ("bia", "f32"), ("dst", self.result)]),
+            scale_masks: pairs(&[("src", "0"), ("wei", if self.primitive == "matmul" { "2" } else { "1" })]),
+            zero_point_masks: pairs(&[("src", "0")]),
+            post_ops: self.post_ops(),
+        };
+        if self.result == "s8" {
+            whole.scale_masks.insert("dst".into(), "0".into());
+            whole.zero_point_masks.insert("dst".into(), "0".into());
+        }
+        whole
+    }
+
+    /// The primitive on AVX2. Its source is unsigned, and wide layers get a correction before they are scaled.
+    fn on_avx2(&self) -> Execution {
+        let mut execution = self.whole();
+        execution.types.insert("src".into(), "u8".into());
+        if self.layer.contains("ic128") {
+            execution.types.remove("bia");
+            execution.scale_masks.retain(|argument, _| argument == "dst");
+            execution
+                .post_ops
+                .splice(..0, ["binary_add:s32", "binary_mul:f32", "binary_add:f32"].map(Into::into));
+        }
+        // A loop writes bf16, and runs any chain that reads it.
+        if self.result == "bf16" {
+            execution.types.insert("dst".into(), "f32".into());
+            if self.chain.contains("add") || self.chain == "sum" {
+                execution.post_ops.clear();
+            }
+        }
+        execution
+    }
+}
+
+fn pairs(pairs: &[(&str, &str)]) -> BTreeMap<String, String> {
+    pairs.iter().map(|&(key, value)| (key.into(), value.into())).collect()
+}
+
+/// What a line of the log says of an executed primitive. The maps are by argument.
+#[derive(Debug, PartialEq)]
+struct Execution {
+    primitive: String,
+    types: BTreeMap<String, String>,
+    scale_masks: BTreeMap<String, String>,
+    zero_point_masks: BTreeMap<String, String>,
+    post_ops: Vec<String>,
+}
+
+impl Execution {
+    /// Gives the implementation's name too. Later versions add fields at the start, and write `src:u8` for `src_u8`.
+    fn parse(line: &str) -> Option<(Self, String)> {
+        let fields: Vec<_> =
+            line.strip_prefix("onednn_verbose,")?.split(',').skip_while(|&field| field != "exec").collect();
+        let &[_, _, primitive, implementation, _, tensors, attributes, ..] = &fields[..] else { return None };
+        let by_argument = |entry: &str| {
+            let mut parts = entry.split([':', '_']);
+            Some((parts.next()?.trim_end_matches('0').to_owned(), parts.next()?.to_owned()))
+        };
+        let entries = |name| {
+            attributes
+                .split(' ')
+                .find_map(|each| each.strip_prefix(name))
+                .into_iter()
+                .flat_map(|list| list.split('+'))
+        };
+        let post_op = |entry: &str| {
+            entry
+                .split(':')
+                .take(if entry.starts_with("binary") { 2 } else { 1 })
+                .collect::<Vec<_>>()
+                .join(":")
+        };
+        assert!(attributes.contains("attr-scratchpad:user"), "{line}");
+        let execution = Self {
+            primitive: primitive.into(),
+            types: tensors.split(' ').filter_map(by_argument).filter(|(_, dtype)| dtype != "undef").collect(),
+            scale_masks: entries("attr-scales:").filter_map(by_argument).collect(),
+            zero_point_masks: entries("attr-zero-points:").filter_map(by_argument).collect(),
+            post_ops: entries("attr-post-ops:").map(post_op).collect(),
+        };
+        Some((execution, implementation.into()))
+    }
+}
+
+/// The log of one case's run, which leaves out its preparation.
+struct Run {
+    case: Case,
+    /// What the child said of it.
+    note: String,
+    executions: Vec<(Execution, String)>,
+}
+
+impl Run {
+    fn assert_is(&self, expected: &Execution) {
+        let found: Vec<_> = self.executions.iter().map(|(execution, _)| execution).collect();
+        assert_eq!(found, [expected], "{:?} as {}", self.case, self.note);
+    }
+
+    fn assert_is_tuned(&self, expected: &Execution) {
+        self.assert_is(expected);
+        assert!(!self.executions[0].1.contains("ref"), "{:?} as {}", self.case, self.note);
+    }
+}
+
+/// Gives the log of `run` on each case, from a child process that has `variables` set. In that child it gives none.
+fn logged(variables: &[(&str, &str)], run: impl Fn(&Device, &Problem)) -> Vec<Run> {
+    if env::var_os(IS_CHILD).is_some() {
+        let device = Device::new(DeviceKind::Cpu).unwrap();
+        cases().iter().for_each(|case| run(&device, &case.problem()));
+        return Vec::new();
+    }
+    let child = Command::new(env::current_exe().unwrap())
+        .args([thread::current().name().unwrap(), "--exact", "--nocapture", "--quiet"])
+        .envs([(IS_CHILD, "1"), ("ONEDNN_VERBOSE", "1")])
+        .envs(variables.iter().copied())
+        .output()
+        .unwrap();
+    assert!(child.status.success(), "{}", String::from_utf8_lossy(&child.stderr));
+    let log = String::from_utf8(child.stdout).unwrap();
+    let run = |(case, text): (Case, &str)| {
+        let mut lines = text.lines().take_while(|&line| line != END);
+        Run {
+            case,
+            note: lines.next().unwrap().into(),
+            executions: lines.filter_map(Execution::parse).collect(),
+        }
+    };
+    let runs: Vec<_> = cases().into_iter().zip(log.split(BEGIN).skip(1)).map(run).collect();
+    assert_eq!(runs.len(), cases().len(), "{log}");
+    runs
+}
+
+/// Runs a problem once in a template, and checks its result.
+fn in_template(template: &str) -> impl Fn(&Device, &Problem) {
+    move |device, problem| {
+        let configs = device.configurations(problem, &Bounds::default().template(template)).unwrap();
+        let prepared = device.prepare_with(problem, &configs[0]).unwrap();
+        let (stream, inputs) = (device.stream().unwrap(), problem.random_inputs(1).unwrap());
+        let before =
+            qfuse::Tensor::from_values(problem.dst().desc, (0..).map(|at| f64::from(at % 7 - 3))).unwrap();
+        let (mut result, mut workspace) = (before.clone(), prepared.workspace().unwrap());
+        let views: Vec<_> = inputs.iter().map(|input| input.view()).collect();
+        println!("{BEGIN}{} on {}", prepared.implementation(), device.description());
+        prepared.run(&stream, &views, result.view_mut(), workspace.view_mut()).unwrap();
+        println!("{END}");
+        assert_eq!(problem.check(&inputs, Some(&before), &result).unwrap(), Ok(()), "{problem}");
+    }
+}
+
+#[test]
+fn a_fused_layer_is_one_primitive() {
+    for run in logged(&[], in_template("fused")) {
+        let Run { case, note, .. } = &run;
+        // The next test has the forms that are left to processors without VNNI, or without a kernel for bf16.
+        if note.contains("without VNNI") || case.result == "bf16" && note.contains("+loop:pointwise") {
+            let primitives: Vec<_> = run.executions.iter().map(|(each, _)| &each.primitive).collect();
+            assert_eq!(primitives, [case.primitive], "{case:?} as {note}");
+        } else {
+            run.assert_is_tuned(&case.whole());
+        }
+    }
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn on_avx2_it_is_one_primitive_in_an_exact_form() {
+    for run in logged(&[("ONEDNN_MAX_CPU_ISA", "AVX2")], in_template("fused")) {
+        run.assert_is_tuned(&run.case.on_avx2());
+    }
+}
+
+#[test]
+fn the_single_template_keeps_the_problems_own_types() {
+    for run in logged(&[], in_template("single")) {
+        run.assert_is(&run.case.whole());
+    }
+}
+
+#[test]
+fn an_unfused_layer_has_separate_primitives() {
+    let unfused = |device: &Device, problem: &Problem| {
+        let mut bench = Bench::new(device, problem).unwrap();
+        let mut timer = bench.unfused(&Bounds::default()).unwrap();
+        println!("{BEGIN}unfused");
+        timer.sample().unwrap();
+        println!("{END}");
+    };
+    // oneDNN has no eltwise from f32 to bf16, so there the separate kernel is a loop, which it does not log.
+    for Run { case, executions, .. } in
+        logged(&[], unfused).into_iter().filter(|run| run.case.result != "bf16")
+    {
+        let separate = case
+            .chain
+            .split('+')
+            .map(|name| if matches!(name, "add" | "sum") { "binary" } else { "eltwise" });
+        let expected: Vec<_> = [case.primitive].into_iter().chain(separate).collect();
+        let found: Vec<_> = executions.iter().map(|(execution, _)| &execution.primitive[..]).collect();
+        assert!(
+            !found.is_empty() && found.chunks(expected.len()).all(|launch| launch == expected),
+            "{case:?}: {:?}",
+            &found[..found.len().min(6)]
+        );
+        assert_eq!(executions[0].0.types["dst"], "f32", "{case:?}");
+    }
+}
