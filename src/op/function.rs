@@ -1,4 +1,6 @@
 //! What each pointwise function means for one value. Edge values follow PyTorch.
+//!
+//! They always inline, so that a loop over a known function keeps only that arm, and vectorises.
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
@@ -8,7 +10,7 @@ use super::{Binary, Ternary, Unary};
 use crate::tensor::DType;
 
 impl Unary {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn apply(self, x: f32) -> f32 {
         match self {
             Self::Relu => clip(x, 0.0, f32::INFINITY),
@@ -44,7 +46,7 @@ impl Unary {
     }
 
     /// For the functions that [work on integers](super::PostOp::works_on_integers). Overflow wraps.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn apply_integer(self, x: i64) -> i64 {
         match self {
             Self::Relu => x.max(0),
@@ -56,7 +58,7 @@ impl Unary {
 }
 
 impl Binary {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn apply(self, a: f32, b: f32) -> f32 {
         match self {
             Self::Add => a + b,
@@ -76,7 +78,7 @@ impl Binary {
     }
 
     /// For the functions that [work on integers](super::PostOp::works_on_integers). Overflow wraps.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn apply_integer(self, a: i64, b: i64) -> i64 {
         match self {
             Self::Add => a.wrapping_add(b),
@@ -101,7 +103,7 @@ impl Binary {
         matches!(self, Self::Eq | Self::Ne | Self::Gt | Self::Lt | Self::Ge | Self::Le | Self::And | Self::Or)
     }
 
-    #[inline]
+    #[inline(always)]
     fn holds<T: PartialOrd + Default>(self, a: T, b: T) -> bool {
         match self {
             Self::Eq => a == b,
@@ -118,7 +120,7 @@ impl Binary {
 }
 
 impl Ternary {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn apply(self, a: f32, b: f32, c: f32) -> f32 {
         match self {
             Self::Where if a != 0.0 => b,
@@ -128,7 +130,7 @@ impl Ternary {
     }
 
     /// For the functions that [work on integers](super::PostOp::works_on_integers).
-    #[inline]
+    #[inline(always)]
     pub(crate) fn apply_integer(self, a: i64, b: i64, c: i64) -> i64 {
         match self {
             Self::Where if a != 0 => b,

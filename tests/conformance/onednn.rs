@@ -54,6 +54,9 @@ fn larger_problems_conform(device: &Device) {
     let problems = [
         "conv mb2ic34oc45ih21kh3ph1 u8 requantize+add+relu bias.type=s32",
         "conv mb3ic16oc9ih9iw7kh3kw2sh2sw1ph2pw0dh1dw0 s8:f32",
+        "conv mb2ic3oc10ih35iw38kh7sh2ph3 s8 relu layout=nchw",
+        "conv mb1ic1oc8ih18kh3ph0 u8:f32",
+        "linear 2x9x1100:2x1100x7 u8:u8:f32 wei.zp=per:2 src.zp=per:1 src.zp.data=input",
         "linear 2x150x66:66x130 s8:bf16 gelu",
         "linear 1x64:64x64 u8:s8 sum src.scale=per:0 src.scale.data=input",
         "silu_and_mul 37x1111 f16",

@@ -12,7 +12,8 @@ use crate::op::{Operand, Source};
 /// Where a tensor starts. Inside a program, `Source::Input` counts these.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Slot {
-    Input(usize),
+    /// So many bytes into the input at this position.
+    Input { position: usize, offset: usize },
     /// So many bytes into the destination.
     Destination(usize),
     /// So many bytes into the workspace.
@@ -120,7 +121,7 @@ impl Kernel for Program {
 
     unsafe fn launch(&self, queue: &dyn Queue, addresses: &Addresses<'_>) -> Result<()> {
         let address_of = |slot: usize| match self.slots[slot] {
-            Slot::Input(position) => addresses.inputs[position],
+            Slot::Input { position, offset } => addresses.inputs[position] + offset,
             Slot::Destination(offset) => addresses.dst + offset,
             Slot::Workspace(offset) => addresses.workspace + offset,
         };

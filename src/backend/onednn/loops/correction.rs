@@ -68,6 +68,8 @@ pub(in super::super) struct Correction {
 }
 
 impl Correction {
+    pub const FEWEST_INPUTS: usize = INPUTS;
+
     /// Whether weights of the shape `[O, C, KH, KW]` can be corrected on this processor.
     pub fn applies_to(dims: &[usize]) -> bool {
         #[cfg(target_arch = "x86_64")]

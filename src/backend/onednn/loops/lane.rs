@@ -74,6 +74,17 @@ fn zip_three<T: Copy>(a: &mut [T], b: &[T], c: &[T], function: impl Fn(T, T, T) 
     );
 }
 
+/// A function this long is otherwise called for each element.
+macro_rules! map_inlined {
+    ($x:expr, $function:path) => {
+        map(
+            $x,
+            #[inline(always)]
+            |x| $function(x),
+        )
+    };
+}
+
 /// Gives each listed variant a copy of `$body` in which `$known` is that variant, so that its `apply` inlines to a
 /// few vector instructions. The other variants share one copy, which may be scalar.
 macro_rules! specialise {
@@ -155,12 +166,12 @@ impl Lane for f32 {
 
     fn unary(function: Unary, x: &mut [Self]) {
         match function {
-            Unary::Exp => map(x, math::exp),
-            Unary::Sigmoid => map(x, math::sigmoid),
-            Unary::Silu => map(x, math::silu),
-            Unary::Tanh => map(x, math::tanh),
-            Unary::Gelu => map(x, math::gelu),
-            Unary::GeluTanh => map(x, math::gelu_tanh),
+            Unary::Exp => map_inlined!(x, math::exp),
+            Unary::Sigmoid => map_inlined!(x, math::sigmoid),
+            Unary::Silu => map_inlined!(x, math::silu),
+            Unary::Tanh => map_inlined!(x, math::tanh),
+            Unary::Gelu => map_inlined!(x, math::gelu),
+            Unary::GeluTanh => map_inlined!(x, math::gelu_tanh),
             Unary::Requantize(dtype, quant) => {
                 let steps = steps(quant, dtype);
                 map(x, move |x| steps(x).round_ties_even() * quant.scale);

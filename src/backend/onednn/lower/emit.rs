@@ -11,7 +11,7 @@ use crate::backend::onednn::program::{Slot, Step};
 use crate::backend::{Allocation, Backend, WORKSPACE_ALIGNMENT};
 use crate::error::Result;
 use crate::op::{Operand, Source};
-use crate::tensor::TensorDesc;
+use crate::tensor::{Tensor, TensorDesc};
 
 /// oneDNN's kernels may read a whole vector of a short constant.
 const VECTOR_BYTES: usize = 64;
@@ -29,8 +29,9 @@ impl Lowering<'_> {
 
     /// Gives the slot of so many bytes of the workspace.
     fn reserve(&mut self, bytes: usize) -> usize {
-        self.program.slots.push(Slot::Workspace(self.program.workspace_bytes));
-        self.program.workspace_bytes += bytes.next_multiple_of(WORKSPACE_ALIGNMENT);
+        self.program.slots.push(Slot::Workspace(self.reserved));
+        self.reserved += bytes.next_multiple_of(WORKSPACE_ALIGNMENT);
+        self.program.workspace_bytes = self.program.workspace_bytes.max(self.reserved);
         self.program.slots.len() - 1
     }
 
@@ -39,18 +40,22 @@ impl Lowering<'_> {
         Operand { desc, source: Source::Input(self.reserve(desc.span_bytes())), quantization: None }
     }
 
-    /// The part of a tensor that is written which has the shape `dims` and begins at the index `start`.
+    /// The part of a tensor that has the shape `dims` and begins at the index `start`.
     pub(super) fn part(&mut self, whole: &Operand, start: &[usize], dims: &[usize]) -> Result<Operand> {
         let elements: usize =
             start.iter().zip(whole.desc.strides()).map(|(index, stride)| index * stride).sum();
         let bytes = elements * whole.dtype().size();
-        let Source::Input(slot) = whole.source else { unreachable!("constants are not written") };
-        let source = self.slot(match self.program.slots[slot] {
-            Slot::Destination(offset) => Slot::Destination(offset + bytes),
-            Slot::Workspace(offset) => Slot::Workspace(offset + bytes),
-            Slot::Input(_) => unreachable!("inputs are not written"),
-        });
         let desc = TensorDesc::strided(whole.dtype(), dims, whole.desc.strides())?;
+        let source = match whole.source {
+            Source::Constant(ref tensor) => {
+                Source::Constant(Tensor::from_bytes(desc, &tensor.bytes()[bytes..][..desc.span_bytes()])?)
+            }
+            Source::Input(slot) => self.slot(match self.program.slots[slot] {
+                Slot::Input { position, offset } => Slot::Input { position, offset: offset + bytes },
+                Slot::Destination(offset) => Slot::Destination(offset + bytes),
+                Slot::Workspace(offset) => Slot::Workspace(offset + bytes),
+            }),
+        };
         Ok(Operand { desc, source, quantization: whole.quantization.clone() })
     }
 
@@ -61,13 +66,21 @@ impl Lowering<'_> {
 
     /// Takes back whatever `lower` added, if it declines.
     pub(super) fn attempt(&mut self, lower: impl FnOnce(&mut Self) -> Result<bool>) -> Result<bool> {
-        let (steps, workspace_bytes) = (self.program.steps.len(), self.program.workspace_bytes);
+        let (steps, bytes) = (self.program.steps.len(), (self.reserved, self.program.workspace_bytes));
         let succeeded = lower(self)?;
         if !succeeded {
             self.program.steps.truncate(steps);
-            self.program.workspace_bytes = workspace_bytes;
+            (self.reserved, self.program.workspace_bytes) = bytes;
         }
         Ok(succeeded)
+    }
+
+    /// Lets later steps reuse the workspace that `lower` takes, so nothing that it makes there may outlive it.
+    pub(super) fn scoped<T>(&mut self, lower: impl FnOnce(&mut Self) -> T) -> T {
+        let reserved = self.reserved;
+        let outcome = lower(self);
+        self.reserved = reserved;
+        outcome
     }
 
     /// Runs `usual` when every element of `watched` is tame, and `careful` otherwise.
@@ -80,17 +93,15 @@ impl Lowering<'_> {
         if watched.is_empty() {
             return usual(self);
         }
-        let (first, shared_bytes) = (self.program.steps.len(), self.program.workspace_bytes);
-        if self.is_careful || !usual(self)? {
+        let first = self.program.steps.len();
+        if self.is_careful || !self.scoped(usual)? {
             return Ok(false);
         }
         let usual = self.program.steps.split_off(first);
-        let usual_bytes = std::mem::replace(&mut self.program.workspace_bytes, shared_bytes);
         self.is_careful = true;
-        let succeeded = careful(self)?;
+        let succeeded = self.scoped(careful)?;
         self.is_careful = false;
         let careful = self.program.steps.split_off(first);
-        self.program.workspace_bytes = self.program.workspace_bytes.max(usual_bytes);
         self.program.steps.push(Step::Guarded { scan: Scan::new(watched), usual, careful });
         Ok(succeeded)
     }

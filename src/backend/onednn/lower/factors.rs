@@ -2,12 +2,12 @@
 
 use std::ffi::c_int;
 
+use super::convolution::{pads_ordinarily, unpadded};
 use super::emit::is_tuned;
-use super::values::{known_values, linear, param, permute, reshape, scalar, stored, view, with};
+use super::values::{known_values, linear, param, reshape, scalar, stored, view, with};
 use super::{Lowering, Tail, Template};
 use crate::backend::onednn::api::{Operation, Request, onednn_sys as sys};
-use crate::backend::onednn::loops::{Arithmetic, Correction, largest_magnitude};
-use crate::backend::onednn::program::Step;
+use crate::backend::onednn::loops::{Arithmetic, largest_magnitude};
 use crate::error::Result;
 use crate::op::{Binary, Conv, Op, Operand, Window};
 use crate::tensor::{DType, Tensor, TensorDesc};
@@ -75,7 +75,7 @@ pub(super) struct Product {
 }
 
 impl Product {
-    fn new(operation: Operation, src: Operand, weights: Operand, result: TensorDesc) -> Self {
+    pub fn new(operation: Operation, src: Operand, weights: Operand, result: TensorDesc) -> Self {
         let is_conv = matches!(operation, Operation::Convolution(_));
         let dims = weights.dims();
         let depth = if is_conv { dims[dims.len() - 3..].iter().product() } else { dims[dims.len() - 2] };
@@ -135,21 +135,6 @@ impl Product {
         }
         request
     }
-}
-
-/// Whether oneDNN's kernels can be left to pad: some of them assume that each window reaches the image, and that
-/// the borders where a zero point matters do not meet.
-fn pads_ordinarily(window: &Window, image: &[usize], has_zero_point: bool) -> bool {
-    (0..2).all(|axis| {
-        let (padding, reach) = (window.pad_before[axis].max(window.pad_after[axis]), window.reach(axis));
-        let is_dense = window.dilation[axis] == 1 || window.kernel[axis] == 1;
-        padding == 0 || padding <= reach / 2 && reach <= image[axis] && (is_dense || !has_zero_point)
-    })
-}
-
-/// The window that reads an image whose padding has been written out.
-pub(super) fn unpadded(window: Window) -> Window {
-    Window { pad_before: [0; 2], pad_after: [0; 2], ..window }
 }
 
 /// What to add to a stored value to hold it in another 8-bit type.
@@ -215,14 +200,14 @@ impl Lowering<'_> {
     }
 
     /// Whether a kernel without VNNI could saturate on these weights.
-    fn could_saturate(&self, weights: &Operand) -> bool {
+    pub(super) fn could_saturate(&self, weights: &Operand) -> bool {
         let is_small =
             || largest_magnitude(&self.frame(&|_| 0), weights).is_some_and(|largest| largest <= SAFE_WEIGHT);
         self.engine.saturates() && self.template != Template::Single && !is_small()
     }
 
     /// Each weight as two halves, side by side along `axis`, for a source that is repeated to match.
-    fn split_weights(&mut self, weights: &Operand, axis: usize) -> Result<Operand> {
+    pub(super) fn split_weights(&mut self, weights: &Operand, axis: usize) -> Result<Operand> {
         let (before, after) = weights.dims().split_at(axis);
         // A quarter off each way rounds one half down and the other up.
         let nudges = Tensor::new(&[&[2], &vec![1; after.len()][..]].concat(), &[-0.25_f32, 0.25])?;
@@ -234,104 +219,10 @@ impl Lowering<'_> {
     }
 
     /// Stores 8-bit values in the type of `dst`.
-    fn shift_into(&mut self, src: &Operand, dst: &Operand) -> Result<()> {
+    pub(super) fn shift_into(&mut self, src: &Operand, dst: &Operand) -> Result<()> {
         let shift = if src.dtype().is_int8() { shift(src.dtype(), dst.dtype()) } else { 0 };
         let chain = [linear(1.0, shift as f32)];
         self.pointwise(src, Tail::real(if shift == 0 { &[] } else { &chain }, dst))
-    }
-
-    /// A channels-last image of `dtype`, with the padding of `border` written out as `fill`, and with each of
-    /// `groups` runs of channels repeated `copies` times.
-    pub(super) fn image(
-        &mut self,
-        src: &Operand,
-        dtype: DType,
-        border: Option<(&Window, Option<&Operand>)>,
-        [groups, copies]: [usize; 2],
-    ) -> Result<Operand> {
-        let &[batch, channels, height, width] = src.dims() else { unreachable!("an image has four axes") };
-        let border = border.filter(|(window, _)| window.is_padded());
-        if border.is_none() && copies == 1 && src.dtype() == dtype && src.desc.is_channels_last() {
-            return Ok(src.clone());
-        }
-        let [before, after] = border.map_or([[0; 2]; 2], |(window, _)| [window.pad_before, window.pad_after]);
-        let (rows, columns) = (before[0] + height + after[0], before[1] + width + after[1]);
-        let image =
-            self.scratch(TensorDesc::channels_last(dtype, &[batch, channels * copies, rows, columns])?);
-        if let Some((_, fill)) = border {
-            self.pointwise(&fill.cloned().map_or_else(|| scalar(0_f32), Ok)?, Tail::real(&[], &image))?;
-        }
-        let inside =
-            self.part(&image, &[0, 0, before[0], before[1]], &[batch, channels * copies, height, width])?;
-        let spread = |copies| [batch, groups, copies, channels / groups, height, width];
-        self.shift_into(&reshape(src, &spread(1)), &reshape(&inside, &spread(copies)))?;
-        Ok(image)
-    }
-
-    fn convolution(
-        &mut self,
-        window: Window,
-        groups: usize,
-        src: Operand,
-        weights: &Operand,
-        dims: &[usize],
-    ) -> Result<Product> {
-        let is_plain = weights.desc.is_row_major() || weights.desc.is_channels_last() && groups == 1;
-        let mut weights = if is_plain { weights.clone() } else { self.row_major(weights, weights.dtype())? };
-        if groups > 1 {
-            weights =
-                reshape(&weights, &[&[groups, weights.dims()[0] / groups], &weights.dims()[1..]].concat());
-        }
-        Ok(Product::new(
-            Operation::Convolution(window),
-            src,
-            weights,
-            TensorDesc::channels_last(DType::S32, dims)?,
-        ))
-    }
-
-    /// A matmul of two or three axes. The source is stored as `dtype`, with each row repeated `copies` times.
-    fn matmul(
-        &mut self,
-        src: &Operand,
-        dtype: DType,
-        copies: usize,
-        weights: &Operand,
-        dims: &[usize],
-    ) -> Result<Product> {
-        let (depth, leading) = (src.dims()[src.desc.rank() - 1], &dims[..dims.len() - 1]);
-        let mut rows = src.clone();
-        if copies > 1
-            || src.dtype() != dtype
-            || !src.desc.is_row_major()
-            || src.desc.len() != leading.iter().product::<usize>() * depth
-        {
-            rows = self.scratch(TensorDesc::new(dtype, &[leading, &[depth * copies]].concat())?);
-            for copy in 0..copies {
-                let start = [&vec![0; leading.len()][..], &[copy * depth]].concat();
-                let part = self.part(&rows, &start, &[leading, &[depth]].concat())?;
-                self.shift_into(src, &part)?;
-            }
-        }
-
-        let (batch, matrix) = (&dims[..dims.len() - 2], [depth * copies, dims[dims.len() - 1]]);
-        let is_shared = weights.desc.len() == matrix[0] * matrix[1];
-        let (spread, batch) = match is_shared {
-            true => (weights.dims().to_vec(), vec![]),
-            false => ([batch, &matrix].concat(), vec![batch.iter().product()]),
-        };
-        let flat = [&batch[..], &matrix].concat();
-        let swapped: Vec<_> = (0..batch.len()).chain([batch.len() + 1, batch.len()]).collect();
-        let is_plain = |desc: &TensorDesc| {
-            desc.is_row_major() || desc.permuted(&swapped).is_ok_and(|desc| desc.is_row_major())
-        };
-        let weights = match weights.desc.reshaped(&flat).filter(is_plain) {
-            Some(desc) => view(weights, desc),
-            None => reshape(&self.convert(weights, TensorDesc::new(weights.dtype(), &spread)?)?, &flat),
-        };
-        let height = rows.desc.len() / matrix[0] / batch.iter().product::<usize>();
-        let rows = reshape(&rows, &[&batch[..], &[height, matrix[0]]].concat());
-        Ok(Product::new(Operation::MatMul, rows, weights, TensorDesc::new(DType::S32, dims)?))
     }
 
     pub(super) fn float_factors(
@@ -386,106 +277,5 @@ impl Lowering<'_> {
             Shape::MatMul => self.integer_matmul(&src.values, dtype, weights, dims)?,
         };
         Ok(Product { zero_point: src.zero_point, ..product })
-    }
-
-    /// The product of the stored values, once the source's are held in `dtype`.
-    pub(super) fn integer_matmul(
-        &mut self,
-        src: &Operand,
-        dtype: DType,
-        weights: &Operand,
-        dims: &[usize],
-    ) -> Result<Product> {
-        if self.could_saturate(weights) {
-            let halves = self.split_weights(weights, weights.desc.rank() - 2)?;
-            return self.matmul(src, dtype, 2, &halves, dims);
-        }
-        let may_overflow = !self.engine.saturates() || self.template == Template::Single;
-        Ok(Product { may_overflow, ..self.matmul(src, dtype, 1, weights, dims)? })
-    }
-
-    /// A linear layer as a 1x1 convolution over one row of pixels.
-    fn rows_as_pixels(&mut self, src: &Factor, weights: &Operand, dims: &[usize]) -> Result<Product> {
-        let (depth, columns) = (src.values.dims()[src.values.desc.rank() - 1], dims[dims.len() - 1]);
-        let (rows, result) = (src.values.desc.len() / depth, TensorDesc::new(DType::S32, dims)?);
-        let matrix = self.row_major(&src.values, src.values.dtype())?;
-        let image = Factor {
-            values: permute(&reshape(&matrix, &[1, 1, rows, depth]), &[0, 3, 1, 2])?,
-            ..src.clone()
-        };
-        let filters = permute(&reshape(weights, &[depth, columns, 1, 1]), &[1, 0, 2, 3])?;
-        let product =
-            self.integer_convolution(Window::new([1, 1]), 1, &image, &filters, &[1, columns, 1, rows], true)?;
-        let correction = product.correction.as_ref().map(|sums| view(sums, result));
-        Ok(Product { correction, result, result_is_image: false, ..product })
-    }
-
-    /// The zero point of `src` is already that of its [`source_type`](Self::source_type).
-    fn integer_convolution(
-        &mut self,
-        window: Window,
-        groups: usize,
-        src: &Factor,
-        weights: &Operand,
-        dims: &[usize],
-        may_correct: bool,
-    ) -> Result<Product> {
-        let (dtype, zero_point) = (self.source_type(src), src.zero_point.as_ref());
-        let is_ordinary = pads_ordinarily(&window, &src.values.dims()[2..], zero_point.is_some());
-        let (border, inner) =
-            if is_ordinary { (None, window) } else { (Some((&window, zero_point)), unpadded(window)) };
-        let is_depthwise = groups > 1 && groups == weights.dims()[0] && weights.dims()[1] == 1;
-        if is_depthwise || !self.could_saturate(weights) {
-            let image = self.image(&src.values, dtype, border, [1, 1])?;
-            let may_overflow = is_depthwise || !self.engine.saturates() || self.template == Template::Single;
-            return Ok(Product { may_overflow, ..self.convolution(inner, groups, image, weights, dims)? });
-        }
-
-        let known_zero_point = zero_point.map_or(Ok(Some(vec![0.0])), known_values)?;
-        let is_correctable = may_correct
-            && groups == 1
-            && self.template != Template::Split
-            && Correction::applies_to(weights.dims());
-        let mut corrected = None;
-        if let Some(zero_point) =
-            known_zero_point.filter(|_| is_correctable && weights.as_constant().is_some())
-        {
-            self.attempt(|this| {
-                let image = this.image(&src.values, dtype, border, [1, 1])?;
-                corrected = this.corrected_convolution(inner, image, zero_point[0] as u8, weights, dims)?;
-                Ok(corrected.is_some())
-            })?;
-        }
-        if let Some(product) = corrected {
-            return Ok(product);
-        }
-        let (image, halves) =
-            (self.image(&src.values, dtype, border, [groups, 2])?, self.split_weights(weights, 1)?);
-        self.convolution(inner, groups, image, &halves, dims)
-    }
-
-    /// A convolution with the weights that cannot saturate, and a loop that computes the rest of each sum.
-    fn corrected_convolution(
-        &mut self,
-        window: Window,
-        image: Operand,
-        zero_point: u8,
-        weights: &Operand,
-        dims: &[usize],
-    ) -> Result<Option<Product>> {
-        let desc = TensorDesc::channels_last(DType::S8, weights.dims())?;
-        let ordered = self.convert(weights, desc)?;
-        let mut rest = ordered.as_constant().expect("the weights are constant").viewed_as(desc)?;
-        let sums = self.scratch(TensorDesc::channels_last(DType::S32, dims)?);
-        let bytes = bytemuck::cast_slice_mut(rest.bytes_mut());
-        let Some(excess) = Correction::extract(bytes, window, zero_point, [image.clone(), sums.clone()])
-        else {
-            return Ok(None);
-        };
-        let correction = (!excess.is_empty()).then(|| {
-            self.program.steps.push(Step::Loop(Box::new(excess)));
-            sums
-        });
-        Ok(Some(Product { correction, ..self.convolution(window, 1, image, &rest.into(), dims)? }))
     }
 }

@@ -3,10 +3,12 @@
 //! Values are [`Operand`]s whose `Source::Input` is a slot of the program. A value that depends only on constants
 //! is computed at once, so one piece of code serves weights and scales whether they are known or come with each run.
 
+mod convolution;
 mod emit;
 mod factors;
 mod gather;
 mod links;
+mod matmul;
 mod pointwise;
 mod product;
 mod sums;
@@ -67,6 +69,8 @@ struct Lowering<'a> {
     engine: &'a Arc<Engine>,
     template: Template,
     program: Program,
+    /// The bytes of the workspace that hold values which are still needed.
+    reserved: usize,
     /// Whether these steps run after a scan has found a NaN or a huge value.
     is_careful: bool,
     /// The constant weights that were packed last, which both branches of a guard share.
@@ -75,9 +79,10 @@ struct Lowering<'a> {
 
 pub(super) fn problem(backend: &OneDnn, problem: &Problem, template: Template) -> Result<Program> {
     let engine = &backend.engine;
-    let slots = (0..problem.inputs().len()).map(Slot::Input).collect();
+    let slots = (0..problem.inputs().len()).map(|position| Slot::Input { position, offset: 0 }).collect();
     let program = Program { engine: Arc::clone(engine), slots, steps: Vec::new(), workspace_bytes: 0 };
-    let mut lowering = Lowering { backend, engine, template, program, is_careful: false, packed: None };
+    let mut lowering =
+        Lowering { backend, engine, template, program, reserved: 0, is_careful: false, packed: None };
 
     let mut dst = problem.dst().clone();
     dst.source = lowering.slot(Slot::Destination(0));

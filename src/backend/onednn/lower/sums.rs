@@ -1,18 +1,18 @@
 //! Exact `s32` sums, for what no single primitive gets right: weights with zero points, a zero point for each row,
 //! and results that are the sums themselves.
 //!
-//! oneDNN passes sums through `f32` whenever it does anything to them. Only a bare matmul keeps all 32 bits.
+//! Most of oneDNN's kernels pass even an `s32` result through `f32`, so each primitive here sums only a few terms.
 
-use super::Lowering;
 use super::factors::{Factor, Product, Shape};
 use super::values::{permute, reshape, scalar, view, with};
+use super::{Lowering, Tail};
 use crate::backend::onednn::loops::Arithmetic;
 use crate::error::{Result, error};
 use crate::op::{Binary, Operand, Window};
-use crate::tensor::{DType, Element, TensorDesc};
+use crate::tensor::{DType, Element, Tensor, TensorDesc};
 
 /// Sums of this many terms stay below 2^24, so `f32` holds them.
-const SHORT_SUM: usize = (1 << 24) / (255 * 128);
+const SHORT_SUM: usize = 512;
 
 /// A factor of the shape `dims` that turns a product into sums of the other factor.
 fn ones<T: Element>(one: T, dims: &[usize]) -> Result<Operand> {
@@ -160,6 +160,30 @@ impl Lowering<'_> {
 
     /// The sums of stored values, once the source's are held as `u8`.
     fn unsigned_matmul(&mut self, src: &Operand, weights: &Operand, dims: &[usize]) -> Result<Operand> {
+        let axes = [src.desc.rank() - 1, weights.desc.rank() - 2];
+        let depth = src.dims()[axes[0]];
+        if depth <= SHORT_SUM {
+            return self.short_matmul(src, weights, dims);
+        }
+        let (weights, total) =
+            (self.row_major(weights, DType::S8)?, self.scratch(TensorDesc::new(DType::S32, dims)?));
+        let add_total = [with(Binary::Add, &total)];
+        for first in (0..depth).step_by(SHORT_SUM) {
+            self.scoped(|this| {
+                let [rows, columns] = [(src, axes[0]), (&weights, axes[1])].map(|(factor, axis)| {
+                    let (mut start, mut dims) = (vec![0; axis + 1], factor.dims().to_vec());
+                    (start[axis], dims[axis]) = (first, SHORT_SUM.min(depth - first));
+                    this.part(factor, &start, &dims)
+                });
+                let sums = this.short_matmul(&rows?, &columns?, dims)?;
+                let chain = if first == 0 { &[][..] } else { &add_total };
+                this.pointwise(&sums, Tail { chain, dst: &total, arithmetic: Arithmetic::Integer })
+            })?;
+        }
+        Ok(total)
+    }
+
+    fn short_matmul(&mut self, src: &Operand, weights: &Operand, dims: &[usize]) -> Result<Operand> {
         let product = self.integer_matmul(src, DType::U8, weights, dims)?;
         let sums = match self.bare_product(&product)? {
             Some(sums) => Some(sums),
@@ -184,6 +208,6 @@ impl Lowering<'_> {
                     .for_each(|(total, &weight)| *total = total.wrapping_add(weight.into()));
             }
         }
-        crate::tensor::Tensor::new(&collapsed(dims, 1), &totals).map(Operand::constant)
+        Tensor::new(&collapsed(dims, 1), &totals).map(Operand::constant)
     }
 }
