@@ -66,6 +66,19 @@ fn larger_problems_conform(device: &Device) {
     Suite { explores: true, ..Suite::new(device.clone()) }.run(&problems.map(String::from));
 }
 
+/// oneDNN 3.2 loses the zero point with 8 taps, and misreads an addend's last channels.
+fn depthwise_layers_conform(device: &Device) {
+    let mut problems = Vec::new();
+    for channels in [8, 12, 16, 21, 32] {
+        for kernel in ["kh1kw1", "kh2kw4", "kh1kw8", "kh4kw4"] {
+            for form in ["u8:f32", "s8 add+relu", "f32 mul"] {
+                problems.push(format!("conv g{channels}mb1ic{channels}oc{channels}ih4iw9{kernel} {form}"));
+            }
+        }
+    }
+    Suite::new(device.clone()).run(&problems);
+}
+
 fn threads_share_a_prepared_problem(device: &Device) {
     let trial = Trial::random("conv mb1ic32oc16ih6kh3ph1 s8 add+relu").unwrap();
     let prepared = device.prepare(&trial.problem).unwrap();
@@ -116,6 +129,7 @@ fn run_all(device: &Device) {
     nan_survives_or_becomes_the_zero_point(device);
     sums_keep_all_32_bits(device);
     larger_problems_conform(device);
+    depthwise_layers_conform(device);
     threads_share_a_prepared_problem(device);
     ordinary_layers_avoid_reference_kernels(device);
 }

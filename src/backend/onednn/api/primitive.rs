@@ -279,9 +279,21 @@ impl Primitive {
         }
     }
 
-    /// A reorder into a layout that oneDNN chose.
-    pub fn packing(engine: &Arc<Engine>, threads: Threads, from: &Layout, to: &Layout) -> Result<Self> {
+    /// A reorder into a layout that oneDNN chose. If it `is_scaled`, it takes one scale for its source.
+    pub fn packing(
+        engine: &Arc<Engine>,
+        threads: Threads,
+        from: &Layout,
+        to: &Layout,
+        is_scaled: bool,
+    ) -> Result<Self> {
         let (_pinned, library, attributes) = (threads.pin(), engine.library, plain_attributes(engine)?);
+        if is_scaled {
+            // SAFETY: the attributes are alive.
+            unsafe {
+                call!(library, dnnl_primitive_attr_set_scales_mask(attributes.raw, sys::DNNL_ARG_SRC_0, 0))?
+            };
+        }
         let (from, to, on) = (from.handle.raw, to.handle.raw, engine.handle.raw);
         // SAFETY: every object is alive.
         let descriptor = Handle::new(library.functions.dnnl_primitive_desc_destroy, |descriptor| unsafe {

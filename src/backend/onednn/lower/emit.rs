@@ -1,9 +1,9 @@
 //! Adding steps and memory to a program.
 
-use std::ffi::c_int;
 use std::sync::Arc;
 
 use super::Lowering;
+use super::values::scalar;
 use crate::backend::onednn::api::{Layout, Primitive, Request, onednn_sys as sys};
 use crate::backend::onednn::call::{Argument, Binding, Call};
 use crate::backend::onednn::loops::{Frame, Scan};
@@ -11,7 +11,7 @@ use crate::backend::onednn::program::{Slot, Step};
 use crate::backend::{Allocation, Backend, WORKSPACE_ALIGNMENT};
 use crate::error::Result;
 use crate::op::{Operand, Source};
-use crate::tensor::{Tensor, TensorDesc};
+use crate::tensor::{DType, Tensor, TensorDesc};
 
 /// oneDNN's kernels may read a whole vector of a short constant.
 const VECTOR_BYTES: usize = 64;
@@ -154,11 +154,27 @@ impl Lowering<'_> {
         }
         let is_constant = weights.as_constant().is_some();
         let threads = if is_constant { self.engine.threads.alone() } else { self.engine.threads };
-        let (reorder, read) = (Primitive::packing(self.engine, threads, &from, to)?, self.bind(weights)?);
+        // The kernel that oneDNN 3.2 transposes 8 x 8 depthwise weights with forgets their sums, which zero points
+        // need. It takes no scale, so a scale of 1 rules it out.
+        let is_scaled = weights.dtype() == DType::S8 && matches!(weights.dims(), [_, 1, 1, _, _]);
+        let reorder = Primitive::packing(self.engine, threads, &from, to, is_scaled)?;
+        let mut read =
+            vec![Argument { number: sys::DNNL_ARG_SRC_0, layout: from, binding: self.bind(weights)? }];
+        if is_scaled {
+            let (number, one) = (sys::DNNL_ARG_ATTR_SCALES | sys::DNNL_ARG_SRC_0, scalar(1_f32)?);
+            read.push(Argument {
+                number,
+                layout: Layout::strided(self.engine, &one.desc, false)?,
+                binding: self.bind(&one)?,
+            });
+        }
         let arguments = |written: &Binding| {
-            let argument = |number: c_int, layout, binding| Argument { number, layout, binding };
-            let written = argument(sys::DNNL_ARG_DST_0, to.duplicate()?, written.clone());
-            Result::<_>::Ok(vec![argument(sys::DNNL_ARG_SRC_0, from, read), written])
+            read.push(Argument {
+                number: sys::DNNL_ARG_DST_0,
+                layout: to.duplicate()?,
+                binding: written.clone(),
+            });
+            Result::<_>::Ok(read)
         };
         if !is_constant {
             let packed = Binding::Slot(self.reserve(to.bytes()));

@@ -107,6 +107,11 @@ impl Product {
         }
     }
 
+    /// In oneDNN 3.2, a depthwise kernel's binary post-ops misread the channels after the last whole vector.
+    pub fn takes_binary_post_ops(&self) -> bool {
+        !matches!(self.weights.dims(), [groups, 1, 1, _, _] if !groups.is_multiple_of(16))
+    }
+
     pub fn channel_axis(&self) -> usize {
         if self.is_conv() { 1 } else { self.src.desc.rank() - 1 }
     }

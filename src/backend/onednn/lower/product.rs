@@ -4,7 +4,7 @@ use super::factors::{Factor, Product, Shape};
 use super::links::{Canvas, Links};
 use super::values::{param, permute, reshape, scalar, view, with};
 use super::{Lowering, Tail, Template};
-use crate::backend::onednn::api::{Request, onednn_sys as sys};
+use crate::backend::onednn::api::{Link, Request, onednn_sys as sys};
 use crate::backend::onednn::loops::Arithmetic;
 use crate::error::{Result, error};
 use crate::op::{Binary, Op, Operand, PostOp, Problem, Term};
@@ -238,6 +238,10 @@ impl Lowering<'_> {
         let canvas =
             Canvas { written, reshape: &|desc| product.reshape(desc), channel_axis: product.channel_axis() };
         if !self.link(&mut links, chain, &canvas)? {
+            return Ok(None);
+        }
+        if !product.takes_binary_post_ops() && links.links.iter().any(|link| matches!(link, Link::Binary(..)))
+        {
             return Ok(None);
         }
         let mut request = self.product_request(product, attributes, written)?;
