@@ -88,7 +88,11 @@ DEVICE f32 floor_divide(f32 a, f32 b) {
   return quotient - whole > 0.5f ? whole + 1 : whole;
 }
 
-DEVICE f32 lerp(f32 a, f32 b, f32 c) { return fmaf(c, b - a, a); }
+// From the nearer end, so that both ends are exact.
+DEVICE f32 lerp(f32 a, f32 b, f32 c) {
+  bool is_near_a = fabsf(c) < 0.5f;
+  return fmaf(is_near_a ? c : c - 1.0f, b - a, is_near_a ? a : b);
+}
 
 // A number with about twice the bits of an f32.
 struct Precise {

@@ -125,7 +125,10 @@ impl Ternary {
         match self {
             Self::Where if a != 0.0 => b,
             Self::Where => c,
-            Self::Lerp => a + c * (b - a),
+            Self::Lerp => {
+                let (from, fraction) = if c.abs() < 0.5 { (a, c) } else { (b, c - 1.0) };
+                from + fraction * (b - a)
+            }
         }
     }
 

@@ -154,7 +154,7 @@ pub enum Binary {
 pub enum Ternary {
     /// `b` where `a` is true, and `c` elsewhere.
     Where,
-    /// `a + c * (b - a)`.
+    /// `a + c * (b - a)`. As in PyTorch it is `b + (c - 1) * (b - a)` from `|c| = 0.5` on, so that both ends are exact.
     Lerp,
 }
 

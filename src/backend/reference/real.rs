@@ -229,8 +229,15 @@ impl Value for Real {
             Ternary::Where if c.is_unknown() => c,
             Ternary::Where => b.including(c.low).including(c.high),
             Ternary::Lerp => {
-                let step = Self::binary(Binary::Mul, c, Self::binary(Binary::Sub, b, a));
-                Self::binary(Binary::Add, a, step)
+                let span = Self::binary(Binary::Sub, b, a);
+                let from =
+                    |end, fraction| Self::binary(Binary::Add, end, Self::binary(Binary::Mul, fraction, span));
+                let (from_a, from_b) = (from(a, c), from(b, Self::binary(Binary::Sub, c, Self::exact(1.0))));
+                match (c.magnitude() < 0.5, c.nearest(0.0).abs() < 0.5) {
+                    (true, _) => from_a,
+                    (_, false) => from_b,
+                    _ => from_a.including(from_b.low).including(from_b.high),
+                }
             }
         };
         Self { center, ..y }
