@@ -3,6 +3,7 @@
 mod builder;
 mod chains;
 mod extending;
+mod gates;
 mod growth;
 mod movement;
 mod net;

@@ -4,6 +4,7 @@ mod activations;
 mod chains;
 mod constants;
 mod conversions;
+mod gates;
 mod movement;
 mod products;
 
@@ -41,6 +42,8 @@ pub(super) fn stages(fuses_chains: bool) -> [Vec<Rule>; 4] {
             chains::trailing_chain(),
             chains::inline_term(),
             movement::chain_above_view(),
+            gates::gated_linear(),
+            gates::slice_of_linear(),
         ]
     } else {
         vec![products::scale_and_bias_alone(), chains::quantize_alone()]

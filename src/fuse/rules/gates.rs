@@ -1,0 +1,75 @@
+//! A linear layer whose halves meet again in a gate becomes two, so that the gate can join the chain of one.
+//!
+//! A plan then offers the pair to the device as a sequence, as it does when the model holds them as two products.
+
+use super::computation;
+use crate::fuse::{Miss, Outcome, Pattern, Rule};
+use crate::graph::{Computation, Node, NodeRef, Patch, ViewOp};
+use crate::op::{Op, Operand, PostOp, Source, Term};
+use crate::tensor::TensorDesc;
+
+/// One half becomes a product of its own, which leaves the other to [`slice_of_linear`].
+pub(super) fn gated_linear() -> Rule {
+    Rule::new("gated-linear", [linear(), columns(), Pattern::pointwise()], |[linear, half, gate]| {
+        let is_half = |reader: NodeRef<'_>| {
+            columns().matches(reader)
+                && 2 * reader.desc().len() == linear.desc().len()
+                && gate.inputs().contains(&reader.value())
+        };
+        Miss::unless(linear.readers().len() == 2 && linear.readers().all(is_half))?;
+        sliced(linear, half)
+    })
+}
+
+/// A linear layer computes only the columns that are read.
+pub(super) fn slice_of_linear() -> Rule {
+    let read_once = Pattern::new(|node| node.readers().len() == 1);
+    Rule::new("slice-of-linear", [linear().and(read_once), columns()], |[linear, slice]| {
+        sliced(linear, slice)
+    })
+}
+
+fn linear() -> Pattern {
+    Pattern::problem(|problem| matches!(problem.op(), Op::MatMul(_)))
+        .except(Pattern::new(|node| node.is_output()))
+}
+
+/// A slice of the last axis.
+fn columns() -> Pattern {
+    Pattern::new(
+        |node| matches!(node.as_view(), Some(ViewOp::Slice { axis, len: 1.., .. }) if axis + 1 == node.dims().len()),
+    )
+}
+
+/// Puts the product, with its chain and its rounding, in the place of a slice of its columns.
+fn sliced(linear: NodeRef<'_>, slice: NodeRef<'_>) -> Outcome {
+    let Some(&ViewOp::Slice { start, len, step, .. }) = slice.as_view() else { return Err(Miss::Unrelated) };
+    let cut = |tensor: &mut Operand| {
+        let Some(axis) = tensor.desc.rank().checked_sub(1).filter(|&axis| tensor.dims()[axis] > 1) else {
+            return Ok(());
+        };
+        let whole = tensor.as_constant().ok_or(Miss::Unrelated)?;
+        let part = ViewOp::Slice { axis, start, len, step }.apply(whole)?;
+        // Without the gaps, which would keep all of the other columns in memory.
+        let part = part.to_layout(TensorDesc::dense(
+            part.dtype(),
+            part.dims(),
+            part.desc().memory_order().into_iter(),
+        )?)?;
+        (tensor.desc, tensor.source) = (*part.desc(), Source::Constant(part));
+        Ok::<_, Miss>(())
+    };
+
+    let Computation { mut op, mut post_ops, mut dst } = computation(linear)?;
+    let chained = post_ops.iter_mut().flat_map(PostOp::terms_mut).filter_map(|term| match term {
+        Term::Tensor(operand) => Some(&mut **operand),
+        _ => None,
+    });
+    for operand in op.operands_mut().into_iter().skip(1).chain(chained) {
+        cut(operand)?;
+        operand.params_mut().try_for_each(cut)?;
+    }
+    dst.params_mut().try_for_each(cut)?;
+    dst.desc = *slice.desc();
+    Ok(Patch::replace(slice, Node::compute(linear.name(), Computation::new(op, post_ops, dst))?))
+}
