@@ -13,5 +13,5 @@ mod tensor;
 pub use backend::{Bounds, Buffer, Config, Device, DeviceKind, Mismatch, Prepared, Stream, View, ViewMut};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
-pub use op::{Problem, qconv2d, qlinear};
+pub use op::{Problem, elementwise, gelu_and_mul, gelu_tanh_and_mul, qconv2d, qlinear, silu_and_mul};
 pub use tensor::{DType, Element, MAX_RANK, Quant, Tensor, TensorDesc};

@@ -30,6 +30,12 @@ impl Config {
     pub fn knob(&self, name: &str) -> Option<u32> {
         self.knobs.get(name).copied()
     }
+
+    /// The bounds that allow nothing else.
+    pub(super) fn as_bounds(&self) -> Bounds {
+        let template = Bounds::default().template(&self.template);
+        self.knobs.iter().fold(template, |bounds, (name, &value)| bounds.knob(name, value..=value))
+    }
 }
 
 impl fmt::Display for Config {

@@ -2,7 +2,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use super::{Backend, Bounds, Buffer, Config, Location, Prepared, Stream};
+use super::{Backend, Bounds, Buffer, Config, Location, Prepared, Stream, gate};
 use crate::error::{Error, Result, error};
 use crate::op::{Problem, Sequence};
 use crate::tensor::{DType, Tensor, TensorDesc};
@@ -135,7 +135,10 @@ impl Device {
         if problem.dst().desc.is_empty() {
             return Ok(vec![Config::plain("none")]);
         }
-        self.backend.configurations(problem, bounds)
+        match problem.halves()? {
+            Some(halves) => gate::configurations(&*self.backend, &halves, bounds),
+            None => self.backend.configurations(problem, bounds),
+        }
     }
 
     /// Compiles a problem and packs its constants.
@@ -145,8 +148,11 @@ impl Device {
 
     /// As [`prepare`](Self::prepare), with one of the problem's [`configurations`](Self::configurations).
     pub fn prepare_with(&self, problem: &Problem, config: &Config) -> Result<Prepared> {
-        let has_work = !problem.dst().desc.is_empty();
-        let kernel = has_work.then(|| self.backend.prepare(problem, config)).transpose()?;
+        let prepare = || match problem.halves()? {
+            Some(halves) => gate::prepare(&*self.backend, halves, config),
+            None => self.backend.prepare(problem, config),
+        };
+        let kernel = (!problem.dst().desc.is_empty()).then(prepare).transpose()?;
         Ok(Prepared::new(problem.clone(), config.clone(), self.clone(), kernel))
     }
 

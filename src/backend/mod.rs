@@ -4,6 +4,7 @@
 mod config;
 mod cuda;
 mod device;
+mod gate;
 mod host;
 mod memory;
 mod onednn;

@@ -17,7 +17,7 @@ pub(crate) fn is_verbose() -> bool {
 
 pub(super) fn log(device: DeviceKind, prepared: &Prepared, time: Duration) {
     let (problem, op) = (prepared.problem(), prepared.problem().op());
-    let roles = if op.product().is_some() { &["src", "wei", "bia"][..] } else { &["src"] };
+    let roles = if op.ungated().product().is_some() { &["src", "wei", "bia"][..] } else { &["src"] };
     let operands = roles.iter().cycle().zip(op.operands()).chain([(&"dst", problem.dst())]);
     let types: Vec<_> = operands.map(|(role, operand)| format!("{role}_{}", operand.dtype())).collect();
     let post_ops = problem.post_op_names().join("+");

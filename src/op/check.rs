@@ -16,13 +16,18 @@ pub(super) fn problem(problem: &Problem) -> Result<()> {
     let operands = op.operands().len() + problem.chain_operands().count();
     ensure!(operands <= MAX_OPERANDS, "it reads {operands} tensors; the limit is {MAX_OPERANDS}");
     for (position, read) in op.operands().into_iter().enumerate() {
-        let role = if op.product().is_some() { ["source", "weights", "bias"][position] } else { "source" };
+        let role =
+            if op.ungated().product().is_some() { ["source", "weights", "bias"][position] } else { "source" };
         operand(read).map_err(|error| error.context(role))?;
     }
     destination(dst).map_err(|error| error.context("result"))?;
     shapes(op, dst.dims())?;
-    if op.is_integer_product() {
+    if op.ungated().is_integer_product() {
         integer_product(problem)?;
+    }
+    if let Op::Gate(gate) = op {
+        ensure!(!dst.is_plain_integer() || dst.dtype().size() == 1, "a gate has no {} result", dst.dtype());
+        post_op(&gate.activation.into(), 0, dst, false)?;
     }
     let in_integers = problem.computes_in_integers();
     for (step, each) in problem.post_ops().iter().enumerate() {
@@ -87,6 +92,7 @@ fn shapes(op: &Op, dst: &[usize]) -> Result<()> {
         Op::Conv(conv) => conv.result_dims()?,
         Op::MatMul(matmul) => matmul.result_dims()?,
         Op::Pointwise { src } => src.desc.broadcast_to(dst)?.dims().to_vec(),
+        Op::Gate(gate) => gate.result_dims()?,
         Op::Pool { src, window, .. } => pool_dims(src, window, dst)?,
         Op::Reduce { src, .. } => {
             let kept = |(axis, &dim): (usize, &usize)| if dst.get(axis) == Some(&1) { 1 } else { dim };
@@ -200,7 +206,7 @@ fn taps_length(Taps { indices, weights }: &Taps) -> Result<usize> {
 }
 
 fn integer_product(problem: &Problem) -> Result<()> {
-    let Some((src, weights, bias)) = problem.op().product() else { return Ok(()) };
+    let Some((src, weights, bias)) = problem.op().ungated().product() else { return Ok(()) };
     // A scale or zero point can be taken out of a sum only if it is the same for all of its terms.
     let (src_summed, weights_summed) = match problem.op() {
         Op::Conv(_) => (0..4, 1..4),

@@ -1,6 +1,6 @@
 //! The operations that start a problem.
 
-use super::{Operand, Window};
+use super::{Gate, Operand, Window};
 use crate::tensor::Tensor;
 
 /// What gives each element of the result its first value. Operands are read as real values.
@@ -16,6 +16,8 @@ pub enum Op {
         /// Any shape that broadcasts to the result's.
         src: Operand,
     },
+    /// Half of each row, gated by the other half.
+    Gate(Gate),
     /// A window over each channel. The result may have one more row or column than the whole windows give:
     /// those windows are cut off at the end of the padding.
     Pool {
@@ -126,12 +128,19 @@ impl Op {
             Self::Conv(_) => "conv",
             Self::MatMul(_) => "linear",
             Self::Pointwise { .. } => "pointwise",
+            Self::Gate(gate) if gate.op.product().is_some() => "gated_linear",
+            Self::Gate(_) => "gate",
             Self::Pool { .. } => "pool",
             Self::Reduce { .. } => "reduce",
             Self::Softmax { .. } => "softmax",
             Self::Concat { .. } => "concat",
             Self::Resample { .. } => "resample",
         }
+    }
+
+    /// The operation before a gate, or else this one.
+    pub(crate) fn ungated(&self) -> &Self {
+        if let Self::Gate(gate) = self { &gate.op } else { self }
     }
 
     /// The source, weights and bias of a convolution or a matrix product.
@@ -155,6 +164,7 @@ impl Op {
             Self::Conv(Conv { src, weights, bias, .. }) | Self::MatMul(MatMul { src, weights, bias }) => {
                 [src, weights].into_iter().chain(bias).collect()
             }
+            Self::Gate(gate) => gate.op.operands(),
             Self::Concat { sources, .. } => sources.iter().collect(),
             Self::Pointwise { src }
             | Self::Pool { src, .. }
@@ -169,6 +179,7 @@ impl Op {
             Self::Conv(Conv { src, weights, bias, .. }) | Self::MatMul(MatMul { src, weights, bias }) => {
                 [src, weights].into_iter().chain(bias).collect()
             }
+            Self::Gate(gate) => gate.op.operands_mut(),
             Self::Concat { sources, .. } => sources.iter_mut().collect(),
             Self::Pointwise { src }
             | Self::Pool { src, .. }

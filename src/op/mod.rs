@@ -6,6 +6,7 @@
 mod builder;
 mod check;
 mod function;
+mod gate;
 mod geometry;
 mod kind;
 mod operand;
@@ -14,8 +15,12 @@ mod problem;
 mod sequence;
 mod text;
 
-pub use builder::{Layer, qconv2d, qlinear};
+pub use builder::{
+    Elementwise, Layer, elementwise, gelu_and_mul, gelu_tanh_and_mul, qconv2d, qlinear, silu_and_mul,
+};
 pub(crate) use check::{MAX_OPERANDS, MAX_POST_OPS};
+pub use gate::Gate;
+pub(crate) use gate::{Halves, Part};
 pub use geometry::Window;
 pub use kind::{Conv, MatMul, Op, Pooling, Reduction, Taps};
 pub use operand::{Operand, Param, Quantization, Source};

@@ -23,6 +23,10 @@ pub fn operations(problem: &Problem) -> f64 {
     match problem.op() {
         Op::Conv(conv) => 2.0 * results * conv.weights.dims()[1..].iter().product::<usize>() as f64,
         Op::MatMul(matmul) => 2.0 * results * matmul.src.dims()[matmul.src.desc.rank() - 1] as f64,
+        Op::Gate(gate) => match &*gate.op {
+            Op::MatMul(matmul) => 4.0 * results * matmul.src.dims()[matmul.src.desc.rank() - 1] as f64,
+            _ => results * (2.0 + post_ops),
+        },
         Op::Pool { window, .. } => results * (window.taps() as f64 + post_ops),
         Op::Reduce { src, .. } | Op::Softmax { src, .. } => src.desc.len() as f64 + results * post_ops,
         _ => results * post_ops,

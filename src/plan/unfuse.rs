@@ -2,7 +2,7 @@
 
 use super::schedule::{Place, Schedule, Storage, Task};
 use crate::error::Result;
-use crate::op::{Op, Operand, PostOp, Problem, Source, Term};
+use crate::op::{Gate, Op, Operand, PostOp, Problem, Source, Term};
 use crate::tensor::{DType, Quant, TensorDesc};
 
 /// The kernels of `problem` without fusion. Nothing is slowed on purpose: a post-op dequantizes its own operands,
@@ -11,15 +11,18 @@ pub(super) fn unfused(problem: &Problem) -> Result<Schedule> {
     let (op, dst) = (problem.op(), problem.dst());
     let is_quantized = dst.dtype().is_int8() && !problem.computes_in_integers();
     let is_cast_product = op.product().is_some() && matches!(dst.dtype(), DType::F16 | DType::BF16);
-    let stores_apart = is_quantized || (is_cast_product && problem.post_ops().is_empty());
+    let gate_stores = matches!(op, Op::Gate(_)) && problem.post_ops().is_empty();
+    let stores_apart = (is_quantized && !gate_stores) || (is_cast_product && problem.post_ops().is_empty());
     let stages: Vec<_> = problem.post_ops().iter().map(Some).chain(stores_apart.then_some(None)).collect();
-    if stages.is_empty() {
+    if stages.is_empty() && !gate_stores {
         return Ok(Schedule::of_problem(problem));
     }
 
     let mut sequence = Sequence::new(problem)?;
     let first = match op {
         Op::Pointwise { src } => src.clone(),
+        Op::Gate(gate) if gate_stores => return sequence.gate(gate, true).map(|_| sequence.schedule),
+        Op::Gate(gate) => sequence.gate(gate, false)?,
         _ => sequence.push(op.clone(), None, false)?,
     };
     let mut values = vec![first];
@@ -71,6 +74,17 @@ impl<'a> Sequence<'a> {
         if quant == Quant::IDENTITY { operand } else { operand.quantized(quant) }
     }
 
+    /// A product writes all of its columns, and the gate is one kernel that reads them.
+    fn gate(&mut self, gate: &Gate, is_last: bool) -> Result<Operand> {
+        let mut gate = gate.clone();
+        if let Op::MatMul(linear) = &*gate.op {
+            let whole = TensorDesc::new(DType::F32, &linear.result_dims()?)?;
+            let write = self.schedule.temporary(whole);
+            *gate.op = Op::Pointwise { src: self.run((*gate.op).clone(), None, whole.into(), write)? };
+        }
+        self.push(Op::Gate(gate), None, is_last)
+    }
+
     /// Adds a kernel, and gives the operand through which later ones read its result.
     fn push(&mut self, op: Op, post_op: Option<PostOp>, is_last: bool) -> Result<Operand> {
         let (dst, write) = if is_last {
@@ -78,6 +92,10 @@ impl<'a> Sequence<'a> {
         } else {
             (Operand::new(self.between_kernels), self.schedule.temporary(self.between_kernels))
         };
+        self.run(op, post_op, dst, write)
+    }
+
+    fn run(&mut self, op: Op, post_op: Option<PostOp>, dst: Operand, write: Place) -> Result<Operand> {
         let (problem, labels) = Problem::with_labels(op, post_op.into_iter().collect(), dst)?;
         let reads = labels.into_iter().map(|label| self.places[label]).collect();
         self.schedule.push(Task::new(None, problem, reads, write));

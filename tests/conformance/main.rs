@@ -5,6 +5,7 @@
 //! `every_feature_is_reached` writes a GPU run's problems to that file, one a line.
 
 mod builder;
+mod elementwise;
 mod features;
 mod generate;
 mod naive;

@@ -94,7 +94,7 @@ fn evaluate(trial: &Trial) -> Outcome<Tensor> {
         };
         let first = match op {
             Op::Pointwise { src } => whole(src),
-            _ => first_values(trial, &at).into_iter().map(|x| x as i64).collect(),
+            _ => first_values(trial, op, &at).into_iter().map(|x| x as i64).collect(),
         };
         let values = chain(trial, first, whole, |x| x as i64, on_integers);
         let values =
@@ -108,8 +108,9 @@ fn evaluate(trial: &Trial) -> Outcome<Tensor> {
         at.iter().map(|at| array.at(at)).collect()
     };
     // Each step keeps to the range of `f32`.
-    let values =
-        chain(trial, first_values(trial, &at), real, f64::from, |step, x| (on_floats(step, x) as f32).into());
+    let values = chain(trial, first_values(trial, op, &at), real, f64::from, |step, x| {
+        (on_floats(step, x) as f32).into()
+    });
     if dst.quantization.is_none() {
         return Ok(Tensor::from_values(desc, values)?);
     }
@@ -152,8 +153,15 @@ fn chain<T: Copy>(
     history.pop().unwrap()
 }
 
-fn first_values(trial: &Trial, at: &[Vec<usize>]) -> Vec<f64> {
-    let (op, dst) = (trial.problem.op(), trial.problem.dst().dims());
+fn first_values(trial: &Trial, op: &Op, at: &[Vec<usize>]) -> Vec<f64> {
+    let dst = trial.problem.dst().dims();
+    if let Op::Gate(gate) = op {
+        let last = dst.len() - 1;
+        let further: Vec<_> = at.iter().map(|at| with(at, last, at[last] + dst[last])).collect();
+        let halves =
+            first_values(trial, &gate.op, at).into_iter().zip(first_values(trial, &gate.op, &further));
+        return halves.map(|(a, b)| on_floats(&gate.activation.into(), &[a]) * b).collect();
+    }
     let arrays: Vec<_> = op.operands().into_iter().map(|operand| trial.real(operand)).collect();
     let src = &arrays[0];
     let bias = |at: &[usize], weights_at: &[usize], channel: usize| {
@@ -270,7 +278,8 @@ fn on_floats(step: &PostOp, terms: &[f64]) -> f64 {
         (PostOp::Unary(function, _), &[x]) => unary(*function, x),
         (PostOp::Binary(function, _), &[a, b]) => binary(*function, a, b),
         (PostOp::Ternary(Ternary::Where, _), &[a, b, c]) => [b, c][usize::from(a == 0.0)],
-        (PostOp::Ternary(Ternary::Lerp, _), &[a, b, c]) => a + c * (b - a),
+        (PostOp::Ternary(Ternary::Lerp, _), &[a, b, c]) if c.abs() < 0.5 => a + c * (b - a),
+        (PostOp::Ternary(Ternary::Lerp, _), &[a, b, c]) => b - (1.0 - c) * (b - a),
         _ => unimplemented!("{step:?}"),
     }
 }

@@ -29,7 +29,7 @@ use self::product::Product;
 use self::reader::Reader;
 use self::real::Real;
 use crate::error::{Result, ensure};
-use crate::op::{Binary, Problem, Ternary, Unary};
+use crate::op::{Binary, Halves, Link, Member, Problem, Ternary, Unary};
 use crate::tensor::Tensor;
 
 /// A number that is known to lie between two bounds.
@@ -84,6 +84,9 @@ pub(crate) fn envelope(
     if problem.dst().desc.is_empty() {
         return Ok(Envelope::exact(&Tensor::zeros(problem.dst().desc)?));
     }
+    if let Some(halves) = problem.halves()? {
+        return of_halves(&halves, inputs, destination_before);
+    }
 
     let chain = Chain::new(problem, inputs, destination_before)?;
     match Product::new(problem, inputs)? {
@@ -92,6 +95,21 @@ pub(crate) fn envelope(
         None if problem.computes_in_integers() => chain.after(gather::values::<Integer>(problem, inputs)?),
         None => chain.after(gather::values::<Real>(problem, inputs)?),
     }
+}
+
+fn of_halves(halves: &Halves, inputs: &[Envelope], before: Option<&Tensor>) -> Result<Envelope> {
+    let mut results: Vec<Envelope> = Vec::new();
+    for Member { problem, reads } in &halves.members {
+        let read = |link: &Link| match *link {
+            Link::Input(part) => {
+                inputs[halves.parts[part].input].rearranged(|whole| halves.parts[part].of(whole))
+            }
+            Link::Result(member) => Ok(results[member].clone()),
+        };
+        let read = reads.iter().map(read).collect::<Result<Vec<_>>>()?;
+        results.push(envelope(problem, &read, before.filter(|_| problem.reads_destination()))?);
+    }
+    Ok(results.swap_remove(results.len() - 1))
 }
 
 impl Problem {

@@ -64,6 +64,9 @@ const TERNARY: [(&str, Ternary); 2] = [("where", Ternary::Where), ("lerp", Terna
 
 const SUM: &str = "sum";
 
+/// Follows an activation to make it a gate.
+const GATE: &str = "_and_mul";
+
 /// Other names for whole steps.
 const ALIASES: [(&str, &str); 5] =
     [(SUM, "add:old"), ("relu6", "clip:0:6"), ("hardtanh", "clip"), ("minimum", "min"), ("maximum", "max")];
@@ -100,8 +103,12 @@ impl PostOp {
     }
 }
 
-pub(super) fn print(post_ops: &[PostOp], detail: Detail) -> String {
-    post_ops.iter().map(|post_op| print_step(post_op, detail)).collect::<Vec<_>>().join("+")
+pub(super) fn print(gate: Option<Unary>, post_ops: &[PostOp], detail: Detail) -> String {
+    let gate = gate.map(|activation| print_step(&activation.into(), detail) + GATE);
+    gate.into_iter()
+        .chain(post_ops.iter().map(|post_op| print_step(post_op, detail)))
+        .collect::<Vec<_>>()
+        .join("+")
 }
 
 fn print_step(post_op: &PostOp, detail: Detail) -> String {
@@ -142,6 +149,16 @@ fn floats(function: &mut Unary) -> Vec<&mut f32> {
 /// The steps. Their tensors, and the quantization of the destination's old value, are placeholders.
 pub(super) fn parse(text: &str) -> Result<Vec<PostOp>> {
     text.split('+').map(|step| parse_step(step).map_err(|error| error.context(format!("{step:?}")))).collect()
+}
+
+/// The activation of a gate, if the first step is one, and the other steps.
+pub(super) fn parse_gated(text: &str) -> Result<(Option<Unary>, Vec<PostOp>)> {
+    let (first, rest) = text.split_once('+').map_or((text, None), |(first, rest)| (first, Some(rest)));
+    let Some(name) = first.strip_suffix(GATE) else { return Ok((None, parse(text)?)) };
+    let [PostOp::Unary(activation, Term::Previous)] = parse(name)?[..] else {
+        return Err(error!(Invalid, "{first:?}: a gate starts with a function of one value"));
+    };
+    Ok((Some(activation), rest.map_or(Ok(Vec::new()), parse)?))
 }
 
 fn parse_step(text: &str) -> Result<PostOp> {

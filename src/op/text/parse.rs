@@ -2,14 +2,15 @@
 
 use super::attributes::Attributes;
 use super::chain;
-use super::shape::{Image, number, parse_dims, print_dims};
+use super::shape::{Image, number, parse_dims};
 use super::usual::{self, Family, Usual};
-use crate::error::{Result, ensure, error};
+use crate::error::{Error, Result, ensure, error};
 use crate::op::check::concat_dims;
 use crate::op::{
-    Conv, MAX_OPERANDS, MAX_POST_OPS, MatMul, Op, Operand, Pooling, PostOp, Reduction, Term, Window,
+    Conv, Gate, MAX_OPERANDS, MAX_POST_OPS, MatMul, Op, Operand, Pooling, PostOp, Reduction, Term, Unary,
+    Window,
 };
-use crate::tensor::{DType, TensorDesc};
+use crate::tensor::DType;
 
 const OPS: [(&str, Family); 8] = [
     ("conv", Family::Conv),
@@ -64,13 +65,18 @@ pub(super) fn problem(text: &str) -> Result<Draft> {
     };
     ensure!(chains.len() <= 1, "unexpected {:?}; post-ops are joined by +", chains[1]);
 
-    let (name, mut post_ops) = match chain::named(&OPS, head) {
-        Some(_) => (head, Vec::new()),
-        None => ("pointwise", leading_chain(head, shape, types, &mut attributes)?),
+    let (name, (gate, mut post_ops)) = match chain::named(&OPS, head) {
+        Some(_) => (head, chains.first().map_or(Ok((None, Vec::new())), |text| chain::parse_gated(text))?),
+        None => {
+            let ops = OPS.map(|op| op.0).join(", ");
+            let not_known = |error: Error| error.context(format!("not one of {ops}, nor a chain"));
+            let (gate, mut post_ops) = chain::parse_gated(head).map_err(not_known)?;
+            for text in chains {
+                post_ops.extend(chain::parse(text)?);
+            }
+            ("pointwise", (gate, post_ops))
+        }
     };
-    for text in chains {
-        post_ops.extend(chain::parse(text)?);
-    }
     let steps = post_ops.len();
     ensure!(steps <= MAX_POST_OPS, "the chain has {steps} post-ops; the limit is {MAX_POST_OPS}");
 
@@ -85,28 +91,15 @@ pub(super) fn problem(text: &str) -> Result<Draft> {
         channels_last: channels_last.unwrap_or(family.is_channels_last()),
     };
     let mut parser = Parser { attributes, usual, tables: Vec::new() };
-    let (op, dims) = parser.op(name, shape).map_err(|error| error.context(format!("{name} {shape}")))?;
+    let shaped = match gate {
+        Some(activation) => parser.gate(name, shape, activation),
+        None => parser.op(name, shape),
+    };
+    let (op, dims) = shaped.map_err(|error| error.context(format!("{name} {shape}")))?;
     let dst = parser.attributes.operand("dst", dst, &dims, |dtype, dims| usual.result(dtype, dims))?;
     parser.terms(&mut post_ops, &dst)?;
     parser.attributes.finish()?;
     Ok(Draft { op, post_ops, dst, tables: parser.tables })
-}
-
-/// The chain that stands in place of `pointwise`. A gate, such as `silu_and_mul`, reads two halves of each row.
-fn leading_chain(head: &str, shape: &str, types: &str, attributes: &mut Attributes) -> Result<Vec<PostOp>> {
-    let Some(gate) = head.strip_suffix("_and_mul") else {
-        let ops = OPS.map(|op| op.0).join(", ");
-        return chain::parse(head).map_err(|error| error.context(format!("not one of {ops}, nor a chain")));
-    };
-    let (dims, (dtype, ..)) = (parse_dims(shape)?, parse_types(types, Family::Pointwise, None)?);
-    let half = TensorDesc::new(dtype, &dims)?;
-    let strides = half.strides().iter().enumerate();
-    let strides: Vec<_> =
-        strides.map(|(axis, &stride)| if axis + 1 < dims.len() { 2 * stride } else { stride }).collect();
-    attributes.insert("src.strides", print_dims(&strides))?;
-    attributes.insert("arg0.strides", print_dims(&strides))?;
-    attributes.insert("arg0.align", dims.last().unwrap_or(&1) * dtype.size())?;
-    chain::parse(&format!("{gate}+mul"))
 }
 
 /// The types of the source, the weights and the result.
@@ -159,6 +152,20 @@ impl Parser {
                 Ok((Op::Pointwise { src: self.source("src", &dims)? }, dims))
             }
         }
+    }
+
+    /// The shape of a tensor is the result's, and those of a product are its operands'.
+    fn gate(&mut self, name: &str, shape: &str, activation: Unary) -> Result<Shaped> {
+        let op = if self.usual.family == Family::Pointwise {
+            let mut dims = parse_dims(shape)?;
+            dims.iter_mut().rev().take(1).for_each(|columns| *columns = columns.saturating_mul(2));
+            Op::Pointwise { src: self.source("src", &dims)? }
+        } else {
+            self.op(name, shape)?.0
+        };
+        let gate = Gate { op: Box::new(op), activation };
+        let dims = gate.result_dims()?;
+        Ok((Op::Gate(gate), dims))
     }
 
     fn source(&mut self, role: &str, dims: &[usize]) -> Result<Operand> {

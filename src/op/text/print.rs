@@ -36,7 +36,7 @@ impl Detail {
 pub(super) fn problem(problem: &Problem, detail: Detail) -> String {
     let (op, dst, family) = (problem.op(), problem.dst(), Family::of(problem.op()));
     let src = op.operands()[0].dtype();
-    let weights = op.product().map_or(usual::weights_type(src), |(_, weights, _)| weights.dtype());
+    let weights = op.ungated().product().map_or(usual::weights_type(src), |(_, weights, _)| weights.dtype());
     // A result with one channel or one pixel has both layouts, and then the source decides.
     let images =
         [dst, op.operands()[0]].into_iter().map(|operand| operand.desc).filter(|desc| desc.rank() == 4);
@@ -62,7 +62,8 @@ pub(super) fn problem(problem: &Problem, detail: Detail) -> String {
     } else {
         src.to_string()
     };
-    let (name, chain) = (op.name().to_owned(), chain::print(problem.post_ops(), detail));
+    let gate = if let Op::Gate(gate) = op { Some(gate.activation) } else { None };
+    let (name, chain) = (op.ungated().name().to_owned(), chain::print(gate, problem.post_ops(), detail));
     let words = match family {
         _ if chain.is_empty() => vec![name, shape, types],
         Family::Pointwise => vec![chain, shape, types],
@@ -98,6 +99,10 @@ impl Printer {
             Op::Conv(conv) => self.image(src, dst, conv.window, Some(conv.groups)),
             Op::MatMul(matmul) => shapes(&[src, matmul.weights.dims()]),
             Op::Pointwise { .. } => print_dims(dst),
+            Op::Gate(gate) => {
+                let shape = self.op(&gate.op, src);
+                return if usual.family == Family::Pointwise { print_dims(dst) } else { shape };
+            }
             Op::Pool { kind, window, .. } => {
                 self.differing("kind", name_in(&POOLINGS, kind), name_in(&POOLINGS, &Pooling::Max));
                 self.image(src, dst, *window, None)

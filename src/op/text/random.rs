@@ -92,13 +92,14 @@ fn visit(
     let activation = (Spread::Data(4.0), f64::from(SOURCE_SCALE));
     // The spread of each operand's values, and its typical scale.
     let mut parts = Vec::new();
-    if let Some((_, weights, bias)) = op.product() {
+    if let Some((_, weights, bias)) = op.ungated().product() {
         let summed = match (&*op, weights.dims()) {
             (Op::Conv(_), [_, summed @ ..]) => summed,
             (_, dims) => &dims[dims.len() - 2..dims.len() - 1],
         };
         let growth = (summed.iter().product::<usize>().max(1) as f64).sqrt();
-        let sum = if op.is_integer_product() { INT8_DEVIATION * INT8_DEVIATION * growth } else { 4.0 };
+        let sum =
+            if op.ungated().is_integer_product() { INT8_DEVIATION * INT8_DEVIATION * growth } else { 4.0 };
         let is_integer = bias.is_some_and(|bias| !bias.dtype().is_float());
         let bias = (Spread::Within(if is_integer { sum } else { 1.0 }), 1.0 / sum);
         parts = vec![activation, (Spread::Within(1.0 / growth), 1.0 / (INT8_DEVIATION * growth)), bias];

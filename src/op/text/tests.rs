@@ -14,6 +14,8 @@ fn shortest_texts_print_as_they_are_written() {
         "conv g4mb1ic8oc8ih9oh4kh3sh2iw5ow3kw2dw1 u8:u8:f32 sum layout=nchw bias=none",
         "linear 16x64:64x40 s8:bf16 gelu src.scale=per:0 src.scale.data=input",
         "mul 1024x4096 bf16",
+        "silu_and_mul+add 4x6 bf16:s8",
+        "linear 4x8:8x6 s8:s8 gelu_and_mul",
         "lt:0.5 scalar f32",
         "linear:2:1+sub:arg:x+mul:x0 4x4 f32 arg0.shape=4",
         "pointwise 2x3x4x5 f32:u8 layout=nhwc src.layout=nchw",
@@ -58,7 +60,10 @@ fn the_short_form_is_a_quantized_layer_with_a_residual() {
 #[test]
 fn a_gate_reads_the_two_halves_of_each_row() {
     let gate = parse("silu_and_mul 4x6 bf16");
-    assert_eq!(gate.to_string(), "silu+mul 4x6 bf16 src.strides=12x1 arg0.strides=12x1 arg0.align=4");
+    assert_eq!(
+        (gate.inputs().len(), gate.inputs()[0].dims(), gate.dst().dims()),
+        (1, &[4, 12][..], &[4, 6][..])
+    );
 }
 
 #[test]

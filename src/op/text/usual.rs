@@ -44,7 +44,7 @@ pub(super) struct Usual {
 
 impl Family {
     pub(super) fn of(op: &Op) -> Self {
-        match op {
+        match op.ungated() {
             Op::Conv(_) => Self::Conv,
             Op::MatMul(_) => Self::Linear,
             Op::Pointwise { .. } => Self::Pointwise,

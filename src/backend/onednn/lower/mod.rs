@@ -99,6 +99,7 @@ pub(super) fn problem(backend: &OneDnn, problem: &Problem, template: Template) -
     match problem.op() {
         Op::Conv(_) | Op::MatMul(_) => lowering.product(problem, tail),
         Op::Pointwise { src } => lowering.elementwise(src, tail),
+        Op::Gate(_) => unreachable!("a back end is given the halves of a gate"),
         Op::Pool { src, kind, window } => lowering.pool(src, *kind, *window, tail),
         Op::Reduce { src, kind } => lowering.reduce(src, *kind, tail),
         Op::Softmax { src, axis } => lowering.softmax(src, *axis, tail),

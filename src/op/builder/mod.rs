@@ -1,7 +1,11 @@
-//! Quantized layers, described in a few lines.
+//! Operators, described in a few lines.
+
+mod elementwise;
+
+pub use elementwise::{Elementwise, elementwise, gelu_and_mul, gelu_tanh_and_mul, silu_and_mul};
 
 use super::{Binary, Conv, MatMul, Op, Operand, Param, PostOp, Problem, Quantization, Term, Unary, Window};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::tensor::{DType, Quant, TensorDesc};
 
 /// Starts a convolution of `input`, `[N, C, H, W]`, with `weights`, `[O, C / groups, KH, KW]`.
@@ -67,7 +71,7 @@ pub fn qlinear(input: impl Into<Operand>, weights: impl Into<Operand>) -> Layer<
     Layer::new(MatMul { src: input.into(), weights: weights.into(), bias: None })
 }
 
-/// A convolution or a linear layer that is being described. [`output`](Self::output) checks it and ends it.
+/// An operator that is being described. [`output`](Self::output) checks it and ends it.
 ///
 /// Post-ops apply in the order of the calls. Scales are 1 and zero points 0 until they are set. Each is a number, a
 /// constant with one value for each channel or row, or a tensor as [`Param::Tensor`] describes. The tensors that are
@@ -75,21 +79,29 @@ pub fn qlinear(input: impl Into<Operand>, weights: impl Into<Operand>) -> Layer<
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Layer<Kind> {
-    product: Kind,
+    start: Kind,
     post_ops: Vec<PostOp>,
     output: Option<Quantization>,
+    /// A call that was out of order.
+    mistake: Option<Error>,
 }
 
 mod sealed {
-    use super::{DType, Op, Operand, Result, TensorDesc};
+    use super::{DType, Op, Operand, PostOp, Result, TensorDesc};
 
-    pub trait Product {
+    /// What comes before the chain.
+    pub trait Start: Clone {
+        fn usual_result(&self, dtype: DType, chain: &[PostOp]) -> Result<TensorDesc>;
+        fn into_op(self) -> Op;
+    }
+
+    pub trait Gateable: Start {}
+
+    pub trait Product: Start {
         /// The source, the weights and the bias.
         fn operands(&mut self) -> (&mut Operand, &mut Operand, &mut Option<Operand>);
         /// The axis of the weights that the output channels lie along, counted from the last.
         const CHANNELS_FROM_END: usize;
-        fn usual_result(&self, dtype: DType) -> Result<TensorDesc>;
-        fn into_op(self) -> Op;
     }
 }
 
@@ -99,8 +111,10 @@ impl sealed::Product for Conv {
     fn operands(&mut self) -> (&mut Operand, &mut Operand, &mut Option<Operand>) {
         (&mut self.src, &mut self.weights, &mut self.bias)
     }
+}
 
-    fn usual_result(&self, dtype: DType) -> Result<TensorDesc> {
+impl sealed::Start for Conv {
+    fn usual_result(&self, dtype: DType, _: &[PostOp]) -> Result<TensorDesc> {
         let dims = self.result_dims().map_err(|error| error.context("conv"))?;
         let is_nchw = self.src.desc.is_row_major() && !self.src.desc.is_channels_last();
         if is_nchw { TensorDesc::new(dtype, &dims) } else { TensorDesc::channels_last(dtype, &dims) }
@@ -117,8 +131,10 @@ impl sealed::Product for MatMul {
     fn operands(&mut self) -> (&mut Operand, &mut Operand, &mut Option<Operand>) {
         (&mut self.src, &mut self.weights, &mut self.bias)
     }
+}
 
-    fn usual_result(&self, dtype: DType) -> Result<TensorDesc> {
+impl sealed::Start for MatMul {
+    fn usual_result(&self, dtype: DType, _: &[PostOp]) -> Result<TensorDesc> {
         TensorDesc::new(dtype, &self.result_dims().map_err(|error| error.context("linear"))?)
     }
 
@@ -130,13 +146,13 @@ impl sealed::Product for MatMul {
 impl Layer<Conv> {
     /// The pixels between neighbouring windows, as `[down, across]`.
     pub fn stride(mut self, stride: [usize; 2]) -> Self {
-        self.product.window.stride = stride;
+        self.start.window.stride = stride;
         self
     }
 
     /// The pixels between neighbouring taps; 1 is dense.
     pub fn dilation(mut self, dilation: [usize; 2]) -> Self {
-        self.product.window.dilation = dilation;
+        self.start.window.dilation = dilation;
         self
     }
 
@@ -147,39 +163,35 @@ impl Layer<Conv> {
 
     /// Real zeros at the `[top, left]` and at the `[bottom, right]`.
     pub fn uneven_padding(mut self, before: [usize; 2], after: [usize; 2]) -> Self {
-        (self.product.window.pad_before, self.product.window.pad_after) = (before, after);
+        (self.start.window.pad_before, self.start.window.pad_after) = (before, after);
         self
     }
 
     /// The number of channel groups; the number of input channels makes it depthwise.
     pub fn groups(mut self, groups: usize) -> Self {
-        self.product.groups = groups;
+        self.start.groups = groups;
         self
     }
 }
 
 impl<Kind: sealed::Product> Layer<Kind> {
-    fn new(product: Kind) -> Self {
-        Self { product, post_ops: Vec::new(), output: None }
-    }
-
     /// One scale, or for a linear layer one for each row.
     pub fn input_scale(mut self, scale: impl Into<Param<f32>>) -> Self {
-        let (src, ..) = self.product.operands();
+        let (src, ..) = self.start.operands();
         quantization(&mut src.quantization).scale = along(scale.into(), &src.desc, ROWS_FROM_END);
         self
     }
 
     /// One zero point, or for a linear layer one for each row.
     pub fn input_zero_point(mut self, zero_point: impl Into<Param<i32>>) -> Self {
-        let (src, ..) = self.product.operands();
+        let (src, ..) = self.start.operands();
         quantization(&mut src.quantization).zero_point = along(zero_point.into(), &src.desc, ROWS_FROM_END);
         self
     }
 
     /// One scale, or one for each output channel.
     pub fn weight_scale(mut self, scale: impl Into<Param<f32>>) -> Self {
-        let (_, weights, _) = self.product.operands();
+        let (_, weights, _) = self.start.operands();
         quantization(&mut weights.quantization).scale =
             along(scale.into(), &weights.desc, Kind::CHANNELS_FROM_END);
         self
@@ -187,7 +199,7 @@ impl<Kind: sealed::Product> Layer<Kind> {
 
     /// One zero point, or one for each output channel.
     pub fn weight_zero_point(mut self, zero_point: impl Into<Param<i32>>) -> Self {
-        let (_, weights, _) = self.product.operands();
+        let (_, weights, _) = self.start.operands();
         let zero_point = along(zero_point.into(), &weights.desc, Kind::CHANNELS_FROM_END);
         quantization(&mut weights.quantization).zero_point = zero_point;
         self
@@ -195,8 +207,14 @@ impl<Kind: sealed::Product> Layer<Kind> {
 
     /// One value for each output channel: floats are added after the scales, and `s32` to the integer sums.
     pub fn bias(mut self, bias: impl Into<Operand>) -> Self {
-        *self.product.operands().2 = Some(bias.into());
+        *self.start.operands().2 = Some(bias.into());
         self
+    }
+}
+
+impl<Kind: sealed::Start> Layer<Kind> {
+    fn new(start: Kind) -> Self {
+        Self { start, post_ops: Vec::new(), output: None, mistake: None }
     }
 
     /// Applies a [`Unary`] function, or any other [`PostOp`].
@@ -246,19 +264,20 @@ impl<Kind: sealed::Product> Layer<Kind> {
         self
     }
 
-    /// The problem with a dense result of this type; `S32` gives the exact sums. A convolution's result is
-    /// channels-last, unless its input can only be read as NCHW.
+    /// The problem with a dense result of this type; `S32` gives a product's exact sums. A convolution's result is
+    /// channels-last, unless its input can only be read as NCHW. A chain's lies as its first tensor of that shape does.
     ///
     /// Whatever is unsound in the description is refused here, with its cause.
     pub fn output(self, dtype: DType) -> Result<Problem> {
-        let desc = self.product.usual_result(dtype)?;
+        let desc = self.start.usual_result(dtype, &self.post_ops)?;
         self.output_as(desc)
     }
 
     /// As [`output`](Self::output), with a result of any layout and alignment.
     pub fn output_as(self, desc: TensorDesc) -> Result<Problem> {
+        self.mistake.map_or(Ok(()), Err)?;
         let dst = Operand { quantization: self.output, ..Operand::new(desc) };
-        Problem::new(self.product.into_op(), self.post_ops, dst)
+        Problem::new(self.start.into_op(), self.post_ops, dst)
     }
 }
 

@@ -1,0 +1,183 @@
+//! Gates, and the plain problems that they stand for. Back ends see only those.
+
+use super::{Binary, Link, Member, Op, Operand, PostOp, Problem, Sequence, Source, Term, Unary};
+use crate::error::{Result, ensure, error};
+use crate::tensor::{DType, Tensor, TensorDesc};
+
+/// `activation(y[.., :N]) * y[.., N:]`, for an operation `y` whose rows are `2N` long. Nothing rounds in between.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Gate {
+    /// An [`Op::MatMul`], or an [`Op::Pointwise`] whose source is floats or quantized.
+    pub op: Box<Op>,
+    /// What the first half goes through.
+    pub activation: Unary,
+}
+
+/// A problem with a gate, as a chain that reads both halves of a tensor or as two products.
+pub(crate) struct Halves {
+    /// The last one writes the destination.
+    pub members: Vec<Member>,
+    /// What each [`Link::Input`] is.
+    pub parts: Vec<Part>,
+}
+
+/// One of a problem's inputs, or half of each of its rows.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Part {
+    pub input: usize,
+    half: Option<Half>,
+    /// The bytes from the input's first element to its own.
+    pub offset: usize,
+    pub desc: TensorDesc,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Half {
+    First,
+    Second,
+}
+
+/// Labels the first product's result among the parts.
+const FIRST_RESULT: usize = usize::MAX;
+
+impl Gate {
+    /// The shape of the result, if the operation has rows that can be halved.
+    pub(crate) fn result_dims(&self) -> Result<Vec<usize>> {
+        let mut dims = match &*self.op {
+            Op::MatMul(linear) => linear.result_dims()?,
+            Op::Pointwise { src } => {
+                ensure!(!src.is_plain_integer(), "a gate reads floats or quantized values, not {}", src.desc);
+                src.dims().to_vec()
+            }
+            other => {
+                return Err(error!(Invalid, "a gate follows a tensor or a linear, not a {}", other.name()));
+            }
+        };
+        match dims.last_mut() {
+            Some(columns) if *columns % 2 == 0 => *columns /= 2,
+            _ => return Err(error!(Invalid, "the rows of {dims:?} do not have two equal halves")),
+        }
+        Ok(dims)
+    }
+}
+
+impl Problem {
+    /// The plain problems that it stands for, if it has a gate. Its result must have elements.
+    pub(crate) fn halves(&self) -> Result<Option<Halves>> {
+        let Op::Gate(Gate { op, activation }) = self.op() else { return Ok(None) };
+        let mut halves = Halves { members: Vec::new(), parts: Vec::new() };
+        let times = |other: Operand| PostOp::Binary(Binary::Mul, [Term::Previous, other.into()]);
+        let (op, mut chain) = if let Op::Pointwise { src } = &**op {
+            let first = halves.read(src, Some(Half::First))?;
+            let second = halves.read(src, Some(Half::Second))?;
+            (Op::Pointwise { src: first }, vec![(*activation).into(), times(second)])
+        } else {
+            let activated = Operand::new(TensorDesc::new(DType::F32, self.dst().dims())?);
+            let first = halves.product(op, Half::First)?;
+            halves.push(first, vec![(*activation).into()], activated.clone())?;
+            let activated = Operand { source: Source::Input(FIRST_RESULT), ..activated };
+            (halves.product(op, Half::Second)?, vec![times(activated)])
+        };
+
+        let gate_steps = chain.len();
+        chain.extend_from_slice(self.post_ops());
+        for term in chain[gate_steps..].iter_mut().flat_map(PostOp::terms_mut) {
+            match term {
+                Term::Earlier(steps) => *steps += gate_steps,
+                Term::Tensor(operand) => **operand = halves.read(operand, None)?,
+                _ => {}
+            }
+        }
+        let mut dst = self.dst().clone();
+        dst.params_mut().try_for_each(|param| halves.relabel(param, None))?;
+        halves.push(op, chain, dst)?;
+        Ok(Some(halves))
+    }
+}
+
+impl Halves {
+    /// The problem that writes the destination.
+    pub(crate) fn last(&self) -> &Problem {
+        &self.members[self.members.len() - 1].problem
+    }
+
+    /// The members, if a device may take them as one kernel.
+    pub(crate) fn sequence(&self) -> Option<Sequence> {
+        (self.members.len() > 1 && !self.last().reads_destination()).then(|| Sequence {
+            members: self.members.clone(),
+            inputs: self.parts.iter().map(|part| part.desc).collect(),
+            kept: Vec::new(),
+        })
+    }
+
+    fn push(&mut self, op: Op, chain: Vec<PostOp>, dst: Operand) -> Result<()> {
+        let (problem, labels) = Problem::with_labels(op, chain, dst)?;
+        let link = |label| if label == FIRST_RESULT { Link::Result(0) } else { Link::Input(label) };
+        self.members.push(Member { problem, reads: labels.into_iter().map(link).collect() });
+        Ok(())
+    }
+
+    /// The product that gives half of the columns. It reads all of the source.
+    fn product(&mut self, whole: &Op, half: Half) -> Result<Op> {
+        let mut op = whole.clone();
+        for (position, operand) in op.operands_mut().into_iter().enumerate() {
+            *operand = self.read(operand, (position > 0).then_some(half))?;
+        }
+        Ok(op)
+    }
+
+    /// An operand, or half of it, whose labels are positions among the parts.
+    fn read(&mut self, whole: &Operand, half: Option<Half>) -> Result<Operand> {
+        let mut operand = whole.clone();
+        self.relabel(&mut operand, half)?;
+        for param in operand.params_mut() {
+            let varies_along_rows = param.dims().last() != Some(&1);
+            self.relabel(param, half.filter(|_| varies_along_rows))?;
+        }
+        Ok(operand)
+    }
+
+    fn relabel(&mut self, operand: &mut Operand, half: Option<Half>) -> Result<()> {
+        let (desc, offset) = half.map_or(Ok((operand.desc, 0)), |half| half.of_layout(&operand.desc))?;
+        operand.desc = desc;
+        match (&mut operand.source, half) {
+            (Source::Input(label), _) => {
+                let part = Part { input: *label, half, offset, desc };
+                *label = self.parts.iter().position(|known| *known == part).unwrap_or(self.parts.len());
+                self.parts.extend((*label == self.parts.len()).then_some(part));
+            }
+            (Source::Constant(tensor), Some(half)) => {
+                *tensor = half.of_tensor(tensor)?;
+                operand.desc = *tensor.desc();
+            }
+            (Source::Constant(_), None) => {}
+        }
+        Ok(())
+    }
+}
+
+impl Part {
+    /// Its elements, from those of the whole input in any layout.
+    pub(crate) fn of(&self, input: &Tensor) -> Result<Tensor> {
+        self.half.map_or_else(|| Ok(input.clone()), |half| half.of_tensor(input))
+    }
+}
+
+impl Half {
+    /// This half of each row, and the bytes before it.
+    fn of_layout(self, whole: &TensorDesc) -> Result<(TensorDesc, usize)> {
+        let (mut dims, last) = (whole.dims().to_vec(), whole.rank() - 1);
+        dims[last] /= 2;
+        let skipped = if self == Self::First || whole.is_empty() { 0 } else { dims[last] };
+        let offset = skipped * whole.strides()[last] * whole.dtype().size();
+        let desc = TensorDesc::strided(whole.dtype(), &dims, whole.strides())?;
+        Ok((desc.aligned_to(offset | whole.alignment()), offset))
+    }
+
+    fn of_tensor(self, whole: &Tensor) -> Result<Tensor> {
+        match self.of_layout(whole.desc())? {
+            (desc, 0) => whole.viewed_as(desc),
+            (desc, offset) => Tensor::from_bytes(desc.aligned_to(0), &whole.bytes()[offset..]),
+        }
+    }
+}
