@@ -47,7 +47,7 @@ class Results:
         return cls(**saved | {"rows": [Row(**row) for row in saved["rows"]]})
 
     def label(self, row: Row) -> str:
-        return row.case if self.suite == "layers" else f"{self.suite}, batch {row.case}"
+        return f"{self.suite}, batch {row.case}" if row.case.isdigit() else row.case
 
     def speedups(self, columns: list[str]) -> list[float]:
         return [speedup for row in self.rows if (speedup := row.speedup(columns))]

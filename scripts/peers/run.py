@@ -13,6 +13,8 @@ from contextlib import ExitStack
 from importlib import metadata
 from pathlib import Path
 
+import elementwise
+import elementwise_cases
 import layers
 import roster
 from product import Qfuse
@@ -38,10 +40,11 @@ def positive(text: str) -> int:
 def command_line() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("suite", choices=roster.suites())
+    add("suite", choices=[*roster.suites(), "elementwise"])
     add("--json", type=Path, metavar="OUT", help="save the figures, after each row, for chart.py")
     add("--peers", nargs="*", metavar="NAME", help="only these; with no name, qfuse alone")
     add("--layers", type=Path, default=ROOT / "benches/layers.txt", help="one problem a line")
+    add("--smoke", action="store_true", help="only the elementwise suite's smoke set")
     add("--batch", type=positive, nargs="+", help="a network's batch sizes")
     add("--qfuse", type=existing_file, help="the qfuse program, to time it too")
     add("--model", type=Path, help="qfuse's network (default: models/SUITE.onnx)")
@@ -75,7 +78,7 @@ def choose_cases(arguments: argparse.Namespace) -> list[str]:
 def choose_qfuse(arguments: argparse.Namespace) -> Qfuse | None:
     if not arguments.qfuse:
         return None
-    if arguments.suite == "layers":
+    if arguments.suite not in BATCHES:
         return Qfuse(arguments.qfuse, None, arguments.timeout)
     model = arguments.model or ROOT / "models" / f"{arguments.suite}.onnx"
     if not model.is_file():
@@ -114,9 +117,28 @@ def is_complete(rows: list[Row]) -> bool:
     return FUSED not in refusers and refusers <= {name for row in rows for name in row.us}
 
 
+def run_elementwise(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    try:
+        if arguments.peers is not None:
+            raise ValueError("--peers: the elementwise suite runs all of its peers")
+        problems = elementwise_cases.read(ROOT / "benches/elementwise.txt", arguments.smoke)
+        results = Results(arguments.suite, describe_machine(), elementwise.PEERS)
+    except (OSError, ValueError, subprocess.CalledProcessError) as error:
+        parser.error(str(error))
+    for rows in elementwise.measure(problems, choose_qfuse(arguments), arguments.timeout):
+        results.rows += rows
+        print(f"[{len(results.rows)}/{len(problems)}]", file=sys.stderr)
+        if arguments.json:
+            results.save(arguments.json)
+    print(elementwise.markdown(results))
+    return 0 if is_complete(results.rows) else 1
+
+
 def main() -> int:
     parser = command_line()
     arguments = parser.parse_args()
+    if arguments.suite == "elementwise":
+        return run_elementwise(parser, arguments)
     try:
         cases, qfuse = choose_cases(arguments), choose_qfuse(arguments)
         peers = choose_peers(roster.suites(arguments.cutlass)[arguments.suite], arguments.peers)
