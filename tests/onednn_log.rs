@@ -69,11 +69,11 @@ impl Case {
         whole
     }
 
-    /// The primitive on AVX2. Its source is unsigned, and wide layers get a correction before they are scaled.
-    fn on_avx2(&self) -> Execution {
+    /// The primitive on AVX2. Its source is unsigned. A correction, which only a wide layer can have, comes before the scales.
+    fn on_avx2(&self, is_corrected: bool) -> Execution {
         let mut execution = self.whole();
         execution.types.insert("src".into(), "u8".into());
-        if self.layer.contains("ic128") {
+        if is_corrected && self.layer.contains("ic128") {
             execution.types.remove("bia");
             execution.scale_masks.retain(|argument, _| argument == "dst");
             execution
@@ -224,7 +224,16 @@ fn a_fused_layer_is_one_primitive() {
 #[cfg(target_arch = "x86_64")]
 fn on_avx2_it_is_one_primitive_in_an_exact_form() {
     for run in logged(&[("ONEDNN_MAX_CPU_ISA", "AVX2")], in_template("fused")) {
-        run.assert_is_tuned(&run.case.on_avx2());
+        run.assert_is_tuned(&run.case.on_avx2(false));
+    }
+}
+
+/// Trained weights get this form by default. Random ones overflow too often for it to pay.
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn on_avx2_a_correction_joins_the_same_primitive() {
+    for run in logged(&[("ONEDNN_MAX_CPU_ISA", "AVX2")], in_template("corrected")) {
+        run.assert_is_tuned(&run.case.on_avx2(true));
     }
 }
 

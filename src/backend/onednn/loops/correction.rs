@@ -125,6 +125,12 @@ impl Correction {
         self.blocks.iter().all(|block| block.terms.is_empty())
     }
 
+    /// Whether it would take about as long as a second pass of the primitive, as it does for random weights.
+    pub fn is_dense(&self) -> bool {
+        let places = self.blocks.len() * self.window.taps() * self.padding.len().div_ceil(INPUTS);
+        2 * self.blocks.iter().map(|block| block.terms.len()).sum::<usize>() > 3 * places
+    }
+
     /// For each tap, the address of the channels that it reads for each of some pixels of the result.
     fn locate(&self, src: usize, pixels: Range<usize>, rows: &mut [[usize; PIXELS]; MAX_TAPS]) {
         let ([read, written], window) = (self.tensors.each_ref().map(Operand::dims), &self.window);

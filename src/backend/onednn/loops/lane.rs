@@ -30,6 +30,7 @@ impl Arithmetic {
 
 pub(super) trait Lane: Copy + Default + Send + Sync + 'static {
     fn number(value: f32) -> Self;
+    fn flipped(self, bits: u32) -> Self;
 
     /// Reads at most [`BLOCK`] real values. `quant` is the identity unless the tensor has 8 bits.
     ///
@@ -46,32 +47,45 @@ pub(super) trait Lane: Copy + Default + Send + Sync + 'static {
     fn ternary(function: Ternary, a: &mut [Self], b: &[Self], c: &[Self]);
 }
 
+/// Replaces each value with `function` of it and of the next of `others`.
 #[inline(always)]
-fn map<T: Copy>(x: &mut [T], function: impl Fn(T) -> T) {
+fn update<T: Lane, Other>(
+    values: &mut [T],
+    others: impl Iterator<Item = Other>,
+    function: impl Fn(T, Other) -> T,
+) {
+    // Where the compiler sees that a value may stay as it is, it masks the store, which is very slow on AMD.
+    let no_bits = std::hint::black_box(0);
     vectorised(
         #[inline(always)]
-        || {
-            for x in x {
-                *x = function(*x);
+        move || {
+            // As a local, its constants are known not to lie among the values.
+            let function = function;
+            for (value, other) in values.iter_mut().zip(others) {
+                *value = function(*value, other).flipped(no_bits);
             }
         },
     );
 }
 
 #[inline(always)]
-fn zip<T: Copy>(a: &mut [T], b: &[T], function: impl Fn(T, T) -> T) {
-    vectorised(
+fn map<T: Lane>(x: &mut [T], function: impl Fn(T) -> T) {
+    update(
+        x,
+        0..x.len(),
         #[inline(always)]
-        || a.iter_mut().zip(b).for_each(|(a, b)| *a = function(*a, *b)),
+        move |x, _| function(x),
     );
 }
 
 #[inline(always)]
-fn zip_three<T: Copy>(a: &mut [T], b: &[T], c: &[T], function: impl Fn(T, T, T) -> T) {
-    vectorised(
-        #[inline(always)]
-        || a.iter_mut().zip(b).zip(c).for_each(|((a, b), c)| *a = function(*a, *b, *c)),
-    );
+fn zip<T: Lane>(a: &mut [T], b: &[T], function: impl Fn(T, T) -> T) {
+    update(a, b.iter().copied(), function);
+}
+
+#[inline(always)]
+fn zip_three<T: Lane>(a: &mut [T], b: &[T], c: &[T], function: impl Fn(T, T, T) -> T) {
+    update(a, b.iter().zip(c), move |a, (b, c)| function(a, *b, *c));
 }
 
 /// A function this long is otherwise called for each element.
@@ -110,13 +124,18 @@ fn steps(quant: Quant, dtype: DType) -> impl Fn(f32) -> f32 + Copy {
     let inverse = 1.0 / quant.scale;
     move |x| {
         let steps = x * inverse;
-        if steps.is_nan() { 0.0 } else { Unary::Clip { low, high }.apply(steps) }
+        Unary::Clip { low, high }.apply(if steps.is_nan() { 0.0 } else { steps })
     }
 }
 
 impl Lane for f32 {
     fn number(value: f32) -> Self {
         value
+    }
+
+    #[inline(always)]
+    fn flipped(self, bits: u32) -> Self {
+        f32::from_bits(self.to_bits() ^ bits)
     }
 
     unsafe fn load(from: &Walk, quant: Quant, frame: &Frame<'_>, start: usize, block: &mut [Self]) {
@@ -207,6 +226,11 @@ impl Lane for f32 {
 impl Lane for i64 {
     fn number(value: f32) -> Self {
         value as i64
+    }
+
+    #[inline(always)]
+    fn flipped(self, bits: u32) -> Self {
+        self ^ i64::from(bits)
     }
 
     unsafe fn load(from: &Walk, _: Quant, frame: &Frame<'_>, start: usize, block: &mut [Self]) {

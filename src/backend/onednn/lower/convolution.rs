@@ -90,6 +90,21 @@ impl Lowering<'_> {
         may_correct: bool,
     ) -> Result<Product> {
         let (dtype, zero_point) = (self.source_type(src), src.zero_point.as_ref());
+        let is_layer = groups == 1 && weights.as_constant().is_some();
+        let is_narrow =
+            weights.dims()[1] < Correction::FEWEST_INPUTS && window.kernel[1] > 1 && window.dilation[1] == 1;
+        if is_layer && is_narrow && dims[2] * dims[3] >= PIXELS_WORTH_WIDENING && self.could_saturate(weights)
+        {
+            let (window, values, weights) = self.columns_as_channels(window, src, weights, dims[3])?;
+            return self.integer_convolution(
+                window,
+                1,
+                &Factor { values, ..src.clone() },
+                &weights,
+                dims,
+                may_correct,
+            );
+        }
         let is_ordinary = pads_ordinarily(&window, &src.values.dims()[2..], zero_point.is_some());
         let (border, inner) =
             if is_ordinary { (None, window) } else { (Some((&window, zero_point)), unpadded(window)) };
@@ -101,21 +116,15 @@ impl Lowering<'_> {
         }
 
         let known_zero_point = zero_point.map_or(Ok(Some(vec![0.0])), known_values)?;
-        let is_correctable =
-            may_correct && groups == 1 && self.template != Template::Split && weights.as_constant().is_some();
+        let is_correctable = may_correct
+            && is_layer
+            && self.template != Template::Split
+            && Correction::applies_to(weights.dims());
         let mut corrected = None;
         if let Some(known) = known_zero_point.filter(|_| is_correctable) {
             self.attempt(|this| {
-                let is_narrow = weights.dims()[1] < Correction::FEWEST_INPUTS
-                    && window.kernel[1] > 1
-                    && window.dilation[1] == 1;
-                let (window, image, weights) = match is_narrow && dims[2] * dims[3] >= PIXELS_WORTH_WIDENING {
-                    true => this.columns_as_channels(window, src, weights, dims[3])?,
-                    false => (inner, this.image(&src.values, dtype, border, [1, 1])?, weights.clone()),
-                };
-                if Correction::applies_to(weights.dims()) {
-                    corrected = this.corrected_convolution(window, image, known[0] as u8, &weights, dims)?;
-                }
+                let image = this.image(&src.values, dtype, border, [1, 1])?;
+                corrected = this.corrected_convolution(inner, image, known[0] as u8, weights, dims)?;
                 Ok(corrected.is_some())
             })?;
         }
@@ -145,6 +154,9 @@ impl Lowering<'_> {
         else {
             return Ok(None);
         };
+        if excess.is_dense() && self.template != Template::Corrected {
+            return Ok(None);
+        }
         let correction = (!excess.is_empty()).then(|| {
             self.program.steps.push(Step::Loop(Box::new(excess)));
             sums

@@ -34,6 +34,8 @@ pub(super) enum Template {
     Staged,
     /// As `Fused`, but a processor without VNNI halves every weight, rather than correct the few that overflow.
     Split,
+    /// As `Fused`, but it corrects them even if they are many.
+    Corrected,
     /// One product primitive on the problem's own types, even if only a reference implementation is exact.
     Single,
 }
@@ -46,6 +48,7 @@ impl Template {
             (Self::Fused, true),
             (Self::Staged, has_chain && !engine.is_asynchronous),
             (Self::Split, op.is_integer_product() && engine.saturates()),
+            (Self::Corrected, op.is_integer_product() && engine.saturates()),
             (Self::Single, op.is_integer_product()),
         ];
         choices.into_iter().filter_map(|(template, suits)| suits.then_some(template)).collect()
@@ -56,6 +59,7 @@ impl Template {
             Self::Fused => "fused",
             Self::Staged => "staged",
             Self::Split => "split",
+            Self::Corrected => "corrected",
             Self::Single => "single",
         }
     }

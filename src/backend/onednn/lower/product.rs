@@ -210,7 +210,7 @@ impl Lowering<'_> {
         Ok(match self.template {
             Template::Staged => staged(self)?,
             Template::Single => can_store && fused(self, true)?,
-            Template::Fused | Template::Split => {
+            Template::Fused | Template::Split | Template::Corrected => {
                 can_store && self.attempt(|this| fused(this, true))?
                     || dst.dtype().size() == 2 && self.attempt(|this| fused(this, false))?
                     || staged(self)?
