@@ -171,6 +171,8 @@ fn logged(variables: &[(&str, &str)], run: impl Fn(&Device, &Problem)) -> Vec<Ru
     let child = Command::new(env::current_exe().unwrap())
         .args([thread::current().name().unwrap(), "--exact", "--nocapture", "--quiet"])
         .envs([(IS_CHILD, "1"), ("ONEDNN_VERBOSE", "1")])
+        // The tests run side by side, and spinning threads would starve each other.
+        .env("OMP_WAIT_POLICY", "passive")
         .envs(variables.iter().copied())
         .output()
         .unwrap();

@@ -135,31 +135,32 @@ impl Correction {
     fn locate(&self, src: usize, pixels: Range<usize>, rows: &mut [[usize; PIXELS]; MAX_TAPS]) {
         let ([read, written], window) = (self.tensors.each_ref().map(Operand::dims), &self.window);
         let (channels, height, width) = (read[1], read[2], read[3]);
-        let mut at = [
+        let [mut image, mut row, mut column] = [
             pixels.start / written[3] / written[2],
             pixels.start / written[3] % written[2],
             pixels.start % written[3],
         ];
+        let position = |axis: usize, at: usize, tap: usize| {
+            (at * window.stride[axis] + tap * window.dilation[axis]).wrapping_sub(window.pad_before[axis])
+        };
         for lane in 0..PIXELS {
-            let position = |axis: usize, tap: usize| {
-                (at[1 + axis] * window.stride[axis] + tap * window.dilation[axis])
-                    .wrapping_sub(window.pad_before[axis])
-            };
-            for tap_y in 0..window.kernel[0] {
-                for tap_x in 0..window.kernel[1] {
-                    let (y, x) = (position(0, tap_y), position(1, tap_x));
-                    rows[tap_y * window.kernel[1] + tap_x][lane] =
-                        match lane < pixels.len() && y < height && x < width {
-                            true => src + ((at[0] * height + y) * width + x) * channels,
-                            false => self.padding.as_ptr() as usize,
-                        };
+            let mut taps = rows.iter_mut();
+            for y in (0..window.kernel[0]).map(|tap| position(0, row, tap)) {
+                for (x, addresses) in (0..window.kernel[1]).map(|tap| position(1, column, tap)).zip(&mut taps)
+                {
+                    addresses[lane] = match lane < pixels.len() && y < height && x < width {
+                        true => src + ((image * height + y) * width + x) * channels,
+                        false => self.padding.as_ptr() as usize,
+                    };
                 }
             }
-            at = match at {
-                [image, y, x] if x + 1 < written[3] => [image, y, x + 1],
-                [image, y, _] if y + 1 < written[2] => [image, y + 1, 0],
-                [image, ..] => [image + 1, 0, 0],
-            };
+            column += 1;
+            if column == written[3] {
+                (column, row) = (0, row + 1);
+            }
+            if row == written[2] {
+                (row, image) = (0, image + 1);
+            }
         }
     }
 

@@ -15,9 +15,12 @@ const WIDTH: usize = 256;
 pub(in super::super) enum Taps {
     /// All of them, for the only position.
     All,
-    /// These, each with its weight, and what their mean is divided by.
-    Listed(Vec<(Vec<(usize, f32)>, usize)>),
+    /// A list for each position.
+    Listed(Vec<TapList>),
 }
+
+/// Positions of the source, each with its weight, and what their mean is divided by.
+pub(in super::super) type TapList = (Vec<(usize, f32)>, usize);
 
 /// Folds the middle axis of `[outer, length, inner]`. Both tensors are row-major, and `f32` or `s64`.
 pub(in super::super) struct Fold {

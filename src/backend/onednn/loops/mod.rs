@@ -9,7 +9,7 @@ mod scan;
 mod walk;
 
 pub(super) use correction::Correction;
-pub(super) use fold::{Fold, Taps};
+pub(super) use fold::{Fold, TapList, Taps};
 pub(super) use lane::Arithmetic;
 pub(super) use pointwise::pointwise;
 pub(super) use scan::{Scan, TAME, largest_magnitude};

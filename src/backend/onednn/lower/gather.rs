@@ -4,7 +4,7 @@ use super::pointwise::{MAX_AXES, MAX_ELEMENTS};
 use super::values::{dense_like, reshape, scalar, stored, view, with};
 use super::{Lowering, Tail};
 use crate::backend::onednn::api::{Operation, Request, onednn_sys as sys};
-use crate::backend::onednn::loops::{Arithmetic, Fold, Taps};
+use crate::backend::onednn::loops::{Arithmetic, Fold, TapList, Taps};
 use crate::backend::onednn::program::Step;
 use crate::error::Result;
 use crate::op::{self, Binary, Operand, Pooling, Reduction, Unary, Window};
@@ -27,7 +27,7 @@ fn window_taps(window: &Window, kind: Pooling, axis: usize, length: usize, posit
 }
 
 /// A resampling's table for an axis of `length`, in which every position outside the axis reads the one after it.
-fn table_taps(table: &op::Taps, length: usize) -> Result<Vec<(Vec<(usize, f32)>, usize)>> {
+fn table_taps(table: &op::Taps, length: usize) -> Result<Vec<TapList>> {
     let (indices, &[positions, count]) = (table.indices.to_vec::<i32>()?, table.indices.dims()) else {
         unreachable!("a table has two axes")
     };
