@@ -9,6 +9,7 @@ pub mod onnx;
 pub mod op;
 pub mod plan;
 mod tensor;
+mod tune;
 
 pub use backend::{Bounds, Buffer, Config, Device, DeviceKind, Mismatch, Prepared, Stream, View, ViewMut};
 pub use error::{Error, ErrorKind, Result};

@@ -36,6 +36,12 @@ impl Config {
         let template = Bounds::default().template(&self.template);
         self.knobs.iter().fold(template, |bounds, (name, &value)| bounds.knob(name, value..=value))
     }
+
+    /// How many knobs are set otherwise in another configuration of the same template.
+    pub(crate) fn differing_knobs(&self, other: &Self) -> Option<usize> {
+        let pairs = self.knobs.values().zip(other.knobs.values());
+        (self.template == other.template).then(|| pairs.filter(|(a, b)| a != b).count())
+    }
 }
 
 impl fmt::Display for Config {
@@ -45,14 +51,28 @@ impl fmt::Display for Config {
     }
 }
 
+/// A configuration for each signature.
+pub(crate) type Pins = BTreeMap<String, Config>;
+
 /// Limits on the configurations that a device may choose from. The default leaves each template its own.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Bounds {
     template: Option<String>,
     knobs: BTreeMap<String, RangeInclusive<u32>>,
+    /// A schedule's, which leave a plan no choice.
+    #[serde(skip)]
+    pins: Option<Pins>,
 }
 
 impl Bounds {
+    pub(crate) fn pinned(pins: Pins) -> Self {
+        Self { pins: Some(pins), ..Self::default() }
+    }
+
+    pub(crate) fn pins(&self) -> Option<&Pins> {
+        self.pins.as_ref()
+    }
+
     /// Replaces a knob's usual range, in every template that has it, with a narrower or a wider one.
     #[must_use]
     pub fn knob(mut self, name: &str, range: RangeInclusive<u32>) -> Self {

@@ -1,6 +1,9 @@
 use std::fmt;
+use std::path::Path;
 use std::str::FromStr;
 use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
 
 use super::{Backend, Bounds, Buffer, Config, Location, Prepared, Stream, gate};
 use crate::error::{Error, Result, error};
@@ -8,7 +11,8 @@ use crate::op::{Problem, Sequence};
 use crate::tensor::{DType, Tensor, TensorDesc};
 
 /// A family of devices.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum DeviceKind {
     /// An NVIDIA GPU, through qfuse's own kernels.
@@ -58,6 +62,7 @@ impl FromStr for DeviceKind {
 pub struct Device {
     kind: DeviceKind,
     backend: Arc<dyn Backend>,
+    tuning_folder: Option<Arc<Path>>,
 }
 
 impl Device {
@@ -79,11 +84,33 @@ impl Device {
 
     #[cfg(test)]
     pub(crate) fn of_test(backend: impl Backend + 'static) -> Self {
-        Self { kind: DeviceKind::Reference, backend: Arc::new(backend) }
+        Self { kind: DeviceKind::Reference, backend: Arc::new(backend), tuning_folder: None }
     }
 
     fn opened(kind: DeviceKind, backend: Result<Arc<dyn Backend>>) -> Result<Self> {
-        Ok(Self { kind, backend: backend.map_err(|error| error.context(format!("device {kind}")))? })
+        let backend = backend.map_err(|error| error.context(format!("device {kind}")))?;
+        Ok(Self { kind, backend, tuning_folder: super::cache_dir().map(|cache| cache.join("tuning").into()) })
+    }
+
+    /// A handle that neither reads nor writes [tuning](crate::plan::tune) results.
+    #[must_use]
+    pub fn untuned(self) -> Self {
+        Self { tuning_folder: None, ..self }
+    }
+
+    /// A handle whose tuning results are in this folder, rather than in `tuning` under the cache folder.
+    #[must_use]
+    pub fn with_tuning_folder(self, folder: impl AsRef<Path>) -> Self {
+        Self { tuning_folder: Some(folder.as_ref().into()), ..self }
+    }
+
+    /// Opens a device of another kind, with the same tuning folder.
+    pub(crate) fn sibling(&self, kind: DeviceKind) -> Result<Self> {
+        Ok(Self { tuning_folder: self.tuning_folder.clone(), ..Self::new(kind)? })
+    }
+
+    pub(crate) fn tuning_folder(&self) -> Option<&Path> {
+        self.tuning_folder.as_deref()
     }
 
     /// Opens the best device present, and gives the reason for each better one that it passed over.
@@ -141,11 +168,6 @@ impl Device {
         }
     }
 
-    /// Compiles a problem and packs its constants.
-    pub fn prepare(&self, problem: &Problem) -> Result<Prepared> {
-        self.prepare_with(problem, &self.configurations(problem, &Bounds::default())?[0])
-    }
-
     /// As [`prepare`](Self::prepare), with one of the problem's [`configurations`](Self::configurations).
     pub fn prepare_with(&self, problem: &Problem, config: &Config) -> Result<Prepared> {
         let prepare = || match problem.halves()? {
@@ -178,6 +200,16 @@ impl Device {
         let kernel = self.backend.prepare_sequence(sequence, config)?;
         Ok(Prepared::new(sequence.last().clone(), config.clone(), self.clone(), Some(kernel))
             .ending(sequence))
+    }
+
+    /// See [`Backend::kernel_source`].
+    pub(crate) fn kernel_source(&self) -> Option<String> {
+        self.backend.kernel_source()
+    }
+
+    /// See [`Backend::compiler`].
+    pub(crate) fn compiler(&self) -> Option<String> {
+        self.backend.compiler()
     }
 
     /// See [`Backend::activation_type`].

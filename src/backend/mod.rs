@@ -18,7 +18,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 pub use config::{Bounds, Config};
-pub(crate) use config::{Knob, Space};
+pub(crate) use config::{Knob, Pins, Space};
 pub use device::{Device, DeviceKind};
 pub use memory::{Buffer, View, ViewMut};
 pub use prepared::Prepared;
@@ -45,6 +45,16 @@ pub(crate) enum Location {
 pub(crate) trait Backend: Send + Sync {
     /// The hardware and the versions of the libraries that drive it, in one line.
     fn description(&self) -> String;
+
+    /// A hash of the source of its kernels, if they are ours.
+    fn kernel_source(&self) -> Option<String> {
+        None
+    }
+
+    /// The version of what compiles them, if that is present.
+    fn compiler(&self) -> Option<String> {
+        None
+    }
 
     fn location(&self) -> Location;
 
@@ -129,6 +139,11 @@ pub(crate) trait Recording: Send {
 pub(crate) trait Kernel: Send + Sync {
     /// What runs, as the log and `explain` name it.
     fn implementation(&self) -> String;
+
+    /// The names and texts of the files that it was compiled from and to. Its own start with `stem`.
+    fn listing(&self, _stem: &str) -> Result<Vec<(String, String)>> {
+        Ok(Vec::new())
+    }
 
     /// Scratch memory for one launch. It arrives with any contents.
     fn workspace_bytes(&self) -> usize {

@@ -55,6 +55,11 @@ impl Prepared {
         self.kernel.as_ref().map_or_else(|| "none".into(), |kernel| kernel.implementation())
     }
 
+    /// See [`Kernel::listing`].
+    pub(crate) fn listing(&self, stem: &str) -> Result<Vec<(String, String)>> {
+        self.kernel.as_ref().map_or(Ok(Vec::new()), |kernel| kernel.listing(stem))
+    }
+
     /// The scratch memory that a run needs, at any alignment. Runs that may overlap need one each.
     pub fn workspace_bytes(&self) -> usize {
         match self.kernel.as_ref().map_or(0, |kernel| kernel.workspace_bytes()) {

@@ -86,6 +86,16 @@ impl Fuser {
         Self { activation_type: Some(Arc::new(prefer)), ..self }
     }
 
+    /// The baseline, with these options.
+    pub(crate) fn without_chains(self) -> Self {
+        Self { fuses_chains: false, ..self }
+    }
+
+    /// Its float type and the names of the added rules, which decide what a graph becomes.
+    pub(crate) fn settings(&self) -> String {
+        self.own_rules.iter().fold(self.float.to_string(), |text, rule| format!("{text}, {}", rule.name))
+    }
+
     /// False for the baseline.
     pub(crate) fn fuses_chains(&self) -> bool {
         self.fuses_chains

@@ -5,7 +5,7 @@ use std::fmt;
 use super::Problem;
 use crate::tensor::TensorDesc;
 
-/// Two or more problems, in the order in which they would run. It means exactly what they mean one by one.
+/// Problems, in the order in which they would run. It means exactly what they mean one by one.
 ///
 /// The last member's result is the destination. No member reads its own destination, and each has elements.
 #[derive(Clone, Debug)]
@@ -34,6 +34,29 @@ pub(crate) enum Link {
 }
 
 impl Sequence {
+    /// A problem alone. No back end is offered a sequence so short.
+    pub(crate) fn of(problem: &Problem) -> Self {
+        let member = Member {
+            problem: problem.clone(),
+            reads: (0..problem.inputs().len()).map(Link::Input).collect(),
+        };
+        Self { members: vec![member], inputs: problem.inputs().to_vec(), kept: Vec::new() }
+    }
+
+    /// As [`Problem::signature`], with what each member reads and which results are kept.
+    pub(crate) fn signature(&self) -> String {
+        let link = |link: &Link| match link {
+            Link::Input(position) => format!("in{position}"),
+            Link::Result(member) => format!("r{member}"),
+        };
+        let member = |(index, Member { problem, reads }): (usize, &Member)| {
+            let reads: Vec<_> = reads.iter().map(link).collect();
+            let kept = if self.kept.contains(&index) { ", kept" } else { "" };
+            format!("{} ({}{kept})", problem.signature(), reads.join(" "))
+        };
+        self.members.iter().enumerate().map(member).collect::<Vec<_>>().join(" > ")
+    }
+
     pub(crate) fn problems(&self) -> impl DoubleEndedIterator<Item = &Problem> {
         self.members.iter().map(|member| &member.problem)
     }

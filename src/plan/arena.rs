@@ -15,6 +15,7 @@ pub(super) struct Lifetime {
 }
 
 /// Where each tensor lies, and how many bytes they need together.
+#[derive(Clone)]
 pub(super) struct Arena {
     pub offsets: Vec<usize>,
     pub bytes: usize,

@@ -19,9 +19,11 @@ pub mod cost;
 mod join;
 mod lower;
 mod program;
+mod rig;
 mod runner;
 mod schedule;
 mod timer;
+pub mod tune;
 mod unfuse;
 mod verify;
 
@@ -36,12 +38,15 @@ pub use runner::Runner;
 pub use timer::Timer;
 pub use verify::{Finding, Verifier};
 
-use crate::backend::{Bounds, Buffer, Device, Stream, View, ViewMut};
+use crate::backend::{Bounds, Buffer, Device, Pins, Stream, View, ViewMut};
 use crate::error::{Result, ensure};
 use crate::fuse::{Fused, Fuser};
 use crate::graph::Graph;
+use crate::op::Sequence;
 use crate::tensor::{Tensor, TensorDesc};
 use program::Program;
+use schedule::Schedule;
+use tune::Subject;
 
 /// Is told how many parts of some long work are done, and how many there are. Any thread may call it.
 pub type Progress<'a> = &'a (dyn Fn(usize, usize) + Sync);
@@ -85,16 +90,14 @@ pub struct Plan {
 
 impl Plan {
     /// Fuses the graph, picks layouts, prepares the steps in parallel, and places the values between them.
+    ///
+    /// It uses whatever [tuning](tune) has found for this device.
     pub fn new(device: &Device, graph: &Graph, options: &Options<'_>) -> Result<Self> {
-        let reader = device.clone();
-        let preference = move |dtype, zero_point| reader.activation_type(dtype, zero_point);
-        let fused = options.fuser.clone().activation_type(preference).fuse(graph)?;
-        let mut schedule = lower::lower(fused.graph())?;
-        if options.fuser.fuses_chains() && device.longest_sequence() > 1 {
-            let takes = |sequence: &_| device.sequence_configurations(sequence, &options.bounds).is_ok();
-            schedule = join::join(schedule, fused.graph(), device.longest_sequence(), takes);
-        }
-        let configs = choice::configs(device, &schedule, &options.bounds)?;
+        let Options { fuser, bounds, .. } = options;
+        let tuned = Subject::Graph(graph).tuned(device, fuser, bounds);
+        let fused = fuse_for(device, graph, fuser)?;
+        let schedule = schedule_of(device, &fused, fuser, bounds, tuned.as_ref())?;
+        let configs = choice::configs(device, &schedule, bounds, tuned.as_ref())?;
         let program = Program::prepare(device, &schedule, &configs, options.progress)?;
         Ok(Self { fused, inputs: schedule.inputs, outputs: schedule.outputs, program })
     }
@@ -159,8 +162,7 @@ impl Plan {
 
     /// Seeded values for each input, as [`Problem::random_inputs`](crate::Problem::random_inputs) makes them.
     pub fn random_inputs(&self, seed: u64) -> Result<Vec<Tensor>> {
-        let mut random = fastrand::Rng::with_seed(seed);
-        self.inputs.iter().map(|port| Tensor::random(port.desc, random.u64(..))).collect()
+        random_inputs(&self.inputs, seed)
     }
 
     /// Host tensors may have any layout.
@@ -174,6 +176,38 @@ impl fmt::Debug for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Plan({} steps on {})", self.steps().len(), self.device().kind())
     }
+}
+
+fn fuse_for(device: &Device, graph: &Graph, fuser: &Fuser) -> Result<Fused> {
+    let reader = device.clone();
+    fuser
+        .clone()
+        .activation_type(move |dtype, zero_point| reader.activation_type(dtype, zero_point))
+        .fuse(graph)
+}
+
+/// If the plan is pinned or `tuned`, steps are joined only into the sequences that have a configuration there.
+fn schedule_of(
+    device: &Device,
+    fused: &Fused,
+    fuser: &Fuser,
+    bounds: &Bounds,
+    tuned: Option<&Pins>,
+) -> Result<Schedule> {
+    let schedule = lower::lower(fused.graph())?;
+    if !fuser.fuses_chains() || device.longest_sequence() == 1 {
+        return Ok(schedule);
+    }
+    let takes = |sequence: &Sequence| {
+        bounds.pins().or(tuned).is_none_or(|pins| pins.contains_key(&sequence.signature()))
+            && device.sequence_configurations(sequence, bounds).is_ok()
+    };
+    Ok(join::join(schedule, fused.graph(), device.longest_sequence(), takes))
+}
+
+fn random_inputs(ports: &[Port], seed: u64) -> Result<Vec<Tensor>> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    ports.iter().map(|port| Tensor::random(port.desc, random.u64(..))).collect()
 }
 
 fn check_ports<'a>(

@@ -1,6 +1,7 @@
 //! A schedule with its kernels prepared and its temporaries placed, and the loop that queues it.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use rayon::prelude::*;
@@ -14,9 +15,10 @@ use crate::op::Problem;
 use crate::tensor::{DType, TensorDesc};
 
 /// One kernel of a plan.
+#[derive(Clone)]
 pub struct Step {
     pub(super) task: Task,
-    pub(super) prepared: Prepared,
+    pub(super) prepared: Arc<Prepared>,
 }
 
 impl Step {
@@ -51,10 +53,7 @@ impl Step {
 
     /// As [`cost::bytes`], without the results that stay inside the kernel.
     pub fn bytes(&self) -> usize {
-        self.task
-            .joined
-            .as_ref()
-            .map_or_else(|| cost::bytes(self.problem()), |joined| cost::sequence_bytes(&joined.sequence))
+        self.task.bytes()
     }
 
     /// The configuration that was chosen.
@@ -68,10 +67,12 @@ impl Step {
     }
 }
 
+/// Clones share their kernels and constants.
+#[derive(Clone)]
 pub(super) struct Program {
     pub device: Device,
     pub steps: Vec<Step>,
-    constants: Vec<Buffer>,
+    constants: Arc<[Buffer]>,
     arena: Arena,
     /// The most that any one step needs for itself. It follows the arena in the workspace.
     scratch_bytes: usize,
@@ -87,7 +88,7 @@ impl Program {
     ) -> Result<Self> {
         let (done, total) = (AtomicUsize::new(0), schedule.tasks.len());
         let prepare = |(task, config): (&Task, _)| {
-            let prepared = task.prepare(device, config)?;
+            let prepared = Arc::new(task.prepare(device, config)?);
             progress(done.fetch_add(1, Ordering::Relaxed) + 1, total);
             Ok(Step { task: task.clone(), prepared })
         };
@@ -103,6 +104,26 @@ impl Program {
             scratch_bytes: steps.iter().map(|step| step.prepared.workspace_bytes()).max().unwrap_or(0),
             steps,
         })
+    }
+
+    /// The same, with some of the steps in another configuration.
+    pub(super) fn with_config(&self, steps: &[usize], config: &Config) -> Result<Self> {
+        let prepared = earliest_error(
+            steps.par_iter().map(|&step| self.steps[step].task.prepare(&self.device, config)),
+        )?;
+        let mut changed = self.clone();
+        for (&step, prepared) in steps.iter().zip(prepared) {
+            changed.scratch_bytes = changed.scratch_bytes.max(prepared.workspace_bytes());
+            changed.steps[step].prepared = Arc::new(prepared);
+        }
+        Ok(changed)
+    }
+
+    /// Where a step leaves its results other than the last.
+    pub(super) fn kept_results<'a>(&self, step: usize, workspace: &'a Buffer) -> Result<Vec<View<'a>>> {
+        let kept =
+            self.steps[step].task.kept().iter().filter_map(|place| Some((place.temporary()?, place.desc)));
+        kept.map(|(index, desc)| workspace.view().part(self.arena.offsets[index], desc)).collect()
     }
 
     pub(super) fn all_steps(&self) -> Range<usize> {

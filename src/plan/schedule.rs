@@ -1,7 +1,7 @@
 //! What a plan will run, before any kernel is chosen: problems in order, and where each reads and writes.
 
-use super::Port;
 use super::arena::Lifetime;
+use super::{Port, cost};
 use crate::backend::{Bounds, Config, Device, Prepared, View};
 use crate::error::{Error, Result};
 use crate::graph::Value;
@@ -58,7 +58,7 @@ pub(super) struct Joined {
     pub kept: Vec<Place>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Schedule {
     pub inputs: Vec<Port>,
     pub outputs: Vec<Port>,
@@ -71,12 +71,26 @@ pub(super) struct Schedule {
 impl Schedule {
     /// No tasks yet, and the problem's inputs and result as its own.
     pub(super) fn with_ports_of(problem: &Problem) -> Self {
+        Self::with_ports(problem.inputs(), problem.dst().desc)
+    }
+
+    fn with_ports(inputs: &[TensorDesc], result: TensorDesc) -> Self {
         let input = |(position, &desc): (usize, _)| Port { name: position.to_string(), desc };
         Self {
-            inputs: problem.inputs().iter().enumerate().map(input).collect(),
-            outputs: vec![Port { name: "result".into(), desc: problem.dst().desc }],
+            inputs: inputs.iter().enumerate().map(input).collect(),
+            outputs: vec![Port { name: "result".into(), desc: result }],
             ..Self::default()
         }
+    }
+
+    /// One task of another schedule, alone.
+    pub(super) fn of_task(task: &Task) -> Self {
+        let Some(mut joined) = task.joined.clone() else { return Self::of_problem(&task.problem) };
+        let mut schedule = Self::with_ports(&joined.sequence.inputs, task.write.desc);
+        joined.kept.iter_mut().for_each(|place| *place = schedule.temporary(place.desc));
+        let (reads, write) = (schedule.input_places(), Place::whole(Storage::Output(0), task.write.desc));
+        schedule.push(Task { joined: Some(joined), ..Task::new(None, task.problem.clone(), reads, write) });
+        schedule
     }
 
     /// The problem as one task.
@@ -157,6 +171,21 @@ impl Task {
     /// All that it computes, in order.
     pub(super) fn problems(&self) -> Vec<&Problem> {
         self.joined.as_ref().map_or(vec![&self.problem], |joined| joined.sequence.problems().collect())
+    }
+
+    pub(super) fn sequence(&self) -> Sequence {
+        self.joined.as_ref().map_or_else(|| Sequence::of(&self.problem), |joined| joined.sequence.clone())
+    }
+
+    pub(super) fn signature(&self) -> String {
+        self.joined.as_ref().map_or_else(|| self.problem.signature(), |joined| joined.sequence.signature())
+    }
+
+    /// As [`cost::bytes`], without the results that stay inside the kernel.
+    pub(super) fn bytes(&self) -> usize {
+        self.joined
+            .as_ref()
+            .map_or_else(|| cost::bytes(&self.problem), |joined| cost::sequence_bytes(&joined.sequence))
     }
 
     /// Where it stores results other than the last.

@@ -54,6 +54,14 @@ impl Backend for Cuda {
         self.0.description()
     }
 
+    fn kernel_source(&self) -> Option<String> {
+        Some(runtime::source_hash(&self.0.target))
+    }
+
+    fn compiler(&self) -> Option<String> {
+        Some(format!("NVRTC {}", runtime::Nvrtc::get().ok()?.version))
+    }
+
     fn location(&self) -> Location {
         Location::Cuda(self.0.ordinal)
     }

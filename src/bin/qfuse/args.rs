@@ -2,11 +2,15 @@
 
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use qfuse::{Bounds, DType, Device, DeviceKind, Result};
+use qfuse::fuse::Fuser;
+use qfuse::plan::tune::{Replay, Subject};
+use qfuse::{Bounds, DType, Device, DeviceKind, Result, plan};
 
 use crate::console::note;
+use crate::invalid;
 
 /// Fused, exact int8 inference on CPUs and GPUs.
 #[derive(Parser)]
@@ -54,6 +58,13 @@ pub enum Command {
         #[arg(long, conflicts_with = "no_fuse")]
         no_unfused: bool,
     },
+    /// Measure kernels, fusion and devices, and remember the fastest
+    Tune {
+        #[command(flatten)]
+        subjects: Subjects,
+        #[command(flatten)]
+        options: TuneOptions,
+    },
 }
 
 /// What every command takes.
@@ -65,6 +76,11 @@ pub struct Common {
     /// Print JSON, one object a line
     #[arg(long, global = true)]
     pub json: bool,
+    /// Ignore what `tune` has found
+    #[arg(long, global = true)]
+    untuned: bool,
+    #[arg(skip)]
+    scheduled: Option<DeviceKind>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -79,6 +95,37 @@ enum DeviceChoice {
     Intel,
     /// Plain, slow loops that define the right answer
     Reference,
+}
+
+#[derive(Args)]
+pub struct TuneOptions {
+    /// The time for each problem, or each batch size of a model [default: 10 for a problem, 60 for a model]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds, conflicts_with = "all_configs")]
+    pub budget: Option<Duration>,
+    /// The batch sizes to tune for
+    #[arg(long = "batch", value_name = "1,8,...", value_delimiter = ',', conflicts_with = "inputs")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+    pub batches: Vec<u32>,
+    /// What decides among the batch sizes
+    #[arg(long, value_enum, default_value = "throughput")]
+    pub aim: AimChoice,
+    /// Measure afresh what the cache already holds
+    #[arg(long)]
+    pub again: bool,
+    /// Write the problems, the schedule that was selected, and its kernels' source and PTX
+    #[arg(long, value_name = "DIR")]
+    pub dump: Option<PathBuf>,
+    /// Plot time against configuration
+    #[arg(long, value_name = "OUT.svg")]
+    pub plot: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum AimChoice {
+    /// The shortest run
+    Latency,
+    /// The most samples a second
+    Throughput,
 }
 
 #[derive(Args)]
@@ -114,27 +161,96 @@ pub struct Setup {
     /// Use this kernel template wherever it serves
     #[arg(long, value_name = "NAME")]
     template: Option<String>,
+    /// Run exactly the schedule.json that `tune --dump` wrote
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["knobs", "template", "no_fuse"])]
+    schedule: Option<PathBuf>,
+    #[arg(skip)]
+    replay: Option<Replay>,
+}
+
+impl Cli {
+    /// Reads the schedule file, if there is one, which settles the device and the fusion too.
+    pub fn with_schedule(mut self) -> Result<Self> {
+        let (setup, no_unfused) = match &mut self.command {
+            Command::Demo | Command::Devices => return Ok(self),
+            Command::Run { setup, .. } | Command::Explain { setup, .. } => (setup, None),
+            Command::Verify(subjects) | Command::Tune { subjects, .. } => (&mut subjects.setup, None),
+            Command::Bench { subjects, no_unfused } => (&mut subjects.setup, Some(no_unfused)),
+        };
+        let Some(path) = &setup.schedule else { return Ok(self) };
+        let replay = Replay::open(path)?;
+        if let Some(asked) = self.common.kind().filter(|&asked| asked != replay.device()) {
+            return Err(
+                invalid(format_args!("it is for {}, not {asked}", replay.device())).context(path.display())
+            );
+        }
+        self.common.scheduled = Some(replay.device());
+        setup.no_fuse = !replay.is_fused();
+        no_unfused.into_iter().for_each(|no_unfused| *no_unfused = replay.is_fused());
+        setup.replay = Some(replay);
+        Ok(self)
+    }
 }
 
 impl Common {
     /// The device that was asked for. `auto` says why it passed over each better one.
     pub fn open_device(&self) -> Result<Device> {
-        Device::new(match self.device {
-            DeviceChoice::Cpu => DeviceKind::Cpu,
-            DeviceChoice::Cuda => DeviceKind::Cuda,
-            DeviceChoice::Intel => DeviceKind::Intel,
-            DeviceChoice::Reference => DeviceKind::Reference,
-            DeviceChoice::Auto => {
-                let (device, passed_over) = Device::best()?;
-                passed_over.iter().for_each(|reason| note(format_args!("passed over {reason}")));
-                return Ok(device);
-            }
-        })
+        let (device, passed_over) = match self.kind() {
+            Some(kind) => (Device::new(kind)?, Vec::new()),
+            None => Device::best()?,
+        };
+        passed_over.iter().for_each(|reason| note(format_args!("passed over {reason}")));
+        Ok(self.as_asked(device))
+    }
+
+    /// The device that was asked for, or under `auto` each one present but the reference, the best first.
+    pub fn open_devices(&self) -> Result<Vec<Device>> {
+        let first = self.open_device()?;
+        let later = DeviceKind::ALL.iter().skip_while(|&&kind| kind != first.kind()).skip(1);
+        let others = later.filter(|&&kind| self.kind().is_none() && kind != DeviceKind::Reference);
+        let others: Vec<_> =
+            others.filter_map(|&kind| Some(self.as_asked(Device::new(kind).ok()?))).collect();
+        Ok([vec![first], others].concat())
+    }
+
+    /// Where to run a subject, and whether fused. Under `auto` that is what tuning selected, if it was tuned.
+    pub fn place(&self, opened: &Device, subject: Subject<'_>, setup: &Setup) -> (Device, bool) {
+        let fuse = !setup.no_fuse;
+        let preferred = self.kind().is_none().then(|| subject.preferred(opened, &setup.options(fuse)));
+        let (device, fused) = preferred.flatten().unwrap_or((opened.clone(), fuse));
+        if (device.kind(), fused) != (opened.kind(), fuse) {
+            let (kind, fusion) = (device.kind(), if fused { "fused" } else { "unfused" });
+            note(format_args!("tuning selected {kind}, {fusion}; --device or --untuned overrules it"));
+        }
+        (device, fused)
+    }
+
+    fn as_asked(&self, device: Device) -> Device {
+        if self.untuned { device.untuned() } else { device }
+    }
+
+    fn kind(&self) -> Option<DeviceKind> {
+        match self.device {
+            DeviceChoice::Cpu => Some(DeviceKind::Cpu),
+            DeviceChoice::Cuda => Some(DeviceKind::Cuda),
+            DeviceChoice::Intel => Some(DeviceKind::Intel),
+            DeviceChoice::Reference => Some(DeviceKind::Reference),
+            DeviceChoice::Auto => self.scheduled,
+        }
     }
 }
 
 impl Setup {
+    pub fn options(&self, fuse: bool) -> plan::Options<'static> {
+        let fuser =
+            if fuse { Fuser::new() } else { Fuser::unfused() }.float(self.float.unwrap_or(DType::F32));
+        plan::Options { fuser, bounds: self.bounds(), ..plan::Options::default() }
+    }
+
     pub fn bounds(&self) -> Bounds {
+        if let Some(replay) = &self.replay {
+            return replay.bounds();
+        }
         let bounds = self.template.iter().fold(Bounds::default(), |bounds, name| bounds.template(name));
         self.knobs.iter().fold(bounds, |bounds, (name, range)| bounds.knob(name, range.clone()))
     }
@@ -143,6 +259,11 @@ impl Setup {
 fn dim(text: &str) -> Result<(String, usize), &'static str> {
     let parsed = text.rsplit_once('=').and_then(|(name, length)| Some((name.into(), length.parse().ok()?)));
     parsed.ok_or("expected a name and a whole number, such as batch=8")
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let parsed = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    parsed.ok_or("expected a number of seconds, such as 30")
 }
 
 fn float(text: &str) -> Result<DType, &'static str> {

@@ -10,6 +10,7 @@ mod model;
 mod npz;
 mod run;
 mod subject;
+mod tune;
 mod verify;
 
 use std::fmt::Display;
@@ -32,7 +33,8 @@ fn main() -> ExitCode {
     ExitCode::from(execute(Cli::parse()).unwrap_or_else(|error| fail(&error)) as u8)
 }
 
-fn execute(Cli { command, common }: Cli) -> Result<Status> {
+fn execute(cli: Cli) -> Result<Status> {
+    let Cli { command, common } = cli.with_schedule()?;
     match command {
         Command::Demo => demo::demo(&common)?,
         Command::Devices => devices::devices(&common)?,
@@ -40,6 +42,7 @@ fn execute(Cli { command, common }: Cli) -> Result<Status> {
         Command::Explain { model, dot, setup } => explain::explain(&common, &model, dot, &setup)?,
         Command::Verify(subjects) => return verify::verify(&common, &subjects),
         Command::Bench { subjects, no_unfused } => return bench::bench(&common, &subjects, no_unfused),
+        Command::Tune { subjects, options } => return tune::tune(&common, &subjects, &options),
     }
     Ok(Status::Success)
 }

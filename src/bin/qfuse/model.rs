@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use qfuse::fuse::Fuser;
 use qfuse::graph::Graph;
+use qfuse::plan::tune::Subject;
 use qfuse::plan::{self, Plan};
-use qfuse::{DType, Device, Result, Tensor, onnx};
+use qfuse::{Device, Result, Tensor, onnx};
 
 use crate::args::Setup;
 use crate::console::{note, progress};
@@ -22,12 +22,19 @@ pub struct Model {
 
 impl Model {
     pub fn open(path: &Path, setup: &Setup) -> Result<Self> {
+        Self::at_batch(path, setup, None)
+    }
+
+    /// The batch size is the length of the first input's first axis.
+    pub fn at_batch(path: &Path, setup: &Setup, batch: Option<usize>) -> Result<Self> {
         let model = onnx::Model::open(path)?;
+        let batch = batch.map(|size| batch_dim(model.inputs(), size)).transpose();
+        let batch = batch.map_err(|error| error.context(path.display()))?.flatten();
         let read =
             |file: &Path| read_inputs(file, model.inputs()).map_err(|error| error.context(file.display()));
         let given = setup.inputs.as_deref().map(read).transpose()?;
         let options = onnx::Options {
-            dims: setup.dims.iter().cloned().collect(),
+            dims: setup.dims.iter().cloned().chain(batch).collect(),
             values: given.clone().unwrap_or_default(),
             ..onnx::Options::default()
         };
@@ -45,6 +52,10 @@ impl Model {
         &self.name
     }
 
+    pub fn subject(&self) -> Subject<'_> {
+        Subject::Graph(&self.graph)
+    }
+
     pub fn plan(&self, device: &Device, setup: &Setup, fuse: bool) -> Result<Plan> {
         plan(device, &self.graph, setup, fuse).map_err(|error| error.context(&self.name))
     }
@@ -59,12 +70,17 @@ impl Model {
 }
 
 pub fn plan(device: &Device, graph: &Graph, setup: &Setup, fuse: bool) -> Result<Plan> {
-    let fuser = if fuse { Fuser::new() } else { Fuser::unfused() }.float(setup.float.unwrap_or(DType::F32));
-    Plan::new(
-        device,
-        graph,
-        &plan::Options { fuser, bounds: setup.bounds(), progress: &progress("preparing steps") },
-    )
+    Plan::new(device, graph, &plan::Options { progress: &progress("preparing steps"), ..setup.options(fuse) })
+}
+
+/// The symbolic dimension to bind, unless the model's batch size is fixed at this one.
+fn batch_dim(inputs: &[onnx::Input], size: usize) -> Result<Option<(String, usize)>> {
+    let input = inputs.first().ok_or_else(|| invalid("it has no input, so --batch has nothing to set"))?;
+    match input.dims.iter().flatten().next() {
+        Some(onnx::Dim::Symbol(name)) => Ok(Some((name.clone(), size))),
+        Some(&onnx::Dim::Fixed(fixed)) if fixed == size => Ok(None),
+        _ => Err(invalid(format_args!("--batch cannot set the first axis of the input {input}"))),
+    }
 }
 
 /// Arrays that the model does not name, such as labels, are left alone.

@@ -14,8 +14,8 @@ use crate::{explain, npz};
 
 pub fn run(common: &Common, path: &Path, destination: &Path, setup: &Setup) -> Result<()> {
     let model = Model::open(path, setup)?;
-    let device = common.open_device()?;
-    let mut runner = Runner::new(model.plan(&device, setup, !setup.no_fuse)?)?;
+    let (device, fuse) = common.place(&common.open_device()?, model.subject(), setup);
+    let mut runner = Runner::new(model.plan(&device, setup, fuse)?)?;
     let results = runner.run(&model.inputs(runner.plan())?)?;
     let ports = runner.plan().outputs();
     let arrays: BTreeMap<_, _> = ports.iter().map(|port| port.name.as_str()).zip(results).collect();

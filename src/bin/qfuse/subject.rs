@@ -1,9 +1,11 @@
-//! What `verify` and `bench` work on: models, problems, and files of problems.
+//! What `verify`, `bench` and `tune` work on: models, problems, and files of problems.
 
 use std::fs;
 use std::path::Path;
 
-use qfuse::{Device, Problem, Result};
+use qfuse::op::Op;
+use qfuse::plan::tune;
+use qfuse::{Device, Error, Problem, Result};
 use serde_json::json;
 
 use crate::args::{Common, Setup, Subjects};
@@ -17,12 +19,33 @@ pub enum Subject<'a> {
     Problem(&'a str, Box<Problem>),
 }
 
-/// Gives each subject to `work`, with the device. A failure among several is reported, and the rest still run.
+impl Subject<'_> {
+    pub fn to_tune(&self) -> tune::Subject<'_> {
+        match self {
+            Self::Model(model) => model.subject(),
+            Self::Problem(_, problem) => tune::Subject::Problem(problem),
+        }
+    }
+}
+
+/// Gives each subject to `work`, with its device.
 pub fn for_each(
     common: &Common,
     subjects: &Subjects,
     work: impl Fn(&Device, Subject<'_>) -> Result<Status>,
 ) -> Result<Status> {
+    let texts = texts(subjects)?;
+    // What is wrong with a lone input is said before anything about devices.
+    let opened = (texts.len() > 1).then(|| common.open_device()).transpose()?;
+    each(common, &texts, |text| {
+        let subject = read(text, subjects, None)?;
+        let device = opened.clone().map_or_else(|| common.open_device(), Ok)?;
+        work(&common.place(&device, subject.to_tune(), &subjects.setup).0, subject)
+    })
+}
+
+/// The arguments, with each file's lines in its place.
+pub fn texts(subjects: &Subjects) -> Result<Vec<String>> {
     let mut texts = Vec::new();
     for argument in &subjects.arguments {
         match argument.strip_prefix('@') {
@@ -30,14 +53,21 @@ pub fn for_each(
             None => texts.push(argument.clone()),
         }
     }
-    if let [text] = &texts[..] {
-        // What is wrong with the input is said before anything about devices.
-        let subject = read(text, subjects)?;
-        return work(&common.open_device()?, subject);
+    Ok(texts)
+}
+
+/// A failure among several is reported, and the rest still run.
+pub fn each(
+    common: &Common,
+    texts: &[String],
+    mut work: impl FnMut(&str) -> Result<Status>,
+) -> Result<Status> {
+    if let [text] = texts {
+        return work(text);
     }
-    let (device, mut worst) = (common.open_device()?, Status::Success);
-    for text in &texts {
-        let outcome = read(text, subjects).and_then(|subject| work(&device, subject));
+    let mut worst = Status::Success;
+    for text in texts {
+        let outcome = work(text);
         if let (Err(error), true) = (&outcome, common.json) {
             print(
                 json!({if is_model(text) { "model" } else { "problem" }: text, "error": error.to_string()}),
@@ -61,12 +91,13 @@ fn is_model(text: &str) -> bool {
     looks_like_a_path || text.ends_with(".onnx") || Path::new(text).exists()
 }
 
-fn read<'a>(text: &'a str, Subjects { all_configs, setup, .. }: &Subjects) -> Result<Subject<'a>> {
+pub fn read<'a>(text: &'a str, subjects: &Subjects, batch: Option<usize>) -> Result<Subject<'a>> {
+    let Subjects { all_configs, setup, .. } = subjects;
     if is_model(text) {
         if *all_configs {
             return Err(invalid("--all-configs takes a problem, not a model").context(text));
         }
-        return Ok(Subject::Model(Box::new(Model::open(Path::new(text), setup)?)));
+        return Ok(Subject::Model(Box::new(Model::at_batch(Path::new(text), setup, batch)?)));
     }
     let Setup { inputs, dims, float, .. } = setup;
     let for_models =
@@ -74,5 +105,20 @@ fn read<'a>(text: &'a str, Subjects { all_configs, setup, .. }: &Subjects) -> Re
     if let Some((option, _)) = for_models.into_iter().find(|&(_, is_given)| is_given) {
         return Err(invalid(format_args!("{option} takes a model, and {text:?} is a problem")));
     }
-    Ok(Subject::Problem(text, Box::new(text.parse()?)))
+    let problem: Problem = text.parse()?;
+    let problem = batch.map(|size| at_batch(&problem, size)).unwrap_or(Ok(problem))?;
+    Ok(Subject::Problem(text, Box::new(problem)))
+}
+
+/// Sets `mb`, or else the first axis of each shape but the weights'.
+fn at_batch(problem: &Problem, size: usize) -> Result<Problem> {
+    let mut words: Vec<_> = problem.to_string().split(' ').map(String::from).collect();
+    let resized = |(position, shape): (usize, &str)| {
+        let (before, rest) = shape.split_at(shape.find("mb").map_or(0, |at| at + 2));
+        let after = rest.trim_start_matches(|symbol: char| symbol.is_ascii_digit());
+        let is_weights = position > 0 && matches!(problem.op(), Op::MatMul(_));
+        if is_weights { shape.into() } else { format!("{before}{size}{after}") }
+    };
+    words[1] = words[1].split(':').enumerate().map(resized).collect::<Vec<String>>().join(":");
+    words.join(" ").parse().map_err(|error: Error| error.context(format_args!("--batch {size}")))
 }

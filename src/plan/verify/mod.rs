@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::tensor::{Tensor, TensorDesc};
 
 /// Memory in which a kernel that reads before it writes, or fails to write, is found out: as floats it is all NaN.
-fn soiled(device: &Device, desc: TensorDesc) -> Result<Buffer> {
+pub(super) fn soiled(device: &Device, desc: TensorDesc) -> Result<Buffer> {
     let mut tensor = Tensor::zeros(desc)?;
     tensor.bytes_mut().fill(0xff);
     device.upload(&tensor)

@@ -70,7 +70,7 @@ impl Verifier {
     }
 
     fn chosen(&self, schedule: &Schedule, bounds: &Bounds) -> Result<Option<Mismatch>> {
-        let configs = choice::configs(&self.device, schedule, bounds)?;
+        let configs = choice::configs(&self.device, schedule, bounds, None)?;
         self.check(&Program::prepare(&self.device, schedule, &configs, &|_, _| {})?)
     }
 

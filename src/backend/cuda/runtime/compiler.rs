@@ -32,6 +32,11 @@ pub(super) fn cubin(source: &str, target: &Target) -> Result<Vec<u8>> {
     Ok(cubin)
 }
 
+/// Stands for the templates and the options that they are compiled with.
+pub(in crate::backend::cuda) fn source_hash(target: &Target) -> String {
+    key("", target)
+}
+
 fn key(source: &str, target: &Target) -> String {
     static TEMPLATES: LazyLock<Sha256> =
         LazyLock::new(|| SOURCES.iter().fold(Sha256::new(), |hash, (_, text)| hash.chain_update(text)));

@@ -4,7 +4,8 @@ use std::mem::MaybeUninit;
 use std::ptr;
 
 use super::driver::{Handle, LaunchAttribute, LaunchConfig, call};
-use super::{CudaQueue, DeviceMemory, Gpu};
+use super::sources::SOURCES;
+use super::{CudaQueue, DeviceMemory, Gpu, Nvrtc};
 use crate::backend::cuda::program::{Address, Hole, Program, TensorMap};
 use crate::backend::{Addresses, Allocation, Kernel, Queue};
 use crate::error::{Result, error};
@@ -15,6 +16,7 @@ const MAX_ARGUMENT_BYTES: usize = 4096;
 pub(in crate::backend::cuda) struct CudaKernel {
     gpu: &'static Gpu,
     function: Handle,
+    source: String,
     implementation: String,
     arguments: Vec<u8>,
     /// Each with its offset in `arguments`.
@@ -69,7 +71,7 @@ impl CudaKernel {
         }
         let blocks = i32::try_from(program.blocks)
             .map_err(|_| error!(Unsupported, "it needs {} blocks; the limit is 2^31", program.blocks))?;
-        let function = gpu.function(&program)?;
+        let (function, source) = (gpu.function(&program)?, program.source());
         let patch = |hole| match hole {
             Hole::Pointer(address) => Memory::new(gpu, address).map(Patch::Pointer),
             Hole::TensorMap(address, map) => {
@@ -83,6 +85,7 @@ impl CudaKernel {
         Ok(Self {
             gpu,
             function,
+            source,
             implementation: program.implementation,
             arguments,
             patches: holes.map(|(offset, hole)| Ok((offset, patch(hole)?))).collect::<Result<_>>()?,
@@ -96,6 +99,14 @@ impl CudaKernel {
 impl Kernel for CudaKernel {
     fn implementation(&self) -> String {
         self.implementation.clone()
+    }
+
+    fn listing(&self, stem: &str) -> Result<Vec<(String, String)>> {
+        let ptx = Nvrtc::get()?.compile(&self.source, &self.gpu.target)?.ptx + "\n";
+        let templates = SOURCES.iter().map(|&(name, text)| (format!("include/{name}"), text.into()));
+        Ok(templates
+            .chain([(format!("{stem}.cu"), self.source.clone()), (format!("{stem}.ptx"), ptx)])
+            .collect())
     }
 
     unsafe fn launch(&self, queue: &dyn Queue, addresses: &Addresses<'_>) -> Result<()> {

@@ -10,8 +10,7 @@ mod queue;
 mod sources;
 mod tensor_map;
 
-#[cfg(test)]
-pub(super) use nvrtc::Nvrtc;
+pub(super) use {compiler::source_hash, nvrtc::Nvrtc};
 pub(super) use {gpu::Gpu, kernel::CudaKernel, memory::DeviceMemory, queue::CudaQueue};
 
 /// Declares a table of C functions that return a status, and the loader that looks them all up.

@@ -23,6 +23,8 @@ super::function_table!(Functions {
     nvrtcGetProgramLog(Handle, *mut u8);
     nvrtcGetCUBINSize(Handle, *mut usize);
     nvrtcGetCUBIN(Handle, *mut u8);
+    nvrtcGetPTXSize(Handle, *mut usize);
+    nvrtcGetPTX(Handle, *mut u8);
     nvrtcDestroyProgram(*mut Handle);
 });
 
@@ -34,6 +36,7 @@ pub(in crate::backend::cuda) struct Nvrtc {
 
 pub(in crate::backend::cuda) struct Compiled {
     pub cubin: Vec<u8>,
+    pub ptx: String,
     /// Warnings, and the assembler's count of registers and spills.
     pub log: String,
 }
@@ -96,7 +99,7 @@ impl Nvrtc {
         let options = CStrings::new(Self::options(target));
         let mut program = Handle::default();
         // SAFETY: the strings outlive the program, and each buffer has the size that NVRTC asked for.
-        let (status, log, cubin) = unsafe {
+        let (status, log, ptx, cubin) = unsafe {
             let (main, name) = (source.pointers[0], c"qfuse.cu".as_ptr());
             let (texts, names, count) =
                 (texts.pointers.as_ptr(), names.pointers.as_ptr(), SOURCES.len() as i32);
@@ -106,8 +109,9 @@ impl Nvrtc {
                 options.pointers.len() as i32,
                 options.pointers.as_ptr(),
             );
-            let [log, cubin] = [
+            let [log, ptx, cubin] = [
                 (nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog),
+                (nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX),
                 (nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN),
             ]
             .map(|(size_of, read)| {
@@ -120,13 +124,14 @@ impl Nvrtc {
                 bytes
             });
             (nvrtc.nvrtcDestroyProgram)(&mut program);
-            (status, log, cubin)
+            (status, log, ptx, cubin)
         };
-        let log = String::from_utf8_lossy(&log).trim_end_matches(['\0', '\n']).to_owned();
+        let [log, ptx] =
+            [log, ptx].map(|text| String::from_utf8_lossy(&text).trim_end_matches(['\0', '\n']).to_owned());
         if status != 0 {
             return Err(error!(Device, "NVRTC {} failed with status {status}:\n{log}", self.version));
         }
-        Ok(Compiled { cubin, log })
+        Ok(Compiled { cubin, ptx, log })
     }
 }
 

@@ -1,0 +1,185 @@
+//! `qfuse tune`.
+
+use std::fs;
+use std::time::{Duration, Instant};
+
+use qfuse::plan::tune::{Aim, Candidate, Timing, Trial, Tuner, Tuning};
+use qfuse::{Device, Result, plan};
+use serde_json::{Value, json};
+
+use crate::args::{AimChoice, Common, Subjects, TuneOptions};
+use crate::console::{self, count, note, print, progress, say, scaled};
+use crate::subject::{self, Subject};
+use crate::{Status, invalid};
+
+/// How many of a lone kernel's fastest trials are printed.
+const SHOWN_TRIALS: usize = 8;
+
+pub fn tune(common: &Common, subjects: &Subjects, options: &TuneOptions) -> Result<Status> {
+    let texts = subject::texts(subjects)?;
+    if texts.len() > 1 && (options.dump.is_some() || options.plot.is_some()) {
+        return Err(invalid("--dump and --plot take one model or problem"));
+    }
+    let mut devices = Vec::new();
+    subject::each(common, &texts, |text| {
+        let (start, mut tuned) = (Instant::now(), Vec::new());
+        let batches = options.batches.iter().map(|&batch| Some(batch as usize));
+        for batch in batches.chain(options.batches.is_empty().then_some(None)) {
+            let subject = subject::read(text, subjects, batch)?;
+            if devices.is_empty() {
+                devices = common.open_devices()?;
+            }
+            let tuning =
+                tune_one(&devices, &subject, subjects, options).map_err(|error| error.context(text))?;
+            tuning.unsaved().inspect(|cause| note(format_args!("the results were not saved: {cause}")));
+            tuned.push((subject, tuning));
+        }
+        let aim = if let AimChoice::Latency = options.aim { Aim::Latency } else { Aim::Throughput };
+        let tunings: Vec<_> = tuned.iter().map(|(_, tuning)| tuning).collect();
+        let (subject, best) = &tuned[aim.select(tunings.iter().copied()).expect("there is a batch size")];
+        let report = Report { text, tunings, best, elapsed: start.elapsed() };
+        if common.json { print(report.json(subject)) } else { report.print() }?;
+        if let Some(folder) = &options.dump {
+            best.dump(subject.to_tune(), &subjects.setup.options(true).fuser, folder)?;
+        }
+        if let Some(path) = &options.plot {
+            fs::write(path, best.plot()).map_err(|cause| invalid(cause).context(path.display()))?;
+        }
+        Ok(Status::Success)
+    })
+}
+
+fn tune_one(
+    devices: &[Device],
+    subject: &Subject<'_>,
+    subjects: &Subjects,
+    options: &TuneOptions,
+) -> Result<Tuning> {
+    let (setup, progress) = (&subjects.setup, &progress("tuning, in seconds"));
+    let tuner = Tuner {
+        options: plan::Options { progress, ..setup.options(!setup.no_fuse) },
+        budget: options.budget.or(subjects.all_configs.then_some(Duration::MAX)),
+        again: options.again,
+    };
+    tuner.tune(devices, subject.to_tune())
+}
+
+struct Report<'a> {
+    text: &'a str,
+    /// One for each batch size.
+    tunings: Vec<&'a Tuning>,
+    best: &'a Tuning,
+    elapsed: Duration,
+}
+
+impl Report<'_> {
+    fn candidates(&self) -> impl Iterator<Item = (&Tuning, &Candidate)> {
+        self.tunings.iter().flat_map(|&tuning| tuning.candidates().iter().map(move |each| (tuning, each)))
+    }
+
+    fn measured(&self) -> usize {
+        self.tunings.iter().map(|tuning| tuning.measured()).sum()
+    }
+
+    fn json(&self, subject: &Subject<'_>) -> Value {
+        let candidates: Vec<_> =
+            self.candidates().map(|(tuning, each)| candidate_json(tuning, each)).collect();
+        let selected = self.candidates().position(|(_, each)| std::ptr::eq(each, self.best.selected().0));
+        json!({
+            if let Subject::Model(_) = subject { "model" } else { "problem" }: self.text,
+            "candidates": candidates,
+            "selected": selected,
+            "measured": self.measured(),
+            "seconds": self.elapsed.as_secs_f64(),
+        })
+    }
+
+    fn print(&self) -> Result<()> {
+        say!("{}", self.text)?;
+        let headings = [">batch", "device", "fusion", ">untuned", ">tuned", ">transfers", ">samples/s", ""];
+        console::table(headings, self.candidates().map(|(tuning, each)| candidate_row(tuning, each)))?;
+        let (winner, timing) = self.best.selected();
+        say!()?;
+        print_kernels(winner, timing)?;
+        for (problem, trials) in self.candidates().flat_map(|(_, candidate)| &candidate.trials) {
+            for (config, error) in
+                trials.iter().filter_map(|trial| Some((&trial.config, trial.error.as_ref()?)))
+            {
+                say!("  rejected {config} for {problem}: {error}")?;
+            }
+        }
+        let effort = match self.measured() {
+            0 => "from the cache".into(),
+            measured => format!("{} in {}", count(measured, "timing"), console::duration(self.elapsed)),
+        };
+        let (batch, rate) = (self.best.samples(), self.best.samples_per_second(timing));
+        say!(
+            "\nselected {} {} at batch {batch}: {rate:.0} samples/s ({effort})",
+            winner.device.kind(),
+            fusion(winner)
+        )
+    }
+}
+
+fn candidate_row(tuning: &Tuning, candidate: &Candidate) -> [String; 8] {
+    let [untuned, tuned, transfers, rate, remark] = match &candidate.timing {
+        Ok(timing) => [
+            time(timing.untuned_us),
+            timing.budget_s.map_or("-".into(), |_| time(timing.us)),
+            time(timing.transfer_us),
+            format!("{:.0}", tuning.samples_per_second(timing)),
+            if std::ptr::eq(candidate, tuning.selected().0) { "fastest" } else { "" }.into(),
+        ],
+        Err(error) => ["failed", "", "", "", &error.to_string()].map(Into::into),
+    };
+    let (batch, device) = (tuning.samples().to_string(), candidate.device.kind().to_string());
+    [batch, device, fusion(candidate).into(), untuned, tuned, transfers, rate, remark]
+}
+
+/// The fastest trials of a lone kernel, or the choice for each of several.
+fn print_kernels(candidate: &Candidate, timing: &Timing) -> Result<()> {
+    let trials = |problem| candidate.trials.get(problem).map_or(&[][..], Vec::as_slice);
+    let time_of = |trial: Option<&Trial>| trial.and_then(|trial| trial.us).map_or("-".into(), time);
+    if let [step] = &timing.steps[..] {
+        let rows =
+            trials(&step.problem).iter().filter(|trial| trial.us.is_some()).take(SHOWN_TRIALS).map(|trial| {
+                let remark = if trial.config == step.config { "chosen" } else { "" };
+                [time_of(Some(trial)), trial.rank.to_string(), trial.config.to_string(), remark.into()]
+            });
+        return console::table([">time", ">rank", "configuration", ""], rows);
+    }
+    let rows = timing.steps.iter().map(|step| {
+        let trials = trials(&step.problem);
+        let untuned = time_of(trials.iter().find(|trial| trial.rank == 0));
+        let tuned = time_of(trials.iter().find(|trial| trial.config == step.config));
+        [untuned, tuned, trials.len().to_string(), step.problem.clone(), step.config.to_string()]
+    });
+    console::table([">untuned", ">tuned", ">tried", "kernel", "configuration"], rows)
+}
+
+fn candidate_json(tuning: &Tuning, candidate: &Candidate) -> Value {
+    let mut object = match &candidate.timing {
+        Ok(timing) => {
+            let mut object = json!(timing);
+            object["samples_per_s"] = tuning.samples_per_second(timing).into();
+            for (index, step) in timing.steps.iter().enumerate() {
+                object["steps"][index]["trials"] =
+                    json!(candidate.trials.get(&step.problem).unwrap_or(&Vec::new()));
+            }
+            object
+        }
+        Err(error) => json!({"error": error.to_string()}),
+    };
+    object["batch"] = tuning.samples().into();
+    object["device"] = candidate.device.kind().name().into();
+    object["fused"] = candidate.fused.into();
+    object
+}
+
+fn fusion(candidate: &Candidate) -> &'static str {
+    if candidate.fused { "fused" } else { "unfused" }
+}
+
+fn time(microseconds: f64) -> String {
+    scaled(microseconds, &["us", "ms", "s"])
+}

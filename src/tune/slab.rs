@@ -1,0 +1,90 @@
+//! A few images or rows of a kernel's work as work of their own, which the reference can afford.
+
+use std::ops::Range;
+
+use crate::error::Result;
+use crate::op::{Op, Operand, Problem, Sequence, Source, Term};
+use crate::tensor::{Tensor, TensorDesc};
+
+/// Some positions along one axis of the results.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Slab {
+    pub axis: usize,
+    pub range: Range<usize>,
+}
+
+/// The first axis along which every member's results are computed apart from each other, and its length.
+pub(super) fn independent_axis(work: &Sequence) -> Option<(usize, usize)> {
+    let dims = work.last().dst().dims();
+    let suits = |axis: usize, problem: &Problem| {
+        let own = problem.dst().dims();
+        own.len() == dims.len() && own[axis] == dims[axis] && is_independent(problem, axis)
+    };
+    let axis =
+        (0..dims.len()).find(|&axis| dims[axis] > 1 && work.problems().all(|each| suits(axis, each)))?;
+    Some((axis, dims[axis]))
+}
+
+fn is_independent(problem: &Problem, axis: usize) -> bool {
+    let dims = problem.dst().dims();
+    match problem.op() {
+        Op::Conv(_) | Op::Pool { .. } => axis == 0,
+        Op::MatMul(_) | Op::Gate(_) => axis + 1 < dims.len(),
+        Op::Pointwise { .. } => true,
+        Op::Reduce { src, .. } => src.dims()[axis] == dims[axis],
+        Op::Softmax { axis: along, .. } | Op::Concat { axis: along, .. } => axis != *along,
+        Op::Resample { axes, .. } => axes[axis].is_none(),
+    }
+}
+
+impl Slab {
+    /// The problem that computes only these positions. Its inputs are cut by [`Self::fitted`].
+    pub(super) fn of_problem(&self, problem: &Problem) -> Result<Problem> {
+        let rank = problem.dst().desc.rank();
+        let (mut op, mut post_ops, mut dst) =
+            (problem.op().clone(), problem.post_ops().to_vec(), problem.dst().clone());
+        // Only a batch of matrices has weights that vary along the axis.
+        let varying = match op.ungated() {
+            Op::MatMul(_) if self.axis + 2 < rank => 2,
+            Op::MatMul(_) | Op::Conv(_) => 1,
+            _ => usize::MAX,
+        };
+        let chain =
+            post_ops.iter_mut().flat_map(|post_op| post_op.terms_mut()).filter_map(|term| match term {
+                Term::Tensor(operand) => Some(&mut **operand),
+                _ => None,
+            });
+        for operand in op.operands_mut().into_iter().take(varying).chain(chain).chain([&mut dst]) {
+            self.cut_operand(operand, rank)?;
+            operand.params_mut().try_for_each(|param| self.cut_operand(param, rank))?;
+        }
+        Problem::new(op, post_ops, dst)
+    }
+
+    /// Shapes are aligned at their last axis, and one that is broadcast along the slab's stays whole.
+    fn cut_operand(&self, operand: &mut Operand, rank: usize) -> Result<()> {
+        let axis = (self.axis + operand.desc.rank()).checked_sub(rank);
+        let Some(axis) = axis.filter(|&axis| operand.dims()[axis] > 1) else { return Ok(()) };
+        operand.desc = self.cut(&operand.desc, axis)?;
+        if let Source::Constant(tensor) = &mut operand.source {
+            *tensor = self.fitted(tensor, operand.desc.dims())?;
+        }
+        Ok(())
+    }
+
+    fn cut(&self, desc: &TensorDesc, axis: usize) -> Result<TensorDesc> {
+        let mut dims = desc.dims().to_vec();
+        dims[axis] = self.range.len();
+        TensorDesc::strided(desc.dtype(), &dims, desc.strides())
+    }
+
+    /// The slab of a tensor, cut along the axis on which its shape is not `dims`.
+    pub(super) fn fitted(&self, tensor: &Tensor, dims: &[usize]) -> Result<Tensor> {
+        let Some(axis) = tensor.dims().iter().zip(dims).position(|(whole, part)| whole != part) else {
+            return Ok(tensor.clone());
+        };
+        let desc = self.cut(tensor.desc(), axis)?;
+        let start = self.range.start * tensor.desc().strides()[axis] * desc.dtype().size();
+        Tensor::from_bytes(desc, &tensor.bytes()[start..][..desc.span_bytes()])
+    }
+}
