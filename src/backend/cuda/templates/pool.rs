@@ -59,10 +59,10 @@ impl Template<1> for Pool {
             })
     }
 
-    /// Best are the widest loads that still give every multiprocessor a block.
+    /// Wide loads are best while they give every multiprocessor a block. Past 8 channels, the registers cost more.
     fn cost(job: &Job<'_>, [width]: [u32; 1]) -> f64 {
         let leaves_some_idle = width > 4 && job.blocks(width as usize) < job.multiprocessors;
-        if leaves_some_idle { f64::from(width) } else { -f64::from(width) }
+        if leaves_some_idle || width > 8 { f64::from(width) } else { -f64::from(width) }
     }
 
     fn build(job: &Job<'_>, [width]: [u32; 1]) -> Result<Program> {
