@@ -105,6 +105,13 @@ template <class T, int COUNT> struct Packet {
     for (int word = 0; word < part.WORDS; ++word) words[first * SIZE / 4 + word] = part.words[word];
   }
 
+  template <int PART> DEVICE Packet<T, PART> part(int first) const {
+    Packet<T, PART> part;
+#pragma unroll
+    for (int word = 0; word < part.WORDS; ++word) part.words[word] = words[first * SIZE / 4 + word];
+    return part;
+  }
+
   // Integers wrap.
   DEVICE static Packet of(const s64 (&values)[COUNT]) {
     Packet packet{};

@@ -51,8 +51,8 @@ template <int AXES, class Index> struct Place {
 };
 
 // RUN neighbouring columns can be one aligned access; with a RUN of 0 all columns are the same element.
-// The number of columns is a multiple of EVEN.
-template <class T, int RUN, int EVEN, int AXES> struct Tensor {
+// The number of columns is a multiple of EVEN, and the strides of rows fit in a Stride.
+template <class T, int RUN, int EVEN, int AXES, class Stride = s64> struct Tensor {
   using Element = T;
   T* start;
   s64 row_strides[AXES], column_stride;
@@ -63,7 +63,7 @@ template <class T, int RUN, int EVEN, int AXES> struct Tensor {
   template <class Index> DEVICE T* at(const Place<AXES, Index>& place, Index column) const {
     T* pointer = start + (RUN > 1 ? s64(column) : RUN ? column * column_stride : 0);
 #pragma unroll
-    for (int axis = 0; axis < AXES; ++axis) pointer += place.along[axis] * row_strides[axis];
+    for (int axis = 0; axis < AXES; ++axis) pointer += u64(place.along[axis]) * Stride(row_strides[axis]);
     return pointer;
   }
 
@@ -118,6 +118,12 @@ template <class T, int RUN, int EVEN, int AXES> struct Tensor {
       }
     }
   }
+};
+
+// A tensor that the kernel has in registers, and puts among the fetched ones itself.
+template <class Stored> struct Handed : Stored {
+  template <int WIDTH, class... Where> DEVICE auto read(Where...) const { return typename Stored::template Held<WIDTH>{}; }
+  template <int, int, class... Where> DEVICE void prefetch(Where...) const {}
 };
 
 // A tuple.

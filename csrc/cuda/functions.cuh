@@ -171,6 +171,14 @@ DEVICE f32 nan_to_zero(f32 x) { return x == x ? x : 0; }
 // `round(x) + whole` for |x| below 2^22, and a large value of x's sign beyond.
 DEVICE f32 round_and_add(f32 x, f32 whole) { return __fadd_rn(x, SHIFTER) - (SHIFTER - whole); }
 
+// The nearest of 0 to 255, times 2^-23, plus `offset`. Read as a float the byte counts the smallest subnormals,
+// so the multiplication that offsets it also converts it.
+DEVICE f32 nearest_byte(f32 x, f32 offset) {
+  u32 byte;
+  asm("cvt.rni.sat.u8.f32 %0, %1;" : "=r"(byte) : "f"(x));
+  return fmaf(__uint_as_float(byte), 0x1p126f, offset);
+}
+
 }  // namespace real
 
 namespace integer {

@@ -4,5 +4,6 @@ mod arrays;
 mod commands;
 mod errors;
 mod plans;
+mod shortcuts;
 mod stems;
 mod support;

@@ -4,63 +4,125 @@
 // tile straight from their accumulators. The copy engine pads with zero bytes, so the sums are those of the stored
 // values, and the zero point times the weights that met a real pixel is taken off afterwards.
 //
-// Given: the constants that src/backend/cuda/templates/wgmma/ defines, Source and Epilogue.
+// Up to three layers share the kernel, and pass their results on in registers:
+//   Before  a product that Main's chain reads: a projection shortcut, or a gate.
+//   Main    the product itself.
+//   After   a 1x1 convolution or linear layer whose source is Main's result.
+//
+// Given: those layers, and the constants that src/backend/cuda/templates/wgmma/emit.rs defines.
 #include "wgmma/loaders.cuh"
 #include "wgmma/main_loop.cuh"
 #include "wgmma/results.cuh"
 
-struct Params {
+template <class L> struct Operands {
   TensorMap source;
-  Epilogue epilogue;
+  typename L::Epilogue epilogue;
   const u8* packed_weights;
-  const Source* zero_point_at;
-  u32 zero_point, positions;
-  Schedule schedule;
+  const typename L::Source* zero_point_at;
+  u32 fixed_zero_point;
+
+  DEVICE u32 zero_point() const { return L::ZERO_POINT_IS_LOADED ? *zero_point_at : fixed_zero_point; }
 };
 
-DEVICE void compute_tiles(const Shared& shared, const Params& params, int team, int warp) {
-  const Epilogue& epilogue = params.epilogue;
-  const Schedule& schedule = params.schedule;
-  wait_for_previous_kernel();
-  u32 zero_point = ZERO_POINT_IS_LOADED ? *params.zero_point_at : params.zero_point;
+struct Params {
+#if HAS_BEFORE
+  Operands<Before> before;
+#endif
+  Operands<Main> main;
+#if HAS_AFTER
+  Operands<After> after;
+#endif
+  u32 positions;
+  Grid grid;
+};
 
-  for (u32 turn = team; schedule.has(turn); turn += TEAMS) {
-    Tile tile = schedule.tile(turn);
-    Rows rows(epilogue, tile, warp, finishes_here(warp));
-    Columns<> columns;
-    columns.fetch<0, LOOKAHEAD>(epilogue, rows);
-    if (LOOKAHEAD < TILE_N && (!PREFETCH || turn == team)) rows.prefetch(epilogue);
-    if (PREFETCH && schedule.has(turn + TEAMS)) Rows(epilogue, schedule.tile(turn + TEAMS), warp, true).prefetch(epilogue);
+struct Nothing {};
 
-    Sums sums;
-    u32 constants = sum_tile(shared, schedule, turn, warp / 4, sums);
+struct Consumer {
+  const Shared& shared;
+  const Schedule& schedule;
+  const Params& params;
+  // Its place in its team.
+  int warp;
+
+  template <class L, class Earlier>
+  DEVICE void compute_tile(const Operands<L>& operands, const Turn& turn, const Earlier& earlier, Held<L>& held) const {
+    u32 number = turn.round_start + turn.team;
+    Tile tile = schedule.tile(number, turn.column);
+    Rows<L> rows(operands.epilogue, tile, warp, finishes_here(warp));
+    Columns<L> columns;
+    columns.fetch(rows);
+    u32 zero_point = operands.zero_point();
+    if (L::LOOKAHEAD < L::COLUMNS && (!PREFETCH || turn.round_start == 0)) rows.prefetch();
+    if (PREFETCH && number + TEAMS < schedule.turns)
+      Rows<L>(operands.epilogue, schedule.tile(number + TEAMS, turn.column), warp).prefetch();
+
+    Sums<L> sums;
+    auto constants = sum_tile<L>(shared, turn, warp / 4, sums);
     if constexpr (SPLIT_K > 1) {
-      if (tile.first_position + Rows::first_of_warp(warp) >= params.positions) return;
-      exchange_parts(shared, warp, sums);
+      if (tile.first_position + first_row_of(warp) >= params.positions) return;
+      exchange_shares(shared, warp, sums);
       if (!finishes_here(warp)) return;
     }
-    columns.finish(epilogue, rows, sums, constants + threadIdx.x % 4 * 16, zero_point);
+    columns.finish(rows, sums, shared.constants.address(constants), zero_point, earlier, held);
     __syncwarp();
-    shared.constants.release(turn);
-    if constexpr (SPLIT_K > 1) return;
+    shared.constants.release(constants);
   }
-}
+
+  DEVICE void compute_layers(const Turn& turn, Held<Main>& results) const {
+#if HAS_BEFORE
+    Held<Before> earlier;
+    compute_tile(params.before, turn, Nothing(), earlier);
+#else
+    Nothing earlier;
+#endif
+    compute_tile(params.main, turn, earlier, results);
+  }
+
+  DEVICE void take_turn(Turn turn) const {
+    Held<Main> results;
+#if HAS_AFTER
+    Sums<After> sums;
+    u32 weights;
+#pragma unroll 1
+    for (; turn.column < SWEEP; ++turn.column) {
+      compute_layers(turn, results);
+      weights = shared.follower.receive(Shared::Follower::Cursor(0), turn.round_start + turn.column > 0);
+      sum_results<After>(weights, turn.column, results, sums);
+    }
+    Rows<After> rows(params.after.epilogue, schedule.tile(turn.round_start + turn.team, 0), warp);
+    Held<After> unused;
+    u32 constants = weights + AFTER_BYTES - CONSTANT_BYTES<After>;
+    Columns<After>().finish(rows, sums, constants, params.after.zero_point(), Nothing(), unused);
+#else
+    compute_layers(turn, results);
+#endif
+  }
+
+  DEVICE void run(u32 team) const {
+    wait_for_previous_kernel();
+#pragma unroll 1
+    for (u32 first = 0; first + team < schedule.turns; first += TEAMS)
+      take_turn({first, team, schedule.teams_in_round(first), 0, first + TEAMS >= schedule.turns});
+  }
+};
 
 extern "C" __global__ __launch_bounds__(THREADS, OCCUPANCY) CLUSTER_ATTRIBUTE
 void wgmma(const __grid_constant__ Params params) {
-  extern __shared__ __align__(1024) u8 shared_memory[];
+  extern __shared__ __align__(SWIZZLE_PERIOD) u8 shared_memory[];
   const Shared shared(shared_address(shared_memory));
+  const Schedule schedule(params.grid);
   // The shuffle tells the compiler that a warp's lanes agree, which keeps descriptors in uniform registers.
-  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), lane = threadIdx.x % WARP;
+  const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), lane = threadIdx.x % WARP;
   let_next_kernel_start();
   shared.initialise(warp, lane);
 
   if (warp >= CONSUMER_WARPS) {
     if constexpr (CONSUMER_REGISTERS > 0) give_up_registers<PRODUCER_REGISTERS>();
-    if (lane == 0 && warp == CONSUMER_WARPS) load_sources(shared, params.schedule, params.source);
-    if (lane == 0 && warp == CONSUMER_WARPS + 1) load_weights(shared, params.schedule, params.packed_weights);
+    if (lane == 0 && warp == CONSUMER_WARPS) load_sources(shared, schedule, params);
+    if (lane == 0 && warp == CONSUMER_WARPS + 1) load_weights(shared, schedule, params);
   } else {
     if constexpr (CONSUMER_REGISTERS > 0) take_registers<CONSUMER_REGISTERS>();
-    compute_tiles(shared, params, warp / TEAM_WARPS, warp % TEAM_WARPS);
+    Consumer{shared, schedule, params, int(warp % TEAM_WARPS)}.run(TEAMS > 1 ? warp / TEAM_WARPS : 0);
   }
 }

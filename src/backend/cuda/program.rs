@@ -69,6 +69,11 @@ impl Definitions {
         self.line(format_args!("#include \"{file}\""))
     }
 
+    /// A struct whose static members are `members`.
+    pub(super) fn structure(&mut self, name: &str, members: &Self) -> &mut Self {
+        self.line(format_args!("struct {name} {{\n{}}};", members.0.replace("constexpr", "static constexpr")))
+    }
+
     pub(super) fn alias(&mut self, name: &str, of: impl Display) -> &mut Self {
         self.line(format_args!("using {name} = {of};"))
     }

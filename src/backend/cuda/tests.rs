@@ -14,7 +14,7 @@ const A100: Target = Target { architecture: 80, multiprocessors: 108, shared_byt
 const L4: Target = Target { architecture: 89, multiprocessors: 58, shared_bytes: 99 << 10 };
 const RTX_5090: Target = Target { architecture: 120, multiprocessors: 170, shared_bytes: 99 << 10 };
 
-/// One problem a line, or a pipeline of them joined by `>`. `| TEMPLATE KNOB=VALUE ..` may follow.
+/// One problem a line, or a sequence of them joined by `>`. `| TEMPLATE KNOB=VALUE ..` may follow.
 /// `QFUSE_COMPILE_LIST` names another such file.
 const PROBLEMS: &str = include_str!("problems.txt");
 
@@ -28,14 +28,18 @@ fn parse(line: &str) -> (Vec<Problem>, Bounds) {
     (problems.split('>').map(|problem| problem.trim().parse().unwrap()).collect(), bounds)
 }
 
-/// Each problem's first input is the result of the one before.
+/// Each problem reads the result of the one before, as its last input of that type and shape.
 fn pipeline(problems: &[Problem]) -> Sequence {
     let mut sequence = Sequence { members: Vec::new(), inputs: Vec::new(), kept: Vec::new() };
     for problem in problems {
-        let mut reads = Vec::from_iter(sequence.members.len().checked_sub(1).map(Link::Result));
-        for &input in &problem.inputs()[reads.len()..] {
-            reads.push(Link::Input(sequence.inputs.len()));
-            sequence.inputs.push(input);
+        let mut reads: Vec<_> =
+            (sequence.inputs.len()..).take(problem.inputs().len()).map(Link::Input).collect();
+        sequence.inputs.extend(problem.inputs());
+        if let Some(previous) = sequence.members.len().checked_sub(1) {
+            let result = sequence.last().dst().desc;
+            reads[problem.inputs().iter().rposition(|input| *input == result).unwrap()] =
+                Link::Result(previous);
+            sequence.kept.extend(problem.op().product().filter(|_| previous > 0).map(|_| previous));
         }
         sequence.members.push(Member { problem: problem.clone(), reads });
     }

@@ -20,6 +20,9 @@ pub(super) enum Register {
 /// The value that the kernel hands to the chain.
 const FIRST: Register = Register::Value(0);
 
+/// What `nearest_byte` counts in.
+const BYTE_UNIT: f64 = 1.0 / (1 << 23) as f64;
+
 /// A tensor that the chain reads, broadcast to the result.
 pub(in crate::backend::cuda) struct Load {
     pub desc: TensorDesc,
@@ -239,9 +242,13 @@ impl<'a> Chain<'a> {
 
     fn requantized(&mut self, x: Pending, dtype: DType, quant: Quant) -> Pending {
         let (low, high) = step_range(dtype, quant);
-        let steps = self.in_steps(x, quant.scale).clamped(low, high);
-        let rounded = self.call("round_and_add", [steps, Pending::constant(0.0)]);
-        self.scaled(Pending { never_nan: true, ..rounded }, quant.scale.into())
+        let steps = self.in_steps(x, quant.scale).saturating_at(low, high);
+        // The byte counts from whichever end of the range is even, which keeps ties even.
+        let (sign, zero) = if low % 2.0 == 0.0 { (1.0, -low) } else { (-1.0, high) };
+        let signed = self.scaled(steps, sign);
+        let byte = self.sum(signed, Pending::constant(zero));
+        let rounded = self.call("nearest_byte", [byte, Pending::constant(-zero * BYTE_UNIT)]);
+        self.scaled(Pending { never_nan: true, ..rounded }, sign * f64::from(quant.scale) / BYTE_UNIT)
     }
 
     /// The number that the store rounds and saturates.

@@ -22,6 +22,8 @@ pub(super) struct Epilogue<'a> {
     pub chain: Chain<'a>,
     row_axes: Vec<Axis>,
     columns: Axis,
+    /// The load that the kernel supplies from its registers.
+    handed: Option<usize>,
 }
 
 impl<'a> Epilogue<'a> {
@@ -30,7 +32,7 @@ impl<'a> Epilogue<'a> {
         let rank = chain.problem.dst().desc.rank();
         let row_axes = merged(&chain, (0..rank).filter(|&axis| axis != column_axis));
         let columns = merged(&chain, (0..rank).filter(|&axis| axis == column_axis)).remove(0);
-        Self { chain, row_axes, columns }
+        Self { chain, row_axes, columns, handed: None }
     }
 
     /// Walks the result as it lies in memory, with rows as long as all the tensors allow.
@@ -40,7 +42,31 @@ impl<'a> Epilogue<'a> {
         if row_axes.is_empty() {
             row_axes = merged(&chain, []);
         }
-        Self { chain, row_axes, columns }
+        Self { chain, row_axes, columns, handed: None }
+    }
+
+    /// Leaves an input to the kernel, if the chain reads it once and it differs from column to column.
+    pub(super) fn hand_over(&mut self, input: usize) -> bool {
+        let is_it =
+            |load: &chain::Load| matches!(load.address, Address::Input(position) if position == input);
+        let load = self.chain.loads.iter().position(is_it);
+        let is_only = load == self.chain.loads.iter().rposition(is_it);
+        self.handed = load.filter(|load| is_only && self.columns.strides[1 + load] != 0);
+        self.handed.is_some()
+    }
+
+    pub(super) fn handed(&self) -> Option<usize> {
+        self.handed
+    }
+
+    /// `index` counts the result and then the loads.
+    fn is_handed(&self, index: usize) -> bool {
+        self.handed.is_some_and(|load| index == 1 + load)
+    }
+
+    /// The bytes that it reads and writes for a row.
+    pub(super) fn bytes_in_row(&self) -> usize {
+        self.columns() * self.chain.problem.dst().dtype().size() + 4 * self.fetched_words(self.columns())
     }
 
     pub(super) fn rows(&self) -> usize {
@@ -66,9 +92,12 @@ impl<'a> Epilogue<'a> {
 
     /// The registers that a `Fetched` of `width` columns takes.
     pub(super) fn fetched_words(&self, width: usize) -> usize {
-        let loads = self.chain.tensors().zip(&self.columns.strides).skip(1);
+        let loads = self.chain.tensors().zip(&self.columns.strides).enumerate().skip(1);
         loads
-            .map(|(desc, &stride)| (desc.dtype().size() * if stride == 0 { 1 } else { width }).div_ceil(4))
+            .filter(|&(index, _)| !self.is_handed(index))
+            .map(|(_, (desc, &stride))| {
+                (desc.dtype().size() * if stride == 0 { 1 } else { width }).div_ceil(4)
+            })
             .sum()
     }
 
@@ -101,7 +130,10 @@ impl<'a> Epilogue<'a> {
         let (steps, result) = (steps.collect::<String>(), chain.result.type_name());
         let (axes, even) = (self.row_axes.len(), 1 << (self.columns() | VECTOR_BYTES).trailing_zeros());
         let tensors = chain.tensors().enumerate().map(|(index, desc)| {
-            format!(",\n  Tensor<{}, {}, {even}, {axes}>", type_name(desc.dtype()), self.run(index, desc))
+            let is_narrow = self.row_axes.iter().all(|axis| u32::try_from(axis.strides[index]).is_ok());
+            let (element, stride) = (type_name(desc.dtype()), if is_narrow { "u32" } else { "s64" });
+            let tensor = format!("Tensor<{element}, {}, {even}, {axes}, {stride}>", self.run(index, desc));
+            if self.is_handed(index) { format!(",\n  Handed<{tensor}>") } else { format!(",\n  {tensor}") }
         });
         let (tensors, index) = (tensors.collect::<String>(), if wide_index { "u64" } else { "u32" });
         let (scalars, complemented) = (chain.scalars.len(), chain.complemented);
@@ -191,7 +223,7 @@ fn instructions(function: &str) -> usize {
         "fmod" | "remainder" | "floor_divide" | "erf" | "tanh" | "log" => 22,
         "gelu" | "exp" | "div" | "sqrt" => 12,
         "sigmoid" | "silu" | "gelu_tanh" => 7,
-        "round_and_add" | "hardswish" | "leaky_relu" | "nan_to_zero" => 2,
+        "round_and_add" | "nearest_byte" | "hardswish" | "leaky_relu" | "nan_to_zero" => 2,
         _ => 1,
     }
 }

@@ -47,6 +47,7 @@ super::function_table!(Driver {
     cuMemcpyDtoHAsync_v2(*mut u8, usize, usize, Handle);
     cuModuleLoadData(*mut Handle, *const u8);
     cuModuleGetFunction(*mut Handle, Handle, *const c_char);
+    cuFuncGetAttribute(*mut i32, u32, Handle);
     cuFuncSetAttribute(Handle, u32, i32);
     cuLaunchKernelEx(*const LaunchConfig, Handle, *const *const c_void, *const *const c_void);
     cuStreamCreate(*mut Handle, u32);

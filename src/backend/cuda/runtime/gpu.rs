@@ -123,6 +123,15 @@ impl Gpu {
         Ok(function)
     }
 
+    /// Whether a kernel keeps some of its variables in memory, for lack of registers.
+    pub(super) fn spills(&self, function: Handle) -> Result<bool> {
+        const LOCAL_BYTES: u32 = 3;
+        let (_context, mut bytes) = (self.enter()?, 0);
+        // SAFETY: functions are never unloaded, and the pointer is to a local.
+        unsafe { call!(self.driver, cuFuncGetAttribute(&mut bytes, LOCAL_BYTES, function))? };
+        Ok(bytes > 0)
+    }
+
     /// Runs a destructor of the driver's. It has nobody to report a failure to.
     pub(super) fn release(&self, destroy: impl FnOnce(&Driver) -> i32) {
         if let Ok(_context) = self.enter() {

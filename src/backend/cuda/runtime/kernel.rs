@@ -86,7 +86,7 @@ impl CudaKernel {
             gpu,
             function,
             source,
-            implementation: program.implementation,
+            implementation: program.implementation + if gpu.spills(function)? { "+spills" } else { "" },
             arguments,
             patches: holes.map(|(offset, hole)| Ok((offset, patch(hole)?))).collect::<Result<_>>()?,
             blocks: blocks as u32,

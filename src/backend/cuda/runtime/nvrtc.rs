@@ -38,6 +38,7 @@ pub(in crate::backend::cuda) struct Compiled {
     pub cubin: Vec<u8>,
     pub ptx: String,
     /// Warnings, and the assembler's count of registers and spills.
+    #[cfg_attr(not(test), expect(dead_code))]
     pub log: String,
 }
 

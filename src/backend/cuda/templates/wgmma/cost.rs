@@ -1,41 +1,145 @@
-//! An estimate of a configuration's time, in cycles.
+//! Which configuration is likely the fastest.
+//!
+//! A rough count of cycles names the bottlenecks. The logarithm of the time is then a weighted sum of features of
+//! that count; scripts/refit_cost_model.py fits the weights in cost_weights.json to measurements.
+
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
 
 use super::shape::Shape;
 
-pub(super) fn cycles(shape: &Shape<'_>) -> f64 {
-    let Some(slots) = shape.slots() else { return f64::INFINITY };
-    let (job, split) = (shape.job, shape.split_k);
-    let (steps, loads) = (shape.steps().div_ceil(split) as f64, shape.loads().div_ceil(split) as f64);
-    let (tile_m, tile_n) = (shape.tile_m as f64, shape.tile_n as f64);
-    let blocks_on_sm = shape.blocks().div_ceil(job.target.multiprocessors);
-    let tiles = (shape.down() * shape.across() * shape.cluster())
-        .div_ceil(shape.blocks().min(job.target.multiprocessors)) as f64;
+/// Of one multiprocessor.
+const L2_BYTES_PER_CYCLE: f64 = 48.0;
+/// Of the whole GPU.
+const MEMORY_BYTES_PER_CYCLE: f64 = 1650.0;
+const MEMORY_LATENCY: f64 = 900.0;
 
-    let instruction = (tile_n / 2.0).max(24.0 + tile_n / 3.0);
-    let step = (shape.tile_k / 32) as f64 * tile_m / 64.0 * instruction;
-    let multiply =
-        steps * 20.0 + steps * step.max(if shape.groups * blocks_on_sm > 1 { 100.0 } else { 140.0 });
-    let weight_share = if shape.resident { 1.0 / tiles } else { 0.3 + 0.7 / shape.multicast as f64 };
-    let copy =
-        (loads * shape.source_bytes() as f64 + steps * shape.weight_bytes() as f64 * weight_share) / 48.0;
-    let depth = slots.sources.min(slots.weights) as f64;
-    let starved = if depth >= steps || shape.patch || shape.resident {
-        0.0
-    } else {
-        steps * 700.0 / (depth - 1.0) / blocks_on_sm as f64
-    };
-    let sum = multiply.max(copy).max(starved) + 0.1 * multiply.min(copy);
+/// Cycles that the busiest multiprocessor spends on each resource, and in all.
+struct Estimate {
+    multiply: f64,
+    copy: f64,
+    issue: f64,
+    memory: f64,
+    /// Waiting for copies, because the rings are short.
+    starved: f64,
+    /// Between the barriers of each step.
+    stepping: f64,
+    /// The last tile's epilogue, which hides behind nothing.
+    tail: f64,
+    /// The blocks that share the multiprocessor.
+    blocks: f64,
+    total: f64,
+}
 
-    let values = tile_m * tile_n / 128.0;
-    let issue = values * (job.sums.epilogue.instructions() as f64 + 3.0 + 0.8 / shape.slabs() as f64)
-        + 150.0 * shape.groups as f64;
-    let finish = issue * (1.1 + 0.7 / shape.groups as f64) + 300.0;
-    let overlap = (shape.teams * blocks_on_sm.min(shape.occupancy)) as f64;
-    let period = sum.max(issue * 1.15).max((sum + finish) / overlap);
-    let busy =
-        (tiles - 1.0) * period + sum + finish + if split > 1 { 500.0 + 60.0 * split as f64 } else { 0.0 };
+impl Estimate {
+    fn of(shape: &Shape<'_>) -> Self {
+        let (job, multiprocessors) = (shape.job, shape.job.target.multiprocessors);
+        let (tile_m, tile_n, groups) = (shape.tile_m as f64, shape.tile_n as f64, shape.groups as f64);
+        let loads = shape.loads().div_ceil(shape.split_k) as f64;
+        let steps = loads * shape.steps_per_load() as f64;
+        let blocks = shape.blocks().div_ceil(multiprocessors) as f64;
+        let turns = (shape.down() * shape.across() / shape.sweep() * shape.cluster())
+            .div_ceil(shape.blocks().min(multiprocessors));
+        let tiles = (turns * shape.sweep()) as f64;
+        let follower = shape.follower_packing().map_or(0.0, |packing| packing.tile_n as f64);
 
-    let memory = job.memory_bytes() as f64 / 1650.0;
-    let start = if shape.occupancy > blocks_on_sm { 0.0 } else { 1500.0 };
-    busy.max(memory) + 0.2 * busy.min(memory) + start
+        // A narrow instruction waits for its rows of the source.
+        let instruction = (tile_n / 2.0).max(20.0 + tile_n / 3.0);
+        let multiply =
+            (steps * (shape.tile_k / 32) as f64 * instruction + tile_n * follower / 64.0) * tile_m / 64.0;
+        let weight_share = if shape.resident { blocks / turns as f64 } else { 1.0 };
+        let copy = (loads * shape.source_bytes() as f64 + steps * shape.weight_bytes() as f64 * weight_share)
+            / L2_BYTES_PER_CYCLE;
+        let slots = shape.slots().map_or(1, |slots| match shape.resident {
+            true => slots.sources * shape.steps_per_load(),
+            false => slots.weights.min(slots.sources * shape.steps_per_load()),
+        }) as f64;
+        let starved = if slots >= steps * tiles / blocks {
+            0.0
+        } else {
+            steps * MEMORY_LATENCY / (slots - 1.0).max(1.0) / blocks
+        };
+        let stepping = steps * 80.0 / blocks;
+        let sum = multiply.max(copy).max(0.7 * starved).max(stepping);
+
+        let per_value: usize =
+            job.streamed().map(|layer| layer.sums.epilogue.instructions() + 2 + layer.borders().min(1)).sum();
+        let issue = tile_m * tile_n / 128.0 * per_value as f64 + groups * (200.0 + 30.0 * steps);
+        let finish = (issue - groups * 30.0 * steps) * (1.1 + 0.7 / groups);
+        let period = sum.max(1.25 * issue).max((sum + finish) / (shape.teams as f64 * blocks));
+        let busy = (tiles - 1.0) * period + sum + finish;
+        let memory = job.memory_bytes() as f64 / MEMORY_BYTES_PER_CYCLE;
+        Self {
+            multiply: tiles * multiply,
+            copy: tiles * copy,
+            issue: tiles * issue,
+            memory,
+            starved: tiles * starved,
+            stepping: tiles * stepping,
+            tail: finish,
+            blocks,
+            total: busy.max(memory) + 0.2 * busy.min(memory) + 3000.0,
+        }
+    }
+}
+
+const FEATURES: usize = 30;
+
+pub(super) fn features(shape: &Shape<'_>) -> [(&'static str, f64); FEATURES] {
+    let (cycles, main) = (Estimate::of(shape), &shape.job.main);
+    let share = |part: f64| part / cycles.total;
+    let (multiply, copy, issue, memory) =
+        (share(cycles.multiply), share(cycles.copy), share(cycles.issue), share(cycles.memory));
+    let (startup, flag) = (share(3000.0), |is_on: bool| f64::from(u8::from(is_on)));
+    let warpgroups = shape.consumers() as f64 * cycles.blocks;
+    let multiplying = shape.groups as f64 * cycles.blocks;
+    let late_operands = flag(shape.lookahead(main) < Some(shape.tile_n));
+    let idle = 1.0 - (shape.blocks() as f64 / shape.job.target.multiprocessors as f64).min(1.0);
+    let tight = flag(
+        shape.spare_registers()
+            < Some(12 + 2 * shape.slabs() * main.sums.epilogue.fetched_words(shape.tile_n / 4)),
+    );
+    [
+        ("log_estimate", cycles.total.ln()),
+        ("multiply", multiply),
+        ("copy", copy),
+        ("copy_squared", copy * copy),
+        ("issue", issue),
+        ("memory", memory),
+        ("starved", share(cycles.starved)),
+        ("stepping", share(cycles.stepping)),
+        ("tail", share(cycles.tail)),
+        ("startup", startup),
+        ("issue_per_warpgroup", issue / warpgroups),
+        ("memory_per_warpgroup", memory / warpgroups),
+        ("multiply_by_one_warpgroup", multiply * flag(multiplying == 1.0)),
+        ("multiply_per_column", multiply * 64.0 / shape.tile_n as f64),
+        ("issue_per_slab", issue / shape.slabs() as f64),
+        ("issue_with_late_operands", issue * late_operands),
+        ("issue_with_tight_registers", issue * tight),
+        (
+            "memory_with_broken_lines",
+            memory * flag(shape.across() > 1 && shape.tile_n * main.result_size() % 128 != 0),
+        ),
+        ("issue_with_broken_sectors", issue * flag(shape.tile_n * main.result_size() % 32 != 0)),
+        ("memory_with_idle_multiprocessors", memory * idle),
+        ("copy_with_multicast", copy * flag(shape.multicast > 1)),
+        ("startup_with_multicast", startup * flag(shape.multicast > 1)),
+        ("copy_of_pixels", copy * flag(!main.source.is_matrix() && !shape.patch)),
+        ("startup_with_split", startup * flag(shape.split_k > 1)),
+        ("startup_per_split", startup * shape.split_k as f64 / 8.0),
+        ("startup_with_room_for_next", startup * flag(shape.occupancy as f64 > cycles.blocks)),
+        ("startup_with_idle_multiprocessors", startup * idle),
+        ("startup_with_shared_multiprocessors", startup * (cycles.blocks - 1.0)),
+        ("resident", flag(shape.resident)),
+        ("shared_multiprocessors", flag(cycles.blocks > 1.0)),
+    ]
+}
+
+pub(super) fn log_cycles(shape: &Shape<'_>) -> f64 {
+    static WEIGHTS: LazyLock<BTreeMap<&str, f64>> = LazyLock::new(|| {
+        serde_json::from_str(include_str!("cost_weights.json")).expect("the fit wrote numbers")
+    });
+    // A feature that is newer than the fit counts for nothing.
+    features(shape).iter().map(|(name, value)| WEIGHTS.get(name).unwrap_or(&0.0) * value).sum()
 }

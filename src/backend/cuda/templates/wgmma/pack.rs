@@ -2,7 +2,7 @@
 
 use rayon::prelude::*;
 
-use super::shape::Shape;
+use super::job::Layer;
 use crate::backend::cuda::templates::sums::column_order;
 use crate::error::Result;
 use crate::tensor::{DType, Tensor, TensorDesc};
@@ -10,63 +10,86 @@ use crate::tensor::{DType, Tensor, TensorDesc};
 /// What the swizzle moves as one.
 const PIECE: usize = 16;
 
-/// For each tile of columns: its constants, then a swizzled `[tile_n, tile_k]` matrix for each step.
-pub(super) fn pack(shape: &Shape<'_>) -> Result<Tensor> {
-    let weights = shape.job.sums.centred_weights()?;
-    let tile_bytes = shape.constant_bytes() + shape.steps() * shape.weight_bytes();
-    let mut packed = Tensor::zeros(TensorDesc::new(DType::U8, &[shape.across(), tile_bytes])?)?;
-    let order = column_order(shape.tile_n, shape.job.widest_block());
-    let borders = if shape.job.borders() == 0 { Vec::new() } else { shape.job.source.borders() };
-    let column_bytes = shape.job.source.window.taps() * shape.job.source.channels;
+/// The widest swizzle, and so the deepest matrix.
+pub(super) const MAX_DEPTH: usize = 128;
 
-    packed.bytes_mut().par_chunks_mut(tile_bytes).enumerate().for_each(|(tile, bytes)| {
-        let (constants, steps) = bytes.split_at_mut(shape.constant_bytes());
-        for (row, column) in order.iter().map(|column| tile * shape.tile_n + column).enumerate() {
-            if let Some(own) = weights.bytes().chunks(column_bytes).nth(column) {
-                place_weights(shape, row, own, steps);
-                place_constants(shape, row, column_constants(shape, column, own, &borders), constants);
-            }
-        }
-    });
-    Ok(packed)
+/// How a layer's weights are cut.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Packing {
+    pub tile_n: usize,
+    pub tile_k: usize,
+    pub widest_block: usize,
+    /// Whether the source is another layer's result, whose channels come in the order of its accumulators.
+    pub source_in_registers: bool,
 }
 
-fn place_weights(shape: &Shape<'_>, row: usize, column: &[u8], steps: &mut [u8]) {
-    let source = &shape.job.source;
-    for (tap, channels) in column.chunks(source.channels).enumerate() {
-        for (chunk, depth) in channels.chunks(shape.tile_k).enumerate() {
-            let step = &mut steps[(chunk * source.window.taps() + tap) * shape.weight_bytes()..];
-            for (index, piece) in depth.chunks(PIECE).enumerate() {
-                let plain = row * shape.tile_k + index * PIECE;
-                let swizzled = plain ^ (plain / 128 % (shape.tile_k / PIECE) * PIECE);
-                step[swizzled..][..piece.len()].copy_from_slice(piece);
+impl Packing {
+    /// For one tile of columns.
+    pub(super) fn bytes(&self, layer: &Layer<'_>) -> usize {
+        let steps = layer.source.channels.div_ceil(self.tile_k) * layer.source.window.taps();
+        steps * self.tile_n * self.tile_k + layer.constant_bytes(self.tile_n)
+    }
+
+    /// For each tile of columns: the swizzled matrices of each step, then the constants.
+    pub(super) fn pack(&self, layer: &Layer<'_>) -> Result<Tensor> {
+        let (weights, tile_bytes) = (layer.sums.centred_weights()?, self.bytes(layer));
+        let tiles = layer.columns().div_ceil(self.tile_n);
+        let mut packed = Tensor::zeros(TensorDesc::new(DType::U8, &[tiles, tile_bytes])?)?;
+        let order = column_order(self.tile_n, self.widest_block);
+        let borders = if layer.borders() == 0 { Vec::new() } else { layer.source.borders() };
+
+        packed.bytes_mut().par_chunks_mut(tile_bytes).enumerate().for_each(|(tile, bytes)| {
+            let (steps, constants) = bytes.split_at_mut(tile_bytes - layer.constant_bytes(self.tile_n));
+            for (row, column) in order.iter().map(|column| tile * self.tile_n + column).enumerate() {
+                if let Some(own) = weights.bytes().chunks(layer.depth()).nth(column) {
+                    self.place_weights(layer, row, own, steps);
+                    self.place_constants(row, column_constants(layer, column, own, &borders), constants);
+                }
             }
+        });
+        Ok(packed)
+    }
+
+    fn place_weights(&self, layer: &Layer<'_>, row: usize, column: &[u8], steps: &mut [u8]) {
+        let (depth, taps) = (self.tile_k.min(MAX_DEPTH), layer.source.window.taps());
+        let reordered = self.source_in_registers.then(|| in_register_order(column));
+        for (tap, channels) in
+            reordered.as_deref().unwrap_or(column).chunks(layer.source.channels).enumerate()
+        {
+            for (index, piece) in channels.chunks(PIECE).enumerate() {
+                let (chunk, k) = (index * PIECE / self.tile_k, index * PIECE % self.tile_k);
+                let matrix = (chunk * taps + tap) * (self.tile_k / depth) + k / depth;
+                let plain = (matrix * self.tile_n + row) * depth + k % depth;
+                let swizzled = plain ^ (plain / MAX_DEPTH % (depth / PIECE) * PIECE);
+                steps[swizzled..][..piece.len()].copy_from_slice(piece);
+            }
+        }
+    }
+
+    /// Each 16 rows of weights give a thread 4 columns. Their constants lie together, so that one read gets them.
+    fn place_constants(&self, row: usize, values: Vec<[u8; 4]>, constants: &mut [u8]) {
+        let position = row / 16 * 16 + row % 8 / 2 * 4 + row % 16 / 8 * 2 + row % 2;
+        for (array, value) in constants.chunks_mut(4 * self.tile_n).zip(values) {
+            array[4 * position..][..4].copy_from_slice(&value);
         }
     }
 }
 
-fn column_constants(shape: &Shape<'_>, column: usize, weights: &[u8], borders: &[Vec<bool>]) -> Vec<[u8; 4]> {
-    let sum = |tap: &[u8]| tap.iter().map(|&weight| i32::from(weight as i8)).sum::<i32>();
-    let taps: Vec<i32> = if borders.is_empty() {
-        Vec::new()
-    } else {
-        weights.chunks(shape.job.source.channels).map(sum).collect()
-    };
-    let met = borders
-        .iter()
-        .map(|meets| taps.iter().zip(meets).map(|(sum, &meets)| -sum * i32::from(meets)).sum::<i32>());
-    let sums = &shape.job.sums;
-    [sums.scales[column], sums.offsets[column]]
-        .map(f32::to_le_bytes)
-        .into_iter()
-        .chain(met.map(i32::to_le_bytes))
-        .collect()
+/// Of 64 channels a thread holds 16 neighbours, where the instruction expects 4 of every 16.
+fn in_register_order(channels: &[u8]) -> Vec<u8> {
+    (0..channels.len()).map(|k| channels[k / 64 * 64 + k % 16 / 4 * 16 + k % 64 / 16 * 4 + k % 4]).collect()
 }
 
-/// Each 16 rows of weights give a thread 4 columns. Their constants lie together, so that one read gets them.
-fn place_constants(shape: &Shape<'_>, row: usize, values: Vec<[u8; 4]>, constants: &mut [u8]) {
-    let position = row / 16 * 16 + row % 8 / 2 * 4 + row % 16 / 8 * 2 + row % 2;
-    for (array, value) in constants.chunks_mut(4 * shape.tile_n).zip(values) {
-        array[4 * position..][..4].copy_from_slice(&value);
+fn column_constants(layer: &Layer<'_>, column: usize, weights: &[u8], borders: &[Vec<bool>]) -> Vec<[u8; 4]> {
+    let mut constants =
+        vec![layer.sums.scales[column].to_le_bytes(), layer.sums.offsets[column].to_le_bytes()];
+    if !borders.is_empty() {
+        let sum = |tap: &[u8]| tap.iter().map(|&weight| i32::from(weight as i8)).sum::<i32>();
+        let taps: Vec<i32> = weights.chunks(layer.source.channels).map(sum).collect();
+        let met = |meets: &Vec<bool>| {
+            taps.iter().zip(meets).map(|(sum, &meets)| sum * i32::from(meets)).sum::<i32>()
+        };
+        constants.extend(borders.iter().map(|meets| (-met(meets)).to_le_bytes()));
     }
+    constants
 }

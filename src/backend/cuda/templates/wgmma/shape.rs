@@ -1,6 +1,8 @@
 //! What a setting of the knobs implies: the grid, the registers and the shared memory.
 
-use super::{Job, Setting};
+use super::Setting;
+use super::job::{Job, Layer};
+use super::pack::{MAX_DEPTH, Packing};
 
 const SLAB_ROWS: usize = 64;
 const WARPGROUP: usize = 128;
@@ -10,9 +12,15 @@ const SWIZZLE_PERIOD: usize = 1024;
 const RESERVED_BYTES: usize = 1024;
 const BARRIER_BYTES: usize = 8;
 
-/// Registers that a consumer needs besides its accumulators and fetched operands: a base, and for each of its rows.
-const WORKING_REGISTERS: usize = 28;
-const REGISTERS_PER_ROW: usize = 4;
+/// Registers that a consumer needs besides its accumulators and operands: a base, and more for each of its rows.
+const WORKING_REGISTERS: usize = 14;
+const REGISTERS_PER_ROW: usize = 5;
+
+/// The assembler wants this many besides one instruction's accumulators, before any are handed over.
+const INSTRUCTION_REGISTERS: usize = 26;
+
+/// A sum shorter than this ends before operands that were asked of memory at its start arrive.
+const SHORT_SUM: usize = 512;
 
 #[derive(Clone, Copy)]
 pub(super) struct Shape<'a> {
@@ -34,8 +42,6 @@ pub(super) struct Shape<'a> {
     pub resident: bool,
     /// Whether a tile's pixels are loaded once with their halo, rather than once for each tap.
     pub patch: bool,
-    /// Whether the chain's tensors are asked into L2 a turn early.
-    pub prefetch: bool,
     /// The most slots in a ring.
     pub stages: usize,
 }
@@ -50,21 +56,9 @@ pub(super) struct Slots {
 
 impl<'a> Shape<'a> {
     pub(super) fn new(job: &'a Job<'a>, setting: Setting) -> Self {
-        let [
-            tile_m,
-            tile_n,
-            tile_k,
-            groups,
-            teams,
-            occupancy,
-            multicast,
-            split_k,
-            resident,
-            patch,
-            prefetch,
-            stages,
-        ] = setting.map(|knob| knob as usize);
-        let [resident, patch, prefetch] = [resident, patch, prefetch].map(|flag| flag == 1);
+        let [tile_m, tile_n, tile_k, groups, teams, occupancy, multicast, split_k, resident, patch, stages] =
+            setting.map(|knob| knob as usize);
+        let (resident, patch) = (resident == 1, patch == 1);
         Self {
             job,
             tile_m,
@@ -77,7 +71,6 @@ impl<'a> Shape<'a> {
             split_k,
             resident,
             patch,
-            prefetch,
             stages,
         }
     }
@@ -98,20 +91,21 @@ impl<'a> Shape<'a> {
         self.tile_m / SLAB_ROWS / self.groups
     }
 
-    pub(super) fn chunks(&self) -> usize {
-        self.job.source.channels.div_ceil(self.tile_k)
+    pub(super) fn steps_per_load(&self) -> usize {
+        if self.patch { self.job.main.source.window.taps() } else { 1 }
     }
 
-    pub(super) fn steps(&self) -> usize {
-        self.chunks() * self.job.source.window.taps()
+    pub(super) fn loads_of(&self, layer: &Layer<'_>) -> usize {
+        layer.source.channels.div_ceil(self.tile_k) * layer.source.window.taps() / self.steps_per_load()
     }
 
+    /// The copies of the source that a tile takes, in all its layers.
     pub(super) fn loads(&self) -> usize {
-        if self.patch { self.chunks() } else { self.steps() }
+        self.job.streamed().map(|layer| self.loads_of(layer)).sum()
     }
 
     pub(super) fn positions(&self) -> usize {
-        self.job.source.positions(self.patch)
+        self.job.main.source.positions(self.patch)
     }
 
     /// Tiles down the result, counting those that share their weights by multicast as one.
@@ -120,27 +114,68 @@ impl<'a> Shape<'a> {
     }
 
     pub(super) fn across(&self) -> usize {
-        self.job.sums.epilogue.columns().div_ceil(self.tile_n)
+        self.job.main.columns().div_ceil(self.tile_n)
     }
 
-    /// Clusters in the grid. With resident weights it is a multiple of `across`, so each keeps to one column.
+    /// The tiles side by side that a team computes in one turn. A following layer needs whole rows.
+    pub(super) fn sweep(&self) -> usize {
+        if self.job.after.is_some() { self.across() } else { 1 }
+    }
+
+    /// Clusters in the grid. With resident weights their number lets each keep to its columns.
     pub(super) fn clusters(&self) -> usize {
-        let (tiles, room) =
-            (self.down() * self.across(), self.job.target.multiprocessors * self.occupancy / self.cluster());
-        match (self.split_k, self.resident) {
-            (2.., _) => tiles,
-            (_, true) => tiles.min(room / self.across() * self.across()),
-            (_, false) => tiles.min(room),
-        }
+        let across = self.across() / self.sweep();
+        let room = self.job.target.multiprocessors * self.occupancy / self.cluster();
+        let room = if self.resident { room / across * across } else { room };
+        (self.down() * across).min(if self.split_k > 1 { usize::MAX } else { room })
     }
 
     pub(super) fn blocks(&self) -> usize {
         self.clusters() * self.cluster()
     }
 
-    /// The most tiles that one block computes.
+    /// The most turns that one block has.
     pub(super) fn turns(&self) -> usize {
-        (self.down() * self.across()).div_ceil(self.clusters().max(1))
+        (self.down() * self.across() / self.sweep()).div_ceil(self.clusters().max(1))
+    }
+
+    /// Whether the chain's tensors are asked into L2 a round early.
+    pub(super) fn prefetches(&self) -> bool {
+        self.turns() > self.teams && self.job.streamed().map(Layer::depth).sum::<usize>() < SHORT_SUM
+    }
+
+    /// The columns that are finished together. The largest tiles have registers only for half as many.
+    fn block(&self) -> usize {
+        let is_cramped = self.slabs() * self.tile_n > 256
+            && self.job.after.is_none()
+            && self.job.main.depth() >= SHORT_SUM;
+        self.job.main.widest_block().min(if is_cramped { 32 } else { 64 }).min(1 << self.tile_n.ilog2())
+    }
+
+    /// How the weights of a layer that goes through the rings are cut.
+    pub(super) fn packing(&self) -> Packing {
+        Packing {
+            tile_n: self.tile_n,
+            tile_k: self.tile_k,
+            widest_block: self.block(),
+            source_in_registers: false,
+        }
+    }
+
+    /// A following layer is one tile wide, and takes the results a block of columns at a time.
+    pub(super) fn follower_packing(&self) -> Option<Packing> {
+        self.job.after.as_ref().map(|after| Packing {
+            tile_n: after.columns().next_multiple_of(16),
+            tile_k: self.job.main.widest_block(),
+            widest_block: after.widest_block(),
+            source_in_registers: true,
+        })
+    }
+
+    pub(super) fn follower_bytes(&self) -> usize {
+        self.follower_packing()
+            .zip(self.job.after.as_ref())
+            .map_or(0, |(packing, after)| packing.bytes(after))
     }
 
     /// `(producer, consumer)` registers after a whole producer warpgroup has handed over its spare ones.
@@ -158,33 +193,50 @@ impl<'a> Shape<'a> {
         self.consumers() * WARPGROUP + if self.handover().is_some() { WARPGROUP } else { WARPGROUP / 2 }
     }
 
-    fn registers(&self) -> usize {
+    /// The registers of a consumer that are free for operands fetched ahead, if it has enough at all.
+    pub(super) fn spare_registers(&self) -> Option<usize> {
         // Each of a multiprocessor's four schedulers has 512 registers for each lane of its warps.
-        let warps = (self.occupancy * self.threads()).div_ceil(WARPGROUP);
-        self.handover().map_or((512 / warps / 8 * 8).min(255), |(_, consumer)| consumer)
+        let at_launch = (512 / (self.occupancy * self.threads()).div_ceil(WARPGROUP) / 8 * 8).min(255);
+        let (job, rows) = (self.job, 2 * self.slabs());
+        let follower = self.follower_packing().map_or(0, |packing| packing.tile_n);
+        at_launch.checked_sub(self.tile_n.max(follower) / 2 + INSTRUCTION_REGISTERS)?;
+
+        let held = job.before.as_ref().map_or(0, |before| self.tile_n * before.result_size() / 16);
+        let stored = self.block() * job.main.result_size() / 16;
+        let long_chain = job.layers().any(|layer| layer.sums.epilogue.instructions() > 20);
+        let working = WORKING_REGISTERS
+            + 8 * (job.layers().count() - 1)
+            + held.saturating_sub(16)
+            + 12 * usize::from(long_chain);
+        let needed = working + rows * ((self.tile_n + follower) / 4 + held + stored + REGISTERS_PER_ROW);
+        self.handover().map_or(at_launch, |(_, consumer)| consumer).checked_sub(needed)
     }
 
-    /// The columns whose operands can be fetched ahead of use, if the registers suffice at all.
-    pub(super) fn lookahead(&self) -> Option<usize> {
-        let (rows, block) = (2 * self.slabs(), self.job.widest_block().min(self.tile_n));
-        let fixed = self.slabs() * self.tile_n / 2
-            + WORKING_REGISTERS
-            + rows * REGISTERS_PER_ROW
-            + self.job.chain_registers();
-        let for_block = rows * self.job.sums.epilogue.fetched_words(block / 4);
-        let blocks = self.registers().checked_sub(fixed)?.checked_div(for_block).unwrap_or(self.tile_n);
+    /// The columns whose operands a layer can fetch ahead of their use, if the registers suffice at all.
+    pub(super) fn lookahead(&self, layer: &Layer<'_>) -> Option<usize> {
+        let block = self.block();
+        let for_block = 2 * self.slabs() * layer.sums.epilogue.fetched_words(block / 4);
+        let blocks = self.spare_registers()?.checked_div(for_block).unwrap_or(self.tile_n);
         // The block being finished needs its registers too, unless the whole tile has been fetched.
-        if blocks * block >= self.tile_n { Some(self.tile_n) } else { Some(blocks.checked_sub(1)? * block) }
+        if blocks * block >= self.tile_n {
+            Some(self.tile_n)
+        } else {
+            Some(blocks.checked_sub(1)?.min(1) * block)
+        }
+    }
+
+    fn halo(&self) -> usize {
+        if self.patch { self.job.main.source.halo() } else { 0 }
     }
 
     /// The rows in one copy of the source. Rows that a small problem lacks are left out, and their sums unused.
     pub(super) fn source_rows(&self) -> usize {
-        self.tile_m.min(self.positions().next_power_of_two().max(8))
-            + if self.patch { self.job.source.halo() } else { 0 }
+        self.tile_m.min(self.positions().next_power_of_two().max(8)) + self.halo()
     }
 
     pub(super) fn source_bytes(&self) -> usize {
-        (self.source_rows() * self.tile_k).next_multiple_of(SWIZZLE_PERIOD)
+        let depth = self.tile_k.min(MAX_DEPTH);
+        self.tile_k / depth * (self.source_rows() * depth).next_multiple_of(SWIZZLE_PERIOD)
     }
 
     pub(super) fn weight_bytes(&self) -> usize {
@@ -192,16 +244,19 @@ impl<'a> Shape<'a> {
     }
 
     pub(super) fn constant_bytes(&self) -> usize {
-        (2 + self.job.borders()) * self.tile_n * 4
+        self.job.streamed().map(|layer| layer.constant_bytes(self.tile_n)).max().unwrap_or(0)
     }
 
     /// As many slots as fit and can be used, if that is enough to run.
     pub(super) fn slots(&self) -> Option<Slots> {
-        let (loads, steps_per_load) =
-            (self.loads().div_ceil(self.split_k) * self.turns(), self.steps() / self.loads());
-        let constants = if self.resident { 1 } else { self.turns().min(self.teams + 1) };
+        let (steps_per_load, passes) = (self.steps_per_load(), self.job.streamed().count() * self.sweep());
+        let loads = self.loads().div_ceil(self.split_k) * self.sweep() * self.turns();
+        let constants = if self.resident { passes } else { (self.turns() * passes).min(self.teams + 1) };
         let sources = self.stages.min(loads);
-        let weights = if self.resident { self.steps() } else { self.stages.min(loads * steps_per_load) };
+        let weights = match self.resident {
+            true => self.loads() * steps_per_load * self.sweep(),
+            false => self.stages.min(loads * steps_per_load),
+        };
         // A slot is released a step late, and each team holds one.
         let enough = |most: usize| most.min(2.max(self.teams));
         let mut slots = Slots {
@@ -236,9 +291,10 @@ impl<'a> Shape<'a> {
         let used = ring(slots.sources, self.source_bytes())
             + ring(slots.weights, self.weight_bytes())
             + ring(slots.constants, self.constant_bytes())
+            + ring(self.job.after.iter().count(), self.follower_bytes())
             + inboxes * (inbox_bytes + BARRIER_BYTES);
         // The tensor cores read whole slabs, also where a slot holds fewer rows.
-        let slab_rows = self.tile_m + if self.patch { self.job.source.halo() } else { 0 };
-        used.max((slots.sources - 1) * self.source_bytes() + slab_rows * self.tile_k)
+        let overhang = (self.tile_m + self.halo() - self.source_rows()) * self.tile_k.min(MAX_DEPTH);
+        used.max(slots.sources * self.source_bytes() + overhang)
     }
 }
