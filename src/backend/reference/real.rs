@@ -101,10 +101,12 @@ impl Real {
         Self::corners(steps, scale, |a, b| a * b).widened(ARITHMETIC, largest)
     }
 
-    /// The stored integer. A device may add the zero point before it rounds.
+    /// The stored integer. Before it rounds, a device may add the zero point, counted from the middle of the type
+    /// or from either end: s8 and u8 stand in for each other.
     fn quantized(self, dtype: DType, scale: Self, zero_point: Self) -> Self {
+        const HALF_RANGE: f32 = 128.0;
         let steps = Self::corners(self, scale, |a, b| a / b);
-        let steps = steps.widened(ARITHMETIC, steps.magnitude() + zero_point.magnitude());
+        let steps = steps.widened(ARITHMETIC, steps.magnitude() + zero_point.magnitude().max(HALF_RANGE));
         let lowest = if dtype == DType::S8 { -128.0 } else { 0.0 };
         let store = |steps: f32, zero_point: f32| match steps.is_nan() {
             true => zero_point,
