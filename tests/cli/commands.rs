@@ -134,8 +134,14 @@ fn problems_verify(device: &str) {
         "linear 5x40:40x24 s8:f32 sum+relu",
         "silu_and_mul 4x64 bf16",
     ];
-    folder.write("problems.txt", problems.join("\n"));
-    for mode in ["", "--all-configs", "--no-fuse"] {
+    // On a GPU a product has hundreds of configurations to compile, unless they are narrowed.
+    let narrowed =
+        if device == "cuda" { "--all-configs --knob stages=3 --knob tile_m=64" } else { "--all-configs" };
+    let (products, gate) = problems.split_at(3);
+    for (mode, problems) in
+        [("", &problems[..]), ("--no-fuse", &problems), (narrowed, products), ("--all-configs", gate)]
+    {
+        folder.write("problems.txt", problems.join("\n"));
         let text = folder.text(&format!("verify @problems.txt --device {device} {mode}"));
         assert_eq!(text.matches(": ok (").count(), problems.len(), "{text}");
     }

@@ -25,7 +25,7 @@ const BLOCKS: [Block; 5] = [
     Block { batch: 7, channels: (48, 192, Some(40)), projection: None, zero_point: 11, ..FIRST_STAGE },
     Block {
         batch: 6,
-        channels: (128, 64, Some(256)),
+        channels: (128, 64, Some(128)),
         projection: Some((32, 2)),
         zero_point: -3,
         ..FIRST_STAGE
@@ -121,7 +121,7 @@ fn each_block_is_one_kernel_on_cuda() -> Result<()> {
 #[ignore = "needs a Hopper GPU"]
 fn a_block_is_right_with_any_number_of_teams_on_cuda() -> Result<()> {
     let device = Device::new(DeviceKind::Cuda)?;
-    [(1, 256), (2, 128), (3, 64), (4, 64)].into_iter().try_for_each(|(teams, tile_m)| {
+    [(1, 192), (2, 128), (3, 64)].into_iter().try_for_each(|(teams, tile_m)| {
         let bounds = Bounds::default().knob("teams", teams..=teams).knob("tile_m", tile_m..=tile_m);
         FIRST_STAGE.check(&device, bounds.knob("tile_n", 64..=64))
     })

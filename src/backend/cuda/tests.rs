@@ -9,7 +9,7 @@ use super::{Target, templates};
 use crate::backend::{Bounds, Config};
 use crate::op::{Link, Member, Problem, Sequence};
 
-const H100: Target = Target { architecture: 90, multiprocessors: 132, shared_bytes: 227 << 10 };
+pub(super) const H100: Target = Target { architecture: 90, multiprocessors: 132, shared_bytes: 227 << 10 };
 const A100: Target = Target { architecture: 80, multiprocessors: 108, shared_bytes: 163 << 10 };
 const L4: Target = Target { architecture: 89, multiprocessors: 58, shared_bytes: 99 << 10 };
 const RTX_5090: Target = Target { architecture: 120, multiprocessors: 170, shared_bytes: 99 << 10 };

@@ -143,3 +143,45 @@ pub(super) fn log_cycles(shape: &Shape<'_>) -> f64 {
     // A feature that is newer than the fit counts for nothing.
     features(shape).iter().map(|(name, value)| WEIGHTS.get(name).unwrap_or(&0.0) * value).sum()
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::super::{Job, RULES, Setting};
+    use super::*;
+    use crate::backend::cuda::tests::H100;
+
+    /// The features, cost and measured time of each of a problem's configurations that is still legal.
+    fn trials(paragraph: &str) -> Vec<Value> {
+        let problem = paragraph.lines().next().unwrap().parse().unwrap();
+        let job = Job::of_problem(&problem, &H100).unwrap().unwrap();
+        let trial = |line: &str| {
+            let (setting, time) = line.rsplit_once(' ').unwrap();
+            let setting: Vec<u32> = setting.split(' ').map(|value| value.parse().unwrap()).collect();
+            let shape = Shape::new(&job, Setting::try_from(setting).unwrap());
+            RULES.iter().all(|(_, holds)| holds(shape)).then(|| {
+                let (features, time) = (BTreeMap::from(features(&shape)), time.parse::<f64>().unwrap());
+                json!({"features": features, "cost": log_cycles(&shape), "us": time})
+            })
+        };
+        paragraph.lines().skip(1).filter_map(trial).collect()
+    }
+
+    #[test]
+    fn untuned_choices_are_near_the_best_on_record() {
+        let table = std::fs::read_to_string("benches/wgmma_times.txt").unwrap();
+        let problems: Vec<_> = table.trim().split("\n\n").skip(1).map(trials).collect();
+        if let Some(path) = std::env::var_os("QFUSE_COST_FEATURES") {
+            std::fs::write(path, serde_json::to_vec(&problems).unwrap()).unwrap();
+        }
+        let time_of_least = |trials: &[Value], key: &str| {
+            let least = trials.iter().min_by(|a, b| a[key].as_f64().partial_cmp(&b[key].as_f64()).unwrap());
+            least.unwrap()["us"].as_f64().unwrap()
+        };
+        let regrets =
+            problems.iter().map(|trials| (time_of_least(trials, "cost") / time_of_least(trials, "us")).ln());
+        let mean = (regrets.sum::<f64>() / problems.len() as f64).exp();
+        assert!(mean < 1.1, "the choices take {mean:.3} times the best: run scripts/refit_cost_model.py");
+    }
+}

@@ -6,8 +6,8 @@ use crate::backend::cuda::templates::sums::Sums;
 use crate::error::{Result, error};
 use crate::op::{Link, Op, Problem, Sequence};
 
-/// The widest instruction, and so the most columns that a following layer can sum in registers.
-const MAX_FOLLOWER_COLUMNS: usize = 256;
+/// The sums of a wider following layer leave so few registers that it is faster on its own.
+const MAX_FOLLOWER_COLUMNS: usize = 128;
 
 /// A sum this short gains nothing from being split, which two layers in one kernel cannot do.
 const SHORT_SUM: usize = 1024;

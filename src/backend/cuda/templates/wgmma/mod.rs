@@ -21,7 +21,7 @@ use crate::op::{Problem, Sequence};
 const KNOBS: usize = 11;
 type Setting = [u32; KNOBS];
 
-const TILE_WIDTHS: &[u32] = &[16, 32, 64, 96, 128, 160, 176, 192, 256];
+const TILE_WIDTHS: &[u32] = &[16, 32, 64, 96, 128, 160, 192, 256];
 
 /// The most rows in one copy of pixels.
 const MAX_PATCH_ROWS: usize = 1024;

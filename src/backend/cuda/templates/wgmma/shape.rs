@@ -12,9 +12,13 @@ const SWIZZLE_PERIOD: usize = 1024;
 const RESERVED_BYTES: usize = 1024;
 const BARRIER_BYTES: usize = 8;
 
-/// Registers that a consumer needs besides its accumulators and operands: a base, and more for each of its rows.
+// What a consumer needs besides its accumulators and operands, by the assembler's reports.
 const WORKING_REGISTERS: usize = 14;
 const REGISTERS_PER_ROW: usize = 5;
+const REGISTERS_PER_LAYER: usize = 8;
+const LONG_CHAIN_REGISTERS: usize = 12;
+/// With fewer than this for everything but the accumulators, even the simplest chain spills.
+const FEWEST_OTHER_REGISTERS: usize = 50;
 
 /// The assembler wants this many besides one instruction's accumulators, before any are handed over.
 const INSTRUCTION_REGISTERS: usize = 26;
@@ -203,13 +207,15 @@ impl<'a> Shape<'a> {
 
         let held = job.before.as_ref().map_or(0, |before| self.tile_n * before.result_size() / 16);
         let stored = self.block() * job.main.result_size() / 16;
-        let long_chain = job.layers().any(|layer| layer.sums.epilogue.instructions() > 20);
+        let has_long_chain = job.layers().any(|layer| layer.sums.epilogue.instructions() > 20);
         let working = WORKING_REGISTERS
-            + 8 * (job.layers().count() - 1)
-            + held.saturating_sub(16)
-            + 12 * usize::from(long_chain);
-        let needed = working + rows * ((self.tile_n + follower) / 4 + held + stored + REGISTERS_PER_ROW);
-        self.handover().map_or(at_launch, |(_, consumer)| consumer).checked_sub(needed)
+            + rows * (stored + REGISTERS_PER_ROW)
+            + REGISTERS_PER_LAYER * (job.layers().count() - 1)
+            + if has_long_chain { LONG_CHAIN_REGISTERS } else { 0 };
+        let (sums, operands) = (rows * (self.tile_n + follower) / 4, rows * held + held.saturating_sub(16));
+        let registers = self.handover().map_or(at_launch, |(_, consumer)| consumer);
+        registers.checked_sub(sums + FEWEST_OTHER_REGISTERS)?;
+        registers.checked_sub(sums + operands + working)
     }
 
     /// The columns whose operands a layer can fetch ahead of their use, if the registers suffice at all.

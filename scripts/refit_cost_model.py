@@ -1,0 +1,99 @@
+"""Refits the cost model that picks an untuned `wgmma` configuration.
+
+The times are in benches/wgmma_times.txt. To measure problems anew, or more of them, on an H100:
+
+    qfuse bench --device cuda --template wgmma --all-configs --no-unfused --json @FILE > new.jsonl
+    python scripts/refit_cost_model.py new.jsonl
+
+Fitting needs cargo, because the features come from the crate itself, and no GPU.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+ROOT = Path(__file__).resolve().parent.parent
+TIMES = ROOT / "benches/wgmma_times.txt"
+WEIGHTS = ROOT / "src/backend/cuda/templates/wgmma/cost_weights.json"
+
+RIDGE = 0.003
+# Only the fast configurations need ranking well: one that takes twice as long counts 2^-3 as much.
+FOCUS = 3.0
+
+Array = NDArray[np.float64]
+# One problem's features, a row for each configuration, and the logarithms of their times.
+Sample = tuple[Array, Array]
+
+
+def merge(reports: list[Path]) -> None:
+    """The table is a line of knob names, then for each problem a paragraph of settings and microseconds."""
+    heading, *paragraphs = TIMES.read_text().strip().split("\n\n")
+    knobs = heading.splitlines()[-1].split()[:-1]
+    table = {paragraph.partition("\n")[0]: paragraph for paragraph in paragraphs}
+    for line in (line for report in reports for line in report.read_text().splitlines()):
+        bench = json.loads(line)
+        rows = [
+            " ".join([*(str(trial["config"]["knobs"][knob]) for knob in knobs), f"{trial['us']:.2f}"])
+            for trial in bench["configs"]
+            if "us" in trial
+        ]
+        table[bench["problem"]] = "\n".join([bench["problem"], *rows])
+    TIMES.write_text("\n\n".join([heading, *table.values()]) + "\n")
+
+
+def read_features() -> tuple[list[str], list[Sample]]:
+    with tempfile.NamedTemporaryFile() as file:
+        # The test fails while the weights are stale, but it writes the features first.
+        command = ["cargo", "test", "--quiet", "--lib", "untuned_choices"]
+        subprocess.run(command, cwd=ROOT, env=os.environ | {"QFUSE_COST_FEATURES": file.name}, check=False)
+        problems = json.load(file)
+    names = sorted(problems[0][0]["features"])
+    return names, [
+        (
+            np.array([[trial["features"][name] for name in names] for trial in trials]),
+            np.log([trial["us"] for trial in trials]),
+        )
+        for trials in problems
+    ]
+
+
+def fit(samples: list[Sample]) -> Array:
+    """Ridge regression on the differences within each problem, which are all that a ranking needs."""
+    rows, targets = [], []
+    for features, times in samples:
+        weights = np.exp(-FOCUS * (times - times.min()))
+        weights /= weights.sum()
+        rows.append((features - weights @ features) * np.sqrt(weights)[:, None])
+        targets.append((times - weights @ times) * np.sqrt(weights))
+    x, y = np.concatenate(rows), np.concatenate(targets)
+    return np.linalg.solve(x.T @ x + RIDGE * np.eye(x.shape[1]), x.T @ y).astype(np.float64)
+
+
+def regret(weights: Array, sample: Sample) -> float:
+    features, times = sample
+    return float(times[np.argmin(features @ weights)] - times.min())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("reports", nargs="*", type=Path, help="the output of `qfuse bench --all-configs`")
+    merge(parser.parse_args().reports)
+    names, samples = read_features()
+    weights = fit(samples)
+    WEIGHTS.write_text(json.dumps(dict(zip(names, weights.round(4).tolist(), strict=True)), indent=2) + "\n")
+
+    fitted = [regret(weights, sample) for sample in samples]
+    unseen = [regret(fit(samples[:at] + samples[at + 1 :]), sample) for at, sample in enumerate(samples)]
+    for name, regrets in [("fitted", fitted), ("left out of the fit", unseen)]:
+        mean, worst = np.exp(np.mean(regrets)), np.exp(max(regrets))
+        print(f"{name}: the choice takes {mean:.3f} times the best, and at worst {worst:.2f}")
+
+
+if __name__ == "__main__":
+    main()
