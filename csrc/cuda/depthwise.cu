@@ -69,7 +69,8 @@ DEVICE void load_patch(const Params& params, const Byte* image, s32 top, s32 lef
   }
 }
 
-DEVICE void finish(const Params& params, Index image_row, u32 y, u32 x, Index channel, Epilogue::Number (&values)[WIDTH]) {
+DEVICE void finish(const Params& params, Index image_row, u32 y, u32 x, Index channel,
+                   Epilogue::Number (&values)[WIDTH]) {
   Epilogue::Row place = params.epilogue.place(image_row + Index(y) * params.result_width + x);
   // Said so, the epilogue's own guard folds into this one.
   place.columns = channel + (y < params.result_height && x < params.result_width ? WIDTH : 0);
@@ -105,7 +106,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void depthwise(const __grid_con
 #pragma unroll
   for (int c = 0; c < WIDTH; ++c) {
 #pragma unroll
-    for (int i = 0; i < BANDS * KERNEL_X; ++i) starts[c] = filter.add_band(starts[c], i / KERNEL_X, i % KERNEL_X, c, padding);
+    for (int i = 0; i < BANDS * KERNEL_X; ++i)
+      starts[c] = filter.add_band(starts[c], i / KERNEL_X, i % KERNEL_X, c, padding);
     starts[c] = -starts[c];
   }
 

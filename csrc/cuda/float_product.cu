@@ -61,7 +61,8 @@ struct Loader {
       if constexpr (IS_CONV) {
         // Positions before the image wrap to large ones.
         Index &y = row.along[Y], &x = row.along[X];
-        y = y * STRIDE_Y + term / KERNEL_X * DILATION_Y - PAD_Y, x = x * STRIDE_X + term % KERNEL_X * DILATION_X - PAD_X;
+        y = y * STRIDE_Y + term / KERNEL_X * DILATION_Y - PAD_Y;
+        x = x * STRIDE_X + term % KERNEL_X * DILATION_X - PAD_X;
         inside = inside && y < params.height && x < params.width;
       }
       source[i] = element(params.source, row, first_channel + channel, inside);

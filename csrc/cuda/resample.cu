@@ -22,7 +22,8 @@ struct Params {
 
 // The values at the result's position `at`. Along the axes before AXIS, `from` is the source's position already.
 template <int AXIS>
-DEVICE void gather(const Params& params, const Index* at, Index (&from)[AXES + 1], bool inside, Number (&values)[WIDTH]) {
+DEVICE void gather(const Params& params, const Index* at, Index (&from)[AXES + 1], bool inside,
+                   Number (&values)[WIDTH]) {
   if constexpr (AXIS > AXES) {
     Walk::read(params.source, from, inside ? params.tables[AXES].length : 0, values);
 #pragma unroll
