@@ -1,4 +1,4 @@
-"""Whole networks in fp16 and channels-last, with torchvision's initial weights."""
+"""Whole networks in fp16, with PyTorch's initial weights. Images are channels-last."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 import operands
-from method import Entry
+from method import ENCODER_SEQUENCE, Entry
 
 Forward = Callable[[Tensor], Tensor]
 
@@ -71,6 +71,40 @@ def _entry(forward: Forward, batch: str) -> Entry:
 def resnet50(batch: str) -> Entry:
     """cuDNN's fused conv + relu and conv + add + relu."""
     return _entry(_fused_resnet50(), batch)
+
+
+class _EncoderLayer(nn.Module):
+    """A layer of BERT-base, with one projection for query, key and value."""
+
+    HEADS, FEATURES = 12, 768
+
+    def __init__(self) -> None:
+        super().__init__()
+        features = self.FEATURES
+        self.project, self.mix = nn.Linear(features, 3 * features), nn.Linear(features, features)
+        self.widen, self.narrow = nn.Linear(features, 4 * features), nn.Linear(4 * features, features)
+        self.first_norm, self.second_norm = nn.LayerNorm(features), nn.LayerNorm(features)
+
+    def forward(self, x: Tensor) -> Tensor:
+        batch, length, _ = x.shape
+        parts = self.project(x).view(batch, length, 3, self.HEADS, -1).transpose(1, 3).unbind(2)
+        attended = F.scaled_dot_product_attention(*parts).transpose(1, 2).reshape(x.shape)
+        x = self.first_norm(x + self.mix(attended))
+        result: Tensor = self.second_norm(x + self.narrow(F.gelu(self.widen(x))))
+        return result
+
+
+def encoder(batch: str) -> Entry:
+    """Twelve layers under Inductor. With no embeddings and no mask, it does less than qfuse."""
+    torch.compiler.reset()
+    stack = [_EncoderLayer().eval().to(operands.DEVICE, torch.half) for _ in range(12)]
+    # The layers share one compilation.
+    forward = nn.Sequential(*stack)
+    for layer in stack:
+        layer.compile(dynamic=False)
+    shape = (int(batch), ENCODER_SEQUENCE, _EncoderLayer.FEATURES)
+    tokens = partial(torch.randn, shape, dtype=torch.half, device=operands.DEVICE)
+    return Entry([lambda: partial(forward, tokens())])
 
 
 def mobilenetv2(batch: str) -> Entry:

@@ -16,11 +16,13 @@ class Qfuse:
     program: Path
     model: Path | None
     timeout: float
+    options: tuple[str, ...] = ()
 
     def time(self, case: str) -> tuple[float, float]:
         """Microseconds fused and unfused."""
         subject = [str(self.model), "--dim", f"batch={case}"] if self.model else [case]
         command = [str(self.program), "bench", "--device", "cuda", "--json", *subject]
+        command += self.options
         try:
             done = subprocess.run(command, capture_output=True, text=True, timeout=self.timeout)
         except subprocess.TimeoutExpired:

@@ -96,5 +96,6 @@ def suites(cutlass: Path | None = None) -> dict[str, list[Peer]]:
         ],
         # A network picks its algorithms by timing them on its first run, which needs an idle GPU.
         "resnet50": [PythonPeer("cuDNN-fp16", "networks:resnet50", needs="torchvision")],
+        "encoder": [PythonPeer("Inductor-fp16", "networks:encoder", needs="torchvision")],
         "mobilenetv2": [PythonPeer("Inductor-fp16", "networks:mobilenetv2", needs="torchvision")],
     }

@@ -17,12 +17,15 @@ import elementwise
 import elementwise_cases
 import layers
 import roster
+from method import ENCODER_SEQUENCE
 from product import Qfuse
 from results import FUSED, UNFUSED, Results, Row
 from servers import NoFigureError, Server
 
 ROOT = Path(__file__).resolve().parents[2]
-BATCHES = {"resnet50": [1, 8, 32, 128], "mobilenetv2": [128]}
+BATCHES = {"resnet50": [1, 8, 32, 128], "mobilenetv2": [128], "encoder": [1, 8, 32, 128]}
+OPTIONS = {"encoder": ("--float", "f16", "--dim", f"sequence={ENCODER_SEQUENCE}")}
+MODELS = {"encoder": "bert-static"}
 
 
 def existing_file(text: str) -> Path:
@@ -47,7 +50,7 @@ def command_line() -> argparse.ArgumentParser:
     add("--smoke", action="store_true", help="only the elementwise suite's smoke set")
     add("--batch", type=positive, nargs="+", help="a network's batch sizes")
     add("--qfuse", type=existing_file, help="the qfuse program, to time it too")
-    add("--model", type=Path, help="qfuse's network (default: models/SUITE.onnx)")
+    add("--model", type=Path, help="qfuse's network (default: the one in models/)")
     add("--cutlass", type=existing_file, help="the program built from cutlass_peer.cu")
     add("--timeout", type=positive, default=180, help="seconds for one answer (default: 180)")
     return parser
@@ -80,10 +83,10 @@ def choose_qfuse(arguments: argparse.Namespace) -> Qfuse | None:
         return None
     if arguments.suite not in BATCHES:
         return Qfuse(arguments.qfuse, None, arguments.timeout)
-    model = arguments.model or ROOT / "models" / f"{arguments.suite}.onnx"
+    model = arguments.model or ROOT / "models" / f"{MODELS.get(arguments.suite, arguments.suite)}.onnx"
     if not model.is_file():
         raise ValueError(f"{model} is not a file; scripts/make_model.py makes it")
-    return Qfuse(arguments.qfuse, model, arguments.timeout)
+    return Qfuse(arguments.qfuse, model, arguments.timeout, OPTIONS.get(arguments.suite, ()))
 
 
 def describe_machine() -> str:

@@ -6,7 +6,7 @@ use std::fmt;
 use crate::error::{Result, ensure};
 use crate::graph::{Builder, Graph, NodeKind, Value, ViewOp};
 use crate::op::{Op, Operand};
-use crate::tensor::{Quant, TensorDesc};
+use crate::tensor::{DType, Quant, TensorDesc};
 
 /// A rewritten graph, with what was left unfused and where each node came from.
 #[derive(Clone, Debug)]
@@ -20,6 +20,8 @@ pub struct Fused {
     pub(super) twins: HashMap<Value, Value>,
     /// Whether floats between kernels are stored narrower than they were written.
     pub(super) is_mixed: bool,
+    /// The attentions that the mixed float mode has round their probabilities, and the type.
+    pub(super) narrowed_probabilities: HashMap<Value, DType>,
     pub(super) attempts: usize,
 }
 
@@ -107,7 +109,11 @@ impl Fused {
                 copies.insert(origin.value, written);
             }
         }
-        for original in self.replaced(value) {
+        let originals = self.replaced(value);
+        let is_product =
+            |each: &&Value| self.original[**each].problem().is_some_and(|it| it.op().product().is_some());
+        let narrowed = originals.iter().rfind(is_product).zip(self.narrowed_probabilities.get(&value));
+        for &original in &originals {
             let replaced = &self.original[original];
             ensure!(
                 *replaced.kind() != NodeKind::Input,
@@ -115,7 +121,11 @@ impl Fused {
                 node.name(),
                 replaced.name()
             );
-            let inputs = self.original_inputs(original).map(|input| copies[&input]).collect();
+            let mut inputs: Vec<_> = self.original_inputs(original).map(|input| copies[&input]).collect();
+            if let Some((_, &dtype)) = narrowed.filter(|(weighing, _)| **weighing == original) {
+                let (wide, narrow) = (builder.node(inputs[0])?.dtype(), builder.cast(inputs[0], dtype)?);
+                inputs[0] = builder.cast(narrow, wide)?;
+            }
             copies.insert(original, builder.copy(replaced, inputs));
         }
         let origin = self.origin(value);

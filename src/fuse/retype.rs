@@ -3,7 +3,7 @@
 use super::Fused;
 use crate::error::Result;
 use crate::graph::{Computation, Graph, Node, NodeKind, Value};
-use crate::op::{Op, Operand, Param, Pooling};
+use crate::op::{Op, Operand, Param, Pooling, PostOp, Unary};
 use crate::tensor::{DType, Quant};
 
 /// How a kernel reads a value.
@@ -25,10 +25,31 @@ struct Change {
 /// Stores `F32` values as `dtype`. Single numbers stay, since they cost nothing and are often scales.
 pub(super) fn narrow_floats(fused: &mut Fused, dtype: DType) -> Result<()> {
     fused.is_mixed = true;
+    let before = fused.graph.clone();
     retype(fused, |dst, reads| {
         let is_free = !reads.iter().any(|read| matches!(read, Read::Pinned));
         (dst.dtype() == DType::F32 && dst.desc.len() > 1 && is_free).then_some(Change { dtype, shift: 0 })
-    })
+    })?;
+    narrow_probabilities(fused, &before)
+}
+
+/// An attention whose values were narrowed rounds its probabilities alike, as a softmax that stored them would.
+fn narrow_probabilities(fused: &mut Fused, before: &Graph) -> Result<()> {
+    let mut nodes: Vec<Node> = fused.graph.nodes().map(|(_, node)| node.clone()).collect();
+    for (value, problem) in before.problems() {
+        let (Op::Attention(wide), node) = (problem.op(), &mut nodes[value.index()]) else { continue };
+        let Some(mut computation) = node.computation() else { continue };
+        let Op::Attention(attention) = &mut computation.op else { continue };
+        let dtype = attention.value.dtype();
+        let is_rounded = matches!(wide.probabilities.last(), Some(PostOp::Unary(Unary::Requantize(..), _)));
+        if dtype != wide.value.dtype() && !is_rounded {
+            attention.probabilities.push(Unary::Narrow(dtype).into());
+            *node = Node::compute(node.name(), computation)?;
+            fused.narrowed_probabilities.insert(value, dtype);
+        }
+    }
+    fused.graph = fused.graph.with_nodes(nodes)?;
+    Ok(())
 }
 
 /// Moves a value between `S8` and `U8` when all the products that take it as their source prefer that.
@@ -106,6 +127,11 @@ fn reads_by_writer<'g>(graph: &'g Graph, writers: &[Value]) -> Vec<Vec<Read<'g>>
         if let Some((src, weights, _)) = problem.op().product() {
             assign(src, Read::ProductSource);
             assign(weights, |_| Read::Weights);
+        } else if let Op::Attention(attention) = problem.op() {
+            // Its masks keep their type, since `F16` would make the lowest float infinite.
+            for factor in [&attention.query, &attention.key, &attention.value] {
+                assign(factor, Read::Other);
+            }
         } else {
             problem.op().operands().into_iter().for_each(|operand| assign(operand, Read::Other));
         }

@@ -29,6 +29,9 @@ pub(super) fn problem(problem: &Problem) -> Result<()> {
         ensure!(!dst.is_plain_integer() || dst.dtype().size() == 1, "a gate has no {} result", dst.dtype());
         post_op(&gate.activation.into(), 0, dst, false)?;
     }
+    if let Op::Attention(attention) = op {
+        attention.check(problem)?;
+    }
     let in_integers = problem.computes_in_integers();
     for (step, each) in problem.post_ops().iter().enumerate() {
         post_op(each, step, dst, in_integers).map_err(|error| error.context(format!("post-op {step}")))?;
@@ -91,6 +94,7 @@ fn shapes(op: &Op, dst: &[usize]) -> Result<()> {
     let expected = match op {
         Op::Conv(conv) => conv.result_dims()?,
         Op::MatMul(matmul) => matmul.result_dims()?,
+        Op::Attention(attention) => attention.result_dims()?,
         Op::Pointwise { src } => src.desc.broadcast_to(dst)?.dims().to_vec(),
         Op::Gate(gate) => gate.result_dims()?,
         Op::Pool { src, window, .. } => pool_dims(src, window, dst)?,

@@ -1,6 +1,6 @@
 //! The operations that start a problem.
 
-use super::{Gate, Operand, Window};
+use super::{Attention, Gate, Operand, Window};
 use crate::tensor::Tensor;
 
 /// What gives each element of the result its first value. Operands are read as real values.
@@ -11,6 +11,8 @@ pub enum Op {
     Conv(Conv),
     /// A linear layer, or a batched product of two activations.
     MatMul(MatMul),
+    /// Two products with a softmax between them.
+    Attention(Attention),
     /// The source, broadcast to the result. Without post-ops this quantizes, dequantizes, casts or reorders.
     Pointwise {
         /// Any shape that broadcasts to the result's.
@@ -127,6 +129,7 @@ impl Op {
         match self {
             Self::Conv(_) => "conv",
             Self::MatMul(_) => "linear",
+            Self::Attention(_) => "attention",
             Self::Pointwise { .. } => "pointwise",
             Self::Gate(gate) if gate.op.product().is_some() => "gated_linear",
             Self::Gate(_) => "gate",
@@ -165,6 +168,7 @@ impl Op {
                 [src, weights].into_iter().chain(bias).collect()
             }
             Self::Gate(gate) => gate.op.operands(),
+            Self::Attention(attention) => attention.operands(),
             Self::Concat { sources, .. } => sources.iter().collect(),
             Self::Pointwise { src }
             | Self::Pool { src, .. }
@@ -180,6 +184,7 @@ impl Op {
                 [src, weights].into_iter().chain(bias).collect()
             }
             Self::Gate(gate) => gate.op.operands_mut(),
+            Self::Attention(attention) => attention.operands_mut(),
             Self::Concat { sources, .. } => sources.iter_mut().collect(),
             Self::Pointwise { src }
             | Self::Pool { src, .. }

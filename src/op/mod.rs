@@ -3,6 +3,7 @@
 //! A [`Problem`] is an [`Op`] that gives a value for each element of the result, a chain of [`PostOp`]s that
 //! works on that value, and the [`Operand`] that stores it.
 
+mod attention;
 mod builder;
 mod check;
 mod function;
@@ -15,6 +16,7 @@ mod problem;
 mod sequence;
 mod text;
 
+pub use attention::Attention;
 pub use builder::{
     Elementwise, Layer, elementwise, gelu_and_mul, gelu_tanh_and_mul, qconv2d, qlinear, silu_and_mul,
 };

@@ -193,6 +193,16 @@ impl PostOp {
     }
 }
 
+impl Term {
+    pub(crate) fn tensor(&self) -> Option<&Operand> {
+        if let Self::Tensor(operand) = self { Some(operand) } else { None }
+    }
+
+    pub(crate) fn tensor_mut(&mut self) -> Option<&mut Operand> {
+        if let Self::Tensor(operand) = self { Some(operand) } else { None }
+    }
+}
+
 impl From<Unary> for PostOp {
     fn from(function: Unary) -> Self {
         Self::Unary(function, Term::Previous)

@@ -14,6 +14,14 @@ pub struct Problem {
     inputs: Vec<TensorDesc>,
 }
 
+/// Gives the value of the step before its one spelling.
+fn normalize(chain: &mut [PostOp]) {
+    for (step, post_op) in chain.iter_mut().enumerate() {
+        let previous = post_op.terms_mut().iter_mut().filter(|term| **term == Term::Earlier(step));
+        previous.for_each(|term| *term = Term::Previous);
+    }
+}
+
 impl Problem {
     /// Checks the parts against each other and numbers the inputs.
     pub fn new(op: Op, post_ops: Vec<PostOp>, dst: Operand) -> Result<Self> {
@@ -33,17 +41,13 @@ impl Problem {
                 inputs.push(operand.desc);
             }
         };
-        let mut read = op.operands_mut();
-        for (step, post_op) in post_ops.iter_mut().enumerate() {
-            for term in post_op.terms_mut() {
-                match term {
-                    Term::Tensor(operand) => read.push(operand),
-                    Term::Earlier(steps) if *steps == step => *term = Term::Previous,
-                    _ => {}
-                }
-            }
+        if let Op::Attention(attention) = &mut op {
+            normalize(&mut attention.scores);
+            normalize(&mut attention.probabilities);
         }
-        for operand in read {
+        normalize(&mut post_ops);
+        let terms = post_ops.iter_mut().flat_map(PostOp::terms_mut).filter_map(Term::tensor_mut);
+        for operand in op.operands_mut().into_iter().chain(terms) {
             number(operand);
             operand.params_mut().for_each(&mut number);
         }
@@ -82,10 +86,7 @@ impl Problem {
 
     /// The tensors that the chain reads.
     pub(crate) fn chain_operands(&self) -> impl Iterator<Item = &Operand> {
-        self.terms().filter_map(|term| match term {
-            Term::Tensor(operand) => Some(&**operand),
-            _ => None,
-        })
+        self.terms().filter_map(Term::tensor)
     }
 
     /// Whether the result depends on what the destination held.

@@ -27,6 +27,11 @@ pub fn operations(problem: &Problem) -> f64 {
             Op::MatMul(matmul) => 4.0 * results * matmul.src.dims()[matmul.src.desc.rank() - 1] as f64,
             _ => results * (2.0 + post_ops),
         },
+        Op::Attention(attention) => {
+            let [size, value_size] =
+                [&attention.query, &attention.value].map(|each| each.dims()[each.desc.rank() - 1]);
+            2.0 * attention.matrix().map_or(0, |matrix| matrix.len()) as f64 * (size + value_size) as f64
+        }
         Op::Pool { window, .. } => results * (window.taps() as f64 + post_ops),
         Op::Reduce { src, .. } | Op::Softmax { src, .. } => src.desc.len() as f64 + results * post_ops,
         _ => results * post_ops,

@@ -29,6 +29,8 @@ struct Demand {
     output: Option<usize>,
     /// A window slides over it, or it is added to the result of one.
     is_image: bool,
+    /// A transpose that reads it.
+    transposed_by: Option<Value>,
 }
 
 struct Lowering<'a> {
@@ -51,6 +53,11 @@ impl<'a> Lowering<'a> {
         for (value, problem) in graph.problems().filter(|(_, problem)| slides_a_window(problem)) {
             for &read in graph[value].inputs().iter().chain([&value]) {
                 demands[read.index()].is_image |= graph[read].desc().rank() == problem.dst().desc.rank();
+            }
+        }
+        for (value, node) in graph.nodes() {
+            if let Some(ViewOp::Transpose(_)) = node.as_view() {
+                demands[node.inputs()[0].index()].transposed_by = Some(value);
             }
         }
         let port = |port: &graph::Port| Port { name: port.name.clone(), desc: *graph[port.value].desc() };
@@ -135,6 +142,13 @@ impl<'a> Lowering<'a> {
         let main_input = reads.iter().map(|read| &read.desc).find(orders_every_axis);
         match (problem.op(), main_input) {
             _ if self.demands[value.index()].is_image => TensorDesc::channels_last(dtype, dims),
+            (Op::Attention(_), _) => {
+                match self.demands[value.index()].transposed_by.and_then(|by| self.graph[by].as_view()) {
+                    // It lies as the transpose that joins its heads will have it, so that nothing is copied.
+                    Some(ViewOp::Transpose(order)) => TensorDesc::dense(dtype, dims, order.iter().copied()),
+                    _ => TensorDesc::new(dtype, dims),
+                }
+            }
             (Op::MatMul(_), _) | (_, None) => TensorDesc::new(dtype, dims),
             (_, Some(main)) => TensorDesc::dense(dtype, dims, main.memory_order().into_iter()),
         }

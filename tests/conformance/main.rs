@@ -19,7 +19,7 @@ mod verbose;
 use qfuse::op::Op;
 use qfuse::{Bounds, Device, DeviceKind, Problem};
 
-use crate::generate::{Scale, USUAL_COUNT};
+use crate::generate::{Scale, USUAL_COUNT, attentions};
 use crate::suite::{Suite, problems};
 
 fn open(kind: DeviceKind) -> Device {
@@ -69,6 +69,22 @@ fn cuda_portable() {
     let mut products = problems(Scale::Gpu);
     products.retain(|text| suits_tensor_cores(&text.parse().unwrap()));
     Suite { bounds: portable(), ..Suite::new(open(DeviceKind::Cuda)) }.run(&products);
+}
+
+#[test]
+fn reference_attention() {
+    Suite { judge: naive::judge, ..Suite::new(open(DeviceKind::Reference)) }.run(&attentions(Scale::Host));
+}
+
+#[test]
+fn cpu_attention() {
+    Suite { explores: true, ..Suite::new(open(DeviceKind::Cpu)) }.run(&attentions(Scale::Host));
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn cuda_attention() {
+    Suite { explores: true, ..Suite::new(open(DeviceKind::Cuda)) }.run(&attentions(Scale::Gpu));
 }
 
 #[test]

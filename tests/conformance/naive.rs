@@ -4,7 +4,8 @@ use std::f64::consts::{FRAC_2_PI, SQRT_2};
 
 use approx::relative_eq;
 use qfuse::op::{
-    Binary, Conv, Op, Operand, Param, Pooling, PostOp, Reduction, Source, Taps, Term, Ternary, Unary, Window,
+    Attention, Binary, Conv, Op, Operand, Param, Pooling, PostOp, Reduction, Source, Taps, Term, Ternary,
+    Unary, Window,
 };
 use qfuse::{DType, Quant, Tensor, TensorDesc};
 
@@ -96,21 +97,14 @@ fn evaluate(trial: &Trial) -> Outcome<Tensor> {
             Op::Pointwise { src } => whole(src),
             _ => first_values(trial, op, &at).into_iter().map(|x| x as i64).collect(),
         };
-        let values = chain(trial, first, whole, |x| x as i64, on_integers);
+        let values = chain(trial, trial.problem.post_ops(), first, whole, |x| x as i64, on_integers);
         let values =
             values.into_iter().map(|x| if dst.dtype() == DType::Bool { i64::from(x != 0) } else { x });
         let bytes: Vec<u8> =
             values.flat_map(|x| x.to_le_bytes().into_iter().take(dst.dtype().size())).collect();
         return Ok(Tensor::from_bytes(desc, &bytes)?);
     }
-    let real = |operand: &Operand| {
-        let array = trial.real(operand);
-        at.iter().map(|at| array.at(at)).collect()
-    };
-    // Each step keeps to the range of `f32`.
-    let values = chain(trial, first_values(trial, op, &at), real, f64::from, |step, x| {
-        (on_floats(step, x) as f32).into()
-    });
+    let values = real_chain(trial, trial.problem.post_ops(), first_values(trial, op, &at), &at);
     if dst.quantization.is_none() {
         return Ok(Tensor::from_values(desc, values)?);
     }
@@ -121,6 +115,30 @@ fn evaluate(trial: &Trial) -> Outcome<Tensor> {
     )?)
 }
 
+fn real_chain(trial: &Trial, post_ops: &[PostOp], first: Vec<f64>, at: &[Vec<usize>]) -> Vec<f64> {
+    let real = |operand: &Operand| {
+        let array = trial.real(operand);
+        at.iter().map(|at| array.at(at)).collect()
+    };
+    // Each step keeps to the range of `f32`.
+    chain(trial, post_ops, first, real, f64::from, |step, x| (on_floats(step, x) as f32).into())
+}
+
+fn probabilities(trial: &Trial, attention: &Attention) -> Array {
+    let (query, key) = (trial.real(&attention.query), trial.real(&attention.key));
+    let (dst, keys) = (trial.problem.dst().dims(), key.dims[key.dims.len() - 1]);
+    let dims = with(dst, dst.len() - 1, keys);
+    let at = indices(&dims);
+    let scores =
+        real_chain(trial, &attention.scores, at.iter().map(|at| multiply(&query, &key, at)).collect(), &at);
+    let shares = scores.chunks(keys.max(1)).flat_map(|row| {
+        let peak = reduce(Reduction::Max, row);
+        let total: f64 = row.iter().map(|score| (score - peak).exp()).sum();
+        row.iter().map(move |score| (score - peak).exp() / total)
+    });
+    Array { values: real_chain(trial, &attention.probabilities, shares.collect(), &at), dims }
+}
+
 fn steps(x: f64) -> f64 {
     if x.is_nan() { 0.0 } else { x.round_ties_even() }
 }
@@ -128,13 +146,14 @@ fn steps(x: f64) -> f64 {
 /// Applies each post-op to the whole tensor.
 fn chain<T: Copy>(
     trial: &Trial,
+    post_ops: &[PostOp],
     first: Vec<T>,
     read: impl Fn(&Operand) -> Vec<T>,
     number: fn(f32) -> T,
     apply: fn(&PostOp, &[T]) -> T,
 ) -> Vec<T> {
     let (len, mut history) = (first.len(), vec![first]);
-    for step in trial.problem.post_ops() {
+    for step in post_ops {
         let terms = step.terms().iter().map(|term| match term {
             Term::Previous => history[history.len() - 1].clone(),
             Term::Earlier(steps) => history[*steps].clone(),
@@ -161,6 +180,10 @@ fn first_values(trial: &Trial, op: &Op, at: &[Vec<usize>]) -> Vec<f64> {
         let halves =
             first_values(trial, &gate.op, at).into_iter().zip(first_values(trial, &gate.op, &further));
         return halves.map(|(a, b)| on_floats(&gate.activation.into(), &[a]) * b).collect();
+    }
+    if let Op::Attention(attention) = op {
+        let (shares, values) = (probabilities(trial, attention), trial.real(&attention.value));
+        return at.iter().map(|at| multiply(&shares, &values, at)).collect();
     }
     let arrays: Vec<_> = op.operands().into_iter().map(|operand| trial.real(operand)).collect();
     let src = &arrays[0];

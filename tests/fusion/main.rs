@@ -1,5 +1,6 @@
 //! The graph and the fuser, on the reference: structure and values.
 
+mod attention;
 mod builder;
 mod chains;
 mod extending;

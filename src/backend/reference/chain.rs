@@ -3,7 +3,7 @@
 use super::reader::{Encoding, Reader};
 use super::{Envelope, Value};
 use crate::error::{Result, error};
-use crate::op::{Operand, PostOp, Problem, Term};
+use crate::op::{Binary, Operand, PostOp, Problem, Term};
 use crate::tensor::Tensor;
 
 /// A [`Term`] with its elements.
@@ -12,6 +12,10 @@ enum Argument {
     Step(usize),
     Number(f32),
     Tensor(Box<Reader>),
+}
+
+fn is_one_value(arguments: &[Argument]) -> bool {
+    matches!(arguments, [Argument::Step(a), Argument::Step(b)] if a == b)
 }
 
 pub(super) struct Chain<'a> {
@@ -53,6 +57,7 @@ impl<'a> Chain<'a> {
                 };
                 values.push(match *post_op {
                     PostOp::Unary(function, _) => V::unary(function, term(0)),
+                    PostOp::Binary(Binary::Ne, _) if is_one_value(arguments) => term(0).is_nan(),
                     PostOp::Binary(function, _) => V::binary(function, term(0), term(1)),
                     PostOp::Ternary(function, _) => V::ternary(function, term(0), term(1), term(2)),
                 });

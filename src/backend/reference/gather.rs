@@ -29,7 +29,9 @@ pub(super) fn values<'a, V: Value + 'a>(problem: &'a Problem, inputs: &[Envelope
         Op::Resample { axes, fill, .. } => {
             Box::new(move |index| resample(&src, axes, V::number(*fill), Index::new(index)))
         }
-        Op::Conv(_) | Op::MatMul(_) | Op::Concat { .. } => unreachable!("it has several operands"),
+        Op::Conv(_) | Op::MatMul(_) | Op::Attention(_) | Op::Concat { .. } => {
+            unreachable!("it has several operands")
+        }
         Op::Gate(_) => unreachable!("its halves are evaluated"),
     })
 }

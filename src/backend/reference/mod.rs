@@ -29,7 +29,7 @@ use self::product::Product;
 use self::reader::Reader;
 use self::real::Real;
 use crate::error::{Result, ensure};
-use crate::op::{Binary, Halves, Link, Member, Problem, Ternary, Unary};
+use crate::op::{Binary, Link, Member, Op, Problem, Ternary, Unary};
 use crate::tensor::Tensor;
 
 /// A number that is known to lie between two bounds.
@@ -57,6 +57,10 @@ trait Value: Copy + Send + Sync {
     fn unary(function: Unary, x: Self) -> Self;
     fn binary(function: Binary, a: Self, b: Self) -> Self;
     fn ternary(function: Ternary, a: Self, b: Self, c: Self) -> Self;
+    /// `x != x`, which the bounds of two separate values could not decide.
+    fn is_nan(self) -> Self {
+        Self::number(0.0)
+    }
     fn sum(terms: impl Iterator<Item = Self>) -> Self;
     /// The little-endian bytes of the element that `dst` stores for it.
     fn stored(self, dst: &reader::Encoding, index: &[usize]) -> Interval<[u8; 8]>;
@@ -85,7 +89,12 @@ pub(crate) fn envelope(
         return Ok(Envelope::exact(&Tensor::zeros(problem.dst().desc)?));
     }
     if let Some(halves) = problem.halves()? {
-        return of_halves(&halves, inputs, destination_before);
+        let part = |at: usize| inputs[halves.parts[at].input].rearranged(|whole| halves.parts[at].of(whole));
+        return one_by_one(&halves.members, part, destination_before);
+    }
+    if let Op::Attention(attention) = problem.op() {
+        let input = |position: usize| Ok(inputs[position].clone());
+        return one_by_one(&attention.stages(problem)?.members, input, destination_before);
     }
 
     let chain = Chain::new(problem, inputs, destination_before)?;
@@ -97,13 +106,16 @@ pub(crate) fn envelope(
     }
 }
 
-fn of_halves(halves: &Halves, inputs: &[Envelope], before: Option<&Tensor>) -> Result<Envelope> {
+/// The last of several problems, each given all the latitude of those before it.
+fn one_by_one(
+    members: &[Member],
+    input: impl Fn(usize) -> Result<Envelope>,
+    before: Option<&Tensor>,
+) -> Result<Envelope> {
     let mut results: Vec<Envelope> = Vec::new();
-    for Member { problem, reads } in &halves.members {
+    for Member { problem, reads } in members {
         let read = |link: &Link| match *link {
-            Link::Input(part) => {
-                inputs[halves.parts[part].input].rearranged(|whole| halves.parts[part].of(whole))
-            }
+            Link::Input(position) => input(position),
             Link::Result(member) => Ok(results[member].clone()),
         };
         let read = reads.iter().map(read).collect::<Result<Vec<_>>>()?;

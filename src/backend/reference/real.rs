@@ -64,7 +64,8 @@ impl Real {
         if magnitude == 0.0 {
             return self;
         }
-        let slack = (relative * magnitude).clamp(f32::MIN_POSITIVE, f32::MAX);
+        // A bound that overflowed must not take the other one with it: masks are as low as floats go.
+        let slack = (relative * magnitude.min(f32::MAX)).clamp(f32::MIN_POSITIVE, f32::MAX);
         Self { low: self.low - slack, high: self.high + slack, ..self }
     }
 
@@ -243,6 +244,11 @@ impl Value for Real {
             }
         };
         Self { center, ..y }
+    }
+
+    fn is_nan(self) -> Self {
+        let verdict = Self::exact(self.center.is_nan().into());
+        if self.is_unknown() { verdict.including(0.0).including(1.0) } else { verdict }
     }
 
     fn sum(terms: impl Iterator<Item = Self>) -> Self {

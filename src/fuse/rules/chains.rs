@@ -109,11 +109,17 @@ pub(super) fn not_fused(producer: NodeRef<'_>, why: impl std::fmt::Display) -> M
 
 /// A chain that is being put together.
 #[derive(Default)]
-struct Chain(Vec<PostOp>);
+pub(super) struct Chain(pub Vec<PostOp>);
 
 impl Chain {
-    fn last(&self) -> Term {
+    pub(super) fn last(&self) -> Term {
         Term::Earlier(self.0.len())
+    }
+
+    /// Adds a chain that starts from this one's value.
+    pub(super) fn followed_by(mut self, post_ops: Vec<PostOp>) -> Self {
+        self.append(post_ops, self.last(), |term| term);
+        self
     }
 
     fn push(&mut self, post_op: PostOp) -> Term {
@@ -138,7 +144,12 @@ impl Chain {
     }
 
     /// Does to `value` what storing it as the result of `producer` and loading it as `read` would do.
-    fn store_and_read(&mut self, value: Term, producer: NodeRef<'_>, read: &Operand) -> Result<Term, Miss> {
+    pub(super) fn store_and_read(
+        &mut self,
+        value: Term,
+        producer: NodeRef<'_>,
+        read: &Operand,
+    ) -> Result<Term, Miss> {
         let problem = problem(producer)?;
         let (dst, is_plain) = (problem.dst(), read.quantization.is_none());
         let post_op = match (dst.dtype(), dst.quantization.as_ref().map(|_| dst.fixed_quant())) {

@@ -1,6 +1,7 @@
 //! The built-in rules, and the order that they run in.
 
 mod activations;
+mod attention;
 mod chains;
 mod constants;
 mod conversions;
@@ -23,7 +24,7 @@ pub(super) fn stages(fuses_chains: bool) -> [Vec<Rule>; 4] {
     let late_folding = vec![constants::inline(), constants::view(), constants::fold(), constants::scalar()];
 
     // Quantizes rise before dequantizes sink, or the two would pass each other.
-    let rise = vec![movement::quantize_above_view()];
+    let rise = vec![movement::quantize_above_view(), attention::transpose_of_matrices()];
     let read_integers = vec![
         conversions::drop_identity(),
         movement::dequantize_below_view(),
@@ -48,12 +49,13 @@ pub(super) fn stages(fuses_chains: bool) -> [Vec<Rule>; 4] {
     } else {
         vec![products::scale_and_bias_alone(), chains::quantize_alone()]
     };
+    let if_fusing = |rule| Vec::from_iter(fuses_chains.then_some(rule));
     let write_integers = vec![products::integer_bias(), movement::quantize_above_selection()];
     [
         [early_folding(), rise].concat(),
-        [early_folding(), read_integers].concat(),
+        [early_folding(), read_integers, if_fusing(attention::scale_after_product())].concat(),
         [late_folding, fusion, write_integers].concat(),
-        vec![movement::plain_max_pool()],
+        [vec![movement::plain_max_pool()], if_fusing(attention::attention())].concat(),
     ]
 }
 

@@ -7,14 +7,15 @@ use super::usual::{self, Family, Usual};
 use crate::error::{Error, Result, ensure, error};
 use crate::op::check::concat_dims;
 use crate::op::{
-    Conv, Gate, MAX_OPERANDS, MAX_POST_OPS, MatMul, Op, Operand, Pooling, PostOp, Reduction, Term, Unary,
-    Window,
+    Attention, Conv, Gate, MAX_OPERANDS, MAX_POST_OPS, MatMul, Op, Operand, Pooling, PostOp, Reduction, Term,
+    Unary, Window,
 };
 use crate::tensor::DType;
 
-const OPS: [(&str, Family); 8] = [
+const OPS: [(&str, Family); 9] = [
     ("conv", Family::Conv),
     ("linear", Family::Linear),
+    ("attention", Family::Attention),
     ("pointwise", Family::Pointwise),
     ("pool", Family::Pool),
     ("softmax", Family::Softmax),
@@ -134,6 +135,7 @@ impl Parser {
         match name {
             "conv" => self.conv(shape),
             "linear" => self.linear(shape),
+            "attention" => self.attention(shape),
             "pool" => self.pool(shape),
             "concat" => self.concat(shape),
             "resample" => self.resample(shape),
@@ -208,6 +210,33 @@ impl Parser {
         let matmul = MatMul { src: self.source("src", &src)?, weights, bias };
         let dims = matmul.result_dims()?;
         Ok((Op::MatMul(matmul), dims))
+    }
+
+    fn attention(&mut self, shapes: &str) -> Result<Shaped> {
+        let shapes = shapes.split(':').map(parse_dims).collect::<Result<Vec<_>>>()?;
+        let [query, key, value] = &shapes[..] else {
+            return Err(error!(Invalid, "it takes three shapes, joined by :"));
+        };
+        let usual = self.usual;
+        let mut attention = Attention {
+            query: self.source("src", query)?,
+            key: self.attributes.operand("key", usual.src, key, |dtype, dims| usual.key(dtype, dims))?,
+            value: self.source("value", value)?,
+            scores: self.attributes.take("scores", chain::parse)?.unwrap_or_default(),
+            probabilities: self.attributes.take("probabilities", chain::parse)?.unwrap_or_default(),
+        };
+        let (matrix, dims, mut masks) = (attention.matrix()?, attention.result_dims()?, 0);
+        for post_op in attention.scores.iter_mut().chain(&mut attention.probabilities) {
+            for position in 0..post_op.terms().len() {
+                let (role, dtype) = (format!("mask{masks}"), usual.mask_type(post_op, position));
+                if let Term::Tensor(mask) = &mut post_op.terms_mut()[position] {
+                    let usual = |dtype, dims: &[usize]| usual.argument(dtype, dims);
+                    **mask = self.attributes.operand(&role, dtype, matrix.dims(), usual)?;
+                    masks += 1;
+                }
+            }
+        }
+        Ok((Op::Attention(attention), dims))
     }
 
     fn pool(&mut self, shape: &str) -> Result<Shaped> {

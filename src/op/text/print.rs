@@ -8,7 +8,7 @@ use super::parse::{POOLINGS, REDUCTIONS, Table, usual_tables};
 use super::shape::{Image, print_dims};
 use super::usual::{self, Family, PENDING, Usual};
 use crate::error::Result;
-use crate::op::{Op, Operand, Param, Pooling, Problem, Reduction, Source, Taps, Term, Window};
+use crate::op::{Attention, Op, Operand, Param, Pooling, Problem, Reduction, Source, Taps, Term, Window};
 use crate::tensor::{DType, TensorDesc};
 
 /// How much is said of numbers.
@@ -98,6 +98,10 @@ impl Printer {
         let shape = match op {
             Op::Conv(conv) => self.image(src, dst, conv.window, Some(conv.groups)),
             Op::MatMul(matmul) => shapes(&[src, matmul.weights.dims()]),
+            Op::Attention(attention) => {
+                self.attention(attention);
+                shapes(&[src, attention.key.dims(), attention.value.dims()])
+            }
             Op::Pointwise { .. } => print_dims(dst),
             Op::Gate(gate) => {
                 let shape = self.op(&gate.op, src);
@@ -140,6 +144,24 @@ impl Printer {
             }
         }
         shape
+    }
+
+    /// Notes all but the query, which is the source.
+    fn attention(&mut self, attention: &Attention) {
+        let (usual, Attention { key, value, scores, probabilities, .. }) = (self.usual, attention);
+        self.differing("scores", chain::print(scores, self.detail), String::new());
+        self.differing("probabilities", chain::print(probabilities, self.detail), String::new());
+        self.operand("key", key, usual.src, key.dims(), |dtype, dims| usual.key(dtype, dims));
+        self.source("value", value, value.dims());
+        let (matrix, mut masks) = (attention.matrix().expect("the problem was checked"), 0);
+        for post_op in scores.iter().chain(probabilities) {
+            for (position, term) in post_op.terms().iter().enumerate() {
+                let Term::Tensor(mask) = term else { continue };
+                let (role, dtype) = (format!("mask{masks}"), usual.mask_type(post_op, position));
+                self.operand(&role, mask, dtype, matrix.dims(), |dtype, dims| usual.argument(dtype, dims));
+                masks += 1;
+            }
+        }
     }
 
     /// A pooling has no `groups`.

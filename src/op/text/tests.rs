@@ -13,6 +13,7 @@ fn shortest_texts_print_as_they_are_written() {
         "conv mb64ic64oc64ih56oh56kh3ph1 s8:s8 add+relu",
         "conv g4mb1ic8oc8ih9oh4kh3sh2iw5ow3kw2dw1 u8:u8:f32 sum layout=nchw bias=none",
         "linear 16x64:64x40 s8:bf16 gelu src.scale=per:0 src.scale.data=input",
+        "attention 2x3x5x8:2x3x8x7:2x3x7x4 f16:s8 scores=mul:0.125+add probabilities=narrow:f16 mask0.shape=2x1x1x7",
         "mul 1024x4096 bf16",
         "silu_and_mul+add 4x6 bf16:s8",
         "linear 4x8:8x6 s8:s8 gelu_and_mul",

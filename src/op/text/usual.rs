@@ -24,6 +24,7 @@ pub(super) const RESULT_ZERO_POINT: i32 = -7;
 pub(super) enum Family {
     Conv,
     Linear,
+    Attention,
     Pointwise,
     Pool,
     Softmax,
@@ -47,6 +48,7 @@ impl Family {
         match op.ungated() {
             Op::Conv(_) => Self::Conv,
             Op::MatMul(_) => Self::Linear,
+            Op::Attention(_) => Self::Attention,
             Op::Pointwise { .. } => Self::Pointwise,
             Op::Pool { .. } => Self::Pool,
             Op::Softmax { .. } => Self::Softmax,
@@ -130,6 +132,19 @@ impl Usual {
             false => parameter(DType::F32, dims, &[output_axis])?.into(),
         };
         Ok(pending(desc).quantized(Quantization { scale, zero_point: Param::Fixed(zero_point_as(dtype, 0)) }))
+    }
+
+    /// The features of each key lie together, as those of a query do.
+    pub(super) fn key(self, dtype: DType, dims: &[usize]) -> Result<Operand> {
+        let mut order: Vec<_> = (0..dims.len()).collect();
+        order[dims.len().saturating_sub(2)..].reverse();
+        let desc = TensorDesc::dense(dtype, dims, order.into_iter())?;
+        Ok(Operand { desc, ..self.argument(dtype, dims)? })
+    }
+
+    /// The type of the tensor that is term `position` of a post-op inside an attention.
+    pub(super) fn mask_type(self, post_op: &PostOp, position: usize) -> DType {
+        Self { src: DType::F32, ..self }.argument_type(post_op, position)
     }
 
     pub(super) fn bias_type(self) -> DType {

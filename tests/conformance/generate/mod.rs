@@ -1,5 +1,6 @@
 //! The generated problems. They are made as text, so each one can be replayed with `qfuse verify`.
 
+mod attention;
 pub mod elementwise;
 mod gather;
 mod operand;
@@ -38,7 +39,7 @@ const LARGE: [&str; 7] = [
 
 /// The first `count` problems. A longer list starts with a shorter one.
 pub fn problems(scale: Scale, count: usize) -> Vec<String> {
-    let mut runner = TestRunner::new(Config { rng_seed: RngSeed::Fixed(1), ..Config::default() });
+    let mut runner = seeded();
     let generated = (0..count).map(|position| {
         let (round, turn) = (position / 20, position % 20);
         let strategy = match turn {
@@ -47,11 +48,26 @@ pub fn problems(scale: Scale, count: usize) -> Vec<String> {
             12..17 => elementwise::nth(5 * round + turn - 12, scale),
             _ => gather::nth(3 * round + turn - 17),
         };
-        let text = strategy.new_tree(&mut runner).expect("the filters pass often enough").current();
-        text.split_whitespace().collect::<Vec<_>>().join(" ")
+        draw(&strategy, &mut runner)
     });
     let large = LARGE.into_iter().filter(|_| scale == Scale::Gpu).map(String::from);
     large.chain(generated).collect()
+}
+
+/// The attentions, which have tests of their own because each is three problems' work.
+pub fn attentions(scale: Scale) -> Vec<String> {
+    let (mut runner, strategy) = (seeded(), attention::any(scale));
+    let generated = (0..USUAL_COUNT / 5).map(|_| draw(&strategy, &mut runner));
+    attention::EDGES.into_iter().map(String::from).chain(generated).collect()
+}
+
+fn seeded() -> TestRunner {
+    TestRunner::new(Config { rng_seed: RngSeed::Fixed(1), ..Config::default() })
+}
+
+fn draw(strategy: &Words, runner: &mut TestRunner) -> String {
+    let text = strategy.new_tree(runner).expect("the filters pass often enough").current();
+    text.split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
 fn word(text: impl Into<String>) -> Words {

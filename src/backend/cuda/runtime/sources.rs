@@ -8,6 +8,10 @@ macro_rules! embed {
 
 /// Each file under the name that `#include` finds it by.
 pub(super) const SOURCES: &[(&str, &str)] = embed![
+    "attention/attention.cu",
+    "attention/squares.cuh",
+    "attention/strip.cuh",
+    "attention/tile.cuh",
     "concat.cu",
     "depthwise.cu",
     "elements.cuh",

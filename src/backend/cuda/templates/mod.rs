@@ -1,5 +1,6 @@
 //! The kernel templates, and the choice among them.
 
+mod attention;
 mod concat;
 mod depthwise;
 mod float_product;
@@ -27,6 +28,7 @@ const TEMPLATES: &[Entry<Problem>] = &[
     Entry::of::<_, stem::Stem>(),
     Entry::of::<_, wgmma::Wgmma>(),
     Entry::of::<_, mma::Mma>(),
+    Entry::of::<_, attention::Attention>(),
     Entry::of::<_, pointwise::Pointwise>(),
     Entry::of::<_, pool::Pool>(),
     Entry::of::<_, reduce::Reduce>(),

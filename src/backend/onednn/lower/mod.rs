@@ -3,6 +3,7 @@
 //! Values are [`Operand`]s whose `Source::Input` is a slot of the program. A value that depends only on constants
 //! is computed at once, so one piece of code serves weights and scales whether they are known or come with each run.
 
+mod attention;
 mod convolution;
 mod emit;
 mod factors;
@@ -101,7 +102,8 @@ pub(super) fn problem(backend: &OneDnn, problem: &Problem, template: Template) -
     let tail = Tail { chain: &chain, dst: &dst, arithmetic };
 
     match problem.op() {
-        Op::Conv(_) | Op::MatMul(_) => lowering.product(problem, tail),
+        Op::Conv(_) | Op::MatMul(_) => lowering.product(problem.op(), problem.yields_sums(), tail),
+        Op::Attention(attention) => lowering.attention(attention, tail),
         Op::Pointwise { src } => lowering.elementwise(src, tail),
         Op::Gate(_) => unreachable!("a back end is given the halves of a gate"),
         Op::Pool { src, kind, window } => lowering.pool(src, *kind, *window, tail),

@@ -7,7 +7,7 @@ use super::{Lowering, Tail, Template};
 use crate::backend::onednn::api::{Link, Request, onednn_sys as sys};
 use crate::backend::onednn::loops::Arithmetic;
 use crate::error::{Result, error};
-use crate::op::{Binary, Op, Operand, PostOp, Problem, Term};
+use crate::op::{Binary, Op, Operand, PostOp, Term};
 use crate::tensor::{DType, TensorDesc};
 
 /// What turns sums into real values: `(sums + integer_bias) * scales + bias`. Each broadcasts to the result.
@@ -70,20 +70,20 @@ fn prefixed(first: Vec<PostOp>, chain: &[PostOp]) -> Vec<PostOp> {
 }
 
 impl Lowering<'_> {
-    pub(super) fn product(&mut self, problem: &Problem, tail: Tail<'_>) -> Result<()> {
-        let (op, dims, scaling) = (problem.op(), tail.dst.dims(), Scaling::of(problem.op())?);
+    pub(super) fn product(&mut self, op: &Op, yields_sums: bool, tail: Tail<'_>) -> Result<()> {
+        let (dims, scaling) = (tail.dst.dims(), Scaling::of(op)?);
         let (src, weights, _) = op.product().expect("the operation is a product");
         let shape = Shape::of(op);
         if src.desc.is_empty() {
             let zeros = view(&scalar(0_i32)?, TensorDesc::strided(DType::S32, dims, &vec![0; dims.len()])?);
-            return self.after_sums(&zeros, &scaling, problem.yields_sums(), tail);
+            return self.after_sums(&zeros, &scaling, yields_sums, tail);
         }
         if !op.is_integer_product() {
             return self.float_product(shape, [src, weights], &scaling, tail);
         }
 
         let (src, weights) = (Factor::of(src)?, self.signed_weights(&Factor::of(weights)?)?);
-        let is_direct = !problem.yields_sums() && weights.zero_point.is_none() && src.has_one_zero_point();
+        let is_direct = !yields_sums && weights.zero_point.is_none() && src.has_one_zero_point();
         let direct = |this: &mut Self| {
             let product = this.integer_factors(shape, &src, &weights.values, dims, true)?;
             this.scaled_product(&product, &scaling, tail)
@@ -95,7 +95,7 @@ impl Lowering<'_> {
             return Err(error!(Unsupported, "oneDNN has no single exact primitive for this problem"));
         }
         let sums = self.exact_sums(shape, &src, &weights, dims)?;
-        self.after_sums(&sums, &scaling, problem.yields_sums(), tail)
+        self.after_sums(&sums, &scaling, yields_sums, tail)
     }
 
     fn float_product(

@@ -1,0 +1,228 @@
+//! csrc/cuda/attention/.
+
+use super::Template;
+use crate::backend::cuda::Target;
+use crate::backend::cuda::epilogue::{Chain, Epilogue, type_name};
+use crate::backend::cuda::program::{Arguments, Definitions, Program};
+use crate::backend::cuda::source::{Axis, Source};
+use crate::backend::{Knob, Space};
+use crate::error::{Result, error};
+use crate::op::{self, Op, Operand, PostOp, Problem, Sequence, Term, Unary};
+use crate::tensor::DType;
+
+/// The rows and columns of what the tensor cores multiply at once.
+const SIDE: usize = 16;
+/// The 16-bit elements of one copy, which also pad each row in shared memory.
+const VECTOR: usize = 8;
+/// The registers that scores and sums may take together.
+const SUM_REGISTERS: usize = 152;
+
+pub(super) struct Attention;
+
+/// The 16-bit type in which factors of these types are multiplied. Both kinds hold 8-bit steps exactly.
+fn half_for(factors: [DType; 2]) -> DType {
+    if factors.iter().all(|dtype| *dtype == DType::F16 || dtype.is_int8()) { DType::F16 } else { DType::BF16 }
+}
+
+/// How many numbers of the type `half` add up to any one of `dtype`.
+fn planes(dtype: DType, half: DType) -> usize {
+    match dtype {
+        DType::F32 => 3,
+        DType::F16 if half != dtype => 2,
+        _ => 1,
+    }
+}
+
+/// The query, the key or the value, with a row for each position.
+struct Factor<'a> {
+    source: Source<'a>,
+    half: DType,
+}
+
+impl<'a> Factor<'a> {
+    /// Axes count from the end, as they broadcast: 1 is the last.
+    fn new(operand: &'a Operand, head_axes: usize, [position, feature]: [usize; 2], half: DType) -> Self {
+        let desc = &operand.desc;
+        let axis = |back| desc.rank().checked_sub(back).map_or(Axis::NONE, |axis| Axis::of(desc, axis));
+        let rows = (3..3 + head_axes).rev().chain([position]).map(axis).collect();
+        Self { source: Source { operand, rows, columns: axis(feature) }, half }
+    }
+
+    fn planes(&self) -> usize {
+        planes(self.source.operand.dtype(), self.half)
+    }
+
+    fn padded_size(&self) -> usize {
+        self.source.columns.extent.max(1).next_multiple_of(SIDE)
+    }
+
+    fn row_bytes(&self) -> usize {
+        self.planes() * (self.padded_size() + VECTOR) * self.half.size()
+    }
+
+    fn scale(&self) -> f32 {
+        self.source.operand.scale().fixed().expect("the check allows only fixed scales")
+    }
+
+    fn emit(&self, name: &str, definitions: &mut Definitions, arguments: &mut Arguments) {
+        let (source, role) = (&self.source, name.to_uppercase());
+        let is_whole_vectors = source.vector() == VECTOR && source.columns.extent.is_multiple_of(VECTOR);
+        source.emit(&format!("{name}Source"), definitions, arguments);
+        definitions
+            .int(&format!("{role}_PLANES"), self.planes())
+            .flag(&format!("{role}_IS_COPY"), source.operand.dtype() == self.half && is_whole_vectors);
+    }
+}
+
+pub(super) struct Job<'a> {
+    stages: Sequence,
+    query: Factor<'a>,
+    key: Factor<'a>,
+    value: Factor<'a>,
+    /// A type that holds each probability once its chain is done, and the size of an 8-bit one's step.
+    probability: (DType, f32),
+    /// The result's axes before its last two, and at least one.
+    heads: Vec<Axis>,
+    queries: usize,
+    keys: usize,
+    target: Target,
+}
+
+impl Job<'_> {
+    fn blocks_in_head(&self, warps: usize) -> usize {
+        self.queries.div_ceil(warps * SIDE)
+    }
+
+    fn blocks(&self, warps: usize) -> usize {
+        self.heads.iter().map(|axis| axis.extent).product::<usize>() * self.blocks_in_head(warps)
+    }
+
+    /// The results take the place of the tiles.
+    fn shared_bytes(&self, warps: usize, keys: usize) -> usize {
+        let tiles =
+            warps * SIDE * self.query.row_bytes() + keys * (self.key.row_bytes() + self.value.row_bytes());
+        tiles.max(warps * SIDE * (self.value.padded_size() + VECTOR) * size_of::<f32>())
+    }
+
+    fn sum_registers(&self, keys: usize) -> usize {
+        (keys + self.value.padded_size()) / 2
+    }
+}
+
+impl Template<2> for Attention {
+    const NAME: &'static str = "attention";
+    type Job<'a> = Job<'a>;
+
+    fn accept<'a>(problem: &'a Problem, target: &Target) -> Result<Option<Job<'a>>> {
+        let Op::Attention(attention @ op::Attention { query, key, value, .. }) = problem.op() else {
+            return Ok(None);
+        };
+        let matrix = attention.matrix()?;
+        let &[ref heads @ .., queries, keys] = matrix.dims() else { unreachable!("matrices have 2 axes") };
+        if keys.max(heads.iter().product::<usize>() * queries) >= 1 << 30 {
+            return Err(error!(Unsupported, "it takes fewer than 2^30 keys, and as few queries in all"));
+        }
+
+        let mut shortened = attention.clone();
+        let probability = match attention.probabilities.last() {
+            Some(&PostOp::Unary(Unary::Requantize(dtype, quant), _)) => (dtype, quant.scale),
+            Some(&PostOp::Unary(Unary::Narrow(dtype), _)) => (dtype, 1.0),
+            _ => (DType::F32, 1.0),
+        };
+        let score_half = half_for([query.dtype(), key.dtype()]);
+        let value_half = half_for([probability.0, value.dtype()]);
+        // Making a factor of the probabilities is this very rounding.
+        shortened
+            .probabilities
+            .pop_if(|last| *last == PostOp::Unary(Unary::Narrow(value_half), Term::Previous));
+
+        let mut heads: Vec<_> = (0..heads.len()).map(|axis| Axis::of(&matrix, axis)).collect();
+        heads.resize(heads.len().max(1), Axis::NONE);
+        Ok(Some(Job {
+            stages: shortened.stages(problem)?,
+            query: Factor::new(query, heads.len(), [2, 1], score_half),
+            key: Factor::new(key, heads.len(), [1, 2], score_half),
+            value: Factor::new(value, heads.len(), [2, 1], value_half),
+            probability,
+            heads,
+            queries,
+            keys,
+            target: *target,
+        }))
+    }
+
+    fn space<'a>(job: &'a Job<'_>) -> Space<'a, 2> {
+        let knobs = [Knob::new("warps", &[2, 4, 8]), Knob::new("keys", &[16, 32, 64, 96, 128, 176, 224])];
+        Space::new(Self::NAME, knobs)
+            .require("a tile is less than twice as long as the sequence", |[_, keys]| {
+                keys as usize == SIDE || (keys as usize) < 2 * job.keys
+            })
+            .require("scores and sums fit in registers", |[_, keys]| {
+                // Sums that outlive a tile leave less room for the next one.
+                let carried = if job.keys > keys as usize { keys as usize / 4 } else { 0 };
+                job.sum_registers(keys as usize) + carried <= SUM_REGISTERS
+            })
+            .require("the tiles fit in shared memory", |[warps, keys]| {
+                job.shared_bytes(warps as usize, keys as usize) <= job.target.shared_bytes
+            })
+    }
+
+    /// A multiprocessor runs four warps at full speed, and more gain only by filling their waits.
+    fn cost(job: &Job<'_>, [warps, keys]: [u32; 2]) -> f64 {
+        const KEYS_IN_A_WAIT: usize = 48;
+        let (warps, keys, target) = (warps as usize, keys as usize, &job.target);
+        let products = 3 * job.keys.max(1).div_ceil(keys) - 1;
+        let of_a_warp = (products * (keys + KEYS_IN_A_WAIT)) as f64 * (1.0 + 1.0 / warps as f64);
+        let registers = job.sum_registers(keys) + 48;
+        let resident = target.resident_blocks(32 * warps, registers, job.shared_bytes(warps, keys));
+        let blocks = job.blocks(warps).div_ceil(target.multiprocessors).max(1);
+        let active = (blocks.min(resident) * warps) as f64;
+        (blocks * warps) as f64 * of_a_warp / active.min(2.0 * active.sqrt())
+    }
+
+    fn build(job: &Job<'_>, [warps, keys]: [u32; 2]) -> Result<Program> {
+        let (Job { query, key, value, .. }, warps, keys) = (job, warps as usize, keys as usize);
+        let (probability_type, probability_step) = job.probability;
+        let (mut definitions, mut arguments) = (Definitions::default(), Arguments::default());
+        definitions
+            .int("THREADS", 32 * warps)
+            .int("KEYS", keys)
+            .int("DEPTH", key.padded_size())
+            .int("WIDTH", value.padded_size())
+            .int("AXES", job.heads.len() + 1)
+            .int("PROBABILITY_PLANES", planes(probability_type, value.half))
+            .flag("IS_ONE_TILE", job.keys <= keys)
+            .flag("SCORES_ARE_SCALED", [query, key].iter().any(|each| each.source.operand.dtype().is_int8()))
+            .flag("PROBABILITIES_ARE_STEPS", probability_type.is_int8())
+            .alias("ScoreHalf", type_name(key.half))
+            .alias("ValueHalf", type_name(value.half));
+        let names = ["Scores", "Probabilities", "Epilogue"];
+        for (stage, (problem, name)) in job.stages.problems().zip(names).enumerate() {
+            let chain = Chain::after_op(problem)?;
+            let chain = if stage + 1 < names.len() { chain.never_stored() } else { chain };
+            let epilogue = Epilogue::along(chain, problem.dst().desc.rank() - 1);
+            arguments.of_member(&job.stages, stage, |arguments| {
+                epilogue.emit_as(name, false, &mut definitions, arguments);
+            });
+        }
+        for (name, factor) in [("Query", query), ("Key", key), ("Value", value)] {
+            factor.emit(name, &mut definitions, &mut arguments);
+        }
+        arguments.extents(&job.heads).divisor(job.blocks_in_head(warps));
+        arguments.value([job.queries, job.keys, key.source.columns.extent].map(|count| count as u32));
+        arguments.value([
+            query.scale() * key.scale(),
+            probability_step * value.scale(),
+            probability_step.recip(),
+        ]);
+        Ok(Program {
+            file: "attention/attention",
+            implementation: format!("attention:{}x{keys}", warps * SIDE),
+            definitions,
+            arguments,
+            blocks: job.blocks(warps),
+            threads: 32 * warps,
+            shared_bytes: job.shared_bytes(warps, keys),
+        })
+    }
+}

@@ -1,0 +1,79 @@
+//! Attentions: every kind of factor, the chains that exporters write, and lengths around the edges of tiles.
+
+use proptest::prelude::*;
+use proptest::sample::select;
+
+use super::operand::{ACTIVATION_TYPES, argument_count, broadcast, epilogue, storage, zero_point};
+use super::{Scale, Words, all, one_of, shape, sometimes, word};
+
+const SCORES: [&str; 7] = [
+    "mul:0.125",
+    "div:11.3+add",
+    "mul:0.05+add",
+    "mul:0.1+where:x:-10000",
+    "mul:0.1+where:x:-3.4028235e38",
+    "requantize:s8:0.713:3+mul:0.125+add",
+    "mul:0.1+narrow:f16",
+];
+
+const PROBABILITIES: [&str; 5] = [
+    "narrow:f16",
+    "narrow:bf16",
+    "requantize:u8:0.00391:0",
+    "requantize:s8:0.00173:-128",
+    "ne:x+where:x:0:x0",
+];
+
+/// Rows that are masked whole, with and without PyTorch's guard, no keys, no features, and the widest head.
+pub const EDGES: [&str; 7] = [
+    "attention 2x9x8:2x8x20:2x20x8 f32 scores=where:x:-inf mask0.shape=9x1",
+    "attention 2x9x8:2x8x20:2x20x8 f16 scores=where:x:-inf probabilities=ne:x+where:x:0:x0 mask0.shape=9x1",
+    "attention 2x9x8:2x8x20:2x20x8 f32 scores=mul:0.1+where:x:-3.4028235e38 mask0.shape=9x1",
+    "attention 2x3x8:2x8x0:2x0x5 f32 scores=add",
+    "attention 2x3x0:2x0x4:2x4x5 s8",
+    "attention 0x3x8:0x8x4:0x4x5 f32",
+    "attention 3x256:256x18:18x256 u8:f32 scores=mul:0.02",
+];
+
+pub fn any(scale: Scale) -> Words {
+    let (lengths, sizes): (&[usize], &[usize]) = match scale {
+        Scale::Host => (&[1, 2, 7, 16, 19], &[1, 5, 8, 16]),
+        Scale::Gpu => (&[1, 15, 33, 64, 128, 130, 197, 300], &[3, 24, 32, 64, 64, 80, 128]),
+    };
+    let heads = select(vec![vec![], vec![3], vec![2, 3], vec![1, 2], vec![2, 1, 2]]);
+    let types = prop_oneof![
+        2 => select(&ACTIVATION_TYPES[..]).prop_map(|dtype| [dtype; 4]),
+        1 => std::array::from_fn::<_, 4, _>(|_| select(&ACTIVATION_TYPES[..])),
+    ];
+    let shared = heads.prop_flat_map(|heads| {
+        let of_keys = prop_oneof![3 => Just(heads.clone()), 1 => broadcast(&heads)];
+        (Just(heads), of_keys)
+    });
+    (shared, [select(lengths), select(lengths)], [select(sizes), select(sizes)], types, select(&SCORES[..]))
+        .prop_flat_map(|((heads, shared), [queries, keys], [size, width], types, scores)| {
+            let matrices = |heads: &[usize], rows, columns| [heads, &[rows, columns]].concat();
+            let factors = [
+                matrices(&heads, queries, size),
+                matrices(&shared, size, keys),
+                matrices(&shared, keys, width),
+            ];
+            let (result, [query, key, value, dst]) = (matrices(&heads, queries, width), types);
+            let shapes = factors.each_ref().map(|dims| shape(dims)).join(":");
+            let mut words = vec![word(format!("attention {shapes} {query}:{dst}")), epilogue(&result, 20)];
+            words.push(word(format!("key.type={key} value.type={value} scores={scores}")));
+            words.push(sometimes(60, one_of(PROBABILITIES.map(|chain| format!("probabilities={chain}")))));
+            for ((role, dims), dtype) in
+                ["src", "key", "value", "dst"].iter().zip(factors.iter().chain([&result])).zip(types)
+            {
+                words.extend([zero_point(role, dtype), storage(role, dims, 25)]);
+            }
+            if argument_count(scores) > 0 {
+                let mask = broadcast(&matrices(&heads, queries, keys)).prop_flat_map(|dims| {
+                    all(vec![word(format!("mask0.shape={}", shape(&dims))), storage("mask0", &dims, 20)])
+                });
+                words.extend([mask.boxed(), sometimes(20, word("mask0.data=const"))]);
+            }
+            all(words)
+        })
+        .boxed()
+}
