@@ -82,7 +82,10 @@ class _EncoderLayer(nn.Module):
         super().__init__()
         features = self.FEATURES
         self.project, self.mix = nn.Linear(features, 3 * features), nn.Linear(features, features)
-        self.widen, self.narrow = nn.Linear(features, 4 * features), nn.Linear(4 * features, features)
+        self.widen, self.narrow = (
+            nn.Linear(features, 4 * features),
+            nn.Linear(4 * features, features),
+        )
         self.first_norm, self.second_norm = nn.LayerNorm(features), nn.LayerNorm(features)
 
     def forward(self, x: Tensor) -> Tensor:

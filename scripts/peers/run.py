@@ -25,7 +25,7 @@ from servers import NoFigureError, Server
 ROOT = Path(__file__).resolve().parents[2]
 BATCHES = {"resnet50": [1, 8, 32, 128], "mobilenetv2": [128], "encoder": [1, 8, 32, 128]}
 OPTIONS = {"encoder": ("--float", "f16", "--dim", f"sequence={ENCODER_SEQUENCE}")}
-MODELS = {"encoder": "bert-static"}
+MODELS = {"encoder": "bert-base-static"}
 
 
 def existing_file(text: str) -> Path:
@@ -83,7 +83,9 @@ def choose_qfuse(arguments: argparse.Namespace) -> Qfuse | None:
         return None
     if arguments.suite not in BATCHES:
         return Qfuse(arguments.qfuse, None, arguments.timeout)
-    model = arguments.model or ROOT / "models" / f"{MODELS.get(arguments.suite, arguments.suite)}.onnx"
+    model = (
+        arguments.model or ROOT / "models" / f"{MODELS.get(arguments.suite, arguments.suite)}.onnx"
+    )
     if not model.is_file():
         raise ValueError(f"{model} is not a file; scripts/make_model.py makes it")
     return Qfuse(arguments.qfuse, model, arguments.timeout, OPTIONS.get(arguments.suite, ()))

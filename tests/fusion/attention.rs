@@ -125,16 +125,13 @@ fn every_rounding_is_kept() {
         let x = divided_and_masked(net, x);
         net.rounded_to(x, U8, Quant::new(0.13, 140))
     };
-    let probabilities = |net: &mut Net, x| net.rounded_to(x, U8, Quant::new(0.0039, 0));
-    for steps in [[&rounded, &scores, &probabilities], [&rounded as Step<'_>, &scores, NOTHING]] {
-        let checked = fused(Fuser::new(), steps, &rounded);
+    let probabilities: Step<'_> = &|net, x| net.rounded_to(x, U8, Quant::new(0.0039, 0));
+    for (last, values, value_type) in [(probabilities, &rounded as Step<'_>, S8), (NOTHING, NOTHING, F32)] {
+        let checked = fused(Fuser::new(), [&rounded, &scores, last], values);
         assert_eq!(chains(&checked)[0], "requantize+div+add+requantize");
-        assert_eq!(checked.reads(3), [S8, S8, S8, F32]);
+        assert_eq!(checked.reads(3), [S8, S8, value_type, F32]);
     }
-    assert_eq!(
-        chains(&fused(Fuser::new(), [NOTHING, NOTHING, &probabilities], &rounded)),
-        ["", "requantize"]
-    );
+    assert_eq!(chains(&fused(Fuser::new(), [NOTHING, NOTHING, probabilities], &rounded)), ["", "requantize"]);
 }
 
 #[test]

@@ -6,8 +6,8 @@
 //
 // Given: QuerySource, KeySource and ValueSource (a row for each position) with AXES; for each of those and the
 // PROBABILITY, its _PLANES, and for the sources _IS_COPY; ScoreHalf and ValueHalf, the types of the two products;
-// the chains Scores, Probabilities and Epilogue; SCORES_ARE_SCALED, PROBABILITIES_ARE_STEPS, IS_ONE_TILE; THREADS,
-// KEYS (of a tile), and DEPTH and WIDTH, the sizes of a key and a value in whole squares.
+// the chains Scores, Probabilities and Epilogue; SCORES_ARE_SCALED, PROBABILITIES_ARE_STEPS, IS_ONE_TILE,
+// TILES_ARE_WHOLE; THREADS, KEYS (of a tile), and DEPTH and WIDTH, the sizes of a key and a value in whole squares.
 #include "attention/strip.cuh"
 #include "attention/tile.cuh"
 
@@ -126,7 +126,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void attention(const __grid_con
     for (int row = 0; row < 2; ++row) strip.exponentiate(row, normalizers[row], step <= last);
     if (step >= last) {
 #pragma unroll
-      for (int row = 0; row < 2; ++row) strip.for_row(row, [share = normalizers[row].share()](f32& value, int) { value *= share; });
+      for (int row = 0; row < 2; ++row)
+        strip.for_row(row, [share = normalizers[row].share()](f32& value, int) { value *= share; });
       strip.apply(params.probabilities, own, first_key, 0);
       wait_for_copies<0>();
       __syncthreads();

@@ -60,11 +60,10 @@ struct Strip {
         for (int i = 0; i < 4; ++i) squares[square][row][i] = results.real(i, 0);
       }
     }
-    s32 keys_left = rows.keys - first_key;
-    if (keys_left >= KEYS) return;
-    keys_left -= own_key();
+    s32 keys_left = rows.keys - first_key - own_key();
 #pragma unroll
-    for (int row = 0; row < 2; ++row) for_row(row, [&](f32& value, int key) { value = key < keys_left ? value : fill; });
+    for (int row = 0; row < 2; ++row)
+      for_row(row, [&](f32& value, int key) { value = TILES_ARE_WHOLE || key < keys_left ? value : fill; });
   }
 
   // Turns scores into exponentials. A tile that is seen for the first time also counts towards the normalizer.

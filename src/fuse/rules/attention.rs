@@ -7,7 +7,6 @@ use super::chains::Chain;
 use super::constants::real_values;
 use super::conversions::source;
 use super::{computation, problem};
-use crate::fuse::pattern::dequantized;
 use crate::fuse::{Miss, Outcome, Pattern, Rule};
 use crate::graph::{Computation, Node, NodeRef, Patch, Value, ViewOp};
 use crate::op::{Attention, Binary, MatMul, Op, Operand, PostOp, Term};
@@ -57,9 +56,9 @@ fn join([first, softmax, second]: [NodeRef<'_>; 3]) -> Outcome {
     let attention = Attention {
         scores: stored(with_bias(&comparison, scoring.post_ops)?, first, &scores)?,
         probabilities: stored(Chain(normalizing.post_ops), softmax, &weighing.src)?,
-        query: factor(first, comparison.src),
-        key: factor(first, comparison.weights),
-        value: factor(second, weighing.weights.clone()),
+        query: comparison.src,
+        key: comparison.weights,
+        value: weighing.weights.clone(),
     };
     let joined = Computation::new(Op::Attention(attention), with_bias(&weighing, last.post_ops)?.0, last.dst);
     let joined = Node::compute(softmax.name(), joined).map_err(not_joined)?;
@@ -73,14 +72,6 @@ fn with_bias(product: &MatMul, post_ops: Vec<PostOp>) -> Result<Chain, Miss> {
     }
     let addition = |bias: &Operand| PostOp::Binary(Binary::Add, [Term::Previous, bias.clone().into()]);
     Ok(Chain(product.bias.iter().map(addition).collect()).followed_by(post_ops))
-}
-
-/// A factor is read as the integers behind it, if it has them, whatever the other factor is.
-fn factor(product: NodeRef<'_>, operand: Operand) -> Operand {
-    let has_integers = |node: &NodeRef<'_>| {
-        node.problem().and_then(dequantized).is_some_and(|src| src.fixed_quant().is_some())
-    };
-    product.producer_of(&operand).filter(has_integers).and_then(|node| source(node).ok()).unwrap_or(operand)
 }
 
 /// A scale on the query or on the key moves behind their product, so that the projections before it stay alike.

@@ -149,8 +149,8 @@ impl Printer {
     /// Notes all but the query, which is the source.
     fn attention(&mut self, attention: &Attention) {
         let (usual, Attention { key, value, scores, probabilities, .. }) = (self.usual, attention);
-        self.differing("scores", chain::print(scores, self.detail), String::new());
-        self.differing("probabilities", chain::print(probabilities, self.detail), String::new());
+        self.differing("scores", chain::print(None, scores, self.detail), String::new());
+        self.differing("probabilities", chain::print(None, probabilities, self.detail), String::new());
         self.operand("key", key, usual.src, key.dims(), |dtype, dims| usual.key(dtype, dims));
         self.source("value", value, value.dims());
         let (matrix, mut masks) = (attention.matrix().expect("the problem was checked"), 0);

@@ -192,6 +192,7 @@ impl Template<2> for Attention {
             .int("AXES", job.heads.len() + 1)
             .int("PROBABILITY_PLANES", planes(probability_type, value.half))
             .flag("IS_ONE_TILE", job.keys <= keys)
+            .flag("TILES_ARE_WHOLE", job.keys > 0 && job.keys.is_multiple_of(keys))
             .flag("SCORES_ARE_SCALED", [query, key].iter().any(|each| each.source.operand.dtype().is_int8()))
             .flag("PROBABILITIES_ARE_STEPS", probability_type.is_int8())
             .alias("ScoreHalf", type_name(key.half))
