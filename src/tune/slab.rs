@@ -30,6 +30,7 @@ fn is_independent(problem: &Problem, axis: usize) -> bool {
     match problem.op() {
         Op::Conv(_) | Op::Pool { .. } => axis == 0,
         Op::MatMul(_) | Op::Gate(_) => axis + 1 < dims.len(),
+        Op::Attention(_) => axis + 2 < dims.len(),
         Op::Pointwise { .. } => true,
         Op::Reduce { src, .. } => src.dims()[axis] == dims[axis],
         Op::Softmax { axis: along, .. } | Op::Concat { axis: along, .. } => axis != *along,
