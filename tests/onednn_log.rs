@@ -36,14 +36,16 @@ fn cases() -> Vec<Case> {
 
 impl Case {
     fn problem(&self) -> Problem {
-        format!("{} s8:{} {}", self.layer, self.result, self.chain).parse().unwrap()
+        // Later versions of oneDNN take a bf16 addend only on processors that have the type.
+        let addend = if self.result == "bf16" && self.chain.contains("add") { "arg0.type=f32" } else { "" };
+        format!("{} s8:{} {} {addend}", self.layer, self.result, self.chain).trim().parse().unwrap()
     }
 
     /// The chain as oneDNN's post-ops.
     fn post_ops(&self) -> Vec<String> {
         let post_op = |name| match (name, self.result) {
             ("add", "s8") => "eltwise_linear+binary_add:s8+eltwise_linear".into(),
-            ("add", result) => format!("binary_add:{result}"),
+            ("add", _) => "binary_add:f32".into(),
             ("sum", _) => "sum".into(),
             ("clip:0:6", _) => "eltwise_clip".into(),
             ("silu", _) => "eltwise_swish".into(),
@@ -83,7 +85,7 @@ impl Case {
         // A loop writes bf16, and runs any chain that reads it.
         if self.result == "bf16" {
             execution.types.insert("dst".into(), "f32".into());
-            if self.chain.contains("add") || self.chain == "sum" {
+            if self.chain == "sum" {
                 execution.post_ops.clear();
             }
         }
