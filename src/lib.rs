@@ -2,6 +2,8 @@
 #![deny(unsafe_code)]
 
 mod backend;
+#[cfg(feature = "capi")]
+mod capi;
 mod error;
 pub mod fuse;
 pub mod graph;
@@ -11,7 +13,9 @@ pub mod plan;
 mod tensor;
 mod tune;
 
-pub use backend::{Bounds, Buffer, Config, Device, DeviceKind, Mismatch, Prepared, Stream, View, ViewMut};
+pub use backend::{
+    Bounds, Buffer, Config, Device, DeviceKind, DlTensor, Mismatch, Prepared, Stream, View, ViewMut,
+};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 pub use op::{Problem, elementwise, gelu_and_mul, gelu_tanh_and_mul, qconv2d, qlinear, silu_and_mul};

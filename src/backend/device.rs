@@ -1,3 +1,4 @@
+use std::ffi::c_void;
 use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
@@ -69,12 +70,17 @@ impl Device {
     /// Opens the first device of a kind, or says what is missing.
     pub fn new(kind: DeviceKind) -> Result<Self> {
         let backend: Result<Arc<dyn Backend>> = match kind {
-            DeviceKind::Cuda => super::cuda::open(),
+            DeviceKind::Cuda => super::cuda::open(0),
             DeviceKind::Intel => super::onednn::open_intel(),
             DeviceKind::Cpu => super::onednn::open_cpu(None),
             DeviceKind::Reference => Ok(Arc::new(super::reference::Reference)),
         };
         Self::opened(kind, backend)
+    }
+
+    /// Opens the NVIDIA GPU with this ordinal, in its primary context: the one that the CUDA runtime uses.
+    pub fn cuda(ordinal: usize) -> Result<Self> {
+        Self::opened(DeviceKind::Cuda, super::cuda::open(ordinal))
     }
 
     /// Opens the processor with this many threads, rather than OpenMP's usual number.
@@ -141,6 +147,17 @@ impl Device {
     /// A new queue of work.
     pub fn stream(&self) -> Result<Stream> {
         Ok(Stream { queue: self.backend.queue()?, location: self.location() })
+    }
+
+    /// The caller's own `CUstream` or `cudaStream_t`, which is never destroyed here. Null is the legacy default
+    /// stream. While the caller captures it, runs become nodes of the caller's graph.
+    ///
+    /// # Safety
+    /// `stream` is a CUDA stream that stays alive while the result is used.
+    pub unsafe fn borrow_cuda_stream(&self, stream: *mut c_void) -> Result<Stream> {
+        // SAFETY: the conditions are this function's own.
+        let queue = unsafe { self.backend.borrow_queue(stream as usize)? };
+        Ok(Stream { queue, location: self.location() })
     }
 
     /// A tensor of zero bytes in the device's memory.
@@ -217,7 +234,7 @@ impl Device {
         self.backend.activation_type(dtype, zero_point)
     }
 
-    pub(super) fn location(&self) -> Location {
+    pub(crate) fn location(&self) -> Location {
         self.backend.location()
     }
 }

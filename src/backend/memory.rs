@@ -57,7 +57,7 @@ impl Buffer {
 
 impl fmt::Debug for Buffer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Buffer({} in {:?} memory)", self.desc, self.location)
+        write!(f, "Buffer({} in {} memory)", self.desc, self.location)
     }
 }
 
@@ -90,13 +90,20 @@ impl<'a> View<'a> {
         Self::of_elements(elements.as_ptr(), elements.len(), desc)
     }
 
-    /// Memory that the caller owns on `device`.
+    /// Memory that the caller owns on `device`. A null pointer is refused, and once a CUDA device is open, so is
+    /// one that the driver knows to be on another device.
     ///
     /// # Safety
     /// `start` points to `desc.span_bytes()` bytes that stay valid, and that nothing else writes, until the work
     /// queued on them is done.
-    pub unsafe fn from_raw(device: &Device, start: *const u8, desc: TensorDesc) -> Self {
-        Self::at(device.location(), start as usize, desc)
+    pub unsafe fn from_raw(device: &Device, start: *const u8, desc: TensorDesc) -> Result<Self> {
+        device.location().check_address(start as usize, &desc)?;
+        Ok(Self::at(device.location(), start as usize, desc))
+    }
+
+    /// The address of the first element, on the view's device.
+    pub fn as_ptr(&self) -> *const u8 {
+        self.address as *const u8
     }
 
     /// The type, shape and layout.
@@ -125,19 +132,54 @@ pub(super) fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
     a.start.max(b.start) < a.end.min(b.end)
 }
 
+/// Refuses written views that overlap any other, as views of raw pointers can.
+pub(crate) fn check_apart(
+    inputs: &[View<'_>],
+    outputs: &[ViewMut<'_>],
+    workspace: &ViewMut<'_>,
+) -> Result<()> {
+    // Views are numbered in the order of the arguments.
+    let name = |number: usize| match number.checked_sub(inputs.len()) {
+        None => format!("input {number}"),
+        Some(output) if output < outputs.len() => format!("output {output}"),
+        Some(_) => "the workspace".into(),
+    };
+    let views = inputs.iter().chain(outputs.iter().chain([workspace]).map(|view| &view.0));
+    let mut spans: Vec<_> = views.map(View::span).enumerate().filter(|(_, span)| !span.is_empty()).collect();
+    spans.sort_unstable_by_key(|(_, span)| span.start);
+    // The furthest end so far and its view's number, among all views and among the written ones.
+    let (mut any, mut written) = ((0, 0), (0, 0));
+    for (number, span) in spans {
+        let is_written = number >= inputs.len();
+        let (end, other) = if is_written { any } else { written };
+        ensure!(end <= span.start, "{} overlaps {}", name(number.min(other)), name(number.max(other)));
+        any = any.max((span.end, number));
+        if is_written {
+            written = (span.end, number);
+        }
+    }
+    Ok(())
+}
+
 impl<'a> ViewMut<'a> {
     /// Host memory, for the CPU or the reference device.
     pub fn from_slice<T: Element>(elements: &'a mut [T], desc: TensorDesc) -> Result<Self> {
         View::of_elements(elements.as_mut_ptr(), elements.len(), desc).map(Self)
     }
 
-    /// Memory that the caller owns on `device`.
+    /// Memory that the caller owns on `device`, checked as by [`View::from_raw`].
     ///
     /// # Safety
     /// `start` points to `desc.span_bytes()` bytes that stay valid, and that nothing else reads or writes, until
     /// the work queued on them is done.
-    pub unsafe fn from_raw(device: &Device, start: *mut u8, desc: TensorDesc) -> Self {
-        Self(View::at(device.location(), start as usize, desc))
+    pub unsafe fn from_raw(device: &Device, start: *mut u8, desc: TensorDesc) -> Result<Self> {
+        // SAFETY: this function's conditions are stronger.
+        unsafe { View::from_raw(device, start, desc) }.map(Self)
+    }
+
+    /// The address of the first element, on the view's device.
+    pub fn as_mut_ptr(&mut self) -> *mut u8 {
+        self.0.address as *mut u8
     }
 
     /// The type, shape and layout.

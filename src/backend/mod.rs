@@ -4,6 +4,7 @@
 mod config;
 mod cuda;
 mod device;
+mod dlpack;
 mod gate;
 mod host;
 mod memory;
@@ -14,21 +15,26 @@ mod stream;
 mod verbose;
 
 use std::any::Any;
+use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
 pub use config::{Bounds, Config};
 pub(crate) use config::{Knob, Pins, Space};
 pub use device::{Device, DeviceKind};
+pub use dlpack::DlTensor;
+pub(crate) use memory::check_apart;
 pub use memory::{Buffer, View, ViewMut};
+#[cfg(feature = "capi")]
+pub(crate) use prepared::MAX_INPUTS;
 pub use prepared::Prepared;
 pub use reference::Mismatch;
 pub use stream::Stream;
 pub(crate) use verbose::is_verbose;
 
-use crate::error::{Result, error};
+use crate::error::{Result, ensure, error};
 use crate::op::{Problem, Sequence};
-use crate::tensor::DType;
+use crate::tensor::{DType, TensorDesc};
 
 /// Where an address is valid.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,6 +45,29 @@ pub(crate) enum Location {
     Cuda(usize),
     /// An asynchronous oneDNN engine.
     Intel,
+}
+
+impl Location {
+    /// Refuses a caller's memory that is null, or that is known to be somewhere else.
+    pub(crate) fn check_address(self, address: usize, desc: &TensorDesc) -> Result<()> {
+        if !desc.is_empty() {
+            ensure!(address != 0, "the pointer is null");
+            ensure!(address.checked_add(desc.span_bytes()).is_some(), "{desc} passes the end of memory");
+            let actual = cuda::location_of(address).filter(|_| self != Self::Intel).unwrap_or(self);
+            ensure!(actual == self, "it is in {actual} memory, not in {self} memory");
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Host => f.write_str("host"),
+            Self::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
+            Self::Intel => f.write_str("intel"),
+        }
+    }
 }
 
 /// One device, and the kernels that run on it.
@@ -62,6 +91,12 @@ pub(crate) trait Backend: Send + Sync {
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Allocation>>;
 
     fn queue(&self) -> Result<Box<dyn Queue>>;
+
+    /// # Safety
+    /// `stream` is a `CUstream` that outlives the queue.
+    unsafe fn borrow_queue(&self, _stream: usize) -> Result<Box<dyn Queue>> {
+        Err(error!(Invalid, "only a cuda device can borrow a CUDA stream"))
+    }
 
     /// The ways to run a problem that has elements, the likely fastest first. Never empty: an `Unsupported`
     /// error says why there is none.
@@ -122,6 +157,11 @@ pub(crate) trait Queue: Any + Send {
         work()?;
         self.wait()?;
         Ok(start.elapsed())
+    }
+
+    /// Whether work is being recorded rather than run, so that nothing may wait for it.
+    fn is_recording(&self) -> Result<bool> {
+        Ok(false)
     }
 
     /// Records what `work` queues without running it. A device that cannot record does not call `work`.

@@ -1,4 +1,5 @@
 use std::fmt::{self, Display};
+use std::time::Duration;
 
 use super::memory::overlap;
 use super::{
@@ -9,7 +10,7 @@ use crate::op::{MAX_OPERANDS, Problem, Sequence};
 use crate::tensor::{DType, TensorDesc};
 
 /// Each operand, and the destination, may bring scales and zero points. No sequence has more.
-pub(super) const MAX_INPUTS: usize = 3 * (MAX_OPERANDS + 1);
+pub(crate) const MAX_INPUTS: usize = 3 * (MAX_OPERANDS + 1);
 
 /// A problem compiled and packed for one device. It never changes, so threads can share it.
 pub struct Prepared {
@@ -122,7 +123,13 @@ impl Prepared {
         if !verbose::is_verbose() {
             return launch();
         }
-        verbose::log(self.device.kind(), self, stream.time(launch)?);
+        // A wait would break the caller's capture.
+        let time = if stream.queue.is_recording()? {
+            launch().map(|()| Duration::ZERO)
+        } else {
+            stream.time(launch)
+        };
+        verbose::log(self.device.kind(), self, time?);
         Ok(())
     }
 

@@ -20,11 +20,7 @@ impl Stream {
 
     /// Copies a tensor to the device after the queued work, into the layout of `to`.
     pub fn upload(&self, from: &Tensor, to: ViewMut<'_>) -> Result<()> {
-        self.check_location("the destination", &to.0)?;
-        ensure!(to.desc().is_dense(), "cannot upload into {}, which has gaps", to.desc());
-        let from = from.to_layout(*to.desc())?;
-        // SAFETY: the view is exclusive, on this device, and as long as the tensor.
-        unsafe { self.queue.upload(to.0.address, from.bytes()) }
+        self.write(from.to_layout(*to.desc())?.bytes(), to)
     }
 
     /// Waits for the queued work, then copies a tensor to the host.
@@ -34,6 +30,27 @@ impl Stream {
         // SAFETY: the view is on this device, and as long as the tensor.
         unsafe { self.queue.download(tensor.bytes_mut(), from.address)? };
         Ok(tensor)
+    }
+
+    /// Copies the bytes of `to` from the host after the queued work, and returns when `from` has been read.
+    pub fn write(&self, from: &[u8], to: ViewMut<'_>) -> Result<()> {
+        self.check_bytes("the destination", &to.0, from.len())?;
+        // SAFETY: the view is exclusive, on this device, and that long.
+        unsafe { self.queue.upload(to.0.address, from) }
+    }
+
+    /// Waits for the queued work, then copies the bytes of `from` to the host.
+    pub fn read(&self, from: View<'_>, to: &mut [u8]) -> Result<()> {
+        self.check_bytes("the source", &from, to.len())?;
+        // SAFETY: the view is on this device, and that long.
+        unsafe { self.queue.download(to, from.address) }
+    }
+
+    fn check_bytes(&self, name: &str, view: &View<'_>, bytes: usize) -> Result<()> {
+        self.check_location(name, view)?;
+        ensure!(view.desc.is_dense(), "{name} is {}, which has gaps", view.desc);
+        ensure!(view.desc.span_bytes() == bytes, "{name} is {}, which is not {bytes} bytes", view.desc);
+        Ok(())
     }
 
     /// How long the device takes over what `work` queues on this stream.
@@ -53,7 +70,7 @@ impl Stream {
     pub(super) fn check_location(&self, name: impl std::fmt::Display, view: &View<'_>) -> Result<()> {
         ensure!(
             view.location == self.location,
-            "{name} is in {:?} memory, but the device works on {:?} memory",
+            "{name} is in {} memory, but the device works on {} memory",
             view.location,
             self.location
         );

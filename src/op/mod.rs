@@ -29,3 +29,5 @@ pub use operand::{Operand, Param, Quantization, Source};
 pub use post_op::{Binary, PostOp, Term, Ternary, Unary};
 pub use problem::Problem;
 pub(crate) use sequence::{Link, Member, Sequence};
+#[cfg(feature = "capi")]
+pub(crate) use text::chain::parse as parse_chain;

@@ -38,7 +38,7 @@ pub use runner::Runner;
 pub use timer::Timer;
 pub use verify::{Finding, Verifier};
 
-use crate::backend::{Bounds, Buffer, Device, Pins, Stream, View, ViewMut};
+use crate::backend::{Bounds, Buffer, Device, Pins, Stream, View, ViewMut, check_apart};
 use crate::error::{Result, ensure};
 use crate::fuse::{Fused, Fuser};
 use crate::graph::Graph;
@@ -157,6 +157,7 @@ impl Plan {
         check_ports("output", &self.outputs, outputs.iter().map(ViewMut::desc), TensorDesc::same_layout)?;
         let (given, needed) = (workspace.desc().span_bytes(), self.workspace_bytes());
         ensure!(given >= needed, "the workspace has {given} bytes; it needs {needed}");
+        check_apart(inputs, outputs, &workspace)?;
         self.program.run(self.program.all_steps(), stream, inputs, outputs, workspace)
     }
 

@@ -13,6 +13,7 @@ mod tests;
 
 use std::sync::Arc;
 
+pub(super) use self::runtime::location_of;
 use self::runtime::{CudaKernel, CudaQueue, DeviceMemory, Gpu};
 use super::{Allocation, Backend, Bounds, Config, Kernel, Location, Queue};
 use crate::error::Result;
@@ -45,8 +46,8 @@ impl Target {
 
 struct Cuda(&'static Gpu);
 
-pub(super) fn open() -> Result<Arc<dyn Backend>> {
-    Ok(Arc::new(Cuda(Gpu::first()?)))
+pub(super) fn open(ordinal: usize) -> Result<Arc<dyn Backend>> {
+    Ok(Arc::new(Cuda(Gpu::get(ordinal)?)))
 }
 
 impl Backend for Cuda {
@@ -72,6 +73,11 @@ impl Backend for Cuda {
 
     fn queue(&self) -> Result<Box<dyn Queue>> {
         Ok(Box::new(CudaQueue::new(self.0)?))
+    }
+
+    unsafe fn borrow_queue(&self, stream: usize) -> Result<Box<dyn Queue>> {
+        // SAFETY: the conditions are this function's own.
+        Ok(Box::new(unsafe { CudaQueue::borrowed(self.0, stream)? }))
     }
 
     fn configurations(&self, problem: &Problem, bounds: &Bounds) -> Result<Vec<Config>> {

@@ -147,8 +147,13 @@ fn floats(function: &mut Unary) -> Vec<&mut f32> {
 }
 
 /// The steps. Their tensors, and the quantization of the destination's old value, are placeholders.
-pub(super) fn parse(text: &str) -> Result<Vec<PostOp>> {
-    text.split('+').map(|step| parse_step(step).map_err(|error| error.context(format!("{step:?}")))).collect()
+pub(crate) fn parse(text: &str) -> Result<Vec<PostOp>> {
+    // A plus before a digit belongs to a number, such as C's 1e+09.
+    let joins = text.match_indices('+').map(|(at, _)| at);
+    let ends = joins.filter(|at| !text[at + 1..].starts_with(|next: char| next.is_ascii_digit()));
+    let mut start = 0;
+    let steps = ends.chain([text.len()]).map(|end| &text[std::mem::replace(&mut start, end + 1)..end]);
+    steps.map(|step| parse_step(step).map_err(|error| error.context(format!("{step:?}")))).collect()
 }
 
 /// The activation of a gate, if the first step is one, and the other steps.

@@ -4,7 +4,7 @@
 //! It keeps everything but the data of constants, which parsing makes up. docs/problems.md is its manual.
 
 mod attributes;
-mod chain;
+pub(super) mod chain;
 mod parse;
 mod print;
 mod random;

@@ -33,6 +33,7 @@ super::function_table!(Driver {
     cuInit(u32);
     cuDriverGetVersion(*mut i32);
     cuGetErrorString(i32, *mut *const c_char);
+    cuDeviceGetCount(*mut i32);
     cuDeviceGet(*mut i32, i32);
     cuDeviceGetName(*mut c_char, i32, i32);
     cuDeviceGetAttribute(*mut i32, u32, i32);
@@ -42,6 +43,7 @@ super::function_table!(Driver {
     cuCtxPopCurrent_v2(*mut Handle);
     cuMemAlloc_v2(*mut usize, usize);
     cuMemFree_v2(usize);
+    cuPointerGetAttributes(u32, *const u32, *const *mut u32, usize);
     cuMemsetD8Async(usize, u8, usize, Handle);
     cuMemcpyHtoDAsync_v2(usize, *const u8, usize, Handle);
     cuMemcpyDtoHAsync_v2(*mut u8, usize, usize, Handle);
@@ -52,6 +54,8 @@ super::function_table!(Driver {
     cuLaunchKernelEx(*const LaunchConfig, Handle, *const *const c_void, *const *const c_void);
     cuStreamCreate(*mut Handle, u32);
     cuStreamDestroy_v2(Handle);
+    cuStreamGetCtx(Handle, *mut Handle);
+    cuStreamIsCapturing(Handle, *mut u32);
     cuStreamSynchronize(Handle);
     cuStreamBeginCapture_v2(Handle, u32);
     cuStreamEndCapture(Handle, *mut Handle);

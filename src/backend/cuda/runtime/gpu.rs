@@ -8,9 +8,12 @@ use super::compiler;
 use super::driver::{Driver, Handle, call};
 use crate::backend::cuda::Target;
 use crate::backend::cuda::program::Program;
-use crate::error::{Result, error};
+use crate::error::{Result, ensure, error};
 
 const OLDEST_ARCHITECTURE: u32 = 80;
+
+/// The driver, once any GPU has been opened.
+pub(super) static STARTED_DRIVER: OnceLock<&Driver> = OnceLock::new();
 
 pub(in crate::backend::cuda) struct Gpu {
     pub ordinal: usize,
@@ -19,7 +22,7 @@ pub(in crate::backend::cuda) struct Gpu {
     /// 13000 for CUDA 13.0.
     pub(super) driver_version: i32,
     name: String,
-    context: Handle,
+    pub(super) context: Handle,
     /// By source. Threads that want the same kernel wait for one compilation.
     functions: Mutex<HashMap<String, Arc<OnceLock<Result<Handle>>>>>,
 }
@@ -28,10 +31,18 @@ pub(in crate::backend::cuda) struct Gpu {
 pub(super) struct Entered<'a>(Option<&'a Driver>);
 
 impl Gpu {
-    pub(in crate::backend::cuda) fn first() -> Result<&'static Self> {
-        static FIRST: OnceLock<Result<Gpu>> = OnceLock::new();
-        let open = || Self::open(0).map_err(|cause| error!(Unavailable, "{cause}"));
-        FIRST.get_or_init(open).as_ref().map_err(Clone::clone)
+    /// The GPU with this ordinal, which is opened once.
+    pub(in crate::backend::cuda) fn get(ordinal: usize) -> Result<&'static Self> {
+        static OPEN: Mutex<Vec<&Gpu>> = Mutex::new(Vec::new());
+        let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(gpu) = open.iter().find(|gpu| gpu.ordinal == ordinal) {
+            return Ok(gpu);
+        }
+        let gpu = Self::open(ordinal).map_err(|cause| error!(Unavailable, "{cause}"))?;
+        let gpu: &'static Self = Box::leak(Box::new(gpu));
+        open.push(gpu);
+        STARTED_DRIVER.get_or_init(|| &gpu.driver);
+        Ok(gpu)
     }
 
     fn open(ordinal: usize) -> Result<Self> {
@@ -41,11 +52,13 @@ impl Gpu {
         const SHARED_BYTES_OPT_IN: u32 = 97;
 
         let driver = Driver::load()?;
-        let (mut device, mut driver_version, mut name) = (0, 0, [0_u8; 256]);
+        let (mut count, mut device, mut driver_version, mut name) = (0, 0, 0, [0_u8; 256]);
         // SAFETY: each pointer is to a local of the size that the call writes.
         unsafe {
             call!(driver, cuInit(0))?;
             call!(driver, cuDriverGetVersion(&mut driver_version))?;
+            call!(driver, cuDeviceGetCount(&mut count))?;
+            ensure!(ordinal < count as usize, "there is no GPU {ordinal}; the driver has {count}");
             call!(driver, cuDeviceGet(&mut device, ordinal as i32))?;
             call!(driver, cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, device))?;
         }

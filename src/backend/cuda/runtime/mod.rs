@@ -6,10 +6,12 @@ mod gpu;
 mod kernel;
 mod memory;
 mod nvrtc;
+mod pointer;
 mod queue;
 mod sources;
 mod tensor_map;
 
+pub(in crate::backend) use pointer::location_of;
 pub(super) use {compiler::source_hash, nvrtc::Nvrtc};
 pub(super) use {gpu::Gpu, kernel::CudaKernel, memory::DeviceMemory, queue::CudaQueue};
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::Gpu;
 use super::driver::{Handle, call};
 use crate::backend::{Queue, Recording};
-use crate::error::{Result, error};
+use crate::error::{Result, ensure, error};
 
 type Destructor = unsafe extern "C" fn(Handle) -> i32;
 
@@ -51,6 +51,27 @@ impl CudaQueue {
             stream: Owned::new(gpu, gpu.driver.cuStreamDestroy_v2, create)?,
             backwards: Cell::new(false),
         })
+    }
+
+    /// # Safety
+    /// `stream` is a `CUstream` that outlives the queue.
+    pub(in crate::backend::cuda) unsafe fn borrowed(gpu: &'static Gpu, stream: usize) -> Result<Self> {
+        extern "C" fn leave_alone(_: Handle) -> i32 {
+            0
+        }
+        let stream = Owned::new(gpu, leave_alone, |handle| {
+            let mut context = Handle::default();
+            *handle = Handle(stream);
+            // SAFETY: the caller vouches for the stream. The default ones belong to the current context.
+            unsafe { call!(gpu.driver, cuStreamGetCtx(*handle, &mut context))? };
+            ensure!(
+                context == gpu.context,
+                "the stream is not in the primary context of GPU {}",
+                gpu.ordinal
+            );
+            Ok(())
+        })?;
+        Ok(Self { stream, backwards: Cell::new(false) })
     }
 
     pub(super) fn of(queue: &dyn Queue) -> Result<&Self> {
@@ -108,6 +129,13 @@ impl Queue for CudaQueue {
         // SAFETY: both events have happened.
         unsafe { call!(gpu.driver, cuEventElapsedTime(&mut milliseconds, start.handle, end.handle))? };
         Ok(Duration::from_secs_f32(milliseconds.max(0.0) / 1e3))
+    }
+
+    fn is_recording(&self) -> Result<bool> {
+        let (gpu, _context, mut status) = (self.stream.gpu, self.stream.gpu.enter()?, 0);
+        // SAFETY: the stream is alive.
+        unsafe { call!(gpu.driver, cuStreamIsCapturing(self.handle(), &mut status))? };
+        Ok(status != 0)
     }
 
     fn record(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Option<Box<dyn Recording>>> {

@@ -1,0 +1,396 @@
+// qfuse: fused, exact int8 operators. docs/engines.md is the guide.
+//
+// - A handle belongs to the caller until its qfuse_*_destroy, which also takes null. Each handle keeps what it needs
+//   alive, so they may be destroyed in any order. A call that fails to make one leaves null in its place.
+// - Any thread may use any handle, also while others do. Nothing may use a handle during or after its destruction.
+// - Every other pointer is borrowed for the call alone, except the memory of a run. It is null, which is an error
+//   unless its comment allows it, or it points to what its type and its count say. Strings end in NUL.
+// - A struct that starts with struct_size can grow. Fill it with zeros, set struct_size to its sizeof, and then set
+//   the fields that matter.
+
+#ifndef QFUSE_H
+#define QFUSE_H
+
+// scripts/header.sh generates this file from src/capi/.
+
+#include <stddef.h>
+#include <stdint.h>
+
+// The most axes that a tensor can have.
+#define QFUSE_MAX_RANK 8
+
+// The outcome of a call. `qfuse_last_error` gives the cause of a failure.
+typedef enum qfuse_status {
+    QFUSE_OK = 0,
+    // The arguments, the model or the file are wrong.
+    QFUSE_INVALID = 1,
+    // The request is sound, but qfuse or this device has no way to run it.
+    QFUSE_UNSUPPORTED = 2,
+    // A driver, a library or a device is missing.
+    QFUSE_UNAVAILABLE = 3,
+    // Memory ran out. Smaller work still runs.
+    QFUSE_OUT_OF_MEMORY = 4,
+    // A driver or a library failed.
+    QFUSE_DEVICE_FAILED = 5,
+    // A fault in qfuse itself.
+    QFUSE_INTERNAL = 6,
+} qfuse_status;
+
+// A family of devices.
+typedef enum qfuse_device_kind {
+    // The first of the next three that is present.
+    QFUSE_AUTO = 0,
+    // An NVIDIA GPU, in its primary context.
+    QFUSE_CUDA = 1,
+    // An Intel GPU, through oneDNN.
+    QFUSE_INTEL = 2,
+    // The processor, through oneDNN.
+    QFUSE_CPU = 3,
+    // Plain, slow loops that define the right answer.
+    QFUSE_REFERENCE = 4,
+} qfuse_device_kind;
+
+// The type of a tensor's elements.
+typedef enum qfuse_dtype {
+    // Not stated, which only an option may be.
+    QFUSE_NO_DTYPE = 0,
+    QFUSE_S8 = 1,
+    QFUSE_U8 = 2,
+    QFUSE_S32 = 3,
+    QFUSE_S64 = 4,
+    // One byte that holds 0 or 1.
+    QFUSE_BOOL = 5,
+    QFUSE_F16 = 6,
+    QFUSE_BF16 = 7,
+    QFUSE_F32 = 8,
+} qfuse_dtype;
+
+// How a tensor lies in memory.
+typedef enum qfuse_layout {
+    // Dense, with the last axis the fastest.
+    QFUSE_ROW_MAJOR = 0,
+    // Dense, with axis 1 the fastest: NHWC memory for [N, C, H, W].
+    QFUSE_CHANNELS_LAST = 1,
+    // As `strides` says.
+    QFUSE_STRIDED = 2,
+} qfuse_layout;
+
+// What gives each element of the result its first value, and the operands that it takes.
+typedef enum qfuse_op {
+    // A source [N, C, H, W], weights [O, C / groups, KH, KW], and perhaps a bias [O].
+    QFUSE_CONV = 1,
+    // A source [.., M, K], weights [K, N] or [.., K, N], and perhaps a bias [N].
+    QFUSE_LINEAR = 2,
+    // A source that broadcasts to the result. Without post-ops this quantizes, dequantizes, casts or reorders.
+    QFUSE_POINTWISE = 3,
+    // A source [N, C, H, W], as for the next two.
+    QFUSE_POOL_MAX = 4,
+    QFUSE_POOL_AVERAGE = 5,
+    QFUSE_POOL_AVERAGE_WITH_PADDING = 6,
+    // A source that is reduced over the axes where the result has length 1, as for the next three.
+    QFUSE_REDUCE_MEAN = 7,
+    QFUSE_REDUCE_SUM = 8,
+    QFUSE_REDUCE_MAX = 9,
+    QFUSE_REDUCE_MIN = 10,
+    // A source, and an `axis`.
+    QFUSE_SOFTMAX = 11,
+    // Any number of sources, joined along `axis`.
+    QFUSE_CONCAT = 12,
+} qfuse_op;
+
+// Another way to index a value, and the numbers that it takes.
+typedef enum qfuse_view {
+    // The new shape.
+    QFUSE_RESHAPE = 1,
+    // For each axis of the result, the source's.
+    QFUSE_TRANSPOSE = 2,
+    // The axis, the first position, the number of positions, and the step.
+    QFUSE_SLICE = 3,
+    // The shape to broadcast to.
+    QFUSE_EXPAND = 4,
+} qfuse_view;
+
+// Memory on a device, for a caller that has no allocator of its own there.
+typedef struct qfuse_buffer qfuse_buffer;
+
+// Something that runs programs.
+typedef struct qfuse_device qfuse_device;
+
+// A network as an exporter writes it, before fusion. Its shapes are static, and its values row-major.
+typedef struct qfuse_graph qfuse_graph;
+
+// An operation or a graph, compiled and packed for one device. It never changes.
+typedef struct qfuse_program qfuse_program;
+
+// A device's queue of work, which runs in order. Threads that share one take turns.
+typedef struct qfuse_stream qfuse_stream;
+
+// Which device to open.
+typedef struct qfuse_device_options {
+    size_t struct_size;
+    enum qfuse_device_kind kind;
+    // For `QFUSE_CUDA`: the GPU, as CUDA numbers them.
+    size_t ordinal;
+    // For `QFUSE_CPU`: the threads that a run uses. 0 is OpenMP's usual number.
+    size_t threads;
+} qfuse_device_options;
+
+// What `qfuse_device_describe` tells.
+typedef struct qfuse_device_info {
+    size_t struct_size;
+    enum qfuse_device_kind kind;
+    // The hardware and the versions of the libraries that drive it.
+    const char *description;
+    // A line for each device that `QFUSE_AUTO` passed over, with the reason.
+    const char *passed_over;
+} qfuse_device_info;
+
+// An ONNX model, in a file or in memory.
+typedef struct qfuse_model {
+    size_t struct_size;
+    // Null for a model in memory, which cannot have external data.
+    const char *path;
+    const void *data;
+    size_t bytes;
+    // Symbolic dimensions, such as "batch". Those that are not named are 1.
+    const char *const *dim_names;
+    const size_t *dim_lengths;
+    size_t dim_count;
+} qfuse_model;
+
+// A description, and the memory that it describes where a call needs that. This struct never grows.
+typedef struct qfuse_tensor {
+    // The first element. It may be null if there is none.
+    void *data;
+    // The bytes at `data`: at least those from the first element to the end of the last.
+    size_t bytes;
+    enum qfuse_dtype dtype;
+    enum qfuse_layout layout;
+    size_t rank;
+    // In logical order, whatever the layout: an image is [N, C, H, W].
+    size_t dims[QFUSE_MAX_RANK];
+    // In elements. Only `QFUSE_STRIDED` reads them.
+    size_t strides[QFUSE_MAX_RANK];
+    // What `data` will be a multiple of. 0 is 16, which the fastest GPU kernels need.
+    size_t alignment;
+} qfuse_tensor;
+
+// A tensor in one graph. 0 is none.
+typedef uint32_t qfuse_value;
+
+// What stored integers mean: real = (stored - zero_point) * scale.
+typedef struct qfuse_quantization {
+    size_t struct_size;
+    float scale;
+    int32_t zero_point;
+    // If not null, it replaces `scale`: f32 of the operand's rank that broadcasts to it, such as [O, 1, 1, 1].
+    const struct qfuse_operand *scales;
+    // If not null, it replaces `zero_point` in the same way. It has the operand's type.
+    const struct qfuse_operand *zero_points;
+} qfuse_quantization;
+
+// A tensor that an operation reads or writes.
+typedef struct qfuse_operand {
+    size_t struct_size;
+    // Only a constant's `data` and `bytes` are read.
+    struct qfuse_tensor tensor;
+    // If not 0, the elements are copied from host memory during the call, and packed. Otherwise each run brings them.
+    uint32_t is_constant;
+    // In a graph, what an operand that is not a constant reads. `tensor` is then ignored.
+    qfuse_value value;
+    // Null for floats, and for integers that stand for themselves.
+    const struct qfuse_quantization *quantization;
+} qfuse_operand;
+
+// An op, a chain of post-ops, and the result that stores them. Pairs are [height, width].
+typedef struct qfuse_operation {
+    size_t struct_size;
+    enum qfuse_op op;
+    const struct qfuse_operand *operands;
+    size_t operand_count;
+    // Null, or a chain as in problem strings: "add+relu", "clip:0:6", "requantize:u8:0.05:128+sum".
+    const char *post_ops;
+    // The tensors that the chain reads, in order. Each broadcasts to the result.
+    const struct qfuse_operand *arguments;
+    size_t argument_count;
+    const struct qfuse_operand *result;
+    // How "sum" reads what the result's memory held. Null is the result's own quantization.
+    const struct qfuse_quantization *old_quantization;
+    // A pooling's window. A convolution's is that of its weights.
+    size_t kernel[2];
+    // 0 is 1, here and in `dilation` and `groups`.
+    size_t stride[2];
+    size_t dilation[2];
+    size_t pad_before[2];
+    size_t pad_after[2];
+    size_t groups;
+    size_t axis;
+    // Null, or a unary function such as "silu". The rows y of a linear or pointwise op then have 2N elements, and
+    // the chain starts from gate(y[:N]) * y[N:].
+    const char *gate;
+} qfuse_operation;
+
+// How a program is prepared.
+typedef struct qfuse_program_options {
+    size_t struct_size;
+    // For a graph: if not 0, each pointwise operation keeps a kernel of its own. This is the baseline.
+    uint32_t no_fuse;
+    // For a graph: the float type in which f32 values are stored between kernels.
+    enum qfuse_dtype float_type;
+    // If not 0, kernels are first measured for about this long, unless the cache holds a search as long. What
+    // tuning has found is used either way.
+    double tune_seconds;
+} qfuse_program_options;
+
+// What `qfuse_program_describe` tells.
+typedef struct qfuse_program_info {
+    size_t struct_size;
+    // What each run is given. Each has the `bytes` that it needs: copy it, and set `data`.
+    const struct qfuse_tensor *inputs;
+    const char *const *input_names;
+    size_t input_count;
+    // What each run writes.
+    const struct qfuse_tensor *outputs;
+    const char *const *output_names;
+    size_t output_count;
+    // The scratch memory that a run needs on the device. It may be 0.
+    size_t workspace_bytes;
+    // A line for each kernel: what it computes, and the code that runs.
+    const char *steps;
+    size_t step_count;
+} qfuse_program_info;
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+// Opens a device, or says what is missing. Null options open the best one.
+enum qfuse_status qfuse_device_create(const struct qfuse_device_options *options,
+                                      struct qfuse_device **device);
+
+// Fills `info`, whose `struct_size` the caller has set. Its strings live as long as the handle.
+enum qfuse_status qfuse_device_describe(const struct qfuse_device *device, struct qfuse_device_info *info);
+
+void qfuse_device_destroy(struct qfuse_device *device);
+
+// Makes a new stream.
+enum qfuse_status qfuse_stream_create(const struct qfuse_device *device, struct qfuse_stream **stream);
+
+// Wraps the caller's `CUstream` or `cudaStream_t`, which must be in the device's primary context and stay alive
+// while the handle is used. Null is the legacy default stream. Destroying the handle leaves the stream alone.
+enum qfuse_status qfuse_stream_borrow_cuda(const struct qfuse_device *device,
+                                           void *cuda_stream,
+                                           struct qfuse_stream **stream);
+
+// Waits for the queued work, and reports its faults.
+enum qfuse_status qfuse_stream_wait(const struct qfuse_stream *stream);
+
+// Copies from the host to the device after the queued work, and returns when `from` has been read.
+enum qfuse_status qfuse_stream_upload(const struct qfuse_stream *stream,
+                                      void *to,
+                                      const void *from,
+                                      size_t bytes);
+
+// Waits for the queued work, then copies from the device to the host.
+enum qfuse_status qfuse_stream_download(const struct qfuse_stream *stream,
+                                        void *to,
+                                        const void *from,
+                                        size_t bytes);
+
+// Work that is already queued still runs.
+void qfuse_stream_destroy(struct qfuse_stream *stream);
+
+// Allocates zeroed memory that is aligned to 64 bytes, and gives its address on the device in `data`.
+enum qfuse_status qfuse_buffer_create(const struct qfuse_device *device,
+                                      size_t bytes,
+                                      void **data,
+                                      struct qfuse_buffer **buffer);
+
+// Waits for the work queued on the memory, and frees it.
+void qfuse_buffer_destroy(struct qfuse_buffer *buffer);
+
+// Makes an empty graph.
+enum qfuse_status qfuse_graph_create(struct qfuse_graph **graph);
+
+// Imports a model. Nothing can be added to its graph.
+enum qfuse_status qfuse_graph_load(const struct qfuse_model *model, struct qfuse_graph **graph);
+
+// Adds a row-major tensor that each run is given.
+enum qfuse_status qfuse_graph_input(struct qfuse_graph *graph,
+                                    const char *name,
+                                    const struct qfuse_tensor *tensor,
+                                    qfuse_value *value);
+
+// Adds an operation, whose result is row-major. `name`, which may be null, names it in errors and in `steps`.
+enum qfuse_status qfuse_graph_operation(struct qfuse_graph *graph,
+                                        const char *name,
+                                        const struct qfuse_operation *operation,
+                                        qfuse_value *value);
+
+// Adds a view of `source`, which computes nothing.
+enum qfuse_status qfuse_graph_view(struct qfuse_graph *graph,
+                                   qfuse_value source,
+                                   enum qfuse_view view,
+                                   const size_t *numbers,
+                                   size_t count,
+                                   qfuse_value *value);
+
+// Makes a value one of the graph's results.
+enum qfuse_status qfuse_graph_output(struct qfuse_graph *graph, const char *name, qfuse_value value);
+
+void qfuse_graph_destroy(struct qfuse_graph *graph);
+
+// Prepares one fused operator. `options` may be null.
+//
+// Its inputs are the operands that are not constants: the op's, then the chain's, each followed by its scales and
+// its zero points, and last the result's scales and zero points. Its one output is the result.
+enum qfuse_status qfuse_program_from_operation(const struct qfuse_device *device,
+                                               const struct qfuse_operation *operation,
+                                               const struct qfuse_program_options *options,
+                                               struct qfuse_program **program);
+
+// Fuses a graph as it stands, picks its layouts and prepares its kernels. `options` may be null.
+enum qfuse_status qfuse_program_from_graph(const struct qfuse_device *device,
+                                           const struct qfuse_graph *graph,
+                                           const struct qfuse_program_options *options,
+                                           struct qfuse_program **program);
+
+// Fills `info`, whose `struct_size` the caller has set. What it points to lives as long as the handle.
+enum qfuse_status qfuse_program_describe(const struct qfuse_program *program,
+                                         struct qfuse_program_info *info);
+
+// Queues one run on the caller's memory. It does not compile, allocate on the device or wait, so it can be captured
+// in a CUDA graph. On the processor it is done when the call returns.
+//
+// The tensors have the types, shapes and layouts that the program describes. The workspace is aligned to 16 bytes
+// and may hold anything; runs that may overlap need one each. It and the outputs overlap nothing else. All of this
+// memory stays valid until the run is done.
+enum qfuse_status qfuse_program_run(const struct qfuse_program *program,
+                                    const struct qfuse_stream *stream,
+                                    const struct qfuse_tensor *inputs,
+                                    size_t input_count,
+                                    const struct qfuse_tensor *outputs,
+                                    size_t output_count,
+                                    void *workspace,
+                                    size_t workspace_bytes);
+
+// Runs that are already queued still finish. A CUDA graph that captured one must not be launched afterwards.
+void qfuse_program_destroy(struct qfuse_program *program);
+
+// The message of this thread's last failure, or "". It is valid until the thread's next failure.
+const char *qfuse_last_error(void);
+
+// The library's version, such as "0.1.0".
+const char *qfuse_version(void);
+
+// Describes the `DLTensor` that `dl_tensor` points to, and borrows its memory. It must be on `device`, or on the
+// host if `device` is null.
+enum qfuse_status qfuse_tensor_from_dlpack(const struct qfuse_device *device,
+                                           const void *dl_tensor,
+                                           struct qfuse_tensor *tensor);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* QFUSE_H */
