@@ -11,6 +11,7 @@ struct Stem {
     zero_points: [i32; 2],
     outputs: usize,
     conv: Window,
+    activation: Unary,
     /// With whether a last window may be cut off.
     pool: Option<(Window, bool)>,
 }
@@ -30,6 +31,7 @@ const RESNET: Stem = Stem {
     zero_points: [-14, -128],
     outputs: 64,
     conv: window(7, 2, 3),
+    activation: Unary::LeakyRelu { slope: 0.3 },
     pool: Some((window(3, 2, 1), false)),
 };
 
@@ -78,7 +80,7 @@ impl Stem {
         let weights = builder.dequantize(weights, Quant::new(0.013 / (depth as f32).sqrt(), 0))?;
         let bias = builder.constant(uniform(DType::F32, &filters[..1], 1.0)?)?;
         let x = builder.conv(x, weights, Some(bias), self.conv, 1)?;
-        let x = builder.unary(Unary::LeakyRelu { slope: 0.3 }, x)?;
+        let x = builder.unary(self.activation, x)?;
         let mut x = builder.quantize(x, self.dtype, result)?;
         if let Some((window, ceil)) = self.pool {
             x = builder.pool(Pooling::Max, x, window, ceil)?;
@@ -119,4 +121,23 @@ fn a_stem_is_right_in_other_tiles_on_cuda() -> Result<()> {
             knobs.fold(Bounds::default(), |bounds, (name, value)| bounds.knob(name, value..=value)),
         )
     })
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn a_stem_pools_its_sums_on_cuda() -> Result<()> {
+    let (device, activation) = (Device::new(DeviceKind::Cuda)?, Unary::Clip { low: -1.0, high: 1.5 });
+    let stems = [
+        Stem { image: [450, 3, 32, 20], activation, zero_points: [37, 11], ..RESNET },
+        Stem {
+            image: [140, 3, 23, 47],
+            activation,
+            dtype: DType::U8,
+            zero_points: [0, 100],
+            outputs: 40,
+            ..RESNET
+        },
+        Stem { image: [140, 4, 9, 17], activation: Unary::Relu, conv: window(3, 2, 0), ..RESNET },
+    ];
+    stems.iter().try_for_each(|stem| stem.check(&device, Bounds::default().template("stem_wgmma")))
 }

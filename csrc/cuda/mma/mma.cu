@@ -40,6 +40,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void mma(const __grid_constant_
     source.start_copies(stage, step, padding);
     load_weights(stage, step);
   });
+  if (tile.column + warp_column() >= params.columns) return;
   share.take_out_zero_points(sums);
   share.finish(sums);
 }

@@ -62,8 +62,9 @@ template <class Reader> struct PatchLoader {
     return make_uint4(words[0], words[1], words[2], words[3]);
   }
 
-  // `top` and `left` wrap below zero. Each thread has the loads of BATCH quads in flight.
-  DEVICE void load(uint4* patch, u32 image, u32 top, u32 left) const {
+  // `top` and `left` wrap below zero. Each of the block's first THREADS has the loads of BATCH quads in flight,
+  // and hands them to `store(quad, words)`.
+  template <class Store> DEVICE void load(u32 image, u32 top, u32 left, Store store) const {
 #pragma unroll 1
     for (u32 first = threadIdx.x; first < QUADS; first += BATCH * THREADS) {
       typename Reader::Fetched fetched[BATCH];
@@ -77,7 +78,7 @@ template <class Reader> struct PatchLoader {
       }
 #pragma unroll
       for (int i = 0; i < BATCH; ++i)
-        if (first + i * THREADS < QUADS) patch[first + i * THREADS] = pixels(fetched[i], xs[i], row_widths[i]);
+        if (first + i * THREADS < QUADS) store(first + i * THREADS, pixels(fetched[i], xs[i], row_widths[i]));
     }
   }
 };

@@ -6,13 +6,14 @@
 // a block's TILE of the result, the CONV pixels that those need, and their PATCH, which starts MARGIN early;
 // PAIRS_IN_ROW, FIRST_TAP, STEPS, WARP_N (a warp's channels), GROUPS (of those), TEAMS (of warps that share
 // a group), THREADS, BATCH, PLANE_BYTES, HAS_CORRECTIONS, HAS_ALIGNED_PAIRS and HAS_WHOLE_QUADS.
+#include "stem/convolver.cuh"
 
 struct Params {
   PatchLoader<Reader> loader;
   Image<Epilogue> conv;
   FilterBank filters;
-  Divisor tiles_across, tiles_down;
   Destination destination;
+  Divisor tiles_across, tiles_down;
 };
 
 extern "C" __global__ __launch_bounds__(THREADS) void stem(const __grid_constant__ Params params) {
@@ -25,7 +26,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void stem(const __grid_constant
   tile.y = params.tiles_down.peel(tile.image) * TILE_Y;
   const u32 top = tile.y * POOL_STRIDE_Y - POOL_PAD_Y, left = tile.x * POOL_STRIDE_X - POOL_PAD_X;
   wait_for_previous_kernel();
-  params.loader.load(patch, tile.image, top * STRIDE_Y - PAD_Y, left * STRIDE_X - PAD_X - MARGIN);
+  params.loader.load(tile.image, top * STRIDE_Y - PAD_Y, left * STRIDE_X - PAD_X - MARGIN,
+                     [&](u32 quad, uint4 words) { patch[quad] = words; });
 
   constexpr int TEAM_WARPS = THREADS / WARP / TEAMS;
   const u32 warp = threadIdx.x / WARP;
@@ -33,7 +35,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void stem(const __grid_constant
 #pragma unroll 1
   for (u32 first_group = 0; first_group < GROUPS; first_group += TEAMS) {
     const u32 group = first_group + warp % TEAMS;
-    const Filters filters(params.filters, least<u32>(group, GROUPS - 1));
+    const Convolver filters(params.filters, least<u32>(group, GROUPS - 1));
     // The first weights are on their way while the patch is completed.
     if (first_group == 0) __syncthreads();
     if (GROUPS % TEAMS && group >= GROUPS) break;

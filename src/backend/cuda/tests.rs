@@ -75,7 +75,7 @@ fn compile_all(target: &Target) {
     let list = std::env::var_os("QFUSE_COMPILE_LIST").map(|path| std::fs::read_to_string(path).unwrap());
     let lines =
         list.as_deref().unwrap_or(PROBLEMS).lines().filter(|line| !line.is_empty() && !line.starts_with('#'));
-    let lines: Vec<_> = lines.filter(|line| target.is_hopper() || !line.contains("| wgmma")).collect();
+    let lines: Vec<_> = lines.filter(|line| target.is_hopper() || !line.contains("wgmma")).collect();
     let failure = |(number, line): (usize, &&str)| {
         compile(number, line, target).err().map(|why| format!("{line}\n{why}"))
     };

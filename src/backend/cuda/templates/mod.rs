@@ -40,7 +40,7 @@ const TEMPLATES: &[Entry<Problem>] = &[
 
 /// Every template that runs several problems as one kernel. Each takes only what it runs faster than they run apart.
 const SEQUENCE_TEMPLATES: &[Entry<Sequence>] =
-    &[Entry::of::<_, stem::Stem>(), Entry::of::<_, wgmma::Wgmma>()];
+    &[Entry::of::<_, stem::Stem>(), Entry::of::<_, stem::StemWgmma>(), Entry::of::<_, wgmma::Wgmma>()];
 
 /// The most problems that any of them takes.
 pub(super) const LONGEST_SEQUENCE: usize = 3;

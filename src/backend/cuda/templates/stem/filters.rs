@@ -29,21 +29,37 @@ impl Taps {
         let (lead, pairs_in_row) = (if are_aligned { margin % 2 } else { 0 }, width.div_ceil(2));
         Self { margin, are_aligned, lead, pairs_in_row, steps: (height * pairs_in_row).div_ceil(4) }
     }
+
+    /// See [`Bank::slot`].
+    pub(super) fn slot(&self, [y, x]: [usize; 2]) -> [usize; 3] {
+        let pair = y * self.pairs_in_row + (x + self.lead) / 2;
+        [pair / 4, pair % 4, (x + self.lead) % 2]
+    }
 }
 
-/// Appends a `FilterBank` for warps of `warp_n` channels.
-pub(super) fn append(job: &Job<'_>, taps: &Taps, warp_n: usize, arguments: &mut Arguments) -> Result<()> {
+/// How a kernel wants its weights.
+#[derive(Clone, Copy)]
+pub(super) struct Bank<'a> {
+    pub warp_n: usize,
+    /// The output channels, and zeros up to whole warps.
+    pub outputs: usize,
+    pub steps: usize,
+    /// For the tap at `[y, x]`: its step, the lane of a quad, and which half of the step's depth.
+    pub slot: &'a dyn Fn([usize; 2]) -> [usize; 3],
+}
+
+/// Appends a `FilterBank`.
+pub(super) fn append(job: &Job<'_>, bank: &Bank<'_>, arguments: &mut Arguments) -> Result<()> {
     let (weights, [height, width]) = (job.sums.centred_weights()?, job.conv.window.kernel);
-    let (outputs, channels) = (weights.dims()[0], weights.dims()[2]);
-    let padded_outputs = outputs.next_multiple_of(warp_n);
+    let (Bank { warp_n, outputs: padded_outputs, steps, slot }, channels) = (*bank, weights.dims()[2]);
     // For each 16 channels: a step, a lane, and the four words of its fragment.
-    let mut fragments = vec![[0; MAX_CHANNELS]; padded_outputs / 16 * taps.steps * 32 * 4];
+    let mut fragments = vec![[0; MAX_CHANNELS]; padded_outputs / 16 * steps * 32 * 4];
     for (index, pixel) in weights.bytes().chunks(channels).enumerate() {
-        let (output, y, slot) = (index / width / height, index / width % height, index % width + taps.lead);
+        let (output, [step, in_quad, half]) =
+            (index / width / height, slot([index / width % height, index % width]));
         let (group, quad, in_run) = (output / warp_n, output % warp_n / (warp_n / 8), output % (warp_n / 8));
-        let (mma, pair) = (group * (warp_n / 16) + in_run / 2, y * taps.pairs_in_row + slot / 2);
-        let lane = (mma * taps.steps + pair / 4) * 32 + 4 * quad + pair % 4;
-        fragments[4 * lane + slot % 2 * 2 + in_run % 2][..channels].copy_from_slice(pixel);
+        let lane = ((group * (warp_n / 16) + in_run / 2) * steps + step) * 32 + 4 * quad + in_quad;
+        fragments[4 * lane + 2 * half + in_run % 2][..channels].copy_from_slice(pixel);
     }
     let first_sums: Vec<_> =
         corrections(&weights, job.zero_point).into_iter().flat_map(|sum| [sum; 2]).collect();

@@ -1,9 +1,11 @@
 //! csrc/cuda/stem/: a convolution of at most four channels, alone or between its quantization and a max pooling.
 
 mod filters;
+mod hopper;
 mod tiling;
 
-use self::filters::Taps;
+use self::filters::{Bank, Taps};
+pub(super) use self::hopper::StemWgmma;
 use self::tiling::Tiling;
 use super::Template;
 use super::sums::Sums;
@@ -118,6 +120,12 @@ impl<'a> Job<'a> {
             }
     }
 
+    /// How many of a patch's quads a thread loads at once: batches of even size, as few as its registers allow.
+    fn batch(&self, quads: usize, threads: usize, registers: usize) -> usize {
+        let most = (registers / (self.quad_words() + 6)).clamp(1, 8);
+        quads.div_ceil(threads * quads.div_ceil(threads * most))
+    }
+
     fn space(&self) -> Space<'_, 4> {
         let knobs = [
             Knob::new("tile_height", &[1, 2, 4, 7, 8, 16, 32]),
@@ -149,54 +157,62 @@ impl<'a> Job<'a> {
         }
     }
 
-    fn build(&self, setting: [u32; 4]) -> Result<Program> {
-        let (tiling, src) = (Tiling::new(self, setting), &self.conv.src);
-        let (mut definitions, mut arguments) = (Definitions::default(), Arguments::default());
-        let size = |dims: &[usize]| [dims[2] as u32, dims[3] as u32];
-        tiling.define(&mut definitions);
+    /// Defines what every stem is given. Appends its loader, the convolution's image, the weights, and the pooled image.
+    fn emit(&self, bank: &Bank<'_>, definitions: &mut Definitions, arguments: &mut Arguments) -> Result<()> {
+        let (src, size) = (&self.conv.src, |dims: &[usize]| [dims[2] as u32, dims[3] as u32]);
         definitions
             .window(&self.conv.window)
-            .pair("POOL_KERNEL", self.pool_window.kernel)
-            .pair("POOL_STRIDE", self.pool_window.stride)
-            .pair("POOL_PAD", self.pool_window.pad_before)
             .int("CHANNELS", src.dims()[1])
-            .int("OUTPUTS", self.result_dims[1])
+            .int("WARP_N", bank.warp_n)
+            .int("STEPS", bank.steps)
             .flag("HAS_CORRECTIONS", self.zero_point != 0)
             .flag("HAS_WHOLE_QUADS", src.dims()[3].is_multiple_of(QUAD))
             .alias("Pixel", type_name(src.dtype()))
             .include("stem/patch.cuh");
 
         let quantizes = matches!(self.reader, Reader::Quantized(_));
-        self.emit_member(0, &mut arguments, |arguments| match &self.reader {
-            Reader::Stored(source) => source.emit("Source", &mut definitions, arguments),
-            Reader::Quantized(quantizer) => {
-                quantizer.emit_as("Quantizer", false, &mut definitions, arguments)
-            }
+        self.emit_member(0, arguments, |arguments| match &self.reader {
+            Reader::Stored(source) => source.emit("Source", definitions, arguments),
+            Reader::Quantized(quantizer) => quantizer.emit_as("Quantizer", false, definitions, arguments),
         });
         definitions
             .alias("Reader", if quantizes { "QuantizedImage<Quantizer>" } else { "StoredImage<Source>" });
         arguments.value(size(src.dims())).value([self.zero_point as u8; 4]).align(8);
 
         let conv = usize::from(quantizes);
-        self.emit_member(conv, &mut arguments, |arguments| {
-            self.sums.epilogue.emit(&mut definitions, arguments)
-        });
+        self.emit_member(conv, arguments, |arguments| self.sums.epilogue.emit(definitions, arguments));
         arguments.value(size(self.sums.problem.dst().dims()));
-        filters::append(self, &Taps::new(self), tiling.warp_n, &mut arguments)?;
-        arguments.divisor(tiling.tiles[1]).divisor(tiling.tiles[0]);
-
-        definitions.include("stem/results.cuh");
+        filters::append(self, bank, arguments)?;
         if let Some(pool) = &self.pool {
-            self.emit_member(conv + 1, &mut arguments, |arguments| {
-                pool.emit_as("PoolEpilogue", false, &mut definitions, arguments);
+            self.emit_member(conv + 1, arguments, |arguments| {
+                pool.emit_as("PoolEpilogue", false, definitions, arguments)
             });
             arguments.value(size(self.result_dims));
+        }
+        Ok(())
+    }
+
+    fn build(&self, setting: [u32; 4]) -> Result<Program> {
+        let (tiling, taps) = (Tiling::new(self, setting), Taps::new(self));
+        let (mut definitions, mut arguments) = (Definitions::default(), Arguments::default());
+        tiling.define(&mut definitions);
+        definitions
+            .pair("POOL_KERNEL", self.pool_window.kernel)
+            .pair("POOL_STRIDE", self.pool_window.stride)
+            .pair("POOL_PAD", self.pool_window.pad_before)
+            .int("OUTPUTS", self.result_dims[1]);
+        let outputs = self.result_dims[1].next_multiple_of(tiling.warp_n);
+        let bank = Bank { warp_n: tiling.warp_n, outputs, steps: taps.steps, slot: &|tap| taps.slot(tap) };
+        self.emit(&bank, &mut definitions, &mut arguments)?;
+        definitions.include("stem/results.cuh");
+        if self.pool.is_some() {
             definitions.alias("Destination", "Pooled<PoolEpilogue>");
         } else {
             // An empty struct takes a byte.
             arguments.value(0_u8);
             definitions.alias("Destination", "Unpooled");
         }
+        arguments.divisor(tiling.tiles[1]).divisor(tiling.tiles[0]);
         let ([height, width], warp_n, warps) = (tiling.tile, tiling.warp_n, tiling.warps);
         Ok(Program {
             file: "stem/stem",

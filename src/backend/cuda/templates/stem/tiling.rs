@@ -93,10 +93,9 @@ impl<'a> Tiling<'a> {
         self.registers().max(2 * self.job.quad_words()) <= MAX_REGISTERS
     }
 
-    /// The quads that a thread loads at once: even batches, in the registers that convolving needs anyway.
+    /// Loads get the registers that convolving needs anyway.
     fn batch(&self) -> usize {
-        let most = ((self.registers() - 16) / (self.job.quad_words() + 6)).clamp(1, 8);
-        self.quads().div_ceil(self.threads() * self.quads().div_ceil(self.threads() * most))
+        self.job.batch(self.quads(), self.threads(), self.registers() - 16)
     }
 
     pub(super) fn define(&self, definitions: &mut Definitions) {
@@ -107,9 +106,7 @@ impl<'a> Tiling<'a> {
             .int("MARGIN", self.taps.margin)
             .int("FIRST_TAP", self.taps.margin - self.taps.lead)
             .int("PAIRS_IN_ROW", self.taps.pairs_in_row)
-            .int("STEPS", self.taps.steps)
             .flag("HAS_ALIGNED_PAIRS", self.taps.are_aligned)
-            .int("WARP_N", self.warp_n)
             .int("GROUPS", self.groups())
             .int("TEAMS", self.teams())
             .int("THREADS", self.threads())
@@ -144,6 +141,8 @@ impl<'a> Tiling<'a> {
         let blocks = self.blocks().div_ceil(job.target.multiprocessors);
         let latency = (batches + 1) * MEMORY_LATENCY + issuing * (4 + self.warps) / self.warps;
         let (busy, waiting) = ((blocks * issuing) as f64, (blocks.div_ceil(resident) * latency) as f64);
-        busy.max(waiting) + 0.5 * busy.min(waiting)
+        // The first blocks all load at once, so nothing hides that.
+        let filling = (blocks.min(resident) * (issuing / 2 + self.quads())) as f64;
+        busy.max(waiting) + 0.5 * busy.min(waiting) + filling
     }
 }
