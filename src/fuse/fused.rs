@@ -48,7 +48,7 @@ pub struct Origin {
     /// With this, the fused value is the original one, quantized; a change between `S8` and `U8` has a scale of 1.
     /// Without it, the fused value is the original one, cast.
     pub quant: Option<Quant>,
-    /// The reshapes and transposes that the original value comes after, and the fused one before.
+    /// The reshapes, transposes and expansions that the original value comes after, and the fused one before.
     pub views: Vec<ViewOp>,
 }
 
@@ -162,6 +162,11 @@ fn with_quant(operand: Operand, quant: Option<Quant>) -> Operand {
 fn encode(builder: &mut Builder, written: Value, origin: &Origin, desc: &TensorDesc) -> Result<Value> {
     let (mut dims, mut inverses) = (*desc, Vec::new());
     for view in &origin.views {
+        if let ViewOp::Expand(_) = view {
+            // Any one of the repeats is the value.
+            let cut = |(axis, &len): (usize, &usize)| ViewOp::Slice { axis, start: 0, len, step: 1 };
+            inverses.extend(dims.dims().iter().enumerate().map(cut));
+        }
         inverses.extend(view.inverse(dims.dims()));
         dims = TensorDesc::new(desc.dtype(), &view.result_dims(&dims)?)?;
     }

@@ -91,7 +91,8 @@ fn cuda_attention() {
 fn every_feature_is_reached() {
     let parse = |text: &String| text.parse().unwrap_or_else(|error| panic!("{text}: {error}"));
     if let Some(path) = std::env::var_os("QFUSE_CONFORMANCE_LIST") {
-        let lines = problems(Scale::Gpu)
+        let lines = [problems(Scale::Gpu), attentions(Scale::Gpu)]
+            .concat()
             .iter()
             .map(parse)
             .map(|problem: Problem| format!("{problem}\n"))

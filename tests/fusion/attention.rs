@@ -4,7 +4,7 @@ use qfuse::DType::{Bool, F16, F32, S8, U8};
 use qfuse::fuse::Fuser;
 use qfuse::graph::Value;
 use qfuse::op::{Attention, Binary, Op, PostOp, Ternary};
-use qfuse::{Quant, Tensor};
+use qfuse::{Quant, Tensor, TensorDesc};
 
 use crate::net::{Checked, Net};
 
@@ -104,9 +104,8 @@ fn pytorch_scales_both_factors_and_guards_against_nan() {
 fn a_mask_may_be_chosen_or_constant() {
     let chosen = |net: &mut Net, x| {
         let (keep, lowest) = (net.uniform(U8, &[LENGTH, LENGTH], 0.0, 1.4), net.known(&[], &[-1e4_f32]));
-        let keep = net.given(
-            Tensor::from_bytes(qfuse::TensorDesc::new(Bool, keep.dims()).unwrap(), keep.bytes()).unwrap(),
-        );
+        let keep =
+            net.given(Tensor::from_bytes(TensorDesc::new(Bool, keep.dims()).unwrap(), keep.bytes()).unwrap());
         net.ternary(Ternary::Where, keep, x, lowest).unwrap()
     };
     assert_eq!(chains(&fused(Fuser::new(), [NOTHING, &chosen, NOTHING], NOTHING)), ["where", ""]);
@@ -115,6 +114,25 @@ fn a_mask_may_be_chosen_or_constant() {
         net.add(x, mask)
     };
     assert_eq!(chains(&fused(Fuser::new(), [NOTHING, &constant, NOTHING], NOTHING)), ["add", ""]);
+}
+
+#[test]
+fn a_padding_mask_is_never_spread_over_the_queries() {
+    let masked = |net: &mut Net, x| {
+        let flags = |dims: &[usize], values: &[f64]| {
+            Tensor::from_values(TensorDesc::new(Bool, dims).unwrap(), values.iter().copied().cycle()).unwrap()
+        };
+        let every_query = net.constant(flags(&[1, 1, LENGTH, 1], &[1.0])).unwrap();
+        let tokens = net.given(flags(&[BATCH, 1, 1, LENGTH], &[1.0, 1.0, 0.0]));
+        let keep = net.binary(Binary::And, every_query, tokens).unwrap();
+        let keep = net.expand(keep, &[BATCH, 1, LENGTH, LENGTH]).unwrap();
+        let [zero, lowest] = [0.0, f32::MIN].map(|number| net.known(&[], &[number]));
+        let mask = net.ternary(Ternary::Where, keep, zero, lowest).unwrap();
+        net.add(x, mask)
+    };
+    let checked = fused(Fuser::new(), [NOTHING, &masked, NOTHING], NOTHING);
+    assert_eq!(checked.steps()[3..], ["and > bool", "where > f32", "attention > s8"]);
+    assert_eq!([3, 4].map(|step| checked.problem(step).dst().dims()), [[BATCH, 1, 1, LENGTH]; 2]);
 }
 
 #[test]

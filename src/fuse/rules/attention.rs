@@ -109,11 +109,14 @@ fn scale_of(chain: &[PostOp]) -> Option<PostOp> {
     (1e-4..1e4).contains(&factor).then_some(PostOp::Binary(Binary::Mul, [Term::Previous, factor.into()]))
 }
 
-fn leads_to_softmax(product: NodeRef<'_>) -> bool {
+/// Whether only a few pointwise steps and expansions lie between a node and a softmax.
+pub(super) fn leads_to_softmax(node: NodeRef<'_>) -> bool {
     const MOST_STEPS: usize = 12;
-    let downstream = std::iter::successors(product.readers().next(), |node| node.readers().next());
-    let mut kernels = downstream.take(MOST_STEPS).filter(|&node| !Pattern::pointwise().matches(node));
-    kernels.next().is_some_and(|node| softmax().matches(node))
+    let pointwise = Pattern::pointwise();
+    let is_step =
+        |node: NodeRef<'_>| pointwise.matches(node) || matches!(node.as_view(), Some(ViewOp::Expand(_)));
+    let downstream = std::iter::successors(node.readers().next(), |node| node.readers().next());
+    downstream.take(MOST_STEPS).find(|&node| !is_step(node)).is_some_and(|node| softmax().matches(node))
 }
 
 /// PyTorch transposes keys between two reshapes that merge and split batch and heads. Strides cannot merge those,

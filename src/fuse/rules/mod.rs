@@ -6,6 +6,7 @@ mod chains;
 mod constants;
 mod conversions;
 mod gates;
+mod masks;
 mod movement;
 mod products;
 
@@ -24,7 +25,8 @@ pub(super) fn stages(fuses_chains: bool) -> [Vec<Rule>; 4] {
     let late_folding = vec![constants::inline(), constants::view(), constants::fold(), constants::scalar()];
 
     // Quantizes rise before dequantizes sink, or the two would pass each other.
-    let rise = vec![movement::quantize_above_view(), attention::transpose_of_matrices()];
+    let rise =
+        vec![movement::quantize_above_view(), attention::transpose_of_matrices(), masks::expand_mask_last()];
     let read_integers = vec![
         conversions::drop_identity(),
         movement::dequantize_below_view(),
