@@ -31,7 +31,8 @@ fn digits_run_and_verify(device: &str) {
     for mode in ["", "--no-fuse", "--float bf16", "--no-fuse --float f16"] {
         let report = folder.json(&format!("verify digits.onnx --dim batch=3 --device {device} {mode}"));
         assert_eq!((&report["ok"], &report["mismatches"]), (&json!(true), &json!([])));
-        assert!(report["checked"].as_u64() >= Some(12));
+        let plan = folder.json(&format!("explain digits.onnx --dim batch=3 --device {device} {mode}"));
+        assert_eq!(report["checked"], plan["steps"].as_array().unwrap().len());
     }
 }
 

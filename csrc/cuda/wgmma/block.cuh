@@ -21,8 +21,9 @@ constexpr int DEPTH = TILE_K < 128 ? TILE_K : 128, PARTS = TILE_K / DEPTH;
 // A source tile serves one step, and a patch serves every tap.
 constexpr int STEPS_PER_LOAD = PATCH ? Main::KERNEL_Y * Main::KERNEL_X : 1;
 
-// Each tile streams `Before`, if there is one, and then `Main` through the rings.
-constexpr int STREAMED_LAYERS = 1 + HAS_BEFORE, ALL_LOADS = Main::EARLIER_LOADS + Main::LOADS;
+// Each tile streams `Before`, if there is one, and then `Main` through the rings. If they are TWINS, with one source,
+// they go together instead: each slot of weights and of constants holds Main's and then Before's.
+constexpr int SIDE_BY_SIDE = 1 + TWINS, STREAMED_LAYERS = 1 + HAS_BEFORE - TWINS, ALL_LOADS = Main::EARLIER_LOADS + Main::LOADS;
 
 // For each column: its scale, its offset, and its negated sum of weights for each kind of border.
 template <class Layer> constexpr int CONSTANT_BYTES = (2 + Layer::BORDERS) * Layer::COLUMNS * 4;
@@ -37,9 +38,9 @@ constexpr int SHARE_BYTES = WARP * sizeof(Sums<Main>), INBOX_BYTES = (SPLIT_K - 
 
 struct Shared {
   using Sources = Ring<SOURCE_SLOTS, PARTS * SOURCE_PART_BYTES, TEAM_WARPS>;
-  using Weights = Ring<WEIGHT_SLOTS, WEIGHT_BYTES, TEAM_WARPS, MULTICAST, RESIDENT>;
+  using Weights = Ring<WEIGHT_SLOTS, SIDE_BY_SIDE * WEIGHT_BYTES, TEAM_WARPS, MULTICAST, RESIDENT>;
   using Follower = Ring<HAS_AFTER, AFTER_BYTES, TEAM_WARPS, 1, true>;
-  using Constants = Ring<CONSTANT_SLOTS, CONSTANT_SLOT_BYTES, TEAM_WARPS, 1, RESIDENT>;
+  using Constants = Ring<CONSTANT_SLOTS, SIDE_BY_SIDE * MOST_CONSTANT_BYTES, TEAM_WARPS, 1, RESIDENT>;
 
   static constexpr int DATA_BYTES =
       Sources::BYTES + Weights::BYTES + Follower::BYTES + Constants::BYTES + INBOXES * INBOX_BYTES;

@@ -3,7 +3,7 @@
 #include "wgmma/schedule.cuh"
 
 template <class Params> DEVICE void load_sources(const Shared& shared, const Schedule& schedule, const Params& params) {
-#if HAS_BEFORE
+#if HAS_BEFORE && !TWINS
   prefetch(params.before.source);
 #endif
   prefetch(params.main.source);
@@ -28,27 +28,49 @@ template <class Params> DEVICE void load_sources(const Shared& shared, const Sch
   });
 }
 
-// For each tile of columns: its weights step by step, already swizzled, then its constants.
-// They do not depend on the previous kernel, so the first of them arrive while it still runs.
+// For each tile of columns: a layer's weights step by step, already swizzled, then its constants.
+struct Packed {
+  const u8 *weights, *constants;
+  u32 constant_bytes;
+
+  template <class L> DEVICE Packed(L, const u8* start, Tile tile) : constant_bytes(CONSTANT_BYTES<L>) {
+    constexpr u64 LOAD_BYTES = STEPS_PER_LOAD * WEIGHT_BYTES, ALL_BYTES = L::LOADS * LOAD_BYTES;
+    start += tile.column_tile * (ALL_BYTES + CONSTANT_BYTES<L>);
+    weights = start + Schedule::first_load<L>() * LOAD_BYTES, constants = start + ALL_BYTES;
+  }
+
+  DEVICE void copy_next_step(Landing to) {
+    if constexpr (MULTICAST == 1) {
+      copy_bytes(to, weights, WEIGHT_BYTES);
+    } else {
+      u32 share = WEIGHT_BYTES / MULTICAST, skip = rank_in_cluster() * share;
+      broadcast_bytes<MULTICAST>(to + skip, weights + skip, share);
+    }
+    weights += WEIGHT_BYTES;
+  }
+};
+
+// Weights do not depend on the previous kernel, so the first of them arrive while it still runs.
 template <class Params> DEVICE void load_weights(const Shared& shared, const Schedule& schedule, const Params& params) {
   Shared::Weights::Cursor weights(0);
   Shared::Constants::Cursor constants(0);
   u32 end = RESIDENT ? 1 : schedule.turns, teams = RESIDENT ? 1 : TEAMS;
   schedule.for_each_pass(params, end, teams, [&](auto layer, const auto& operands, Tile tile) {
-    using L = decltype(layer);
-    constexpr u64 LOAD_BYTES = STEPS_PER_LOAD * WEIGHT_BYTES, ALL_BYTES = L::LOADS * LOAD_BYTES;
-    const u8* from = operands.packed_weights + tile.column_tile * (ALL_BYTES + CONSTANT_BYTES<L>);
-    copy_bytes(shared.constants.claim(constants, CONSTANT_BYTES<L>), from + ALL_BYTES, CONSTANT_BYTES<L>);
-    from += Schedule::first_load<L>() * LOAD_BYTES;
+    Packed sides[] = {
+      {layer, operands.packed_weights, tile},
+#if TWINS
+      {Before(), params.before.packed_weights, tile},
+#endif
+    };
+    Landing to = shared.constants.claim(constants, sides[0].constant_bytes + TWINS * sides[TWINS].constant_bytes);
+#pragma unroll
+    for (int side = 0; side < SIDE_BY_SIDE; ++side)
+      copy_bytes(to + side * MOST_CONSTANT_BYTES, sides[side].constants, sides[side].constant_bytes);
 #pragma unroll 1
-    for (u32 step = 0; step < Schedule::loads<L>() * STEPS_PER_LOAD; ++step, from += WEIGHT_BYTES) {
-      Landing to = shared.weights.claim(weights);
-      if constexpr (MULTICAST == 1) {
-        copy_bytes(to, from, WEIGHT_BYTES);
-      } else {
-        u32 share = WEIGHT_BYTES / MULTICAST, skip = rank_in_cluster() * share;
-        broadcast_bytes<MULTICAST>({to.address + skip, to.barrier}, from + skip, share);
-      }
+    for (u32 step = 0; step < Schedule::loads<decltype(layer)>() * STEPS_PER_LOAD; ++step) {
+      to = shared.weights.claim(weights);
+#pragma unroll
+      for (int side = 0; side < SIDE_BY_SIDE; ++side) sides[side].copy_next_step(to + side * WEIGHT_BYTES);
     }
   });
 #if HAS_AFTER

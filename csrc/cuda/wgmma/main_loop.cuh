@@ -10,7 +10,7 @@ template <int HALF_COLUMNS> DEVICE void wait_for_sums(u32 (&sums)[SLABS][HALF_CO
 
 // `group` is the warpgroup's place in its team. Returns the tile's constants, which the caller releases.
 template <class L>
-DEVICE Shared::Constants::Cursor sum_tile(const Shared& shared, const Turn& turn, int group, Sums<L>& sums) {
+DEVICE Shared::Constants::Cursor sum_tile(const Shared& shared, const Turn& turn, int group, Sums<L> (&sums)[SIDE_BY_SIDE]) {
   u32 first_load = turn.item(ALL_LOADS, L::EARLIER_LOADS, L::LOADS);
   Shared::Sources::Cursor source(first_load), last_source = source;
   Shared::Weights::Cursor weights(STEPS_PER_LOAD * (RESIDENT ? turn.kept_item(ALL_LOADS, L::EARLIER_LOADS) : first_load));
@@ -32,9 +32,11 @@ DEVICE Shared::Constants::Cursor sum_tile(const Shared& shared, const Turn& turn
 #pragma unroll
       for (int k = 0; k < TILE_K; k += 32)
 #pragma unroll
-        for (int slab = 0; slab < SLABS; ++slab)
-          L::multiply(sums[slab], a.descriptor(slab * SLAB_ROWS + shift, k / DEPTH * SOURCE_PART_BYTES + k % DEPTH),
-                      b.descriptor(k / DEPTH * TILE_N, k % DEPTH), !is_first || k);
+        for (int i = 0; i < SIDE_BY_SIDE * SLABS; ++i) {
+          int side = i / SLABS, slab = i % SLABS, part = k / DEPTH;
+          L::multiply(sums[side][slab], a.descriptor(slab * SLAB_ROWS + shift, part * SOURCE_PART_BYTES + k % DEPTH),
+                      b.descriptor((side * PARTS + part) * TILE_N, k % DEPTH), !is_first || k);
+        }
       commit_multiplies();
 
       // The step before is done once only this one runs.
@@ -47,7 +49,8 @@ DEVICE Shared::Constants::Cursor sum_tile(const Shared& shared, const Turn& turn
   }
   shared.constants.receive(constants, seen);
   turn.end<L>();
-  wait_for_sums(sums);
+#pragma unroll
+  for (auto& side : sums) wait_for_sums(side);
   shared.weights.release(last_weights);
   shared.sources.release(last_source);
   return constants;
@@ -85,7 +88,7 @@ DEVICE void exchange_shares(const Shared& shared, int warp, Sums<Main>& sums) {
     Landing to{in_block(inbox.address + share * SHARE_BYTES, owner), {in_block(inbox.barrier.address, owner)}};
 #pragma unroll
     for (int i = 0; i < VECTORS; ++i)
-      send({to.address + i * WARP * 16, to.barrier}, vector(i)[0], vector(i)[1], vector(i)[2], vector(i)[3]);
+      send(to + i * WARP * 16, vector(i)[0], vector(i)[1], vector(i)[2], vector(i)[3]);
     return;
   }
   if (lane == 0) inbox.barrier.arrive_expecting(INBOX_BYTES);

@@ -53,6 +53,8 @@ struct Barrier {
 struct Landing {
   u32 address;
   Barrier barrier;
+
+  DEVICE Landing operator+(u32 bytes) const { return {address + bytes, barrier}; }
 };
 
 DEVICE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }

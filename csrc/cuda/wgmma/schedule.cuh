@@ -65,7 +65,7 @@ struct Schedule {
       u32 last = first + least(most_teams, teams_in_round(first));
 #pragma unroll 1
       for (u32 column = 0; column < SWEEP; ++column) {
-#if HAS_BEFORE
+#if HAS_BEFORE && !TWINS
 #pragma unroll 1
         for (u32 turn = first; turn < last; ++turn) visit(Before(), params.before, tile(turn, column));
 #endif

@@ -5,7 +5,7 @@
 // values, and the zero point times the weights that met a real pixel is taken off afterwards.
 //
 // Up to three layers share the kernel, and pass their results on in registers:
-//   Before  a product that Main's chain reads: a projection shortcut, or a gate.
+//   Before  a product that Main's chain reads: a projection shortcut, or a gate. A gate shares Main's source.
 //   Main    the product itself.
 //   After   a 1x1 convolution or linear layer whose source is Main's result.
 //
@@ -45,8 +45,9 @@ struct Consumer {
   // Its place in its team.
   int warp;
 
+  // `earlier(sums, constants)` gives the results that the layer's chain is handed.
   template <class L, class Earlier>
-  DEVICE void compute_tile(const Operands<L>& operands, const Turn& turn, const Earlier& earlier, Held<L>& held) const {
+  DEVICE void compute_tile(const Operands<L>& operands, const Turn& turn, Held<L>& held, Earlier earlier) const {
     u32 number = turn.round_start + turn.team;
     Tile tile = schedule.tile(number, turn.column);
     Rows<L> rows(operands.epilogue, tile, warp, finishes_here(warp));
@@ -57,26 +58,36 @@ struct Consumer {
     if (PREFETCH && number + TEAMS < schedule.turns)
       Rows<L>(operands.epilogue, schedule.tile(number + TEAMS, turn.column), warp).prefetch();
 
-    Sums<L> sums;
+    Sums<L> sums[SIDE_BY_SIDE];
     auto constants = sum_tile<L>(shared, turn, warp / 4, sums);
     if constexpr (SPLIT_K > 1) {
       if (tile.first_position + first_row_of(warp) >= params.positions) return;
-      exchange_shares(shared, warp, sums);
+      exchange_shares(shared, warp, sums[0]);
       if (!finishes_here(warp)) return;
     }
-    columns.finish(rows, sums, shared.constants.address(constants), zero_point, earlier, held);
+    u32 address = shared.constants.address(constants);
+    columns.finish(rows, sums[0], address, zero_point, earlier(sums[TWINS], address + MOST_CONSTANT_BYTES), held);
     __syncwarp();
     shared.constants.release(constants);
   }
 
+  // For a layer whose sums were computed beside or after Main's.
+  template <class L> DEVICE void finish(const Operands<L>& operands, Tile tile, const Sums<L>& sums, u32 constants, Held<L>& held) const {
+    Columns<L>().finish(Rows<L>(operands.epilogue, tile, warp), sums, constants, operands.zero_point(), Nothing(), held);
+  }
+
   DEVICE void compute_layers(const Turn& turn, Held<Main>& results) const {
+    [[maybe_unused]] auto nothing = [](const auto&, u32) { return Nothing(); };
 #if HAS_BEFORE
     Held<Before> earlier;
-    compute_tile(params.before, turn, Nothing(), earlier);
+    if constexpr (!TWINS) compute_tile(params.before, turn, earlier, nothing);
+    compute_tile(params.main, turn, results, [&](const Sums<Before>& sums, u32 constants) -> const Held<Before>& {
+      if constexpr (TWINS) finish(params.before, schedule.tile(turn.round_start + turn.team, turn.column), sums, constants, earlier);
+      return earlier;
+    });
 #else
-    Nothing earlier;
+    compute_tile(params.main, turn, results, nothing);
 #endif
-    compute_tile(params.main, turn, earlier, results);
   }
 
   DEVICE void take_turn(Turn turn) const {
@@ -90,10 +101,9 @@ struct Consumer {
       weights = shared.follower.receive(Shared::Follower::Cursor(0), turn.round_start + turn.column > 0);
       sum_results<After>(weights, turn.column, results, sums);
     }
-    Rows<After> rows(params.after.epilogue, schedule.tile(turn.round_start + turn.team, 0), warp);
     Held<After> unused;
-    u32 constants = weights + AFTER_BYTES - CONSTANT_BYTES<After>;
-    Columns<After>().finish(rows, sums, constants, params.after.zero_point(), Nothing(), unused);
+    Tile tile = schedule.tile(turn.round_start + turn.team, 0);
+    finish(params.after, tile, sums, weights + AFTER_BYTES - CONSTANT_BYTES<After>, unused);
 #else
     compute_layers(turn, results);
 #endif

@@ -29,6 +29,7 @@ fn parse(line: &str) -> (Vec<Problem>, Bounds) {
 }
 
 /// Each problem reads the result of the one before, as its last input of that type and shape.
+/// Linear layers whose sources are alike share one.
 fn pipeline(problems: &[Problem]) -> Sequence {
     let mut sequence = Sequence { members: Vec::new(), inputs: Vec::new(), kept: Vec::new() };
     for problem in problems {
@@ -39,6 +40,12 @@ fn pipeline(problems: &[Problem]) -> Sequence {
             let result = sequence.last().dst().desc;
             reads[problem.inputs().iter().rposition(|input| *input == result).unwrap()] =
                 Link::Result(previous);
+            if problem.op().product().is_some()
+                && problem.inputs()[0] == sequence.inputs[0]
+                && problem.inputs()[0].rank() == 2
+            {
+                reads[0] = Link::Input(0);
+            }
             sequence.kept.extend(problem.op().product().filter(|_| previous > 0).map(|_| previous));
         }
         sequence.members.push(Member { problem: problem.clone(), reads });

@@ -44,7 +44,7 @@ impl Estimate {
         let follower = shape.follower_packing().map_or(0.0, |packing| packing.tile_n as f64);
 
         // A narrow instruction waits for its rows of the source.
-        let instruction = (tile_n / 2.0).max(20.0 + tile_n / 3.0);
+        let instruction = (tile_n / 2.0).max(20.0 + tile_n / 3.0) * job.side_by_side() as f64;
         let multiply =
             (steps * (shape.tile_k / 32) as f64 * instruction + tile_n * follower / 64.0) * tile_m / 64.0;
         let weight_share = if shape.resident { blocks / turns as f64 } else { 1.0 };
@@ -62,8 +62,12 @@ impl Estimate {
         let stepping = steps * 80.0 / blocks;
         let sum = multiply.max(copy).max(0.7 * starved).max(stepping);
 
-        let per_value: usize =
-            job.streamed().map(|layer| layer.sums.epilogue.instructions() + 2 + layer.borders().min(1)).sum();
+        let per_value: usize = job
+            .before
+            .iter()
+            .chain([&job.main])
+            .map(|layer| layer.sums.epilogue.instructions() + 2 + layer.borders().min(1))
+            .sum();
         let issue = tile_m * tile_n / 128.0 * per_value as f64 + groups * (200.0 + 30.0 * steps);
         let finish = (issue - groups * 30.0 * steps) * (1.1 + 0.7 / groups);
         let period = sum.max(1.25 * issue).max((sum + finish) / (shape.teams as f64 * blocks));

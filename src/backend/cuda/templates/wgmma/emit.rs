@@ -88,10 +88,11 @@ fn define_block(shape: &Shape<'_>, slots: Slots, definitions: &mut Definitions) 
         .int("SOURCE_SLOTS", slots.sources)
         .int("WEIGHT_SLOTS", slots.weights)
         .int("CONSTANT_SLOTS", slots.constants)
-        .int("CONSTANT_SLOT_BYTES", shape.constant_bytes())
+        .int("MOST_CONSTANT_BYTES", shape.most_constant_bytes())
         .int("AFTER_BYTES", shape.follower_bytes())
         .int("SHARED_BYTES", shape.shared_bytes(slots))
         .line(format_args!("#define HAS_BEFORE {}", shape.job.before.iter().count()))
+        .line(format_args!("#define TWINS {}", u8::from(shape.job.has_twins)))
         .line(format_args!("#define HAS_AFTER {}", shape.job.after.iter().count()))
         .line(format_args!("#define CLUSTER_ATTRIBUTE{cluster}"));
 }
@@ -105,12 +106,14 @@ fn define_layer(
 ) {
     let (source, src) = (&layer.source, layer.sums.src);
     let [(head_y, tail_y), (head_x, tail_x)] = [0, 1].map(|axis| source.border_windows(axis));
+    let is_streamed = shape.job.streamed().any(|streamed| std::ptr::eq(streamed, layer));
+    let index = if shape.job.has_twins { 0 } else { index };
     let earlier_loads: usize = shape.job.streamed().take(index).map(|earlier| shape.loads_of(earlier)).sum();
     members
         .int("INDEX", index)
         .int("COLUMNS", packing.tile_n)
         .int("WIDEST_BLOCK", packing.widest_block)
-        .int("LOOKAHEAD", shape.lookahead(layer).filter(|_| !packing.source_in_registers).unwrap_or(0))
+        .int("LOOKAHEAD", shape.lookahead(layer).filter(|_| is_streamed).unwrap_or(0))
         .int("HANDED", layer.sums.epilogue.handed().map_or(-1, |load| load as i32))
         .int("EARLIER_LOADS", earlier_loads)
         .int("LOADS", shape.loads_of(layer))

@@ -18,6 +18,8 @@ pub(in crate::backend::cuda::templates) struct Job<'a> {
     pub(super) main: Layer<'a>,
     /// A product whose source is `main`'s result.
     pub(super) after: Option<Layer<'a>>,
+    /// Whether `before` and `main` multiply the same source, as a gate's halves do.
+    pub(super) has_twins: bool,
     pub(super) sequence: Option<&'a Sequence>,
     pub(super) target: Target,
 }
@@ -80,7 +82,14 @@ impl<'a> Layer<'a> {
 
 impl<'a> Job<'a> {
     pub(super) fn of_problem(problem: &'a Problem, target: &Target) -> Result<Option<Self>> {
-        let alone = |main| Self { before: None, main, after: None, sequence: None, target: *target };
+        let alone = |main| Self {
+            before: None,
+            main,
+            after: None,
+            has_twins: false,
+            sequence: None,
+            target: *target,
+        };
         Ok(Layer::of(problem, target)?.map(alone))
     }
 
@@ -109,7 +118,18 @@ impl<'a> Job<'a> {
             }
             _ => false,
         };
-        let job = Self { before, main, after, sequence: Some(sequence), target: *target };
+        let has_twins = before.as_ref().is_some_and(|before| {
+            let source = |layer: &Layer<'_>, member: usize| {
+                layer
+                    .sums
+                    .src
+                    .as_constant()
+                    .is_none()
+                    .then(|| (sequence.members[member].reads[0], layer.source.window))
+            };
+            source(before, 0).is_some_and(|own| Some(own) == source(&main, 1))
+        });
+        let job = Self { before, main, after, has_twins, sequence: Some(sequence), target: *target };
         Ok((is_wired && job.gains_by_joining()).then_some(job))
     }
 
@@ -128,13 +148,18 @@ impl<'a> Job<'a> {
         needs_no_split && self.after.as_ref().is_none_or(suits_follower)
     }
 
-    /// The layers whose operands go through the rings, in order.
+    /// The layers whose sources go through the ring, in order.
     pub(super) fn streamed(&self) -> impl Iterator<Item = &Layer<'a>> + Clone {
-        self.before.iter().chain([&self.main])
+        self.before.iter().filter(|_| !self.has_twins).chain([&self.main])
+    }
+
+    /// The layers that each step multiplies.
+    pub(super) fn side_by_side(&self) -> usize {
+        1 + usize::from(self.has_twins)
     }
 
     pub(super) fn layers(&self) -> impl Iterator<Item = &Layer<'a>> {
-        self.streamed().chain(&self.after)
+        self.before.iter().chain([&self.main]).chain(&self.after)
     }
 
     pub(super) fn stores_main(&self) -> bool {

@@ -205,14 +205,17 @@ impl<'a> Shape<'a> {
         let follower = self.follower_packing().map_or(0, |packing| packing.tile_n);
         at_launch.checked_sub(self.tile_n.max(follower) / 2 + INSTRUCTION_REGISTERS)?;
 
-        let held = job.before.as_ref().map_or(0, |before| self.tile_n * before.result_size() / 16);
+        // A twin's results take the place of its sums.
+        let earlier = job.before.as_ref().filter(|_| !job.has_twins);
+        let held = earlier.map_or(0, |before| self.tile_n * before.result_size() / 16);
         let stored = self.block() * job.main.result_size() / 16;
         let has_long_chain = job.layers().any(|layer| layer.sums.epilogue.instructions() > 20);
         let working = WORKING_REGISTERS
             + rows * (stored + REGISTERS_PER_ROW)
             + REGISTERS_PER_LAYER * (job.layers().count() - 1)
             + if has_long_chain { LONG_CHAIN_REGISTERS } else { 0 };
-        let (sums, operands) = (rows * (self.tile_n + follower) / 4, rows * held + held.saturating_sub(16));
+        let (sums, operands) =
+            (rows * (job.side_by_side() * self.tile_n + follower) / 4, rows * held + held.saturating_sub(16));
         let registers = self.handover().map_or(at_launch, |(_, consumer)| consumer);
         registers.checked_sub(sums + FEWEST_OTHER_REGISTERS)?;
         registers.checked_sub(sums + operands + working)
@@ -246,11 +249,17 @@ impl<'a> Shape<'a> {
     }
 
     pub(super) fn weight_bytes(&self) -> usize {
-        self.tile_n * self.tile_k
+        self.job.side_by_side() * self.tile_n * self.tile_k
     }
 
-    pub(super) fn constant_bytes(&self) -> usize {
-        self.job.streamed().map(|layer| layer.constant_bytes(self.tile_n)).max().unwrap_or(0)
+    pub(super) fn most_constant_bytes(&self) -> usize {
+        self.job
+            .before
+            .iter()
+            .chain([&self.job.main])
+            .map(|layer| layer.constant_bytes(self.tile_n))
+            .max()
+            .unwrap_or(0)
     }
 
     /// As many slots as fit and can be used, if that is enough to run.
@@ -296,7 +305,7 @@ impl<'a> Shape<'a> {
         let ring = |slots: usize, bytes: usize| slots * (bytes + 2 * BARRIER_BYTES);
         let used = ring(slots.sources, self.source_bytes())
             + ring(slots.weights, self.weight_bytes())
-            + ring(slots.constants, self.constant_bytes())
+            + ring(slots.constants, self.job.side_by_side() * self.most_constant_bytes())
             + ring(self.job.after.iter().count(), self.follower_bytes())
             + inboxes * (inbox_bytes + BARRIER_BYTES);
         // The tensor cores read whole slabs, also where a slot holds fewer rows.
