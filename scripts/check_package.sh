@@ -19,7 +19,8 @@ fi
 
 rm -f "$CARGO_TARGET_DIR"/package/qfuse-*.crate
 cargo package --locked --no-verify --allow-dirty
-tar -C "$elsewhere" -xf "$CARGO_TARGET_DIR"/package/qfuse-*.crate
+# A package's files are dated long ago, which would let cargo keep an earlier build.
+tar --touch -C "$elsewhere" -xf "$CARGO_TARGET_DIR"/package/qfuse-*.crate
 
 cd "$elsewhere"
 install_and_run() {
