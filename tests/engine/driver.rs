@@ -2,11 +2,10 @@
 
 use std::sync::LazyLock;
 
-pub static LIBRARY: LazyLock<libloading::Library> =
+pub static LIBRARY: LazyLock<libloading::Library> = LazyLock::new(|| {
     // SAFETY: NVIDIA's driver has no initialiser with conditions.
-    LazyLock::new(|| {
-        unsafe { libloading::Library::new("libcuda.so.1") }.expect("the driver is installed")
-    });
+    unsafe { libloading::Library::new("libcuda.so.1") }.expect("the driver is installed")
+});
 
 /// Calls a driver function, which must succeed. The arguments' types make its signature, so the caller writes the
 /// `unsafe`.
