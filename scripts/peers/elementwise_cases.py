@@ -16,7 +16,9 @@ BIAS_ADD = "bias add"
 CHAIN, CHAIN_STEPS = "12 x relu(1.01 x + 0.1)", 12
 
 _PROBLEM = re.compile(r"(\S+) ([1-9]\d*)x([1-9]\d*) (bool|f16|bf16|f32|s32)( arg0\.shape=\3)?")
-_GATED_LINEAR = re.compile(r"(linear (\d+)x\d+:\d+x(\d+) s8):(\w+) (\w+_and_mul)")
+_GATED_LINEAR = re.compile(
+    r"(linear (\d+)x\d+:\d+x(\d+) s8):(\w+) (narrow:bf16\+|requantize\+)?(\w+_and_mul)"
+)
 _CHAIN_TEXT = "+".join(["mul:1.01+add:0.1+relu"] * CHAIN_STEPS)
 
 Shape = tuple[int, ...]
@@ -84,11 +86,12 @@ def parse(problem: str) -> Case:
 
 
 def apart(problem: str) -> list[str]:
-    """A gated linear layer as a product that writes bf16 and a gate. Nothing for other problems."""
+    """A gated linear layer as a product that stores its columns, and a gate. Otherwise nothing."""
     if not (match := _GATED_LINEAR.fullmatch(problem)):
         return []
-    product, rows, columns, result, gate = match.groups()
-    return [f"{product}:bf16", f"{gate} {rows}x{int(columns) // 2} bf16:{result}"]
+    product, rows, columns, result, rounding, gate = match.groups()
+    stored = "s8" if rounding == "requantize+" else "bf16"
+    return [f"{product}:{stored}", f"{gate} {rows}x{int(columns) // 2} {stored}:{result}"]
 
 
 def read(path: Path, smoke: bool) -> list[str]:

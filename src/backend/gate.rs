@@ -53,6 +53,14 @@ impl Kernel for Gated {
         self.stages.iter().map(|stage| stage.kernel.implementation()).collect::<Vec<_>>().join(" then ")
     }
 
+    fn listing(&self, stem: &str) -> Result<Vec<(String, String)>> {
+        let mut files = Vec::new();
+        for (stage, suffix) in self.stages.iter().rev().zip(["", "-first"]) {
+            files.extend(stage.kernel.listing(&format!("{stem}{suffix}"))?);
+        }
+        Ok(files)
+    }
+
     fn workspace_bytes(&self) -> usize {
         self.between_bytes + self.stages.iter().map(|stage| stage.kernel.workspace_bytes()).max().unwrap_or(0)
     }

@@ -27,7 +27,10 @@ pub(super) fn problem(problem: &Problem) -> Result<()> {
     }
     if let Op::Gate(gate) = op {
         ensure!(!dst.is_plain_integer() || dst.dtype().size() == 1, "a gate has no {} result", dst.dtype());
-        post_op(&gate.activation.into(), 0, dst, false)?;
+        gate.columns(&[])?;
+        for function in gate.rounding.into_iter().chain([gate.activation]) {
+            post_op(&function.into(), 0, dst, false)?;
+        }
     }
     if let Op::Attention(attention) = op {
         attention.check(problem)?;

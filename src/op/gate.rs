@@ -4,11 +4,13 @@ use super::{Binary, Link, Member, Op, Operand, PostOp, Problem, Sequence, Source
 use crate::error::{Result, ensure, error};
 use crate::tensor::{DType, Tensor, TensorDesc};
 
-/// `activation(y[.., :N]) * y[.., N:]`, for an operation `y` whose rows are `2N` long. Nothing rounds in between.
+/// `activation(y[.., :N]) * y[.., N:]`, for an operation `y` whose rows are `2N` long.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Gate {
     /// An [`Op::MatMul`], or an [`Op::Pointwise`] whose source is floats or quantized.
     pub op: Box<Op>,
+    /// A [`Unary::Narrow`] or a [`Unary::Requantize`] that a product's columns go through first, as if they were stored.
+    pub rounding: Option<Unary>,
     /// What the first half goes through.
     pub activation: Unary,
 }
@@ -46,6 +48,7 @@ impl Gate {
         let mut dims = match &*self.op {
             Op::MatMul(linear) => linear.result_dims()?,
             Op::Pointwise { src } => {
+                ensure!(self.rounding.is_none(), "a gate over a tensor comes before any rounding");
                 ensure!(!src.is_plain_integer(), "a gate reads floats or quantized values, not {}", src.desc);
                 src.dims().to_vec()
             }
@@ -59,24 +62,37 @@ impl Gate {
         }
         Ok(dims)
     }
+
+    /// A tensor that holds a product's columns, rounded as they are for the gate.
+    pub(crate) fn columns(&self, dims: &[usize]) -> Result<Operand> {
+        let plain = |dtype| TensorDesc::new(dtype, dims).map(Operand::new);
+        match self.rounding {
+            None => plain(DType::F32),
+            Some(Unary::Narrow(dtype)) => plain(dtype),
+            Some(Unary::Requantize(dtype, quant)) => Ok(plain(dtype)?.quantized(quant)),
+            Some(other) => Err(error!(Invalid, "the gate must come before {}", PostOp::from(other).name())),
+        }
+    }
 }
 
 impl Problem {
     /// The plain problems that it stands for, if it has a gate. Its result must have elements.
     pub(crate) fn halves(&self) -> Result<Option<Halves>> {
-        let Op::Gate(Gate { op, activation }) = self.op() else { return Ok(None) };
+        let Op::Gate(gate @ Gate { op, rounding, activation }) = self.op() else { return Ok(None) };
         let mut halves = Halves { members: Vec::new(), parts: Vec::new() };
-        let times = |other: Operand| PostOp::Binary(Binary::Mul, [Term::Previous, other.into()]);
+        let times = |other| PostOp::Binary(Binary::Mul, [Term::Previous, other]);
         let (op, mut chain) = if let Op::Pointwise { src } = &**op {
             let first = halves.read(src, Some(Half::First))?;
             let second = halves.read(src, Some(Half::Second))?;
-            (Op::Pointwise { src: first }, vec![(*activation).into(), times(second)])
+            (Op::Pointwise { src: first }, vec![(*activation).into(), times(second.into())])
         } else {
-            let activated = Operand::new(TensorDesc::new(DType::F32, self.dst().dims())?);
-            let first = halves.product(op, Half::First)?;
-            halves.push(first, vec![(*activation).into()], activated.clone())?;
-            let activated = Operand { source: Source::Input(FIRST_RESULT), ..activated };
-            (halves.product(op, Half::Second)?, vec![times(activated)])
+            let (first, columns) = (halves.product(op, Half::First)?, gate.columns(self.dst().dims())?);
+            halves.push(first, Vec::new(), columns.clone())?;
+            let first = Operand { source: Source::Input(FIRST_RESULT), ..columns };
+            let mut chain = Vec::from_iter(rounding.map(PostOp::from));
+            let second = Term::Earlier(chain.len());
+            chain.extend([PostOp::Unary(*activation, first.into()), times(second)]);
+            (halves.product(op, Half::Second)?, chain)
         };
 
         let gate_steps = chain.len();

@@ -78,9 +78,10 @@ impl<'a> Sequence<'a> {
     fn gate(&mut self, gate: &Gate, is_last: bool) -> Result<Operand> {
         let mut gate = gate.clone();
         if let Op::MatMul(linear) = &*gate.op {
-            let whole = TensorDesc::new(DType::F32, &linear.result_dims()?)?;
-            let write = self.schedule.temporary(whole);
-            *gate.op = Op::Pointwise { src: self.run((*gate.op).clone(), None, whole.into(), write)? };
+            let whole = gate.columns(&linear.result_dims()?)?;
+            let (write, quantization) = (self.schedule.temporary(whole.desc), whole.quantization.clone());
+            let stored = self.run((*gate.op).clone(), None, whole, write)?;
+            (*gate.op, gate.rounding) = (Op::Pointwise { src: Operand { quantization, ..stored } }, None);
         }
         self.push(Op::Gate(gate), None, is_last)
     }

@@ -41,7 +41,7 @@ const OF_A_AND_B: [(Binary, [f32; 15]); 17] = [
 ];
 
 /// Odd lengths and alignments, and gates of every kind. Each runs between poisoned margins.
-const AWKWARD: [&str; 16] = [
+const AWKWARD: [&str; 18] = [
     "add 4099 bf16 src.align=2 arg0.align=8 dst.align=4",
     "mul 33x257 f16 arg0.shape=257 arg0.align=2",
     "lt 1031 f32 src.align=4 dst.align=1",
@@ -57,6 +57,8 @@ const AWKWARD: [&str; 16] = [
     "linear 2x9x70:70x26 u8:bf16 gelu_and_mul+add src.scale=per:1 src.scale.data=input",
     "linear 5x48:48x34 s8:f32 gelu_tanh_and_mul+sum wei.data=input wei.scale.data=input bias.data=input",
     "linear 7x32:32x2 s8:u8 silu_and_mul bias.type=s32 wei.layout=ab",
+    "linear 9x64:64x48 s8:s8 narrow:bf16+silu_and_mul+add:x0",
+    "linear 9x64:64x48 u8:f16 requantize+gelu_and_mul",
     "linear 6x20:20x14 f32 silu_and_mul",
 ];
 
@@ -72,7 +74,8 @@ fn run(device: &Device, problem: Problem, inputs: &[&Tensor]) -> Outcome<Tensor>
 fn assert_gives(device: &Device, problem: Problem, inputs: &[&Tensor], expected: &[f32]) -> Outcome {
     let text = problem.to_string();
     let found: Vec<f32> = run(device, problem, inputs)?.values().map(|x| x as f32).collect();
-    let agree = |(a, b): (&f32, &f32)| relative_eq!(a, b, max_relative = 4e-6) || a.is_nan() && b.is_nan();
+    // The terms of gelu(-2) are 20 times their sum.
+    let agree = |(a, b): (&f32, &f32)| relative_eq!(a, b, max_relative = 1e-5) || a.is_nan() && b.is_nan();
     assert!(
         found.len() == expected.len() && found.iter().zip(expected).all(agree),
         "{text}: {found:?}, not {expected:?}"
@@ -127,13 +130,15 @@ fn integer_edges(device: &Device) -> Outcome {
 /// The columns are 3 and -1, then 8 and 20, and relu keeps the arithmetic on paper.
 fn gated_linear_on_paper(device: &Device) -> Outcome {
     let x = Tensor::new(&[1, 2], &[1_i8, 2])?;
-    let problem = qlinear(*x.desc(), Tensor::new(&[2, 4], &[1_i8, 1, 2, 0, 1, -1, 1, 5])?)
-        .weight_scale(list(&[1_f32, 1., 2., 2.])?)
-        .gate(Unary::Relu)
-        .output_scale(0.5)
-        .output_zero_point(1)
-        .output(DType::S8)?;
-    assert_gives(device, problem, &[&x], &[49., 1.])
+    let linear = qlinear(*x.desc(), Tensor::new(&[2, 4], &[1_i8, 1, 2, 0, 1, -1, 1, 5])?)
+        .weight_scale(list(&[1_f32, 1., 2., 2.])?);
+    let problem =
+        linear.clone().gate(Unary::Relu).output_scale(0.5).output_zero_point(1).output(DType::S8)?;
+    assert_gives(device, problem, &[&x], &[49., 1.])?;
+
+    // In steps of 2.5 they are 2.5 and 0, then 7.5 and 20.
+    let rounded = linear.then(Unary::Requantize(DType::S8, Quant::new(2.5, 0))).gate(Unary::Relu).finish()?;
+    assert_gives(device, rounded, &[&x], &[18.75, 0.])
 }
 
 /// A linear layer, a split, silu, a multiply and a quantize, as a model holds them.
@@ -263,6 +268,7 @@ fn mistakes_are_named() -> Result<()> {
         (silu_and_mul(TensorDesc::new(DType::S32, &[4])?).finish(), "floats or quantized values, not s32[4]"),
         (elementwise(of(&[4])).relu().gate(Unary::Silu).finish(), "the gate must come before relu"),
         (elementwise(of(&[4])).bitwise_and(of(&[4])).finish(), "a chain of unquantized integers"),
+        ("linear 4x4:4x4 s8 exp+silu_and_mul".parse(), "the gate must come before exp"),
         ("conv ic2oc2ih4 s8 silu_and_mul".parse(), "not a conv"),
     ] {
         let error = outcome.unwrap_err().to_string();

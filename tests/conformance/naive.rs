@@ -179,7 +179,8 @@ fn first_values(trial: &Trial, op: &Op, at: &[Vec<usize>]) -> Vec<f64> {
         let further: Vec<_> = at.iter().map(|at| with(at, last, at[last] + dst[last])).collect();
         let halves =
             first_values(trial, &gate.op, at).into_iter().zip(first_values(trial, &gate.op, &further));
-        return halves.map(|(a, b)| on_floats(&gate.activation.into(), &[a]) * b).collect();
+        let round = |x| gate.rounding.map_or(x, |rounding| on_floats(&rounding.into(), &[x]));
+        return halves.map(|(a, b)| on_floats(&gate.activation.into(), &[round(a)]) * round(b)).collect();
     }
     if let Op::Attention(attention) = op {
         let (shares, values) = (probabilities(trial, attention), trial.real(&attention.value));

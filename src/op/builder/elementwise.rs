@@ -91,7 +91,8 @@ impl<Kind: sealed::Gateable> Layer<Kind> {
     /// Multiplies the `activation` of the first half of each row by the second half. It comes before any post-op.
     ///
     /// After [`qlinear`](super::qlinear), the weights hold the gate's columns and then the others. A device that
-    /// runs both halves in one kernel never stores the `2N` columns.
+    /// runs both halves in one kernel never stores the `2N` columns. One [`Unary::Narrow`] or
+    /// [`Unary::Requantize`] may come first, to round them as storing them would.
     ///
     /// ```
     /// use qfuse::op::Unary;
@@ -103,10 +104,15 @@ impl<Kind: sealed::Gateable> Layer<Kind> {
     /// # Ok::<(), qfuse::Error>(())
     /// ```
     pub fn gate(self, activation: Unary) -> Layer<Gate> {
-        let too_late = |first: &PostOp| error!(Invalid, "the gate must come before {}", first.name());
-        let mistake = self.post_ops.first().map(too_late);
-        let start = Gate { op: Box::new(self.start.into_op()), activation };
-        Layer { start, post_ops: self.post_ops, output: self.output, mistake }
+        let (rounding, mistake) = match self.post_ops[..] {
+            [] => (None, None),
+            [PostOp::Unary(rounding @ (Unary::Narrow(_) | Unary::Requantize(..)), Term::Previous)] => {
+                (Some(rounding), None)
+            }
+            [.., ref last] => (None, Some(error!(Invalid, "the gate must come before {}", last.name()))),
+        };
+        let start = Gate { op: Box::new(self.start.into_op()), rounding, activation };
+        Layer { start, post_ops: Vec::new(), output: self.output, mistake }
     }
 }
 

@@ -6,7 +6,7 @@ use super::print::Detail;
 use super::shape::number;
 use super::usual::{RESULT_SCALE, RESULT_ZERO_POINT};
 use crate::error::{Result, ensure, error};
-use crate::op::{Binary, Operand, PostOp, Term, Ternary, Unary};
+use crate::op::{Binary, Gate, Operand, PostOp, Term, Ternary, Unary};
 use crate::tensor::{DType, Quant, TensorDesc};
 
 /// Each function with the parameters that it has when none are given.
@@ -103,12 +103,14 @@ impl PostOp {
     }
 }
 
-pub(super) fn print(gate: Option<Unary>, post_ops: &[PostOp], detail: Detail) -> String {
-    let gate = gate.map(|activation| print_step(&activation.into(), detail) + GATE);
-    gate.into_iter()
-        .chain(post_ops.iter().map(|post_op| print_step(post_op, detail)))
-        .collect::<Vec<_>>()
-        .join("+")
+pub(super) fn print(gate: Option<&Gate>, post_ops: &[PostOp], detail: Detail) -> String {
+    let mut steps = Vec::new();
+    if let Some(&Gate { rounding, activation, .. }) = gate {
+        steps.extend(rounding.map(|rounding| print_step(&rounding.into(), detail)));
+        steps.push(print_step(&activation.into(), detail) + GATE);
+    }
+    steps.extend(post_ops.iter().map(|post_op| print_step(post_op, detail)));
+    steps.join("+")
 }
 
 fn print_step(post_op: &PostOp, detail: Detail) -> String {
@@ -156,14 +158,21 @@ pub(crate) fn parse(text: &str) -> Result<Vec<PostOp>> {
     steps.map(|step| parse_step(step).map_err(|error| error.context(format!("{step:?}")))).collect()
 }
 
-/// The activation of a gate, if the first step is one, and the other steps.
-pub(super) fn parse_gated(text: &str) -> Result<(Option<Unary>, Vec<PostOp>)> {
-    let (first, rest) = text.split_once('+').map_or((text, None), |(first, rest)| (first, Some(rest)));
-    let Some(name) = first.strip_suffix(GATE) else { return Ok((None, parse(text)?)) };
-    let [PostOp::Unary(activation, Term::Previous)] = parse(name)?[..] else {
-        return Err(error!(Invalid, "{first:?}: a gate starts with a function of one value"));
+/// A gate's rounding and its activation.
+pub(super) type GateSteps = (Option<Unary>, Unary);
+
+/// The gate that a chain starts with, if it has one, and the steps after that.
+pub(super) fn parse_gated(text: &str) -> Result<(Option<GateSteps>, Vec<PostOp>)> {
+    let Some((start, rest)) = text.split_once(GATE) else { return Ok((None, parse(text)?)) };
+    let gate = match parse(start)?[..] {
+        [PostOp::Unary(activation, Term::Previous)] => (None, activation),
+        [PostOp::Unary(rounding, Term::Previous), PostOp::Unary(activation, Term::Previous)] => {
+            (Some(rounding), activation)
+        }
+        _ => return Err(error!(Invalid, "a gate is a function of one value, after at most a rounding")),
     };
-    Ok((Some(activation), rest.map_or(Ok(Vec::new()), parse)?))
+    ensure!(rest.is_empty() || rest.starts_with('+'), "unexpected {rest:?} after {GATE}");
+    Ok((Some(gate), rest.strip_prefix('+').map_or(Ok(Vec::new()), parse)?))
 }
 
 fn parse_step(text: &str) -> Result<PostOp> {

@@ -1,14 +1,14 @@
 //! From text to the parts of a problem. Nothing large is allocated here.
 
 use super::attributes::Attributes;
-use super::chain;
+use super::chain::{self, GateSteps};
 use super::shape::{Image, number, parse_dims};
 use super::usual::{self, Family, Usual};
 use crate::error::{Error, Result, ensure, error};
 use crate::op::check::concat_dims;
 use crate::op::{
     Attention, Conv, Gate, MAX_OPERANDS, MAX_POST_OPS, MatMul, Op, Operand, Pooling, PostOp, Reduction, Term,
-    Unary, Window,
+    Window,
 };
 use crate::tensor::DType;
 
@@ -93,7 +93,7 @@ pub(super) fn problem(text: &str) -> Result<Draft> {
     };
     let mut parser = Parser { attributes, usual, tables: Vec::new() };
     let shaped = match gate {
-        Some(activation) => parser.gate(name, shape, activation),
+        Some(steps) => parser.gate(name, shape, steps),
         None => parser.op(name, shape),
     };
     let (op, dims) = shaped.map_err(|error| error.context(format!("{name} {shape}")))?;
@@ -157,7 +157,7 @@ impl Parser {
     }
 
     /// The shape of a tensor is the result's, and those of a product are its operands'.
-    fn gate(&mut self, name: &str, shape: &str, activation: Unary) -> Result<Shaped> {
+    fn gate(&mut self, name: &str, shape: &str, (rounding, activation): GateSteps) -> Result<Shaped> {
         let op = if self.usual.family == Family::Pointwise {
             let mut dims = parse_dims(shape)?;
             dims.iter_mut().rev().take(1).for_each(|columns| *columns = columns.saturating_mul(2));
@@ -165,7 +165,7 @@ impl Parser {
         } else {
             self.op(name, shape)?.0
         };
-        let gate = Gate { op: Box::new(op), activation };
+        let gate = Gate { op: Box::new(op), rounding, activation };
         let dims = gate.result_dims()?;
         Ok((Op::Gate(gate), dims))
     }

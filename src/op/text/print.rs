@@ -62,7 +62,7 @@ pub(super) fn problem(problem: &Problem, detail: Detail) -> String {
     } else {
         src.to_string()
     };
-    let gate = if let Op::Gate(gate) = op { Some(gate.activation) } else { None };
+    let gate = if let Op::Gate(gate) = op { Some(gate) } else { None };
     let (name, chain) = (op.ungated().name().to_owned(), chain::print(gate, problem.post_ops(), detail));
     let words = match family {
         _ if chain.is_empty() => vec![name, shape, types],

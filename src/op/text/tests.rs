@@ -16,7 +16,7 @@ fn shortest_texts_print_as_they_are_written() {
         "attention 2x3x5x8:2x3x8x7:2x3x7x4 f16:s8 scores=mul:0.125+add probabilities=narrow:f16 mask0.shape=2x1x1x7",
         "mul 1024x4096 bf16",
         "silu_and_mul+add 4x6 bf16:s8",
-        "linear 4x8:8x6 s8:s8 gelu_and_mul",
+        "linear 4x8:8x6 s8:s8 narrow:bf16+gelu_and_mul",
         "lt:0.5 scalar f32",
         "linear:2:1+sub:arg:x+mul:x0 4x4 f32 arg0.shape=4",
         "pointwise 2x3x4x5 f32:u8 layout=nhwc src.layout=nchw",
