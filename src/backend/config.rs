@@ -37,10 +37,9 @@ impl Config {
         self.knobs.iter().fold(template, |bounds, (name, &value)| bounds.knob(name, value..=value))
     }
 
-    /// How many knobs are set otherwise in another configuration of the same template.
-    pub(crate) fn differing_knobs(&self, other: &Self) -> Option<usize> {
-        let pairs = self.knobs.values().zip(other.knobs.values());
-        (self.template == other.template).then(|| pairs.filter(|(a, b)| a != b).count())
+    /// The knobs' values, in the order of their names.
+    pub(crate) fn values(&self) -> impl Iterator<Item = u32> {
+        self.knobs.values().copied()
     }
 }
 

@@ -119,10 +119,14 @@ impl Program {
         Ok(changed)
     }
 
-    /// Where a step leaves its results other than the last.
-    pub(super) fn kept_results<'a>(&self, step: usize, workspace: &'a Buffer) -> Result<Vec<View<'a>>> {
-        let kept =
-            self.steps[step].task.kept().iter().filter_map(|place| Some((place.temporary()?, place.desc)));
+    /// Where the last step leaves its results other than the last.
+    pub(super) fn last_kept<'a>(&self, workspace: &'a Buffer) -> Result<Vec<View<'a>>> {
+        let kept = self
+            .steps
+            .last()
+            .into_iter()
+            .flat_map(|step| step.task.kept())
+            .filter_map(|place| Some((place.temporary()?, place.desc)));
         kept.map(|(index, desc)| workspace.view().part(self.arena.offsets[index], desc)).collect()
     }
 

@@ -8,9 +8,10 @@ use super::Timer;
 use super::program::Program;
 use super::runner::Ports;
 use super::schedule::Schedule;
-use crate::backend::{Config, Device, DeviceKind, Stream};
+use super::verify::soiled;
+use crate::backend::{Buffer, Config, Device, DeviceKind, Stream};
 use crate::error::Result;
-use crate::tensor::Tensor;
+use crate::tensor::{DType, Tensor, TensorDesc};
 
 /// A little over twice the L2 of an H100: a launch finds nothing that its last turn left in the cache.
 const ROTATION_BYTES: usize = 110_000_000;
@@ -36,6 +37,21 @@ impl Rig {
 
     pub(super) fn set_count(&self) -> usize {
         self.sets.borrow().len()
+    }
+
+    /// What the last step keeps and then the outputs, after one run in memory that holds nothing of another's.
+    ///
+    /// The outputs start as `before`, if it is given. They get new memory, so no timer of the rig's may be left.
+    pub(super) fn results(&self, program: &Program, before: Option<&Tensor>) -> Result<Vec<Tensor>> {
+        let (device, ports) = (&program.device, &mut self.sets.borrow_mut()[0]);
+        for output in &mut ports.outputs {
+            *output =
+                before.map_or_else(|| soiled(device, *output.desc()), |before| device.upload(before))?;
+        }
+        let mut workspace = soiled(device, TensorDesc::new(DType::U8, &[program.workspace_bytes()])?)?;
+        ports.run(program, program.all_steps(), &self.stream, &mut workspace)?;
+        let stored = program.last_kept(&workspace)?.into_iter().chain(ports.outputs.iter().map(Buffer::view));
+        stored.map(|view| self.stream.download(view)).collect()
     }
 
     /// Launches rotate over the [`copies`] too.

@@ -189,7 +189,7 @@ mod tests {
             "reduce 3x7:1x7 f32",
             "softmax 3x7 f32 axis=0",
             "concat 2x7:3x7 f32",
-            "silu_and_mul 5x8 bf16",
+            "silu_and_mul 5x7 bf16",
         ] {
             let (mut judge, right) = frugal(text)?;
             let wrong = spoiled(&right, right.desc().len() / 2);

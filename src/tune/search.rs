@@ -11,7 +11,7 @@ use crate::backend::Config;
 
 /// How many of the fastest have their neighbours tried.
 const LEADERS: usize = 4;
-/// A leader that is slower than the best by this share counts as one more knob away.
+/// To be presumed slower than the best by this share counts as one more knob away.
 const SLOWDOWN_PER_KNOB: f64 = 0.05;
 /// A template's turns in the ranking fall with this power of its best time.
 const TEMPLATE_PENALTY: i32 = 8;
@@ -90,15 +90,27 @@ impl Search {
         Some(Trial { config: self.ranked[rank].clone(), rank, us: None, checked: false, error: None })
     }
 
+    /// A neighbour is presumed no faster than its leader, nor than the best that has shared any one of its values.
+    /// So values that are new come first, and those that have always lost come last.
     fn nearest_to_a_leader(&self) -> Option<usize> {
-        let leaders: Vec<_> = self.standings().into_iter().take(LEADERS).map(|at| &self.trials[at]).collect();
-        let best = leaders.first()?.time();
+        let standings: Vec<_> = self.standings().into_iter().map(|at| &self.trials[at]).collect();
+        let (best, mut fastest_with) = (standings.first()?.time(), HashMap::new());
+        for trial in &standings {
+            for knob in trial.config.values().enumerate() {
+                fastest_with.entry((trial.config.template(), knob)).or_insert(trial.time());
+            }
+        }
         let remoteness = |(rank, config): (usize, &Config)| {
+            let known =
+                config.values().enumerate().filter_map(|knob| fastest_with.get(&(config.template(), knob)));
+            let floor = known.copied().fold(best, f64::max);
             let from = |leader: &&Trial| {
-                let slowdown = leader.time() / best - 1.0;
-                Some(leader.config.differing_knobs(config)? as f64 + slowdown / SLOWDOWN_PER_KNOB)
+                let knobs = leader.config.values().zip(config.values()).filter(|(a, b)| a != b).count();
+                knobs as f64 + (leader.time().max(floor) / best - 1.0) / SLOWDOWN_PER_KNOB
             };
-            Some((leaders.iter().filter_map(from).min_by(f64::total_cmp)?, rank))
+            let leaders =
+                standings.iter().take(LEADERS).filter(|leader| leader.config.template() == config.template());
+            Some((leaders.map(from).min_by(f64::total_cmp)?, rank))
         };
         least(
             self.ranked

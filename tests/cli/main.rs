@@ -7,3 +7,4 @@ mod plans;
 mod shortcuts;
 mod stems;
 mod support;
+mod tuning;

@@ -51,6 +51,7 @@ impl Folder {
         }
         // Tests run side by side, and oneDNN's idle threads would spin on each other's cores.
         command.current_dir(self.0.path()).env("OMP_WAIT_POLICY", "passive");
+        command.env("QFUSE_CACHE_DIR", self.path("cache"));
         command
     }
 

@@ -12,6 +12,8 @@ mod product;
 mod reader;
 mod real;
 #[cfg(test)]
+mod scripted;
+#[cfg(test)]
 mod sequences;
 mod sums;
 #[cfg(test)]
@@ -21,7 +23,10 @@ pub(super) use device::Reference;
 pub(crate) use envelope::Envelope;
 pub use envelope::Mismatch;
 #[cfg(test)]
-pub(crate) use sequences::Joining;
+pub(crate) use {
+    scripted::{Act, Cue, Scripted},
+    sequences::Joining,
+};
 
 use self::chain::Chain;
 use self::integer::Integer;

@@ -124,7 +124,7 @@ impl Report<'_> {
 fn candidate_row(tuning: &Tuning, candidate: &Candidate) -> [String; 8] {
     let [untuned, tuned, transfers, rate, remark] = match &candidate.timing {
         Ok(timing) => [
-            time(timing.untuned_us),
+            timing.untuned_us.map_or("failed".into(), time),
             timing.budget_s.map_or("-".into(), |_| time(timing.us)),
             time(timing.transfer_us),
             format!("{:.0}", tuning.samples_per_second(timing)),

@@ -11,8 +11,6 @@ use crate::error::{Result, error};
 use crate::plan::program::Program;
 use crate::plan::rig::{Rig, cold_sets, copies};
 use crate::plan::schedule::{Schedule, Task};
-use crate::plan::verify::soiled;
-use crate::tensor::{DType, Tensor, TensorDesc};
 use crate::tune::{Findings, Judge, Kind, Search, Trial, Verdict};
 
 /// Results up to this size are checked for every candidate.
@@ -55,7 +53,7 @@ impl Contest {
 
     /// Candidates go to each kernel in proportion to its share of the time.
     fn claim(&self) -> f64 {
-        self.count as f64 * self.best_time() / self.search.proposed() as f64
+        self.count as f64 * self.search.best().map_or(1.0, Trial::time) / self.search.proposed() as f64
     }
 
     /// Times the candidates, then checks them from the fastest on, so that few large results need be.
@@ -102,7 +100,7 @@ impl Contest {
     }
 
     fn check(&mut self, at: usize, program: &Program) -> Result<()> {
-        let results = self.results(program);
+        let results = self.rig.results(program, Some(&self.judge.destination_before));
         let Some(results) = self.unless_failed(at, results)? else { return Ok(()) };
         let trials = &mut self.search.trials;
         let wrong = |trial: &mut Trial, mismatch: &_| trial.fail(format_args!("wrong result: {mismatch}"));
@@ -117,17 +115,6 @@ impl Contest {
         Ok(())
     }
 
-    /// One run, in memory that holds nothing of another candidate's.
-    fn results(&self, program: &Program) -> Result<Vec<Tensor>> {
-        let (stream, ports) = (&self.rig.stream, &mut self.rig.sets.borrow_mut()[0]);
-        let mut workspace = soiled(&self.device, TensorDesc::new(DType::U8, &[program.workspace_bytes()])?)?;
-        let before = self.device.upload(&self.judge.destination_before)?;
-        ports.outputs = vec![before];
-        ports.run(program, program.all_steps(), stream, &mut workspace)?;
-        let stored = program.kept_results(0, &workspace)?.into_iter().chain([ports.outputs[0].view()]);
-        stored.map(|view| stream.download(view)).collect()
-    }
-
     /// Times the close ones again, in turns and beside the untuned choice, and names the winner.
     pub(super) fn finish(&mut self, deadline: Deadline) -> Result<Findings> {
         let (standings, bar) = (self.search.standings(), CLOSE * self.best_time());
@@ -138,7 +125,7 @@ impl Contest {
         let finalists: Vec<_> =
             standings.into_iter().enumerate().filter(finalist).map(|(_, at)| at).collect();
         let mut winner = None;
-        if finalists.len() > 1 && self.measured > 0 && !deadline.has_passed() {
+        if finalists.len() > 1 && !deadline.has_passed() {
             winner = self.run_final(&finalists)?;
         }
         let winner = winner.or_else(|| Some(self.search.best()?.config.clone()));

@@ -19,6 +19,8 @@ mod kernels;
 mod plot;
 mod report;
 mod subject;
+#[cfg(test)]
+mod tests;
 mod whole;
 
 use std::collections::BTreeMap;
@@ -111,7 +113,7 @@ impl<'a> Tuner<'a> {
             for (position, fuser) in fusers(&self.options.fuser).enumerate() {
                 let fused = entrants.last().filter(|_| position > 0).and_then(Entrant::timing);
                 let best = least_untuned(&entrants, |timing| timing.transfer_us);
-                if fused.is_some_and(|fused| fused.untuned_us > COSTLY_US.max(FAR_BEHIND * best)) {
+                if fused.and_then(|fused| fused.untuned_us) > Some(COSTLY_US.max(FAR_BEHIND * best)) {
                     continue;
                 }
                 let transfer_us = fused.map(|timing| timing.transfer_us);
@@ -175,10 +177,12 @@ impl<'a> Tuner<'a> {
         let first = entrants.iter().position(|entrant| entrant.timing().is_some());
         let is_worth = |&at: &usize| {
             let Some(timing) = entrants[at].timing() else { return false };
-            let kind = entrants[at].candidate.device.kind();
-            let best_here =
-                least_untuned(entrants.iter().filter(|each| each.candidate.device.kind() == kind), |_| 0.0);
-            let hope = timing.untuned_us / REACH;
+            let hardware = entrants[at].candidate.device.description();
+            let best_here = least_untuned(
+                entrants.iter().filter(|each| each.candidate.device.description() == hardware),
+                |_| 0.0,
+            );
+            let hope = timing.untuned_us.map_or(0.0, |us| us / REACH);
             let is_near = hope <= best_here && hope + timing.transfer_us <= best;
             (is_near || Some(at) == first) && timing.budget_s.is_none_or(|given| given < budget.as_secs_f64())
         };
@@ -196,9 +200,9 @@ impl<'a> Tuner<'a> {
         candidate.timing = candidate.timing.clone().and_then(|timing| {
             let made =
                 whole.take().map_or_else(|| Whole::new(self, &candidate.device, subject, fuser), Ok)?;
-            let (untuned_us, us, steps) = whole.insert(made).tune(deadline, log)?;
+            let tuned = whole.insert(made).tune(timing, deadline, log)?;
             log.measured += 1;
-            Ok(Timing { budget_s: Some(log.budget.as_secs_f64()), untuned_us, us, steps, ..timing })
+            Ok(Timing { budget_s: Some(log.budget.as_secs_f64()), ..tuned })
         });
         candidate.trials = std::mem::take(&mut log.trials);
     }
@@ -212,5 +216,5 @@ impl Entrant<'_> {
 
 fn least_untuned<'a>(entrants: impl IntoIterator<Item = &'a Entrant<'a>>, plus: fn(&Timing) -> f64) -> f64 {
     let timings = entrants.into_iter().filter_map(Entrant::timing);
-    timings.map(|timing| timing.untuned_us + plus(timing)).fold(f64::INFINITY, f64::min)
+    timings.filter_map(|timing| Some(timing.untuned_us? + plus(timing))).fold(f64::INFINITY, f64::min)
 }

@@ -2,7 +2,7 @@
 
 use super::{Choice, Trial, Tuning};
 
-const WIDTH: f64 = 920.0;
+const WIDTH: f64 = 1200.0;
 const PANEL_HEIGHT: f64 = 260.0;
 /// The edges of a panel's axes.
 const LEFT: f64 = 80.0;

@@ -10,7 +10,7 @@ use crate::plan::Options;
 use crate::tune::{Cache, Kind, digest};
 
 /// Unfused must be faster by this factor to be selected, since it also takes more memory and more launches.
-const UNFUSED_HANDICAP: f64 = 1.02;
+const UNFUSED_HANDICAP: f64 = 1.05;
 
 /// What is tuned. Tuning never changes it.
 #[derive(Clone, Copy, Debug)]
@@ -27,8 +27,8 @@ pub enum Subject<'a> {
 pub struct Timing {
     /// The seconds that tuning was given, unless this was too far behind to be searched.
     pub budget_s: Option<f64>,
-    /// A run with the device's own choices, on inputs that are already there.
-    pub untuned_us: f64,
+    /// A run with the device's own choices, on inputs that are already there, unless those do not run.
+    pub untuned_us: Option<f64>,
     /// The same with the configurations in `steps`.
     pub us: f64,
     /// Copying the inputs to the device, and the outputs back.

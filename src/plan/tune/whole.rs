@@ -1,8 +1,6 @@
 //! One subject on one device, fused or unfused: its untuned time, its kernels' searches, and the trials of their
 //! runners-up among their real neighbours.
 
-use std::time::Instant;
-
 use super::clock::{Deadline, beats, interleaved, screen};
 use super::kernels::{self, CLOSE, Contest};
 use super::subject::{Choice, Subject, Timing};
@@ -17,7 +15,7 @@ use crate::plan::schedule::Schedule;
 use crate::plan::unfuse::unfused;
 use crate::plan::{cost, fuse_for, random_inputs, schedule_of};
 use crate::tensor::Tensor;
-use crate::tune::{Cache, Findings, Kind, Search};
+use crate::tune::{Cache, Findings, Kind, Search, Trial};
 
 /// The most that are tried in the whole plan, for each kernel.
 const RUNNERS_UP: usize = 3;
@@ -56,13 +54,13 @@ impl<'a> Whole<'a> {
         Ok(Self { tuner, device: device.clone(), graph, schedule, inputs, sets, kind: subject.kernel_kind() })
     }
 
-    /// With the device's own choices.
+    /// With the device's own choices. If those do not run, the search may yet find some that do.
     pub(super) fn untuned(&self) -> Result<Timing> {
         let (rig, pins) = (self.rig()?, self.untuned_pins()?);
-        let mut timer = rig.timer(self.programs(&self.schedule, &pins)?)?;
-        let us = screen(|| timer.sample(), f64::INFINITY)?;
-        let transfer = || {
-            let (start, ports) = (Instant::now(), &mut rig.sets.borrow_mut()[0]);
+        let timer = self.programs(&self.schedule, &pins).and_then(|programs| rig.timer(programs));
+        let untuned_us = timer.and_then(|mut timer| screen(|| timer.sample(), f64::INFINITY)).ok();
+        let copy = || {
+            let ports = &mut rig.sets.borrow_mut()[0];
             for (input, buffer) in self.inputs.iter().zip(&mut ports.inputs) {
                 // A view with gaps is copied in one piece, which only a new buffer can take.
                 match input.desc().is_dense() {
@@ -70,42 +68,49 @@ impl<'a> Whole<'a> {
                     false => *buffer = self.device.upload(input)?,
                 }
             }
-            ports.outputs.iter().try_for_each(|output| rig.stream.download(output.view()).map(drop))?;
-            Ok(start.elapsed())
+            ports.outputs.iter().try_for_each(|output| rig.stream.download(output.view()).map(drop))
         };
-        let (transfer_us, steps) = (screen(transfer, f64::INFINITY)?, choices(&self.schedule, &pins));
-        Ok(Timing { budget_s: None, untuned_us: us, us, transfer_us, steps })
+        let transfer_us = screen(|| rig.stream.time(copy), f64::INFINITY)?;
+        let (us, steps) = (untuned_us.unwrap_or(f64::INFINITY), choices(&self.schedule, &pins));
+        Ok(Timing { budget_s: None, untuned_us, us, transfer_us, steps })
     }
 
-    /// Gives the time untuned, the time tuned, and the choices that it was taken with.
-    pub(super) fn tune(&self, deadline: Deadline, log: &mut Log<'_>) -> Result<(f64, f64, Vec<Choice>)> {
+    /// Searches, and confirms the outcome against the untuned plan.
+    pub(super) fn tune(&self, before: Timing, deadline: Deadline, log: &mut Log<'_>) -> Result<Timing> {
         let is_graph = self.graph.is_some();
-        let mut found = self.search(deadline.share(if is_graph { 0.78 } else { 0.96 }), log)?;
+        let mut found = self.search(deadline.share(if is_graph { 0.72 } else { 0.96 }), log)?;
         let winners =
             found.iter().map(|(group, findings)| (group.signature.clone(), findings.winner.clone()));
-        let (rig, mut pins, untuned) = (self.rig()?, winners.collect::<Pins>(), self.untuned_pins()?);
-        let untuned_works = found.iter().all(|(_, findings)| {
-            findings.trials.iter().any(|trial| trial.rank == 0 && trial.error.is_none())
-        });
-        let (mut schedule, mut tuned) = (self.schedule.clone(), self.programs(&self.schedule, &pins)?);
-        let baseline = self.programs(&self.schedule, &untuned);
+        let (mut pins, untuned) = (winners.collect::<Pins>(), self.untuned_pins()?);
+        if deadline.has_passed() && before.untuned_us.is_some() && pins == super::subject::pins(&before.steps)
+        {
+            return Ok(before);
+        }
+        let (rig, mut schedule) = (self.rig()?, self.schedule.clone());
+        let mut tuned = self.programs(&schedule, &pins)?;
+        let baseline = self.programs(&schedule, &untuned);
         if is_graph {
             let share =
                 |(group, found): &(Group, Findings)| group.steps.len() as f64 * found.trials[0].time();
             found.sort_by(|a, b| share(b).total_cmp(&share(a)));
-            let deadline = deadline.share(0.85);
-            self.try_runners_up(&rig, &found, &mut tuned[0], &mut pins, deadline.share(0.85), log)?;
+            let deadline = deadline.share(0.9);
+            self.try_runners_up(&rig, &found, &mut tuned[0], &mut pins, deadline.share(0.5), log)?;
             self.try_apart(&rig, &mut schedule, &mut tuned[0], &mut pins, deadline)?;
         }
 
         let mut timers = vec![rig.timer(tuned)?];
         timers.extend(baseline.and_then(|programs| rig.timer(programs)).ok());
         let times = interleaved(&mut timers)?;
-        let (us, untuned_us) = (times[0], times[times.len() - 1]);
-        if is_graph && untuned_works && untuned_us < us {
-            return Ok((untuned_us, untuned_us, choices(&self.schedule, &untuned)));
-        }
-        Ok((untuned_us, us, choices(&schedule, &pins)))
+        let (us, untuned_us) = (times[0], times.get(1).copied());
+        let is_right = |trial: &Trial| trial.rank == 0 && trial.checked;
+        let may_stay_untuned = is_graph && found.iter().all(|(_, found)| found.trials.iter().any(is_right));
+        let (us, steps) = match untuned_us {
+            Some(untuned_us) if may_stay_untuned && untuned_us < us => {
+                (untuned_us, choices(&self.schedule, &untuned))
+            }
+            _ => (us, choices(&schedule, &pins)),
+        };
+        Ok(Timing { untuned_us, us, steps, ..before })
     }
 
     fn search(&self, deadline: Deadline, log: &mut Log<'_>) -> Result<Vec<(Group, Findings)>> {
@@ -121,9 +126,7 @@ impl<'a> Whole<'a> {
         let finish = |(group, mut contest): (Group, Contest)| {
             let findings =
                 contest.finish(deadline).map_err(|error| group.task(&self.schedule).blame(error))?;
-            if contest.measured > 0 {
-                log.note_saving(cache.store(kind, &group.signature, &findings));
-            }
+            log.note_saving(cache.store(kind, &group.signature, &findings));
             log.measured += contest.measured;
             log.trials.insert(group.signature.clone(), findings.trials.clone());
             Ok((group, findings))
@@ -176,20 +179,33 @@ impl<'a> Whole<'a> {
     ) -> Result<()> {
         let Some((fused, fuser)) = &self.graph else { return Ok(()) };
         let (device, bounds) = (&self.device, &self.tuner.options.bounds);
-        for group in choice::groups(&self.schedule) {
-            if group.task(&self.schedule).joined.is_none() || deadline.has_passed() {
-                continue;
-            }
+        let joining_only = |pins: &Pins| {
+            let schedule = schedule_of(device, fused, fuser, bounds, Some(pins))?;
+            let configs = choice::configs(device, &schedule, bounds, Some(pins))?;
+            Program::prepare(device, &schedule, &configs, &|_, _| {})
+                .map(|program| (schedule, configs, program))
+        };
+        let groups = choice::groups(&self.schedule).into_iter();
+        let (sequences, lone): (Vec<_>, Vec<_>) =
+            groups.partition(|group| group.task(&self.schedule).joined.is_some());
+        if !sequences.is_empty() && !deadline.has_passed() {
+            // This compiles at once what the trials would compile one after another.
+            let _ = joining_only(
+                &lone
+                    .into_iter()
+                    .map(|group| (group.signature.clone(), pins[&group.signature].clone()))
+                    .collect(),
+            );
+        }
+        for group in sequences.iter().take_while(|_| !deadline.has_passed()) {
             let mut others = pins.clone();
             others.remove(&group.signature);
-            let apart = schedule_of(device, fused, fuser, bounds, Some(&others))?;
-            let Ok(configs) = choice::configs(device, &apart, bounds, Some(&others)) else { continue };
-            let changed = Program::prepare(device, &apart, &configs, &|_, _| {})?;
-            if beats(
-                &mut rig.timer(vec![changed.clone()])?,
-                &mut rig.timer(vec![program.clone()])?,
-                deadline,
-            )? {
+            let Ok((apart, configs, changed)) = joining_only(&others) else { continue };
+            let timer = |program: &Program| rig.timer(vec![program.clone()]);
+            // No search has checked the new kernels, so they must leave the outputs as they are.
+            if beats(&mut timer(&changed)?, &mut timer(program)?, deadline)?
+                && rig.results(&changed, None)? == rig.results(program, None)?
+            {
                 (*pins, *program) = (pinned(&apart, configs), changed);
                 *schedule = apart;
             }

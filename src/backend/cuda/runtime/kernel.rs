@@ -4,6 +4,7 @@ use std::mem::MaybeUninit;
 use std::ptr;
 
 use super::driver::{Handle, LaunchAttribute, LaunchConfig, call};
+use super::nvrtc::Compiled;
 use super::sources::SOURCES;
 use super::{CudaQueue, DeviceMemory, Gpu, Nvrtc};
 use crate::backend::cuda::program::{Address, Hole, Program, TensorMap};
@@ -102,11 +103,10 @@ impl Kernel for CudaKernel {
     }
 
     fn listing(&self, stem: &str) -> Result<Vec<(String, String)>> {
-        let ptx = Nvrtc::get()?.compile(&self.source, &self.gpu.target)?.ptx + "\n";
+        let Compiled { ptx, log, .. } = Nvrtc::get()?.compile(&self.source, &self.gpu.target)?;
+        let own = [("cu", self.source.clone()), ("ptx", ptx + "\n"), ("log", log + "\n")];
         let templates = SOURCES.iter().map(|&(name, text)| (format!("include/{name}"), text.into()));
-        Ok(templates
-            .chain([(format!("{stem}.cu"), self.source.clone()), (format!("{stem}.ptx"), ptx)])
-            .collect())
+        Ok(templates.chain(own.map(|(extension, text)| (format!("{stem}.{extension}"), text))).collect())
     }
 
     unsafe fn launch(&self, queue: &dyn Queue, addresses: &Addresses<'_>) -> Result<()> {

@@ -38,7 +38,6 @@ pub(in crate::backend::cuda) struct Compiled {
     pub cubin: Vec<u8>,
     pub ptx: String,
     /// Warnings, and the assembler's count of registers and spills.
-    #[cfg_attr(not(test), expect(dead_code))]
     pub log: String,
 }
 

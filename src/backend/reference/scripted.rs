@@ -1,0 +1,191 @@
+//! A reference whose times and faults follow a script, so that tuning is tested without a GPU or a stopwatch.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use super::device::Reference;
+use super::sequences::Joining;
+use crate::backend::host::HostQueue;
+use crate::backend::{Addresses, Allocation, Backend, Bounds, Config, Kernel, Knob, Location, Queue, Space};
+use crate::error::{Result, error};
+use crate::op::{Problem, Sequence};
+
+/// What a launch does.
+pub(crate) enum Act {
+    /// Gives the right result in so many microseconds.
+    Takes(u64),
+    /// Gives a wrong one in 1.
+    Miscalculates,
+    FailsToCompile,
+    FailsToRun,
+}
+
+/// A launch, as the script sees it.
+#[derive(Clone)]
+pub(crate) struct Cue {
+    /// One, or those of a sequence.
+    pub problems: Vec<Problem>,
+    /// The knobs `x` and `y`. Configurations are ranked by `x`, and then by `y`.
+    pub knobs: [u32; 2],
+    /// Whether the launch before was of another kind of operation.
+    pub follows_another: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Clock {
+    microseconds: u64,
+    /// Nothing is computed meanwhile, since nobody looks.
+    is_timing: bool,
+    last_op: Option<&'static str>,
+    pub timings: usize,
+}
+
+#[derive(Clone)]
+pub(crate) struct Scripted {
+    pub script: fn(&Cue) -> Act,
+    pub hardware: &'static str,
+    pub kernel_source: &'static str,
+    pub compiler: Option<&'static str>,
+    /// Those of each knob.
+    pub values: &'static [u32],
+    pub longest_sequence: usize,
+    pub microseconds_a_copy: u64,
+    /// Real time, unlike the rest.
+    pub compile_time: Duration,
+    pub clock: Arc<Mutex<Clock>>,
+}
+
+impl Scripted {
+    pub(crate) fn new(script: fn(&Cue) -> Act) -> Self {
+        Self {
+            script,
+            hardware: "a stage",
+            kernel_source: "first draft",
+            compiler: Some("1.0"),
+            values: &[0, 1, 2],
+            longest_sequence: 1,
+            microseconds_a_copy: 0,
+            compile_time: Duration::ZERO,
+            clock: Arc::default(),
+        }
+    }
+
+    fn space(&self) -> Space<'static, 2> {
+        Space::new("scripted", [Knob::new("x", self.values), Knob::new("y", self.values)])
+    }
+
+    fn actor(&self, work: &Sequence, config: &Config) -> Result<Box<dyn Kernel>> {
+        let knobs = self.space().setting(config)?;
+        let cue = Cue { problems: work.problems().cloned().collect(), knobs, follows_another: false };
+        std::thread::sleep(self.compile_time);
+        if let Act::FailsToCompile = (self.script)(&cue) {
+            return Err(error!(Device, "it does not compile"));
+        }
+        let honest = Joining { longest: work.members.len(), forgets_kept_results: false };
+        Ok(Box::new(Actor { device: self.clone(), cue, honest: honest.prepare_sequence(work, config)? }))
+    }
+}
+
+impl Backend for Scripted {
+    fn description(&self) -> String {
+        self.hardware.into()
+    }
+
+    fn kernel_source(&self) -> Option<String> {
+        Some(self.kernel_source.into())
+    }
+
+    fn compiler(&self) -> Option<String> {
+        self.compiler.map(Into::into)
+    }
+
+    fn location(&self) -> Location {
+        Location::Host
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Box<dyn Allocation>> {
+        Reference.allocate(bytes)
+    }
+
+    fn queue(&self) -> Result<Box<dyn Queue>> {
+        Ok(Box::new(self.clone()))
+    }
+
+    fn configurations(&self, _: &Problem, bounds: &Bounds) -> Result<Vec<Config>> {
+        let space = self.space();
+        Ok(space.enumerate(bounds)?.into_iter().map(|setting| space.config(setting)).collect())
+    }
+
+    fn prepare(&self, problem: &Problem, config: &Config) -> Result<Box<dyn Kernel>> {
+        self.actor(&Sequence::of(problem), config)
+    }
+
+    fn longest_sequence(&self) -> usize {
+        self.longest_sequence
+    }
+
+    fn sequence_configurations(&self, sequence: &Sequence, bounds: &Bounds) -> Result<Vec<Config>> {
+        self.configurations(sequence.last(), bounds)
+    }
+
+    fn prepare_sequence(&self, sequence: &Sequence, config: &Config) -> Result<Box<dyn Kernel>> {
+        self.actor(sequence, config)
+    }
+}
+
+impl Queue for Scripted {
+    unsafe fn upload(&self, to: usize, from: &[u8]) -> Result<()> {
+        self.clock.lock().unwrap().microseconds += self.microseconds_a_copy;
+        // SAFETY: the conditions are the same.
+        unsafe { HostQueue.upload(to, from) }
+    }
+
+    unsafe fn download(&self, to: &mut [u8], from: usize) -> Result<()> {
+        self.clock.lock().unwrap().microseconds += self.microseconds_a_copy;
+        // SAFETY: the conditions are the same.
+        unsafe { HostQueue.download(to, from) }
+    }
+
+    fn wait(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn time(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {
+        let switch = |is_timing| {
+            let mut clock = self.clock.lock().unwrap();
+            (clock.is_timing, clock.timings) = (is_timing, clock.timings + usize::from(is_timing));
+            Duration::from_micros(clock.microseconds)
+        };
+        let (start, outcome, end) = (switch(true), work(), switch(false));
+        outcome.map(|()| end - start)
+    }
+}
+
+struct Actor {
+    device: Scripted,
+    cue: Cue,
+    honest: Box<dyn Kernel>,
+}
+
+impl Kernel for Actor {
+    fn implementation(&self) -> String {
+        "scripted".into()
+    }
+
+    unsafe fn launch(&self, queue: &dyn Queue, addresses: &Addresses<'_>) -> Result<()> {
+        let (mut clock, op) = (self.device.clock.lock().unwrap(), self.cue.problems[0].op().name());
+        let follows_another = clock.last_op.replace(op).is_some_and(|last| last != op);
+        let act = (self.device.script)(&Cue { follows_another, ..self.cue.clone() });
+        clock.microseconds += match act {
+            Act::Takes(microseconds) => microseconds,
+            Act::Miscalculates => 1,
+            Act::FailsToCompile | Act::FailsToRun => return Err(error!(Device, "it does not launch")),
+        };
+        // A miscalculation leaves the destination as it was.
+        if clock.is_timing || matches!(act, Act::Miscalculates) {
+            return Ok(());
+        }
+        // SAFETY: the conditions are the same.
+        unsafe { self.honest.launch(queue, addresses) }
+    }
+}
