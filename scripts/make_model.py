@@ -3,6 +3,9 @@
 Beside NAME.onnx go NAME.inputs.npz, a few real images, and NAME.expected.npz, their logits from
 ONNX Runtime with its graph optimisations off. NAME is the network, then the spelling and the
 options that were asked for: resnet50, resnet18-pt2e, digits-qdq-u8.
+
+The encoders get seeded inputs, and their last hidden states are expected: bert-base-static, or
+vit-2-dynamic for two layers.
 """
 
 import argparse
@@ -13,8 +16,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from modelling import digits, imagenet, ort, pt2e
-from modelling.network import Network, logits_as_written
+from modelling import digits, encoders, imagenet, ort, pt2e
+from modelling.network import Network, logits_as_written, output_as_written
 
 Writer = Callable[[Network, Path], None]
 
@@ -28,13 +31,19 @@ SPELLINGS: dict[str, Writer] = {
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("network", choices=[*imagenet.CHECKPOINTS, "digits"])
+    parser.add_argument("network", choices=[*imagenet.CHECKPOINTS, *encoders.CHECKPOINTS, "digits"])
     parser.add_argument("--out", type=Path, default=Path("models"), help="default: %(default)s")
     parser.add_argument(
         "--random-weights", action="store_true", help="seeded weights in place of a download"
     )
+    parser.add_argument("--layers", type=int, help="keep only so many of an encoder's layers")
     choice = parser.add_mutually_exclusive_group()
-    choice.add_argument("--spelling", choices=SPELLINGS, nargs="+", help="default: qdq")
+    choice.add_argument(
+        "--spelling",
+        choices=[*SPELLINGS, *encoders.SPELLINGS],
+        nargs="+",
+        help="default: qdq, or static for an encoder, whose other spelling is dynamic",
+    )
     choice.add_argument("--all", action="store_true", help="each spelling, and each option alone")
     options = parser.add_argument_group("options of the qdq spelling")
     for option in ort.Option:
@@ -46,7 +55,14 @@ def parse_arguments() -> argparse.Namespace:
             help=option.value,
         )
     arguments = parser.parse_args()
-    if arguments.options and (arguments.all or arguments.spelling not in (None, ["qdq"])):
+    is_encoder = arguments.network in encoders.CHECKPOINTS
+    for spelling in arguments.spelling or []:
+        if (spelling in encoders.SPELLINGS) != is_encoder:
+            parser.error(f"{arguments.network} has no {spelling} spelling")
+    if arguments.layers is not None and not (is_encoder and 1 <= arguments.layers <= 12):
+        parser.error("--layers: an encoder has 1 to 12")
+    is_qdq = not (is_encoder or arguments.all) and arguments.spelling in (None, ["qdq"])
+    if arguments.options and not is_qdq:
         parser.error(f"--{arguments.options[0].flag} goes with the qdq spelling alone")
     if arguments.random_weights and arguments.network == "digits":
         parser.error("--random-weights: digits is trained here and needs no download")
@@ -81,13 +97,28 @@ def make(network: Network, write: Writer, model: Path) -> None:
     print(f"{model}: classes {logits.argmax(axis=1)}, {error:.1%} from the float network's logits")
 
 
+def make_encoders(arguments: argparse.Namespace) -> None:
+    name, layers = arguments.network, arguments.layers
+    encoder = encoders.load(name, pretrained=not arguments.random_weights, layers=layers)
+    spellings = list(encoders.SPELLINGS) if arguments.all else arguments.spelling or ["static"]
+    stem = arguments.out / (name.replace("base", str(layers)) if layers else name)
+    for model in encoders.write(encoder, spellings, stem):
+        states = output_as_written(model, encoder.samples)
+        np.savez(model.with_suffix(".inputs.npz"), allow_pickle=False, **encoder.samples)
+        np.savez(model.with_suffix(".expected.npz"), last_hidden_state=states)
+        print(f"{model}: hidden states {states.shape}")
+
+
 def main() -> None:
     arguments = parse_arguments()
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    if arguments.network in encoders.CHECKPOINTS:
+        make_encoders(arguments)
+        return
     if arguments.network == "digits":
         network = digits.train()
     else:
         network = imagenet.load(arguments.network, pretrained=not arguments.random_weights)
-    arguments.out.mkdir(parents=True, exist_ok=True)
     for suffix, write in variants(arguments).items():
         make(network, write, arguments.out / f"{arguments.network}{suffix}.onnx")
 

@@ -1,5 +1,6 @@
 """A float network with the data that quantizing it needs, and the run that checks the result."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,9 +26,14 @@ class Network:
 
 
 def logits_as_written(model: Path, images: Floats) -> Floats:
+    """A classifier's result, from `output_as_written`."""
+    return output_as_written(model, {INPUT: images})
+
+
+def output_as_written(model: Path, inputs: Mapping[str, NDArray[np.generic]]) -> Floats:
     """Runs the file node by node in ONNX Runtime, whose fused int8 kernels saturate on AVX2."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-    logits: Floats = session.run([OUTPUT], {INPUT: images})[0]
-    return logits
+    output: Floats = session.run(None, inputs)[0]
+    return output
