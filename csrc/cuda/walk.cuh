@@ -25,8 +25,8 @@ template <class Epilogue, int AXES, int THREADS, int WIDTH> struct WalkOf {
   }
 
   // Reads a source that has `columns` at such a position.
-  template <class Source, class Number>
-  DEVICE static void read(const Source& source, const Index (&at)[AXES + 1], Index columns, Number (&values)[WIDTH]) {
+  template <class Source, class Number, int COUNT>
+  DEVICE static void read(const Source& source, const Index (&at)[AXES + 1], Index columns, Number (&values)[COUNT]) {
     Place<AXES, Index> place{{}, columns};
 #pragma unroll
     for (int axis = 0; axis < AXES; ++axis) place.along[axis] = at[axis];

@@ -121,6 +121,7 @@ impl<'a> Driver<'a> {
             original: self.original.clone(),
             declined: self.declined,
             twins: self.twins,
+            parts: HashMap::new(),
             is_mixed: false,
             narrowed_probabilities: HashMap::new(),
             attempts: self.attempts,

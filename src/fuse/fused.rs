@@ -18,6 +18,8 @@ pub struct Fused {
     pub(super) origins: Vec<Origin>,
     /// Original nodes that were equal to another, and that other.
     pub(super) twins: HashMap<Value, Value>,
+    /// Products of `graph` that stand for several, and the slice that holds each of those.
+    pub(super) parts: HashMap<Value, Vec<Value>>,
     /// Whether floats between kernels are stored narrower than they were written.
     pub(super) is_mixed: bool,
     /// The attentions that the mixed float mode has round their probabilities, and the type.
@@ -73,7 +75,7 @@ impl Fused {
         self.attempts
     }
 
-    /// What a value of the rewritten graph holds.
+    /// What a value of the rewritten graph holds. Of merged projections, it is the first; each slice has its own.
     pub fn origin(&self, value: Value) -> &Origin {
         &self.origins[value.index()]
     }
@@ -84,7 +86,11 @@ impl Fused {
     pub fn replaced(&self, value: Value) -> Vec<Value> {
         let given: BTreeSet<_> =
             self.graph[value].inputs().iter().map(|&input| self.origin(input).value).collect();
-        let (mut found, mut stack) = (BTreeSet::new(), vec![self.origin(value).value]);
+        let mut stack: Vec<_> = self.parts(value).iter().map(|&part| self.origin(part).value).collect();
+        let mut found = BTreeSet::new();
+        if self.is_part(value) {
+            stack.clear();
+        }
         while let Some(next) = stack.pop() {
             if !given.contains(&next) && found.insert(next) {
                 stack.extend(self.original_inputs(next));
@@ -99,6 +105,13 @@ impl Fused {
     /// rewritten graph stores them in: where an [`Origin`] differs, a conversion is part of this graph.
     pub fn as_written(&self, value: Value) -> Result<Graph> {
         let (node, mut builder) = (&self.graph[value], Builder::new());
+        if self.is_part(value) {
+            let whole = self.graph[node.inputs()[0]].desc();
+            let whole = builder.input("0", whole.dtype(), whole.dims())?;
+            let part = builder.copy(node, vec![whole]);
+            builder.output(node.name(), part)?;
+            return builder.finish();
+        }
         let mut copies = BTreeMap::new();
         for (position, &input) in node.inputs().iter().enumerate() {
             let (stored, origin) = (self.graph[input].desc(), self.origin(input));
@@ -128,8 +141,13 @@ impl Fused {
             }
             copies.insert(original, builder.copy(replaced, inputs));
         }
-        let origin = self.origin(value);
-        let result = encode(&mut builder, copies[&origin.value], origin, node.desc())?;
+        let mut results = Vec::new();
+        for part in self.parts(value) {
+            let origin = self.origin(part);
+            results.push(encode(&mut builder, copies[&origin.value], origin, self.graph[part].desc())?);
+        }
+        let result =
+            if let [only] = results[..] { only } else { builder.concat(&results, node.desc().rank() - 1)? };
         builder.output(node.name(), result)?;
         builder.finish()
     }
@@ -147,6 +165,15 @@ impl Fused {
         let viewed = origin.views.iter().try_fold(stored, |value, view| builder.view(value, view.clone()))?;
         let src = with_quant(builder.operand(viewed)?, origin.quant);
         convert(builder, viewed, src, (*self.original[origin.value].desc()).into())
+    }
+
+    /// The slices of merged projections, or else the value itself.
+    fn parts(&self, value: Value) -> Vec<Value> {
+        self.parts.get(&value).cloned().unwrap_or_else(|| vec![value])
+    }
+
+    fn is_part(&self, value: Value) -> bool {
+        self.graph[value].inputs().first().is_some_and(|whole| self.parts.contains_key(whole))
     }
 
     fn original_inputs(&self, value: Value) -> impl Iterator<Item = Value> {

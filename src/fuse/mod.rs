@@ -8,6 +8,7 @@ mod check;
 mod driver;
 mod fused;
 mod pattern;
+mod projections;
 mod retype;
 mod rule;
 mod rules;
@@ -110,6 +111,9 @@ impl Fuser {
             driver.run(&[self.own_rules.clone(), stage].concat())?;
         }
         let mut fused = driver.finish()?;
+        if self.fuses_chains {
+            projections::merge(&mut fused)?;
+        }
         if let Some(prefer) = &self.activation_type {
             retype::shift_signs(&mut fused, &**prefer)?;
         }

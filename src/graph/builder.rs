@@ -2,7 +2,7 @@
 
 use super::{Computation, Graph, Node, NodeKind, Port, Value, ViewOp};
 use crate::error::{Result, ensure, error};
-use crate::op::{Op, Operand, Param, PostOp, Quantization};
+use crate::op::{Op, Operand, Param, PostOp, Quantization, Reduction, Unary, low_chain, scale_chain};
 use crate::tensor::{DType, Tensor, TensorDesc};
 
 /// Writes a [`Graph`] one operation at a time, as an exporter would: fusion comes later.
@@ -128,6 +128,23 @@ impl Builder {
             let dst = Operand::new(TensorDesc::new(dtype, src.dims())?).quantized(quantization);
             Ok(Computation::conversion(src, dst))
         })
+    }
+
+    /// Spreads `U8` over the range of the elements and 0, as ONNX's `DynamicQuantizeLinear` does.
+    ///
+    /// Gives the elements, the scale and the zero point. The last two have the rank of `x`, and one element.
+    pub fn quantize_dynamically(&mut self, x: Value) -> Result<[Value; 3]> {
+        let src = self.operand(x)?;
+        let one = TensorDesc::new(DType::F32, &vec![1; src.desc.rank()])?;
+        let extreme = |kind| Op::Reduce { src: src.clone(), kind };
+        let low = self.compute(extreme(Reduction::Min), low_chain(), one.into())?;
+        let low = self.operand(low)?;
+        let scale = self.compute(extreme(Reduction::Max), scale_chain(low.clone()), one.into())?;
+        let steps = Quantization { scale: self.operand(scale)?.into(), zero_point: Param::Fixed(0) };
+        let byte = Operand::new(one.with_dtype(DType::U8)).quantized(steps.clone());
+        let zero_point = self.compute(Op::Pointwise { src: low }, vec![Unary::Neg.into()], byte)?;
+        let quantization = Quantization { zero_point: self.operand(zero_point)?.into(), ..steps };
+        Ok([self.quantize(x, DType::U8, quantization)?, scale, zero_point])
     }
 
     /// The real values of quantized integers, as `F32`.

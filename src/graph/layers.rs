@@ -3,7 +3,8 @@
 use super::{Builder, Computation, Value, ViewOp};
 use crate::error::{Result, ensure, error};
 use crate::op::{
-    Binary, Conv, MatMul, Op, Operand, Pooling, PostOp, Reduction, Taps, Term, Ternary, Unary, Window,
+    Binary, Conv, MatMul, Normalization, Op, Operand, Pooling, PostOp, Reduction, Taps, Term, Ternary, Unary,
+    Window, gather_dims,
 };
 use crate::tensor::{DType, Tensor, TensorDesc, broadcast_dims};
 
@@ -131,6 +132,35 @@ impl Builder {
         self.add_computation("softmax", |this| {
             let node = this.node(x)?;
             unchained(Op::Softmax { src: this.operand(x)?, axis }, node.dtype(), node.dims())
+        })
+    }
+
+    /// Layer norm or RMS norm along the last axis, without a gain or a bias.
+    pub fn norm(&mut self, kind: Normalization, x: Value, epsilon: f32) -> Result<Value> {
+        self.add_computation("norm", |this| {
+            let node = this.node(x)?;
+            unchained(Op::Norm { src: this.operand(x)?, kind, epsilon }, node.dtype(), node.dims())
+        })
+    }
+
+    /// The slices of `x` at `indices` along an axis, whose place the axes of `indices` take, as NumPy's `take`.
+    pub fn gather(&mut self, x: Value, indices: Value, axis: usize) -> Result<Value> {
+        let (dims, picked) = (self.node(x)?.dims().to_vec(), self.node(indices)?.dims().to_vec());
+        ensure!(axis < dims.len(), "the shape {dims:?} has no axis {axis}");
+        let (before, after, added) = (&dims[..axis], &dims[axis + 1..], picked.len().saturating_sub(1));
+        let table = self.reshape(x, &[before, &vec![1; added], &dims[axis..]].concat())?;
+        let trailing = vec![1; after.len() + usize::from(picked.is_empty())];
+        let indices = self.reshape(indices, &[&vec![1; axis][..], &picked, &trailing].concat())?;
+        let result = self.gather_elements(table, indices, axis + added)?;
+        self.reshape(result, &[before, &picked, after].concat())
+    }
+
+    /// The elements of `x` at `indices` along an axis: see [`Op::Gather`].
+    pub fn gather_elements(&mut self, x: Value, indices: Value, axis: usize) -> Result<Value> {
+        self.add_computation("gather", |this| {
+            let (src, indices) = (this.operand(x)?, this.operand(indices)?);
+            let (dtype, dims) = (src.dtype(), gather_dims(&src, &indices, axis)?);
+            unchained(Op::Gather { src, indices, axis }, dtype, &dims)
         })
     }
 

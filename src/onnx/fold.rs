@@ -90,7 +90,7 @@ pub(super) fn known(node: &Node, budget: &Budget) -> Result<Option<Tensor>> {
 /// The elements that a problem touches, if it is small and takes time in proportion to them.
 fn work(problem: &Problem) -> Option<usize> {
     let is_linear = match problem.op() {
-        Op::Pointwise { .. } | Op::Reduce { .. } | Op::Concat { .. } => true,
+        Op::Pointwise { .. } | Op::Reduce { .. } | Op::Gather { .. } | Op::Concat { .. } => true,
         Op::Resample { axes, .. } => axes.iter().flatten().all(|taps| taps.weights.is_none()),
         _ => false,
     };

@@ -106,9 +106,14 @@ impl<'a> Node<'a> {
     /// The tensor of an operand that must be known at import, unless the operand is left out.
     pub fn known(&self, position: usize) -> Result<Option<Tensor>> {
         let Some(value) = self.optional(position) else { return Ok(None) };
-        let tensor = fold::known(self.graph.node(value)?, &self.context.budget)?;
+        let tensor = self.if_known(value)?;
         let name = &self.stored.input[position];
         tensor.map(Some).ok_or_else(|| error!(Unsupported, "computing {name:?} at run time is not supported"))
+    }
+
+    /// The tensor of a value, if it happens to be known at import.
+    pub fn if_known(&self, value: Value) -> Result<Option<Tensor>> {
+        fold::known(self.graph.node(value)?, &self.context.budget)
     }
 
     pub fn required_known(&self, position: usize) -> Result<Tensor> {

@@ -109,6 +109,15 @@ fn shapes(op: &Op, dst: &[usize]) -> Result<()> {
             ensure!(*axis < src.desc.rank(), "{} has no axis {axis}", src.desc);
             src.dims().to_vec()
         }
+        Op::Norm { src, epsilon, .. } => {
+            ensure!(src.desc.rank() > 0, "a scalar has no rows");
+            ensure!(
+                *epsilon >= 0.0 && epsilon.is_finite(),
+                "epsilon is {epsilon}; it must be finite and not negative"
+            );
+            src.dims().to_vec()
+        }
+        Op::Gather { src, indices, axis } => gather_dims(src, indices, *axis)?,
         Op::Concat { sources, axis } => concat_dims(sources, *axis)?,
         Op::Resample { src, axes, .. } => {
             ensure!(axes.len() == src.desc.rank(), "{} has not {} axes", src.desc, axes.len());
@@ -200,6 +209,32 @@ pub(super) fn concat_dims(sources: &[Operand], axis: usize) -> Result<Vec<usize>
         joined[axis] += dims[axis];
     }
     Ok(joined)
+}
+
+pub(crate) fn gather_dims(src: &Operand, indices: &Operand, axis: usize) -> Result<Vec<usize>> {
+    let mut dims = src.dims().to_vec();
+    ensure!(axis < dims.len(), "the shape {dims:?} has no axis {axis}");
+    ensure!(
+        indices.is_plain_integer() && matches!(indices.dtype(), DType::S32 | DType::S64),
+        "the indices are {}; they must be plain s32 or s64",
+        indices.dtype()
+    );
+    ensure!(
+        indices.desc.rank() == dims.len(),
+        "the indices {:?} do not have the rank of {dims:?}",
+        indices.dims()
+    );
+    ensure!(dims[axis] > 0 || indices.desc.is_empty(), "axis {axis} of {dims:?} has nothing to look up");
+    dims[axis] = 1;
+    broadcast_dims(&dims, indices.dims())
+}
+
+/// Where a gather's index points, along an axis of `length`.
+pub(crate) fn gather_position(index: i64, length: usize) -> Result<usize> {
+    let from_front = usize::try_from(if index < 0 { index + length as i64 } else { index }).ok();
+    from_front
+        .filter(|&at| at < length)
+        .ok_or_else(|| error!(Invalid, "the index {index} is outside a length of {length}"))
 }
 
 fn taps_length(Taps { indices, weights }: &Taps) -> Result<usize> {

@@ -44,6 +44,26 @@ pub enum Op {
         /// The axis that sums to 1.
         axis: usize,
     },
+    /// Each row, which lies along the last axis, brought to a mean square of 1. A gain and a bias are post-ops.
+    Norm {
+        /// The result's shape.
+        src: Operand,
+        /// Whether the row's mean is taken out first.
+        kind: Normalization,
+        /// What is added to the mean square before its root divides the row.
+        epsilon: f32,
+    },
+    /// The source's elements at the positions along one axis that `indices` give. Along the others, both broadcast:
+    /// an embedding is a `[1, V, H]` table with `[B, S, 1]` indices into axis 1.
+    Gather {
+        /// The result's rank.
+        src: Operand,
+        /// `s32` or `s64`, of the result's rank. A negative one counts from the end. One outside the axis is an
+        /// error, which an asynchronous device reports at the stream's next wait.
+        indices: Operand,
+        /// The source's axis that is looked up.
+        axis: usize,
+    },
     /// The sources, one after another along an axis.
     Concat {
         /// Each has a type, layout and quantization of its own.
@@ -114,6 +134,16 @@ pub enum Reduction {
     Min,
 }
 
+/// What a norm divides by its root mean square.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Normalization {
+    /// The row less its mean: layer norm.
+    Layer,
+    /// The row itself: RMS norm.
+    Rms,
+}
+
 /// One axis of a resampling: position `i` of the result is the sum of `weights[i, t] * src[indices[i, t]]`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Taps {
@@ -136,6 +166,8 @@ impl Op {
             Self::Pool { .. } => "pool",
             Self::Reduce { .. } => "reduce",
             Self::Softmax { .. } => "softmax",
+            Self::Norm { .. } => "norm",
+            Self::Gather { .. } => "gather",
             Self::Concat { .. } => "concat",
             Self::Resample { .. } => "resample",
         }
@@ -170,10 +202,12 @@ impl Op {
             Self::Gate(gate) => gate.op.operands(),
             Self::Attention(attention) => attention.operands(),
             Self::Concat { sources, .. } => sources.iter().collect(),
+            Self::Gather { src, indices, .. } => vec![src, indices],
             Self::Pointwise { src }
             | Self::Pool { src, .. }
             | Self::Reduce { src, .. }
             | Self::Softmax { src, .. }
+            | Self::Norm { src, .. }
             | Self::Resample { src, .. } => vec![src],
         }
     }
@@ -186,10 +220,12 @@ impl Op {
             Self::Gate(gate) => gate.op.operands_mut(),
             Self::Attention(attention) => attention.operands_mut(),
             Self::Concat { sources, .. } => sources.iter_mut().collect(),
+            Self::Gather { src, indices, .. } => vec![src, indices],
             Self::Pointwise { src }
             | Self::Pool { src, .. }
             | Self::Reduce { src, .. }
             | Self::Softmax { src, .. }
+            | Self::Norm { src, .. }
             | Self::Resample { src, .. } => vec![src],
         }
     }

@@ -6,6 +6,7 @@
 mod attention;
 mod builder;
 mod check;
+mod dynamic;
 mod function;
 mod gate;
 mod geometry;
@@ -20,11 +21,12 @@ pub use attention::Attention;
 pub use builder::{
     Elementwise, Layer, elementwise, gelu_and_mul, gelu_tanh_and_mul, qconv2d, qlinear, silu_and_mul,
 };
-pub(crate) use check::{MAX_OPERANDS, MAX_POST_OPS};
+pub(crate) use check::{MAX_OPERANDS, MAX_POST_OPS, gather_dims, gather_position};
+pub(crate) use dynamic::{low_chain, scale_chain};
 pub use gate::Gate;
 pub(crate) use gate::{Halves, Part};
 pub use geometry::Window;
-pub use kind::{Conv, MatMul, Op, Pooling, Reduction, Taps};
+pub use kind::{Conv, MatMul, Normalization, Op, Pooling, Reduction, Taps};
 pub use operand::{Operand, Param, Quantization, Source};
 pub use post_op::{Binary, PostOp, Term, Ternary, Unary};
 pub use problem::Problem;

@@ -104,7 +104,7 @@ impl Problem {
     /// That is so when nothing in the problem is quantized, a float, or a function that only floats have.
     pub(crate) fn computes_in_integers(&self) -> bool {
         let op_does = match &self.op {
-            Op::Pointwise { .. } | Op::Concat { .. } => true,
+            Op::Pointwise { .. } | Op::Gather { .. } | Op::Concat { .. } => true,
             Op::Reduce { kind, .. } => *kind != Reduction::Mean,
             Op::Resample { axes, fill, .. } => {
                 fill.fract() == 0.0 && axes.iter().flatten().all(|taps| taps.weights.is_none())

@@ -19,6 +19,7 @@ pub mod cost;
 mod join;
 mod lower;
 mod program;
+mod random;
 mod rig;
 mod runner;
 mod schedule;
@@ -162,8 +163,9 @@ impl Plan {
     }
 
     /// Seeded values for each input, as [`Problem::random_inputs`](crate::Problem::random_inputs) makes them.
+    /// Indices lie inside their table, and masks are 0 or 1.
     pub fn random_inputs(&self, seed: u64) -> Result<Vec<Tensor>> {
-        random_inputs(&self.inputs, seed)
+        random::inputs(self.fused.original(), seed)
     }
 
     /// Host tensors may have any layout.
@@ -204,11 +206,6 @@ fn schedule_of(
             && device.sequence_configurations(sequence, bounds).is_ok()
     };
     Ok(join::join(schedule, fused.graph(), device.longest_sequence(), takes))
-}
-
-fn random_inputs(ports: &[Port], seed: u64) -> Result<Vec<Tensor>> {
-    let mut random = fastrand::Rng::with_seed(seed);
-    ports.iter().map(|port| Tensor::random(port.desc, random.u64(..))).collect()
 }
 
 fn check_ports<'a>(

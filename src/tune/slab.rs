@@ -29,7 +29,8 @@ fn is_independent(problem: &Problem, axis: usize) -> bool {
     let dims = problem.dst().dims();
     match problem.op() {
         Op::Conv(_) | Op::Pool { .. } => axis == 0,
-        Op::MatMul(_) | Op::Gate(_) => axis + 1 < dims.len(),
+        Op::MatMul(_) | Op::Gate(_) | Op::Norm { .. } => axis + 1 < dims.len(),
+        Op::Gather { .. } => false,
         Op::Attention(_) => axis + 2 < dims.len(),
         Op::Pointwise { .. } => true,
         Op::Reduce { src, .. } => src.dims()[axis] == dims[axis],

@@ -2,6 +2,7 @@
 
 mod arrays;
 mod commands;
+mod encoders;
 mod errors;
 mod plans;
 mod shortcuts;

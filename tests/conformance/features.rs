@@ -18,7 +18,7 @@ const OF_PRODUCTS: &str = "src s8, src u8, src f32, src zp 0, src zp fixed, src 
 const OF_EPILOGUES: &str = "relu, clip, leaky_relu, hardswish, hardsigmoid, sigmoid, tanh, silu, gelu, gelu_tanh, \
     linear, requantize, add, sub, mul, min, max, empty";
 
-const OF_OPS: [(&str, &str); 8] = [
+const OF_OPS: [(&str, &str); 10] = [
     ("conv", "stride, dilation, uneven padding, groups, depthwise, stem, odd channels, nhwc, nchw"),
     ("linear", "rank 2, rank 3, rank 4, M 1, K 1, N 1, odd sizes, src scale per axis, two activations"),
     (
@@ -28,6 +28,8 @@ const OF_OPS: [(&str, &str); 8] = [
     ("pool", "Max, Average, AverageWithPadding"),
     ("reduce", "Mean, Sum, Max, Min"),
     ("softmax", "any"),
+    ("norm", "Layer, Rms"),
+    ("gather", "any"),
     ("concat", "any"),
     ("resample", "indices, weights"),
 ];
@@ -66,6 +68,7 @@ fn features(problem: &Problem) -> Vec<String> {
         Op::MatMul(matmul) => of_matmul(matmul),
         Op::Pool { kind, .. } => vec![format!("{kind:?}")],
         Op::Reduce { kind, .. } => vec![format!("{kind:?}")],
+        Op::Norm { kind, .. } => vec![format!("{kind:?}")],
         Op::Resample { axes, .. } => axes
             .iter()
             .flatten()

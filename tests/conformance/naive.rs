@@ -1,11 +1,13 @@
 //! A second opinion on the reference: each definition written straight down in `f64`, sharing no code with it.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::f64::consts::{FRAC_2_PI, SQRT_2};
 
 use approx::relative_eq;
 use qfuse::op::{
-    Attention, Binary, Conv, Op, Operand, Param, Pooling, PostOp, Reduction, Source, Taps, Term, Ternary,
-    Unary, Window,
+    Attention, Binary, Conv, Normalization, Op, Operand, Param, Pooling, PostOp, Reduction, Source, Taps,
+    Term, Ternary, Unary, Window,
 };
 use qfuse::{DType, Quant, Tensor, TensorDesc};
 
@@ -196,6 +198,7 @@ fn first_values(trial: &Trial, op: &Op, at: &[Vec<usize>]) -> Vec<f64> {
         }
         value * trial.parameter(src.scale()).at(at) * trial.parameter(weights.scale()).at(weights_at)
     };
+    let moments = RefCell::new(HashMap::new());
     let value = |at: &Vec<usize>| match op {
         Op::Conv(conv) => convolve(conv, src, &arrays[1], at) + bias(at, &[at[1], 0, 0, 0], at[1]),
         Op::MatMul(_) => multiply(src, &arrays[1], at) + bias(at, at, at[at.len() - 1]),
@@ -209,6 +212,20 @@ fn first_values(trial: &Trial, op: &Op, at: &[Vec<usize>]) -> Vec<f64> {
         }
         Op::Softmax { axis, .. } => {
             src.at(at).exp() / (0..dst[*axis]).map(|other| src.at(&with(at, *axis, other)).exp()).sum::<f64>()
+        }
+        Op::Norm { kind, epsilon, .. } => {
+            let (last, length) = (at.len() - 1, dst[at.len() - 1]);
+            let row =
+                &src.values[at[..last].iter().zip(dst).fold(0, |flat, (at, dim)| flat * dim + at) * length..];
+            let (mean, variance) = *moments.borrow_mut().entry(at[..last].to_vec()).or_insert_with(|| {
+                let mean =
+                    if *kind == Normalization::Rms { 0.0 } else { reduce(Reduction::Mean, &row[..length]) };
+                (mean, row[..length].iter().map(|x| (x - mean).powi(2)).sum::<f64>() / length as f64)
+            });
+            (src.at(at) - mean) / (variance + f64::from(*epsilon)).sqrt()
+        }
+        Op::Gather { axis, .. } => {
+            src.at(&with(at, *axis, arrays[1].at(at).rem_euclid(src.dims[*axis] as f64) as usize))
         }
         Op::Concat { axis, .. } => {
             let mut slices =

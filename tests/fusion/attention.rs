@@ -49,7 +49,7 @@ fn attention(checked: &Checked) -> &Attention {
     let mut ops = checked.fused.graph().problems().map(|(_, problem)| problem.op());
     assert_eq!(checked.steps().last().unwrap(), "attention > s8", "{:?}", checked.steps());
     assert!(
-        checked.steps().iter().rev().skip(1).all(|step| step.starts_with("linear > ")),
+        checked.steps().iter().rev().skip(1).all(|step| step.starts_with("linear")),
         "{:?}",
         checked.steps()
     );
@@ -147,7 +147,7 @@ fn every_rounding_is_kept() {
     for (last, values, value_type) in [(probabilities, &rounded as Step<'_>, S8), (NOTHING, NOTHING, F32)] {
         let checked = fused(Fuser::new(), [&rounded, &scores, last], values);
         assert_eq!(chains(&checked)[0], "requantize+div+add+requantize");
-        assert_eq!(checked.reads(3), [S8, S8, value_type, F32]);
+        assert_eq!(checked.reads(checked.steps().len() - 1), [S8, S8, value_type, F32]);
     }
     assert_eq!(chains(&fused(Fuser::new(), [NOTHING, NOTHING, probabilities], &rounded)), ["", "requantize"]);
 }
@@ -162,7 +162,7 @@ fn the_mixed_mode_narrows_the_probabilities_but_not_the_mask() {
     };
     let y = attend(&mut net, [NOTHING, &computed, NOTHING], NOTHING);
     let checked = net.fuse_with(Fuser::new().float(F16), &[y]);
-    assert_eq!(checked.reads(4), [F16, F16, F16, F32]);
+    assert_eq!(checked.reads(checked.steps().len() - 1), [F16, F16, F16, F32]);
     assert!(checked.problem(4).to_string().contains("scores=add probabilities=narrow:f16"));
 }
 

@@ -3,6 +3,7 @@
 mod attention;
 mod builder;
 mod chains;
+mod encoders;
 mod extending;
 mod gates;
 mod growth;

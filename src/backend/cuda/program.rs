@@ -144,6 +144,10 @@ pub(super) enum Hole {
     /// A `u32` that is 0 and 1 in turn on a stream. A kernel that walks its tiles backwards on a 1 starts with
     /// the data that the kernel before it left in L2.
     Direction,
+    /// A pointer to a `u32` of the stream's. Setting it makes the next wait fail, for an index out of range.
+    IndexFault,
+    /// A pointer to a few words of the stream's, which a kernel finds as zeros and must leave so.
+    Tallies,
 }
 
 /// The bytes of a kernel's `Params`, written field by field with C's alignment.
@@ -170,7 +174,7 @@ impl Arguments {
 
     pub(super) fn hole(&mut self, hole: Hole) -> &mut Self {
         let (size, alignment) = match hole {
-            Hole::Pointer(_) => (8, 8),
+            Hole::Pointer(_) | Hole::IndexFault | Hole::Tallies => (8, 8),
             Hole::TensorMap(..) => (128, 64),
             Hole::Direction => (4, 4),
         };

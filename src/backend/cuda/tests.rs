@@ -7,7 +7,8 @@ use super::runtime::Nvrtc;
 use super::templates::Work;
 use super::{Target, templates};
 use crate::backend::{Bounds, Config};
-use crate::op::{Link, Member, Problem, Sequence};
+use crate::graph::Builder;
+use crate::op::{Link, Member, Op, Problem, Sequence};
 
 pub(super) const H100: Target = Target { architecture: 90, multiprocessors: 132, shared_bytes: 227 << 10 };
 const A100: Target = Target { architecture: 80, multiprocessors: 108, shared_bytes: 163 << 10 };
@@ -15,6 +16,7 @@ const L4: Target = Target { architecture: 89, multiprocessors: 58, shared_bytes:
 const RTX_5090: Target = Target { architecture: 120, multiprocessors: 170, shared_bytes: 99 << 10 };
 
 /// One problem a line, or a sequence of them joined by `>`. `| TEMPLATE KNOB=VALUE ..` may follow.
+/// `range SHAPE TYPE` stands for a dynamic quantization's sequence.
 /// `QFUSE_COMPILE_LIST` names another such file.
 const PROBLEMS: &str = include_str!("problems.txt");
 
@@ -29,7 +31,7 @@ fn parse(line: &str) -> (Vec<Problem>, Bounds) {
 }
 
 /// Each problem reads the result of the one before, as its last input of that type and shape.
-/// Linear layers whose sources are alike share one.
+/// Linear layers whose sources are alike share one. A norm's result is kept.
 fn pipeline(problems: &[Problem]) -> Sequence {
     let mut sequence = Sequence { members: Vec::new(), inputs: Vec::new(), kept: Vec::new() };
     for problem in problems {
@@ -50,7 +52,22 @@ fn pipeline(problems: &[Problem]) -> Sequence {
         }
         sequence.members.push(Member { problem: problem.clone(), reads });
     }
+    if matches!(problems[0].op(), Op::Norm { .. }) {
+        sequence.kept.push(0);
+    }
     sequence
+}
+
+/// The choice of a dynamic quantization, for a tensor of this shape and type.
+fn range(tensor: &str) -> crate::Result<Sequence> {
+    let desc = format!("pointwise {tensor}").parse::<Problem>()?.inputs()[0];
+    let mut builder = Builder::new();
+    let x = builder.input("x", desc.dtype(), desc.dims())?;
+    builder.quantize_dynamically(x)?;
+    let (graph, x, low, scale) = (builder.finish()?, Link::Input(0), Link::Result(0), Link::Result(1));
+    let members = graph.problems().zip([vec![x], vec![x, low], vec![low, scale]]);
+    let members = members.map(|((_, problem), reads)| Member { problem: problem.clone(), reads }).collect();
+    Ok(Sequence { members, inputs: vec![desc], kept: vec![1] })
 }
 
 fn first_choice(work: &impl Work, target: &Target, bounds: &Bounds) -> crate::Result<(Config, Program)> {
@@ -59,10 +76,12 @@ fn first_choice(work: &impl Work, target: &Target, bounds: &Bounds) -> crate::Re
 }
 
 fn compile(number: usize, line: &str, target: &Target) -> Result<(), Box<dyn std::error::Error>> {
-    let (problems, bounds) = parse(line);
-    let (config, program) = match &problems[..] {
-        [problem] => first_choice(problem, target, &bounds)?,
-        _ => first_choice(&pipeline(&problems), target, &bounds)?,
+    let (config, program) = match line.strip_prefix("range ") {
+        Some(tensor) => first_choice(&range(tensor)?, target, &Bounds::default())?,
+        None => match parse(line) {
+            (problems, bounds) if problems.len() == 1 => first_choice(&problems[0], target, &bounds)?,
+            (problems, bounds) => first_choice(&pipeline(&problems), target, &bounds)?,
+        },
     };
     let compiled = Nvrtc::get()?.compile(&program.source(), target)?;
     if let Some(folder) = std::env::var_os("QFUSE_COMPILE_KEEP") {

@@ -13,12 +13,13 @@ mod sycl;
 use std::sync::Arc;
 
 use self::api::Engine;
+use self::loops::Range;
 use self::lower::Template;
 use self::sycl::{SyclMemory, SyclQueue, Traffic};
 use super::host::{HostMemory, HostQueue};
 use super::{Allocation, Backend, Bounds, Config, Kernel, Location, Queue};
 use crate::error::{Result, error};
-use crate::op::Problem;
+use crate::op::{Problem, Sequence};
 use crate::tensor::DType;
 
 /// The processor, with this many threads or with OpenMP's usual number.
@@ -80,6 +81,23 @@ impl Backend for OneDnn {
         let template =
             template.ok_or_else(|| error!(Invalid, "oneDNN cannot run this problem as `{config}`"))?;
         Ok(Box::new(lower::problem(self, problem, template)?))
+    }
+
+    fn longest_sequence(&self) -> usize {
+        if self.engine.is_asynchronous { 1 } else { 3 }
+    }
+
+    fn sequence_configurations(&self, sequence: &Sequence, bounds: &Bounds) -> Result<Vec<Config>> {
+        match sequence.dynamically_quantized() {
+            Some(_) if bounds.allows_template(Range::TEMPLATE) => Ok(vec![Config::plain(Range::TEMPLATE)]),
+            _ => Err(error!(Unsupported, "the processor joins only the steps of a dynamic quantization")),
+        }
+    }
+
+    fn prepare_sequence(&self, sequence: &Sequence, config: &Config) -> Result<Box<dyn Kernel>> {
+        let src = sequence.dynamically_quantized().filter(|_| *config == Config::plain(Range::TEMPLATE));
+        let src = src.ok_or_else(|| error!(Invalid, "oneDNN cannot run this sequence as `{config}`"))?;
+        Ok(Box::new(Range::new(src, self.engine.threads)))
     }
 
     fn activation_type(&self, dtype: DType, _zero_point: i32) -> DType {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::api::{Engine, Mapping};
 use super::call::Call;
-use super::loops::{Frame, Loop, Scan};
+use super::loops::{Frame, Lookup, Loop, Scan};
 use crate::backend::{Addresses, Kernel, Queue};
 use crate::error::Result;
 use crate::op::{Operand, Source};
@@ -23,6 +23,7 @@ pub(super) enum Slot {
 pub(super) enum Step {
     Call(Arc<Call>),
     Loop(Box<dyn Loop>),
+    Lookup(Box<Lookup>),
     /// Steps that would lose a NaN, and those that run instead when the scan finds that one could arise.
     Guarded {
         scan: Scan,
@@ -44,6 +45,7 @@ impl Program {
         let name = |step: &Step| match step {
             Step::Call(call) => call.name().to_owned(),
             Step::Loop(body) => format!("{host}:{}", body.name()),
+            Step::Lookup(_) => format!("{host}:lookup"),
             Step::Guarded { usual, .. } => format!("{host}:scan+{}", self.names(usual)),
         };
         steps.iter().map(name).collect::<Vec<_>>().join("+")
@@ -64,6 +66,9 @@ impl Program {
                     Step::Call(call) => call.launch(queue, address_of)?,
                     Step::Loop(body) => {
                         self.on_host(queue, address_of, body.tensors(), |frame| body.run(frame))?
+                    }
+                    Step::Lookup(lookup) => {
+                        self.on_host(queue, address_of, &lookup.tensors, |frame| lookup.run(frame))??
                     }
                     Step::Guarded { scan, usual, careful } => {
                         let is_tame =

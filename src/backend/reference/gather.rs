@@ -2,10 +2,12 @@
 
 use rayon::prelude::*;
 
-use super::reader::{Index, Reader, offset};
+use super::reader::{Index, Reader, load_integer, offset};
 use super::{Envelope, Value};
 use crate::error::Result;
-use crate::op::{Binary, Op, Pooling, Problem, Reduction, Taps, Unary, Window};
+use crate::op::{
+    Binary, Normalization, Op, Pooling, Problem, Reduction, Taps, Unary, Window, gather_position,
+};
 use crate::tensor::{DType, TensorDesc};
 
 /// The operation's value at an index of the result.
@@ -26,6 +28,8 @@ pub(super) fn values<'a, V: Value + 'a>(problem: &'a Problem, inputs: &[Envelope
             Box::new(move |index| reduce(&src, *kind, &reduced, index))
         }
         Op::Softmax { axis, .. } => softmax(src, *axis)?,
+        Op::Norm { kind, epsilon, .. } => norm(src, *kind, *epsilon)?,
+        Op::Gather { axis, .. } => lookup(src, &sources[0], *axis)?,
         Op::Resample { axes, fill, .. } => {
             Box::new(move |index| resample(&src, axes, V::number(*fill), Index::new(index)))
         }
@@ -105,6 +109,34 @@ fn softmax<'a, V: Value + 'a>(src: Reader, axis: usize) -> Result<Values<'a, V>>
         let (peak, total) = peaks_and_totals[offset(&lanes, index)];
         V::binary(Binary::Div, exponential(V::read(&src, index), peak), total)
     }))
+}
+
+fn norm<'a, V: Value + 'a>(src: Reader, kind: Normalization, epsilon: f32) -> Result<Values<'a, V>> {
+    let centred = |x: V, mean: Option<V>| mean.map_or(x, |mean| V::binary(Binary::Sub, x, mean));
+    let axis = src.dims().len() - 1;
+    let (length, rows) =
+        (src.dims()[axis], TensorDesc::new(DType::U8, &Index::new(src.dims()).with(axis, 1))?);
+    let means_and_deviations: Vec<(Option<V>, V)> = (0..rows.len())
+        .into_par_iter()
+        .map(|row| {
+            let start = Index::nth(rows.dims(), row);
+            let values = (0..length).map(|at| V::read(&src, &start.with(axis, at)));
+            let middle = (kind == Normalization::Layer).then(|| mean(values.clone(), length));
+            let squares = values.map(|x| centred(x, middle)).map(|x| V::binary(Binary::Mul, x, x));
+            (middle, V::unary(Unary::Sqrt, V::binary(Binary::Add, mean(squares, length), V::number(epsilon))))
+        })
+        .collect();
+    Ok(Box::new(move |index| {
+        let (mean, deviation) = means_and_deviations[offset(&rows, index)];
+        V::binary(Binary::Div, centred(V::read(&src, index), mean), deviation)
+    }))
+}
+
+fn lookup<'a, V: Value + 'a>(src: Reader, indices: &Reader, axis: usize) -> Result<Values<'a, V>> {
+    let desc = TensorDesc::new(DType::U8, indices.dims())?;
+    let position = |at: Index| gather_position(indices.stored.at(&at, load_integer).center, src.dims()[axis]);
+    let positions = Index::all(indices.dims()).map(position).collect::<Result<Vec<_>>>()?;
+    Ok(Box::new(move |index| V::read(&src, &Index::new(index).with(axis, positions[offset(&desc, index)]))))
 }
 
 /// Along the axes before `axes`' end, `index` is the result's. Along the rest it is already the source's.

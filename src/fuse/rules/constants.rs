@@ -1,5 +1,6 @@
 //! Work that can be done before any run.
 
+use super::conversions::gather;
 use super::{computation, problem};
 use crate::backend::reference;
 use crate::error::Result;
@@ -34,12 +35,12 @@ pub(super) fn fold() -> Rule {
     Rule::new("fold-constant", [without_inputs()], evaluate)
 }
 
-/// Leaves the dequantizes that a product may yet read as integers.
+/// Leaves the dequantizes that a product or a gather may yet read as integers.
 pub(super) fn fold_all_but_weights() -> Rule {
-    let may_multiply = Pattern::product().or(Pattern::view());
+    let may_read_integers = Pattern::product().or(Pattern::view()).or(gather());
     let weights = Pattern::new(move |node| {
         node.problem().and_then(dequantized).is_some()
-            && node.readers().any(|reader| may_multiply.matches(reader))
+            && node.readers().any(|reader| may_read_integers.matches(reader))
     });
     Rule::new("fold-constant", [without_inputs().except(weights)], evaluate)
 }
@@ -74,14 +75,14 @@ pub(super) fn in_integers(node: &Node) -> bool {
 }
 
 /// The value of a constant of one element, if `f32` holds it exactly.
-fn number(operand: &Operand) -> Option<f32> {
+pub(super) fn number(operand: &Operand) -> Option<f32> {
     const EXACT_INTEGERS: f32 = (1 << f32::MANTISSA_DIGITS) as f32;
     let value = *real_values(Some(operand).filter(|operand| operand.desc.len() == 1)?)?.first()?;
     (!operand.is_plain_integer() || value.abs() < EXACT_INTEGERS).then_some(value)
 }
 
 /// What a kernel would read from an operand, if all of it is known in advance.
-pub(super) fn real_values(operand: &Operand) -> Option<Vec<f32>> {
+pub(in crate::fuse) fn real_values(operand: &Operand) -> Option<Vec<f32>> {
     let tensor = operand.as_constant()?;
     if operand.quantization.is_none() {
         return Some(tensor.values().map(|value| value as f32).collect());

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::{computation, problem};
 use crate::fuse::pattern::converted;
 use crate::fuse::{Miss, Pattern, Rule};
-use crate::graph::{Edit, NodeRef, Patch, Value};
+use crate::graph::{Edit, Node, NodeRef, Patch, Value};
 use crate::op::{Op, Operand};
 use crate::tensor::Quant;
 
@@ -46,7 +46,8 @@ pub(super) fn drop_identity() -> Rule {
 pub(super) fn dequantize_into_operand() -> Rule {
     Rule::new("dequantize-into-operand", [Pattern::dequantize(), Pattern::compute()], |[dequantize, node]| {
         let integers = source(dequantize)?;
-        Miss::unless(!dequantize.inputs().is_empty())?;
+        // Other constants are folded, but a table is large and little of it is read.
+        Miss::unless(!dequantize.inputs().is_empty() || matches!(problem(node)?.op(), Op::Gather { .. }))?;
         let mut computation = computation(node)?;
         let multiplied = if computation.op.product().is_some() { computation.op.operands().len() } else { 0 };
         let reads = computation.operands_mut().skip(multiplied);
@@ -55,6 +56,25 @@ pub(super) fn dequantize_into_operand() -> Rule {
         reads.into_iter().for_each(|read| *read = integers.clone());
         Ok(Patch::recompute(node, computation)?)
     })
+}
+
+pub(super) fn gather() -> Pattern {
+    Pattern::problem(|problem| matches!(problem.op(), Op::Gather { .. }))
+}
+
+/// Dequantizing what was gathered is gathering from a quantized table, which a chain can follow.
+pub(super) fn dequantize_into_gather() -> Rule {
+    let rule = Rule::new("dequantize-into-gather", [gather(), Pattern::dequantize()], |[gather, node]| {
+        let quant = source(node)?.fixed_quant().ok_or(Miss::Unrelated)?;
+        Miss::unless(problem(gather)?.computes_in_integers())?;
+        let mut computation = computation(gather)?;
+        let table = computation.op.operands_mut().swap_remove(0);
+        Miss::unless(table.dtype() == gather.dtype() && computation.post_ops.is_empty())?;
+        table.quantization = Some(quant.into());
+        computation.dst = (*node.desc()).into();
+        Ok(Patch::replace(node, Node::compute(gather.name(), computation)?).absorbing(gather))
+    });
+    rule.quiet()
 }
 
 /// The source of a pointwise node.

@@ -5,10 +5,15 @@ mod attention;
 mod chains;
 mod constants;
 mod conversions;
+mod dynamic;
 mod gates;
 mod masks;
 mod movement;
+mod norms;
 mod products;
+mod written;
+
+pub(super) use constants::real_values;
 
 use super::{Miss, Rule};
 use crate::graph::{Computation, NodeRef};
@@ -24,6 +29,8 @@ pub(super) fn stages(fuses_chains: bool) -> [Vec<Rule>; 4] {
     let early_folding = || vec![constants::inline(), constants::view(), constants::fold_all_but_weights()];
     let late_folding = vec![constants::inline(), constants::view(), constants::fold(), constants::scalar()];
 
+    // These read the nodes as they are written.
+    let spellings = vec![norms::name_norm(), dynamic::dynamic_scale(), conversions::dequantize_into_gather()];
     // Quantizes rise before dequantizes sink, or the two would pass each other.
     let rise =
         vec![movement::quantize_above_view(), attention::transpose_of_matrices(), masks::expand_mask_last()];
@@ -54,7 +61,7 @@ pub(super) fn stages(fuses_chains: bool) -> [Vec<Rule>; 4] {
     let if_fusing = |rule| Vec::from_iter(fuses_chains.then_some(rule));
     let write_integers = vec![products::integer_bias(), movement::quantize_above_selection()];
     [
-        [early_folding(), rise].concat(),
+        [early_folding(), spellings, rise].concat(),
         [early_folding(), read_integers, if_fusing(attention::scale_after_product())].concat(),
         [late_folding, fusion, write_integers].concat(),
         [vec![movement::plain_max_pool()], if_fusing(attention::attention())].concat(),

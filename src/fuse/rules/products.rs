@@ -215,7 +215,7 @@ impl Channels {
     }
 }
 
-fn parts(op: &mut Op) -> Result<(&mut Operand, &mut Operand, &mut Option<Operand>), Miss> {
+pub(super) fn parts(op: &mut Op) -> Result<(&mut Operand, &mut Operand, &mut Option<Operand>), Miss> {
     match op {
         Op::Conv(Conv { src, weights, bias, .. }) | Op::MatMul(MatMul { src, weights, bias }) => {
             Ok((src, weights, bias))

@@ -4,7 +4,7 @@ use crate::error::{Result, ensure, error};
 use crate::graph::Value;
 use crate::onnx::node::{self, Node};
 use crate::onnx::tensors::{integers, lengths};
-use crate::op::Taps;
+use crate::op::{Taps, gather_position};
 use crate::tensor::Tensor;
 
 pub(super) fn concat(node: &mut Node, parts: &[Value]) -> Result<Value> {
@@ -64,13 +64,10 @@ pub(super) fn slice(node: &mut Node) -> Result<Value> {
 }
 
 pub(super) fn gather(node: &mut Node) -> Result<Value> {
-    let (x, indices) = (node.operand(0)?, node.required_known(1)?);
+    let (x, indices) = (node.operand(0)?, node.operand(1)?);
     let (axis, dims) = (node.axis(x, 0)?, node.dims(x));
-    let length = dims[axis] as i64;
-    let from_front = |index: i64| {
-        ensure!((-length..length).contains(&index), "the index {index} is outside a length of {length}");
-        Ok(index.rem_euclid(length))
-    };
+    let Some(indices) = node.if_known(indices)? else { return node.graph.gather(x, indices, axis) };
+    let from_front = |index| gather_position(index, dims[axis]).map(|at| at as i64);
     let positions = integers(&indices)?.into_iter().map(from_front).collect::<Result<Vec<_>>>()?;
     let step = if let [first, second, ..] = *positions { second - first } else { 1 };
     let picked = if positions.windows(2).all(|pair| pair[1] - pair[0] == step) {
@@ -79,6 +76,17 @@ pub(super) fn gather(node: &mut Node) -> Result<Value> {
         lookup(node, x, axis, positions.len(), |at| positions[at])?
     };
     node.graph.reshape(picked, &[&dims[..axis], indices.dims(), &dims[axis + 1..]].concat())
+}
+
+/// Along the other axes the indices may be shorter than the data, whose first part is then read.
+pub(super) fn gather_elements(node: &mut Node) -> Result<Value> {
+    let (mut x, indices) = (node.operand(0)?, node.operand(1)?);
+    let (axis, dims, wanted) = (node.axis(x, 0)?, node.dims(x), node.dims(indices));
+    ensure!(dims.len() == wanted.len(), "the indices {wanted:?} do not have the rank of {dims:?}");
+    for other in (0..dims.len()).filter(|&other| other != axis && wanted[other] != dims[other]) {
+        x = node.graph.slice(x, other, 0, wanted[other], 1)?;
+    }
+    node.graph.gather_elements(x, indices, axis)
 }
 
 pub(super) fn tile(node: &mut Node) -> Result<Value> {

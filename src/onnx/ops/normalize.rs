@@ -6,7 +6,7 @@ use super::shape::as_matrix;
 use crate::error::{Result, error};
 use crate::graph::Value;
 use crate::onnx::node::Node;
-use crate::op::{Binary, PostOp, Reduction, Term, Unary};
+use crate::op::{Binary, Normalization, Op, PostOp, Reduction, Term, Unary};
 use crate::tensor::DType;
 
 const DEFAULT_EPSILON: f32 = 1e-5;
@@ -31,27 +31,56 @@ pub(super) fn instance(node: &mut Node) -> Result<Value> {
     let per_channel = [vec![node.dims(x)[1]], vec![1; axes.len()]].concat();
     let scale = node.graph.reshape(node.operand(1)?, &per_channel)?;
     let bias = node.graph.reshape(node.operand(2)?, &per_channel)?;
-    Ok(standardize(node, x, &axes, scale, Some(bias))?[0])
+    node.check_same_type([x, scale, bias])?;
+    norm(node, Normalization::Layer, x, 2, scale, Some(bias))
 }
 
 pub(super) fn layer(node: &mut Node) -> Result<Vec<Value>> {
+    let (x, axes) = normalized_axes(node)?;
+    let (scale, bias) = (node.operand(1)?, node.optional(2));
+    node.check_same_type([x, scale].into_iter().chain(bias))?;
+    let result = norm(node, Normalization::Layer, x, axes[0], scale, bias)?;
+    let [mean, inverse] = statistics(node, x, &axes)?;
+    Ok(vec![result, mean, inverse])
+}
+
+pub(super) fn rms(node: &mut Node) -> Result<Value> {
+    let (x, axes) = normalized_axes(node)?;
+    norm(node, Normalization::Rms, x, axes[0], node.floats(1)?, None)
+}
+
+fn normalized_axes(node: &Node) -> Result<(Value, Vec<usize>)> {
     if node.int("stash_type")?.is_some_and(|code| code != 1) {
         return Err(error!(Unsupported, "a stash_type other than float is not supported"));
     }
     let x = node.floats(0)?;
-    let axes: Vec<usize> = (node.axis(x, -1)?..node.rank(x)).collect();
-    Ok(standardize(node, x, &axes, node.operand(1)?, node.optional(2))?.to_vec())
+    Ok((x, (node.axis(x, -1)?..node.rank(x)).collect()))
 }
 
-/// `(x - mean) / deviation * scale + bias`, then the mean and the deviation's inverse, which are `f32`.
-fn standardize(
+/// Normalizes over the axes from `first` on, in `f32`. The result has the type of `scale`.
+fn norm(
     node: &mut Node,
+    kind: Normalization,
     x: Value,
-    axes: &[usize],
+    first: usize,
     scale: Value,
     bias: Option<Value>,
-) -> Result<[Value; 3]> {
-    node.check_same_type([x, scale].into_iter().chain(bias))?;
+) -> Result<Value> {
+    let (dims, epsilon) = (node.dims(x), node.float("epsilon", DEFAULT_EPSILON)?);
+    let rows = node.graph.reshape(x, &[&dims[..first], &[dims[first..].iter().product()]].concat())?;
+    let (src, dst) = (node.graph.operand(rows)?, node.desc(rows).with_dtype(DType::F32));
+    let normalized = node.graph.compute(Op::Norm { src, kind, epsilon }, Vec::new(), dst.into())?;
+    let normalized = node.graph.reshape(normalized, &dims)?;
+    let mut steps = vec![step(Binary::Mul, node.graph.operand(scale)?)];
+    if let Some(bias) = bias {
+        steps.push(step(Binary::Add, node.graph.operand(bias)?));
+    }
+    let result = chain(node, normalized, steps)?;
+    convert(node, result, node.dtype(scale))
+}
+
+/// The mean and the deviation's inverse, as `f32`. They cost nothing unless the model reads them.
+fn statistics(node: &mut Node, x: Value, axes: &[usize]) -> Result<[Value; 2]> {
     let wide = convert(node, x, DType::F32)?;
     let mean = over(node, Reduction::Mean, wide, axes)?;
     let centred = combine(node, Binary::Sub, wide, mean)?;
@@ -59,16 +88,7 @@ fn standardize(
     let variance = over(node, Reduction::Mean, squares, axes)?;
     let epsilon = step(Binary::Add, node.float("epsilon", DEFAULT_EPSILON)?);
     let invert = PostOp::Binary(Binary::Div, [1.0.into(), Term::Previous]);
-    let inverse = chain(node, variance, [epsilon, Unary::Sqrt.into(), invert])?;
-
-    let mut steps = Vec::new();
-    for (function, operand) in [(Binary::Mul, Some(inverse)), (Binary::Mul, Some(scale)), (Binary::Add, bias)]
-    {
-        let Some(operand) = operand else { continue };
-        steps.push(step(function, node.graph.operand(operand)?));
-    }
-    let result = chain(node, centred, steps)?;
-    Ok([convert(node, result, node.dtype(x))?, mean, inverse])
+    Ok([mean, chain(node, variance, [epsilon, Unary::Sqrt.into(), invert])?])
 }
 
 pub(super) fn softmax(node: &mut Node, x: Value, opset: i64) -> Result<Value> {

@@ -1,13 +1,12 @@
 //! `QuantizeLinear`, `DequantizeLinear` and `DynamicQuantizeLinear`.
 
-use super::arithmetic::{chain, convert, step};
-use super::reduce::over;
+use super::arithmetic::convert;
 use super::shape::with_axes;
 use crate::error::{Result, ensure, error};
 use crate::graph::Value;
 use crate::onnx::node::{self, Node};
 use crate::onnx::tensors;
-use crate::op::{Binary, Quantization, Reduction, Unary};
+use crate::op::Quantization;
 use crate::tensor::DType;
 
 /// The scales and zero points of a tensor.
@@ -108,18 +107,6 @@ fn in_blocks(
 
 /// Spreads `u8` over the range of the elements and 0. Gives the elements, the scale and the zero point.
 pub(super) fn dynamic(node: &mut Node) -> Result<Vec<Value>> {
-    let x = node.floats(0)?;
-    let mut bound = |kind, function| {
-        let extreme = over(node, kind, x, &node::axes(None, node.rank(x))?)?;
-        let bound = chain(node, extreme, [step(function, 0.0)])?;
-        node.graph.reshape(bound, &[])
-    };
-    let (low, high) = (bound(Reduction::Min, Binary::Min)?, bound(Reduction::Max, Binary::Max)?);
-    let width = step(Binary::Sub, node.graph.operand(low)?);
-    let scale = chain(node, high, [width, step(Binary::Div, 255.0)])?;
-    let below_zero = chain(node, low, [Unary::Neg.into()])?;
-    let uncentred = Parameters { scale, zero_point: None, axis: 0 };
-    let zero_point = uncentred.quantize(node, below_zero, DType::U8)?;
-    let stored = Parameters { zero_point: Some(zero_point), ..uncentred }.quantize(node, x, DType::U8)?;
-    Ok(vec![stored, scale, zero_point])
+    let [stored, scale, zero_point] = node.graph.quantize_dynamically(node.floats(0)?)?;
+    Ok(vec![stored, node.graph.reshape(scale, &[])?, node.graph.reshape(zero_point, &[])?])
 }

@@ -7,12 +7,12 @@ use super::usual::{self, Family, Usual};
 use crate::error::{Error, Result, ensure, error};
 use crate::op::check::concat_dims;
 use crate::op::{
-    Attention, Conv, Gate, MAX_OPERANDS, MAX_POST_OPS, MatMul, Op, Operand, Pooling, PostOp, Reduction, Term,
-    Window,
+    Attention, Conv, Gate, MAX_OPERANDS, MAX_POST_OPS, MatMul, Normalization, Op, Operand, Pooling, PostOp,
+    Reduction, Term, Window, gather_dims,
 };
 use crate::tensor::DType;
 
-const OPS: [(&str, Family); 9] = [
+const OPS: [(&str, Family); 11] = [
     ("conv", Family::Conv),
     ("linear", Family::Linear),
     ("attention", Family::Attention),
@@ -20,6 +20,8 @@ const OPS: [(&str, Family); 9] = [
     ("pool", Family::Pool),
     ("softmax", Family::Softmax),
     ("reduce", Family::Other),
+    ("norm", Family::Other),
+    ("gather", Family::Other),
     ("concat", Family::Other),
     ("resample", Family::Other),
 ];
@@ -32,6 +34,9 @@ pub(super) const POOLINGS: [(&str, Pooling); 3] = [
 
 pub(super) const REDUCTIONS: [(&str, Reduction); 4] =
     [("mean", Reduction::Mean), ("sum", Reduction::Sum), ("max", Reduction::Max), ("min", Reduction::Min)];
+
+pub(super) const NORMALIZATIONS: [(&str, Normalization); 2] =
+    [("layer", Normalization::Layer), ("rms", Normalization::Rms)];
 
 /// The parts of a problem, without the data of its constants.
 pub(super) struct Draft {
@@ -144,6 +149,13 @@ impl Parser {
                 let kind = self.attributes.choice("kind", &REDUCTIONS)?.unwrap_or(Reduction::Mean);
                 Ok((Op::Reduce { src: self.source("src", &src)?, kind }, dst))
             }
+            "gather" => self.gather(shape),
+            "norm" => {
+                let dims = parse_dims(shape)?;
+                let kind = self.attributes.choice("kind", &NORMALIZATIONS)?.unwrap_or(Normalization::Layer);
+                let epsilon = self.attributes.take("epsilon", number)?.unwrap_or(usual::EPSILON);
+                Ok((Op::Norm { src: self.source("src", &dims)?, kind, epsilon }, dims))
+            }
             "softmax" => {
                 let dims = parse_dims(shape)?;
                 let axis = self.attributes.take("axis", number)?.unwrap_or(dims.len().saturating_sub(1));
@@ -245,6 +257,15 @@ impl Parser {
         let (src, window) = self.image(&image)?;
         let kind = self.attributes.choice("kind", &POOLINGS)?.unwrap_or(Pooling::Max);
         Ok((Op::Pool { src, kind, window }, vec![batch, channels, rows, columns]))
+    }
+
+    fn gather(&mut self, shape: &str) -> Result<Shaped> {
+        let (src, indices) = two_shapes(shape)?;
+        let src = self.source("src", &src)?;
+        let indices = self.attributes.operand("idx", DType::S64, &indices, usual::indices)?;
+        let axis = self.attributes.take("axis", number)?.unwrap_or(0);
+        let dims = gather_dims(&src, &indices, axis)?;
+        Ok((Op::Gather { src, indices, axis }, dims))
     }
 
     fn concat(&mut self, shapes: &str) -> Result<Shaped> {

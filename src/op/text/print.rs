@@ -4,11 +4,13 @@ use std::fmt::Display;
 
 use super::attributes::LAYOUTS;
 use super::chain::{self, name_in};
-use super::parse::{POOLINGS, REDUCTIONS, Table, usual_tables};
+use super::parse::{NORMALIZATIONS, POOLINGS, REDUCTIONS, Table, usual_tables};
 use super::shape::{Image, print_dims};
 use super::usual::{self, Family, PENDING, Usual};
 use crate::error::Result;
-use crate::op::{Attention, Op, Operand, Param, Pooling, Problem, Reduction, Source, Taps, Term, Window};
+use crate::op::{
+    Attention, Normalization, Op, Operand, Param, Pooling, Problem, Reduction, Source, Taps, Term, Window,
+};
 use crate::tensor::{DType, TensorDesc};
 
 /// How much is said of numbers.
@@ -118,6 +120,17 @@ impl Printer {
             Op::Softmax { axis, .. } => {
                 self.differing("axis", *axis, src.len() - 1);
                 print_dims(dst)
+            }
+            Op::Norm { kind, epsilon, .. } => {
+                let [kind, usual] = [*kind, Normalization::Layer].map(|kind| name_in(&NORMALIZATIONS, &kind));
+                self.differing("kind", kind, usual);
+                self.differing("epsilon", self.detail.float(*epsilon), self.detail.float(usual::EPSILON));
+                print_dims(dst)
+            }
+            Op::Gather { indices, axis, .. } => {
+                self.differing("axis", *axis, 0);
+                self.operand("idx", indices, DType::S64, indices.dims(), usual::indices);
+                shapes(&[src, indices.dims()])
             }
             Op::Concat { sources, axis } => {
                 self.differing("axis", *axis, 0);

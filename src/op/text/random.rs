@@ -104,6 +104,10 @@ fn visit(
         let bias = (Spread::Within(if is_integer { sum } else { 1.0 }), 1.0 / sum);
         parts = vec![activation, (Spread::Within(1.0 / growth), 1.0 / (INT8_DEVIATION * growth)), bias];
     }
+    if let Op::Gather { src, axis, .. } = op {
+        // Rounding may reach the limit itself.
+        parts = vec![activation, (Spread::Within(src.dims()[*axis] as f64 - 1.0), 1.0)];
+    }
     let terms = post_ops.iter_mut().flat_map(PostOp::terms_mut).filter_map(|term| match term {
         Term::Tensor(operand) => Some(&mut **operand),
         _ => None,

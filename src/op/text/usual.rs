@@ -19,6 +19,8 @@ const SOURCE_ZERO_POINT: i32 = -3;
 const ARGUMENT_ZERO_POINT: i32 = 5;
 pub(super) const RESULT_ZERO_POINT: i32 = -7;
 
+pub(super) const EPSILON: f32 = 1e-5;
+
 /// The groups of operations that have the same usual operands.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Family {
@@ -28,7 +30,7 @@ pub(super) enum Family {
     Pointwise,
     Pool,
     Softmax,
-    /// Reductions, concatenations and resamplings.
+    /// Reductions, norms, gathers, concatenations and resamplings.
     Other,
 }
 
@@ -88,6 +90,10 @@ pub(super) fn parameter(dtype: DType, dims: &[usize], axes: &[usize]) -> Result<
     let dims: Vec<_> =
         (0..dims.len()).map(|axis| if axes.contains(&axis) { dims[axis] } else { 1 }).collect();
     Ok(pending(TensorDesc::new(dtype, &dims)?))
+}
+
+pub(super) fn indices(dtype: DType, dims: &[usize]) -> Result<Operand> {
+    TensorDesc::new(dtype, dims).map(Operand::new)
 }
 
 fn pending(desc: TensorDesc) -> Operand {

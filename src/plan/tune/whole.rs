@@ -13,7 +13,7 @@ use crate::plan::program::Program;
 use crate::plan::rig::{Rig, cold_sets, copies};
 use crate::plan::schedule::Schedule;
 use crate::plan::unfuse::unfused;
-use crate::plan::{cost, fuse_for, random_inputs, schedule_of};
+use crate::plan::{cost, fuse_for, random, schedule_of};
 use crate::tensor::Tensor;
 use crate::tune::{Cache, Findings, Kind, Search, Trial};
 
@@ -47,7 +47,7 @@ impl<'a> Whole<'a> {
             Subject::Graph(graph) => {
                 let fused = fuse_for(device, graph, fuser)?;
                 let schedule = schedule_of(device, &fused, fuser, &tuner.options.bounds, None)?;
-                let inputs = random_inputs(&schedule.inputs, 0)?;
+                let inputs = random::inputs(graph, 0)?;
                 (Some((fused, fuser.clone())), schedule, inputs, 1)
             }
         };

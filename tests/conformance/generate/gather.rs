@@ -1,4 +1,4 @@
-//! Poolings, reductions, softmaxes, concatenations and resamplings.
+//! Poolings, reductions, softmaxes, norms, gathers, concatenations and resamplings.
 
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -9,7 +9,7 @@ use super::{Words, all, one_of, shape, sometimes, word};
 
 /// The problem at this position of an endless cycle.
 pub fn nth(position: usize) -> Words {
-    match position % 12 {
+    match position % 15 {
         0 | 1 => pool("max"),
         2 => pool("average"),
         3 => pool("average_with_padding"),
@@ -20,6 +20,9 @@ pub fn nth(position: usize) -> Words {
         8 => softmax(),
         9 => concat(),
         10 => resample(&["none", "index"]),
+        11 => norm("layer"),
+        12 => norm("rms"),
+        13 => gather(),
         _ => resample(&["none", "index", "2", "4"]),
     }
 }
@@ -97,6 +100,37 @@ fn softmax() -> Words {
         .prop_flat_map(|dims| {
             let axis = sometimes(50, one_of((0..dims.len()).map(|axis| format!("axis={axis}"))));
             typed(format!("softmax {}", shape(&dims)), axis, "src", dims.clone(), dims)
+        })
+        .boxed()
+}
+
+fn norm(kind: &'static str) -> Words {
+    let long_rows =
+        (1..4_usize, select(vec![384, 768, 9000])).prop_map(|(rows, columns)| vec![rows, columns]);
+    prop_oneof![dims(), long_rows]
+        .prop_flat_map(move |dims| {
+            let attributes = all(vec![word(format!("kind={kind}")), sometimes(50, word("epsilon=0.01"))]);
+            typed(format!("norm {}", shape(&dims)), attributes, "src", dims.clone(), dims)
+        })
+        .boxed()
+}
+
+/// Along each axis, the source or the indices may be broadcast.
+fn gather() -> Words {
+    (dims(), 0..4_usize, 1..40_usize, vec(0..4_u8, 4))
+        .prop_flat_map(|(dst, axis, length, broadcasts)| {
+            let axis = axis % dst.len();
+            let (mut src, mut indices) = (dst.clone(), dst.clone());
+            for other in (0..dst.len()).filter(|&other| other != axis) {
+                match broadcasts[other] {
+                    0 => {}
+                    1 => src[other] = 1,
+                    _ => indices[other] = 1,
+                }
+            }
+            src[axis] = length;
+            let attributes = all(vec![word(format!("axis={axis}")), sometimes(40, word("idx.type=s32"))]);
+            typed(format!("gather {}:{}", shape(&src), shape(&indices)), attributes, "src", src, dst)
         })
         .boxed()
 }

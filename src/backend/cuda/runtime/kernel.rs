@@ -32,6 +32,8 @@ enum Patch {
     Pointer(Memory),
     TensorMap(Memory, TensorMap),
     Direction,
+    IndexFault,
+    Tallies,
 }
 
 enum Memory {
@@ -79,6 +81,8 @@ impl CudaKernel {
                 Memory::new(gpu, address).map(|memory| Patch::TensorMap(memory, map))
             }
             Hole::Direction => Ok(Patch::Direction),
+            Hole::IndexFault => Ok(Patch::IndexFault),
+            Hole::Tallies => Ok(Patch::Tallies),
         };
         let mut arguments = program.arguments.bytes;
         arguments.resize(size, 0);
@@ -129,6 +133,8 @@ impl Kernel for CudaKernel {
                 Patch::TensorMap(memory, map) => {
                     put(*offset, bytemuck::bytes_of(&map.encode(self.gpu, memory.address(addresses))?.0));
                 }
+                Patch::IndexFault => put(*offset, &queue.signals.index_fault().to_le_bytes()),
+                Patch::Tallies => put(*offset, &queue.signals.tallies().to_le_bytes()),
                 Patch::Direction => put(*offset, &u32::from(backwards).to_le_bytes()),
             }
         }

@@ -8,6 +8,7 @@ mod memory;
 mod nvrtc;
 mod pointer;
 mod queue;
+mod signals;
 mod sources;
 mod tensor_map;
 

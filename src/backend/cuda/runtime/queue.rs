@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::Gpu;
 use super::driver::{Handle, call};
+use super::signals::Signals;
 use crate::backend::{Queue, Recording};
 use crate::error::{Result, ensure, error};
 
@@ -40,6 +41,7 @@ impl Drop for Owned {
 pub(in crate::backend::cuda) struct CudaQueue {
     stream: Owned,
     backwards: Cell<bool>,
+    pub(super) signals: Signals,
 }
 
 impl CudaQueue {
@@ -50,6 +52,7 @@ impl CudaQueue {
         Ok(Self {
             stream: Owned::new(gpu, gpu.driver.cuStreamDestroy_v2, create)?,
             backwards: Cell::new(false),
+            signals: Signals::new(gpu)?,
         })
     }
 
@@ -71,7 +74,7 @@ impl CudaQueue {
             );
             Ok(())
         })?;
-        Ok(Self { stream, backwards: Cell::new(false) })
+        Ok(Self { stream, backwards: Cell::new(false), signals: Signals::new(gpu)? })
     }
 
     pub(super) fn of(queue: &dyn Queue) -> Result<&Self> {
@@ -114,7 +117,8 @@ impl Queue for CudaQueue {
     fn wait(&self) -> Result<()> {
         let (gpu, _context) = (self.stream.gpu, self.stream.gpu.enter()?);
         // SAFETY: the stream is alive.
-        unsafe { call!(gpu.driver, cuStreamSynchronize(self.handle())) }
+        unsafe { call!(gpu.driver, cuStreamSynchronize(self.handle()))? };
+        self.signals.report()
     }
 
     fn time(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {

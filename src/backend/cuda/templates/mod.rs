@@ -5,9 +5,12 @@ mod concat;
 mod depthwise;
 mod float_product;
 mod fold;
+mod gather;
 mod mma;
+mod norm;
 mod pointwise;
 mod pool;
+mod range;
 mod reduce;
 mod resample;
 mod softmax;
@@ -33,14 +36,21 @@ const TEMPLATES: &[Entry<Problem>] = &[
     Entry::of::<_, pool::Pool>(),
     Entry::of::<_, reduce::Reduce>(),
     Entry::of::<_, softmax::Softmax>(),
+    Entry::of::<_, norm::Norm>(),
+    Entry::of::<_, gather::Gather>(),
     Entry::of::<_, concat::Concat>(),
     Entry::of::<_, resample::Resample>(),
     Entry::of::<_, float_product::FloatProduct>(),
 ];
 
 /// Every template that runs several problems as one kernel. Each takes only what it runs faster than they run apart.
-const SEQUENCE_TEMPLATES: &[Entry<Sequence>] =
-    &[Entry::of::<_, stem::Stem>(), Entry::of::<_, stem::StemWgmma>(), Entry::of::<_, wgmma::Wgmma>()];
+const SEQUENCE_TEMPLATES: &[Entry<Sequence>] = &[
+    Entry::of::<_, stem::Stem>(),
+    Entry::of::<_, stem::StemWgmma>(),
+    Entry::of::<_, wgmma::Wgmma>(),
+    Entry::of::<_, norm::Norm>(),
+    Entry::of::<_, range::Range>(),
+];
 
 /// The most problems that any of them takes.
 pub(super) const LONGEST_SEQUENCE: usize = 3;

@@ -27,9 +27,21 @@ impl<'a> Sums<'a> {
         };
         let column_axis = if is_conv(problem) { 1 } else { problem.dst().desc.rank() - 1 };
         let columns = problem.dst().dims()[column_axis];
-        let folded = ColumnConstants { problem, columns }.fold(src, weights, bias);
-        let before = if folded.is_some() { Vec::new() } else { unfolded(problem, src, weights, bias)? };
-        let (scales, offsets) = folded.unwrap_or_else(|| (vec![1.0; columns], vec![0.0; columns]));
+        let constants = ColumnConstants { problem, columns };
+        let (before, (scales, offsets)) = match constants.fold(src, weights, bias) {
+            Some(folded) => (Vec::new(), folded),
+            None => {
+                // The weights' scales still come first, unless an integer bias must.
+                let first = constants.of_weights(weights.scale());
+                let first = first.filter(|_| !bias.is_some_and(Operand::is_plain_integer));
+                let scales =
+                    [src.scale(), if first.is_some() { &Param::Fixed(1.0) } else { weights.scale() }];
+                (
+                    unfolded(problem, scales, bias)?,
+                    (first.unwrap_or_else(|| vec![1.0; columns]), vec![0.0; columns]),
+                )
+            }
+        };
 
         let chain = Chain::after_sums(problem, &before)?;
         let scales = scales.iter().map(|scale| (scale * chain.first_scale) as f32).collect();
@@ -167,8 +179,7 @@ impl ColumnConstants<'_> {
 /// The scales and the bias as steps of the chain, for when they cannot be folded in advance.
 fn unfolded(
     problem: &Problem,
-    src: &Operand,
-    weights: &Operand,
+    scales: [&Param<f32>; 2],
     bias: Option<&Operand>,
 ) -> Result<Vec<(Binary, Operand)>> {
     let by_column =
@@ -177,7 +188,7 @@ fn unfolded(
     if let Some(bias) = bias.filter(|bias| bias.is_plain_integer()) {
         steps.push((Binary::Add, by_column(bias)?));
     }
-    for scale in [src.scale(), weights.scale()] {
+    for scale in scales {
         match scale {
             Param::Fixed(1.0) => {}
             Param::Fixed(scale) => steps.push((Binary::Mul, Tensor::new(&[], &[*scale])?.into())),

@@ -1,4 +1,4 @@
-//! The host's half of walk.cuh, which concatenation and resampling share.
+//! The host's half of walk.cuh, which gathering, concatenation and resampling share.
 
 use crate::backend::cuda::epilogue::{Chain, Epilogue, VECTOR_BYTES};
 use crate::backend::cuda::program::{Arguments, Definitions, Program};
@@ -50,7 +50,9 @@ impl<'a> Walk<'a> {
 
     /// Best is a 16-byte access to the widest tensor.
     pub(super) fn cost(&self, width: u32) -> f64 {
-        let sources = self.problem.op().operands().into_iter().map(|operand| operand.dtype().size());
+        let sources =
+            self.problem.op().operands().into_iter().filter(|src| self.source(src).columns.extent > 1);
+        let sources = sources.map(|operand| operand.dtype().size());
         let widest = sources.chain(self.epilogue.element_sizes()).max().unwrap_or(1);
         f64::from((width as usize * widest).ilog2().abs_diff(VECTOR_BYTES.ilog2()))
     }

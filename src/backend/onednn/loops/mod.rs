@@ -3,15 +3,21 @@
 mod correction;
 mod fold;
 mod lane;
+mod lookup;
 mod math;
+mod norm;
 mod pointwise;
+mod range;
 mod scan;
 mod walk;
 
 pub(super) use correction::Correction;
 pub(super) use fold::{Fold, TapList, Taps};
 pub(super) use lane::Arithmetic;
+pub(super) use lookup::Lookup;
+pub(super) use norm::Norm;
 pub(super) use pointwise::pointwise;
+pub(super) use range::Range;
 pub(super) use scan::{Scan, TAME, largest_magnitude};
 
 use super::api::Threads;

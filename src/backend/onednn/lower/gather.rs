@@ -1,13 +1,13 @@
-//! The operations that multiply no two tensors: poolings, reductions, softmax, concatenation and resampling.
+//! The operations that multiply no two tensors: poolings, reductions, softmax, norms, concatenation and resampling.
 
 use super::pointwise::{MAX_AXES, MAX_ELEMENTS};
 use super::values::{dense_like, reshape, scalar, stored, view, with};
 use super::{Lowering, Tail};
 use crate::backend::onednn::api::{Operation, Request, onednn_sys as sys};
-use crate::backend::onednn::loops::{Arithmetic, Fold, TapList, Taps};
+use crate::backend::onednn::loops::{Arithmetic, Fold, Norm, TapList, Taps};
 use crate::backend::onednn::program::Step;
 use crate::error::Result;
-use crate::op::{self, Binary, Operand, Pooling, Reduction, Unary, Window};
+use crate::op::{self, Binary, Normalization, Operand, Pooling, Reduction, Unary, Window};
 use crate::tensor::{DType, TensorDesc};
 
 /// For each of `positions` windows along `axis`, its pixels in an image of `length`.
@@ -192,6 +192,23 @@ impl Lowering<'_> {
             this.pointwise(&shares, tail)
         };
         self.primitive_or(Operation::Softmax(axis), |_| Ok((real.clone(), real.desc)), true, tail, loops)
+    }
+
+    pub(super) fn norm(
+        &mut self,
+        src: &Operand,
+        kind: Normalization,
+        epsilon: f32,
+        tail: Tail<'_>,
+    ) -> Result<()> {
+        let rows = self.row_major(src, DType::F32)?;
+        let normalized = self.target(rows.desc, None, tail);
+        self.program.steps.push(Step::Loop(Box::new(Norm {
+            kind,
+            epsilon,
+            tensors: [rows, normalized.clone()],
+        })));
+        self.pointwise(&normalized, tail)
     }
 
     pub(super) fn concat(&mut self, sources: &[Operand], axis: usize, tail: Tail<'_>) -> Result<()> {

@@ -9,6 +9,7 @@ mod emit;
 mod factors;
 mod gather;
 mod links;
+mod lookup;
 mod matmul;
 mod pointwise;
 mod product;
@@ -109,6 +110,8 @@ pub(super) fn problem(backend: &OneDnn, problem: &Problem, template: Template) -
         Op::Pool { src, kind, window } => lowering.pool(src, *kind, *window, tail),
         Op::Reduce { src, kind } => lowering.reduce(src, *kind, tail),
         Op::Softmax { src, axis } => lowering.softmax(src, *axis, tail),
+        Op::Norm { src, kind, epsilon } => lowering.norm(src, *kind, *epsilon, tail),
+        Op::Gather { src, indices, axis } => lowering.gather(src, indices, *axis, tail),
         Op::Concat { sources, axis } => lowering.concat(sources, *axis, tail),
         Op::Resample { src, axes, fill } => lowering.resample(src, axes, *fill, tail),
     }?;

@@ -1,0 +1,71 @@
+// Layer norm and RMS norm. A team of threads reads a row once and holds it in registers, as far as they go.
+//
+// Given: Epilogue and Source (their columns are the last axis), AXES (of the source's rows), Team, THREADS, WIDTH
+// (which divides the columns), HELD (vectors in each thread), HOLDS_ROW and CENTRES.
+// With FOLLOWER, the Epilogue of a pointwise problem that reads the result, that is stored too.
+
+struct Params {
+  Epilogue epilogue;
+  Source source;
+#ifdef FOLLOWER
+  FOLLOWER follower;
+#endif
+  Divisor extents[AXES];
+  f32 epsilon, share;
+};
+
+extern "C" __global__ __launch_bounds__(THREADS) void normalize(const __grid_constant__ Params params) {
+  using Index = Epilogue::Index;
+  constexpr int STEP = Team::MEMBERS * WIDTH;
+  const Epilogue& epilogue = params.epilogue;
+  let_next_kernel_start();
+
+  Index row = Team::number<Index>(), first = Team::member() * WIDTH;
+  Epilogue::Row place = epilogue.place(row);
+  Place<AXES, Index> from{{}, place.columns};
+  unravel(row, params.extents, from.along);
+  wait_for_previous_kernel();
+
+  Source::Fetched<WIDTH> held[HELD];
+#pragma unroll
+  for (int i = 0; i < HELD; ++i) held[i] = params.source.fetch<WIDTH>(from, first + i * STEP);
+
+  auto for_own_vectors = [&](auto visit) {
+    auto unpack = [&](Index column, const Source::Fetched<WIDTH>& fetched) {
+      f32 values[WIDTH];
+#pragma unroll
+      for (int i = 0; i < WIDTH; ++i) values[i] = params.source.number<f32>(fetched, i);
+      visit(column, values);
+    };
+#pragma unroll
+    for (int i = 0; i < HELD; ++i)
+      if (first + i * STEP < place.columns) unpack(first + i * STEP, held[i]);
+    if constexpr (!HOLDS_ROW) {
+      for (Index column = first + HELD * STEP; column < place.columns; column += STEP)
+        unpack(column, params.source.fetch<WIDTH>(from, column));
+    }
+  };
+  auto mean = [&](auto term) {
+    f32 sum[] = {0};
+    for_own_vectors([&](Index, const f32 (&values)[WIDTH]) {
+#pragma unroll
+      for (f32 value : values) sum[0] += term(value);
+    });
+    Team::combine(sum, [](f32 a, f32 b) { return a + b; });
+    return sum[0] * params.share;
+  };
+
+  f32 middle = CENTRES ? mean([](f32 x) { return x; }) : 0;
+  f32 factor = rsqrtf(mean([&](f32 x) { return (x - middle) * (x - middle); }) + params.epsilon);
+  for_own_vectors([&](Index column, f32 (&values)[WIDTH]) {
+#pragma unroll
+    for (f32& value : values) value = (value - middle) * factor;
+    auto results = epilogue.compute(epilogue.fetch<WIDTH>(place, column), values);
+    epilogue.store(place, column, results);
+#ifdef FOLLOWER
+#pragma unroll
+    for (int i = 0; i < WIDTH; ++i) values[i] = results.real(i, 0);
+    params.follower.finish<WIDTH>(params.follower.place(row), column, values);
+#endif
+  });
+}

@@ -1,0 +1,142 @@
+//! csrc/cuda/normalize.cu: a norm alone, or with the quantization of its result beside it.
+
+use super::Template;
+use super::fold::{self, THREADS, Team};
+use crate::backend::cuda::Target;
+use crate::backend::cuda::epilogue::{Chain, Epilogue};
+use crate::backend::cuda::program::{Arguments, Definitions, Program};
+use crate::backend::cuda::source::{Axis, Source};
+use crate::backend::{Knob, Space};
+use crate::error::Result;
+use crate::op::{Link, Normalization, Op, Problem, Sequence};
+
+/// The most elements of a row that one thread holds.
+const HELD_VALUES: usize = 32;
+
+pub(super) struct Norm;
+
+pub(super) struct Job<'a> {
+    source: Source<'a>,
+    epilogue: Epilogue<'a>,
+    kind: Normalization,
+    epsilon: f32,
+    /// The sequence, and the epilogue of its second member.
+    follower: Option<(&'a Sequence, Epilogue<'a>)>,
+    multiprocessors: usize,
+}
+
+/// What the template takes: a norm, and perhaps a pointwise problem that reads it.
+pub(super) trait Normed {
+    fn job(&self, target: &Target) -> Result<Option<Job<'_>>>;
+}
+
+impl Normed for Problem {
+    fn job(&self, target: &Target) -> Result<Option<Job<'_>>> {
+        let Op::Norm { ref src, kind, epsilon } = *self.op() else { return Ok(None) };
+        let axis = src.desc.rank() - 1;
+        Ok(Some(Job {
+            source: Source {
+                operand: src,
+                rows: Axis::merged(src, 0..axis),
+                columns: Axis::of(&src.desc, axis),
+            },
+            epilogue: Epilogue::along(Chain::after_op(self)?, axis),
+            kind,
+            epsilon,
+            follower: None,
+            multiprocessors: target.multiprocessors,
+        }))
+    }
+}
+
+impl Normed for Sequence {
+    fn job(&self, target: &Target) -> Result<Option<Job<'_>>> {
+        let [norm, next] = &self.members[..] else { return Ok(None) };
+        let (Some(job), Op::Pointwise { src }) = (norm.problem.job(target)?, next.problem.op()) else {
+            return Ok(None);
+        };
+        let follows = self.kept == [0]
+            && src.as_constant().is_none()
+            && next.reads[0] == Link::Result(0)
+            && !next.reads[1..].contains(&Link::Result(0));
+        if !follows || !src.dtype().is_float() || src.dims() != next.problem.dst().dims() {
+            return Ok(None);
+        }
+        let epilogue = Epilogue::along(Chain::after_op(&next.problem)?, src.desc.rank() - 1);
+        Ok(Some(Job { follower: Some((self, epilogue)), ..job }))
+    }
+}
+
+impl Job<'_> {
+    fn vectors(&self, width: u32) -> usize {
+        self.epilogue.columns() / width as usize
+    }
+
+    /// The most vectors that a thread can hold.
+    fn room(&self, width: u32) -> usize {
+        (HELD_VALUES / self.source.fetched_words(width as usize).max(width as usize)).clamp(1, 8)
+    }
+}
+
+impl<W: Normed> Template<2, W> for Norm {
+    const NAME: &'static str = "norm";
+    type Job<'a> = Job<'a>;
+
+    fn accept<'a>(work: &'a W, target: &Target) -> Result<Option<Job<'a>>> {
+        work.job(target)
+    }
+
+    fn space<'a>(job: &'a Job<'_>) -> Space<'a, 2> {
+        Space::new("norm", [Knob::new("width", &[1, 2, 4, 8]), Knob::new("team", Team::SIZES)])
+            .require("a row is whole vectors that are one load and fit in registers", |[width, _]| {
+                let mut epilogues = job.follower.iter().map(|(_, epilogue)| epilogue).chain([&job.epilogue]);
+                epilogues.all(|epilogue| fold::fits(&job.source, epilogue, width as usize))
+            })
+            .require("a team is less than twice as wide as a row", |[width, team]| {
+                (team as usize) < 2 * job.vectors(width)
+            })
+    }
+
+    /// Best is the smallest team that holds a row, or a vector for each thread while the GPU has threads to spare.
+    fn cost(job: &Job<'_>, [width, team]: [u32; 2]) -> f64 {
+        let vectors = job.vectors(width);
+        let is_small = job.epilogue.rows() * vectors <= 512 * job.multiprocessors;
+        let best = vectors.div_ceil(if is_small { 1 } else { job.room(width) }).next_power_of_two();
+        f64::from(team.ilog2().abs_diff(best.ilog2())) - f64::from(16 * width)
+    }
+
+    fn build(job: &Job<'_>, [width, size]: [u32; 2]) -> Result<Program> {
+        let (Job { source, epilogue, .. }, team) = (job, Team::new(size, None));
+        let own_vectors = job.vectors(width).div_ceil(size as usize);
+        let (mut definitions, mut arguments) = (Definitions::default(), Arguments::default());
+        definitions.int("THREADS", THREADS).int("WIDTH", width).int("AXES", source.rows.len());
+        definitions
+            .int("HELD", own_vectors.min(job.room(width)))
+            .flag("HOLDS_ROW", own_vectors <= job.room(width));
+        definitions.flag("CENTRES", job.kind == Normalization::Layer);
+        let mut emit_norm = |arguments: &mut Arguments| {
+            epilogue.emit(&mut definitions, arguments);
+            source.emit("Source", &mut definitions, arguments);
+        };
+        if let Some((sequence, follower)) = &job.follower {
+            arguments.of_member(sequence, 0, emit_norm);
+            arguments.of_member(sequence, 1, |arguments| {
+                follower.emit_as("Follower", epilogue.is_huge(), &mut definitions, arguments);
+            });
+            definitions.line("#define FOLLOWER Follower");
+        } else {
+            emit_norm(&mut arguments);
+        }
+        team.emit(&mut definitions);
+        arguments.extents(&source.rows).value(job.epsilon).value(1.0 / epilogue.columns() as f32);
+        Ok(Program {
+            file: "normalize",
+            implementation: format!("norm:{size}x{width}"),
+            definitions,
+            arguments,
+            blocks: team.blocks(epilogue.rows()),
+            threads: THREADS,
+            shared_bytes: team.shared_bytes(size_of::<f32>()),
+        })
+    }
+}

@@ -1,0 +1,50 @@
+//! Copies the stored elements that indices point to. Unlike a [`Loop`](super::Loop), it can fail.
+
+use std::ptr;
+
+use super::Frame;
+use crate::error::Result;
+use crate::op::{Operand, gather_position};
+use crate::tensor::TensorDesc;
+
+pub(in super::super) struct Lookup {
+    /// The source, `s64` indices, and the row-major result.
+    pub tensors: [Operand; 3],
+    /// Where each run starts in the source, before its index moves it, and where that index is.
+    starts: [TensorDesc; 2],
+    /// The neighbouring elements that one index picks.
+    run: usize,
+    /// The length and the stride of the axis that is looked up.
+    axis: (usize, usize),
+}
+
+impl Lookup {
+    pub fn new(tensors: [Operand; 3], axis: usize) -> Result<Self> {
+        let [src, indices, dst] = tensors.each_ref().map(|each| each.desc);
+        let (mut dims, mut strides, last) = (dst.dims().to_vec(), src.strides().to_vec(), dst.rank() - 1);
+        let stride = std::mem::take(&mut strides[axis]);
+        let copies_rows = strides[last] == 1 && indices.strides()[last] == 0;
+        let run = if copies_rows { std::mem::replace(&mut dims[last], 1) } else { 1 };
+        let starts = [
+            TensorDesc::strided(src.dtype(), &dims, &strides)?,
+            TensorDesc::strided(indices.dtype(), &dims, indices.strides())?,
+        ];
+        Ok(Self { tensors, starts, run, axis: (src.dims()[axis], stride) })
+    }
+
+    /// # Safety
+    /// As for [`Loop::run`](super::Loop::run).
+    pub unsafe fn run(&self, frame: &Frame<'_>) -> Result<()> {
+        let [src, indices, dst] = self.tensors.each_ref().map(|each| frame.address(&each.source));
+        let ((length, stride), size) = (self.axis, self.tensors[0].dtype().size());
+        for (done, (start, index)) in self.starts[0].offsets().zip(self.starts[1].offsets()).enumerate() {
+            // SAFETY: the caller vouches for the tensors, and the position is checked.
+            unsafe {
+                let position = gather_position((indices as *const i64).add(index).read(), length)?;
+                let (from, to) = (src + (start + position * stride) * size, dst + done * self.run * size);
+                ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, self.run * size);
+            }
+        }
+        Ok(())
+    }
+}

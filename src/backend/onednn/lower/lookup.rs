@@ -1,0 +1,32 @@
+//! Gathers. The table stays as it is stored, and only what is picked from it is converted.
+
+use super::values::stored;
+use super::{Lowering, Tail};
+use crate::backend::onednn::loops::Lookup;
+use crate::backend::onednn::program::Step;
+use crate::error::Result;
+use crate::op::{Operand, gather_dims};
+use crate::tensor::{DType, TensorDesc};
+
+impl Lowering<'_> {
+    pub(super) fn gather(
+        &mut self,
+        src: &Operand,
+        indices: &Operand,
+        axis: usize,
+        tail: Tail<'_>,
+    ) -> Result<()> {
+        let indices = self.row_major(indices, DType::S64)?;
+        let mut pick = |table: &Operand| {
+            let picked = self.scratch(TensorDesc::new(table.dtype(), &gather_dims(table, &indices, axis)?)?);
+            let lookup = Lookup::new([stored(table), indices.clone(), picked.clone()], axis)?;
+            self.program.steps.push(Step::Lookup(Box::new(lookup)));
+            Result::<_>::Ok(picked)
+        };
+        let mut picked = Operand { quantization: src.quantization.clone(), ..pick(src)? };
+        for param in picked.params_mut().filter(|param| param.dims()[axis] > 1) {
+            *param = pick(param)?;
+        }
+        self.pointwise(&picked, tail)
+    }
+}

@@ -1,0 +1,56 @@
+//! Products whose source was quantized as the model ran.
+
+use super::computation;
+use super::products::parts;
+use super::written::{Side, sides};
+use crate::fuse::pattern::converted;
+use crate::fuse::{Miss, Pattern, Rule};
+use crate::graph::{Node, NodeRef, Patch};
+use crate::op::{Binary, Param, PostOp, Quantization, Term};
+use crate::tensor::DType;
+
+/// `cast(sums) * (scale * constants)`: the one scale that comes with the run is the source's, and stays on the device.
+pub(super) fn dynamic_scale() -> Rule {
+    let sums = Pattern::problem(|problem| problem.yields_sums());
+    let cast = Pattern::problem(|problem| {
+        converted(problem).is_some_and(|src| src.is_plain_integer()) && problem.dst().dtype() == DType::F32
+    });
+    let rule = Rule::new("dynamic-scale", [sums, cast, Pattern::pointwise()], |[product, cast, node]| {
+        let factor = sides(node, Binary::Mul, |a, b| {
+            b.node().filter(|_| a.node().map(NodeRef::value) == Some(cast.value()))
+        });
+        let (scale, constants) = factor.and_then(split_factor).ok_or(Miss::Unrelated)?;
+        Miss::unless(node.dims() == product.dims() && scale.dtype() == DType::F32)?;
+
+        let mut scaled = computation(product)?;
+        let (src, _, _) = parts(&mut scaled.op)?;
+        let rank = src.desc.rank();
+        let zero_point = src.zero_point().tensor().and_then(|zero_points| product.producer_of(zero_points));
+        let zero_point = zero_point.and_then(|node| earliest_form(node, rank));
+        src.quantization = Some(Quantization {
+            scale: earliest_form(scale, rank).ok_or(Miss::Unrelated)?,
+            zero_point: zero_point.unwrap_or_else(|| src.zero_point().clone()),
+        });
+        scaled.post_ops.extend(constants.map(|term| PostOp::Binary(Binary::Mul, [Term::Previous, term])));
+        scaled.dst = (*node.desc()).into();
+        Ok(Patch::replace(node, Node::compute(product.name(), scaled)?).absorbing(cast).absorbing(product))
+    });
+    rule.quiet()
+}
+
+/// The node that a factor depends on, and the constants that it is multiplied by.
+fn split_factor(factor: NodeRef<'_>) -> Option<(NodeRef<'_>, Option<Term>)> {
+    let split = sides(factor, Binary::Mul, |scale, constants| match constants {
+        Side::Number(number) => Some((scale.node()?, Some(Term::Scalar(*number)))),
+        Side::Constant(operand) => Some((scale.node()?, Some(Term::Tensor(operand.clone())))),
+        Side::Node(_) => None,
+    });
+    Some(split.unwrap_or((factor, None))).filter(|(scale, _)| scale.desc().len() == 1)
+}
+
+/// A single number, read from behind as many of its views as leave it `rank` axes. All its readers then agree.
+fn earliest_form<T>(node: NodeRef<'_>, rank: usize) -> Option<Param<T>> {
+    let forms = std::iter::successors(Some(node), |node| node.as_view().and(node.producers().next()));
+    let single = forms.take_while(|node| node.desc().len() == 1);
+    Some(single.filter(|node| node.desc().rank() == rank).last()?.operand().into())
+}

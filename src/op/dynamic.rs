@@ -1,0 +1,44 @@
+//! The three problems that choose a dynamic quantization, which a back end can run in one pass over the tensor.
+//!
+//! They are `low`, the least of the elements and 0; `scale`, a 255th of the way from there to the greatest of the
+//! elements and 0; and the `u8` zero point, which is `-low` in steps of `scale`.
+
+use super::{Binary, Link, Op, Operand, Param, PostOp, Reduction, Sequence, Term, Unary};
+use crate::tensor::DType;
+
+fn step(function: Binary, right: impl Into<Term>) -> PostOp {
+    PostOp::Binary(function, [Term::Previous, right.into()])
+}
+
+/// From the least element to `low`.
+pub(crate) fn low_chain() -> Vec<PostOp> {
+    vec![step(Binary::Min, 0.0)]
+}
+
+/// From the greatest element to `scale`.
+pub(crate) fn scale_chain(low: Operand) -> Vec<PostOp> {
+    vec![step(Binary::Max, 0.0), step(Binary::Sub, low), step(Binary::Div, 255.0)]
+}
+
+impl Sequence {
+    /// The tensor of floats whose dynamic scale it keeps and whose zero point it ends in, if that is all it does.
+    pub(crate) fn dynamically_quantized(&self) -> Option<&Operand> {
+        let [low, scale, zero_point] = &self.members[..] else { return None };
+        let is_linked = self.kept == [1]
+            && low.reads == [Link::Input(0)]
+            && scale.reads == [Link::Input(0), Link::Result(0)]
+            && zero_point.reads == [Link::Result(0), Link::Result(1)];
+        let (low, scale, zero_point) = (&low.problem, &scale.problem, &zero_point.problem);
+        let Op::Reduce { src, kind: Reduction::Min } = low.op() else { return None };
+        let is_spelled = low.post_ops() == low_chain()
+            && *scale.op() == Op::Reduce { src: src.clone(), kind: Reduction::Max }
+            && scale.post_ops() == scale_chain(scale.chain_operands().next()?.clone())
+            && matches!(zero_point.op(), Op::Pointwise { src } if src.as_constant().is_none())
+            && zero_point.post_ops() == [Unary::Neg.into()]
+            && *zero_point.dst().zero_point() == Param::Fixed(0);
+        let results = self.problems().map(|problem| (problem.dst().dtype(), problem.dst().desc.len()));
+        let is_typed =
+            src.dtype().is_float() && results.eq([(DType::F32, 1), (DType::F32, 1), (DType::U8, 1)]);
+        (is_linked && is_spelled && is_typed).then_some(src)
+    }
+}

@@ -1,0 +1,87 @@
+//! The steps of an encoder that a device joins, and the index that only it can find to be wrong.
+
+use qfuse::graph::{Builder, Value};
+use qfuse::op::Normalization;
+use qfuse::plan::{Options, Plan, Runner};
+use qfuse::{DType, Device, DeviceKind, Quant, Result, Tensor};
+
+/// Plans what `build` makes of one input.
+fn runner(
+    device: &Device,
+    (dtype, dims): (DType, &[usize]),
+    build: impl FnOnce(&mut Builder, Value) -> Result<Value>,
+) -> Result<Runner> {
+    let mut builder = Builder::new();
+    let x = builder.input("x", dtype, dims)?;
+    let y = build(&mut builder, x)?;
+    builder.output("y", y)?;
+    Runner::new(Plan::new(device, &builder.finish()?, &Options::default())?)
+}
+
+fn assert_verifies(runner: &mut Runner) -> Result<()> {
+    let findings = runner.verify(&runner.plan().random_inputs(0)?, &|_, _| {})?;
+    assert!(findings.is_empty(), "{findings:#?}");
+    Ok(())
+}
+
+fn an_index_out_of_range_is_an_error(device: &Device) -> Result<()> {
+    let mut runner = runner(device, (DType::S64, &[2]), |builder, ids| {
+        let table = builder.constant(Tensor::new(&[3, 2], &[1_f32, 2.0, 3.0, 4.0, 5.0, 6.0])?)?;
+        builder.gather(table, ids, 0)
+    })?;
+    for outside in [3, -4, 1 << 32, i64::MIN] {
+        let error = runner.run(&[Tensor::new(&[2], &[0, outside])?]).unwrap_err().to_string();
+        assert!(error.contains("index") && error.contains("outside"), "{error}");
+        assert_eq!(
+            runner.run(&[Tensor::new(&[2], &[2_i64, -3])?])?[0].to_vec::<f32>()?,
+            [5.0, 6.0, 1.0, 2.0]
+        );
+    }
+    assert_verifies(&mut runner)
+}
+
+fn dynamic_quantization_is_two_kernels(device: &Device) -> Result<()> {
+    let quantize = |builder: &mut Builder, x| Ok(builder.quantize_dynamically(x)?[0]);
+    let mut small = runner(device, (DType::F32, &[3]), quantize)?;
+    for (real, stored) in [
+        ([-55.0, 200.0, 0.0], [0, 255, 55]),
+        ([2.0, 510.0, 100.0], [1, 255, 50]),
+        ([-255.0, -5.0, -55.0], [0, 250, 200]),
+        ([0_f32; 3], [0_u8; 3]),
+    ] {
+        assert_eq!(small.run(&[Tensor::new(&[3], &real)?])?[0].to_vec::<u8>()?, stored, "{real:?}");
+    }
+    for dtype in [DType::F32, DType::F16] {
+        let mut large = runner(device, (dtype, &[3, 41, 331]), quantize)?;
+        assert_eq!(large.plan().steps().len(), 2);
+        assert_verifies(&mut large)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn the_reference_refuses_an_index_out_of_range() -> Result<()> {
+    an_index_out_of_range_is_an_error(&Device::new(DeviceKind::Reference)?)
+}
+
+#[test]
+fn encoder_steps_on_the_cpu() -> Result<()> {
+    let device = Device::new(DeviceKind::Cpu)?;
+    an_index_out_of_range_is_an_error(&device)?;
+    dynamic_quantization_is_two_kernels(&device)
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn encoder_steps_on_cuda() -> Result<()> {
+    let device = Device::new(DeviceKind::Cuda)?;
+    an_index_out_of_range_is_an_error(&device)?;
+    dynamic_quantization_is_two_kernels(&device)?;
+    let mut both_results = runner(&device, (DType::F16, &[2, 33, 768]), |builder, x| {
+        let real = builder.norm(Normalization::Layer, x, 1e-5)?;
+        let stored = builder.quantize(real, DType::S8, Quant::new(0.013, -5))?;
+        builder.concat(&[real, stored], 2)
+    })?;
+    assert_eq!(both_results.plan().steps()[0].problems().len(), 2);
+    assert_verifies(&mut both_results)
+}
