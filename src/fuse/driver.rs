@@ -122,6 +122,7 @@ impl<'a> Driver<'a> {
             declined: self.declined,
             twins: self.twins,
             parts: HashMap::new(),
+            joined_weights: Vec::new(),
             is_mixed: false,
             narrowed_probabilities: HashMap::new(),
             attempts: self.attempts,

@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fmt;
+use std::sync::Arc;
 
 use crate::error::{Result, ensure};
 use crate::graph::{Builder, Graph, NodeKind, Value, ViewOp};
 use crate::op::{Op, Operand};
-use crate::tensor::{DType, Quant, TensorDesc};
+use crate::tensor::{DType, Quant, Tensor, TensorDesc};
 
 /// A rewritten graph, with what was left unfused and where each node came from.
 #[derive(Clone, Debug)]
@@ -20,6 +21,8 @@ pub struct Fused {
     pub(super) twins: HashMap<Value, Value>,
     /// Products of `graph` that stand for several, and the slice that holds each of those.
     pub(super) parts: HashMap<Value, Vec<Value>>,
+    /// Their weights. While this holds them, fusing the same model again finds them.
+    pub(super) joined_weights: Vec<Arc<Tensor>>,
     /// Whether floats between kernels are stored narrower than they were written.
     pub(super) is_mixed: bool,
     /// The attentions that the mixed float mode has round their probabilities, and the type.

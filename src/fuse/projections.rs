@@ -3,13 +3,14 @@
 //! Each keeps its own roundings. What differs between them is scales and offsets, and those can differ by column.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
 use super::Fused;
 use super::rules::real_values;
 use crate::error::Result;
 use crate::graph::{Builder, Computation, Node, NodeKind, Value};
 use crate::op::{Binary, MatMul, Op, Operand, Param, PostOp, Quantization, Term, Unary};
-use crate::tensor::{DType, Quant, Tensor, TensorDesc};
+use crate::tensor::{DType, Identity, Memo, Quant, Tensor, TensorDesc};
 
 /// `factor * x + offset`, for each column.
 type Affine = Vec<[f64; 2]>;
@@ -18,7 +19,7 @@ type Affine = Vec<[f64; 2]>;
 struct Projection {
     value: Value,
     src: Operand,
-    /// Row-major `[K, N]`.
+    /// `[K, N]`.
     weights: Tensor,
     zero_point: i32,
     /// The first is the weights' scales and the bias. Each other follows a rounding to whole numbers.
@@ -37,7 +38,9 @@ pub(super) fn merge(fused: &mut Fused) -> Result<()> {
     }
     for (value, node) in graph.nodes() {
         if let Some(group) = groups.get(&value) {
-            let mut computation = side_by_side(group)?;
+            let weights = joined_weights(group)?;
+            let mut computation = side_by_side(group, Tensor::clone(&weights))?;
+            fused.joined_weights.push(weights);
             computation.for_each_read(|read| {
                 if let Some(old) = Value::read_by(read) {
                     read.source = Value::operand(moved[&old], read.desc).source;
@@ -115,7 +118,7 @@ impl Projection {
         let mut projection = Self {
             value,
             src,
-            weights: weights.as_constant()?.to_row_major().ok()?,
+            weights: weights.as_constant()?.clone(),
             zero_point: weights.zero_point().fixed()?,
             stages: vec![vec![[1.0, 0.0]; columns]],
             roundings: Vec::new(),
@@ -188,17 +191,26 @@ impl Projection {
     }
 }
 
-fn side_by_side(group: &[Projection]) -> Result<Computation> {
-    let (first, columns) = (&group[0], group.iter().map(|each| each.weights.dims()[1]).sum());
-    let mut weights =
-        Tensor::zeros(TensorDesc::new(first.weights.dtype(), &[first.weights.dims()[0], columns])?)?;
-    for (depth, mut row) in weights.bytes_mut().chunks_mut(columns).enumerate() {
-        for own in group.iter().map(|each| &each.weights) {
-            let (part, rest) = row.split_at_mut(own.dims()[1]);
-            part.copy_from_slice(&own.bytes()[depth * part.len()..][..part.len()]);
-            row = rest;
+/// Graphs of one model get the same tensor, so that their plans can share what they pack.
+fn joined_weights(group: &[Projection]) -> Result<Arc<Tensor>> {
+    static JOINED: Memo<Vec<Identity>, Tensor> = Memo::new();
+    JOINED.get_or_make(group.iter().map(|each| each.weights.identity()).collect(), || {
+        let parts = group.iter().map(|each| each.weights.to_row_major()).collect::<Result<Vec<_>>>()?;
+        let (depth, columns) = (parts[0].dims()[0], parts.iter().map(|part| part.dims()[1]).sum());
+        let mut weights = Tensor::zeros(TensorDesc::new(parts[0].dtype(), &[depth, columns])?)?;
+        for (index, mut row) in weights.bytes_mut().chunks_mut(columns).enumerate() {
+            for part in &parts {
+                let (own, rest) = row.split_at_mut(part.dims()[1]);
+                own.copy_from_slice(&part.bytes()[index * own.len()..][..own.len()]);
+                row = rest;
+            }
         }
-    }
+        Ok(weights)
+    })
+}
+
+fn side_by_side(group: &[Projection], weights: Tensor) -> Result<Computation> {
+    let (first, columns) = (&group[0], weights.dims()[1]);
     let table = |stage: usize, which: usize, dims: &[usize]| {
         let values = group.iter().flat_map(|each| &each.stages[stage]).map(|column| column[which]);
         Tensor::from_values(TensorDesc::new(DType::F32, dims)?, values)

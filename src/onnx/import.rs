@@ -65,7 +65,7 @@ impl<'a> Importer<'a> {
         match self.slots[name] {
             Slot::Ready(value) => Ok(value),
             Slot::Stored(stored) => {
-                let tensor = self.context.decode(stored);
+                let tensor = self.context.initializer(stored);
                 let tensor = tensor.map_err(|error| error.context(format_args!("initializer {name:?}")))?;
                 let value = self.builder.name(name).constant(tensor)?;
                 self.slots.insert(name, Slot::Ready(value));

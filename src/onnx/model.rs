@@ -11,7 +11,7 @@ use prost::bytes::Bytes;
 use super::external::{self, Folder};
 use super::fold::Budget;
 use super::inputs::{self, Input, Options};
-use super::node::Context;
+use super::node::{Context, Initializers};
 use super::{import, ops, order, proto};
 use crate::error::{Error, Result, ensure, error};
 use crate::graph::Graph;
@@ -21,13 +21,14 @@ const MAX_FILE_BYTES: u64 = 1 << 31;
 
 /// A model that has been read and checked, but whose shapes are still open. It can be imported many times.
 ///
-/// Opening one copies no weights and reads no external data.
+/// Opening one copies no weights and reads no external data. Its imports share their weights.
 pub struct Model {
     path: Option<PathBuf>,
     /// Only the nodes that the outputs need, each after those that it reads.
     graph: proto::Graph,
     opset: i64,
     inputs: Vec<Input>,
+    initializers: Initializers,
 }
 
 /// An imported graph, and what was settled to get it.
@@ -69,7 +70,13 @@ impl Model {
         order::sort(&mut graph)?;
         ops::refuse_unsupported(&graph.node)?;
         let opset = ops::opset(&model.opset_import, &graph.node)?;
-        Ok(Self { path: None, inputs: declared_inputs(&graph)?, graph, opset })
+        Ok(Self {
+            path: None,
+            inputs: declared_inputs(&graph)?,
+            graph,
+            opset,
+            initializers: Initializers::default(),
+        })
     }
 
     /// The inputs that the model declares. Initializers are constants, even where they are listed as inputs.
@@ -82,7 +89,12 @@ impl Model {
         let imported = inputs::bind(&self.inputs, options).and_then(|binding| {
             let inputs = self.inputs.iter().map(|input| input.name.as_str()).zip(binding.descs);
             let folder = Folder::of(self.path.as_deref());
-            let context = Context { opset: self.opset, folder, budget: Budget::new() };
+            let context = Context {
+                opset: self.opset,
+                folder,
+                budget: Budget::new(),
+                initializers: &self.initializers,
+            };
             let (graph, baked_inputs) = import::graph(&self.graph, inputs, options, &context)?;
             Ok(Imported { graph, defaulted_dims: binding.defaulted, baked_inputs })
         });

@@ -1,6 +1,8 @@
 //! What an operator's function sees of its node: operands, attributes, and the graph to add to.
 
 use std::cell::Cell;
+use std::collections::HashMap;
+use std::sync::{Mutex, PoisonError};
 
 use super::external::Folder;
 use super::fold::{self, Budget};
@@ -20,11 +22,15 @@ pub(super) fn label(node: &proto::Node) -> String {
     format!("node {:?} ({})", name(node), node.op_type.escape_debug())
 }
 
+/// The initializers that a model's imports have decoded, by name.
+pub(super) type Initializers = Mutex<HashMap<String, Tensor>>;
+
 /// What the nodes of one import share.
 pub(super) struct Context<'a> {
     pub opset: i64,
     pub folder: Folder<'a>,
     pub budget: Budget,
+    pub initializers: &'a Initializers,
 }
 
 impl Context<'_> {
@@ -33,6 +39,16 @@ impl Context<'_> {
         let tensor = tensors::decode(stored, &self.folder)?;
         self.budget.earn(tensor.desc().len());
         Ok(tensor)
+    }
+
+    /// As [`decode`](Self::decode), but every import gets the same tensor, so that plans can share what they pack.
+    pub fn initializer(&self, stored: &proto::Tensor) -> Result<Tensor> {
+        let mut decoded = self.initializers.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(tensor) = decoded.get(&stored.name) {
+            self.budget.earn(tensor.desc().len());
+            return Ok(tensor.clone());
+        }
+        self.decode(stored).inspect(|tensor| _ = decoded.insert(stored.name.clone(), tensor.clone()))
     }
 }
 

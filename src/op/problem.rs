@@ -79,6 +79,18 @@ impl Problem {
         &self.inputs
     }
 
+    /// Keeps a device from sharing the operands' constants with those of any other problem.
+    pub(crate) fn unshare_constants(&mut self) {
+        let terms = self.post_ops.iter_mut().flat_map(PostOp::terms_mut);
+        let terms = terms
+            .filter_map(|term| if let Term::Tensor(operand) = term { Some(&mut **operand) } else { None });
+        for operand in self.op.operands_mut().into_iter().chain(terms) {
+            if let Source::Constant(tensor) = &mut operand.source {
+                tensor.renew_identity();
+            }
+        }
+    }
+
     /// Every term of the chain, in order.
     pub(crate) fn terms(&self) -> impl Iterator<Item = &Term> {
         self.post_ops.iter().flat_map(PostOp::terms)

@@ -20,6 +20,7 @@ mod join;
 mod lower;
 mod program;
 mod random;
+mod resize;
 mod rig;
 mod runner;
 mod schedule;

@@ -86,13 +86,23 @@ impl Program {
         configs: &[Config],
         progress: Progress<'_>,
     ) -> Result<Self> {
+        Self::prepare_by(device, schedule, progress, |step, task| task.prepare(device, &configs[step]))
+    }
+
+    /// As [`prepare`](Self::prepare), with a function that prepares the task at each position.
+    pub(super) fn prepare_by(
+        device: &Device,
+        schedule: &Schedule,
+        progress: Progress<'_>,
+        prepare: impl Fn(usize, &Task) -> Result<Prepared> + Sync,
+    ) -> Result<Self> {
         let (done, total) = (AtomicUsize::new(0), schedule.tasks.len());
-        let prepare = |(task, config): (&Task, _)| {
-            let prepared = Arc::new(task.prepare(device, config)?);
+        let prepare = |(step, task): (usize, &Task)| {
+            let prepared = Arc::new(prepare(step, task)?);
             progress(done.fetch_add(1, Ordering::Relaxed) + 1, total);
             Ok(Step { task: task.clone(), prepared })
         };
-        let steps = earliest_error(schedule.tasks.par_iter().zip(configs).with_max_len(1).map(prepare))?;
+        let steps = earliest_error(schedule.tasks.par_iter().enumerate().with_max_len(1).map(prepare))?;
         Ok(Self {
             device: device.clone(),
             constants: schedule

@@ -1,6 +1,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use super::memo::{Identity, Revision};
 use super::{DType, Element, TensorDesc};
 use crate::error::{Result, ensure, error};
 
@@ -14,6 +15,7 @@ pub struct Tensor {
     /// The description's, kept because loops over elements ask for the bytes each time.
     span_bytes: usize,
     blocks: Arc<Vec<Block>>,
+    revision: Revision,
 }
 
 impl Tensor {
@@ -41,7 +43,7 @@ impl Tensor {
     pub fn zeros(desc: TensorDesc) -> Result<Self> {
         let blocks = bytemuck::try_zeroed_vec(desc.span_bytes().div_ceil(size_of::<Block>()))
             .map_err(|()| error!(OutOfMemory, "no host memory for {desc}"))?;
-        Ok(Self { desc, span_bytes: desc.span_bytes(), blocks: Arc::new(blocks) })
+        Ok(Self { desc, span_bytes: desc.span_bytes(), blocks: Arc::new(blocks), revision: Revision::new() })
     }
 
     /// A tensor of the elements nearest to `values`, which come in logical order.
@@ -77,8 +79,19 @@ impl Tensor {
 
     /// The memory, for writing.
     pub fn bytes_mut(&mut self) -> &mut [u8] {
+        self.renew_identity();
         let blocks: &mut Vec<Block> = Arc::make_mut(&mut self.blocks);
         &mut bytemuck::cast_slice_mut(blocks)[..self.span_bytes]
+    }
+
+    /// What its clones share, until one is written.
+    pub(crate) fn identity(&self) -> Identity {
+        Identity(self.revision, self.desc)
+    }
+
+    /// Keeps what is made of it from being shared with its clones.
+    pub(crate) fn renew_identity(&mut self) {
+        self.revision = Revision::new();
     }
 
     /// The elements in logical order, whatever the layout.
@@ -98,7 +111,7 @@ impl Tensor {
     /// The same memory read as `desc`: a transpose, a broadcast or a reshape that needs no copy.
     pub fn viewed_as(&self, desc: TensorDesc) -> Result<Self> {
         ensure!(desc.span_bytes() <= self.desc.span_bytes(), "{desc} does not fit in {}", self.desc);
-        Ok(Self { desc, span_bytes: desc.span_bytes(), blocks: Arc::clone(&self.blocks) })
+        Ok(Self { desc, span_bytes: desc.span_bytes(), ..self.clone() })
     }
 
     /// The same elements, laid out as `desc`.

@@ -3,7 +3,7 @@
 use qfuse::graph::{Builder, Value};
 use qfuse::op::Normalization;
 use qfuse::plan::{Options, Plan, Runner};
-use qfuse::{DType, Device, DeviceKind, Quant, Result, Tensor};
+use qfuse::{DType, Device, DeviceKind, Quant, Result, Tensor, onnx};
 
 /// Plans what `build` makes of one input.
 fn runner(
@@ -59,6 +59,17 @@ fn dynamic_quantization_is_two_kernels(device: &Device) -> Result<()> {
     Ok(())
 }
 
+fn a_resized_plan_outlives_the_first(device: &Device) -> Result<()> {
+    let model = onnx::Model::open("assets/digits.onnx")?;
+    let at =
+        |batch| model.import(&onnx::Options { dims: [("batch".into(), batch)].into(), ..Default::default() });
+    let first = Plan::new(device, &at(2)?.graph, &Options::default())?;
+    let mut second = Runner::new(first.resized(&at(5)?.graph, &Options::default())?)?;
+    drop(first);
+    assert_eq!(second.plan().outputs()[0].desc.dims(), [5, 10]);
+    assert_verifies(&mut second)
+}
+
 #[test]
 fn the_reference_refuses_an_index_out_of_range() -> Result<()> {
     an_index_out_of_range_is_an_error(&Device::new(DeviceKind::Reference)?)
@@ -68,6 +79,7 @@ fn the_reference_refuses_an_index_out_of_range() -> Result<()> {
 fn encoder_steps_on_the_cpu() -> Result<()> {
     let device = Device::new(DeviceKind::Cpu)?;
     an_index_out_of_range_is_an_error(&device)?;
+    a_resized_plan_outlives_the_first(&device)?;
     dynamic_quantization_is_two_kernels(&device)
 }
 
@@ -77,6 +89,7 @@ fn encoder_steps_on_cuda() -> Result<()> {
     let device = Device::new(DeviceKind::Cuda)?;
     an_index_out_of_range_is_an_error(&device)?;
     dynamic_quantization_is_two_kernels(&device)?;
+    a_resized_plan_outlives_the_first(&device)?;
     let mut both_results = runner(&device, (DType::F16, &[2, 33, 768]), |builder, x| {
         let real = builder.norm(Normalization::Layer, x, 1e-5)?;
         let stored = builder.quantize(real, DType::S8, Quant::new(0.013, -5))?;

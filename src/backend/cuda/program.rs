@@ -1,9 +1,11 @@
 //! One kernel launch, described without a GPU: its source, its shape and its argument.
 
 use std::fmt::{Display, Write};
+use std::sync::Arc;
 
 use bytemuck::Pod;
 
+use super::runtime::Packed;
 use crate::op::{Link, Operand, Sequence, Source, Window};
 use crate::tensor::Tensor;
 
@@ -90,6 +92,8 @@ pub(super) enum Address {
     Nowhere,
     /// Uploaded when the program is loaded, and aligned to 256 bytes.
     Constant(Tensor),
+    /// The same, unless another program has uploaded them already.
+    Packed(Arc<Packed>),
 }
 
 impl Address {

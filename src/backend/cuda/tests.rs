@@ -1,14 +1,17 @@
 //! The templates compile, fit and do not spill. This needs NVRTC and no GPU.
 
+use std::sync::Arc;
+
 use rayon::prelude::*;
 
-use super::program::Program;
+use super::program::{Address, Hole, Program};
 use super::runtime::Nvrtc;
 use super::templates::Work;
 use super::{Target, templates};
 use crate::backend::{Bounds, Config};
 use crate::graph::Builder;
-use crate::op::{Link, Member, Op, Problem, Sequence};
+use crate::op::{Link, Member, Op, Problem, Sequence, Unary};
+use crate::tensor::{DType, TensorDesc};
 
 pub(super) const H100: Target = Target { architecture: 90, multiprocessors: 132, shared_bytes: 227 << 10 };
 const A100: Target = Target { architecture: 80, multiprocessors: 108, shared_bytes: 163 << 10 };
@@ -112,6 +115,33 @@ fn compile_all(target: &Target) {
         failures.len(),
         failures.join("\n\n")
     );
+}
+
+#[test]
+fn another_row_count_shares_the_packed_weights() -> crate::Result<()> {
+    let layer: Problem = "linear 128x256:256x192 s8:f16".parse()?;
+    let Op::MatMul(matmul) = layer.op() else { unreachable!() };
+    let mut matmul = matmul.clone();
+    matmul.src.desc = TensorDesc::new(DType::S8, &[77, 256])?;
+    let shorter =
+        Problem::new(Op::MatMul(matmul), Vec::new(), TensorDesc::new(DType::F16, &[77, 192])?.into())?;
+    let mut unshared = layer.clone();
+    unshared.unshare_constants();
+    let rescaled = Problem::new(layer.op().clone(), vec![Unary::Neg.into()], layer.dst().clone())?;
+    for target in [H100, A100] {
+        let config = templates::configurations(&layer, &target, &Bounds::default())?.swap_remove(0);
+        let packed = |problem: &Problem| {
+            let mut holes = templates::build(problem, &target, &config).unwrap().arguments.holes.into_iter();
+            holes.find_map(|(_, hole)| {
+                if let Hole::Pointer(Address::Packed(packed)) = hole { Some(packed) } else { None }
+            })
+        };
+        let first = packed(&layer).unwrap();
+        let is_shared =
+            [&shorter, &unshared, &rescaled].map(|other| Arc::ptr_eq(&first, &packed(other).unwrap()));
+        assert_eq!(is_shared, [true, false, false]);
+    }
+    Ok(())
 }
 
 #[test]

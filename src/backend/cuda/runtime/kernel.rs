@@ -2,13 +2,14 @@
 
 use std::mem::MaybeUninit;
 use std::ptr;
+use std::sync::Arc;
 
 use super::driver::{Handle, LaunchAttribute, LaunchConfig, call};
 use super::nvrtc::Compiled;
 use super::sources::SOURCES;
-use super::{CudaQueue, DeviceMemory, Gpu, Nvrtc};
+use super::{Constant, CudaQueue, Gpu, Nvrtc};
 use crate::backend::cuda::program::{Address, Hole, Program, TensorMap};
-use crate::backend::{Addresses, Allocation, Kernel, Queue};
+use crate::backend::{Addresses, Kernel, Queue};
 use crate::error::{Result, error};
 
 /// What every driver takes as a kernel's arguments.
@@ -41,7 +42,7 @@ enum Memory {
     Destination,
     Kept(usize),
     Nowhere,
-    Constant(DeviceMemory),
+    Constant { address: usize, _owner: Arc<dyn Send + Sync> },
 }
 
 impl Memory {
@@ -51,7 +52,13 @@ impl Memory {
             Address::Destination => Self::Destination,
             Address::Kept(position) => Self::Kept(position),
             Address::Nowhere => Self::Nowhere,
-            Address::Constant(tensor) => Self::Constant(DeviceMemory::copy_of(gpu, tensor.bytes())?),
+            Address::Constant(tensor) => {
+                let constant = Constant::shared(tensor)?;
+                Self::Constant { address: constant.address(gpu)?, _owner: constant }
+            }
+            Address::Packed(packed) => {
+                Self::Constant { address: packed.weights.address(gpu)?, _owner: packed }
+            }
         })
     }
 
@@ -61,7 +68,7 @@ impl Memory {
             Self::Destination => addresses.dst,
             Self::Kept(position) => addresses.kept[*position],
             Self::Nowhere => 0,
-            Self::Constant(memory) => memory.address(),
+            Self::Constant { address, .. } => *address,
         }
     }
 }

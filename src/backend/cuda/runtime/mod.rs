@@ -1,6 +1,7 @@
 //! The driver and NVRTC, behind safe handles.
 
 mod compiler;
+mod constant;
 mod driver;
 mod gpu;
 mod kernel;
@@ -13,7 +14,7 @@ mod sources;
 mod tensor_map;
 
 pub(in crate::backend) use pointer::location_of;
-pub(super) use {compiler::source_hash, nvrtc::Nvrtc};
+pub(super) use {compiler::source_hash, constant::Constant, constant::Packed, nvrtc::Nvrtc};
 pub(super) use {gpu::Gpu, kernel::CudaKernel, memory::DeviceMemory, queue::CudaQueue};
 
 /// Declares a table of C functions that return a status, and the loader that looks them all up.

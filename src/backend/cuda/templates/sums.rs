@@ -1,10 +1,13 @@
 //! What the kernels that multiply 8-bit operands share: turning exact sums into the chain's first value.
 
+use std::sync::Arc;
+
 use crate::backend::cuda::epilogue::{Chain, Epilogue};
 use crate::backend::cuda::program::Address;
+use crate::backend::cuda::runtime::{Constant, Packed};
 use crate::error::{Result, error};
 use crate::op::{Binary, Op, Operand, Param, Problem};
-use crate::tensor::{DType, Element, Tensor, TensorDesc};
+use crate::tensor::{DType, Element, Identity, Memo, Tensor, TensorDesc};
 
 /// An integer product. Its kernel hands the epilogue `f32(sum) * scales[column] + offsets[column]`, where
 /// `sum` has the zero points taken out; or the sum itself, if the epilogue's `Number` is an integer.
@@ -75,6 +78,26 @@ impl<'a> Sums<'a> {
             }
         }
         Ok(centred)
+    }
+
+    /// The weights and corrections that `pack` gives, or those that a live kernel has for the same weights.
+    ///
+    /// `layout` must say all that they depend on, beside the weights and the columns' constants.
+    pub(super) fn packed(
+        &self,
+        weights: &Tensor,
+        layout: String,
+        pack: impl FnOnce() -> Result<(Tensor, Vec<i32>)>,
+    ) -> Result<Arc<Packed>> {
+        static PACKED: Memo<(Identity, String, Vec<u32>), Packed> = Memo::new();
+        let constants = ColumnConstants { problem: self.problem, columns: self.scales.len() };
+        let zero_points = constants.of_weights(self.weights.zero_point()).into_iter().flatten();
+        let columns =
+            self.scales.iter().chain(&self.offsets).copied().chain(zero_points.map(|each| each as f32));
+        let layout = format!("{} {layout}", self.problem.op().name());
+        PACKED.get_or_make((weights.identity(), layout, columns.map(f32::to_bits).collect()), || {
+            pack().map(|(weights, corrections)| Packed { weights: Constant::new(weights), corrections })
+        })
     }
 
     /// The weights and each column's zero point, or the reason why [`Self::centred_weights`] would fail.

@@ -57,14 +57,22 @@ impl Job<'_> {
     /// The weights, and what each column's sums start at.
     fn weights_and_corrections(&self) -> Result<(Address, Vec<i32>)> {
         let (sums, depth) = (&self.sums, self.shape.depth);
-        let lines = match sums.weights.as_constant() {
-            None => return Ok((Address::of(sums.weights), Vec::new())),
-            Some(_) if self.is_centred => sums.centred_weights()?,
-            Some(weights) => factor::by_column(sums.problem, weights)?,
+        let Some(weights) = sums.weights.as_constant() else {
+            return Ok((Address::of(sums.weights), Vec::new()));
         };
-        let corrections =
-            self.corrected_zero_point().map_or(Vec::new(), |zero_point| corrections(&lines, zero_point));
-        Ok((Address::Constant(factor::pack(lines, depth)?), corrections))
+        let zero_point = self.corrected_zero_point();
+        let packed =
+            sums.packed(weights, format!("mma {depth} {} {zero_point:?}", self.is_centred), || {
+                let lines = if self.is_centred {
+                    sums.centred_weights()?
+                } else {
+                    factor::by_column(sums.problem, weights)?
+                };
+                let corrections = zero_point.map_or(Vec::new(), |zero_point| corrections(&lines, zero_point));
+                Ok((factor::pack(lines, depth)?, corrections))
+            })?;
+        let corrections = packed.corrections.clone();
+        Ok((Address::Packed(packed), corrections))
     }
 }
 

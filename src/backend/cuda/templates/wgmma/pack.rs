@@ -3,6 +3,7 @@
 use rayon::prelude::*;
 
 use super::job::Layer;
+use crate::backend::cuda::program::Address;
 use crate::backend::cuda::templates::sums::column_order;
 use crate::error::Result;
 use crate::tensor::{DType, Tensor, TensorDesc};
@@ -30,20 +31,27 @@ impl Packing {
         steps * self.tile_n * self.tile_k + layer.constant_bytes(self.tile_n)
     }
 
+    /// The layer's packed weights, which every shape of its source shares if it meets the same borders.
+    pub(super) fn shared(&self, layer: &Layer<'_>) -> Result<Address> {
+        let borders = if layer.borders() == 0 { Vec::new() } else { layer.source.borders() };
+        let layout = format!("{self:?} {:?} {borders:?}", [layer.source.channels, layer.depth()]);
+        let pack = || Ok((self.pack(layer, &borders)?, Vec::new()));
+        layer.sums.packed(layer.sums.constant_weights()?.0, layout, pack).map(Address::Packed)
+    }
+
     /// For each tile of columns: the swizzled matrices of each step, then the constants.
-    pub(super) fn pack(&self, layer: &Layer<'_>) -> Result<Tensor> {
+    fn pack(&self, layer: &Layer<'_>, borders: &[Vec<bool>]) -> Result<Tensor> {
         let (weights, tile_bytes) = (layer.sums.centred_weights()?, self.bytes(layer));
         let tiles = layer.columns().div_ceil(self.tile_n);
         let mut packed = Tensor::zeros(TensorDesc::new(DType::U8, &[tiles, tile_bytes])?)?;
         let order = column_order(self.tile_n, self.widest_block);
-        let borders = if layer.borders() == 0 { Vec::new() } else { layer.source.borders() };
 
         packed.bytes_mut().par_chunks_mut(tile_bytes).enumerate().for_each(|(tile, bytes)| {
             let (steps, constants) = bytes.split_at_mut(tile_bytes - layer.constant_bytes(self.tile_n));
             for (row, column) in order.iter().map(|column| tile * self.tile_n + column).enumerate() {
                 if let Some(own) = weights.bytes().chunks(layer.depth()).nth(column) {
                     self.place_weights(layer, row, own, steps);
-                    self.place_constants(row, column_constants(layer, column, own, &borders), constants);
+                    self.place_constants(row, column_constants(layer, column, own, borders), constants);
                 }
             }
         });

@@ -1,0 +1,53 @@
+//! Constants that kernels share, so that a model is on the device once however many plans there are of it.
+
+use std::fmt;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use super::{DeviceMemory, Gpu};
+use crate::backend::Allocation;
+use crate::error::Result;
+use crate::tensor::{Identity, Memo, Tensor};
+
+/// A tensor that moves to the device when the first kernel that reads it is loaded.
+pub(in crate::backend::cuda) struct Constant(Mutex<Residence>);
+
+enum Residence {
+    Host(Tensor),
+    Device(DeviceMemory),
+}
+
+impl Constant {
+    pub fn new(tensor: Tensor) -> Self {
+        Self(Mutex::new(Residence::Host(tensor)))
+    }
+
+    /// The one that stands for this tensor and its clones.
+    pub(super) fn shared(tensor: Tensor) -> Result<Arc<Self>> {
+        static SHARED: Memo<Identity, Constant> = Memo::new();
+        SHARED.get_or_make(tensor.identity(), || Ok(Self::new(tensor)))
+    }
+
+    pub(super) fn address(&self, gpu: &'static Gpu) -> Result<usize> {
+        let mut residence = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let memory = match &*residence {
+            Residence::Device(memory) => return Ok(memory.address()),
+            Residence::Host(tensor) => DeviceMemory::copy_of(gpu, tensor.bytes())?,
+        };
+        let address = memory.address();
+        *residence = Residence::Device(memory);
+        Ok(address)
+    }
+}
+
+/// Weights in the layout of a template.
+pub(in crate::backend::cuda) struct Packed {
+    pub weights: Constant,
+    /// What each column's sums start at, if the layout does not hold that.
+    pub corrections: Vec<i32>,
+}
+
+impl fmt::Debug for Packed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Packed").finish_non_exhaustive()
+    }
+}
