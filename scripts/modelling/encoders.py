@@ -115,7 +115,9 @@ SPELLINGS: dict[str, Callable[[Encoder, Path, Path], None]] = {
 def _products_with_weights(exported: Path) -> list[str]:
     graph = onnx.load(exported).graph
     weights = {tensor.name for tensor in graph.initializer}
-    return [node.name for node in graph.node if node.op_type == "MatMul" and node.input[1] in weights]
+    return [
+        node.name for node in graph.node if node.op_type == "MatMul" and node.input[1] in weights
+    ]
 
 
 def write(encoder: Encoder, spellings: list[str], stem: Path) -> Iterator[Path]:

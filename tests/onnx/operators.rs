@@ -187,3 +187,14 @@ fn integer_sums_are_exact_beyond_f32() {
         single(10, node("MatMulInteger", "x a _ b", "y"), tensor(&[1, 301], &[255_u8; 301]), &constants);
     assert_eq!(model.run(), tensor(&[1, 2], &[301 * 255 * 255_i32, 301 * 255]));
 }
+
+#[test]
+fn gather_takes_indices_that_come_with_the_run() {
+    let gather = |indices, axis| {
+        let model = Model::new(13).feed("at", indices).constant("table", counting(&[2, 3]));
+        model.node(node("Gather", "table at", "y").int("axis", axis))
+    };
+    assert_gives(gather(tensor(&[2, 1], &[-1_i64, 0]), 0), &[2, 1, 3], &[4.0, 5.0, 6.0, 1.0, 2.0, 3.0]);
+    assert_gives(gather(tensor(&[1, 2], &[2_i32, 0]), 1), &[2, 1, 2], &[3.0, 1.0, 6.0, 4.0]);
+    assert_gives(gather(scalar(1_i64), 1), &[2], &[2.0, 5.0]);
+}
