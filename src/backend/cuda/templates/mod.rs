@@ -45,8 +45,8 @@ const TEMPLATES: &[Entry<Problem>] = &[
 
 /// Every template that runs several problems as one kernel. Each takes only what it runs faster than they run apart.
 const SEQUENCE_TEMPLATES: &[Entry<Sequence>] = &[
-    Entry::of::<_, stem::Stem>(),
     Entry::of::<_, stem::StemWgmma>(),
+    Entry::of::<_, stem::Stem>(),
     Entry::of::<_, wgmma::Wgmma>(),
     Entry::of::<_, norm::Norm>(),
     Entry::of::<_, range::Range>(),
