@@ -131,8 +131,8 @@ fn a_padding_mask_is_never_spread_over_the_queries() {
         net.add(x, mask)
     };
     let checked = fused(Fuser::new(), [NOTHING, &masked, NOTHING], NOTHING);
-    assert_eq!(checked.steps()[3..], ["and > bool", "where > f32", "attention > s8"]);
-    assert_eq!([3, 4].map(|step| checked.problem(step).dst().dims()), [[BATCH, 1, 1, LENGTH]; 2]);
+    assert_eq!(checked.steps()[1..], ["and > bool", "where > f32", "attention > s8"]);
+    assert_eq!([1, 2].map(|step| checked.problem(step).dst().dims()), [[BATCH, 1, 1, LENGTH]; 2]);
 }
 
 #[test]
@@ -162,8 +162,8 @@ fn the_mixed_mode_narrows_the_probabilities_but_not_the_mask() {
     };
     let y = attend(&mut net, [NOTHING, &computed, NOTHING], NOTHING);
     let checked = net.fuse_with(Fuser::new().float(F16), &[y]);
-    assert_eq!(checked.reads(checked.steps().len() - 1), [F16, F16, F16, F32]);
-    assert!(checked.problem(4).to_string().contains("scores=add probabilities=narrow:f16"));
+    assert_eq!(checked.reads(2), [F16, F16, F16, F32]);
+    assert!(checked.problem(2).to_string().contains("scores=add probabilities=narrow:f16"));
 }
 
 #[test]
