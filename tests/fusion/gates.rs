@@ -81,3 +81,15 @@ fn a_linear_computes_only_the_columns_that_are_read() {
     let y = net.apply(Unary::Relu, some);
     assert_eq!(net.fuse(&[y]).steps(), ["linear + relu > f32"]);
 }
+
+#[test]
+fn two_products_that_meet_in_a_gate_stay_two() {
+    let mut net = Net::new(5);
+    let x = net.integer_input(&[3, 8]);
+    let (first, second) = (net.dense(x, 5), net.dense(x, 5));
+    let silu = net.apply(Unary::Silu, first);
+    let y = net.mul(silu, second);
+    let y = net.stored(y);
+    let steps = net.fuse(&[y]).steps();
+    assert!(steps.len() == 2 && steps.iter().all(|step| step.starts_with("linear")), "{steps:?}");
+}
