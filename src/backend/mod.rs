@@ -53,7 +53,7 @@ impl Location {
         if !desc.is_empty() {
             ensure!(address != 0, "the pointer is null");
             ensure!(address.checked_add(desc.span_bytes()).is_some(), "{desc} passes the end of memory");
-            let actual = cuda::location_of(address).filter(|_| self != Self::Intel).unwrap_or(self);
+            let actual = cuda::found_elsewhere(address, self).unwrap_or(self);
             ensure!(actual == self, "it is in {actual} memory, not in {self} memory");
         }
         Ok(())

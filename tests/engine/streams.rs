@@ -1,6 +1,7 @@
 //! The caller's CUDA streams, and the caller's graph capture.
 
 use std::ffi::c_void;
+use std::panic::{self, AssertUnwindSafe};
 use std::ptr;
 
 use qfuse::plan::{Options, Plan, Runner};
@@ -21,8 +22,10 @@ fn capture(stream: *mut c_void, work: &mut dyn FnMut()) -> impl Fn() + use<> {
     // SAFETY: the signatures are those of cuda.h.
     unsafe {
         driver!(cuStreamBeginCapture_v2(stream, GLOBAL));
-        work();
+        // A capture that was left open would fail the other tests too.
+        let outcome = panic::catch_unwind(AssertUnwindSafe(work));
         driver!(cuStreamEndCapture(stream, &raw mut graph));
+        outcome.unwrap_or_else(|failure| panic::resume_unwind(failure));
         driver!(cuGraphInstantiateWithFlags(&raw mut executable, graph, 0_u64));
     }
     // SAFETY: as above.

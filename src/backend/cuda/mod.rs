@@ -13,7 +13,7 @@ mod tests;
 
 use std::sync::Arc;
 
-pub(super) use self::runtime::location_of;
+pub(super) use self::runtime::found_elsewhere;
 use self::runtime::{CudaKernel, CudaQueue, DeviceMemory, Gpu};
 use super::{Allocation, Backend, Bounds, Config, Kernel, Location, Queue};
 use crate::error::Result;

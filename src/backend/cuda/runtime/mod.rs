@@ -13,7 +13,7 @@ mod signals;
 mod sources;
 mod tensor_map;
 
-pub(in crate::backend) use pointer::location_of;
+pub(in crate::backend) use pointer::found_elsewhere;
 pub(super) use {compiler::source_hash, constant::Constant, constant::Packed, nvrtc::Nvrtc};
 pub(super) use {gpu::Gpu, kernel::CudaKernel, memory::DeviceMemory, queue::CudaQueue};
 
