@@ -226,7 +226,7 @@ typedef struct qfuse_operation {
     size_t groups;
     size_t axis;
     // Null, or a unary function such as "silu". The rows y of a linear or pointwise op then have 2N elements, and
-    // the chain starts from gate(y[:N]) * y[N:].
+    // the chain starts from gate(y[:N]) * y[N:]. "narrow:bf16+silu" first rounds all of a linear op's y.
     const char *gate;
 } qfuse_operation;
 

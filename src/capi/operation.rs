@@ -116,7 +116,7 @@ pub struct qfuse_operation {
     pub groups: usize,
     pub axis: usize,
     /// Null, or a unary function such as "silu". The rows y of a linear or pointwise op then have 2N elements, and
-    /// the chain starts from gate(y[:N]) * y[N:].
+    /// the chain starts from gate(y[:N]) * y[N:]. "narrow:bf16+silu" first rounds all of a linear op's y.
     pub gate: *const c_char,
 }
 
@@ -227,8 +227,12 @@ unsafe fn op(operation: &qfuse_operation, operands: Vec<Operand>) -> Result<Op> 
     if operation.gate.is_null() {
         return Ok(op);
     }
-    match parse_chain(text("gate", operation.gate)?)?[..] {
-        [PostOp::Unary(activation, Term::Previous)] => Ok(Op::Gate(Gate { op: Box::new(op), activation })),
-        _ => Err(error!(Invalid, "a gate is one unary function")),
-    }
+    let (rounding, activation) = match parse_chain(text("gate", operation.gate)?)?[..] {
+        [PostOp::Unary(activation, Term::Previous)] => (None, activation),
+        [PostOp::Unary(rounding, Term::Previous), PostOp::Unary(activation, Term::Previous)] => {
+            (Some(rounding), activation)
+        }
+        _ => return Err(error!(Invalid, "a gate is one unary function, perhaps after a rounding")),
+    };
+    Ok(Op::Gate(Gate { op: Box::new(op), rounding, activation }))
 }
