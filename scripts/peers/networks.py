@@ -82,10 +82,8 @@ class _EncoderLayer(nn.Module):
         super().__init__()
         features = self.FEATURES
         self.project, self.mix = nn.Linear(features, 3 * features), nn.Linear(features, features)
-        self.widen, self.narrow = (
-            nn.Linear(features, 4 * features),
-            nn.Linear(4 * features, features),
-        )
+        self.widen = nn.Linear(features, 4 * features)
+        self.narrow = nn.Linear(4 * features, features)
         self.first_norm, self.second_norm = nn.LayerNorm(features), nn.LayerNorm(features)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -101,10 +99,9 @@ def encoder(batch: str) -> Entry:
     """Twelve layers under Inductor. With no embeddings and no mask, it does less than qfuse."""
     torch.compiler.reset()
     stack = [_EncoderLayer().eval().to(operands.DEVICE, torch.half) for _ in range(12)]
-    # The layers share one compilation.
-    forward = nn.Sequential(*stack)
     for layer in stack:
-        layer.compile(dynamic=False)
+        layer.compile(dynamic=False)  # They share one compilation.
+    forward = nn.Sequential(*stack)
     shape = (int(batch), ENCODER_SEQUENCE, _EncoderLayer.FEATURES)
     tokens = partial(torch.randn, shape, dtype=torch.half, device=operands.DEVICE)
     return Entry([lambda: partial(forward, tokens())])
