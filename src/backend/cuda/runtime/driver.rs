@@ -45,7 +45,6 @@ super::function_table!(Driver {
     cuMemFree_v2(usize);
     cuPointerGetAttributes(u32, *const u32, *const *mut u32, usize);
     cuMemAllocHost_v2(*mut usize, usize);
-    cuMemFreeHost(usize);
     cuMemsetD8Async(usize, u8, usize, Handle);
     cuMemcpyHtoDAsync_v2(usize, *const u8, usize, Handle);
     cuMemcpyDtoHAsync_v2(*mut u8, usize, usize, Handle);

@@ -2,10 +2,11 @@
 
 use std::collections::HashMap;
 use std::ffi::{CStr, CString};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use super::compiler;
 use super::driver::{Driver, Handle, call};
+use super::signals::SignalPool;
 use crate::backend::cuda::Target;
 use crate::backend::cuda::program::Program;
 use crate::error::{Result, ensure, error};
@@ -25,6 +26,7 @@ pub(in crate::backend::cuda) struct Gpu {
     pub(super) context: Handle,
     /// By source. Threads that want the same kernel wait for one compilation.
     functions: Mutex<HashMap<String, Arc<OnceLock<Result<Handle>>>>>,
+    signals: Mutex<SignalPool>,
 }
 
 /// The GPU's context is current on this thread while this lives; then the caller's is again.
@@ -40,6 +42,7 @@ impl Gpu {
         }
         let gpu = Self::open(ordinal).map_err(|cause| error!(Unavailable, "{cause}"))?;
         let gpu: &'static Self = Box::leak(Box::new(gpu));
+        gpu.signals().stock(gpu)?;
         open.push(gpu);
         STARTED_DRIVER.get_or_init(|| &gpu.driver);
         Ok(gpu)
@@ -83,7 +86,20 @@ impl Gpu {
         let mut context = Handle::default();
         // SAFETY: as above.
         unsafe { call!(driver, cuDevicePrimaryCtxRetain(&mut context, device))? };
-        Ok(Self { ordinal, target, driver, driver_version, name, context, functions: Mutex::default() })
+        Ok(Self {
+            ordinal,
+            target,
+            driver,
+            driver_version,
+            name,
+            context,
+            functions: Mutex::default(),
+            signals: Mutex::default(),
+        })
+    }
+
+    pub(super) fn signals(&self) -> MutexGuard<'_, SignalPool> {
+        self.signals.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(in crate::backend::cuda) fn description(&self) -> String {

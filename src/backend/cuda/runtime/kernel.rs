@@ -140,8 +140,8 @@ impl Kernel for CudaKernel {
                 Patch::TensorMap(memory, map) => {
                     put(*offset, bytemuck::bytes_of(&map.encode(self.gpu, memory.address(addresses))?.0));
                 }
-                Patch::IndexFault => put(*offset, &queue.signals.index_fault().to_le_bytes()),
-                Patch::Tallies => put(*offset, &queue.signals.tallies().to_le_bytes()),
+                Patch::IndexFault => put(*offset, &queue.signals.index_fault.to_le_bytes()),
+                Patch::Tallies => put(*offset, &queue.signals.tallies.to_le_bytes()),
                 Patch::Direction => put(*offset, &u32::from(backwards).to_le_bytes()),
             }
         }

@@ -49,11 +49,10 @@ impl CudaQueue {
         const NON_BLOCKING: u32 = 1;
         // SAFETY: the pointer is to a local.
         let create = |stream: &mut Handle| unsafe { call!(gpu.driver, cuStreamCreate(stream, NON_BLOCKING)) };
-        Ok(Self {
-            stream: Owned::new(gpu, gpu.driver.cuStreamDestroy_v2, create)?,
-            backwards: Cell::new(false),
-            signals: Signals::new(gpu)?,
-        })
+        let queue = Self::on(Owned::new(gpu, gpu.driver.cuStreamDestroy_v2, create)?)?;
+        // An earlier stream may have had the same handle.
+        queue.signals.take_fault();
+        Ok(queue)
     }
 
     /// # Safety
@@ -74,7 +73,12 @@ impl CudaQueue {
             );
             Ok(())
         })?;
-        Ok(Self { stream, backwards: Cell::new(false), signals: Signals::new(gpu)? })
+        Self::on(stream)
+    }
+
+    fn on(stream: Owned) -> Result<Self> {
+        let signals = stream.gpu.signals().of_stream(stream.gpu, stream.handle)?;
+        Ok(Self { stream, backwards: Cell::new(false), signals })
     }
 
     pub(super) fn of(queue: &dyn Queue) -> Result<&Self> {

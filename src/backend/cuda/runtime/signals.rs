@@ -1,53 +1,78 @@
 //! The few words through which a stream's kernels signal the host, and their blocks each other.
+//!
+//! They belong to the GPU and are never freed: a stream may be borrowed during a capture, which forbids
+//! allocating, and the captured graph outlives the borrow.
 
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::thread::{self, ThreadId};
 
-use super::driver::call;
-use super::{DeviceMemory, Gpu};
+use super::Gpu;
+use super::driver::{Handle, PER_THREAD_STREAM, call};
+use super::memory::DeviceMemory;
 use crate::backend::Allocation;
 use crate::error::{Result, ensure};
 
 const TALLIES_BYTES: usize = 16;
 
+/// The streams that one allocation serves.
+const BATCH: usize = 1024;
+
+#[derive(Clone, Copy)]
 pub(super) struct Signals {
-    gpu: &'static Gpu,
     /// Of pinned host memory, which has the same address on the device.
-    index_fault: usize,
-    tallies: DeviceMemory,
+    pub index_fault: usize,
+    pub tallies: usize,
+}
+
+#[derive(Default)]
+pub(super) struct SignalPool {
+    /// The per-thread stream is another one on each thread.
+    assigned: HashMap<(usize, Option<ThreadId>), Signals>,
+    spare: Vec<Signals>,
+    tallies: Vec<DeviceMemory>,
+}
+
+impl SignalPool {
+    /// Makes sure that the next stream needs no allocation.
+    pub(super) fn stock(&mut self, gpu: &'static Gpu) -> Result<()> {
+        if !self.spare.is_empty() {
+            return Ok(());
+        }
+        let (_context, tallies, mut faults) =
+            (gpu.enter()?, DeviceMemory::zeroed(gpu, BATCH * TALLIES_BYTES)?, 0);
+        // SAFETY: the pointer is to a local, and what it is given is that long.
+        unsafe {
+            call!(gpu.driver, cuMemAllocHost_v2(&mut faults, BATCH * size_of::<u32>()))?;
+            (faults as *mut u32).write_bytes(0, BATCH);
+        }
+        self.spare.extend((0..BATCH).map(|slot| Signals {
+            index_fault: faults + slot * size_of::<u32>(),
+            tallies: tallies.address() + slot * TALLIES_BYTES,
+        }));
+        self.tallies.push(tallies);
+        Ok(())
+    }
+
+    pub(super) fn of_stream(&mut self, gpu: &'static Gpu, stream: Handle) -> Result<Signals> {
+        let key = (stream.0, (stream == PER_THREAD_STREAM).then(|| thread::current().id()));
+        if !self.assigned.contains_key(&key) {
+            self.stock(gpu)?;
+            self.assigned.extend(self.spare.pop().map(|signals| (key, signals)));
+        }
+        Ok(self.assigned[&key])
+    }
 }
 
 impl Signals {
-    pub fn new(gpu: &'static Gpu) -> Result<Self> {
-        let (_context, tallies, mut index_fault) =
-            (gpu.enter()?, DeviceMemory::zeroed(gpu, TALLIES_BYTES)?, 0);
-        // SAFETY: the pointer is to a local, and what it is given is that long.
-        unsafe {
-            call!(gpu.driver, cuMemAllocHost_v2(&mut index_fault, size_of::<u32>()))?;
-            (index_fault as *mut u32).write(0);
-        }
-        Ok(Self { gpu, index_fault, tallies })
+    /// Whether a finished kernel has raised a fault since this was last asked.
+    pub(super) fn take_fault(self) -> bool {
+        // SAFETY: the word is aligned, and never freed.
+        unsafe { AtomicU32::from_ptr(self.index_fault as *mut u32) }.swap(0, Ordering::Relaxed) != 0
     }
 
-    pub fn index_fault(&self) -> usize {
-        self.index_fault
-    }
-
-    pub fn tallies(&self) -> usize {
-        self.tallies.address()
-    }
-
-    /// Reports, once, what the finished kernels have raised.
-    pub fn report(&self) -> Result<()> {
-        // SAFETY: the word is ours and aligned.
-        let raised = unsafe { AtomicU32::from_ptr(self.index_fault as *mut u32) }.swap(0, Ordering::Relaxed);
-        ensure!(raised == 0, "gather: an index is outside the length of its axis");
+    pub(super) fn report(self) -> Result<()> {
+        ensure!(!self.take_fault(), "gather: an index is outside the length of its axis");
         Ok(())
-    }
-}
-
-impl Drop for Signals {
-    fn drop(&mut self) {
-        // SAFETY: the memory is ours, and the driver waits for queued work before it frees any.
-        self.gpu.release(|driver| unsafe { (driver.cuMemFreeHost)(self.index_fault) });
     }
 }
