@@ -79,6 +79,16 @@ fn depthwise_layers_conform(device: &Device) {
     Suite::new(device.clone()).run(&problems);
 }
 
+/// With AMX, one of oneDNN 3.2's 1x1 kernels writes whole tiles where a few pixels are left.
+fn ragged_pointwise_layers_stay_in_their_results(device: &Device) {
+    let problems = [
+        "conv mb3ic320oc16ih3iw11kh1 u8 relu dst.zp=0",
+        "conv mb1ic64oc32ih4iw9kh1 s8:u8 mul src.zp=0 arg0.type=bf16 dst.zp=164",
+        "conv mb4ic128oc16ih3iw11kh1 s8:u8 sigmoid src.zp=-128 wei.data=input dst.strides=561x1x187x17",
+    ];
+    Suite { explores: true, ..Suite::new(device.clone()) }.run(&problems.map(String::from));
+}
+
 fn threads_share_a_prepared_problem(device: &Device) {
     let trial = Trial::random("conv mb1ic32oc16ih6kh3ph1 s8 add+relu").unwrap();
     let prepared = device.prepare(&trial.problem).unwrap();
@@ -128,6 +138,7 @@ fn ordinary_layers_avoid_reference_kernels(device: &Device) {
 fn run_all(device: &Device) {
     nan_survives_or_becomes_the_zero_point(device);
     sums_keep_all_32_bits(device);
+    ragged_pointwise_layers_stay_in_their_results(device);
     larger_problems_conform(device);
     depthwise_layers_conform(device);
     threads_share_a_prepared_problem(device);

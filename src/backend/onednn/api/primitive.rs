@@ -15,6 +15,9 @@ type Algorithm = sys::dnnl_alg_kind_t;
 /// The source, weights, bias, destination and scratchpad, two kinds of parameter for three of them, and post-ops.
 const MAX_ARGUMENTS: usize = 5 + 2 * 3 + Link::MAX;
 
+/// In oneDNN 3.2 this convolution writes past its result when the pixels do not fill its last tile.
+const OVERRUNNING: &str = "jit_1x1:avx512_core_amx";
+
 #[derive(Clone, Copy)]
 pub(in super::super) enum Operation {
     Convolution(Window),
@@ -263,7 +266,8 @@ impl Primitive {
         let _pinned = engine.threads.pin();
         let search = || {
             let descriptor = request.describe(engine)?;
-            while !suits(&implementation(engine, &descriptor)?) {
+            let is_usable = |name: String| name != OVERRUNNING && suits(&name);
+            while !is_usable(implementation(engine, &descriptor)?) {
                 // SAFETY: the descriptor is alive, and no other thread uses it.
                 if unsafe { engine.library.functions.dnnl_primitive_desc_next_impl(descriptor.raw) }
                     != sys::dnnl_success
