@@ -23,7 +23,7 @@ TIMES = ROOT / "benches/wgmma_times.txt"
 WEIGHTS = ROOT / "src/backend/cuda/templates/wgmma/cost_weights.json"
 
 RIDGE = 0.003
-# Only the fast configurations need ranking well: one that takes twice as long counts 2^-3 as much.
+# Only fast configurations need ranking well: one that takes twice as long counts 2^-3 as much.
 FOCUS = 3.0
 
 Array = NDArray[np.float64]
@@ -32,14 +32,16 @@ Sample = tuple[Array, Array]
 
 
 def merge(reports: list[Path]) -> None:
-    """The table is a line of knob names, then for each problem a paragraph of settings and microseconds."""
+    """The table names the knobs, then has a paragraph of settings and times for each problem."""
     heading, *paragraphs = TIMES.read_text().strip().split("\n\n")
     knobs = heading.splitlines()[-1].split()[:-1]
     table = {paragraph.partition("\n")[0]: paragraph for paragraph in paragraphs}
     for line in (line for report in reports for line in report.read_text().splitlines()):
         bench = json.loads(line)
         rows = [
-            " ".join([*(str(trial["config"]["knobs"][knob]) for knob in knobs), f"{trial['us']:.2f}"])
+            " ".join(
+                [*(str(trial["config"]["knobs"][knob]) for knob in knobs), f"{trial['us']:.2f}"]
+            )
             for trial in bench["configs"]
             if "us" in trial
         ]
@@ -51,7 +53,9 @@ def read_features() -> tuple[list[str], list[Sample]]:
     with tempfile.NamedTemporaryFile() as file:
         # The test fails while the weights are stale, but it writes the features first.
         command = ["cargo", "test", "--quiet", "--lib", "untuned_choices"]
-        subprocess.run(command, cwd=ROOT, env=os.environ | {"QFUSE_COST_FEATURES": file.name}, check=False)
+        subprocess.run(
+            command, cwd=ROOT, env=os.environ | {"QFUSE_COST_FEATURES": file.name}, check=False
+        )
         problems = json.load(file)
     names = sorted(problems[0][0]["features"])
     return names, [
@@ -64,7 +68,7 @@ def read_features() -> tuple[list[str], list[Sample]]:
 
 
 def fit(samples: list[Sample]) -> Array:
-    """Ridge regression on the differences within each problem, which are all that a ranking needs."""
+    """Ridge regression on the differences within each problem, which are all that ranks."""
     rows, targets = [], []
     for features, times in samples:
         weights = np.exp(-FOCUS * (times - times.min()))
@@ -81,15 +85,22 @@ def regret(weights: Array, sample: Sample) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("reports", nargs="*", type=Path, help="the output of `qfuse bench --all-configs`")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument(
+        "reports", nargs="*", type=Path, help="the output of `qfuse bench --all-configs`"
+    )
     merge(parser.parse_args().reports)
     names, samples = read_features()
     weights = fit(samples)
-    WEIGHTS.write_text(json.dumps(dict(zip(names, weights.round(4).tolist(), strict=True)), indent=2) + "\n")
+    by_name = dict(zip(names, weights.round(4).tolist(), strict=True))
+    WEIGHTS.write_text(json.dumps(by_name, indent=2) + "\n")
 
     fitted = [regret(weights, sample) for sample in samples]
-    unseen = [regret(fit(samples[:at] + samples[at + 1 :]), sample) for at, sample in enumerate(samples)]
+    unseen = [
+        regret(fit(samples[:at] + samples[at + 1 :]), sample) for at, sample in enumerate(samples)
+    ]
     for name, regrets in [("fitted", fitted), ("left out of the fit", unseen)]:
         mean, worst = np.exp(np.mean(regrets)), np.exp(max(regrets))
         print(f"{name}: the choice takes {mean:.3f} times the best, and at worst {worst:.2f}")

@@ -97,6 +97,7 @@ pub(super) fn features(shape: &Shape<'_>) -> [(&'static str, f64); FEATURES] {
     let (startup, flag) = (share(3000.0), |is_on: bool| f64::from(u8::from(is_on)));
     let warpgroups = shape.consumers() as f64 * cycles.blocks;
     let multiplying = shape.groups as f64 * cycles.blocks;
+    let tile_bytes = shape.tile_n * main.result_size();
     let late_operands = flag(shape.lookahead(main) < Some(shape.tile_n));
     let idle = 1.0 - (shape.blocks() as f64 / shape.job.target.multiprocessors as f64).min(1.0);
     let tight = flag(
@@ -121,11 +122,8 @@ pub(super) fn features(shape: &Shape<'_>) -> [(&'static str, f64); FEATURES] {
         ("issue_per_slab", issue / shape.slabs() as f64),
         ("issue_with_late_operands", issue * late_operands),
         ("issue_with_tight_registers", issue * tight),
-        (
-            "memory_with_broken_lines",
-            memory * flag(shape.across() > 1 && shape.tile_n * main.result_size() % 128 != 0),
-        ),
-        ("issue_with_broken_sectors", issue * flag(shape.tile_n * main.result_size() % 32 != 0)),
+        ("memory_with_broken_lines", memory * flag(shape.across() > 1 && !tile_bytes.is_multiple_of(128))),
+        ("issue_with_broken_sectors", issue * flag(!tile_bytes.is_multiple_of(32))),
         ("memory_with_idle_multiprocessors", memory * idle),
         ("copy_with_multicast", copy * flag(shape.multicast > 1)),
         ("startup_with_multicast", startup * flag(shape.multicast > 1)),
