@@ -152,6 +152,24 @@ fn cpu() {
     assert!(Device::cpu_with_threads(0).unwrap_err().to_string().contains("the thread count is 0"));
 }
 
+/// The change of layout needs scratch memory on any processor, while overlapping images and a long stride keep
+/// the data small.
+#[test]
+fn a_large_batch_runs_in_rounds_with_bounded_scratch_memory() {
+    const OPERANDS: &str =
+        "src.strides=7x300x256x1 arg1.shape=1x3x1x1 arg0.scale=per:0 arg0.scale.data=input";
+    let device = Device::cpu_with_threads(3).unwrap();
+    let text =
+        |batch: usize| format!("conv mb{batch}ic4oc3ih256sh32 f32:s8 add+mul+sum layout=nchw {OPERANDS}");
+    let scratch = |batch| device.prepare(&text(batch).parse().unwrap()).unwrap().workspace_bytes();
+    assert!(scratch(1) >= 1 << 20);
+    for batch in [18, 127, 1024] {
+        assert!(scratch(batch) < 17 << 20, "{} bytes for {batch} images", scratch(batch));
+    }
+    let trial = Trial::random(&text(18)).unwrap();
+    trial.check(&trial.run(&device, &device.prepare(&trial.problem).unwrap()).unwrap()).unwrap();
+}
+
 #[test]
 #[ignore = "needs an Intel GPU, or oneDNN's SYCL build"]
 fn intel() {

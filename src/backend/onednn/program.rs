@@ -32,11 +32,19 @@ pub(super) enum Step {
     },
 }
 
+/// How often the steps run, and by how many bytes each input and the destination move on between times.
+pub(super) struct Rounds {
+    pub count: usize,
+    pub inputs: Vec<usize>,
+    pub dst: usize,
+}
+
 pub(super) struct Program {
     pub engine: Arc<Engine>,
     pub slots: Vec<Slot>,
     pub steps: Vec<Step>,
     pub workspace_bytes: usize,
+    pub rounds: Rounds,
 }
 
 impl Program {
@@ -125,12 +133,17 @@ impl Kernel for Program {
     }
 
     unsafe fn launch(&self, queue: &dyn Queue, addresses: &Addresses<'_>) -> Result<()> {
-        let address_of = |slot: usize| match self.slots[slot] {
-            Slot::Input { position, offset } => addresses.inputs[position] + offset,
-            Slot::Destination(offset) => addresses.dst + offset,
-            Slot::Workspace(offset) => addresses.workspace + offset,
-        };
-        // SAFETY: the conditions are this function's own.
-        unsafe { self.run(&self.steps, queue, &address_of) }
+        let Rounds { count, inputs, dst } = &self.rounds;
+        (0..*count).try_for_each(|round| {
+            let address_of = |slot: usize| match self.slots[slot] {
+                Slot::Input { position, offset } => {
+                    addresses.inputs[position] + round * inputs[position] + offset
+                }
+                Slot::Destination(offset) => addresses.dst + round * dst + offset,
+                Slot::Workspace(offset) => addresses.workspace + offset,
+            };
+            // SAFETY: the conditions are this function's own, and each round has its part of the tensors.
+            unsafe { self.run(&self.steps, queue, &address_of) }
+        })
     }
 }

@@ -13,6 +13,7 @@ mod lookup;
 mod matmul;
 mod pointwise;
 mod product;
+mod rounds;
 mod sums;
 mod values;
 
@@ -21,7 +22,7 @@ use std::sync::Arc;
 use super::OneDnn;
 use super::api::{Engine, Layout};
 use super::loops::Arithmetic;
-use super::program::{Program, Slot};
+use super::program::{Program, Rounds, Slot};
 use crate::backend::Allocation;
 use crate::error::Result;
 use crate::op::{Op, Operand, PostOp, Problem, Source, Term};
@@ -84,9 +85,20 @@ struct Lowering<'a> {
 }
 
 pub(super) fn problem(backend: &OneDnn, problem: &Problem, template: Template) -> Result<Program> {
+    let whole = in_one_round(backend, problem, template)?;
+    let may_divide = template != Template::Single && !backend.engine.is_asynchronous;
+    match rounds::divide(problem, whole.workspace_bytes)?.filter(|_| may_divide) {
+        Some((round, rounds)) => Ok(Program { rounds, ..in_one_round(backend, &round, template)? }),
+        None => Ok(whole),
+    }
+}
+
+fn in_one_round(backend: &OneDnn, problem: &Problem, template: Template) -> Result<Program> {
     let engine = &backend.engine;
     let slots = (0..problem.inputs().len()).map(|position| Slot::Input { position, offset: 0 }).collect();
-    let program = Program { engine: Arc::clone(engine), slots, steps: Vec::new(), workspace_bytes: 0 };
+    let rounds = Rounds { count: 1, inputs: vec![0; problem.inputs().len()], dst: 0 };
+    let program =
+        Program { engine: Arc::clone(engine), slots, steps: Vec::new(), workspace_bytes: 0, rounds };
     let mut lowering =
         Lowering { backend, engine, template, program, reserved: 0, is_careful: false, packed: None };
 
