@@ -3,7 +3,8 @@
 use qfuse::DType::{F32, S8, S32};
 use qfuse::graph::Builder;
 use qfuse::op::{Binary, Pooling, Reduction, Unary, Window};
-use qfuse::{Quant, Tensor};
+use qfuse::plan::{Options, Plan};
+use qfuse::{Device, DeviceKind, Quant, Tensor};
 
 use crate::net::Net;
 
@@ -75,6 +76,22 @@ fn a_concat_may_have_more_sources_than_a_kernel() {
     let parts: Vec<_> = (0..70).map(|at| net.given(Tensor::new(&[1], &[at]).unwrap())).collect();
     let y = net.concat(&parts, 0).unwrap();
     assert_eq!(net.fuse(&[y]).values(0), (0..70).map(f64::from).collect::<Vec<_>>());
+}
+
+#[test]
+fn a_constant_that_broadcasts_to_a_huge_one_is_not_folded() {
+    let (mut net, ones) = (Net::new(0), vec![1_f32; 1 << 18]);
+    let [column, row] = [[ones.len(), 1], [1, ones.len()]]
+        .map(|dims| net.constant(Tensor::new(&dims, &ones).unwrap()).unwrap());
+    let table = net.name("table").binary(Binary::Add, column, row).unwrap();
+    let device = Device::new(DeviceKind::Reference).unwrap();
+    let plan = Plan::new(&device, &net.graph(&[table]), &Options::default()).unwrap();
+    assert_eq!(plan.steps().len(), 1);
+    let declined: Vec<_> = plan.fused().declined().iter().map(ToString::to_string).collect();
+    assert!(
+        matches!(&declined[..], [one] if one.contains("table") && one.contains("too many")),
+        "{declined:?}"
+    );
 }
 
 #[test]

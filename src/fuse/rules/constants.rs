@@ -10,6 +10,9 @@ use crate::graph::{Node, NodeRef, Patch, Value};
 use crate::op::{Op, Operand, PostOp, Problem, Term};
 use crate::tensor::{DType, TensorDesc};
 
+/// How many more elements a folded constant may have than those it is made from, as by broadcasting or padding.
+const MAX_GROWTH: usize = 1 << 26;
+
 /// A node that reads a constant holds it, so that a back end can pack it.
 pub(super) fn inline() -> Rule {
     Rule::new("inline-constant", [Pattern::constant(), Pattern::compute()], |[constant, node]| {
@@ -50,7 +53,15 @@ fn without_inputs() -> Pattern {
 }
 
 fn evaluate([node]: [NodeRef<'_>; 1]) -> Outcome {
-    Ok(Patch::replace(node, Node::constant(node.name(), reference::evaluate(problem(node)?, &[])?)?))
+    let problem = problem(node)?;
+    let stored: usize = problem.constants().map(|tensor| tensor.bytes().len() / tensor.dtype().size()).sum();
+    let elements = problem.dst().desc.len();
+    if elements > stored + MAX_GROWTH {
+        return Err(Miss::Declined(format!(
+            "computed at each run: {elements} elements are too many to keep"
+        )));
+    }
+    Ok(Patch::replace(node, Node::constant(node.name(), reference::evaluate(problem, &[])?)?))
 }
 
 /// A constant of one element becomes a number in the kernel.
