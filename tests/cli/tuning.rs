@@ -118,6 +118,8 @@ fn batch_sizes_apply_to_problems() {
     for (problem, resized) in [
         ("linear 1x8:8x4 s8:f32", "linear 12x8:8x4"),
         ("conv g2mb1ic2oc2ih3kh1 s8:f32", "conv g2mb12ic2"),
+        ("linear 3x4:4x6 s8 silu_and_mul", "linear 12x4:4x"),
+        ("linear 2x3x4:2x4x5 s8", "linear 12x3x4:12x4x5"),
         ("reduce 3x4:3x1 f32", "reduce 12x4:12x1"),
     ] {
         let report = folder.json(&format!("tune '{problem}' --batch 12 --device reference"));

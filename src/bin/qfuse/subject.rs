@@ -3,7 +3,6 @@
 use std::fs;
 use std::path::Path;
 
-use qfuse::op::Op;
 use qfuse::plan::tune;
 use qfuse::{Device, Error, Problem, Result};
 use serde_json::json;
@@ -110,14 +109,18 @@ pub fn read<'a>(text: &'a str, subjects: &Subjects, batch: Option<usize>) -> Res
     Ok(Subject::Problem(text, Box::new(problem)))
 }
 
-/// Sets `mb`, or else the first axis of each shape but the weights'.
+/// Sets `mb`, or else the first axis of each shape, but not of weights that the whole batch shares.
 fn at_batch(problem: &Problem, size: usize) -> Result<Problem> {
     let mut words: Vec<_> = problem.to_string().split(' ').map(String::from).collect();
+    let shapes: Vec<_> = problem.op().operands().iter().map(|operand| operand.dims()).collect();
+    let is_batched = |src: &[usize], weights: &[usize]| {
+        src.len() > 2 && weights.len() == src.len() && weights[0] == src[0]
+    };
+    let shares_weights = words[0] == "linear" && !is_batched(shapes[0], shapes[1]);
     let resized = |(position, shape): (usize, &str)| {
         let (before, rest) = shape.split_at(shape.find("mb").map_or(0, |at| at + 2));
         let after = rest.trim_start_matches(|symbol: char| symbol.is_ascii_digit());
-        let is_weights = position > 0 && matches!(problem.op(), Op::MatMul(_));
-        if is_weights { shape.into() } else { format!("{before}{size}{after}") }
+        if position > 0 && shares_weights { shape.into() } else { format!("{before}{size}{after}") }
     };
     words[1] = words[1].split(':').enumerate().map(resized).collect::<Vec<String>>().join(":");
     words.join(" ").parse().map_err(|error: Error| error.context(format_args!("--batch {size}")))
