@@ -42,6 +42,16 @@ fn gemm_alpha_does_not_scale_the_bias_and_scales_follow_the_transpose() {
 }
 
 #[test]
+fn a_transposed_convolution_scatters_each_group_by_its_own_filter() {
+    // Before the first result is cropped and one is added, the groups give 1, 10, 102, 20, 200 and 6, 0, -3 + 8, 0, -4.
+    let filters = [tensor(&[2, 1, 3], &[1.0_f32, 10.0, 100.0, 2.0, 0.0, -1.0])];
+    let conv = node("ConvTranspose", "x a", "y").int("group", 2).ints("strides", &[2]);
+    let model =
+        single(13, conv.ints("pads", &[1, 0]).ints("output_padding", &[1]), counting(&[1, 2, 2]), &filters);
+    assert_gives(model, &[1, 2, 5], &[10.0, 102.0, 20.0, 200.0, 0.0, 0.0, 5.0, 0.0, -4.0, 0.0]);
+}
+
+#[test]
 fn gemm_adds_a_column_of_a_square_result_to_its_rows() {
     let constants = [tensor(&[2, 2], &[1.0_f32, 0.0, 0.0, 1.0]), tensor(&[2, 1], &[10.0_f32, 20.0])];
     let model = single(13, node("Gemm", "x a b", "y"), counting(&[2, 2]), &constants);

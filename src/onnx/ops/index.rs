@@ -174,7 +174,7 @@ fn lookup(
 }
 
 /// A table of `count` positions, each a copy of the one that `source` gives.
-fn table(node: &Node, count: usize, source: impl Fn(usize) -> i64) -> Result<Taps> {
+pub(super) fn table(node: &Node, count: usize, source: impl Fn(usize) -> i64) -> Result<Taps> {
     node.context.budget.spend(count)?;
     let indices: Result<Vec<i32>, _> = (0..count).map(|at| source(at).try_into()).collect();
     let indices = indices.map_err(|_| error!(Unsupported, "an index beyond 2^31 is not supported"))?;

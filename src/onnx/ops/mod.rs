@@ -12,6 +12,7 @@ mod quantize;
 mod reduce;
 mod resize;
 mod shape;
+mod transposed;
 mod window;
 
 use std::collections::BTreeMap;
@@ -100,6 +101,7 @@ fn standard(op_type: &str) -> Option<Operator> {
         "ConstantOfShape" => one(constant::of_shape).known_from(0),
         "Conv" => one(product::conv),
         "ConvInteger" => one(product::conv_integer),
+        "ConvTranspose" => one(transposed::conv),
         "DepthToSpace" => one(shape::depth_to_space),
         "DequantizeLinear" => one(quantize::dequantize_linear),
         "Div" => one(|node| arithmetic::binary(node, Binary::Div)),

@@ -29,7 +29,7 @@ pub(super) fn conv_integer(node: &mut Node) -> Result<Value> {
     })
 }
 
-fn in_two_dimensions(
+pub(super) fn in_two_dimensions(
     node: &mut Node,
     x: Value,
     weights: Value,

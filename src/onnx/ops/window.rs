@@ -76,7 +76,7 @@ pub(super) fn window(node: &Node, x: Value, kernel: Option<&[usize]>) -> Result<
 }
 
 /// [`Window::reach`], for sizes that have not been checked yet.
-fn reach(window: &Window, axis: usize) -> usize {
+pub(super) fn reach(window: &Window, axis: usize) -> usize {
     window.kernel[axis].saturating_sub(1).saturating_mul(window.dilation[axis]).saturating_add(1)
 }
 
