@@ -16,16 +16,23 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from modelling import digits, encoders, imagenet, ort, pt2e
+from modelling import digits, encoders, imagenet, ort
 from modelling.network import Network, logits_as_written, output_as_written
 
 Writer = Callable[[Network, Path], None]
 
+
+def write_pt2e(network: Network, path: Path, *, for_xpu: bool) -> None:
+    from modelling import pt2e  # Only these spellings need torchao.
+
+    (pt2e.write_xpu if for_xpu else pt2e.write_x86)(network, path)
+
+
 SPELLINGS: dict[str, Writer] = {
     "qdq": ort.write_qdq,
     "operator": ort.write_operators,
-    "pt2e": pt2e.write_x86,
-    "pt2e-xpu": pt2e.write_xpu,
+    "pt2e": partial(write_pt2e, for_xpu=False),
+    "pt2e-xpu": partial(write_pt2e, for_xpu=True),
 }
 
 
