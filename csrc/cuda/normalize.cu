@@ -30,42 +30,48 @@ extern "C" __global__ __launch_bounds__(THREADS) void normalize(const __grid_con
 #pragma unroll
   for (int i = 0; i < HELD; ++i) held[i] = params.source.fetch<WIDTH>(from, first + i * STEP);
 
-  auto for_own_vectors = [&](auto visit) {
-    auto unpack = [&](Index column, const Source::Fetched<WIDTH>& fetched) {
-      f32 values[WIDTH];
-#pragma unroll
-      for (int i = 0; i < WIDTH; ++i) values[i] = params.source.number<f32>(fetched, i);
-      visit(column, values);
-    };
-#pragma unroll
-    for (int i = 0; i < HELD; ++i)
-      if (first + i * STEP < place.columns) unpack(first + i * STEP, held[i]);
+  auto for_vectors_not_held = [&](auto visit) {
     if constexpr (!HOLDS_ROW) {
       for (Index column = first + HELD * STEP; column < place.columns; column += STEP)
-        unpack(column, params.source.fetch<WIDTH>(from, column));
+        visit(column, params.source.fetch<WIDTH>(from, column));
     }
   };
   auto mean = [&](auto term) {
     f32 sum[] = {0};
-    for_own_vectors([&](Index, const f32 (&values)[WIDTH]) {
+    auto add = [&](Index, const Source::Fetched<WIDTH>& fetched) {
 #pragma unroll
-      for (f32 value : values) sum[0] += term(value);
-    });
+      for (int i = 0; i < WIDTH; ++i) sum[0] += term(params.source.number<f32>(fetched, i));
+    };
+#pragma unroll
+    for (int i = 0; i < HELD; ++i)
+      if (first + i * STEP < place.columns) add(first + i * STEP, held[i]);
+    for_vectors_not_held(add);
     Team::combine(sum, [](f32 a, f32 b) { return a + b; });
     return sum[0] * params.share;
   };
-
   f32 middle = CENTRES ? mean([](f32 x) { return x; }) : 0;
   f32 factor = rsqrtf(mean([&](f32 x) { return (x - middle) * (x - middle); }) + params.epsilon);
-  for_own_vectors([&](Index column, f32 (&values)[WIDTH]) {
+
+  auto compute = [&](Index column, const Source::Fetched<WIDTH>& fetched) {
+    f32 values[WIDTH];
 #pragma unroll
-    for (f32& value : values) value = (value - middle) * factor;
-    auto results = epilogue.compute(epilogue.fetch<WIDTH>(place, column), values);
+    for (int i = 0; i < WIDTH; ++i) values[i] = (params.source.number<f32>(fetched, i) - middle) * factor;
+    return epilogue.compute(epilogue.fetch<WIDTH>(place, column), values);
+  };
+  auto store = [&](Index column, const Epilogue::Results<WIDTH>& results) {
     epilogue.store(place, column, results);
 #ifdef FOLLOWER
+    f32 values[WIDTH];
 #pragma unroll
     for (int i = 0; i < WIDTH; ++i) values[i] = results.real(i, 0);
     params.follower.finish<WIDTH>(params.follower.place(row), column, values);
 #endif
-  });
+  };
+  // No store comes between the loads of the gains and biases, so they can all be in flight at once.
+  Epilogue::Results<WIDTH> results[HELD];
+#pragma unroll
+  for (int i = 0; i < HELD; ++i) results[i] = compute(first + i * STEP, held[i]);
+#pragma unroll
+  for (int i = 0; i < HELD; ++i) store(first + i * STEP, results[i]);
+  for_vectors_not_held([&](Index column, const auto& fetched) { store(column, compute(column, fetched)); });
 }

@@ -8,6 +8,13 @@ pub fn bytes(problem: &Problem) -> usize {
     let passes_over_result = 1 + usize::from(problem.reads_destination());
     let inputs: usize = problem.inputs().iter().map(stored_bytes).sum();
     inputs + constant_bytes(problem) + passes_over_result * stored_bytes(&problem.dst().desc)
+        - unread_bytes(problem)
+}
+
+/// A gather reads no more of its table than it gives.
+fn unread_bytes(problem: &Problem) -> usize {
+    let Op::Gather { src, .. } = problem.op() else { return 0 };
+    stored_bytes(&src.desc).saturating_sub(problem.dst().desc.len() * src.dtype().size())
 }
 
 pub(super) fn sequence_bytes(sequence: &Sequence) -> usize {

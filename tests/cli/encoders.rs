@@ -1,7 +1,7 @@
 //! The steps of an encoder that a device joins, and the index that only it can find to be wrong.
 
 use qfuse::graph::{Builder, Value};
-use qfuse::op::Normalization;
+use qfuse::op::{Binary, Normalization};
 use qfuse::plan::{Options, Plan, Runner};
 use qfuse::{DType, Device, DeviceKind, Quant, Result, Tensor, onnx};
 
@@ -68,6 +68,21 @@ fn a_resized_plan_outlives_the_first(device: &Device) -> Result<()> {
     drop(first);
     assert_eq!(second.plan().outputs()[0].desc.dims(), [5, 10]);
     assert_verifies(&mut second)
+}
+
+/// The CPU stores the source as u8, which moves its zero point and with it the error of dequantizing.
+#[test]
+fn a_residual_that_changed_its_sign_verifies() -> Result<()> {
+    let mut layer = runner(&Device::new(DeviceKind::Cpu)?, (DType::F32, &[64, 32]), |builder, x| {
+        let stored = builder.quantize(x, DType::S8, Quant::new(0.037, 1))?;
+        let source = builder.dequantize(stored, Quant::new(0.037, 1))?;
+        let weights: Vec<i8> = (0..32 * 32).map(|at| (at * 37) as i8).collect();
+        let weights = builder.constant(Tensor::new(&[32, 32], &weights)?)?;
+        let weights = builder.dequantize(weights, Quant::new(1e-5, 0))?;
+        let product = builder.matmul(source, weights, None)?;
+        builder.binary(Binary::Add, product, source)
+    })?;
+    assert_verifies(&mut layer)
 }
 
 #[test]

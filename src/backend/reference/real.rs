@@ -14,6 +14,9 @@ pub(super) const ARITHMETIC: f32 = 2.0 * f32::EPSILON;
 /// The relative error of a function that is computed by a polynomial.
 const TRANSCENDENTAL: f32 = 8.0 * f32::EPSILON;
 
+/// A plan may store s8 as u8 or the reverse, which moves the zero point by this much.
+const HALF_RANGE: f32 = 128.0;
+
 pub(super) type Real = Interval<f32>;
 
 impl Real {
@@ -105,7 +108,6 @@ impl Real {
     /// The stored integer. Before it rounds, a device may add the zero point, counted from the middle of the type
     /// or from either end: s8 and u8 stand in for each other.
     fn quantized(self, dtype: DType, scale: Self, zero_point: Self) -> Self {
-        const HALF_RANGE: f32 = 128.0;
         let steps = Self::corners(self, scale, |a, b| a / b);
         let steps = steps.widened(ARITHMETIC, steps.magnitude() + zero_point.magnitude().max(HALF_RANGE));
         let lowest = if dtype == DType::S8 { -128.0 } else { 0.0 };
@@ -158,7 +160,12 @@ impl Value for Real {
             return steps;
         }
         let scale = encoding.scale.at(index).map(|x| x as f32);
-        Self::dequantized(steps, scale, encoding.zero_point.at(index).center as f32)
+        let zero_point = (encoding.zero_point.at(index).center as f32).abs();
+        Self::dequantized(
+            steps,
+            scale,
+            if encoding.dtype.is_int8() { zero_point.max(HALF_RANGE) } else { zero_point },
+        )
     }
 
     fn unary(function: Unary, x: Self) -> Self {

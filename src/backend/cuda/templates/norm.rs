@@ -97,11 +97,10 @@ impl<W: Normed> Template<2, W> for Norm {
             })
     }
 
-    /// Best is the smallest team that holds a row, or a vector for each thread while the GPU has threads to spare.
+    /// Best is the smallest team that holds a row, or a larger one while the GPU has threads to spare.
     fn cost(job: &Job<'_>, [width, team]: [u32; 2]) -> f64 {
-        let vectors = job.vectors(width);
-        let is_small = job.epilogue.rows() * vectors <= 512 * job.multiprocessors;
-        let best = vectors.div_ceil(if is_small { 1 } else { job.room(width) }).next_power_of_two();
+        let holding = job.vectors(width).div_ceil(job.room(width)).next_power_of_two();
+        let best = holding.max(512 * job.multiprocessors / job.epilogue.rows());
         f64::from(team.ilog2().abs_diff(best.ilog2())) - f64::from(16 * width)
     }
 
