@@ -34,7 +34,6 @@ fn layers(kind: DeviceKind) -> [String; 3] {
 fn on_device(criterion: &mut Criterion, device: &Device) -> Result<()> {
     let mut group = criterion.benchmark_group(device.kind().name());
     group.sampling_mode(SamplingMode::Flat).sample_size(10);
-    group.warm_up_time(Duration::from_millis(200)).measurement_time(Duration::from_secs(1));
     for text in layers(device.kind()).iter().flat_map(|layer| FORMS.map(|form| format!("{layer} {form}"))) {
         let mut bench = Bench::new(device, &text.parse()?)?;
         for (name, side) in [("fused", Bench::fused as Side), ("unfused", Bench::unfused)] {
@@ -51,7 +50,10 @@ fn on_device(criterion: &mut Criterion, device: &Device) -> Result<()> {
 }
 
 fn main() -> Result<()> {
-    let mut criterion = Criterion::default().configure_from_args();
+    let mut criterion = Criterion::default()
+        .warm_up_time(Duration::from_millis(200))
+        .measurement_time(Duration::from_secs(1))
+        .configure_from_args();
     for &kind in DeviceKind::ALL.iter().filter(|&&kind| kind != DeviceKind::Reference) {
         match Device::new(kind) {
             Ok(device) => on_device(&mut criterion, &device)?,
