@@ -14,7 +14,7 @@ struct Params {
   f32 epsilon, share;
 };
 
-extern "C" __global__ __launch_bounds__(THREADS) void normalize(const __grid_constant__ Params params) {
+extern "C" __global__ UNSPILLED_BOUNDS(THREADS) void normalize(const __grid_constant__ Params params) {
   using Index = Epilogue::Index;
   constexpr int STEP = Team::MEMBERS * WIDTH;
   const Epilogue& epilogue = params.epilogue;

@@ -3,6 +3,13 @@
 
 #define DEVICE __device__ __forceinline__
 
+// For sm_80 the assembler would spill a few registers to fit in one more block, unless it is told that one will do.
+#if __CUDA_ARCH__ == 800
+#define UNSPILLED_BOUNDS(threads) __launch_bounds__(threads, 1)
+#else
+#define UNSPILLED_BOUNDS(threads) __launch_bounds__(threads)
+#endif
+
 using s8 = signed char;
 using u8 = unsigned char;
 using u16 = unsigned short;

@@ -16,7 +16,7 @@ struct Params {
   Divisor tiles_across, tiles_down;
 };
 
-extern "C" __global__ __launch_bounds__(THREADS) void stem(const __grid_constant__ Params params) {
+extern "C" __global__ UNSPILLED_BOUNDS(THREADS) void stem(const __grid_constant__ Params params) {
   extern __shared__ uint4 patch[];
   u8* pixels = (u8*)(patch + PatchLoader<Reader>::QUADS);
   let_next_kernel_start();
