@@ -84,7 +84,8 @@ template <class T, int COUNT> struct Packet {
       // The conversion unit is slow, so the byte goes into the mantissa of 2^23.
       constexpr u32 TO_UNSIGNED = same<T, s8> ? 0x80808080 : 0;
       f32 zero = 0x1p23f + (TO_UNSIGNED & 0xff) + zero_point;
-      return __uint_as_float(__byte_perm(words[index / 4] ^ TO_UNSIGNED, __float_as_uint(zero), 0x7650 + index % 4)) - zero;
+      return __uint_as_float(__byte_perm(words[index / 4] ^ TO_UNSIGNED, __float_as_uint(zero),
+                                         0x7650 + index % 4)) - zero;
     } else if constexpr (same<T, f16> || same<T, bf16>) {
       return widen(T{u16(bits(index))});
     } else if constexpr (same<T, f32>) {

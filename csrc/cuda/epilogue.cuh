@@ -122,7 +122,9 @@ template <class T, int RUN, int EVEN, int AXES, class Stride = s64> struct Tenso
 
 // A tensor that the kernel has in registers, and puts among the fetched ones itself.
 template <class Stored> struct Handed : Stored {
-  template <int WIDTH, class... Where> DEVICE auto read(Where...) const { return typename Stored::template Held<WIDTH>{}; }
+  template <int WIDTH, class... Where> DEVICE auto read(Where...) const {
+    return typename Stored::template Held<WIDTH>{};
+  }
   template <int, int, class... Where> DEVICE void prefetch(Where...) const {}
 };
 
@@ -201,7 +203,8 @@ template <class IndexType, int AXES, class Steps, class Result, class... Loads> 
     return results;
   }
 
-  template <int WIDTH> DEVICE void store(const Row& place, Index column, const Results<WIDTH>& results, int skip = 0) const {
+  template <int WIDTH>
+  DEVICE void store(const Row& place, Index column, const Results<WIDTH>& results, int skip = 0) const {
     tensors.first.write(place, column, skip, results);
   }
 

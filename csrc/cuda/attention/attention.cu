@@ -102,7 +102,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void attention(const __grid_con
     return place;
   };
   // Rows of the chains run over all heads.
-  u32 first_row = head * params.queries + first_query + threadIdx.x / WARP * SIDE, rows_end = (head + 1) * params.queries;
+  u32 first_row = head * params.queries + first_query + threadIdx.x / WARP * SIDE,
+      rows_end = (head + 1) * params.queries;
   Rows own{first_row + threadIdx.x % WARP / 4, rows_end, params.keys};
   u32 last = IS_ONE_TILE ? 0 : (params.keys - 1) / KEYS;
   wait_for_previous_kernel();

@@ -10,7 +10,8 @@ constexpr int SIDE = 16;
 using Square = f32[2][4];
 
 // Writes each plane of two neighbours as one word.
-template <class Half, int PLANES, int WORDS> DEVICE void split(f32 low, f32 high, u32 (&planes)[PLANES][WORDS], int word) {
+template <class Half, int PLANES, int WORDS>
+DEVICE void split(f32 low, f32 high, u32 (&planes)[PLANES][WORDS], int word) {
 #pragma unroll
   for (int plane = 0; plane < PLANES; ++plane) {
     u32 pair = planes[plane][word] = narrow_pair<Half>(low, high);
@@ -42,7 +43,8 @@ template <class Half> DEVICE void multiply_plane(Square& sums, const u32 (&a)[4]
 
 // Tensor cores truncate each time that they add. So several planes are summed apart, from the smallest up, and join
 // the total with one proper rounding. Products of planes that lie below f32's last bit are left out.
-template <class Half, int A, int B> DEVICE void multiply_square(Square& sums, const u32 (&a)[A][4], const u32 (&b)[B][4]) {
+template <class Half, int A, int B>
+DEVICE void multiply_square(Square& sums, const u32 (&a)[A][4], const u32 (&b)[B][4]) {
   if constexpr (A * B == 1) {
     multiply_plane<Half>(sums, a[0], b[0]);
   } else {

@@ -28,7 +28,8 @@ template <Role ROLE, class Half, int PLANES, int ROWS, int COLUMNS, bool IS_COPY
       auto for_own_vectors = [&](auto visit) {
 #pragma unroll
         for (int pass = 0; pass < IN_FLIGHT; ++pass) {
-          u32 vector = (first + pass) * THREADS + threadIdx.x, row = vector / VECTORS, column = vector % VECTORS * VECTOR;
+          u32 vector = (first + pass) * THREADS + threadIdx.x, row = vector / VECTORS,
+              column = vector % VECTORS * VECTOR;
           Place<AXES, u32> from = place;
           if ((from.along[AXES - 1] += row) >= end) from.columns = 0;
           if (ROWS * VECTORS % (IN_FLIGHT * THREADS) == 0 || row < ROWS)

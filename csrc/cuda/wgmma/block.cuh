@@ -23,7 +23,8 @@ constexpr int STEPS_PER_LOAD = PATCH ? Main::KERNEL_Y * Main::KERNEL_X : 1;
 
 // Each tile streams `Before`, if there is one, and then `Main` through the rings. If they are TWINS, with one source,
 // they go together instead: each slot of weights and of constants holds Main's and then Before's.
-constexpr int SIDE_BY_SIDE = 1 + TWINS, STREAMED_LAYERS = 1 + HAS_BEFORE - TWINS, ALL_LOADS = Main::EARLIER_LOADS + Main::LOADS;
+constexpr int SIDE_BY_SIDE = 1 + TWINS, STREAMED_LAYERS = 1 + HAS_BEFORE - TWINS,
+    ALL_LOADS = Main::EARLIER_LOADS + Main::LOADS;
 
 // For each column: its scale, its offset, and its negated sum of weights for each kind of border.
 template <class Layer> constexpr int CONSTANT_BYTES = (2 + Layer::BORDERS) * Layer::COLUMNS * 4;

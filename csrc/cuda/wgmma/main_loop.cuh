@@ -10,10 +10,12 @@ template <int HALF_COLUMNS> DEVICE void wait_for_sums(u32 (&sums)[SLABS][HALF_CO
 
 // `group` is the warpgroup's place in its team. Returns the tile's constants, which the caller releases.
 template <class L>
-DEVICE Shared::Constants::Cursor sum_tile(const Shared& shared, const Turn& turn, int group, Sums<L> (&sums)[SIDE_BY_SIDE]) {
+DEVICE Shared::Constants::Cursor sum_tile(const Shared& shared, const Turn& turn, int group,
+                                          Sums<L> (&sums)[SIDE_BY_SIDE]) {
   u32 first_load = turn.item(ALL_LOADS, L::EARLIER_LOADS, L::LOADS);
   Shared::Sources::Cursor source(first_load), last_source = source;
-  Shared::Weights::Cursor weights(STEPS_PER_LOAD * (RESIDENT ? turn.kept_item(ALL_LOADS, L::EARLIER_LOADS) : first_load));
+  Shared::Weights::Cursor weights(STEPS_PER_LOAD * (RESIDENT ? turn.kept_item(ALL_LOADS,
+                                                                              L::EARLIER_LOADS) : first_load));
   Shared::Weights::Cursor last_weights = weights;
   Shared::Constants::Cursor constants(RESIDENT ? turn.kept_item(STREAMED_LAYERS, L::INDEX)
                                                : turn.item(STREAMED_LAYERS, L::INDEX, 1));

@@ -92,13 +92,21 @@ DEVICE void send(Landing to, u32 a, u32 b, u32 c, u32 d) {
                ::"r"(to.address), "r"(to.barrier.address), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
 }
 
-template <class Vector> DEVICE Vector read_shared(u32 address) { return *(const Vector*)__cvta_shared_to_generic(address); }
+template <class Vector> DEVICE Vector read_shared(u32 address) {
+  return *(const Vector*)__cvta_shared_to_generic(address);
+}
 
 // Two groups of threads meet at a named barrier: one signals and goes on, the other waits.
-template <int THREADS> DEVICE void signal(int name) { asm volatile("bar.arrive %0, %1;" ::"r"(name), "n"(THREADS) : "memory"); }
-template <int THREADS> DEVICE void await(int name) { asm volatile("bar.sync %0, %1;" ::"r"(name), "n"(THREADS) : "memory"); }
+template <int THREADS> DEVICE void signal(int name) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "n"(THREADS) : "memory");
+}
+template <int THREADS> DEVICE void await(int name) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "n"(THREADS) : "memory");
+}
 
-template <int COUNT> DEVICE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> DEVICE void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
 template <int COUNT> DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
 DEVICE void begin_multiplies() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -59,7 +59,8 @@ template <class L, int FIRST = 0, bool IS_PAST_END = FIRST == L::COLUMNS> struct
 
   // The loads run LOOKAHEAD columns ahead. One of them may be HANDED over by the `earlier` layer.
   template <class Earlier>
-  DEVICE void finish(const Rows<L>& rows, const Sums<L>& sums, u32 constants, u32 zero_point, const Earlier& earlier, Held<L>& held) {
+  DEVICE void finish(const Rows<L>& rows, const Sums<L>& sums, u32 constants, u32 zero_point, const Earlier& earlier,
+                     Held<L>& held) {
     fetch<FIRST + L::LOOKAHEAD, FIRST + BLOCK + L::LOOKAHEAD>(rows);
 #pragma unroll
     for (int first = 0; first < RUN; first += 4) {

@@ -60,7 +60,8 @@ struct Schedule {
   }
 
   // Calls `visit(layer, operands, tile)` in the rings' order, for the rounds that start before turn `end`.
-  template <class Params, class Visit> DEVICE void for_each_pass(const Params& params, u32 end, u32 most_teams, Visit visit) const {
+  template <class Params, class Visit>
+  DEVICE void for_each_pass(const Params& params, u32 end, u32 most_teams, Visit visit) const {
     for (u32 first = 0; first < end; first += TEAMS) {
       u32 last = first + least(most_teams, teams_in_round(first));
 #pragma unroll 1
@@ -78,7 +79,9 @@ struct Schedule {
   // This block's share of the summed axis.
   DEVICE static u32 split() { return SPLIT_K > 1 ? rank_in_cluster() : 0; }
   template <class Layer> DEVICE static u32 first_load() { return split() * Layer::LOADS / SPLIT_K; }
-  template <class Layer> DEVICE static u32 loads() { return (split() + 1) * Layer::LOADS / SPLIT_K - first_load<Layer>(); }
+  template <class Layer> DEVICE static u32 loads() {
+    return (split() + 1) * Layer::LOADS / SPLIT_K - first_load<Layer>();
+  }
 };
 
 // One team's place in the rings' order, while it computes one tile.

@@ -72,8 +72,10 @@ struct Consumer {
   }
 
   // For a layer whose sums were computed beside or after Main's.
-  template <class L> DEVICE void finish(const Operands<L>& operands, Tile tile, const Sums<L>& sums, u32 constants, Held<L>& held) const {
-    Columns<L>().finish(Rows<L>(operands.epilogue, tile, warp), sums, constants, operands.zero_point(), Nothing(), held);
+  template <class L>
+  DEVICE void finish(const Operands<L>& operands, Tile tile, const Sums<L>& sums, u32 constants, Held<L>& held) const {
+    Columns<L>().finish(Rows<L>(operands.epilogue, tile, warp), sums, constants, operands.zero_point(), Nothing(),
+                        held);
   }
 
   DEVICE void compute_layers(const Turn& turn, Held<Main>& results) const {
@@ -82,7 +84,8 @@ struct Consumer {
     Held<Before> earlier;
     if constexpr (!TWINS) compute_tile(params.before, turn, earlier, nothing);
     compute_tile(params.main, turn, results, [&](const Sums<Before>& sums, u32 constants) -> const Held<Before>& {
-      if constexpr (TWINS) finish(params.before, schedule.tile(turn.round_start + turn.team, turn.column), sums, constants, earlier);
+      if constexpr (TWINS)
+        finish(params.before, schedule.tile(turn.round_start + turn.team, turn.column), sums, constants, earlier);
       return earlier;
     });
 #else
