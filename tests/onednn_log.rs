@@ -163,11 +163,16 @@ impl Run {
     }
 }
 
-/// Gives the log of `run` on each case, from a child process that has `variables` set. In that child it gives none.
-fn logged(variables: &[(&str, &str)], run: impl Fn(&Device, &Problem)) -> Vec<Run> {
+/// Gives the note and the executions of `run` on each problem, from a child process that has `variables` set. In
+/// that child it gives none.
+fn log_of(
+    problems: &[Problem],
+    variables: &[(&str, &str)],
+    run: impl Fn(&Device, &Problem),
+) -> Vec<(String, Vec<(Execution, String)>)> {
     if env::var_os(IS_CHILD).is_some() {
         let device = Device::new(DeviceKind::Cpu).unwrap();
-        cases().iter().for_each(|case| run(&device, &case.problem()));
+        problems.iter().for_each(|problem| run(&device, problem));
         return Vec::new();
     }
     let child = Command::new(env::current_exe().unwrap())
@@ -180,17 +185,19 @@ fn logged(variables: &[(&str, &str)], run: impl Fn(&Device, &Problem)) -> Vec<Ru
         .unwrap();
     assert!(child.status.success(), "{}", String::from_utf8_lossy(&child.stderr));
     let log = String::from_utf8(child.stdout).unwrap();
-    let run = |(case, text): (Case, &str)| {
+    let run = |text: &str| {
         let mut lines = text.lines().take_while(|&line| line != END);
-        Run {
-            case,
-            note: lines.next().unwrap().into(),
-            executions: lines.filter_map(Execution::parse).collect(),
-        }
+        (lines.next().unwrap().into(), lines.filter_map(Execution::parse).collect())
     };
-    let runs: Vec<_> = cases().into_iter().zip(log.split(BEGIN).skip(1)).map(run).collect();
-    assert_eq!(runs.len(), cases().len(), "{log}");
+    let runs: Vec<_> = log.split(BEGIN).skip(1).map(run).collect();
+    assert_eq!(runs.len(), problems.len(), "{log}");
     runs
+}
+
+/// As [`log_of`], on each case.
+fn logged(variables: &[(&str, &str)], run: impl Fn(&Device, &Problem)) -> Vec<Run> {
+    let log = log_of(&cases().iter().map(Case::problem).collect::<Vec<_>>(), variables, run);
+    cases().into_iter().zip(log).map(|(case, (note, executions))| Run { case, note, executions }).collect()
 }
 
 /// Runs a problem once in a template, and checks its result.
@@ -273,5 +280,26 @@ fn an_unfused_layer_has_separate_primitives() {
             &found[..found.len().min(6)]
         );
         assert_eq!(executions[0].0.types["dst"], "f32", "{case:?}");
+    }
+}
+
+#[test]
+fn a_lone_function_is_one_primitive() {
+    let mut expected =
+        ["exp", "sqrt", "pow:2", "relu"].map(|chain| (format!("{chain} 9x37 f32"), "eltwise")).to_vec();
+    for name in ["add", "sub", "mul", "div", "eq", "ne", "gt", "lt", "ge", "le"] {
+        let mut forms = vec![" 9x37 f32", " 9x37 f32 arg0.shape=37", ":0.5 9x37 f32", ":arg:x 9x37 f32"];
+        forms.extend((name != "div").then_some(":0.5:x 9x37 f32"));
+        expected.extend(forms.into_iter().map(|form| (format!("{name}{form}"), "binary")));
+    }
+    let problems: Vec<_> = expected.iter().map(|(text, _)| text.parse().unwrap()).collect();
+    for ((text, primitive), (note, executions)) in
+        expected.iter().zip(log_of(&problems, &[], in_template("fused")))
+    {
+        let [(execution, implementation)] = &executions[..] else {
+            panic!("{text} as {note}: {executions:?}")
+        };
+        assert_eq!(execution.primitive, *primitive, "{text}");
+        assert!(implementation.contains("jit") && !note.contains("loop:pointwise"), "{text} as {note}");
     }
 }

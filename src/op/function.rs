@@ -69,11 +69,20 @@ impl Binary {
             Self::Max if a > b || a.is_nan() => a,
             Self::Min | Self::Max => b,
             Self::Pow => a.powf(b),
-            Self::Remainder if signs_differ(a % b, b) => a % b + b,
-            Self::Remainder | Self::Fmod => a % b,
-            Self::FloorDivide => floor_divide(a, b),
+            Self::Remainder | Self::Fmod | Self::FloorDivide => self.given_fmod(a, b, a % b),
             Self::BitAnd | Self::BitOr | Self::BitXor => unreachable!("{self:?} has no float meaning"),
             _ => self.holds(a, b).into(),
+        }
+    }
+
+    /// For the functions that start from `a % b`, which a loop has a faster way to.
+    #[inline(always)]
+    pub(crate) fn given_fmod(self, a: f32, b: f32, fmod: f32) -> f32 {
+        match self {
+            Self::Remainder if signs_differ(fmod, b) => fmod + b,
+            Self::Remainder | Self::Fmod => fmod,
+            Self::FloorDivide => floor_divide(a, b, fmod),
+            _ => unreachable!("{self:?} leaves no remainder"),
         }
     }
 
@@ -157,12 +166,11 @@ fn signs_differ<T: PartialOrd + Default>(remainder: T, divisor: T) -> bool {
 }
 
 /// `(a / b).floor()` would be one too high where the quotient rounds up to an integer, as in `1 / 0.1`.
-#[inline]
-fn floor_divide(a: f32, b: f32) -> f32 {
+#[inline(always)]
+fn floor_divide(a: f32, b: f32, remainder: f32) -> f32 {
     if b == 0.0 {
         return a / b;
     }
-    let remainder = a % b;
     let nearly_whole = (a - remainder) / b - f32::from(signs_differ(remainder, b));
     let below = nearly_whole.floor();
     if nearly_whole == 0.0 { 0_f32.copysign(a / b) } else { below + f32::from(nearly_whole - below > 0.5) }

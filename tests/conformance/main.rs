@@ -7,6 +7,7 @@
 mod builder;
 mod elementwise;
 mod features;
+mod functions;
 mod generate;
 mod naive;
 mod named;

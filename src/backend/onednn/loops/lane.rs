@@ -186,6 +186,8 @@ impl Lane for f32 {
     fn unary(function: Unary, x: &mut [Self]) {
         match function {
             Unary::Exp => map_inlined!(x, math::exp),
+            Unary::Log => map_inlined!(x, math::log),
+            Unary::Erf => map_inlined!(x, math::erf),
             Unary::Sigmoid => map_inlined!(x, math::sigmoid),
             Unary::Silu => map_inlined!(x, math::silu),
             Unary::Tanh => map_inlined!(x, math::tanh),
@@ -212,14 +214,35 @@ impl Lane for f32 {
     }
 
     fn binary(function: Binary, a: &mut [Self], b: &[Self]) {
-        specialise!(
-            function: Binary [Add, Sub, Mul, Div, Min, Max, Eq, Ne, Gt, Lt, Ge, Le, And, Or],
-            |known| zip(a, b, move |a, b| known().apply(a, b))
-        );
+        let suits_fmod = || {
+            vectorised(
+                #[inline(always)]
+                || a.iter().zip(b).fold(true, |all, (a, b)| all & math::suits_fmod(*a, *b)),
+            )
+        };
+        match function {
+            Binary::Pow => zip(
+                a,
+                b,
+                #[inline(always)]
+                |a, b| math::pow(a, b),
+            ),
+            Binary::Remainder | Binary::FloorDivide | Binary::Fmod if suits_fmod() => specialise!(
+                function: Binary [Remainder, FloorDivide, Fmod],
+                |known| zip(a, b, #[inline(always)] move |a, b| known().given_fmod(a, b, math::fmod(a, b)))
+            ),
+            _ => specialise!(
+                function: Binary [Add, Sub, Mul, Div, Min, Max, Eq, Ne, Gt, Lt, Ge, Le, And, Or],
+                |known| zip(a, b, move |a, b| known().apply(a, b))
+            ),
+        }
     }
 
     fn ternary(function: Ternary, a: &mut [Self], b: &[Self], c: &[Self]) {
-        specialise!(function: Ternary [Where], |known| zip_three(a, b, c, move |a, b, c| known().apply(a, b, c)));
+        match function {
+            Ternary::Where => zip_three(a, b, c, |a, b, c| Ternary::Where.apply(a, b, c)),
+            Ternary::Lerp => zip_three(a, b, c, |a, b, c| Ternary::Lerp.apply(a, b, c)),
+        }
     }
 }
 

@@ -1,16 +1,22 @@
-//! Transcendental functions without branches or calls, so that loops over them vectorise. NaN stays NaN.
+//! Transcendental functions and remainders without branches or calls, so that loops over them vectorise. NaN stays NaN.
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
+use std::f64::consts as wide;
+use std::ops::{Add, Mul};
 
 use crate::op::Unary;
 
 /// Adding this to a number below 2^22 rounds it to an integer, ties to even, and leaves that in the low bits.
 pub(super) const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
+const WIDE_ROUNDER: f64 = 1.5 * (1_u64 << 52) as f64;
 
 /// The highest power's coefficient comes first.
 #[inline(always)]
-fn polynomial<const TERMS: usize>(coefficients: [f32; TERMS], x: f32) -> f32 {
-    coefficients[1..].iter().fold(coefficients[0], |sum, coefficient| sum * x + coefficient)
+fn polynomial<T: Copy + Add<Output = T> + Mul<Output = T>, const TERMS: usize>(
+    coefficients: [T; TERMS],
+    x: T,
+) -> T {
+    coefficients[1..].iter().fold(coefficients[0], |sum, &coefficient| sum * x + coefficient)
 }
 
 #[inline(always)]
@@ -26,6 +32,68 @@ pub(super) fn exp(x: f32) -> f32 {
     // Two factors reach the subnormals and infinity, which one cannot.
     let power_of_two = |exponent: i32| f32::from_bits((exponent.wrapping_add(127) as u32) << 23);
     polynomial(TAYLOR, rest) * power_of_two(exponent >> 1) * power_of_two(exponent - (exponent >> 1))
+}
+
+/// The logarithm of `|x|`, in enough bits that a power's exponent can multiply its error.
+#[inline(always)]
+fn wide_log(x: f32) -> f64 {
+    const ATANH: [f64; 7] = [1.0 / 13.0, 1.0 / 11.0, 1.0 / 9.0, 1.0 / 7.0, 1.0 / 5.0, 1.0 / 3.0, 1.0];
+    const ONE: u64 = 1_f64.to_bits();
+
+    // |x| is a power of two times a rest between the roots of 1/2 and of 2. No `f32` is subnormal as an `f64`.
+    let size = f64::from(x.abs());
+    let biased = (size.to_bits() + (ONE - wide::FRAC_1_SQRT_2.to_bits())) >> 52;
+    let rest = f64::from_bits(size.to_bits() + ONE - (biased << 52));
+    let exponent = f64::from_bits(WIDE_ROUNDER.to_bits() | biased) - (WIDE_ROUNDER + 1023.0);
+    let ratio = (rest - 1.0) / (rest + 1.0);
+    let log = exponent * wide::LN_2 + 2.0 * ratio * polynomial(ATANH, ratio * ratio);
+    let log = if size < f64::INFINITY { log } else { size };
+    if size == 0.0 { f64::NEG_INFINITY } else { log }
+}
+
+#[inline(always)]
+pub(super) fn log(x: f32) -> f32 {
+    let log = wide_log(x) as f32;
+    if x < 0.0 { f32::NAN } else { log }
+}
+
+/// It works in `f64`, so that a power which `f32` holds, such as `3^5`, is exact.
+#[inline(always)]
+pub(super) fn pow(base: f32, exponent: f32) -> f32 {
+    const TAYLOR: [f64; 10] = [
+        1.0 / 362_880.0,
+        1.0 / 40_320.0,
+        1.0 / 5040.0,
+        1.0 / 720.0,
+        1.0 / 120.0,
+        1.0 / 24.0,
+        1.0 / 6.0,
+        0.5,
+        1.0,
+        1.0,
+    ];
+    let log = (wide_log(base) * f64::from(exponent)).clamp(-110.0, 110.0);
+    let shifted = log * wide::LOG2_E + WIDE_ROUNDER;
+    let power_of_two = f64::from_bits(shifted.to_bits().wrapping_add(1023) << 52);
+    let size = (polynomial(TAYLOR, log - (shifted - WIDE_ROUNDER) * wide::LN_2) * power_of_two) as f32;
+    let size = if (exponent == 0.0) | (base.abs() == 1.0) { 1.0 } else { size };
+
+    let is_whole = |x: f32| x.trunc() == x;
+    let is_odd = is_whole(exponent) & !is_whole(0.5 * exponent);
+    let has_no_root = (base < 0.0) & (base > f32::NEG_INFINITY) & !is_whole(exponent);
+    if has_no_root { f32::NAN } else { size.copysign(if is_odd { base } else { 1.0 }) }
+}
+
+/// Whether [`fmod`] is exact: `f64` then tells the quotient from the next integer, and holds that integer times `b`.
+#[inline(always)]
+pub(super) fn suits_fmod(a: f32, b: f32) -> bool {
+    (a.abs() < b.abs() * (1 << 28) as f32) & b.is_finite()
+}
+
+#[inline(always)]
+pub(super) fn fmod(a: f32, b: f32) -> f32 {
+    let (dividend, divisor) = (f64::from(a), f64::from(b));
+    ((dividend - (dividend / divisor).trunc() * divisor) as f32).copysign(a)
 }
 
 #[inline(always)]
@@ -55,8 +123,9 @@ pub(super) fn tanh(x: f32) -> f32 {
     if x.abs() < 0.5 { near } else { far.copysign(x) }
 }
 
+/// For a `z` that is not negative.
 #[inline(always)]
-pub(super) fn gelu(x: f32) -> f32 {
+fn erfc(z: f32) -> f32 {
     // A least-squares fit of erfc(z) exp(z^2) / t in t = 1 / (1 + z / 2), within 2e-7 for z up to 10.5.
     const FIT: [f32; 10] = [
         0.005_368_731_5,
@@ -70,9 +139,22 @@ pub(super) fn gelu(x: f32) -> f32 {
         0.282_677_26,
         0.282_072_3,
     ];
-    let z = x.abs() * FRAC_1_SQRT_2;
     let t = 1.0 / (1.0 + 0.5 * z);
-    let tail = 0.5 * t * polynomial(FIT, t) * exp(-z * z);
+    t * polynomial(FIT, t) * exp(-z * z)
+}
+
+#[inline(always)]
+pub(super) fn erf(x: f32) -> f32 {
+    const TAYLOR: [f32; 8] =
+        [-1.0 / 75_600.0, 1.0 / 9360.0, -1.0 / 1320.0, 1.0 / 216.0, -1.0 / 42.0, 0.1, -1.0 / 3.0, 1.0];
+    // The complement cancels near zero.
+    let (near, far) = (FRAC_2_SQRT_PI * x * polynomial(TAYLOR, x * x), 1.0 - erfc(x.abs()));
+    if x.abs() < 0.75 { near } else { far.copysign(x) }
+}
+
+#[inline(always)]
+pub(super) fn gelu(x: f32) -> f32 {
+    let tail = 0.5 * erfc(x.abs() * FRAC_1_SQRT_2);
     x * if x < 0.0 { tail } else { 1.0 - tail }
 }
 
@@ -94,12 +176,57 @@ mod tests {
 
     #[test]
     fn functions_are_within_four_units_in_the_last_place() {
-        let pairs: [Pair; 3] = [(exp, f64::exp), (tanh, f64::tanh), (sigmoid, |x| 1.0 / (1.0 + (-x).exp()))];
+        let pairs: [Pair; 4] =
+            [(exp, f64::exp), (erf, libm::erf), (tanh, f64::tanh), (sigmoid, |x| 1.0 / (1.0 + (-x).exp()))];
         for (ours, exact) in pairs {
             for x in sweep() {
                 let expected = exact(x.into());
                 assert!((f64::from(ours(x)) - expected).abs() <= 2.4e-7 * expected.abs(), "at {x}");
             }
+        }
+    }
+
+    /// Every pair of edge values, random bits, and random numbers of ordinary size.
+    fn pairs() -> impl Iterator<Item = (f32, f32)> {
+        let sizes =
+            [0.0, 1e-45, 1e-39, 0.1, 0.5, 1.0, 2.0, 3.0, 16_777_215.0, f32::MAX, f32::INFINITY, f32::NAN];
+        let edges = move || sizes.into_iter().flat_map(|x| [x, -x]);
+        let mut rng = fastrand::Rng::with_seed(0);
+        let random = (0..50_000).flat_map(move |_| {
+            let [a, b] = [(); 2].map(|()| f32::from_bits(rng.u32(..)));
+            let [x, y] = [(); 2].map(|()| 40.0 * rng.f32() - 20.0);
+            [(a, b), (x, y), (x, y.round()), (y * (1e7 * x).round(), y), (1.0 + 1e-6 * x, 1e5 * y)]
+        });
+        edges().flat_map(move |a| edges().map(move |b| (a, b))).chain(random)
+    }
+
+    /// Whether they have one sign, and at most so many floats from one to the other.
+    fn is_within(steps: u32, found: f32, expected: f32) -> bool {
+        if expected.is_nan() { found.is_nan() } else { found.to_bits().abs_diff(expected.to_bits()) <= steps }
+    }
+
+    #[test]
+    fn powers_and_logarithms_are_within_one_unit_and_small_whole_powers_exact() {
+        for (a, b) in pairs() {
+            assert!(
+                is_within(1, pow(a, b), f64::from(a).powf(b.into()) as f32),
+                "{a} ^ {b} is {}",
+                pow(a, b)
+            );
+            assert!(is_within(1, log(a), f64::from(a).ln() as f32), "log({a}) is {}", log(a));
+        }
+        for (base, exponent) in (-15..=15_i32).flat_map(|base| (0..=6).map(move |exponent| (base, exponent)))
+        {
+            assert_eq!(pow(base as f32, exponent as f32), base.pow(exponent) as f32);
+        }
+    }
+
+    #[test]
+    fn fmod_is_exact_where_it_suits() {
+        let suited: Vec<_> = pairs().filter(|&(a, b)| suits_fmod(a, b)).collect();
+        assert!(suited.len() > 200_000);
+        for (a, b) in suited {
+            assert!(is_within(0, fmod(a, b), a % b), "{a} % {b} is {}", fmod(a, b));
         }
     }
 
@@ -113,8 +240,9 @@ mod tests {
 
     #[test]
     fn edge_values_are_those_of_the_definitions() {
-        let functions = [Unary::Exp, Unary::Sigmoid, Unary::Silu, Unary::Tanh, Unary::Gelu, Unary::GeluTanh];
-        for (function, ours) in functions.into_iter().zip([exp, sigmoid, silu, tanh, gelu, gelu_tanh]) {
+        let functions =
+            [Unary::Exp, Unary::Sigmoid, Unary::Silu, Unary::Tanh, Unary::Gelu, Unary::GeluTanh, Unary::Erf];
+        for (function, ours) in functions.into_iter().zip([exp, sigmoid, silu, tanh, gelu, gelu_tanh, erf]) {
             for x in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY, 1e30, -1e30, 0.0] {
                 let (found, expected) = (ours(x), function.apply(x));
                 assert!(

@@ -14,6 +14,7 @@ pub(in super::super) const TAME: f32 = 4e9;
 pub(in super::super) struct Scan {
     pub tensors: Vec<Operand>,
     walks: Vec<Walk>,
+    limit: f32,
 }
 
 impl Scan {
@@ -22,16 +23,21 @@ impl Scan {
             .iter()
             .map(|each| Walk::new(&each.source, &each.desc, &each.desc.memory_order()))
             .collect();
-        Self { tensors, walks }
+        Self { tensors, walks, limit: TAME }
     }
 
-    /// Whether no element is NaN or larger than [`TAME`].
+    /// With another limit than [`TAME`].
+    pub fn up_to(self, limit: f32) -> Self {
+        Self { limit, ..self }
+    }
+
+    /// Whether no element is NaN or larger than the limit.
     ///
     /// # Safety
     /// The frame gives each tensor's address.
     pub unsafe fn is_tame(&self, frame: &Frame<'_>) -> bool {
         // SAFETY: the conditions are this function's own.
-        unsafe { self.largest_magnitude(frame) <= TAME }
+        unsafe { self.largest_magnitude(frame) <= self.limit }
     }
 
     /// # Safety

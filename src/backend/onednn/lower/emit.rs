@@ -90,9 +90,15 @@ impl Lowering<'_> {
         usual: impl FnOnce(&mut Self) -> Result<bool>,
         careful: impl FnOnce(&mut Self) -> Result<bool>,
     ) -> Result<bool> {
-        if watched.is_empty() {
-            return usual(self);
-        }
+        if watched.is_empty() { usual(self) } else { self.guarded_by(Scan::new(watched), usual, careful) }
+    }
+
+    pub(super) fn guarded_by(
+        &mut self,
+        scan: Scan,
+        usual: impl FnOnce(&mut Self) -> Result<bool>,
+        careful: impl FnOnce(&mut Self) -> Result<bool>,
+    ) -> Result<bool> {
         let first = self.program.steps.len();
         if self.is_careful || !self.scoped(usual)? {
             return Ok(false);
@@ -102,7 +108,7 @@ impl Lowering<'_> {
         let succeeded = self.scoped(careful)?;
         self.is_careful = false;
         let careful = self.program.steps.split_off(first);
-        self.program.steps.push(Step::Guarded { scan: Scan::new(watched), usual, careful });
+        self.program.steps.push(Step::Guarded { scan, usual, careful });
         Ok(succeeded)
     }
 

@@ -14,12 +14,14 @@ use crate::tensor::{DType, Quant, TensorDesc};
 /// Far enough below the largest `f32` for the terms inside a function.
 const SAFE_MAGNITUDE: f64 = 1e36;
 
+/// Gives a tensor of the problem's shape the primitive's, if its strides allow.
+pub(super) type Reshape<'a> = dyn Fn(&TensorDesc) -> Option<TensorDesc> + 'a;
+
 /// The tensor that a primitive writes.
 pub(super) struct Canvas<'a> {
     /// In the problem's shape.
     pub written: &'a Operand,
-    /// Gives a tensor of the problem's shape the primitive's, if its strides allow.
-    pub reshape: &'a dyn Fn(&TensorDesc) -> Option<TensorDesc>,
+    pub reshape: &'a Reshape<'a>,
     /// Of the primitive's shape.
     pub channel_axis: usize,
 }

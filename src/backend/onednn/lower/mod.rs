@@ -7,6 +7,7 @@ mod attention;
 mod convolution;
 mod emit;
 mod factors;
+mod function;
 mod gather;
 mod links;
 mod lookup;

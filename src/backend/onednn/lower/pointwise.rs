@@ -1,7 +1,7 @@
 //! A chain on its own: as a reorder, an eltwise or a binary primitive, or as a loop.
 
 use super::emit::is_tuned;
-use super::links::{Canvas, Links, binary_algorithm};
+use super::links::{Canvas, Links, Reshape, binary_algorithm};
 use super::values::{exact_for, reshape, scalar, stored, view};
 use super::{Lowering, Tail, Template, share_memory};
 use crate::backend::onednn::api::{Link, Operation, Request, onednn_sys as sys};
@@ -37,14 +37,29 @@ fn merged_dims(dst: &TensorDesc, read: &[&Operand]) -> Result<Vec<usize>> {
     Ok([vec![1; 2_usize.saturating_sub(dims.len())], dims].concat())
 }
 
+/// The source and the destination of a chain as a primitive sees them: in memory order, with few axes.
+pub(super) struct Rows {
+    pub src: Operand,
+    pub dst: Operand,
+    reshape: Box<Reshape<'static>>,
+}
+
+impl Rows {
+    pub fn canvas<'a>(&'a self, written: &'a Operand) -> Canvas<'a> {
+        Canvas { written, reshape: &self.reshape, channel_axis: self.dst.desc.rank() - 1 }
+    }
+}
+
 impl Lowering<'_> {
     /// A pointwise problem. On the processor, one function of floats is a primitive.
     pub(super) fn elementwise(&mut self, src: &Operand, tail: Tail<'_>) -> Result<()> {
-        let is_plain = src.dtype().is_float()
-            && tail.dst.dtype().is_float()
-            && src.desc.strides() == tail.dst.desc.strides();
+        let is_plain = src.dtype().is_float() && src.desc.strides() == tail.dst.desc.strides();
         let is_primitive = is_plain && tail.chain.len() == 1 && self.template == Template::Fused;
-        if is_primitive && self.attempt(|this| this.pointwise_primitive(src, tail))? {
+        let as_primitive = |this: &mut Self| {
+            Ok(this.function_primitive(src, tail)?
+                || tail.dst.dtype().is_float() && this.pointwise_primitive(src, tail)?)
+        };
+        if is_primitive && !tail.dst.desc.is_empty() && self.attempt(as_primitive)? {
             return Ok(());
         }
         self.pointwise(src, tail)
@@ -89,7 +104,7 @@ impl Lowering<'_> {
         self.host_loop(src, Tail { chain: &[], dst, arithmetic: exact_for(dst.dtype()) })
     }
 
-    fn host_loop(&mut self, src: &Operand, tail: Tail<'_>) -> Result<()> {
+    pub(super) fn host_loop(&mut self, src: &Operand, tail: Tail<'_>) -> Result<()> {
         let (src, mut chain) = (self.without_wide_zero_point(src)?, tail.chain.to_vec());
         for term in chain.iter_mut().flat_map(PostOp::terms_mut) {
             if let Term::Tensor(operand) = term {
@@ -105,15 +120,9 @@ impl Lowering<'_> {
         if self.engine.is_asynchronous { |_| true } else { is_tuned }
     }
 
-    fn pointwise_primitive(&mut self, src: &Operand, tail: Tail<'_>) -> Result<bool> {
-        let Tail { mut chain, dst, .. } = tail;
-        let (Some(read_as), Some(written_as)) = (src.fixed_quant(), dst.fixed_quant()) else {
-            return Ok(false);
-        };
-        let tensors = chain.iter().flat_map(PostOp::terms).filter_map(|term| match term {
-            Term::Tensor(operand) => Some(&**operand),
-            _ => None,
-        });
+    /// `None` if no primitive takes these tensors.
+    pub(super) fn rows(&self, src: &Operand, chain: &[PostOp], dst: &Operand) -> Result<Option<Rows>> {
+        let tensors = chain.iter().flat_map(PostOp::terms).filter_map(Term::tensor);
         let read: Vec<_> =
             tensors.flat_map(|operand| operand.params().chain([operand])).chain([src]).collect();
         let (order, dims) = (dst.desc.memory_order(), merged_dims(&dst.desc, &read)?);
@@ -121,13 +130,21 @@ impl Lowering<'_> {
             self.is_native(each.dtype()) && each.desc.is_dense() && each.dims() == dst.dims()
         };
         if !suits(src) || !suits(dst) || dims.len() > MAX_AXES || dst.desc.len() > MAX_ELEMENTS {
-            return Ok(false);
+            return Ok(None);
         }
-        let reshape = &|desc: &TensorDesc| desc.permuted(&order).ok()?.reshaped(&dims);
-        let canvas = Canvas { written: dst, reshape, channel_axis: dims.len() - 1 };
-        let [Some(from), Some(to)] = [src, dst].map(|each| Some(view(each, reshape(&each.desc)?))) else {
+        let reshape = Box::new(move |desc: &TensorDesc| desc.permuted(&order).ok()?.reshaped(&dims));
+        let [src, dst] = [src, dst].map(|each| Some(view(each, reshape(&each.desc)?)));
+        Ok(src.zip(dst).map(|(src, dst)| Rows { src, dst, reshape }))
+    }
+
+    fn pointwise_primitive(&mut self, src: &Operand, tail: Tail<'_>) -> Result<bool> {
+        let Tail { mut chain, dst, .. } = tail;
+        let (Some(read_as), Some(written_as), Some(rows)) =
+            (src.fixed_quant(), dst.fixed_quant(), self.rows(src, chain, dst)?)
+        else {
             return Ok(false);
         };
+        let canvas = rows.canvas(dst);
 
         let mut links = Links::default();
         let magnitude = self.magnitude(&mut links, src);
@@ -151,7 +168,9 @@ impl Lowering<'_> {
             links.require_bound();
         }
         let Some(watched) = links.conditions() else { return Ok(false) };
-        let Some(request) = self.head(from, to, scaled_head, &links.links)? else { return Ok(false) };
+        let Some(request) = self.head(rows.src, rows.dst, scaled_head, &links.links)? else {
+            return Ok(false);
+        };
         let suits = self.suits_memory_bound();
         self.guarded(
             watched,

@@ -1,0 +1,107 @@
+//! One function of floats as the primitive of that name, with nothing before or after it.
+//!
+//! These stay out of longer chains, whose bounds a quotient or an exponential would lose. oneDNN's `log` is not here
+//! because it is too far off near 1 and on subnormals, nor its `pow`, which calls the C library for each element.
+
+use super::links::Canvas;
+use super::pointwise::Rows;
+use super::values::{reshape, scalar, view};
+use super::{Lowering, Tail, share_memory};
+use crate::backend::onednn::api::{Operation, Request, onednn_sys as sys};
+use crate::backend::onednn::loops::Scan;
+use crate::error::Result;
+use crate::op::{Binary, Operand, PostOp, Term, Unary};
+use crate::tensor::DType;
+
+/// oneDNN's `exp` is 0 from -86.99 down, where the true value is still a normal number, and infinite at NaN.
+const EXP_LIMIT: f32 = 86.0;
+
+impl Lowering<'_> {
+    pub(super) fn function_primitive(&mut self, src: &Operand, tail: Tail<'_>) -> Result<bool> {
+        let ([post_op], dst) = (tail.chain, tail.dst) else { return Ok(false) };
+        let written = match post_op {
+            _ if dst.dtype().is_float() => dst.clone(),
+            // oneDNN has no bool, and stores a truth in a byte as 1 or 0.
+            PostOp::Binary(function, _) if function.is_predicate() && dst.dtype() == DType::Bool => {
+                view(dst, dst.desc.with_dtype(DType::U8))
+            }
+            _ => return Ok(false),
+        };
+        let Some(rows) = self.rows(src, tail.chain, &written)? else { return Ok(false) };
+        let canvas = rows.canvas(&written);
+        let eltwise = |algorithm| {
+            Some(Request::new(Operation::Eltwise(algorithm, 0.0, 0.0), rows.src.clone(), rows.dst.clone()))
+        };
+        let request = match post_op {
+            PostOp::Unary(Unary::Exp, Term::Previous) => eltwise(sys::dnnl_eltwise_exp),
+            PostOp::Unary(Unary::Sqrt, Term::Previous) => eltwise(sys::dnnl_eltwise_sqrt),
+            PostOp::Binary(Binary::Pow, [Term::Previous, Term::Scalar(2.0)]) => {
+                eltwise(sys::dnnl_eltwise_square)
+            }
+            // A linear map would add 0, and so lose the sign of a zero.
+            PostOp::Unary(Unary::Neg, term) => {
+                self.binary(Binary::Mul, [term, &(-1.0).into()], &rows, &canvas)?
+            }
+            PostOp::Binary(function, [a, b]) => self.binary(*function, [a, b], &rows, &canvas)?,
+            _ => None,
+        };
+        let Some(request) = request else { return Ok(false) };
+        let suits = self.suits_memory_bound();
+        let primitive = |this: &mut Self| this.primitive(&request, &suits);
+        if !matches!(post_op, PostOp::Unary(Unary::Exp, _)) {
+            return primitive(self);
+        }
+        let scan = Scan::new(vec![src.clone()]).up_to(EXP_LIMIT);
+        self.guarded_by(scan, primitive, |this| this.host_loop(src, tail).map(|()| true))
+    }
+
+    fn binary(
+        &self,
+        function: Binary,
+        terms: [&Term; 2],
+        rows: &Rows,
+        canvas: &Canvas<'_>,
+    ) -> Result<Option<Request>> {
+        let source = |term: &Term| match term {
+            Term::Previous => Ok(Some(rows.src.clone())),
+            Term::Scalar(number) => {
+                scalar(*number).map(|one| Some(reshape(&one, &vec![1; rows.dst.desc.rank()])))
+            }
+            Term::Tensor(operand) if operand.dtype().is_float() && !share_memory(operand, canvas.written) => {
+                Ok(self.fit(operand, canvas))
+            }
+            _ => Ok(None),
+        };
+        let (Some(a), Some(b)) = (source(terms[0])?, source(terms[1])?) else { return Ok(None) };
+        let (algorithm, mut sources) = match function {
+            Binary::Add => (sys::dnnl_binary_add, [a, b]),
+            Binary::Sub => (sys::dnnl_binary_sub, [a, b]),
+            Binary::Mul => (sys::dnnl_binary_mul, [a, b]),
+            Binary::Div => (sys::dnnl_binary_div, [a, b]),
+            Binary::Eq => (sys::dnnl_binary_eq, [a, b]),
+            Binary::Ne => (sys::dnnl_binary_ne, [a, b]),
+            Binary::Lt => (sys::dnnl_binary_lt, [a, b]),
+            Binary::Le => (sys::dnnl_binary_le, [a, b]),
+            // oneDNN's own `gt` and `ge` are true of NaN.
+            Binary::Gt => (sys::dnnl_binary_lt, [b, a]),
+            Binary::Ge => (sys::dnnl_binary_le, [b, a]),
+            _ => return Ok(None),
+        };
+        // Its fast kernels broadcast only the second source. `a < b` is `-b < -a`, and `a - b` is `-b - -a`.
+        let is_swapped = sources[0].dims() != rows.dst.dims();
+        let is_negated = match function {
+            Binary::Div if is_swapped => return Ok(None),
+            Binary::Add | Binary::Mul | Binary::Eq | Binary::Ne => false,
+            _ => is_swapped,
+        };
+        sources.rotate_left(is_swapped.into());
+        let [first, second] = sources;
+        let mut request = Request::new(Operation::Binary(algorithm), first, rows.dst.clone());
+        request.add(sys::DNNL_ARG_SRC_1, second);
+        if is_negated {
+            request.scale(sys::DNNL_ARG_SRC_0, 0, scalar(-1_f32)?);
+            request.scale(sys::DNNL_ARG_SRC_1, 0, scalar(-1_f32)?);
+        }
+        Ok(Some(request))
+    }
+}
