@@ -96,6 +96,20 @@ typedef enum qfuse_op {
     QFUSE_SOFTMAX = 11,
     // Any number of sources, joined along `axis`.
     QFUSE_CONCAT = 12,
+    // A source whose last axis is normalized with `epsilon`, as for the next. A gain and a bias are "mul+add".
+    QFUSE_LAYER_NORM = 13,
+    QFUSE_RMS_NORM = 14,
+    // A source, and s32 or s64 indices into its `axis`. Both have the result's rank, and broadcast along the other
+    // axes: an embedding is a table [1, V, H] with indices [B, S, 1] into axis 1. A negative index counts from the
+    // end. One outside the axis fails the run, or on a GPU the stream's next wait.
+    QFUSE_GATHER = 15,
+    // A query [.., Q, D], a key [.., D, K] and a value [.., K, E], then the tensors that `scores` and
+    // `probabilities` read, which broadcast to [.., Q, K]. Nothing but `scores` scales the scores.
+    QFUSE_ATTENTION = 16,
+    // A source, then for `axis` and any axes after it in turn, constant s32 indices [length, taps] and perhaps f32
+    // weights of that shape. Position i is the sum over t of weights[i, t] * source[indices[i, t]]. Without weights
+    // there is one tap. This resizes, pads, tiles and reverses.
+    QFUSE_RESAMPLE = 17,
 } qfuse_op;
 
 // Another way to index a value, and the numbers that it takes.
@@ -228,6 +242,14 @@ typedef struct qfuse_operation {
     // Null, or a unary function such as "silu". The rows y of a linear or pointwise op then have 2N elements, and
     // the chain starts from gate(y[:N]) * y[N:]. "narrow:bf16+silu" first rounds all of a linear op's y.
     const char *gate;
+    // Null, or attention's chain before the softmax, such as "mul:0.125+add" for a scale and a mask.
+    const char *scores;
+    // Null, or its chain after the softmax, such as "narrow:f16".
+    const char *probabilities;
+    // What a norm adds to the mean square. 0 is 0.
+    float epsilon;
+    // The real value that a resampling reads at an index outside its source.
+    float fill;
 } qfuse_operation;
 
 // How a program is prepared.

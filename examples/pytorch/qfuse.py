@@ -73,6 +73,10 @@ class Operation(Growable):
         ("groups", c_size_t),
         ("axis", c_size_t),
         ("gate", c_char_p),
+        ("scores", c_char_p),
+        ("probabilities", c_char_p),
+        ("epsilon", c_float),
+        ("fill", c_float),
     )
 
 

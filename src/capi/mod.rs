@@ -8,6 +8,7 @@
 mod boundary;
 mod device;
 mod graph;
+mod op;
 mod operation;
 mod program;
 mod status;

@@ -1,69 +1,15 @@
 //! The one description that serves a fused operator and a graph's node.
 
 use std::ffi::c_char;
-use std::mem::MaybeUninit;
+use std::mem::{MaybeUninit, offset_of};
 
-use self::qfuse_op::*;
-use super::boundary::{Growable, meaning, read, read_list, text};
+use super::boundary::{Growable, read, read_list, text};
 use super::graph::qfuse_value;
+use super::op::{op, qfuse_op};
 use super::tensor::qfuse_tensor;
 use crate::error::{Result, ensure, error};
 use crate::graph::Computation;
-use crate::op::{
-    Conv, Gate, MatMul, Op, Operand, Param, Pooling, PostOp, Quantization, Reduction, Term, Window,
-    parse_chain,
-};
-
-/// What gives each element of the result its first value, and the operands that it takes.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub enum qfuse_op {
-    /// A source [N, C, H, W], weights [O, C / groups, KH, KW], and perhaps a bias [O].
-    QFUSE_CONV = 1,
-    /// A source [.., M, K], weights [K, N] or [.., K, N], and perhaps a bias [N].
-    QFUSE_LINEAR = 2,
-    /// A source that broadcasts to the result. Without post-ops this quantizes, dequantizes, casts or reorders.
-    QFUSE_POINTWISE = 3,
-    /// A source [N, C, H, W], as for the next two.
-    QFUSE_POOL_MAX = 4,
-    QFUSE_POOL_AVERAGE = 5,
-    QFUSE_POOL_AVERAGE_WITH_PADDING = 6,
-    /// A source that is reduced over the axes where the result has length 1, as for the next three.
-    QFUSE_REDUCE_MEAN = 7,
-    QFUSE_REDUCE_SUM = 8,
-    QFUSE_REDUCE_MAX = 9,
-    QFUSE_REDUCE_MIN = 10,
-    /// A source, and an `axis`.
-    QFUSE_SOFTMAX = 11,
-    /// Any number of sources, joined along `axis`.
-    QFUSE_CONCAT = 12,
-}
-
-#[derive(Clone, Copy)]
-enum Kind {
-    Conv,
-    Linear,
-    Pointwise,
-    Pool(Pooling),
-    Reduce(Reduction),
-    Softmax,
-    Concat,
-}
-
-const KINDS: [(qfuse_op, Kind); 12] = [
-    (QFUSE_CONV, Kind::Conv),
-    (QFUSE_LINEAR, Kind::Linear),
-    (QFUSE_POINTWISE, Kind::Pointwise),
-    (QFUSE_POOL_MAX, Kind::Pool(Pooling::Max)),
-    (QFUSE_POOL_AVERAGE, Kind::Pool(Pooling::Average)),
-    (QFUSE_POOL_AVERAGE_WITH_PADDING, Kind::Pool(Pooling::AverageWithPadding)),
-    (QFUSE_REDUCE_MEAN, Kind::Reduce(Reduction::Mean)),
-    (QFUSE_REDUCE_SUM, Kind::Reduce(Reduction::Sum)),
-    (QFUSE_REDUCE_MAX, Kind::Reduce(Reduction::Max)),
-    (QFUSE_REDUCE_MIN, Kind::Reduce(Reduction::Min)),
-    (QFUSE_SOFTMAX, Kind::Softmax),
-    (QFUSE_CONCAT, Kind::Concat),
-];
+use crate::op::{Operand, Param, PostOp, Quantization, Term, parse_chain};
 
 /// What stored integers mean: real = (stored - zero_point) * scale.
 #[repr(C)]
@@ -118,6 +64,14 @@ pub struct qfuse_operation {
     /// Null, or a unary function such as "silu". The rows y of a linear or pointwise op then have 2N elements, and
     /// the chain starts from gate(y[:N]) * y[N:]. "narrow:bf16+silu" first rounds all of a linear op's y.
     pub gate: *const c_char,
+    /// Null, or attention's chain before the softmax, such as "mul:0.125+add" for a scale and a mask.
+    pub scores: *const c_char,
+    /// Null, or its chain after the softmax, such as "narrow:f16".
+    pub probabilities: *const c_char,
+    /// What a norm adds to the mean square. 0 is 0.
+    pub epsilon: f32,
+    /// The real value that a resampling reads at an index outside its source.
+    pub fill: f32,
 }
 
 // SAFETY: it starts with its size, and holds numbers and pointers.
@@ -125,7 +79,9 @@ unsafe impl Growable for qfuse_quantization {}
 // SAFETY: as above.
 unsafe impl Growable for qfuse_operand {}
 // SAFETY: as above.
-unsafe impl Growable for qfuse_operation {}
+unsafe impl Growable for qfuse_operation {
+    const FIRST_SIZE: usize = offset_of!(Self, scores);
+}
 
 /// Reads an operation. `variable` gives the unquantized operand for one that is not a constant.
 pub(super) struct Reader<'a> {
@@ -143,22 +99,15 @@ impl Reader<'_> {
     }
 
     unsafe fn post_ops(&self, operation: &qfuse_operation, dst: &Operand) -> Result<Vec<PostOp>> {
-        let chain = if operation.post_ops.is_null() { "" } else { text("post_ops", operation.post_ops)? };
-        let mut post_ops = if chain.is_empty() { Vec::new() } else { parse_chain(chain)? };
+        let mut post_ops = chain("post_ops", operation.post_ops)?;
         let arguments = self.operands("arguments", operation.arguments, operation.argument_count)?;
-        let read =
-            post_ops.iter().flat_map(PostOp::terms).filter(|term| matches!(term, Term::Tensor(_))).count();
-        ensure!(read == arguments.len(), "{chain:?} reads {read} argument(s), not {}", arguments.len());
-        let mut arguments = arguments.into_iter();
+        let read = tensors(&mut post_ops).count();
+        ensure!(read == arguments.len(), "post_ops reads {read} argument(s), not {}", arguments.len());
+        tensors(&mut post_ops).zip(arguments).for_each(|(place, argument)| *place = argument);
         for term in post_ops.iter_mut().flat_map(PostOp::terms_mut) {
-            match term {
-                Term::Tensor(operand) => **operand = arguments.next().expect("they were counted"),
-                Term::Destination(quant) => {
-                    let old = self.quantized(dst.clone(), operation.old_quantization)?.fixed_quant();
-                    *quant =
-                        old.ok_or_else(|| error!(Invalid, "a sum takes one scale and one zero point"))?;
-                }
-                _ => {}
+            if let Term::Destination(quant) = term {
+                let old = self.quantized(dst.clone(), operation.old_quantization)?.fixed_quant();
+                *quant = old.ok_or_else(|| error!(Invalid, "a sum takes one scale and one zero point"))?;
             }
         }
         Ok(post_ops)
@@ -201,38 +150,13 @@ impl Reader<'_> {
     }
 }
 
-unsafe fn op(operation: &qfuse_operation, operands: Vec<Operand>) -> Result<Op> {
-    let &qfuse_operation { kernel, stride, dilation, pad_before, pad_after, groups, axis, .. } = operation;
-    let [stride, dilation] = [stride, dilation].map(|pair| pair.map(|size| size.max(1)));
-    let window = Window { kernel, stride, dilation, pad_before, pad_after };
-    let (kind, count) = (meaning("op", operation.op, &KINDS)?, operands.len());
-    let mut operands = operands.into_iter();
-    let mut next =
-        || operands.next().ok_or_else(|| error!(Invalid, "{count} operand(s) are too few for the op"));
-    let op = match kind {
-        Kind::Conv => {
-            let (src, weights, bias) = (next()?, next()?, next().ok());
-            // Weights of another rank are refused with the rest of the description.
-            let window = Window { kernel: weights.dims().last_chunk().copied().unwrap_or([1; 2]), ..window };
-            Op::Conv(Conv { src, weights, bias, window, groups: groups.max(1) })
-        }
-        Kind::Linear => Op::MatMul(MatMul { src: next()?, weights: next()?, bias: next().ok() }),
-        Kind::Pointwise => Op::Pointwise { src: next()? },
-        Kind::Pool(kind) => Op::Pool { src: next()?, kind, window },
-        Kind::Reduce(kind) => Op::Reduce { src: next()?, kind },
-        Kind::Softmax => Op::Softmax { src: next()?, axis },
-        Kind::Concat => Op::Concat { sources: operands.by_ref().collect(), axis },
-    };
-    ensure!(operands.len() == 0, "{count} operands are too many for {}", op.name());
-    if operation.gate.is_null() {
-        return Ok(op);
-    }
-    let (rounding, activation) = match parse_chain(text("gate", operation.gate)?)?[..] {
-        [PostOp::Unary(activation, Term::Previous)] => (None, activation),
-        [PostOp::Unary(rounding, Term::Previous), PostOp::Unary(activation, Term::Previous)] => {
-            (Some(rounding), activation)
-        }
-        _ => return Err(error!(Invalid, "a gate is one unary function, perhaps after a rounding")),
-    };
-    Ok(Op::Gate(Gate { op: Box::new(op), rounding, activation }))
+/// A null or empty text has no steps.
+pub(super) unsafe fn chain(name: &str, start: *const c_char) -> Result<Vec<PostOp>> {
+    let steps = if start.is_null() { "" } else { text(name, start)? };
+    if steps.is_empty() { Ok(Vec::new()) } else { parse_chain(steps).map_err(|error| error.context(name)) }
+}
+
+/// The places of the tensors that a chain reads, which its text leaves open.
+pub(super) fn tensors(chain: &mut [PostOp]) -> impl Iterator<Item = &mut Operand> {
+    chain.iter_mut().flat_map(PostOp::terms_mut).filter_map(Term::tensor_mut)
 }
