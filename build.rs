@@ -97,7 +97,8 @@ mod bindings {
         query_impl_info_str query_exec_arg_md cpu_isa_avx2_vnni cpu_isa_avx512_core cpu_isa_avx512_core_vnni \
         convolution_direct pooling_max pooling_avg_include_padding pooling_avg_exclude_padding \
         reduction_sum reduction_mean reduction_max reduction_min softmax_accurate \
-        binary_add binary_sub binary_mul binary_div binary_min binary_max binary_eq binary_ne binary_lt binary_le \
+        binary_add binary_sub binary_mul binary_div binary_min binary_max \
+        binary_eq binary_ne binary_lt binary_le \
         eltwise_relu eltwise_clip eltwise_hardsigmoid eltwise_hardswish eltwise_logistic eltwise_tanh \
         eltwise_swish eltwise_gelu_erf eltwise_gelu_tanh eltwise_linear eltwise_round eltwise_abs \
         eltwise_exp eltwise_sqrt eltwise_square";

@@ -97,6 +97,14 @@ macro_rules! map_inlined {
             |x| $function(x),
         )
     };
+    ($a:expr, $b:expr, $function:path) => {
+        zip(
+            $a,
+            $b,
+            #[inline(always)]
+            |a, b| $function(a, b),
+        )
+    };
 }
 
 /// Gives each listed variant a copy of `$body` in which `$known` is that variant, so that its `apply` inlines to a
@@ -221,12 +229,7 @@ impl Lane for f32 {
             )
         };
         match function {
-            Binary::Pow => zip(
-                a,
-                b,
-                #[inline(always)]
-                |a, b| math::pow(a, b),
-            ),
+            Binary::Pow => map_inlined!(a, b, math::pow),
             Binary::Remainder | Binary::FloorDivide | Binary::Fmod if suits_fmod() => specialise!(
                 function: Binary [Remainder, FloorDivide, Fmod],
                 |known| zip(a, b, #[inline(always)] move |a, b| known().given_fmod(a, b, math::fmod(a, b)))
