@@ -12,6 +12,7 @@ use crate::support::output;
 
 const CLIENT: (&str, &str) = ("examples/c/client.c", "0 of 2048 values differ");
 const CONTRACT: (&str, &str) = ("tests/engine/contract.c", "the contract holds");
+const OPERATORS: (&str, &str) = ("tests/engine/operators.c", "each op computes what it names");
 
 /// Where qfuse is installed. `QFUSE_PREFIX` names an installation, for a machine without Rust.
 static PREFIX: LazyLock<PathBuf> = LazyLock::new(|| {
@@ -66,6 +67,11 @@ fn the_contract_holds(kind: DeviceKind) {
     build_and_run(CONTRACT, &[], kind);
 }
 
+on_devices!(each_op_computes_what_it_names: reference, cpu, cuda, intel);
+fn each_op_computes_what_it_names(kind: DeviceKind) {
+    build_and_run(OPERATORS, &[], kind);
+}
+
 #[test]
 fn the_header_is_also_cpp() {
     let mut compile = compiler().cpp(true).get_compiler().to_command();
@@ -78,9 +84,12 @@ fn valgrind_finds_nothing() {
     // Thread pools last as long as the process, and their memory counts as possibly lost.
     let valgrind =
         ["valgrind", "--error-exitcode=1", "--leak-check=full", "--errors-for-leak-kinds=definite,indirect"];
-    for (program, kind) in
-        [(CLIENT, DeviceKind::Reference), (CLIENT, DeviceKind::Cpu), (CONTRACT, DeviceKind::Reference)]
-    {
+    for (program, kind) in [
+        (CLIENT, DeviceKind::Reference),
+        (CLIENT, DeviceKind::Cpu),
+        (CONTRACT, DeviceKind::Reference),
+        (OPERATORS, DeviceKind::Reference),
+    ] {
         build_and_run(program, &valgrind, kind);
     }
 }
