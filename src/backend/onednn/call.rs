@@ -46,10 +46,10 @@ pub(super) struct Lease {
 }
 
 impl Call {
-    pub fn new(primitive: Primitive, arguments: Vec<Argument>) -> Result<Arc<Self>> {
+    /// It is ready for so many `launches` at once.
+    pub fn new(primitive: Primitive, arguments: Vec<Argument>, launches: usize) -> Result<Arc<Self>> {
         let call = Self { idle: Mutex::default(), primitive, arguments };
-        let first = call.objects()?;
-        lock(&call.idle).push(first);
+        *lock(&call.idle) = (0..launches).map(|_| call.objects()).collect::<Result<_>>()?;
         Ok(Arc::new(call))
     }
 

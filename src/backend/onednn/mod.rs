@@ -8,6 +8,7 @@ mod call;
 mod loops;
 mod lower;
 mod program;
+mod rounds;
 mod sycl;
 
 use std::sync::Arc;
@@ -80,7 +81,7 @@ impl Backend for OneDnn {
         let template = templates.into_iter().find(|template| Config::plain(template.name()) == *config);
         let template =
             template.ok_or_else(|| error!(Invalid, "oneDNN cannot run this problem as `{config}`"))?;
-        Ok(Box::new(lower::problem(self, problem, template)?))
+        lower::problem(self, problem, template)
     }
 
     fn longest_sequence(&self) -> usize {

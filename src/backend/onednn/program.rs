@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::api::{Engine, Mapping};
+use super::api::{Engine, Mapping, Threads};
 use super::call::Call;
 use super::loops::{Frame, Lookup, Loop, Scan};
 use crate::backend::{Addresses, Kernel, Queue};
@@ -32,19 +32,13 @@ pub(super) enum Step {
     },
 }
 
-/// How often the steps run, and by how many bytes each input and the destination move on between times.
-pub(super) struct Rounds {
-    pub count: usize,
-    pub inputs: Vec<usize>,
-    pub dst: usize,
-}
-
 pub(super) struct Program {
     pub engine: Arc<Engine>,
     pub slots: Vec<Slot>,
     pub steps: Vec<Step>,
     pub workspace_bytes: usize,
-    pub rounds: Rounds,
+    /// Those that share each step.
+    pub threads: Threads,
 }
 
 impl Program {
@@ -57,6 +51,13 @@ impl Program {
             Step::Guarded { usual, .. } => format!("{host}:scan+{}", self.names(usual)),
         };
         steps.iter().map(name).collect::<Vec<_>>().join("+")
+    }
+
+    /// # Safety
+    /// As for [`Kernel::launch`], with the addresses that `locate` gives.
+    pub unsafe fn run_at(&self, queue: &dyn Queue, locate: &(dyn Fn(Slot) -> usize + Sync)) -> Result<()> {
+        // SAFETY: the conditions are this function's own.
+        unsafe { self.run(&self.steps, queue, &|slot| locate(self.slots[slot])) }
     }
 
     /// # Safety
@@ -100,7 +101,7 @@ impl Program {
         tensors: &[Operand],
         work: impl FnOnce(&Frame<'_>) -> T,
     ) -> Result<T> {
-        let threads = self.engine.threads;
+        let threads = self.threads;
         if !self.engine.is_asynchronous {
             return Ok(work(&Frame { threads, address_of }));
         }
@@ -133,17 +134,12 @@ impl Kernel for Program {
     }
 
     unsafe fn launch(&self, queue: &dyn Queue, addresses: &Addresses<'_>) -> Result<()> {
-        let Rounds { count, inputs, dst } = &self.rounds;
-        (0..*count).try_for_each(|round| {
-            let address_of = |slot: usize| match self.slots[slot] {
-                Slot::Input { position, offset } => {
-                    addresses.inputs[position] + round * inputs[position] + offset
-                }
-                Slot::Destination(offset) => addresses.dst + round * dst + offset,
-                Slot::Workspace(offset) => addresses.workspace + offset,
-            };
-            // SAFETY: the conditions are this function's own, and each round has its part of the tensors.
-            unsafe { self.run(&self.steps, queue, &address_of) }
-        })
+        let locate = |slot| match slot {
+            Slot::Input { position, offset } => addresses.inputs[position] + offset,
+            Slot::Destination(offset) => addresses.dst + offset,
+            Slot::Workspace(offset) => addresses.workspace + offset,
+        };
+        // SAFETY: the conditions are this function's own.
+        unsafe { self.run_at(queue, &locate) }
     }
 }

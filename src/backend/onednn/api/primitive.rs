@@ -260,10 +260,11 @@ impl Primitive {
     /// The first implementation whose name `suits`, if oneDNN has one.
     pub fn first(
         engine: &Arc<Engine>,
+        threads: Threads,
         request: &Request,
         suits: &dyn Fn(&str) -> bool,
     ) -> Result<Option<Self>> {
-        let _pinned = engine.threads.pin();
+        let _pinned = threads.pin();
         let search = || {
             let descriptor = request.describe(engine)?;
             let is_usable = |name: String| name != OVERRUNNING && suits(&name);
@@ -275,7 +276,7 @@ impl Primitive {
                     return Err(error!(Unsupported, "no implementation suits"));
                 }
             }
-            Self::new(engine, engine.threads, request.operation, descriptor)
+            Self::new(engine, threads, request.operation, descriptor)
         };
         match search() {
             Err(error) if error.kind() == ErrorKind::Unsupported => Ok(None),

@@ -46,8 +46,8 @@ impl Threads {
         Self { openmp, count: count.unwrap_or_else(usual) }
     }
 
-    /// The calling thread alone, for work done while preparing. Steps are prepared side by side, and each thread
-    /// that opened a parallel region would keep a team of its own for good.
+    /// The calling thread alone, for work that runs side by side with other work. Steps are prepared so, and each
+    /// thread that opened a parallel region would keep a team of its own for good.
     pub fn alone(self) -> Self {
         Self { count: 1, ..self }
     }

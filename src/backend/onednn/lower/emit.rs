@@ -114,7 +114,9 @@ impl Lowering<'_> {
 
     /// Adds the first implementation of `request` that `suits`.
     pub(super) fn primitive(&mut self, request: &Request, suits: &dyn Fn(&str) -> bool) -> Result<bool> {
-        let Some(primitive) = Primitive::first(self.engine, request, suits)? else { return Ok(false) };
+        let Some(primitive) = Primitive::first(self.engine, self.program.threads, request, suits)? else {
+            return Ok(false);
+        };
         let mut arguments = Vec::new();
         for &(number, ref operand) in &request.arguments {
             let layout = request.layout(self.engine, operand)?;
@@ -130,8 +132,11 @@ impl Lowering<'_> {
     }
 
     fn push_call(&mut self, primitive: Primitive, arguments: Vec<Argument>) -> Result<()> {
-        let call = with_scratchpad(primitive, arguments, |bytes| Ok(Binding::Slot(self.reserve(bytes))))?;
-        self.program.steps.push(Step::Call(call));
+        let arguments =
+            with_scratchpad(&primitive, arguments, |bytes| Ok(Binding::Slot(self.reserve(bytes))))?;
+        // A program that leaves threads idle runs on each of them.
+        let launches = self.engine.threads.count() / self.program.threads.count();
+        self.program.steps.push(Step::Call(Call::new(primitive, arguments, launches)?));
         Ok(())
     }
 
@@ -159,7 +164,7 @@ impl Lowering<'_> {
             return Ok(Binding::Owned(Arc::clone(memory)));
         }
         let is_constant = weights.as_constant().is_some();
-        let threads = if is_constant { self.engine.threads.alone() } else { self.engine.threads };
+        let threads = if is_constant { self.engine.threads.alone() } else { self.program.threads };
         // The kernel that oneDNN 3.2 transposes 8 x 8 depthwise weights with forgets their sums, which zero points
         // need. It takes no scale, so a scale of 1 rules it out.
         let is_scaled = weights.dtype() == DType::S8 && matches!(weights.dims(), [_, 1, 1, _, _]);
@@ -190,8 +195,9 @@ impl Lowering<'_> {
 
         let (memory, queue) = (self.allocate(to.bytes())?, self.backend.queue()?);
         let packed = Binding::Owned(Arc::clone(&memory));
-        let call =
-            with_scratchpad(reorder, arguments(&packed)?, |bytes| self.allocate(bytes).map(Binding::Owned))?;
+        let arguments =
+            with_scratchpad(&reorder, arguments(&packed)?, |bytes| self.allocate(bytes).map(Binding::Owned))?;
+        let call = Call::new(reorder, arguments, 1)?;
         // SAFETY: the call owns all of its memory.
         unsafe { call.launch(&*queue, &|_| 0)? };
         queue.wait()?;
@@ -201,10 +207,10 @@ impl Lowering<'_> {
 }
 
 fn with_scratchpad(
-    primitive: Primitive,
+    primitive: &Primitive,
     mut arguments: Vec<Argument>,
     find_memory: impl FnOnce(usize) -> Result<Binding>,
-) -> Result<Arc<Call>> {
+) -> Result<Vec<Argument>> {
     let layout = primitive.layout(sys::DNNL_ARG_SCRATCHPAD)?;
     if layout.bytes() > 0 {
         arguments.push(Argument {
@@ -213,5 +219,5 @@ fn with_scratchpad(
             layout,
         });
     }
-    Call::new(primitive, arguments)
+    Ok(arguments)
 }

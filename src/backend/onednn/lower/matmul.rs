@@ -46,7 +46,15 @@ impl Lowering<'_> {
         };
         let weights = match weights.desc.reshaped(&flat).filter(is_plain) {
             Some(desc) => view(weights, desc),
-            None => reshape(&self.convert(weights, TensorDesc::new(weights.dtype(), &spread)?)?, &flat),
+            None => {
+                // The copy is as transposed as the weights are, so that it moves whole vectors.
+                let mut order: Vec<_> = (0..spread.len()).collect();
+                if weights.desc.strides()[weights.desc.rank() - 2] == 1 {
+                    order.swap(spread.len() - 2, spread.len() - 1);
+                }
+                let desc = TensorDesc::dense(weights.dtype(), &spread, order.into_iter())?;
+                reshape(&self.convert(weights, desc)?, &flat)
+            }
         };
         let height = rows.desc.len() / matrix[0] / batch.iter().product::<usize>();
         let rows = reshape(&rows, &[&batch[..], &[height, matrix[0]]].concat());

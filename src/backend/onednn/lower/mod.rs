@@ -21,10 +21,10 @@ mod values;
 use std::sync::Arc;
 
 use super::OneDnn;
-use super::api::{Engine, Layout};
+use super::api::{Engine, Layout, Threads};
 use super::loops::Arithmetic;
-use super::program::{Program, Rounds, Slot};
-use crate::backend::Allocation;
+use super::program::{Program, Slot};
+use crate::backend::{Allocation, Kernel};
 use crate::error::Result;
 use crate::op::{Op, Operand, PostOp, Problem, Source, Term};
 use crate::tensor::Quant;
@@ -85,21 +85,24 @@ struct Lowering<'a> {
     packed: Option<(Operand, Layout, Arc<dyn Allocation>)>,
 }
 
-pub(super) fn problem(backend: &OneDnn, problem: &Problem, template: Template) -> Result<Program> {
-    let whole = in_one_round(backend, problem, template)?;
+pub(super) fn problem(backend: &OneDnn, problem: &Problem, template: Template) -> Result<Box<dyn Kernel>> {
     let may_divide = template != Template::Single && !backend.engine.is_asynchronous;
-    match rounds::divide(problem, whole.workspace_bytes)?.filter(|_| may_divide) {
-        Some((round, rounds)) => Ok(Program { rounds, ..in_one_round(backend, &round, template)? }),
-        None => Ok(whole),
+    if may_divide && let Some(rounds) = rounds::of_queries(backend, problem, template)? {
+        return Ok(Box::new(rounds));
     }
+    let whole = program(backend, problem, template, backend.engine.threads)?;
+    if may_divide && let Some(rounds) = rounds::of_images(backend, problem, template, whole.workspace_bytes)?
+    {
+        return Ok(Box::new(rounds));
+    }
+    Ok(Box::new(whole))
 }
 
-fn in_one_round(backend: &OneDnn, problem: &Problem, template: Template) -> Result<Program> {
+fn program(backend: &OneDnn, problem: &Problem, template: Template, threads: Threads) -> Result<Program> {
     let engine = &backend.engine;
     let slots = (0..problem.inputs().len()).map(|position| Slot::Input { position, offset: 0 }).collect();
-    let rounds = Rounds { count: 1, inputs: vec![0; problem.inputs().len()], dst: 0 };
     let program =
-        Program { engine: Arc::clone(engine), slots, steps: Vec::new(), workspace_bytes: 0, rounds };
+        Program { engine: Arc::clone(engine), slots, steps: Vec::new(), workspace_bytes: 0, threads };
     let mut lowering =
         Lowering { backend, engine, template, program, reserved: 0, is_careful: false, packed: None };
 
