@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::process::Command;
 use std::{env, thread};
 
+use qfuse::op::{Conv, MatMul, Op};
 use qfuse::plan::Bench;
-use qfuse::{Bounds, Device, DeviceKind, Problem};
+use qfuse::{Bounds, Device, DeviceKind, Prepared, Problem};
 
 const IS_CHILD: &str = "QFUSE_TEST_IS_LOGGED_CHILD";
 const BEGIN: &str = "run begins: ";
@@ -163,17 +164,11 @@ impl Run {
     }
 }
 
-/// Gives the note and the executions of `run` on each problem, from a child process that has `variables` set. In
-/// that child it gives none.
-fn log_of(
-    problems: &[Problem],
-    variables: &[(&str, &str)],
-    run: impl Fn(&Device, &Problem),
-) -> Vec<(String, Vec<(Execution, String)>)> {
+/// Gives the output of `work`, from a child process that has `variables` set. In that child it gives none.
+fn output_of(variables: &[(&str, &str)], work: impl FnOnce(&Device)) -> Option<String> {
     if env::var_os(IS_CHILD).is_some() {
-        let device = Device::new(DeviceKind::Cpu).unwrap();
-        problems.iter().for_each(|problem| run(&device, problem));
-        return Vec::new();
+        work(&Device::new(DeviceKind::Cpu).unwrap());
+        return None;
     }
     let child = Command::new(env::current_exe().unwrap())
         .args([thread::current().name().unwrap(), "--exact", "--nocapture", "--quiet"])
@@ -184,7 +179,17 @@ fn log_of(
         .output()
         .unwrap();
     assert!(child.status.success(), "{}", String::from_utf8_lossy(&child.stderr));
-    let log = String::from_utf8(child.stdout).unwrap();
+    Some(String::from_utf8(child.stdout).unwrap())
+}
+
+/// The note and the executions of `run` on each problem, from [`output_of`].
+fn log_of(
+    problems: &[Problem],
+    variables: &[(&str, &str)],
+    run: impl Fn(&Device, &Problem),
+) -> Vec<(String, Vec<(Execution, String)>)> {
+    let work = |device: &Device| problems.iter().for_each(|problem| run(device, problem));
+    let Some(log) = output_of(variables, work) else { return Vec::new() };
     let run = |text: &str| {
         let mut lines = text.lines().take_while(|&line| line != END);
         (lines.next().unwrap().into(), lines.filter_map(Execution::parse).collect())
@@ -200,21 +205,26 @@ fn logged(variables: &[(&str, &str)], run: impl Fn(&Device, &Problem)) -> Vec<Ru
     cases().into_iter().zip(log).map(|(case, (note, executions))| Run { case, note, executions }).collect()
 }
 
-/// Runs a problem once in a template, and checks its result.
+fn prepare(device: &Device, problem: &Problem, template: &str) -> Prepared {
+    let configs = device.configurations(problem, &Bounds::default().template(template)).unwrap();
+    device.prepare_with(problem, &configs[0]).unwrap()
+}
+
 fn in_template(template: &str) -> impl Fn(&Device, &Problem) {
-    move |device, problem| {
-        let configs = device.configurations(problem, &Bounds::default().template(template)).unwrap();
-        let prepared = device.prepare_with(problem, &configs[0]).unwrap();
-        let (stream, inputs) = (device.stream().unwrap(), problem.random_inputs(1).unwrap());
-        let before =
-            qfuse::Tensor::from_values(problem.dst().desc, (0..).map(|at| f64::from(at % 7 - 3))).unwrap();
-        let (mut result, mut workspace) = (before.clone(), prepared.workspace().unwrap());
-        let views: Vec<_> = inputs.iter().map(|input| input.view()).collect();
-        println!("{BEGIN}{} on {}", prepared.implementation(), device.description());
-        prepared.run(&stream, &views, result.view_mut(), workspace.view_mut()).unwrap();
-        println!("{END}");
-        assert_eq!(problem.check(&inputs, Some(&before), &result).unwrap(), Ok(()), "{problem}");
-    }
+    move |device, problem| run_and_check(device, &prepare(device, problem, template))
+}
+
+fn run_and_check(device: &Device, prepared: &Prepared) {
+    let problem = prepared.problem();
+    let (stream, inputs) = (device.stream().unwrap(), problem.random_inputs(1).unwrap());
+    let before =
+        qfuse::Tensor::from_values(problem.dst().desc, (0..).map(|at| f64::from(at % 7 - 3))).unwrap();
+    let (mut result, mut workspace) = (before.clone(), prepared.workspace().unwrap());
+    let views: Vec<_> = inputs.iter().map(|input| input.view()).collect();
+    println!("{BEGIN}{} on {}", prepared.implementation(), device.description());
+    prepared.run(&stream, &views, result.view_mut(), workspace.view_mut()).unwrap();
+    println!("{END}");
+    assert_eq!(problem.check(&inputs, Some(&before), &result).unwrap(), Ok(()), "{problem}");
 }
 
 #[test]
@@ -302,4 +312,66 @@ fn a_lone_function_is_one_primitive() {
         assert_eq!(execution.primitive, *primitive, "{text}");
         assert!(implementation.contains("jit") && !note.contains("loop:pointwise"), "{text} as {note}");
     }
+}
+
+/// The problem of `text`, with the very weights of `model`.
+fn on_weights_of(model: &Problem, text: &str) -> Problem {
+    let problem: Problem = text.parse().unwrap();
+    let op = match (problem.op().clone(), model.op()) {
+        (Op::Conv(conv), Op::Conv(Conv { weights, .. })) => {
+            Op::Conv(Conv { weights: weights.clone(), ..conv })
+        }
+        (Op::MatMul(linear), Op::MatMul(MatMul { weights, .. })) => {
+            Op::MatMul(MatMul { weights: weights.clone(), ..linear })
+        }
+        _ => unreachable!("both are products of one kind"),
+    };
+    Problem::new(op, problem.post_ops().to_vec(), problem.dst().clone()).unwrap()
+}
+
+/// Prepares each layer for two sizes, and once more when nothing holds its packed weights any longer.
+fn assert_packs_once(variables: &[(&str, &str)], template: &str) {
+    const PREPARING: &str = "preparing: ";
+    const LAYERS: [&str; 7] = [
+        "linear #x96:96x80 u8:f32 gelu wei.layout=ab",
+        "linear #x96:96x80 u8:f32 src.zp=per:tensor src.zp.data=input",
+        "linear #x96:96x80 u8:u8:f32",
+        "linear #x600:600x8 u8:u8:f32 wei.zp=9",
+        "linear #x16:16x8 s8 add",
+        "conv mb#ic32oc24ih5kh3ph1 u8 relu",
+        "conv mb#ic3oc8ih18kh3 u8:f32",
+    ];
+    let work = |device: &Device| {
+        for layer in LAYERS {
+            let [first, second] = ["40", "33"].map(|size| layer.replace('#', size));
+            let first: Problem = first.parse().unwrap();
+            let second = on_weights_of(&first, &second);
+            let logged = |problem: &Problem| {
+                println!("{PREPARING}{problem}");
+                let prepared = prepare(device, problem, template);
+                println!("{END}");
+                prepared
+            };
+            let [original, resized] = [&first, &second].map(logged);
+            drop(original);
+            run_and_check(device, &resized);
+            drop(resized);
+            logged(&second);
+        }
+    };
+    let Some(log) = output_of(variables, work) else { return };
+    let reorders = |text: &str| text.split(END).next().unwrap().matches(",reorder,").count();
+    let packs: Vec<_> = log.split(PREPARING).skip(1).map(|text| reorders(text) > 0).collect();
+    assert_eq!(packs, [true, false, true].repeat(LAYERS.len()), "{log}");
+}
+
+#[test]
+fn another_size_reuses_the_packed_weights() {
+    assert_packs_once(&[], "fused");
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn on_avx2_another_size_reuses_the_corrected_weights() {
+    assert_packs_once(&[("ONEDNN_MAX_CPU_ISA", "AVX2")], "corrected");
 }

@@ -58,6 +58,8 @@ fn larger_problems_conform(device: &Device) {
         "conv mb1ic1oc8ih18kh3ph0 u8:f32",
         "linear 2x9x1100:2x1100x7 u8:u8:f32 wei.zp=per:2 src.zp=per:1 src.zp.data=input",
         "linear 2x150x66:66x130 s8:bf16 gelu",
+        "linear 21x70:70x66 s8:f32 src.zp=per:tensor src.zp.data=input src.scale=per:tensor src.scale.data=input",
+        "conv mb1ic16oc9ih6kh3ph1 u8:f32 src.zp=per:tensor src.zp.data=input",
         "linear 1x64:64x64 u8:s8 sum src.scale=per:0 src.scale.data=input",
         "silu_and_mul 37x1111 f16",
         "reduce 3x1100x40:3x1x40 f32",
@@ -168,6 +170,27 @@ fn a_large_batch_runs_in_rounds_with_bounded_scratch_memory() {
     }
     let trial = Trial::random(&text(18)).unwrap();
     trial.check(&trial.run(&device, &device.prepare(&trial.problem).unwrap()).unwrap()).unwrap();
+}
+
+/// Rounds of several sequences, of several heads and of part of a head, each with a shorter one at the end.
+#[test]
+fn attention_runs_in_rounds_with_scratch_memory_linear_in_the_sequence() {
+    let device = Device::cpu_with_threads(3).unwrap();
+    let problems = [
+        "attention 7x2x20x4:7x1x4x45:7x1x45x3 f32 scores=mul:0.1+add mask0.shape=7x1x1x45",
+        "attention 2x7x20x4:2x7x4x33:2x7x33x5 u8:s8 sum scores=mul:0.1+add mask0.shape=7x20x33 mask0.data=const",
+        "attention 2x131x4:2x4x70:70x3 f16 add scores=where:x:-inf probabilities=ne:x+where:x:0:x0 mask0.shape=131x1",
+        "attention 2x3x70x8:2x3x8x40:2x3x40x8 f32:u8 src.strides=5040x8x72x1 key.strides=2880x8x1x72 key.data=const \
+         dst.layout=acbd dst.scale=per:1",
+    ];
+    Suite { explores: true, ..Suite::new(device.clone()) }.run(&problems.map(String::from));
+
+    let scratch = |batch: usize, length: usize| {
+        let text = format!("attention {batch}x{length}x8:{batch}x8x{length}:{batch}x{length}x8 f32");
+        device.prepare(&text.parse().unwrap()).unwrap().workspace_bytes()
+    };
+    assert_eq!(scratch(100, 1024), scratch(1, 1024));
+    assert!(scratch(1, 4096) <= 4 * scratch(1, 1024));
 }
 
 #[test]

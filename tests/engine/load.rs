@@ -56,6 +56,7 @@ fn a_run_allocates_nothing(kind: DeviceKind) {
         "silu_and_mul 4x64 bf16",
         "pool mb1ic16ih8oh4kh2sh2 u8",
         "softmax 4x100 f32",
+        "attention 5x90x8:5x8x90:5x90x8 f32",
     ] {
         let unprepared = ALLOCATIONS.get();
         let prepared = prepare(&device, text);

@@ -53,12 +53,12 @@ impl Call {
         Ok(Arc::new(call))
     }
 
-    pub fn name(&self) -> &str {
-        &self.primitive.name
+    pub fn name(&self) -> String {
+        self.primitive.implementation.to_string()
     }
 
     fn objects(&self) -> Result<Objects> {
-        let engine = &self.primitive.engine;
+        let engine = &self.primitive.implementation.engine;
         let memory = |Argument { number, layout, binding }: &Argument| {
             let address = match binding {
                 Binding::Slot(_) => 0,

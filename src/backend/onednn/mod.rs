@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use self::api::Engine;
 use self::loops::Range;
-use self::lower::Template;
+use self::lower::{Derivations, Template};
 use self::sycl::{SyclMemory, SyclQueue, Traffic};
 use super::host::{HostMemory, HostQueue};
 use super::{Allocation, Backend, Bounds, Config, Kernel, Location, Queue};
@@ -25,16 +25,21 @@ use crate::tensor::DType;
 
 /// The processor, with this many threads or with OpenMP's usual number.
 pub(super) fn open_cpu(threads: Option<usize>) -> Result<Arc<dyn Backend>> {
-    Ok(Arc::new(OneDnn { engine: Engine::cpu(threads)?, traffic: Arc::default() }))
+    Engine::cpu(threads).map(open)
 }
 
 pub(super) fn open_intel() -> Result<Arc<dyn Backend>> {
-    Ok(Arc::new(OneDnn { engine: Engine::intel()?, traffic: Arc::default() }))
+    Engine::intel().map(open)
+}
+
+fn open(engine: Arc<Engine>) -> Arc<dyn Backend> {
+    Arc::new(OneDnn { engine, traffic: Arc::default(), derivations: Derivations::new() })
 }
 
 struct OneDnn {
     engine: Arc<Engine>,
     traffic: Arc<Traffic>,
+    derivations: Derivations,
 }
 
 impl Backend for OneDnn {

@@ -1,5 +1,6 @@
 //! What a problem is lowered to: primitives and loops, over slots of memory.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use super::api::{Engine, Mapping, Threads};
@@ -32,6 +33,8 @@ pub(super) enum Step {
     },
 }
 
+pub(super) type Derived = Box<dyn Any + Send + Sync>;
+
 pub(super) struct Program {
     pub engine: Arc<Engine>,
     pub slots: Vec<Slot>,
@@ -39,13 +42,15 @@ pub(super) struct Program {
     pub workspace_bytes: usize,
     /// Those that share each step.
     pub threads: Threads,
+    /// What lowering made of the constants, which other programs can use while this one holds it.
+    pub derived: Vec<Arc<Derived>>,
 }
 
 impl Program {
     fn names(&self, steps: &[Step]) -> String {
         let host = if self.engine.is_asynchronous { "mapped-loop" } else { "loop" };
         let name = |step: &Step| match step {
-            Step::Call(call) => call.name().to_owned(),
+            Step::Call(call) => call.name(),
             Step::Loop(body) => format!("{host}:{}", body.name()),
             Step::Lookup(_) => format!("{host}:lookup"),
             Step::Guarded { usual, .. } => format!("{host}:scan+{}", self.names(usual)),

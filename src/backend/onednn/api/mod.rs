@@ -7,13 +7,15 @@ mod memory;
 #[rustfmt::skip]
 pub(super) mod onednn_sys;
 mod primitive;
+mod request;
 mod threads;
 
 use std::ptr;
 
 pub(super) use engine::{Engine, Stream};
 pub(super) use memory::{Layout, Mapping, Memory};
-pub(super) use primitive::{Link, Operation, Primitive, Request};
+pub(super) use primitive::{Implementation, Primitive};
+pub(super) use request::{Link, Operation, Request};
 pub(super) use threads::Threads;
 
 use crate::error::Result;

@@ -5,6 +5,7 @@
 //! for each output channel. We take the excess out of those pairs, and this loop computes its sparse convolution.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::{Frame, GRAIN, Loop};
 use crate::op::{Operand, Window};
@@ -39,8 +40,8 @@ struct Term {
 #[derive(Default)]
 struct Block {
     terms: Vec<Term>,
-    /// What the source's zero point takes from each sum.
-    start: [i32; OUTPUTS],
+    /// The sum of each channel's weights.
+    totals: [i32; OUTPUTS],
 }
 
 impl Block {
@@ -57,37 +58,16 @@ impl Block {
     }
 }
 
-/// Writes the excess's sums as `s32`. Both tensors are dense and channels-last, and the source is `u8`.
-pub(in super::super) struct Correction {
+/// What was taken out of a layer's weights.
+pub(in super::super) struct Excess {
     blocks: Vec<Block>,
-    window: Window,
-    /// The pixel that padding reads as.
-    padding: Vec<u8>,
-    /// The source and the result.
-    tensors: [Operand; 2],
+    /// The pairs of a tap and of [`INPUTS`] channels, where a block may have terms.
+    places: usize,
 }
 
-impl Correction {
-    pub const FEWEST_INPUTS: usize = INPUTS;
-
-    /// Whether weights of the shape `[O, C, KH, KW]` can be corrected on this processor.
-    pub fn applies_to(dims: &[usize]) -> bool {
-        #[cfg(target_arch = "x86_64")]
-        let has_avx2 = is_x86_feature_detected!("avx2");
-        #[cfg(not(target_arch = "x86_64"))]
-        let has_avx2 = false;
-        // With an odd count, some kernels pair the last channel of one tap with the first of the next.
-        has_avx2 && dims[1] >= INPUTS && dims[1].is_multiple_of(2) && dims[2] * dims[3] <= MAX_TAPS
-    }
-
+impl Excess {
     /// Takes the excess out of channels-last `weights`. It gives up if the excess's sums could be too large.
-    pub fn extract(
-        weights: &mut [i8],
-        window: Window,
-        zero_point: u8,
-        tensors: [Operand; 2],
-    ) -> Option<Self> {
-        let (inputs, taps) = (tensors[0].dims()[1], window.taps());
+    pub fn extract(weights: &mut [i8], taps: usize, inputs: usize) -> Option<Self> {
         let blocks = weights.chunks_mut(OUTPUTS * taps * inputs).map(|weights| {
             let (mut block, mut reach) = (Block::default(), [[0; 2]; OUTPUTS]);
             for (tap, first) in
@@ -104,7 +84,7 @@ impl Correction {
                         if excess != 0 {
                             pixel[input] = (i16::from(pixel[input]) - excess) as i8;
                             block.insert(open, &empty, output, input, excess);
-                            block.start[output] -= i32::from(excess) * i32::from(zero_point);
+                            block.totals[output] += i32::from(excess);
                             reach[output][usize::from(excess > 0)] += 255 * i32::from(excess.abs());
                         }
                     }
@@ -112,12 +92,7 @@ impl Correction {
             }
             reach.as_flattened().iter().all(|&sum| sum <= MAX_SUM).then_some(block)
         });
-        Some(Self {
-            blocks: blocks.collect::<Option<_>>()?,
-            window,
-            padding: vec![zero_point; inputs],
-            tensors,
-        })
+        Some(Self { blocks: blocks.collect::<Option<_>>()?, places: taps * inputs.div_ceil(INPUTS) })
     }
 
     /// Whether the weights had no excess.
@@ -127,13 +102,43 @@ impl Correction {
 
     /// Whether it would take about as long as a second pass of the primitive, as it does for random weights.
     pub fn is_dense(&self) -> bool {
-        let places = self.blocks.len() * self.window.taps() * self.padding.len().div_ceil(INPUTS);
-        2 * self.blocks.iter().map(|block| block.terms.len()).sum::<usize>() > 3 * places
+        2 * self.blocks.iter().map(|block| block.terms.len()).sum::<usize>()
+            > 3 * self.blocks.len() * self.places
+    }
+}
+
+/// Writes the excess's sums as `s32`. They and the source are dense and channels-last, and the source is `u8`.
+pub(in super::super) struct Correction {
+    excess: Arc<Excess>,
+    window: Window,
+    /// The pixel that padding reads as.
+    padding: Vec<u8>,
+    /// The source, the result, and the source's zero point as one `s32`.
+    tensors: [Operand; 3],
+}
+
+impl Correction {
+    pub const FEWEST_INPUTS: usize = INPUTS;
+
+    /// Whether weights of the shape `[O, C, KH, KW]` can be corrected on this processor.
+    pub fn applies_to(dims: &[usize]) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        let has_avx2 = is_x86_feature_detected!("avx2");
+        #[cfg(not(target_arch = "x86_64"))]
+        let has_avx2 = false;
+        // With an odd count, some kernels pair the last channel of one tap with the first of the next.
+        has_avx2 && dims[1] >= INPUTS && dims[1].is_multiple_of(2) && dims[2] * dims[3] <= MAX_TAPS
+    }
+
+    /// If the window is padded, the zero point is a constant.
+    pub fn new(excess: Arc<Excess>, window: Window, tensors: [Operand; 3]) -> Self {
+        let zero_point = tensors[2].as_constant().and_then(|known| known.values().next());
+        Self { excess, window, padding: vec![zero_point.unwrap_or(0.0) as u8; tensors[0].dims()[1]], tensors }
     }
 
     /// For each tap, the address of the channels that it reads for each of some pixels of the result.
     fn locate(&self, src: usize, pixels: Range<usize>, rows: &mut [[usize; PIXELS]; MAX_TAPS]) {
-        let ([read, written], window) = (self.tensors.each_ref().map(Operand::dims), &self.window);
+        let ([read, written, _], window) = (self.tensors.each_ref().map(Operand::dims), &self.window);
         let (channels, height, width) = (read[1], read[2], read[3]);
         let [mut image, mut row, mut column] = [
             pixels.start / written[3] / written[2],
@@ -170,12 +175,13 @@ impl Correction {
     /// `rows` comes from [`locate`](Self::locate), and the processor has AVX2.
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx2")]
-    unsafe fn sum(&self, rows: &[[usize; PIXELS]; MAX_TAPS], dst: &mut [i32]) {
+    unsafe fn sum(&self, rows: &[[usize; PIXELS]; MAX_TAPS], zero_point: i32, dst: &mut [i32]) {
         use std::arch::x86_64::*;
 
         let outputs = self.tensors[1].dims()[1];
-        for (block, first) in self.blocks.iter().zip((0..).step_by(OUTPUTS)) {
-            let mut sums: [__m256i; PIXELS] = [bytemuck::cast(block.start); PIXELS];
+        for (block, first) in self.excess.blocks.iter().zip((0..).step_by(OUTPUTS)) {
+            let mut sums =
+                [_mm256_mullo_epi32(bytemuck::cast(block.totals), _mm256_set1_epi32(-zero_point)); PIXELS];
             for term in &block.terms {
                 let (picks, weights) = (bytemuck::cast(term.picks), bytemuck::cast(term.weights));
                 for (sum, row) in sums.iter_mut().zip(&rows[term.tap]) {
@@ -200,7 +206,7 @@ impl Correction {
     }
 
     #[cfg(not(target_arch = "x86_64"))]
-    unsafe fn sum(&self, _: &[[usize; PIXELS]; MAX_TAPS], _: &mut [i32]) {
+    unsafe fn sum(&self, _: &[[usize; PIXELS]; MAX_TAPS], _: i32, _: &mut [i32]) {
         unreachable!("corrections apply only where there is AVX2")
     }
 }
@@ -215,7 +221,9 @@ impl Loop for Correction {
     }
 
     unsafe fn run(&self, frame: &Frame<'_>) {
-        let [src, dst] = self.tensors.each_ref().map(|tensor| frame.address(&tensor.source));
+        let [src, dst, zero_point] = self.tensors.each_ref().map(|tensor| frame.address(&tensor.source));
+        // SAFETY: the caller vouches for its address.
+        let zero_point = unsafe { *(zero_point as *const i32) };
         let outputs = self.tensors[1].dims()[1];
         frame.threads.share(self.tensors[1].desc.len() / outputs, GRAIN / outputs, &|pixels| {
             let mut rows = [[0; PIXELS]; MAX_TAPS];
@@ -225,7 +233,7 @@ impl Loop for Correction {
                 // SAFETY: these pixels are one thread's, and `applies_to` found AVX2.
                 unsafe {
                     let start = (dst as *mut i32).add(first * outputs);
-                    self.sum(&rows, std::slice::from_raw_parts_mut(start, tile.len() * outputs));
+                    self.sum(&rows, zero_point, std::slice::from_raw_parts_mut(start, tile.len() * outputs));
                 }
             }
         });

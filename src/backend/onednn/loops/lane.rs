@@ -10,7 +10,7 @@ use crate::op::{Binary, Ternary, Unary};
 use crate::tensor::{DType, Quant};
 
 /// What a loop computes in.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(in super::super) enum Arithmetic {
     /// `f32`. Integers are stored rounded and saturated.
     Real,

@@ -11,7 +11,7 @@ mod range;
 mod scan;
 mod walk;
 
-pub(super) use correction::Correction;
+pub(super) use correction::{Correction, Excess};
 pub(super) use fold::{Fold, TapList, Taps};
 pub(super) use lane::Arithmetic;
 pub(super) use lookup::Lookup;

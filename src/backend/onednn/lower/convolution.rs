@@ -1,10 +1,13 @@
 //! The image and the filters of a convolution primitive.
 
+use std::sync::Arc;
+
+use super::derived::Recipe;
 use super::factors::{Factor, Product};
-use super::values::{known_values, reshape, scalar, view};
+use super::values::{reshape, scalar, view};
 use super::{Lowering, Tail, Template};
 use crate::backend::onednn::api::Operation;
-use crate::backend::onednn::loops::Correction;
+use crate::backend::onednn::loops::{Correction, Excess};
 use crate::backend::onednn::program::Step;
 use crate::error::Result;
 use crate::op::{Operand, Window};
@@ -28,7 +31,54 @@ pub(super) fn unpadded(window: Window) -> Window {
     Window { pad_before: [0; 2], pad_after: [0; 2], ..window }
 }
 
+/// What turns a convolution's weights into its primitive's. For constants it is put off until they are packed,
+/// which another program may have done already.
+pub(super) enum Rewrite {
+    RowMajor,
+    /// Each weight as two halves, over doubled channels.
+    Halves,
+    /// Channels-last and without their [`Excess`]. It has them so if finding the excess just made them.
+    Trimmed(Option<Tensor>),
+}
+
+impl Rewrite {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::RowMajor => "row-major",
+            Self::Halves => "halves",
+            Self::Trimmed(_) => "trimmed",
+        }
+    }
+
+    fn desc(&self, weights: &Operand) -> Result<TensorDesc> {
+        let (dtype, dims) = (weights.dtype(), weights.dims());
+        match self {
+            Self::RowMajor => TensorDesc::new(dtype, dims),
+            Self::Halves => TensorDesc::new(dtype, &[dims[0], 2 * dims[1], dims[2], dims[3]]),
+            Self::Trimmed(_) => TensorDesc::channels_last(dtype, dims),
+        }
+    }
+}
+
 impl Lowering<'_> {
+    pub(super) fn rewritten(&mut self, weights: &Operand, rewrite: &Rewrite) -> Result<Operand> {
+        match rewrite {
+            Rewrite::RowMajor => self.row_major(weights, weights.dtype()),
+            Rewrite::Halves => self.split_weights(weights, 1),
+            Rewrite::Trimmed(Some(trimmed)) => Ok(trimmed.clone().into()),
+            Rewrite::Trimmed(None) => Ok(self.trim(weights)?.0.into()),
+        }
+    }
+
+    /// Constant weights without their excess, and that excess, unless it is too large.
+    fn trim(&mut self, weights: &Operand) -> Result<(Tensor, Option<Excess>)> {
+        let (dims, desc) = (weights.dims(), TensorDesc::channels_last(DType::S8, weights.dims())?);
+        let ordered = self.forgetting(|this| this.convert(weights, desc))?;
+        let mut rest = ordered.as_constant().expect("the weights are constant").viewed_as(desc)?;
+        let excess = Excess::extract(bytemuck::cast_slice_mut(rest.bytes_mut()), dims[2] * dims[3], dims[1]);
+        Ok((rest, excess))
+    }
+
     /// A channels-last image of `dtype`, with the padding of `border` written out as `fill`, and with each of
     /// `groups` runs of channels repeated `copies` times.
     pub(super) fn image(
@@ -63,20 +113,21 @@ impl Lowering<'_> {
         groups: usize,
         src: Operand,
         weights: &Operand,
+        rewrite: Option<Rewrite>,
         dims: &[usize],
     ) -> Result<Product> {
         let is_plain = weights.desc.is_row_major() || weights.desc.is_channels_last() && groups == 1;
-        let mut weights = if is_plain { weights.clone() } else { self.row_major(weights, weights.dtype())? };
+        let (mut weights, pending) = match rewrite.or((!is_plain).then_some(Rewrite::RowMajor)) {
+            None => (weights.clone(), None),
+            Some(rewrite) if weights.as_constant().is_none() => (self.rewritten(weights, &rewrite)?, None),
+            Some(rewrite) => (rewrite.desc(weights)?.into(), Some((weights.clone(), rewrite))),
+        };
         if groups > 1 {
             weights =
                 reshape(&weights, &[&[groups, weights.dims()[0] / groups], &weights.dims()[1..]].concat());
         }
-        Ok(Product::new(
-            Operation::Convolution(window),
-            src,
-            weights,
-            TensorDesc::channels_last(DType::S32, dims)?,
-        ))
+        let result = TensorDesc::channels_last(DType::S32, dims)?;
+        Ok(Product { pending, ..Product::new(Operation::Convolution(window), src, weights, result) })
     }
 
     /// The zero point of `src` is already that of its [`source_type`](Self::source_type).
@@ -93,7 +144,10 @@ impl Lowering<'_> {
         let is_layer = groups == 1 && weights.as_constant().is_some();
         let is_narrow =
             weights.dims()[1] < Correction::FEWEST_INPUTS && window.kernel[1] > 1 && window.dilation[1] == 1;
-        if is_layer && is_narrow && dims[2] * dims[3] >= PIXELS_WORTH_WIDENING && self.could_saturate(weights)
+        if is_layer
+            && is_narrow
+            && dims[2] * dims[3] >= PIXELS_WORTH_WIDENING
+            && self.could_saturate(weights)?
         {
             let (window, values, weights) = self.columns_as_channels(window, src, weights, dims[3])?;
             return self.integer_convolution(
@@ -109,59 +163,62 @@ impl Lowering<'_> {
         let (border, inner) =
             if is_ordinary { (None, window) } else { (Some((&window, zero_point)), unpadded(window)) };
         let is_depthwise = groups > 1 && groups == weights.dims()[0] && weights.dims()[1] == 1;
-        if is_depthwise || !self.could_saturate(weights) {
+        if is_depthwise || !self.could_saturate(weights)? {
             let image = self.image(&src.values, dtype, border, [1, 1])?;
             let may_overflow = is_depthwise || !self.engine.saturates() || self.template == Template::Single;
-            return Ok(Product { may_overflow, ..self.convolution(inner, groups, image, weights, dims)? });
+            return Ok(Product {
+                may_overflow,
+                ..self.convolution(inner, groups, image, weights, None, dims)?
+            });
         }
 
-        let known_zero_point = zero_point.map_or(Ok(Some(vec![0.0])), known_values)?;
+        // The loop pads with the zero point, so there it has to know it.
+        let can_pad = !inner.is_padded() || zero_point.is_none_or(|each| each.as_constant().is_some());
         let is_correctable = may_correct
             && is_layer
+            && can_pad
             && self.template != Template::Split
             && Correction::applies_to(weights.dims());
-        let mut corrected = None;
-        if let Some(known) = known_zero_point.filter(|_| is_correctable) {
-            self.attempt(|this| {
-                let image = this.image(&src.values, dtype, border, [1, 1])?;
-                corrected = this.corrected_convolution(inner, image, known[0] as u8, weights, dims)?;
-                Ok(corrected.is_some())
-            })?;
+        if is_correctable && let Some((excess, trimmed)) = self.sparse_excess(weights)? {
+            let image = self.image(&src.values, dtype, border, [1, 1])?;
+            let correction = self.correction(excess, inner, &image, zero_point, dims)?;
+            return Ok(Product {
+                correction,
+                ..self.convolution(inner, 1, image, weights, Some(trimmed), dims)?
+            });
         }
-        if let Some(product) = corrected {
-            return Ok(product);
-        }
-        let (image, halves) =
-            (self.image(&src.values, dtype, border, [groups, 2])?, self.split_weights(weights, 1)?);
-        self.convolution(inner, groups, image, &halves, dims)
+        let image = self.image(&src.values, dtype, border, [groups, 2])?;
+        self.convolution(inner, groups, image, weights, Some(Rewrite::Halves), dims)
     }
 
-    /// A convolution with the weights that cannot saturate, and a loop that computes the rest of each sum.
-    fn corrected_convolution(
+    /// The excess of constant weights, if a loop over it pays, and the rewrite that takes it out of them.
+    fn sparse_excess(&mut self, weights: &Operand) -> Result<Option<(Arc<Excess>, Rewrite)>> {
+        let (mut trimmed, may_be_dense) = (None, self.template == Template::Corrected);
+        let excess = self.derived(weights, Recipe::new(("excess", may_be_dense)), |this| {
+            let (rest, excess) = this.trim(weights)?;
+            trimmed = Some(rest);
+            Ok(excess.filter(|excess| may_be_dense || !excess.is_dense()).map(Arc::new))
+        })?;
+        Ok(excess.map(|excess| (excess, Rewrite::Trimmed(trimmed))))
+    }
+
+    /// The sums of the excess, if there is any.
+    fn correction(
         &mut self,
+        excess: Arc<Excess>,
         window: Window,
-        image: Operand,
-        zero_point: u8,
-        weights: &Operand,
+        image: &Operand,
+        zero_point: Option<&Operand>,
         dims: &[usize],
-    ) -> Result<Option<Product>> {
-        let desc = TensorDesc::channels_last(DType::S8, weights.dims())?;
-        let ordered = self.convert(weights, desc)?;
-        let mut rest = ordered.as_constant().expect("the weights are constant").viewed_as(desc)?;
-        let sums = self.scratch(TensorDesc::channels_last(DType::S32, dims)?);
-        let bytes = bytemuck::cast_slice_mut(rest.bytes_mut());
-        let Some(excess) = Correction::extract(bytes, window, zero_point, [image.clone(), sums.clone()])
-        else {
-            return Ok(None);
-        };
-        if excess.is_dense() && self.template != Template::Corrected {
+    ) -> Result<Option<Operand>> {
+        if excess.is_empty() {
             return Ok(None);
         }
-        let correction = (!excess.is_empty()).then(|| {
-            self.program.steps.push(Step::Loop(Box::new(excess)));
-            sums
-        });
-        Ok(Some(Product { correction, ..self.convolution(window, 1, image, &rest.into(), dims)? }))
+        let sums = self.scratch(TensorDesc::channels_last(DType::S32, dims)?);
+        let zero_point = zero_point.cloned().map_or_else(|| scalar(0_i32), Ok)?;
+        let body = Correction::new(excess, window, [image.clone(), sums.clone(), zero_point]);
+        self.program.steps.push(Step::Loop(Box::new(body)));
+        Ok(Some(sums))
     }
 
     /// The same convolution with a window one pixel wide, whose channels are the neighbouring pixels that it
@@ -176,17 +233,20 @@ impl Lowering<'_> {
         let &[outputs, inputs, height, width] = weights.dims() else {
             unreachable!("weights have four axes")
         };
-        let (used, filters) =
-            (width * inputs, self.convert(weights, TensorDesc::channels_last(DType::S8, weights.dims())?)?);
+        let used = width * inputs;
         let channels = used.next_multiple_of(8).max(Correction::FEWEST_INPUTS);
-        let mut widened =
-            Tensor::zeros(TensorDesc::channels_last(DType::S8, &[outputs, channels, height, 1])?)?;
-        let rows = filters.as_constant().expect("the weights are constant").bytes().chunks(used);
-        widened
-            .bytes_mut()
-            .chunks_mut(channels)
-            .zip(rows)
-            .for_each(|(to, from)| to[..used].copy_from_slice(from));
+        let widened = self.derived(weights, Recipe::new("widened"), |this| {
+            let filters = this.convert(weights, TensorDesc::channels_last(DType::S8, weights.dims())?)?;
+            let rows = filters.as_constant().expect("the weights are constant").bytes().chunks(used);
+            let mut widened =
+                Tensor::zeros(TensorDesc::channels_last(DType::S8, &[outputs, channels, height, 1])?)?;
+            widened
+                .bytes_mut()
+                .chunks_mut(channels)
+                .zip(rows)
+                .for_each(|(to, from)| to[..used].copy_from_slice(from));
+            Ok(widened)
+        })?;
 
         // The spare channels have no weights, but must have something to read.
         let spare = (channels - used).div_ceil(inputs);

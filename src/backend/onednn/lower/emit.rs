@@ -1,17 +1,18 @@
 //! Adding steps and memory to a program.
 
+use std::ffi::c_int;
 use std::sync::Arc;
 
 use super::Lowering;
-use super::values::scalar;
-use crate::backend::onednn::api::{Layout, Primitive, Request, onednn_sys as sys};
+use super::derived::Recipe;
+use crate::backend::onednn::api::{Implementation, Primitive, Request, onednn_sys as sys};
 use crate::backend::onednn::call::{Argument, Binding, Call};
 use crate::backend::onednn::loops::{Frame, Scan};
 use crate::backend::onednn::program::{Slot, Step};
 use crate::backend::{Allocation, Backend, WORKSPACE_ALIGNMENT};
 use crate::error::Result;
 use crate::op::{Operand, Source};
-use crate::tensor::{DType, Tensor, TensorDesc};
+use crate::tensor::{Tensor, TensorDesc};
 
 /// oneDNN's kernels may read a whole vector of a short constant.
 const VECTOR_BYTES: usize = 64;
@@ -28,7 +29,7 @@ impl Lowering<'_> {
     }
 
     /// Gives the slot of so many bytes of the workspace.
-    fn reserve(&mut self, bytes: usize) -> usize {
+    pub(super) fn reserve(&mut self, bytes: usize) -> usize {
         self.program.slots.push(Slot::Workspace(self.reserved));
         self.reserved += bytes.next_multiple_of(WORKSPACE_ALIGNMENT);
         self.program.workspace_bytes = self.program.workspace_bytes.max(self.reserved);
@@ -48,7 +49,9 @@ impl Lowering<'_> {
         let desc = TensorDesc::strided(whole.dtype(), dims, whole.desc.strides())?;
         let source = match whole.source {
             Source::Constant(ref tensor) => {
-                Source::Constant(Tensor::from_bytes(desc, &tensor.bytes()[bytes..][..desc.span_bytes()])?)
+                let copy =
+                    |_: &mut Self| Tensor::from_bytes(desc, &tensor.bytes()[bytes..][..desc.span_bytes()]);
+                Source::Constant(self.derived(whole, Recipe::new(("part", start, dims)), copy)?)
             }
             Source::Input(slot) => self.slot(match self.program.slots[slot] {
                 Slot::Input { position, offset } => Slot::Input { position, offset: offset + bytes },
@@ -114,24 +117,31 @@ impl Lowering<'_> {
 
     /// Adds the first implementation of `request` that `suits`.
     pub(super) fn primitive(&mut self, request: &Request, suits: &dyn Fn(&str) -> bool) -> Result<bool> {
-        let Some(primitive) = Primitive::first(self.engine, self.program.threads, request, suits)? else {
-            return Ok(false);
-        };
-        let mut arguments = Vec::new();
-        for &(number, ref operand) in &request.arguments {
-            let layout = request.layout(self.engine, operand)?;
-            arguments.push(if number == sys::DNNL_ARG_WEIGHTS_0 && request.packs_weights {
-                let packed = primitive.layout(number)?;
-                Argument { number, binding: self.pack(operand, layout, &packed)?, layout: packed }
-            } else {
-                Argument { number, layout, binding: self.bind(operand)? }
-            });
+        match Implementation::first(self.engine, self.program.threads, request, None, suits)? {
+            Some(found) => self.push_request(found, request, None).map(|()| true),
+            None => Ok(false),
         }
-        self.push_call(primitive, arguments)?;
-        Ok(true)
     }
 
-    fn push_call(&mut self, primitive: Primitive, arguments: Vec<Argument>) -> Result<()> {
+    /// Adds an implementation of `request`, in which `packed` stands for the argument of its number.
+    pub(super) fn push_request(
+        &mut self,
+        implementation: Implementation,
+        request: &Request,
+        packed: Option<Argument>,
+    ) -> Result<()> {
+        let replaced = packed.as_ref().map(|argument| argument.number);
+        let others = request.arguments.iter().filter(|&&(number, _)| Some(number) != replaced);
+        let others = others.map(|(number, operand)| self.argument(request, *number, operand));
+        let arguments = others.chain(packed.map(Ok)).collect::<Result<_>>()?;
+        self.push_call(implementation.compile()?, arguments)
+    }
+
+    pub(super) fn argument(&self, request: &Request, number: c_int, operand: &Operand) -> Result<Argument> {
+        Ok(Argument { number, layout: request.layout(self.engine, operand)?, binding: self.bind(operand)? })
+    }
+
+    pub(super) fn push_call(&mut self, primitive: Primitive, arguments: Vec<Argument>) -> Result<()> {
         let arguments =
             with_scratchpad(&primitive, arguments, |bytes| Ok(Binding::Slot(self.reserve(bytes))))?;
         // A program that leaves threads idle runs on each of them.
@@ -140,7 +150,7 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    fn allocate(&self, bytes: usize) -> Result<Arc<dyn Allocation>> {
+    pub(super) fn allocate(&self, bytes: usize) -> Result<Arc<dyn Allocation>> {
         Ok(self.backend.allocate(bytes + VECTOR_BYTES)?.into())
     }
 
@@ -155,63 +165,14 @@ impl Lowering<'_> {
             }
         }
     }
-
-    /// Reorders weights to the layout that a primitive chose: once, now, if they are constant.
-    fn pack(&mut self, weights: &Operand, from: Layout, to: &Layout) -> Result<Binding> {
-        if let Some((.., memory)) =
-            self.packed.as_ref().filter(|(known, layout, _)| known == weights && layout == to)
-        {
-            return Ok(Binding::Owned(Arc::clone(memory)));
-        }
-        let is_constant = weights.as_constant().is_some();
-        let threads = if is_constant { self.engine.threads.alone() } else { self.program.threads };
-        // The kernel that oneDNN 3.2 transposes 8 x 8 depthwise weights with forgets their sums, which zero points
-        // need. It takes no scale, so a scale of 1 rules it out.
-        let is_scaled = weights.dtype() == DType::S8 && matches!(weights.dims(), [_, 1, 1, _, _]);
-        let reorder = Primitive::packing(self.engine, threads, &from, to, is_scaled)?;
-        let mut read =
-            vec![Argument { number: sys::DNNL_ARG_SRC_0, layout: from, binding: self.bind(weights)? }];
-        if is_scaled {
-            let (number, one) = (sys::DNNL_ARG_ATTR_SCALES | sys::DNNL_ARG_SRC_0, scalar(1_f32)?);
-            read.push(Argument {
-                number,
-                layout: Layout::strided(self.engine, &one.desc, false)?,
-                binding: self.bind(&one)?,
-            });
-        }
-        let arguments = |written: &Binding| {
-            read.push(Argument {
-                number: sys::DNNL_ARG_DST_0,
-                layout: to.duplicate()?,
-                binding: written.clone(),
-            });
-            Result::<_>::Ok(read)
-        };
-        if !is_constant {
-            let packed = Binding::Slot(self.reserve(to.bytes()));
-            self.push_call(reorder, arguments(&packed)?)?;
-            return Ok(packed);
-        }
-
-        let (memory, queue) = (self.allocate(to.bytes())?, self.backend.queue()?);
-        let packed = Binding::Owned(Arc::clone(&memory));
-        let arguments =
-            with_scratchpad(&reorder, arguments(&packed)?, |bytes| self.allocate(bytes).map(Binding::Owned))?;
-        let call = Call::new(reorder, arguments, 1)?;
-        // SAFETY: the call owns all of its memory.
-        unsafe { call.launch(&*queue, &|_| 0)? };
-        queue.wait()?;
-        self.packed = Some((weights.clone(), to.duplicate()?, memory));
-        Ok(packed)
-    }
 }
 
-fn with_scratchpad(
+pub(super) fn with_scratchpad(
     primitive: &Primitive,
     mut arguments: Vec<Argument>,
     find_memory: impl FnOnce(usize) -> Result<Binding>,
 ) -> Result<Vec<Argument>> {
-    let layout = primitive.layout(sys::DNNL_ARG_SCRATCHPAD)?;
+    let layout = primitive.implementation.layout(sys::DNNL_ARG_SCRATCHPAD)?;
     if layout.bytes() > 0 {
         arguments.push(Argument {
             number: sys::DNNL_ARG_SCRATCHPAD,

@@ -2,7 +2,8 @@
 
 use std::ffi::c_int;
 
-use super::convolution::{pads_ordinarily, unpadded};
+use super::convolution::{Rewrite, pads_ordinarily, unpadded};
+use super::derived::Recipe;
 use super::emit::is_tuned;
 use super::values::{known_values, linear, param, reshape, scalar, stored, view, with};
 use super::{Lowering, Tail, Template};
@@ -60,6 +61,8 @@ pub(super) struct Product {
     pub operation: Operation,
     pub src: Operand,
     pub weights: Operand,
+    /// Constant weights, and what turns them into the primitive's, which `weights` then only describes.
+    pub pending: Option<(Operand, Rewrite)>,
     /// The source's, as `s32[1]`.
     pub zero_point: Option<Operand>,
     /// The terms of each sum.
@@ -83,6 +86,7 @@ impl Product {
             operation,
             src,
             weights,
+            pending: None,
             zero_point: None,
             depth,
             correction: None,
@@ -91,6 +95,11 @@ impl Product {
             may_overflow: false,
             allows_reference: false,
         }
+    }
+
+    /// The weights before any pending rewrite.
+    pub fn given_weights(&self) -> &Operand {
+        self.pending.as_ref().map_or(&self.weights, |(given, _)| given)
     }
 
     fn is_conv(&self) -> bool {
@@ -158,7 +167,10 @@ impl Lowering<'_> {
             let is_exact = !product.may_overflow || engine.sums_exactly(name) || is_depthwise;
             is_exact && (is_tuned(name) || product.allows_reference || is_single)
         };
-        self.primitive(request, &suits)
+        match request.packs_weights {
+            true => self.packing_primitive(product, request, &suits),
+            false => self.primitive(request, &suits),
+        }
     }
 
     /// The weights as `s8`. Constants also lose their zero points, if they still fit then.
@@ -170,8 +182,12 @@ impl Lowering<'_> {
         {
             // Half a step up makes the range of s8 symmetric.
             let centred = [with(Binary::Sub, zero_point), linear(1.0, 0.5)];
-            let trial = self.compute(values, &centred, signed.with_dtype(DType::F32), Arithmetic::Real)?;
-            if largest_magnitude(&self.frame(&|_| 0), &trial) < Some(128.0) {
+            let fits = |this: &mut Self| {
+                let trial =
+                    this.compute(values, &centred, signed.with_dtype(DType::F32), Arithmetic::Real)?;
+                Ok(largest_magnitude(&this.frame(&|_| 0), &trial) < Some(128.0))
+            };
+            if self.derived(values, Recipe::new(("fits", zero_point.desc)).reading([zero_point]), fits)? {
                 return Ok(Factor {
                     values: self.compute(values, &centred[..1], signed, Arithmetic::Real)?,
                     zero_point: None,
@@ -205,10 +221,14 @@ impl Lowering<'_> {
     }
 
     /// Whether a kernel without VNNI could saturate on these weights.
-    pub(super) fn could_saturate(&self, weights: &Operand) -> bool {
-        let is_small =
-            || largest_magnitude(&self.frame(&|_| 0), weights).is_some_and(|largest| largest <= SAFE_WEIGHT);
-        self.engine.saturates() && self.template != Template::Single && !is_small()
+    pub(super) fn could_saturate(&mut self, weights: &Operand) -> Result<bool> {
+        if !self.engine.saturates() || self.template == Template::Single {
+            return Ok(false);
+        }
+        let largest = |this: &mut Self| Ok(largest_magnitude(&this.frame(&|_| 0), weights));
+        Ok(self
+            .derived(weights, Recipe::new("largest"), largest)?
+            .is_none_or(|largest| largest > SAFE_WEIGHT))
     }
 
     /// Each weight as two halves, side by side along `axis`, for a source that is repeated to match.
@@ -250,7 +270,14 @@ impl Lowering<'_> {
         let src = real(src, TensorDesc::channels_last(dtype, src.dims()))?;
         let is_ordinary = pads_ordinarily(&window, &src.dims()[2..], false);
         let src = self.image(&src, dtype, (!is_ordinary).then_some((&window, None)), [1, 1])?;
-        self.convolution(if is_ordinary { window } else { unpadded(window) }, groups, src, &weights, dims)
+        self.convolution(
+            if is_ordinary { window } else { unpadded(window) },
+            groups,
+            src,
+            &weights,
+            None,
+            dims,
+        )
     }
 
     /// The exact product of a source with at most one zero point and `s8` weights with none. Its result has the

@@ -69,7 +69,7 @@ impl Lowering<'_> {
         weights: &Operand,
         dims: &[usize],
     ) -> Result<Product> {
-        if self.could_saturate(weights) {
+        if self.could_saturate(weights)? {
             let halves = self.split_weights(weights, weights.desc.rank() - 2)?;
             return self.matmul(src, dtype, 2, &halves, dims);
         }

@@ -5,6 +5,7 @@
 
 mod attention;
 mod convolution;
+mod derived;
 mod emit;
 mod factors;
 mod function;
@@ -12,6 +13,7 @@ mod gather;
 mod links;
 mod lookup;
 mod matmul;
+mod packing;
 mod pointwise;
 mod product;
 mod rounds;
@@ -20,11 +22,12 @@ mod values;
 
 use std::sync::Arc;
 
+pub(super) use self::derived::Derivations;
 use super::OneDnn;
-use super::api::{Engine, Layout, Threads};
+use super::api::{Engine, Threads};
 use super::loops::Arithmetic;
 use super::program::{Program, Slot};
-use crate::backend::{Allocation, Kernel};
+use crate::backend::Kernel;
 use crate::error::Result;
 use crate::op::{Op, Operand, PostOp, Problem, Source, Term};
 use crate::tensor::Quant;
@@ -81,8 +84,6 @@ struct Lowering<'a> {
     reserved: usize,
     /// Whether these steps run after a scan has found a NaN or a huge value.
     is_careful: bool,
-    /// The constant weights that were packed last, which both branches of a guard share.
-    packed: Option<(Operand, Layout, Arc<dyn Allocation>)>,
 }
 
 pub(super) fn problem(backend: &OneDnn, problem: &Problem, template: Template) -> Result<Box<dyn Kernel>> {
@@ -101,10 +102,15 @@ pub(super) fn problem(backend: &OneDnn, problem: &Problem, template: Template) -
 fn program(backend: &OneDnn, problem: &Problem, template: Template, threads: Threads) -> Result<Program> {
     let engine = &backend.engine;
     let slots = (0..problem.inputs().len()).map(|position| Slot::Input { position, offset: 0 }).collect();
-    let program =
-        Program { engine: Arc::clone(engine), slots, steps: Vec::new(), workspace_bytes: 0, threads };
-    let mut lowering =
-        Lowering { backend, engine, template, program, reserved: 0, is_careful: false, packed: None };
+    let program = Program {
+        engine: Arc::clone(engine),
+        slots,
+        steps: Vec::new(),
+        workspace_bytes: 0,
+        threads,
+        derived: Vec::new(),
+    };
+    let mut lowering = Lowering { backend, engine, template, program, reserved: 0, is_careful: false };
 
     let mut dst = problem.dst().clone();
     dst.source = lowering.slot(Slot::Destination(0));

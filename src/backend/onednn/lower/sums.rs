@@ -3,6 +3,7 @@
 //!
 //! Most of oneDNN's kernels pass even an `s32` result through `f32`, so each primitive here sums only a few terms.
 
+use super::derived::Recipe;
 use super::factors::{Factor, Product, Shape};
 use super::values::{permute, reshape, scalar, view, with};
 use super::{Lowering, Tail};
@@ -50,6 +51,11 @@ impl Lowering<'_> {
         sums.map_or_else(|| self.unrolled_sums(window, groups, src, weights, dims), Ok)
     }
 
+    /// Weights of 1, which are packed no more often than `weights` are.
+    fn ones_beside(&mut self, weights: &Operand, dims: &[usize]) -> Result<Operand> {
+        self.derived(weights, Recipe::new(("ones", dims)), |_| ones(1_i8, dims))
+    }
+
     fn bare_product(&mut self, product: &Product) -> Result<Option<Operand>> {
         let sums = self.scratch(product.result);
         Ok(self.multiply(product, &product.request(&sums))?.then_some(sums))
@@ -69,7 +75,8 @@ impl Lowering<'_> {
         };
         let Some(sums) = convolve(self, &weights.values)? else { return Ok(None) };
         let Some(zero_points) = &weights.zero_point else { return Ok(Some(sums)) };
-        let Some(windows) = convolve(self, &ones(1_i8, weights.values.dims())?)? else { return Ok(None) };
+        let all_ones = self.ones_beside(&weights.values, weights.values.dims())?;
+        let Some(windows) = convolve(self, &all_ones)? else { return Ok(None) };
         let factors = self.combine(
             &reshape(zero_points, &[zero_points.desc.len(), 1, 1]),
             Binary::Mul,
@@ -138,14 +145,16 @@ impl Lowering<'_> {
         if let Some(zero_point) = &src_zero_point {
             let one_row = ones(1_u8, &[1, depth])?;
             let totals = match columns.as_constant() {
-                Some(_) => self.column_totals(columns)?,
+                Some(_) => {
+                    self.derived(columns, Recipe::new("totals"), |this| this.column_totals(columns))?
+                }
                 None => self.unsigned_matmul(&one_row, columns, &collapsed(columns.dims(), 1))?,
             };
             chain.push(with(Binary::Sub, &self.combine(&totals, Binary::Mul, zero_point, DType::S32)?));
         }
         if let Some(weights_zero_point) = &weights.zero_point {
-            let mut totals =
-                self.unsigned_matmul(rows, &ones(1_i8, &[depth, 1])?, &collapsed(rows.dims(), 0))?;
+            let one_column = self.ones_beside(columns, &[depth, 1])?;
+            let mut totals = self.unsigned_matmul(rows, &one_column, &collapsed(rows.dims(), 0))?;
             if let Some(zero_point) = &src_zero_point {
                 let offsets = self.combine(zero_point, Binary::Mul, &scalar(depth as i64)?, DType::S32)?;
                 totals = self.combine(&totals, Binary::Sub, &offsets, DType::S32)?;

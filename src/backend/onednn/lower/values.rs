@@ -1,5 +1,6 @@
 //! Small conversions between values, each a pointwise step or nothing.
 
+use super::derived::Recipe;
 use super::{Lowering, Tail};
 use crate::backend::onednn::loops::{self, Arithmetic};
 use crate::error::Result;
@@ -70,19 +71,23 @@ impl Lowering<'_> {
         desc: TensorDesc,
         arithmetic: Arithmetic,
     ) -> Result<Operand> {
-        let mut terms = chain.iter().flat_map(PostOp::terms);
-        if !is_known(src) || terms.any(|term| matches!(term, Term::Tensor(operand) if !is_known(operand))) {
+        let terms = chain.iter().flat_map(PostOp::terms).filter_map(Term::tensor);
+        if !is_known(src) || !terms.clone().all(is_known) {
             let dst = self.scratch(desc);
             self.pointwise(src, Tail { chain, dst: &dst, arithmetic })?;
             return Ok(dst);
         }
-        let (src, mut tensor) = (self.without_wide_zero_point(src)?, Tensor::zeros(desc)?);
-        let address = tensor.bytes_mut().as_mut_ptr() as usize;
-        let dst = Operand { desc, source: Source::Input(0), quantization: None };
-        let body = loops::pointwise(&src, chain, &dst, arithmetic)?;
-        // SAFETY: the only slot is the new tensor.
-        unsafe { body.run(&self.frame(&move |_| address)) };
-        Ok(Operand::constant(tensor))
+        let recipe =
+            Recipe::new((&src.quantization, chain, desc, arithmetic)).reading(terms.chain(src.params()));
+        self.derived(src, recipe, |this| {
+            let (src, mut tensor) = (this.without_wide_zero_point(src)?, Tensor::zeros(desc)?);
+            let address = tensor.bytes_mut().as_mut_ptr() as usize;
+            let dst = Operand { desc, source: Source::Input(0), quantization: None };
+            let body = loops::pointwise(&src, chain, &dst, arithmetic)?;
+            // SAFETY: the only slot is the new tensor.
+            unsafe { body.run(&this.frame(&move |_| address)) };
+            Ok(Operand::constant(tensor))
+        })
     }
 
     /// `function(a, b)` as a row-major `f32` or `s32` tensor, of the shape that both broadcast to.

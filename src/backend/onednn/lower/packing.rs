@@ -1,0 +1,122 @@
+//! Weights in the layout that a primitive chose. Constants are packed once, for every shape that can use them.
+
+use std::sync::{Arc, Mutex, Weak};
+
+use super::Lowering;
+use super::derived::Recipe;
+use super::emit::with_scratchpad;
+use super::factors::Product;
+use super::values::{scalar, view};
+use crate::backend::onednn::api::{Implementation, Layout, Primitive, Request, Threads, onednn_sys as sys};
+use crate::backend::onednn::call::{Argument, Binding, Call};
+use crate::backend::onednn::sycl::lock;
+use crate::backend::{Allocation, Backend};
+use crate::error::Result;
+use crate::op::Operand;
+use crate::tensor::DType;
+
+/// The layouts that some weights have been packed in. The calls that read a copy keep it alive.
+type Copies = Mutex<Vec<(Layout, Weak<dyn Allocation>)>>;
+
+impl Lowering<'_> {
+    /// As [`primitive`](Self::primitive), for a product whose weights oneDNN lays out.
+    pub(super) fn packing_primitive(
+        &mut self,
+        product: &Product,
+        request: &Request,
+        suits: &dyn Fn(&str) -> bool,
+    ) -> Result<bool> {
+        let Some(best) = Implementation::first(self.engine, self.program.threads, request, None, suits)?
+        else {
+            return Ok(false);
+        };
+        let (chosen, binding) = if product.given_weights().as_constant().is_some() {
+            let (chosen, memory) = self.shared_copy(product, request, best)?;
+            (chosen, Binding::Owned(memory))
+        } else {
+            let layout = best.layout(sys::DNNL_ARG_WEIGHTS_0)?;
+            let packed = Binding::Slot(self.reserve(layout.bytes()));
+            let (reorder, arguments) =
+                self.reorder(request, &product.weights, layout, packed.clone(), self.program.threads)?;
+            self.push_call(reorder, arguments)?;
+            (best, packed)
+        };
+        let number = sys::DNNL_ARG_WEIGHTS_0;
+        let weights = Argument { number, layout: chosen.layout(number)?, binding };
+        self.push_request(chosen, request, Some(weights)).map(|()| true)
+    }
+
+    /// Constant weights, and the implementation that reads them: `best`, or its kernel on a live copy's layout.
+    fn shared_copy(
+        &mut self,
+        product: &Product,
+        request: &Request,
+        best: Implementation,
+    ) -> Result<(Implementation, Arc<dyn Allocation>)> {
+        // The source decides which sums oneDNN keeps behind the weights.
+        let source = (product.src.dtype(), product.zero_point.is_some());
+        let rewrite = product.pending.as_ref().map(|(_, rewrite)| rewrite.name());
+        let recipe = Recipe::new(("packed", rewrite, product.weights.dims(), source));
+        let copies: Arc<Copies> = self.derived(product.given_weights(), recipe, |_| Ok(Arc::default()))?;
+        let (mut copies, wanted) = (lock(&copies), best.layout(sys::DNNL_ARG_WEIGHTS_0)?);
+        copies.retain(|(_, memory)| memory.strong_count() > 0);
+        let live = || copies.iter().filter_map(|(layout, memory)| Some((layout, memory.upgrade()?)));
+        if let Some((_, memory)) = live().find(|(layout, _)| **layout == wanted) {
+            return Ok((best, memory));
+        }
+        for (layout, memory) in live() {
+            let is_same = |name: &str| name == best.name;
+            let found =
+                Implementation::first(self.engine, self.program.threads, request, Some(layout), &is_same)?;
+            if let Some(found) = found {
+                return Ok((found, memory));
+            }
+        }
+        let memory = self.forgetting(|this| this.pack(product, request, wanted.duplicate()?))?;
+        copies.push((wanted, Arc::downgrade(&memory)));
+        Ok((best, memory))
+    }
+
+    fn pack(&mut self, product: &Product, request: &Request, layout: Layout) -> Result<Arc<dyn Allocation>> {
+        let weights = match &product.pending {
+            Some((given, rewrite)) => view(&self.rewritten(given, rewrite)?, product.weights.desc),
+            None => product.weights.clone(),
+        };
+        let (memory, queue) = (self.allocate(layout.bytes())?, self.backend.queue()?);
+        let packed = Binding::Owned(Arc::clone(&memory));
+        let (reorder, arguments) =
+            self.reorder(request, &weights, layout, packed, self.engine.threads.alone())?;
+        let arguments =
+            with_scratchpad(&reorder, arguments, |bytes| self.allocate(bytes).map(Binding::Owned))?;
+        let call = Call::new(reorder, arguments, 1)?;
+        // SAFETY: the call owns all of its memory.
+        unsafe { call.launch(&*queue, &|_| 0)? };
+        queue.wait().map(|()| memory)
+    }
+
+    /// The primitive that writes a request's `weights` to `packed` in `layout`, and its arguments.
+    fn reorder(
+        &self,
+        request: &Request,
+        weights: &Operand,
+        layout: Layout,
+        packed: Binding,
+        threads: Threads,
+    ) -> Result<(Primitive, Vec<Argument>)> {
+        // The kernel that oneDNN 3.2 transposes 8 x 8 depthwise weights with forgets their sums, which zero points
+        // need. It takes no scale, so a scale of 1 rules it out.
+        let is_scaled = weights.dtype() == DType::S8 && matches!(weights.dims(), [_, 1, 1, _, _]);
+        let read = self.argument(request, sys::DNNL_ARG_SRC_0, weights)?;
+        let reorder =
+            Implementation::packing(self.engine, threads, &read.layout, &layout, is_scaled)?.compile()?;
+        let mut arguments = vec![read, Argument { number: sys::DNNL_ARG_DST_0, layout, binding: packed }];
+        if is_scaled {
+            arguments.push(self.argument(
+                request,
+                sys::DNNL_ARG_ATTR_SCALES | sys::DNNL_ARG_SRC_0,
+                &scalar(1_f32)?,
+            )?);
+        }
+        Ok((reorder, arguments))
+    }
+}
