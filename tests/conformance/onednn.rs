@@ -36,6 +36,21 @@ fn nan_survives_or_becomes_the_zero_point(device: &Device) {
     }
 }
 
+/// A tensor of zeros, or of tiny values, gives a dynamic quantization such a scale.
+fn a_scale_without_a_reciprocal_still_divides(device: &Device) {
+    let text =
+        "pointwise 4 f32:u8 dst.scale=per:tensor dst.scale.data=input dst.zp=per:tensor dst.zp.data=input";
+    for (scale, expected) in [(1e-40, [9, 10, 14, 6]), (0.0, [9; 4])] {
+        let mut trial = Trial::random(text).unwrap();
+        let values = [[0.0, 1.0, 5.0, -3.0].map(|steps| steps * scale), [scale; 4], [9.0; 4]];
+        for (input, values) in trial.inputs.iter_mut().zip(values) {
+            *input = Tensor::from_values(*input.desc(), values).unwrap();
+        }
+        let result = trial.run(device, &device.prepare(&trial.problem).unwrap()).unwrap();
+        assert_eq!(result.to_vec::<u8>().unwrap(), expected);
+    }
+}
+
 /// The weights and the source are at the top of their ranges, so the sums are odd numbers far beyond 2^24.
 fn sums_keep_all_32_bits(device: &Device) {
     for text in ["linear 3x4097:4097x5 u8:s32", "conv mb1ic455oc3ih3kh3ph1 u8:s32"] {
@@ -62,6 +77,7 @@ fn larger_problems_conform(device: &Device) {
         "conv mb1ic16oc9ih6kh3ph1 u8:f32 src.zp=per:tensor src.zp.data=input",
         "linear 1x64:64x64 u8:s8 sum src.scale=per:0 src.scale.data=input",
         "silu_and_mul 37x1111 f16",
+        "softmax 3x40011 f32",
         "reduce 3x1100x40:3x1x40 f32",
         "pool mb2ic24ih57kh3sh2ph2dh1 u8 kind=average layout=nchw",
     ];
@@ -139,6 +155,7 @@ fn ordinary_layers_avoid_reference_kernels(device: &Device) {
 
 fn run_all(device: &Device) {
     nan_survives_or_becomes_the_zero_point(device);
+    a_scale_without_a_reciprocal_still_divides(device);
     sums_keep_all_32_bits(device);
     ragged_pointwise_layers_stay_in_their_results(device);
     larger_problems_conform(device);

@@ -5,9 +5,9 @@ mod fold;
 mod lane;
 mod lookup;
 mod math;
-mod norm;
 mod pointwise;
 mod range;
+mod rowwise;
 mod scan;
 mod walk;
 
@@ -15,9 +15,9 @@ pub(super) use correction::{Correction, Excess};
 pub(super) use fold::{Fold, TapList, Taps};
 pub(super) use lane::Arithmetic;
 pub(super) use lookup::Lookup;
-pub(super) use norm::Norm;
 pub(super) use pointwise::pointwise;
 pub(super) use range::Range;
+pub(super) use rowwise::{RowFunction, Rowwise};
 pub(super) use scan::{Scan, TAME, largest_magnitude};
 
 use super::api::Threads;

@@ -33,6 +33,11 @@ enum Instruction {
     Binary(Binary, Register, Register),
     Ternary(Ternary),
     Store(Walk, Quant),
+    /// Stores 8 bits with one scale and one zero point, which are read from these.
+    StoreWith {
+        to: Walk,
+        params: [Walk; 2],
+    },
 }
 
 /// The loop that stores `chain(src)` in `dst`. An `s32` operand must have no zero point.
@@ -139,6 +144,14 @@ impl Code {
     }
 
     fn store(&mut self, dst: &Operand) -> Result<()> {
+        if let (Param::Tensor(scale), Param::Tensor(zero_point)) = (dst.scale(), dst.zero_point())
+            && dst.dtype().is_int8()
+            && dst.params().all(|param| param.desc.len() == 1)
+        {
+            let (to, params) = (self.walk(dst)?, [self.walk(scale)?, self.walk(zero_point)?]);
+            self.instructions.push(Instruction::StoreWith { to, params });
+            return Ok(());
+        }
         if dst.fixed_quant().is_none() {
             self.combine(Binary::Div, VALUE, dst.scale(), |scale| scale)?;
             // This rounds, and makes NaN zero steps from the zero point.
@@ -188,6 +201,23 @@ impl<T: Lane> Pointwise<T> {
                 // SAFETY: as above.
                 Instruction::Store(ref to, quant) => unsafe {
                     T::store(to, quant, frame, start, &lanes[range(VALUE)])
+                },
+                // SAFETY: as above.
+                Instruction::StoreWith { ref to, ref params } => unsafe {
+                    let [mut scale, zero_point] = params.each_ref().map(|param| {
+                        let mut value = [0.0];
+                        f32::load(param, Quant::IDENTITY, frame, 0, &mut value);
+                        value[0]
+                    });
+                    // Storing multiplies by the reciprocal, which must exist.
+                    if !scale.recip().is_normal() {
+                        let [x, divisors] = lanes
+                            .get_disjoint_mut([VALUE, PARAMETER].map(range))
+                            .expect("registers are apart");
+                        divisors.fill(T::number(std::mem::replace(&mut scale, 1.0)));
+                        T::binary(Binary::Div, x, divisors);
+                    }
+                    T::store(to, Quant::new(scale, zero_point as i32), frame, start, &lanes[range(VALUE)])
                 },
                 Instruction::Fill(to, value) => lanes[range(to)].fill(T::number(value)),
                 Instruction::Copy { to, from } => lanes.copy_within(range(from), to * pitch),

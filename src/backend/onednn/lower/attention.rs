@@ -1,4 +1,4 @@
-//! Attention: a matmul, a softmax and a matmul, with the scores and the probabilities in the workspace.
+//! Attention: a matmul, a softmax and a matmul. The scores become the probabilities in place, in the workspace.
 
 use super::{Lowering, Tail};
 use crate::error::Result;
@@ -6,15 +6,19 @@ use crate::op::{Attention, Op};
 
 impl Lowering<'_> {
     pub(super) fn attention(&mut self, attention: &Attention, tail: Tail<'_>) -> Result<()> {
-        let matrix = attention.matrix()?;
-        let probabilities = self.scratch(matrix);
-        if !matrix.is_empty() {
+        let matrix = self.scratch(attention.matrix()?);
+        if !matrix.desc.is_empty() {
+            // On the processor, a loop over scores that are in the cache is faster than a matmul's post-ops.
+            let fused = if self.engine.is_asynchronous { attention.scores.len() } else { 0 };
+            let ((fused, rest), comparison) =
+                (attention.scores.split_at(fused), Op::MatMul(attention.comparison()));
+            self.scoped(|this| this.product(&comparison, false, Tail::real(fused, &matrix)))?;
             self.scoped(|this| {
-                let (scores, comparison) = (this.scratch(matrix), Op::MatMul(attention.comparison()));
-                this.scoped(|this| this.product(&comparison, false, Tail::real(&attention.scores, &scores)))?;
-                this.softmax(&scores, matrix.rank() - 1, Tail::real(&attention.probabilities, &probabilities))
+                this.pointwise(&matrix, Tail::real(rest, &matrix))?;
+                this.softmax(&matrix, matrix.desc.rank() - 1, Tail::real(&[], &matrix))?;
+                this.pointwise(&matrix, Tail::real(&attention.probabilities, &matrix))
             })?;
         }
-        self.product(&Op::MatMul(attention.weighing(probabilities)), false, tail)
+        self.product(&Op::MatMul(attention.weighing(matrix)), false, tail)
     }
 }

@@ -4,7 +4,7 @@ use super::pointwise::{MAX_AXES, MAX_ELEMENTS};
 use super::values::{dense_like, reshape, scalar, stored, view, with};
 use super::{Lowering, Tail};
 use crate::backend::onednn::api::{Operation, Request, onednn_sys as sys};
-use crate::backend::onednn::loops::{Arithmetic, Fold, Norm, TapList, Taps};
+use crate::backend::onednn::loops::{Arithmetic, Fold, RowFunction, Rowwise, TapList, Taps};
 use crate::backend::onednn::program::Step;
 use crate::error::Result;
 use crate::op::{self, Binary, Normalization, Operand, Pooling, Reduction, Unary, Window};
@@ -182,6 +182,10 @@ impl Lowering<'_> {
 
     pub(super) fn softmax(&mut self, src: &Operand, axis: usize, tail: Tail<'_>) -> Result<()> {
         let real = self.lanes(src, Arithmetic::Real)?;
+        // Ours is the faster on the processor, and needs no scan, which a mask's huge values would fail.
+        if !self.engine.is_asynchronous && real.desc.strides()[axis] == 1 {
+            return self.rowwise(RowFunction::Softmax, &real, axis, tail);
+        }
         let loops = |this: &mut Self| {
             let peaks = this.fold(&real, axis, Reduction::Max, Taps::All, None)?;
             let powers = this.scratch(real.desc);
@@ -202,13 +206,15 @@ impl Lowering<'_> {
         tail: Tail<'_>,
     ) -> Result<()> {
         let rows = self.row_major(src, DType::F32)?;
-        let normalized = self.target(rows.desc, None, tail);
-        self.program.steps.push(Step::Loop(Box::new(Norm {
-            kind,
-            epsilon,
-            tensors: [rows, normalized.clone()],
-        })));
-        self.pointwise(&normalized, tail)
+        self.rowwise(RowFunction::Norm(kind, epsilon), &rows, rows.desc.rank() - 1, tail)
+    }
+
+    /// Applies `function` along the fastest axis of a dense `f32` tensor, and then the tail.
+    fn rowwise(&mut self, function: RowFunction, src: &Operand, axis: usize, tail: Tail<'_>) -> Result<()> {
+        let written = self.target(src.desc, None, tail);
+        let body = Rowwise { function, length: src.dims()[axis], tensors: [src.clone(), written.clone()] };
+        self.program.steps.push(Step::Loop(Box::new(body)));
+        self.pointwise(&written, tail)
     }
 
     pub(super) fn concat(&mut self, sources: &[Operand], axis: usize, tail: Tail<'_>) -> Result<()> {

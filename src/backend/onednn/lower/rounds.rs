@@ -11,7 +11,7 @@ use crate::tensor::TensorDesc;
 /// Enough for a round of a convolution to occupy every thread. A single image may need more.
 const WORKSPACE_BYTES: usize = 16 << 20;
 
-/// This many scores, and their probabilities, stay in a core's second-level cache.
+/// This many scores stay in a core's second-level cache.
 const MOST_SCORES: usize = 32 << 10;
 
 /// Fewer scores than this are done sooner than their primitives start.
