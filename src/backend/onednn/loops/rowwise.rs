@@ -32,6 +32,8 @@ fn fold(row: &[f32], start: f32, term: impl Fn(f32) -> f32, join: impl Fn(f32, f
     for chunk in chunks {
         partials.iter_mut().zip(chunk).for_each(|(partial, &x)| *partial = join(*partial, term(x)));
     }
+    // Seeing how they are joined, the compiler would keep each partial in a scalar register.
+    let partials = std::hint::black_box(partials);
     let lanes: [f32; 8] = std::array::from_fn(|lane| {
         join(join(partials[lane], partials[lane + 8]), join(partials[lane + 16], partials[lane + 24]))
     });
