@@ -332,20 +332,23 @@ fn on_weights_of(model: &Problem, text: &str) -> Problem {
 /// Prepares each layer for two sizes, and once more when nothing holds its packed weights any longer.
 fn assert_packs_once(variables: &[(&str, &str)], template: &str) {
     const PREPARING: &str = "preparing: ";
-    const LAYERS: [&str; 7] = [
-        "linear #x96:96x80 u8:f32 gelu wei.layout=ab",
-        "linear #x96:96x80 u8:f32 src.zp=per:tensor src.zp.data=input",
-        "linear #x96:96x80 u8:u8:f32",
-        "linear #x600:600x8 u8:u8:f32 wei.zp=9",
-        "linear #x16:16x8 s8 add",
-        "conv mb#ic32oc24ih5kh3ph1 u8 relu",
-        "conv mb#ic3oc8ih18kh3 u8:f32",
+    const LAYERS: [(&str, &str); 8] = [
+        ("linear #x96:96x80 u8:f32 gelu wei.layout=ab", "33"),
+        ("linear #x96:96x80 u8:f32 src.zp=per:tensor src.zp.data=input", "33"),
+        ("linear #x96:96x80 u8:u8:f32", "33"),
+        ("linear #x600:600x8 u8:u8:f32 wei.zp=9", "33"),
+        ("linear #x16:16x8 s8 add", "33"),
+        // Later versions of oneDNN would pick another layout for one row.
+        ("linear #x96:96x80 f32", "1"),
+        ("conv mb#ic32oc24ih5kh3ph1 u8 relu", "33"),
+        ("conv mb#ic3oc8ih18kh3 u8:f32", "33"),
     ];
     let work = |device: &Device| {
-        for layer in LAYERS {
-            let [first, second] = ["40", "33"].map(|size| layer.replace('#', size));
+        for (layer, size) in LAYERS {
+            let [first, second] = ["40", size].map(|size| layer.replace('#', size));
             let first: Problem = first.parse().unwrap();
             let second = on_weights_of(&first, &second);
+            let template = if layer.contains(" f32") { "fused" } else { template };
             let logged = |problem: &Problem| {
                 println!("{PREPARING}{problem}");
                 let prepared = prepare(device, problem, template);

@@ -36,7 +36,7 @@ enum Instruction {
     /// Stores 8 bits with one scale and one zero point, which are read from these.
     StoreWith {
         to: Walk,
-        params: [Walk; 2],
+        params: Box<[Walk; 2]>,
     },
 }
 
@@ -148,7 +148,7 @@ impl Code {
             && dst.dtype().is_int8()
             && dst.params().all(|param| param.desc.len() == 1)
         {
-            let (to, params) = (self.walk(dst)?, [self.walk(scale)?, self.walk(zero_point)?]);
+            let (to, params) = (self.walk(dst)?, Box::new([self.walk(scale)?, self.walk(zero_point)?]));
             self.instructions.push(Instruction::StoreWith { to, params });
             return Ok(());
         }

@@ -13,7 +13,7 @@ use crate::backend::onednn::sycl::lock;
 use crate::backend::{Allocation, Backend};
 use crate::error::Result;
 use crate::op::Operand;
-use crate::tensor::DType;
+use crate::tensor::{DType, TensorDesc};
 
 /// The layouts that some weights have been packed in. The calls that read a copy keep it alive.
 type Copies = Mutex<Vec<(Layout, Weak<dyn Allocation>)>>;
@@ -64,7 +64,9 @@ impl Lowering<'_> {
         if let Some((_, memory)) = live().find(|(layout, _)| **layout == wanted) {
             return Ok((best, memory));
         }
-        for (layout, memory) in live() {
+        // A kernel that wants blocks may accept plain weights, and then pack them at each run.
+        let plain = self.plain_layouts(request, &product.weights)?;
+        for (layout, memory) in live().filter(|(layout, _)| !plain.contains(layout)) {
             let is_same = |name: &str| name == best.name;
             let found =
                 Implementation::first(self.engine, self.program.threads, request, Some(layout), &is_same)?;
@@ -75,6 +77,16 @@ impl Lowering<'_> {
         let memory = self.forgetting(|this| this.pack(product, request, wanted.duplicate()?))?;
         copies.push((wanted, Arc::downgrade(&memory)));
         Ok((best, memory))
+    }
+
+    /// Row-major, and with each matrix transposed.
+    fn plain_layouts(&self, request: &Request, weights: &Operand) -> Result<Vec<Layout>> {
+        let (dims, last) = (weights.dims(), weights.desc.rank() - 1);
+        let layout = |matrix: [usize; 2]| {
+            let desc = TensorDesc::dense(weights.dtype(), dims, (0..last - 1).chain(matrix))?;
+            request.layout(self.engine, &desc.into())
+        };
+        [[last - 1, last], [last, last - 1]].into_iter().map(layout).collect()
     }
 
     fn pack(&mut self, product: &Product, request: &Request, layout: Layout) -> Result<Arc<dyn Allocation>> {
