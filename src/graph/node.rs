@@ -43,7 +43,7 @@ pub enum NodeKind {
     /// It is known in advance, in any layout. Problems hold their constants, so after fusion only outputs are these.
     Constant(Tensor),
     /// A kernel computes it. The problem's inputs are the node's, in order; they and its result are row-major.
-    Compute(Box<Problem>),
+    Compute(Problem),
     /// It is the node's one input, indexed another way.
     View(ViewOp),
 }
@@ -64,7 +64,7 @@ impl Node {
         let desc = dst.desc;
         let (problem, labels) = Problem::with_labels(op, post_ops, dst)?;
         let inputs = labels.into_iter().map(Value).collect();
-        Ok(Self { name: name.into(), kind: NodeKind::Compute(Box::new(problem)), inputs, desc })
+        Ok(Self { name: name.into(), kind: NodeKind::Compute(problem), inputs, desc })
     }
 
     /// A node that holds a tensor.

@@ -67,7 +67,13 @@ fn operand(operand: &Operand) -> Result<()> {
         );
         self::operand(tensor)?;
     }
-    if let Some(scale) = known_values(operand.scale()).find(|scale| !scale.is_finite()) {
+    // Each rewrite checks the scales again, so they are first read as they lie in memory.
+    let constant = operand.scale().tensor().and_then(Operand::as_constant);
+    let is_plainly_finite = constant.is_some_and(|scales| {
+        bytemuck::cast_slice(scales.bytes()).iter().fold(true, |all, scale: &f32| all & scale.is_finite())
+    });
+    if !is_plainly_finite && let Some(scale) = known_values(operand.scale()).find(|scale| !scale.is_finite())
+    {
         return Err(error!(Invalid, "a scale is {scale}; it must be finite"));
     }
     if let (Some(zero_point), Some(range)) = (operand.zero_point().fixed(), dtype.range()) {

@@ -1,3 +1,5 @@
+use std::sync::Arc;
+
 use super::{Op, Operand, PostOp, Reduction, Source, Term, check};
 use crate::error::Result;
 use crate::tensor::{DType, TensorDesc};
@@ -6,8 +8,12 @@ use crate::tensor::{DType, TensorDesc};
 ///
 /// Its inputs are the tensors that are not constants, in this order: the operation's operands, then the
 /// post-ops', each followed by its scales and its zero points, and last the destination's scales and zero points.
+/// Clones share their parts.
 #[derive(Clone, Debug)]
-pub struct Problem {
+pub struct Problem(Arc<Parts>);
+
+#[derive(Clone, Debug)]
+struct Parts {
     op: Op,
     post_ops: Vec<PostOp>,
     dst: Operand,
@@ -54,37 +60,36 @@ impl Problem {
         dst.params_mut().for_each(&mut number);
         dst.source = Source::Input(0);
 
-        let problem = Self { op, post_ops, dst, inputs };
-        check::problem(&problem).map_err(|error| error.context(problem.op.name()))?;
+        let problem = Self(Arc::new(Parts { op, post_ops, dst, inputs }));
+        check::problem(&problem).map_err(|error| error.context(problem.op().name()))?;
         Ok((problem, labels))
     }
 
     /// What gives each element its first value.
     pub fn op(&self) -> &Op {
-        &self.op
+        &self.0.op
     }
 
     /// The chain, in the order that it is applied.
     pub fn post_ops(&self) -> &[PostOp] {
-        &self.post_ops
+        &self.0.post_ops
     }
 
     /// The result. Integers are rounded to nearest even and saturate; a `Bool` is whether the value is not 0.
     pub fn dst(&self) -> &Operand {
-        &self.dst
+        &self.0.dst
     }
 
     /// The tensors that each run is given.
     pub fn inputs(&self) -> &[TensorDesc] {
-        &self.inputs
+        &self.0.inputs
     }
 
     /// Keeps a device from sharing the operands' constants with those of any other problem.
     pub(crate) fn unshare_constants(&mut self) {
-        let terms = self.post_ops.iter_mut().flat_map(PostOp::terms_mut);
-        let terms = terms
-            .filter_map(|term| if let Term::Tensor(operand) = term { Some(&mut **operand) } else { None });
-        for operand in self.op.operands_mut().into_iter().chain(terms) {
+        let Parts { op, post_ops, .. } = Arc::make_mut(&mut self.0);
+        let terms = post_ops.iter_mut().flat_map(PostOp::terms_mut).filter_map(Term::tensor_mut);
+        for operand in op.operands_mut().into_iter().chain(terms) {
             if let Source::Constant(tensor) = &mut operand.source {
                 tensor.renew_identity();
             }
@@ -93,7 +98,7 @@ impl Problem {
 
     /// Every term of the chain, in order.
     pub(crate) fn terms(&self) -> impl Iterator<Item = &Term> {
-        self.post_ops.iter().flat_map(PostOp::terms)
+        self.post_ops().iter().flat_map(PostOp::terms)
     }
 
     /// The tensors that the chain reads.
@@ -108,14 +113,14 @@ impl Problem {
 
     /// Whether the result is a product's exact integer sums, plus its integer bias.
     pub(crate) fn yields_sums(&self) -> bool {
-        self.op.is_integer_product() && self.dst.dtype() == DType::S32
+        self.op().is_integer_product() && self.dst().dtype() == DType::S32
     }
 
     /// Whether values are 64-bit integers that wrap, also when they are stored, rather than `f32`.
     ///
     /// That is so when nothing in the problem is quantized, a float, or a function that only floats have.
     pub(crate) fn computes_in_integers(&self) -> bool {
-        let op_does = match &self.op {
+        let op_does = match self.op() {
             Op::Pointwise { .. } | Op::Gather { .. } | Op::Concat { .. } => true,
             Op::Reduce { kind, .. } => *kind != Reduction::Mean,
             Op::Resample { axes, fill, .. } => {
@@ -124,7 +129,7 @@ impl Problem {
             _ => false,
         };
         op_does
-            && self.op.operands().into_iter().chain([&self.dst]).all(Operand::is_plain_integer)
-            && self.post_ops.iter().all(PostOp::works_on_integers)
+            && self.op().operands().into_iter().chain([self.dst()]).all(Operand::is_plain_integer)
+            && self.post_ops().iter().all(PostOp::works_on_integers)
     }
 }
