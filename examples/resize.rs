@@ -1,28 +1,36 @@
-//! Plans a model once and then for other lengths of one dimension, and says how soon each is ready to run:
-//! `cargo run --release --example resize -- model.onnx sequence_length 128 96 77`.
+//! Plans a model for one shape and resizes it for others, and says how soon each is ready and how fast it runs:
+//! `cargo run --release --example resize -- model.onnx batch=8,sequence=128 batch=8,sequence=77`.
 
+use std::error::Error;
 use std::time::Instant;
 
 use qfuse::plan::{Options, Plan, Runner};
 use qfuse::{Device, onnx};
 
-fn main() -> Result<(), Box<dyn std::error::Error>> {
+fn parse(shape: &str) -> Result<onnx::Options, Box<dyn Error>> {
+    let mut options = onnx::Options::default();
+    for dimension in shape.split(',') {
+        let (name, length) = dimension.split_once('=').ok_or("a shape is NAME=LENGTH,NAME=LENGTH")?;
+        options.dims.insert(name.into(), length.parse()?);
+    }
+    Ok(options)
+}
+
+fn main() -> Result<(), Box<dyn Error>> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
-    let [path, dimension, lengths @ ..] = &arguments[..] else {
-        return Err("the arguments are a model, the name of a dimension, and its lengths".into());
-    };
+    let (path, shapes) = arguments.split_first().ok_or("the arguments are a model and its shapes")?;
     let (model, (device, _), options) = (onnx::Model::open(path)?, Device::best()?, Options::default());
     let mut runners: Vec<Runner> = Vec::new();
-    for length in lengths {
+    for shape in shapes {
         let start = Instant::now();
-        let dims = [(dimension.clone(), length.parse()?)].into();
-        let graph = model.import(&onnx::Options { dims, ..onnx::Options::default() })?.graph;
+        let graph = model.import(&parse(shape)?)?.graph;
         let mut runner = Runner::new(match runners.first() {
-            None => Plan::new(&device, &graph, &options)?,
+            None => Plan::resizable(&device, &graph, &options)?,
             Some(first) => first.plan().resized(&graph, &options)?,
         })?;
-        println!("{dimension} {length} on {}: ready in {:.1?}", device.kind(), start.elapsed());
-        runner.run(&runner.plan().random_inputs(0)?)?;
+        let ready = start.elapsed();
+        let run = runner.timer(&runner.plan().random_inputs(0)?)?.median()?;
+        println!("{shape} on {}: ready in {ready:.1?}, runs in {run:.1?}", device.kind());
         runners.push(runner);
     }
     Ok(())

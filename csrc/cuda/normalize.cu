@@ -3,6 +3,8 @@
 // Given: Epilogue and Source (their columns are the last axis), AXES (of the source's rows), Team, THREADS, WIDTH
 // (which divides the columns), HELD (vectors in each thread), HOLDS_ROW and CENTRES.
 // With FOLLOWER, the Epilogue of a pointwise problem that reads the result, that is stored too.
+// With GATHERS_RANGE, the result's dynamic scale and zero point are.
+#include "range.cuh"
 
 struct Params {
   Epilogue epilogue;
@@ -12,6 +14,9 @@ struct Params {
 #endif
   Divisor extents[AXES];
   f32 epsilon, share;
+#ifdef GATHERS_RANGE
+  RangeResults range;
+#endif
 };
 
 extern "C" __global__ UNSPILLED_BOUNDS(THREADS) void normalize(const __grid_constant__ Params params) {
@@ -58,8 +63,9 @@ extern "C" __global__ UNSPILLED_BOUNDS(THREADS) void normalize(const __grid_cons
     for (int i = 0; i < WIDTH; ++i) values[i] = (params.source.number<f32>(fetched, i) - middle) * factor;
     return epilogue.compute(epilogue.fetch<WIDTH>(place, column), values);
   };
+  Range seen;
   auto store = [&](Index column, const Epilogue::Results<WIDTH>& results) {
-    epilogue.store(place, column, results);
+    seen.store(epilogue, place, column, results);
 #ifdef FOLLOWER
     f32 values[WIDTH];
 #pragma unroll
@@ -74,4 +80,7 @@ extern "C" __global__ UNSPILLED_BOUNDS(THREADS) void normalize(const __grid_cons
 #pragma unroll
   for (int i = 0; i < HELD; ++i) store(first + i * STEP, results[i]);
   for_vectors_not_held([&](Index column, const auto& fetched) { store(column, compute(column, fetched)); });
+#ifdef GATHERS_RANGE
+  params.range.report_block(seen);
+#endif
 }

@@ -13,12 +13,34 @@ use crate::error::{Result, ensure, error};
 pub struct Config {
     template: String,
     knobs: BTreeMap<String, u32>,
+    #[serde(skip)]
+    fit: Fit,
+}
+
+/// How closely a compiled kernel's code follows the batch size and the sequence length.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) enum Fit {
+    /// It is the fastest for these lengths, and may serve few others.
+    #[default]
+    Exact,
+    /// It serves any lengths.
+    General,
+    /// Exact if that has been compiled already, and otherwise general.
+    Compiled,
 }
 
 impl Config {
     /// A template that has no knobs.
     pub(crate) fn plain(template: &str) -> Self {
-        Self { template: template.into(), knobs: BTreeMap::new() }
+        Self { template: template.into(), knobs: BTreeMap::new(), fit: Fit::Exact }
+    }
+
+    pub(crate) fn fit(&self) -> Fit {
+        self.fit
+    }
+
+    pub(crate) fn with_fit(&self, fit: Fit) -> Self {
+        Self { fit, ..self.clone() }
     }
 
     /// The name of the kernel template.
@@ -32,7 +54,7 @@ impl Config {
     }
 
     /// The bounds that allow nothing else.
-    pub(super) fn as_bounds(&self) -> Bounds {
+    pub(crate) fn as_bounds(&self) -> Bounds {
         let template = Bounds::default().template(&self.template);
         self.knobs.iter().fold(template, |bounds, (name, &value)| bounds.knob(name, value..=value))
     }
@@ -125,7 +147,12 @@ impl Knob {
     }
 }
 
-type Constraint<'a, const KNOBS: usize> = (&'static str, Box<dyn Fn([u32; KNOBS]) -> bool + 'a>);
+struct Constraint<'a, const KNOBS: usize> {
+    rule: &'static str,
+    holds: Box<dyn Fn([u32; KNOBS]) -> bool + 'a>,
+    /// Whether a kernel that breaks it would be wrong, rather than slow.
+    is_needed: bool,
+}
 
 /// The one declaration of a template's knobs and the constraints among them, for one problem.
 pub(crate) struct Space<'a, const KNOBS: usize> {
@@ -141,8 +168,19 @@ impl<'a, const KNOBS: usize> Space<'a, KNOBS> {
 
     /// Adds a constraint on the knobs' values. `rule` completes "no configuration meets the rule that ...".
     pub(crate) fn require(mut self, rule: &'static str, holds: impl Fn([u32; KNOBS]) -> bool + 'a) -> Self {
-        self.constraints.push((rule, Box::new(holds)));
+        self.constraints.push(Constraint { rule, holds: Box::new(holds), is_needed: true });
         self
+    }
+
+    /// Adds one that only spares the search slow settings. A setting that is asked for by itself may break it.
+    pub(crate) fn prefer(mut self, rule: &'static str, holds: impl Fn([u32; KNOBS]) -> bool + 'a) -> Self {
+        self.constraints.push(Constraint { rule, holds: Box::new(holds), is_needed: false });
+        self
+    }
+
+    /// The position of the first constraint that a setting breaks.
+    fn broken(&self, setting: [u32; KNOBS], is_asked_for: bool) -> Option<usize> {
+        self.constraints.iter().position(|each| (each.is_needed || !is_asked_for) && !(each.holds)(setting))
     }
 
     /// Every legal setting of the knobs, or the bound or constraint that left none.
@@ -161,16 +199,19 @@ impl<'a, const KNOBS: usize> Space<'a, KNOBS> {
             choices.push(allowed);
         }
         let (mut legal, mut furthest_broken) = (Vec::new(), 0);
-        for_each_setting(&choices, &mut [0; KNOBS], &mut |setting| match self
-            .constraints
-            .iter()
-            .position(|(_, holds)| !holds(setting))
-        {
-            Some(broken) => furthest_broken = furthest_broken.max(broken),
-            None => legal.push(setting),
-        });
+        let is_pinned =
+            |knob: &Knob| bounds.knobs.get(knob.name).is_some_and(|range| range.start() == range.end());
+        let is_asked_for = self.knobs.iter().all(is_pinned);
+        for_each_setting(
+            &choices,
+            &mut [0; KNOBS],
+            &mut |setting| match self.broken(setting, is_asked_for) {
+                Some(broken) => furthest_broken = furthest_broken.max(broken),
+                None => legal.push(setting),
+            },
+        );
         if legal.is_empty() {
-            let rule = self.constraints[furthest_broken].0;
+            let rule = self.constraints[furthest_broken].rule;
             return Err(error!(Unsupported, "{template}: no configuration meets the rule that {rule}"));
         }
         Ok(legal)
@@ -178,20 +219,28 @@ impl<'a, const KNOBS: usize> Space<'a, KNOBS> {
 
     pub(crate) fn config(&self, setting: [u32; KNOBS]) -> Config {
         let knobs = self.knobs.iter().map(|knob| knob.name.to_owned()).zip(setting).collect();
-        Config { template: self.template.into(), knobs }
+        Config { knobs, ..Config::plain(self.template) }
     }
 
-    /// The values in `config`, if they are a legal setting.
-    pub(crate) fn setting(&self, config: &Config) -> Result<[u32; KNOBS]> {
+    /// The values in `config`, if each is one of its knob's.
+    pub(crate) fn named_setting(&self, config: &Config) -> Result<[u32; KNOBS]> {
         let mut setting = [0; KNOBS];
         for (slot, Knob { name, values, .. }) in setting.iter_mut().zip(&self.knobs) {
             let value = config.knob(name).filter(|value| values.contains(value));
             *slot = value.ok_or_else(|| error!(Invalid, "{config}: {name} must be one of {values:?}"))?;
         }
-        for (rule, holds) in &self.constraints {
-            ensure!(holds(setting), "{config} breaks the rule that {rule}");
-        }
         Ok(setting)
+    }
+
+    /// Refuses a setting in which the kernel would be wrong.
+    pub(crate) fn check(&self, setting: [u32; KNOBS]) -> Result<()> {
+        let Some(broken) = self.broken(setting, true) else { return Ok(()) };
+        Err(error!(
+            Invalid,
+            "{} breaks the rule that {}",
+            self.config(setting),
+            self.constraints[broken].rule
+        ))
     }
 }
 

@@ -26,9 +26,9 @@ pub(super) fn prepare(backend: &dyn Backend, halves: Halves, config: &Config) ->
     let last = members.remove(members.len() - 1);
     let (mut stages, mut between_bytes) = (Vec::new(), 0);
     if let Some(first) = members.pop() {
-        let own = backend.configurations(&first.problem, &Bounds::default())?;
-        let config = own.iter().find(|own| *own == config).unwrap_or(&own[0]);
-        stages.push(Stage { kernel: backend.prepare(&first.problem, config)?, reads: first.reads });
+        let ranked = |bounds: &Bounds| backend.configurations(&first.problem, bounds);
+        let own = ranked(&bounds).or_else(|_| ranked(&Bounds::default()))?[0].with_fit(config.fit());
+        stages.push(Stage { kernel: backend.prepare(&first.problem, &own)?, reads: first.reads });
         between_bytes = first.problem.dst().desc.span_bytes().next_multiple_of(WORKSPACE_ALIGNMENT);
     }
     stages.push(Stage { kernel: backend.prepare(&last.problem, config)?, reads: last.reads });
@@ -59,6 +59,10 @@ impl Kernel for Gated {
             files.extend(stage.kernel.listing(&format!("{stem}{suffix}"))?);
         }
         Ok(files)
+    }
+
+    fn spills(&self) -> bool {
+        self.stages.iter().any(|stage| stage.kernel.spills())
     }
 
     fn workspace_bytes(&self) -> usize {

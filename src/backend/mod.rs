@@ -20,7 +20,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 pub use config::{Bounds, Config};
-pub(crate) use config::{Knob, Pins, Space};
+pub(crate) use config::{Fit, Knob, Pins, Space};
 pub use device::{Device, DeviceKind};
 pub use dlpack::DlTensor;
 pub(crate) use memory::check_apart;
@@ -183,6 +183,11 @@ pub(crate) trait Kernel: Send + Sync {
     /// The names and texts of the files that it was compiled from and to. Its own start with `stem`.
     fn listing(&self, _stem: &str) -> Result<Vec<(String, String)>> {
         Ok(Vec::new())
+    }
+
+    /// Whether the compiler ran out of registers, and keeps some variables in memory.
+    fn spills(&self) -> bool {
+        false
     }
 
     /// Scratch memory for one launch. It arrives with any contents.

@@ -56,6 +56,11 @@ impl Prepared {
         self.kernel.as_ref().map_or_else(|| "none".into(), |kernel| kernel.implementation())
     }
 
+    /// See [`Kernel::spills`].
+    pub(crate) fn spills(&self) -> bool {
+        self.kernel.as_ref().is_some_and(|kernel| kernel.spills())
+    }
+
     /// See [`Kernel::listing`].
     pub(crate) fn listing(&self, stem: &str) -> Result<Vec<(String, String)>> {
         self.kernel.as_ref().map_or(Ok(Vec::new()), |kernel| kernel.listing(stem))

@@ -134,16 +134,24 @@ impl Builder {
     ///
     /// Gives the elements, the scale and the zero point. The last two have the rank of `x`, and one element.
     pub fn quantize_dynamically(&mut self, x: Value) -> Result<[Value; 3]> {
-        let src = self.operand(x)?;
+        // The order of the elements does not matter, and next to their producer a device can join the two.
+        let mut produced = x;
+        while let Some(ViewOp::Reshape(_) | ViewOp::Transpose(_)) = self.node(produced)?.as_view() {
+            produced = self.node(produced)?.inputs()[0];
+        }
+        let src = self.operand(produced)?;
         let one = TensorDesc::new(DType::F32, &vec![1; src.desc.rank()])?;
         let extreme = |kind| Op::Reduce { src: src.clone(), kind };
         let low = self.compute(extreme(Reduction::Min), low_chain(), one.into())?;
         let low = self.operand(low)?;
         let scale = self.compute(extreme(Reduction::Max), scale_chain(low.clone()), one.into())?;
         let steps = Quantization { scale: self.operand(scale)?.into(), zero_point: Param::Fixed(0) };
-        let byte = Operand::new(one.with_dtype(DType::U8)).quantized(steps.clone());
+        let byte = Operand::new(one.with_dtype(DType::U8)).quantized(steps);
         let zero_point = self.compute(Op::Pointwise { src: low }, vec![Unary::Neg.into()], byte)?;
-        let quantization = Quantization { zero_point: self.operand(zero_point)?.into(), ..steps };
+        let ones = ViewOp::Reshape(vec![1; self.node(x)?.desc.rank()]);
+        let (scale, zero_point) = (self.view(scale, ones.clone())?, self.view(zero_point, ones)?);
+        let quantization =
+            Quantization { scale: self.operand(scale)?.into(), zero_point: self.operand(zero_point)?.into() };
         Ok([self.quantize(x, DType::U8, quantization)?, scale, zero_point])
     }
 

@@ -3,7 +3,7 @@
 //! They are `low`, the least of the elements and 0; `scale`, a 255th of the way from there to the greatest of the
 //! elements and 0; and the `u8` zero point, which is `-low` in steps of `scale`.
 
-use super::{Binary, Link, Op, Operand, Param, PostOp, Reduction, Sequence, Term, Unary};
+use super::{Binary, Link, Member, Op, Operand, Param, PostOp, Problem, Reduction, Sequence, Term, Unary};
 use crate::tensor::DType;
 
 fn step(function: Binary, right: impl Into<Term>) -> PostOp {
@@ -23,11 +23,22 @@ pub(crate) fn scale_chain(low: Operand) -> Vec<PostOp> {
 impl Sequence {
     /// The tensor of floats whose dynamic scale it keeps and whose zero point it ends in, if that is all it does.
     pub(crate) fn dynamically_quantized(&self) -> Option<&Operand> {
-        let [low, scale, zero_point] = &self.members[..] else { return None };
-        let is_linked = self.kept == [1]
-            && low.reads == [Link::Input(0)]
-            && scale.reads == [Link::Input(0), Link::Result(0)]
-            && zero_point.reads == [Link::Result(0), Link::Result(1)];
+        self.ends_in_range_of(Link::Input(0), 0).filter(|_| self.kept == [1])
+    }
+
+    /// Its first problem, if it keeps that one's result and otherwise only chooses the result's dynamic quantization.
+    pub(crate) fn dynamically_quantized_result(&self) -> Option<&Problem> {
+        self.ends_in_range_of(Link::Result(0), 1)
+            .filter(|_| self.kept == [0, 2])
+            .map(|_| &self.members[0].problem)
+    }
+
+    /// The operand that reads `tensor`, if the members from the `first` on choose its dynamic quantization.
+    fn ends_in_range_of(&self, tensor: Link, first: usize) -> Option<&Operand> {
+        let [low, scale, zero_point]: &[Member; 3] = self.members.get(first..)?.try_into().ok()?;
+        let is_linked = low.reads == [tensor]
+            && scale.reads == [tensor, Link::Result(first)]
+            && zero_point.reads == [Link::Result(first), Link::Result(first + 1)];
         let (low, scale, zero_point) = (&low.problem, &scale.problem, &zero_point.problem);
         let Op::Reduce { src, kind: Reduction::Min } = low.op() else { return None };
         let is_spelled = low.post_ops() == low_chain()
@@ -36,7 +47,8 @@ impl Sequence {
             && matches!(zero_point.op(), Op::Pointwise { src } if src.as_constant().is_none())
             && zero_point.post_ops() == [Unary::Neg.into()]
             && *zero_point.dst().zero_point() == Param::Fixed(0);
-        let results = self.problems().map(|problem| (problem.dst().dtype(), problem.dst().desc.len()));
+        let results =
+            self.problems().skip(first).map(|problem| (problem.dst().dtype(), problem.dst().desc.len()));
         let is_typed =
             src.dtype().is_float() && results.eq([(DType::F32, 1), (DType::F32, 1), (DType::U8, 1)]);
         (is_linked && is_spelled && is_typed).then_some(src)

@@ -23,6 +23,18 @@ impl Group {
         &schedule.tasks[self.steps[0]]
     }
 
+    /// A ranking that starts with the [untuned choice](Device::untuned_choice).
+    pub(super) fn untuned_first(
+        &self,
+        device: &Device,
+        schedule: &Schedule,
+        mut ranked: Vec<Config>,
+    ) -> Vec<Config> {
+        let choice = device.untuned_choice(&ranked, |config| self.task(schedule).prepare(device, config));
+        ranked[..=choice].rotate_right(1);
+        ranked
+    }
+
     /// Those that serve every task. The device is asked about the first, and about any whose values may matter.
     fn configurations(&self, device: &Device, schedule: &Schedule, bounds: &Bounds) -> Result<Vec<Config>> {
         let mut ranked = self.task(schedule).configurations(device, bounds)?;
@@ -82,20 +94,22 @@ pub(super) fn rankings(
     Ok(rankings)
 }
 
-/// For each task: what was `tuned` for this very plan, or else for the task alone, or else the device's first choice.
+/// For each task: what was `tuned` for this very plan, or else for the task alone, or else the untuned choice.
 pub(super) fn configs(
     device: &Device,
     schedule: &Schedule,
     bounds: &Bounds,
     tuned: Option<&Pins>,
 ) -> Result<Vec<Config>> {
-    let (groups, cache, mut configs) = (groups(schedule), Cache::of(device, bounds), Vec::new());
-    for (Group { signature, steps }, ranked) in
-        groups.iter().zip(rankings(device, schedule, &groups, bounds)?)
-    {
-        let config = cache.choose(signature, tuned.and_then(|pins| pins.get(signature)), &ranked);
-        configs.extend(steps.iter().map(|&step| (step, config.clone())));
-    }
+    let (groups, cache) = (groups(schedule), Cache::of(device, bounds));
+    let choose = |(group, ranked): (&Group, Vec<Config>)| {
+        let config =
+            cache.tuned(&group.signature, tuned.and_then(|pins| pins.get(&group.signature)), &ranked);
+        let config = config.unwrap_or_else(|| group.untuned_first(device, schedule, ranked).swap_remove(0));
+        Vec::from_iter(group.steps.iter().map(|&step| (step, config.clone())))
+    };
+    let rankings = rankings(device, schedule, &groups, bounds)?;
+    let mut configs: Vec<_> = groups.par_iter().zip(rankings).with_max_len(1).flat_map(choose).collect();
     configs.sort_by_key(|&(step, _)| step);
     Ok(configs.into_iter().map(|(_, config)| config).collect())
 }

@@ -9,7 +9,7 @@ pub(super) fn join(
     mut schedule: Schedule,
     graph: &Graph,
     longest: usize,
-    takes: impl Fn(&Sequence) -> bool,
+    takes: impl Fn(&Task) -> bool,
 ) -> Schedule {
     let tasks = addends_last(std::mem::take(&mut schedule.tasks), schedule.lifetimes.len());
     let readers = readers(&tasks, schedule.lifetimes.len());
@@ -19,7 +19,7 @@ pub(super) fn join(
         let found = ends.find_map(|end| {
             let task =
                 as_one(&tasks[first..end], graph, |temporary| readers[temporary].last() >= Some(&end))?;
-            takes(&task.joined.as_ref()?.sequence).then_some((task, end))
+            takes(&task).then_some((task, end))
         });
         let (task, end) = found.unwrap_or_else(|| (tasks[first].clone(), first + 1));
         joined.push(task);
@@ -83,7 +83,7 @@ fn as_one(tasks: &[Task], graph: &Graph, is_read_later: impl Fn(usize) -> bool) 
     let (last, earlier) = tasks.split_last()?;
     let temporaries: Vec<_> = earlier.iter().map(|task| task.write.temporary()).collect::<Option<_>>()?;
     let kept: Vec<_> = (0..earlier.len()).filter(|&member| is_read_later(temporaries[member])).collect();
-    let main = tasks.iter().rfind(|task| task.problem.op().product().is_some()).unwrap_or(last);
+    let main = tasks.iter().rfind(|task| task.problem.op().product().is_some()).unwrap_or(&tasks[0]);
     let joined = Joined {
         values,
         kept: kept.iter().map(|&member| earlier[member].write).collect(),

@@ -44,10 +44,9 @@ use crate::backend::{Bounds, Buffer, Device, Pins, Stream, View, ViewMut, check_
 use crate::error::{Result, ensure};
 use crate::fuse::{Fused, Fuser};
 use crate::graph::Graph;
-use crate::op::Sequence;
 use crate::tensor::{Tensor, TensorDesc};
 use program::Program;
-use schedule::Schedule;
+use schedule::{Schedule, Task};
 use tune::Subject;
 
 /// Is told how many parts of some long work are done, and how many there are. Any thread may call it.
@@ -198,14 +197,23 @@ fn schedule_of(
     bounds: &Bounds,
     tuned: Option<&Pins>,
 ) -> Result<Schedule> {
+    schedule_joining(device, fused, fuser, |task| {
+        bounds.pins().or(tuned).is_none_or(|pins| pins.contains_key(&task.signature()))
+            && task.configurations(device, bounds).is_ok()
+    })
+}
+
+/// `takes` says whether the device should run a joined task.
+fn schedule_joining(
+    device: &Device,
+    fused: &Fused,
+    fuser: &Fuser,
+    takes: impl Fn(&Task) -> bool,
+) -> Result<Schedule> {
     let schedule = lower::lower(fused.graph())?;
     if !fuser.fuses_chains() || device.longest_sequence() == 1 {
         return Ok(schedule);
     }
-    let takes = |sequence: &Sequence| {
-        bounds.pins().or(tuned).is_none_or(|pins| pins.contains_key(&sequence.signature()))
-            && device.sequence_configurations(sequence, bounds).is_ok()
-    };
     Ok(join::join(schedule, fused.graph(), device.longest_sequence(), takes))
 }
 

@@ -36,7 +36,7 @@ impl Step {
     }
 
     /// What it computes, in the layouts that the plan chose. Of several [`problems`](Self::problems), it is the
-    /// last product.
+    /// last product, or else the first.
     pub fn problem(&self) -> &Problem {
         &self.task.problem
     }

@@ -2,18 +2,34 @@
 
 use std::collections::HashMap;
 
+use rayon::prelude::*;
+
 use super::program::Program;
 use super::schedule::Task;
-use super::{Options, Plan, fuse_for, schedule_of};
+use super::{Options, Plan, fuse_for, schedule_joining};
+use crate::backend::{Device, Fit};
 use crate::error::Result;
 use crate::graph::Graph;
 
 impl Plan {
-    /// Plans `graph` for the same device, in this plan's configurations wherever they still serve.
+    /// As [`new`](Self::new), and also compiles each kernel in a general form, which serves any batch size and sequence
+    /// length. [`resized`](Self::resized) then has nothing to compile.
+    pub fn resizable(device: &Device, graph: &Graph, options: &Options<'_>) -> Result<Self> {
+        let plan = Self::new(device, graph, options)?;
+        if device.kernel_source().is_some() {
+            // The device keeps the code. A step that has no general form is compiled when a shape needs it.
+            plan.steps().par_iter().with_max_len(1).for_each(|step| {
+                let _ = step.task.prepare(device, &step.config().with_fit(Fit::General));
+            });
+        }
+        Ok(plan)
+    }
+
+    /// Plans `graph` for the same device, in this plan's configurations and on its packed weights.
     ///
-    /// It is meant for another import of one [`Model`](crate::onnx::Model), with other dimensions. On CUDA the two
-    /// plans then share their packed weights, and every kernel whose code is the same for both shapes. For a shape
-    /// that is far from this plan's, [`Plan::new`] picks faster kernels.
+    /// It is meant for another import of one [`Model`](crate::onnx::Model), with other dimensions. A step whose code
+    /// would differ for them runs in its general form, which is compiled once, unless the plan was made
+    /// [`resizable`](Self::resizable). [`Plan::new`] gives faster kernels, the more so the further the shapes are apart.
     ///
     /// ```
     /// use qfuse::plan::{Options, Plan};
@@ -21,17 +37,24 @@ impl Plan {
     ///
     /// let model = onnx::Model::open("assets/digits.onnx")?;
     /// let at = |batch| model.import(&onnx::Options { dims: [("batch".into(), batch)].into(), ..Default::default() });
-    /// let one = Plan::new(&Device::new(DeviceKind::Reference)?, &at(1)?.graph, &Options::default())?;
+    /// let one = Plan::resizable(&Device::new(DeviceKind::Reference)?, &at(1)?.graph, &Options::default())?;
     /// let three = one.resized(&at(3)?.graph, &Options::default())?;
     /// assert_eq!(three.outputs()[0].desc.dims(), [3, 10]);
     /// # Ok::<(), qfuse::Error>(())
     /// ```
     pub fn resized(&self, graph: &Graph, options: &Options<'_>) -> Result<Self> {
         let (device, Options { fuser, bounds, .. }) = (self.device(), options);
+        let earlier: HashMap<_, _> = self
+            .steps()
+            .iter()
+            .map(|step| (role(&step.task), step.config().with_fit(Fit::Compiled)))
+            .collect();
         let fused = fuse_for(device, graph, fuser)?;
-        let schedule = schedule_of(device, &fused, fuser, bounds, None)?;
-        let earlier: HashMap<_, _> =
-            self.steps().iter().map(|step| (role(&step.task), step.config())).collect();
+        let schedule = schedule_joining(device, &fused, fuser, |task| {
+            earlier
+                .get(&role(task))
+                .is_some_and(|config| task.configurations(device, &config.as_bounds()).is_ok())
+        })?;
         let program = Program::prepare_by(device, &schedule, options.progress, |_, task| {
             if let Some(prepared) =
                 earlier.get(&role(task)).and_then(|config| task.prepare(device, config).ok())

@@ -26,20 +26,43 @@ pub(crate) struct Findings {
     pub trials: Vec<Trial>,
 }
 
+/// So many of a ranking's leaders are compiled, at most, to find one that does not spill.
+const SPILL_ATTEMPTS: usize = 4;
+
 impl Cache {
-    /// The first of `preferred` and the cached winners that the device still lists, or else its own first choice.
-    pub(crate) fn choose(&self, signature: &str, preferred: Option<&Config>, ranked: &[Config]) -> Config {
+    /// The first of `preferred` and the cached winners that the device still lists.
+    pub(crate) fn tuned(
+        &self,
+        signature: &str,
+        preferred: Option<&Config>,
+        ranked: &[Config],
+    ) -> Option<Config> {
         let winners = [Kind::Problem, Kind::Step].into_iter().filter_map(|kind| self.load(kind, signature));
         let mut known = preferred.cloned().into_iter().chain(winners.map(|found: Findings| found.winner));
-        known.find(|config| ranked.contains(config)).unwrap_or_else(|| ranked[0].clone())
+        known.find(|config| ranked.contains(config))
     }
 }
 
 impl Device {
     /// Compiles a problem and packs its constants, in the configuration that tuning found if there is one.
     pub fn prepare(&self, problem: &Problem) -> Result<Prepared> {
-        let bounds = Bounds::default();
+        let (bounds, prepare) = (Bounds::default(), |config: &Config| self.prepare_with(problem, config));
         let ranked = self.configurations(problem, &bounds)?;
-        self.prepare_with(problem, &Cache::of(self, &bounds).choose(&problem.signature(), None, &ranked))
+        let tuned = Cache::of(self, &bounds).tuned(&problem.signature(), None, &ranked);
+        prepare(tuned.as_ref().unwrap_or_else(|| &ranked[self.untuned_choice(&ranked, prepare)]))
+    }
+
+    /// The position of the first configuration that does not spill, which only the compiler knows.
+    pub(crate) fn untuned_choice(
+        &self,
+        ranked: &[Config],
+        prepare: impl Fn(&Config) -> Result<Prepared>,
+    ) -> usize {
+        if self.kernel_source().is_none() || ranked.len() == 1 {
+            return 0;
+        }
+        // A failure is reported when the choice is prepared for use.
+        let spills = |config| prepare(config).is_ok_and(|prepared| prepared.spills());
+        ranked.iter().take(SPILL_ATTEMPTS).position(|config| !spills(config)).unwrap_or(0)
     }
 }

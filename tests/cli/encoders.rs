@@ -59,6 +59,39 @@ fn dynamic_quantization_is_two_kernels(device: &Device) -> Result<()> {
     Ok(())
 }
 
+/// Every result is 0.25, but a row or a column that only pads a tile would be less than 0 and move the zero point.
+fn padding_is_no_part_of_a_range(device: &Device) -> Result<()> {
+    type Producer = fn(&mut Builder, Value) -> Result<Value>;
+    let norm: Producer = |builder, x| builder.norm(Normalization::Rms, x, 0.0);
+    let attention: Producer = |builder, x| {
+        let key = builder.transpose(x, &[0, 2, 1])?;
+        let scores = builder.matmul(x, key, None)?;
+        let probabilities = builder.softmax(scores, 2)?;
+        builder.matmul(probabilities, x, None)
+    };
+    let linear: Producer = |builder, x| {
+        let source = builder.dequantize(x, Quant::new(1.0, -1))?;
+        let weights = builder.constant(Tensor::new(&[32, 20], &[1_i8; 640])?)?;
+        let weights = builder.dequantize(weights, Quant::new(1.0 / 64.0, 0))?;
+        builder.matmul(source, weights, None)
+    };
+    let (floats, bytes) = (Tensor::new(&[3, 7, 20], &[1_f32; 420])?, Tensor::new(&[21, 32], &[1_i8; 672])?);
+    for (producer, x) in [(norm, &floats), (attention, &floats), (linear, &bytes)] {
+        let mut runner = runner(device, (x.dtype(), x.dims()), |builder, x| {
+            let (ones, part) = (producer(builder, x)?, builder.constant(Tensor::new(&[], &[0.75_f32])?)?);
+            let quarters = builder.binary(Binary::Sub, ones, part)?;
+            let [stored, _, zero_point] = builder.quantize_dynamically(quarters)?;
+            builder.binary(Binary::Sub, stored, zero_point)
+        })?;
+        assert_eq!(runner.run(std::slice::from_ref(x))?[0].to_vec::<u8>()?, [255; 420]);
+        if device.kind() == DeviceKind::Cuda {
+            assert!(runner.plan().steps()[0].implementation().ends_with("+range"));
+        }
+        assert_verifies(&mut runner)?;
+    }
+    Ok(())
+}
+
 fn a_resized_plan_outlives_the_first(device: &Device) -> Result<()> {
     let model = onnx::Model::open("assets/digits.onnx")?;
     let at =
@@ -95,6 +128,7 @@ fn encoder_steps_on_the_cpu() -> Result<()> {
     let device = Device::new(DeviceKind::Cpu)?;
     an_index_out_of_range_is_an_error(&device)?;
     a_resized_plan_outlives_the_first(&device)?;
+    padding_is_no_part_of_a_range(&device)?;
     dynamic_quantization_is_two_kernels(&device)
 }
 
@@ -105,6 +139,7 @@ fn encoder_steps_on_cuda() -> Result<()> {
     an_index_out_of_range_is_an_error(&device)?;
     dynamic_quantization_is_two_kernels(&device)?;
     a_resized_plan_outlives_the_first(&device)?;
+    padding_is_no_part_of_a_range(&device)?;
     let mut both_results = runner(&device, (DType::F16, &[2, 33, 768]), |builder, x| {
         let real = builder.norm(Normalization::Layer, x, 1e-5)?;
         let stored = builder.quantize(real, DType::S8, Quant::new(0.013, -5))?;

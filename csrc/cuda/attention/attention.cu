@@ -8,8 +8,10 @@
 // PROBABILITY, its _PLANES, and for the sources _IS_COPY; ScoreHalf and ValueHalf, the types of the two products;
 // the chains Scores, Probabilities and Epilogue; SCORES_ARE_SCALED, PROBABILITIES_ARE_STEPS, IS_ONE_TILE,
 // TILES_ARE_WHOLE; THREADS, KEYS (of a tile), and DEPTH and WIDTH, the sizes of a key and a value in whole squares.
+// With GATHERS_RANGE, the result's dynamic scale and zero point are stored too.
 #include "attention/strip.cuh"
 #include "attention/tile.cuh"
+#include "range.cuh"
 
 constexpr int QUERIES = THREADS / WARP * SIDE;
 
@@ -29,6 +31,9 @@ struct Params {
   u32 queries, keys, depth;
   // What makes real values of each product's sums, and whole steps of quantized probabilities.
   f32 score_scale, result_scale, probability_steps;
+#ifdef GATHERS_RANGE
+  RangeResults range;
+#endif
 };
 
 DEVICE Strip compare(const QueryTile& queries, const KeyTile& keys, f32 scale) {
@@ -62,7 +67,7 @@ DEVICE void weigh(const Strip& strip, const ValueTile& values, f32 steps, Sums& 
 }
 
 // The sums pass through the warp's part of `shared`, so that a lane ends with eight neighbours.
-DEVICE void finish(const Params& params, const Sums& sums, f32* shared, u32 first_row, u32 rows_end) {
+DEVICE Range finish(const Params& params, const Sums& sums, f32* shared, u32 first_row, u32 rows_end) {
   constexpr int RUN = 8, PITCH = WIDTH + RUN, RUNS = WIDTH / RUN;
   u32 lane = threadIdx.x % WARP;
   f32* own = shared + threadIdx.x / WARP * SIDE * PITCH;
@@ -73,6 +78,7 @@ DEVICE void finish(const Params& params, const Sums& sums, f32* shared, u32 firs
     *(float2*)(own + (lane / 4 + 8 * row) * PITCH + run * RUN + lane % 4 * 2) = make_float2(from[0], from[1]);
   }
   __syncwarp();
+  Range seen;
 #pragma unroll 4
   for (int pass = 0; pass < SIDE * RUNS / WARP; ++pass) {
     u32 row = (pass * WARP + lane) / RUNS, column = (pass * WARP + lane) % RUNS * RUN;
@@ -82,8 +88,11 @@ DEVICE void finish(const Params& params, const Sums& sums, f32* shared, u32 firs
     f32 values[RUN];
 #pragma unroll
     for (int i = 0; i < RUN; ++i) values[i] = held.real(i, 0) * params.result_scale;
-    params.epilogue.finish<RUN>(params.epilogue.place(first_row + row, first_row + row < rows_end), column, values);
+    Epilogue::Row place = params.epilogue.place(first_row + row, first_row + row < rows_end);
+    auto results = params.epilogue.compute(params.epilogue.fetch<RUN>(place, column), values);
+    seen.store(params.epilogue, place, column, results);
   }
+  return seen;
 }
 
 extern "C" __global__ __launch_bounds__(THREADS) void attention(const __grid_constant__ Params params) {
@@ -136,5 +145,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void attention(const __grid_con
     }
     __syncthreads();
   }
-  finish(params, sums, (f32*)shared, first_row, rows_end);
+  [[maybe_unused]] Range seen = finish(params, sums, (f32*)shared, first_row, rows_end);
+#ifdef GATHERS_RANGE
+  params.range.report_block(seen);
+#endif
 }

@@ -1,5 +1,6 @@
 // From a thread's accumulators to memory, through the shared epilogue.
 #pragma once
+#include "range.cuh"
 #include "wgmma/schedule.cuh"
 
 // `warp` is the warp's place in its team.
@@ -60,7 +61,7 @@ template <class L, int FIRST = 0, bool IS_PAST_END = FIRST == L::COLUMNS> struct
   // The loads run LOOKAHEAD columns ahead. One of them may be HANDED over by the `earlier` layer.
   template <class Earlier>
   DEVICE void finish(const Rows<L>& rows, const Sums<L>& sums, u32 constants, u32 zero_point, const Earlier& earlier,
-                     Held<L>& held) {
+                     Held<L>& held, Range& seen) {
     fetch<FIRST + L::LOOKAHEAD, FIRST + BLOCK + L::LOOKAHEAD>(rows);
 #pragma unroll
     for (int first = 0; first < RUN; first += 4) {
@@ -88,8 +89,8 @@ template <class L, int FIRST = 0, bool IS_PAST_END = FIRST == L::COLUMNS> struct
     }
 #pragma unroll
     for (int row = 0; row < THREAD_ROWS * L::IS_STORED; ++row)
-      rows.epilogue.store(rows.places[row], column(rows), held[row].template part<RUN>(FIRST / 4), FIRST);
-    rest.finish(rows, sums, constants, zero_point, earlier, held);
+      seen.store(rows.epilogue, rows.places[row], column(rows), held[row].template part<RUN>(FIRST / 4), FIRST);
+    rest.finish(rows, sums, constants, zero_point, earlier, held, seen);
   }
 };
 

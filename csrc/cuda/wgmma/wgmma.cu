@@ -10,6 +10,7 @@
 //   After   a 1x1 convolution or linear layer whose source is Main's result.
 //
 // Given: those layers, and the constants that src/backend/cuda/templates/wgmma/emit.rs defines.
+// With GATHERS_RANGE, the result's dynamic scale and zero point are stored too.
 #include "wgmma/loaders.cuh"
 #include "wgmma/main_loop.cuh"
 #include "wgmma/results.cuh"
@@ -34,6 +35,9 @@ struct Params {
 #endif
   u32 positions;
   Grid grid;
+#ifdef GATHERS_RANGE
+  RangeResults range;
+#endif
 };
 
 struct Nothing {};
@@ -44,6 +48,7 @@ struct Consumer {
   const Params& params;
   // Its place in its team.
   int warp;
+  mutable Range seen;
 
   // `earlier(sums, constants)` gives the results that the layer's chain is handed.
   template <class L, class Earlier>
@@ -66,7 +71,8 @@ struct Consumer {
       if (!finishes_here(warp)) return;
     }
     u32 address = shared.constants.address(constants);
-    columns.finish(rows, sums[0], address, zero_point, earlier(sums[TWINS], address + MOST_CONSTANT_BYTES), held);
+    const auto& handed = earlier(sums[TWINS], address + MOST_CONSTANT_BYTES);
+    columns.finish(rows, sums[0], address, zero_point, handed, held, seen);
     __syncwarp();
     shared.constants.release(constants);
   }
@@ -75,7 +81,7 @@ struct Consumer {
   template <class L>
   DEVICE void finish(const Operands<L>& operands, Tile tile, const Sums<L>& sums, u32 constants, Held<L>& held) const {
     Columns<L>().finish(Rows<L>(operands.epilogue, tile, warp), sums, constants, operands.zero_point(), Nothing(),
-                        held);
+                        held, seen);
   }
 
   DEVICE void compute_layers(const Turn& turn, Held<Main>& results) const {
@@ -117,6 +123,9 @@ struct Consumer {
 #pragma unroll 1
     for (u32 first = 0; first + team < schedule.turns; first += TEAMS)
       take_turn({first, team, schedule.teams_in_round(first), 0, first + TEAMS >= schedule.turns});
+#ifdef GATHERS_RANGE
+    params.range.report_warp(seen, CONSUMER_WARPS);
+#endif
   }
 };
 

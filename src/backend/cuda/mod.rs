@@ -5,6 +5,8 @@
 
 mod epilogue;
 mod program;
+#[cfg(test)]
+mod resize_tests;
 mod runtime;
 mod source;
 mod templates;
@@ -15,6 +17,7 @@ use std::sync::Arc;
 
 pub(super) use self::runtime::found_elsewhere;
 use self::runtime::{CudaKernel, CudaQueue, DeviceMemory, Gpu};
+use self::templates::Work;
 use super::{Allocation, Backend, Bounds, Config, Kernel, Location, Queue};
 use crate::error::Result;
 use crate::op::{Problem, Sequence};
@@ -23,6 +26,8 @@ use crate::tensor::DType;
 /// What a template needs to know of a GPU.
 #[derive(Clone, Copy, Debug)]
 struct Target {
+    /// Which of the machine's GPUs it is. Each has its own copy of the constants.
+    ordinal: usize,
     /// 90 for compute capability 9.0.
     architecture: u32,
     multiprocessors: usize,
@@ -50,6 +55,14 @@ pub(super) fn open(ordinal: usize) -> Result<Arc<dyn Backend>> {
     Ok(Arc::new(Cuda(Gpu::get(ordinal)?)))
 }
 
+impl Cuda {
+    fn load(&self, work: &impl Work, config: &Config) -> Result<Box<dyn Kernel>> {
+        let program =
+            templates::build_fitting(work, &self.0.target, config, |exact| self.0.has_loaded(exact))?;
+        Ok(Box::new(CudaKernel::load(self.0, program)?))
+    }
+}
+
 impl Backend for Cuda {
     fn description(&self) -> String {
         self.0.description()
@@ -64,7 +77,7 @@ impl Backend for Cuda {
     }
 
     fn location(&self) -> Location {
-        Location::Cuda(self.0.ordinal)
+        Location::Cuda(self.0.target.ordinal)
     }
 
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Allocation>> {
@@ -85,8 +98,7 @@ impl Backend for Cuda {
     }
 
     fn prepare(&self, problem: &Problem, config: &Config) -> Result<Box<dyn Kernel>> {
-        let program = templates::build(problem, &self.0.target, config)?;
-        Ok(Box::new(CudaKernel::load(self.0, program)?))
+        self.load(problem, config)
     }
 
     fn longest_sequence(&self) -> usize {
@@ -98,16 +110,19 @@ impl Backend for Cuda {
     }
 
     fn prepare_sequence(&self, sequence: &Sequence, config: &Config) -> Result<Box<dyn Kernel>> {
-        let program = templates::build(sequence, &self.0.target, config)?;
-        Ok(Box::new(CudaKernel::load(self.0, program)?))
+        self.load(sequence, config)
     }
 
-    /// A zero point of 0 needs no correction, and zero bytes are then the right padding.
     fn activation_type(&self, dtype: DType, zero_point: i32) -> DType {
-        match (dtype, zero_point) {
-            (DType::S8, -128) => DType::U8,
-            (DType::U8, 128) => DType::S8,
-            _ => dtype,
-        }
+        activation_type(dtype, zero_point)
+    }
+}
+
+/// A zero point of 0 needs no correction, and zero bytes are then the right padding.
+fn activation_type(dtype: DType, zero_point: i32) -> DType {
+    match (dtype, zero_point) {
+        (DType::S8, -128) => DType::U8,
+        (DType::U8, 128) => DType::S8,
+        _ => dtype,
     }
 }

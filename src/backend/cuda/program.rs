@@ -201,12 +201,17 @@ impl Arguments {
     ) -> T {
         let first = self.holes.len();
         let emitted = emit(self);
+        self.link(first, sequence, member);
+        emitted
+    }
+
+    /// Makes one member's addresses, in the holes from the `first` on, those of the whole sequence.
+    pub(super) fn link(&mut self, first: usize, sequence: &Sequence, member: usize) {
         for (_, hole) in &mut self.holes[first..] {
             if let Hole::Pointer(address) | Hole::TensorMap(address, _) = hole {
                 *address = address.in_sequence(sequence, member);
             }
         }
-        emitted
     }
 
     /// A `Divisor` of prelude.cuh.

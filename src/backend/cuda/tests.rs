@@ -4,33 +4,35 @@ use std::sync::Arc;
 
 use rayon::prelude::*;
 
-use super::program::{Address, Hole, Program};
+use super::program::{Address, Hole};
 use super::runtime::Nvrtc;
 use super::templates::Work;
 use super::{Target, templates};
-use crate::backend::{Bounds, Config};
+use crate::backend::{Bounds, Config, Fit};
 use crate::graph::Builder;
 use crate::op::{Link, Member, Op, Problem, Sequence, Unary};
 use crate::tensor::{DType, TensorDesc};
 
-pub(super) const H100: Target = Target { architecture: 90, multiprocessors: 132, shared_bytes: 227 << 10 };
-const A100: Target = Target { architecture: 80, multiprocessors: 108, shared_bytes: 163 << 10 };
-const L4: Target = Target { architecture: 89, multiprocessors: 58, shared_bytes: 99 << 10 };
-const RTX_5090: Target = Target { architecture: 120, multiprocessors: 170, shared_bytes: 99 << 10 };
+pub(super) const H100: Target =
+    Target { ordinal: 0, architecture: 90, multiprocessors: 132, shared_bytes: 227 << 10 };
+pub(super) const A100: Target =
+    Target { ordinal: 0, architecture: 80, multiprocessors: 108, shared_bytes: 163 << 10 };
+const L4: Target = Target { ordinal: 0, architecture: 89, multiprocessors: 58, shared_bytes: 99 << 10 };
+const RTX_5090: Target =
+    Target { ordinal: 0, architecture: 120, multiprocessors: 170, shared_bytes: 99 << 10 };
 
 /// One problem a line, or a sequence of them joined by `>`. `| TEMPLATE KNOB=VALUE ..` may follow.
-/// `range SHAPE TYPE` stands for a dynamic quantization's sequence.
+/// Among those words, `general` asks for that [`Fit`], and `every` for each configuration rather than the first.
+/// `range` in the place of a problem stands for the dynamic quantization of the result before it.
 /// `QFUSE_COMPILE_LIST` names another such file.
 const PROBLEMS: &str = include_str!("problems.txt");
 
-fn parse(line: &str) -> (Vec<Problem>, Bounds) {
-    let (problems, choice) = line.split_once('|').unwrap_or((line, ""));
-    let bounds =
-        choice.split_whitespace().fold(Bounds::default(), |bounds, word| match word.split_once('=') {
-            Some((knob, value)) => bounds.knob(knob, value.parse().unwrap()..=value.parse().unwrap()),
-            None => bounds.template(word),
-        });
-    (problems.split('>').map(|problem| problem.trim().parse().unwrap()).collect(), bounds)
+fn bounds(choice: &[&str]) -> Bounds {
+    choice.iter().fold(Bounds::default(), |bounds, word| match word.split_once('=') {
+        Some((knob, value)) => bounds.knob(knob, value.parse().unwrap()..=value.parse().unwrap()),
+        None if matches!(*word, "general" | "every") => bounds,
+        None => bounds.template(word),
+    })
 }
 
 /// Each problem reads the result of the one before, as its last input of that type and shape.
@@ -61,58 +63,91 @@ fn pipeline(problems: &[Problem]) -> Sequence {
     sequence
 }
 
-/// The choice of a dynamic quantization, for a tensor of this shape and type.
-fn range(tensor: &str) -> crate::Result<Sequence> {
-    let desc = format!("pointwise {tensor}").parse::<Problem>()?.inputs()[0];
-    let mut builder = Builder::new();
-    let x = builder.input("x", desc.dtype(), desc.dims())?;
-    builder.quantize_dynamically(x)?;
-    let (graph, x, low, scale) = (builder.finish()?, Link::Input(0), Link::Result(0), Link::Result(1));
-    let members = graph.problems().zip([vec![x], vec![x, low], vec![low, scale]]);
-    let members = members.map(|((_, problem), reads)| Member { problem: problem.clone(), reads }).collect();
-    Ok(Sequence { members, inputs: vec![desc], kept: vec![1] })
-}
-
-fn first_choice(work: &impl Work, target: &Target, bounds: &Bounds) -> crate::Result<(Config, Program)> {
-    let config = templates::configurations(work, target, bounds)?.swap_remove(0);
-    templates::build(work, target, &config).map(|program| (config, program))
-}
-
-fn compile(number: usize, line: &str, target: &Target) -> Result<(), Box<dyn std::error::Error>> {
-    let (config, program) = match line.strip_prefix("range ") {
-        Some(tensor) => first_choice(&range(tensor)?, target, &Bounds::default())?,
-        None => match parse(line) {
-            (problems, bounds) if problems.len() == 1 => first_choice(&problems[0], target, &bounds)?,
-            (problems, bounds) => first_choice(&pipeline(&problems), target, &bounds)?,
-        },
+/// The choice of a dynamic quantization for a problem's result. It is alone if the problem only copies.
+fn ranged(producer: &Problem) -> crate::Result<Sequence> {
+    let desc = producer.dst().desc;
+    let (mut sequence, x) = match producer.op() {
+        Op::Pointwise { .. } => {
+            (Sequence { members: Vec::new(), inputs: vec![desc], kept: vec![1] }, Link::Input(0))
+        }
+        _ => (Sequence { kept: vec![0, 2], ..Sequence::of(producer) }, Link::Result(0)),
     };
-    let compiled = Nvrtc::get()?.compile(&program.source(), target)?;
+    let mut builder = Builder::new();
+    let input = builder.input("x", desc.dtype(), desc.dims())?;
+    builder.quantize_dynamically(input)?;
+    let [low, scale] = [0, 1].map(|member| Link::Result(sequence.members.len() + member));
+    for ((_, problem), reads) in builder.finish()?.problems().zip([vec![x], vec![x, low], vec![low, scale]]) {
+        sequence.members.push(Member { problem: problem.clone(), reads });
+    }
+    Ok(sequence)
+}
+
+/// Each of a line's configurations, with its source and its shared bytes.
+fn kernels(line: &str, target: &Target) -> crate::Result<Vec<(Config, String, usize)>> {
+    fn of(
+        work: &(impl Work + Sync),
+        target: &Target,
+        choice: &[&str],
+    ) -> crate::Result<Vec<(Config, String, usize)>> {
+        let mut configs = templates::configurations(work, target, &bounds(choice))?;
+        configs.truncate(if choice.contains(&"every") { usize::MAX } else { 1 });
+        let fit = if choice.contains(&"general") { Fit::General } else { Fit::Exact };
+        let build = |config: Config| {
+            let program = templates::build(work, target, &config.with_fit(fit))?;
+            Ok((config, program.source(), program.shared_bytes))
+        };
+        configs.into_par_iter().map(build).collect()
+    }
+    let (problems, choice) = line.split_once('|').unwrap_or((line, ""));
+    let (texts, choice) =
+        (Vec::from_iter(problems.split('>').map(str::trim)), Vec::from_iter(choice.split_whitespace()));
+    match texts[..] {
+        [only] => of(&only.parse::<Problem>()?, target, &choice),
+        [producer, "range"] => of(&ranged(&producer.parse()?)?, target, &choice),
+        _ => {
+            of(&pipeline(&texts.into_iter().map(str::parse).collect::<Result<Vec<_>, _>>()?), target, &choice)
+        }
+    }
+}
+
+fn compile(name: &str, source: &str, target: &Target) -> Result<(), Box<dyn std::error::Error>> {
+    let compiled = Nvrtc::get()?.compile(source, target)?;
     if let Some(folder) = std::env::var_os("QFUSE_COMPILE_KEEP") {
-        let stem = std::path::Path::new(&folder).join(format!("{number}-sm{}", target.architecture));
+        let stem = std::path::Path::new(&folder).join(format!("{name}-sm{}", target.architecture));
         std::fs::write(stem.with_extension("cubin"), &compiled.cubin)?;
-        std::fs::write(stem.with_extension("cu"), format!("// {line}\n// {config}\n{}", program.source()))?;
+        std::fs::write(stem.with_extension("cu"), source)?;
     }
     let is_clean = compiled.log.contains(" 0 bytes stack frame, 0 bytes spill stores")
         && !["warning", "Performance Loss"].iter().any(|complaint| compiled.log.contains(complaint));
-    if !is_clean || program.shared_bytes > target.shared_bytes {
-        return Err(format!("{config}, {} shared bytes:\n{}", program.shared_bytes, compiled.log).into());
-    }
-    Ok(())
+    if is_clean { Ok(()) } else { Err(compiled.log.into()) }
 }
 
 fn compile_all(target: &Target) {
     let list = std::env::var_os("QFUSE_COMPILE_LIST").map(|path| std::fs::read_to_string(path).unwrap());
     let lines =
         list.as_deref().unwrap_or(PROBLEMS).lines().filter(|line| !line.is_empty() && !line.starts_with('#'));
-    let lines: Vec<_> = lines.filter(|line| target.is_hopper() || !line.contains("wgmma")).collect();
-    let failure = |(number, line): (usize, &&str)| {
-        compile(number, line, target).err().map(|why| format!("{line}\n{why}"))
+    let mut sources = Vec::new();
+    for line in lines.filter(|line| target.is_hopper() || !line.contains("wgmma")) {
+        for (config, source, shared_bytes) in
+            kernels(line, target).unwrap_or_else(|why| panic!("{line}: {why}"))
+        {
+            assert!(
+                shared_bytes <= target.shared_bytes,
+                "{line}: {config} takes {shared_bytes} shared bytes"
+            );
+            sources.push((format!("// {line}\n// {config}\n"), source));
+        }
+    }
+    let failure = |(number, (heading, source)): (usize, &(String, String))| {
+        let outcome = compile(&number.to_string(), &format!("{heading}{source}"), target);
+        outcome.err().map(|why| format!("{heading}{why}"))
     };
-    let failures: Vec<_> = lines.par_iter().enumerate().filter_map(failure).collect();
+    let failures: Vec<_> = sources.par_iter().with_max_len(1).enumerate().filter_map(failure).collect();
     assert!(
-        !lines.is_empty() && failures.is_empty(),
-        "{} failed:\n{}",
+        !sources.is_empty() && failures.is_empty(),
+        "{} of {} failed:\n{}",
         failures.len(),
+        sources.len(),
         failures.join("\n\n")
     );
 }
@@ -130,16 +165,17 @@ fn another_row_count_shares_the_packed_weights() -> crate::Result<()> {
     let rescaled = Problem::new(layer.op().clone(), vec![Unary::Neg.into()], layer.dst().clone())?;
     for target in [H100, A100] {
         let config = templates::configurations(&layer, &target, &Bounds::default())?.swap_remove(0);
-        let packed = |problem: &Problem| {
+        let packed = |problem: &Problem, ordinal| {
+            let target = Target { ordinal, ..target };
             let mut holes = templates::build(problem, &target, &config).unwrap().arguments.holes.into_iter();
             holes.find_map(|(_, hole)| {
                 if let Hole::Pointer(Address::Packed(packed)) = hole { Some(packed) } else { None }
             })
         };
-        let first = packed(&layer).unwrap();
-        let is_shared =
-            [&shorter, &unshared, &rescaled].map(|other| Arc::ptr_eq(&first, &packed(other).unwrap()));
-        assert_eq!(is_shared, [true, false, false]);
+        let first = packed(&layer, 0).unwrap();
+        let is_shared = [(&shorter, 0), (&unshared, 0), (&rescaled, 0), (&layer, 1)]
+            .map(|(other, ordinal)| Arc::ptr_eq(&first, &packed(other, ordinal).unwrap()));
+        assert_eq!(is_shared, [true, false, false, false]);
     }
     Ok(())
 }

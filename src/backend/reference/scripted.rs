@@ -16,6 +16,8 @@ pub(crate) enum Act {
     Takes(u64),
     /// Gives a wrong one in 1.
     Miscalculates,
+    /// Gives the right one in 1, with too few registers.
+    Spills,
     FailsToCompile,
     FailsToRun,
 }
@@ -75,7 +77,8 @@ impl Scripted {
     }
 
     fn actor(&self, work: &Sequence, config: &Config) -> Result<Box<dyn Kernel>> {
-        let knobs = self.space().setting(config)?;
+        let knobs = self.space().named_setting(config)?;
+        self.space().check(knobs)?;
         let cue = Cue { problems: work.problems().cloned().collect(), knobs, follows_another: false };
         std::thread::sleep(self.compile_time);
         if let Act::FailsToCompile = (self.script)(&cue) {
@@ -172,13 +175,17 @@ impl Kernel for Actor {
         "scripted".into()
     }
 
+    fn spills(&self) -> bool {
+        matches!((self.device.script)(&self.cue), Act::Spills)
+    }
+
     unsafe fn launch(&self, queue: &dyn Queue, addresses: &Addresses<'_>) -> Result<()> {
         let (mut clock, op) = (self.device.clock.lock().unwrap(), self.cue.problems[0].op().name());
         let follows_another = clock.last_op.replace(op).is_some_and(|last| last != op);
         let act = (self.device.script)(&Cue { follows_another, ..self.cue.clone() });
         clock.microseconds += match act {
             Act::Takes(microseconds) => microseconds,
-            Act::Miscalculates => 1,
+            Act::Miscalculates | Act::Spills => 1,
             Act::FailsToCompile | Act::FailsToRun => return Err(error!(Device, "it does not launch")),
         };
         // A miscalculation leaves the destination as it was.

@@ -69,6 +69,10 @@ impl Contest {
                 break;
             }
             let outcome = copies.and_then(|copies| {
+                // The untuned choice spills only if a chain is too long for any, and something has to run.
+                if trial.rank > 0 && copies[0].steps.iter().any(|step| step.prepared.spills()) {
+                    return Err(error!(Unsupported, "it spills registers"));
+                }
                 let (program, mut timer) = (copies[0].clone(), self.rig.timer(copies)?);
                 trial.us = Some(screen(|| timer.sample(), best)?);
                 Ok(program)

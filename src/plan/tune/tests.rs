@@ -95,6 +95,23 @@ fn the_fastest_is_found_and_then_used_unasked() -> Result<()> {
 }
 
 #[test]
+fn a_kernel_that_spills_is_a_last_resort() -> Result<()> {
+    let script = |cue: &Cue| if matches!(cue.knobs, [0, 0 | 1] | [2, 1]) { Act::Spills } else { bowl(cue) };
+    let folder = scratch();
+    let device = stage(&folder, &Scripted::new(script));
+    assert_eq!(prepared_knobs(&device, LAYER)?, [0, 2]);
+    assert_eq!(planned_knobs(&device, &network(2)?, Bounds::default())?, [[0, 2]; 4]);
+    let tuning = tune(&patient(), &device, LAYER)?;
+    assert_eq!((tuning.selected().1.untuned_us, tuning.selected().1.us), (Some(130.0), 110.0));
+
+    let folder = scratch();
+    let cramped = stage(&folder, &Scripted::new(|_| Act::Spills));
+    tune(&patient(), &cramped, LAYER)?;
+    assert_eq!(prepared_knobs(&cramped, LAYER)?, [0, 0]);
+    Ok(())
+}
+
+#[test]
 fn wrong_and_failing_candidates_are_reported_and_never_chosen() -> Result<()> {
     let script = |cue: &Cue| match cue.knobs {
         [0, 0] | [2, 1] => Act::Miscalculates,

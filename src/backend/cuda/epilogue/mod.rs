@@ -18,12 +18,32 @@ struct Axis {
     strides: Vec<usize>,
 }
 
+impl Axis {
+    fn unit(chain: &Chain<'_>) -> Self {
+        Self { extent: 1, strides: vec![0; chain.tensors().count()] }
+    }
+}
+
+/// What may differ among the problems that one compiled epilogue serves. Each includes those before it.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub(super) enum Varying {
+    /// Only what leaves the tensors' alignment and the number of axes alone.
+    Little,
+    /// The number of rows, which may be 1.
+    Rows,
+    /// Which of the rows' axes merge.
+    Axes,
+    /// The number of columns, so that no vector is known to be aligned.
+    Columns,
+}
+
 pub(super) struct Epilogue<'a> {
     pub chain: Chain<'a>,
     row_axes: Vec<Axis>,
     columns: Axis,
     /// The load that the kernel supplies from its registers.
     handed: Option<usize>,
+    varying: Varying,
 }
 
 impl<'a> Epilogue<'a> {
@@ -32,7 +52,7 @@ impl<'a> Epilogue<'a> {
         let rank = chain.problem.dst().desc.rank();
         let row_axes = merged(&chain, (0..rank).filter(|&axis| axis != column_axis));
         let columns = merged(&chain, (0..rank).filter(|&axis| axis == column_axis)).remove(0);
-        Self { chain, row_axes, columns, handed: None }
+        Self { chain, row_axes, columns, handed: None, varying: Varying::Little }
     }
 
     /// Walks the result as it lies in memory, with rows as long as all the tensors allow.
@@ -42,7 +62,15 @@ impl<'a> Epilogue<'a> {
         if row_axes.is_empty() {
             row_axes = merged(&chain, []);
         }
-        Self { chain, row_axes, columns, handed: None }
+        Self { chain, row_axes, columns, handed: None, varying: Varying::Little }
+    }
+
+    pub(super) fn generalize(&mut self, varying: Varying) {
+        self.varying = varying;
+        if varying >= Varying::Axes {
+            let missing = self.chain.problem.dst().desc.rank().saturating_sub(1 + self.row_axes.len());
+            self.row_axes.splice(..0, vec![Axis::unit(&self.chain); missing]);
+        }
     }
 
     /// Leaves an input to the kernel, if the chain reads it once and it differs from column to column.
@@ -128,7 +156,7 @@ impl<'a> Epilogue<'a> {
             format!(",\n    Step<{namespace}::{function}, {}>", registers.join(", "))
         });
         let (steps, result) = (steps.collect::<String>(), chain.result.type_name());
-        let (axes, even) = (self.row_axes.len(), 1 << (self.columns() | VECTOR_BYTES).trailing_zeros());
+        let (axes, even) = (self.row_axes.len(), self.even());
         let tensors = chain.tensors().enumerate().map(|(index, desc)| {
             let is_narrow = self.row_axes.iter().all(|axis| u32::try_from(axis.strides[index]).is_ok());
             let (element, stride) = (type_name(desc.dtype()), if is_narrow { "u32" } else { "s64" });
@@ -168,12 +196,24 @@ impl<'a> Epilogue<'a> {
         arguments.align(8);
     }
 
+    /// A power of two that divides the number of columns.
+    fn even(&self) -> usize {
+        if self.varying == Varying::Columns {
+            1
+        } else {
+            1 << (self.columns() | VECTOR_BYTES).trailing_zeros()
+        }
+    }
+
     /// How many neighbouring columns of a tensor can be one aligned access; 0 if they are all one element.
     fn run(&self, index: usize, desc: &TensorDesc) -> usize {
         match self.columns.strides[index] {
+            _ if self.varying == Varying::Columns => 1,
             0 if index > 0 => 0,
             1 => {
                 let most = desc.alignment().min(VECTOR_BYTES) / desc.dtype().size();
+                // A single row has no stride, but the next would start a row's length further on.
+                let most = if self.varying >= Varying::Rows { most.min(self.even()) } else { most };
                 1 << self.row_axes.iter().fold(most, |bits, axis| bits | axis.strides[index]).trailing_zeros()
             }
             _ => 1,
@@ -212,7 +252,7 @@ fn merged(chain: &Chain<'_>, order: impl IntoIterator<Item = usize>) -> Vec<Axis
         axes.push(Axis { extent: outer_extent * inner.extent, ..inner });
     }
     if axes.is_empty() {
-        axes.push(Axis { extent: 1, strides: vec![0; chain.tensors().count()] });
+        axes.push(Axis::unit(chain));
     }
     axes
 }

@@ -21,10 +21,10 @@ impl Constant {
         Self(Mutex::new(Residence::Host(tensor)))
     }
 
-    /// The one that stands for this tensor and its clones.
-    pub(super) fn shared(tensor: Tensor) -> Result<Arc<Self>> {
-        static SHARED: Memo<Identity, Constant> = Memo::new();
-        SHARED.get_or_make(tensor.identity(), || Ok(Self::new(tensor)))
+    /// The one that stands for this tensor and its clones on one GPU.
+    pub(super) fn shared(gpu: &Gpu, tensor: Tensor) -> Result<Arc<Self>> {
+        static SHARED: Memo<(usize, Identity), Constant> = Memo::new();
+        SHARED.get_or_make((gpu.target.ordinal, tensor.identity()), || Ok(Self::new(tensor)))
     }
 
     pub(super) fn address(&self, gpu: &'static Gpu) -> Result<usize> {

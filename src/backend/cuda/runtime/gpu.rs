@@ -17,7 +17,6 @@ const OLDEST_ARCHITECTURE: u32 = 80;
 pub(super) static STARTED_DRIVER: OnceLock<&Driver> = OnceLock::new();
 
 pub(in crate::backend::cuda) struct Gpu {
-    pub ordinal: usize,
     pub target: Target,
     pub(super) driver: Driver,
     /// 13000 for CUDA 13.0.
@@ -37,7 +36,7 @@ impl Gpu {
     pub(in crate::backend::cuda) fn get(ordinal: usize) -> Result<&'static Self> {
         static OPEN: Mutex<Vec<&Gpu>> = Mutex::new(Vec::new());
         let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(gpu) = open.iter().find(|gpu| gpu.ordinal == ordinal) {
+        if let Some(gpu) = open.iter().find(|gpu| gpu.target.ordinal == ordinal) {
             return Ok(gpu);
         }
         let gpu = Self::open(ordinal).map_err(|cause| error!(Unavailable, "{cause}"))?;
@@ -79,6 +78,7 @@ impl Gpu {
             ));
         }
         let target = Target {
+            ordinal,
             architecture,
             multiprocessors: attribute(MULTIPROCESSORS)?,
             shared_bytes: attribute(SHARED_BYTES_OPT_IN)?,
@@ -87,7 +87,6 @@ impl Gpu {
         // SAFETY: as above.
         unsafe { call!(driver, cuDevicePrimaryCtxRetain(&mut context, device))? };
         Ok(Self {
-            ordinal,
             target,
             driver,
             driver_version,
@@ -119,6 +118,12 @@ impl Gpu {
             call!(self.driver, cuCtxPushCurrent_v2(self.context))?;
         }
         Ok(Entered(Some(&self.driver)))
+    }
+
+    pub(in crate::backend::cuda) fn has_loaded(&self, program: &Program) -> bool {
+        let source = program.source();
+        let functions = self.functions.lock().unwrap_or_else(PoisonError::into_inner);
+        functions.get(&source).is_some_and(|slot| slot.get().is_some())
     }
 
     /// A program's kernel, compiled and loaded unless it already is.

@@ -20,6 +20,7 @@ pub(in crate::backend::cuda) struct CudaKernel {
     function: Handle,
     source: String,
     implementation: String,
+    spills: bool,
     arguments: Vec<u8>,
     /// Each with its offset in `arguments`.
     patches: Vec<(usize, Patch)>,
@@ -53,7 +54,7 @@ impl Memory {
             Address::Kept(position) => Self::Kept(position),
             Address::Nowhere => Self::Nowhere,
             Address::Constant(tensor) => {
-                let constant = Constant::shared(tensor)?;
+                let constant = Constant::shared(gpu, tensor)?;
                 Self::Constant { address: constant.address(gpu)?, _owner: constant }
             }
             Address::Packed(packed) => {
@@ -98,7 +99,8 @@ impl CudaKernel {
             gpu,
             function,
             source,
-            implementation: program.implementation + if gpu.spills(function)? { "+spills" } else { "" },
+            implementation: program.implementation,
+            spills: gpu.spills(function)?,
             arguments,
             patches: holes.map(|(offset, hole)| Ok((offset, patch(hole)?))).collect::<Result<_>>()?,
             blocks: blocks as u32,
@@ -110,7 +112,11 @@ impl CudaKernel {
 
 impl Kernel for CudaKernel {
     fn implementation(&self) -> String {
-        self.implementation.clone()
+        self.implementation.clone() + if self.spills { "+spills" } else { "" }
+    }
+
+    fn spills(&self) -> bool {
+        self.spills
     }
 
     fn listing(&self, stem: &str) -> Result<Vec<(String, String)>> {

@@ -69,7 +69,7 @@ impl CudaQueue {
             ensure!(
                 context == gpu.context,
                 "the stream is not in the primary context of GPU {}",
-                gpu.ordinal
+                gpu.target.ordinal
             );
             Ok(())
         })?;

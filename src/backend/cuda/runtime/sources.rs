@@ -32,6 +32,7 @@ pub(super) const SOURCES: &[(&str, &str)] = embed![
     "pool.cu",
     "prelude.cuh",
     "range.cu",
+    "range.cuh",
     "reduce.cu",
     "resample.cu",
     "softmax.cu",

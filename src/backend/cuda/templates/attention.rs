@@ -2,7 +2,7 @@
 
 use super::Template;
 use crate::backend::cuda::Target;
-use crate::backend::cuda::epilogue::{Chain, Epilogue, type_name};
+use crate::backend::cuda::epilogue::{Chain, Epilogue, Varying, type_name};
 use crate::backend::cuda::program::{Arguments, Definitions, Program};
 use crate::backend::cuda::source::{Axis, Source};
 use crate::backend::{Knob, Space};
@@ -86,6 +86,8 @@ pub(super) struct Job<'a> {
     queries: usize,
     keys: usize,
     target: Target,
+    /// Whether the code must serve any number of keys.
+    is_general: bool,
 }
 
 impl Job<'_> {
@@ -106,6 +108,16 @@ impl Job<'_> {
 
     fn sum_registers(&self, keys: usize) -> usize {
         (keys + self.value.padded_size()) / 2
+    }
+
+    fn is_one_tile(&self, keys: usize) -> bool {
+        self.keys <= if self.is_general { 0 } else { keys }
+    }
+
+    fn fits_registers(&self, keys: usize) -> bool {
+        // Sums that outlive a tile leave less room for the next one.
+        let carried = if self.is_one_tile(keys) { 0 } else { keys / 4 };
+        self.sum_registers(keys) + carried <= SUM_REGISTERS
     }
 }
 
@@ -148,20 +160,17 @@ impl Template<2> for Attention {
             queries,
             keys,
             target: *target,
+            is_general: false,
         }))
     }
 
     fn space<'a>(job: &'a Job<'_>) -> Space<'a, 2> {
         let knobs = [Knob::new("warps", &[2, 4, 8]), Knob::new("keys", &[16, 32, 64, 96, 128, 176, 224])];
         Space::new(Self::NAME, knobs)
-            .require("a tile is less than twice as long as the sequence", |[_, keys]| {
+            .prefer("a tile is less than twice as long as the sequence", |[_, keys]| {
                 keys as usize == SIDE || (keys as usize) < 2 * job.keys
             })
-            .require("scores and sums fit in registers", |[_, keys]| {
-                // Sums that outlive a tile leave less room for the next one.
-                let carried = if job.keys > keys as usize { keys as usize / 4 } else { 0 };
-                job.sum_registers(keys as usize) + carried <= SUM_REGISTERS
-            })
+            .require("scores and sums fit in registers", |[_, keys]| job.fits_registers(keys as usize))
             .require("the tiles fit in shared memory", |[warps, keys]| {
                 job.shared_bytes(warps as usize, keys as usize) <= job.target.shared_bytes
             })
@@ -180,6 +189,17 @@ impl Template<2> for Attention {
         (blocks * warps) as f64 * of_a_warp / active.min(2.0 * active.sqrt())
     }
 
+    fn generalize(job: &mut Job<'_>, setting: &mut [u32; 2]) {
+        job.is_general = true;
+        let fits = |keys: &&u32| {
+            job.fits_registers(**keys as usize)
+                && job.shared_bytes(4, **keys as usize) <= job.target.shared_bytes
+        };
+        // Planes take the registers that a mask of unknown alignment needs.
+        let tiles: &[u32] = if job.query.planes() == 1 { &[128, 64, 32] } else { &[96, 64, 32] };
+        *setting = [4, *tiles.iter().find(fits).unwrap_or(&16)];
+    }
+
     fn build(job: &Job<'_>, [warps, keys]: [u32; 2]) -> Result<Program> {
         let (Job { query, key, value, .. }, warps, keys) = (job, warps as usize, keys as usize);
         let (probability_type, probability_step) = job.probability;
@@ -191,8 +211,8 @@ impl Template<2> for Attention {
             .int("WIDTH", value.padded_size())
             .int("AXES", job.heads.len() + 1)
             .int("PROBABILITY_PLANES", planes(probability_type, value.half))
-            .flag("IS_ONE_TILE", job.keys <= keys)
-            .flag("TILES_ARE_WHOLE", job.keys > 0 && job.keys.is_multiple_of(keys))
+            .flag("IS_ONE_TILE", job.is_one_tile(keys))
+            .flag("TILES_ARE_WHOLE", !job.is_general && job.keys > 0 && job.keys.is_multiple_of(keys))
             .flag("SCORES_ARE_SCALED", [query, key].iter().any(|each| each.source.operand.dtype().is_int8()))
             .flag("PROBABILITIES_ARE_STEPS", probability_type.is_int8())
             .alias("ScoreHalf", type_name(key.half))
@@ -200,8 +220,14 @@ impl Template<2> for Attention {
         let names = ["Scores", "Probabilities", "Epilogue"];
         for (stage, (problem, name)) in job.stages.problems().zip(names).enumerate() {
             let chain = Chain::after_op(problem)?;
-            let chain = if stage + 1 < names.len() { chain.never_stored() } else { chain };
-            let epilogue = Epilogue::along(chain, problem.dst().desc.rank() - 1);
+            let (chain, varying) = match stage + 1 < names.len() {
+                true => (chain.never_stored(), Varying::Columns),
+                false => (chain, Varying::Axes),
+            };
+            let mut epilogue = Epilogue::along(chain, problem.dst().desc.rank() - 1);
+            if job.is_general {
+                epilogue.generalize(varying);
+            }
             arguments.of_member(&job.stages, stage, |arguments| {
                 epilogue.emit_as(name, false, &mut definitions, arguments);
             });

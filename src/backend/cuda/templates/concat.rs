@@ -4,6 +4,7 @@ use super::Template;
 use super::walk::Walk;
 use crate::backend::Space;
 use crate::backend::cuda::Target;
+use crate::backend::cuda::epilogue::Varying;
 use crate::backend::cuda::program::Program;
 use crate::error::Result;
 use crate::op::{Op, Operand, Problem};
@@ -44,6 +45,10 @@ impl Template<1> for Concat {
 
     fn cost(job: &Job<'_>, [width]: [u32; 1]) -> f64 {
         job.walk.cost(width)
+    }
+
+    fn generalize(job: &mut Job<'_>, _: &mut [u32; 1]) {
+        job.walk.epilogue.generalize(Varying::Axes);
     }
 
     fn build(job: &Job<'_>, [width]: [u32; 1]) -> Result<Program> {

@@ -19,9 +19,10 @@ mod sums;
 mod walk;
 mod wgmma;
 
+use self::range::Ranged;
 use super::Target;
 use super::program::Program;
-use crate::backend::{Bounds, Config, Space};
+use crate::backend::{Bounds, Config, Fit, Space};
 use crate::error::{ErrorKind, Result, error};
 use crate::op::{Problem, Sequence};
 
@@ -50,10 +51,13 @@ const SEQUENCE_TEMPLATES: &[Entry<Sequence>] = &[
     Entry::of::<_, wgmma::Wgmma>(),
     Entry::of::<_, norm::Norm>(),
     Entry::of::<_, range::Range>(),
+    Entry::of::<_, Ranged<wgmma::Wgmma>>(),
+    Entry::of::<_, Ranged<attention::Attention>>(),
+    Entry::of::<_, Ranged<norm::Norm>>(),
 ];
 
 /// The most problems that any of them takes.
-pub(super) const LONGEST_SEQUENCE: usize = 3;
+pub(super) const LONGEST_SEQUENCE: usize = 4;
 
 /// What a kernel runs: a problem or a sequence.
 pub(super) trait Work: Sized + 'static {
@@ -93,6 +97,9 @@ trait Template<const KNOBS: usize, W = Problem> {
     /// Lower for a setting that is likely faster.
     fn cost(job: &Self::Job<'_>, setting: [u32; KNOBS]) -> f64;
 
+    /// Takes out of the code whatever depends on the batch size and the sequence length. See [`Fit::General`].
+    fn generalize(_job: &mut Self::Job<'_>, _setting: &mut [u32; KNOBS]) {}
+
     fn build(job: &Self::Job<'_>, setting: [u32; KNOBS]) -> Result<Program>;
 }
 
@@ -100,7 +107,7 @@ trait Template<const KNOBS: usize, W = Problem> {
 pub(super) struct Entry<W> {
     name: &'static str,
     configurations: fn(&W, &Target, &Bounds) -> Result<Vec<Config>>,
-    build: fn(&W, &Target, &Config) -> Result<Program>,
+    build: fn(&W, &Target, &Config) -> Result<Option<Program>>,
 }
 
 impl<W: Work> Entry<W> {
@@ -118,9 +125,15 @@ impl<W: Work> Entry<W> {
                 Ok(ranked.into_iter().map(|(_, setting)| space.config(setting)).collect())
             },
             build: |work, target, config| {
-                let job = T::accept(work, target).map_err(|error| error.context(T::NAME))?;
-                let job = job.ok_or_else(|| error!(Invalid, "{} does not run a {}", T::NAME, work.name()))?;
-                T::build(&job, T::space(&job).setting(config)?)
+                let Some(mut job) = T::accept(work, target).map_err(|error| error.context(T::NAME))? else {
+                    return Ok(None);
+                };
+                let mut setting = T::space(&job).named_setting(config)?;
+                if config.fit() != Fit::Exact {
+                    T::generalize(&mut job, &mut setting);
+                }
+                T::space(&job).check(setting)?;
+                T::build(&job, setting).map(Some)
             },
         }
     }
@@ -146,9 +159,20 @@ pub(super) fn configurations<W: Work>(work: &W, target: &Target, bounds: &Bounds
     Ok(configs)
 }
 
+/// The program in the form that the configuration's [`Fit`] asks for.
+pub(super) fn build_fitting<W: Work>(
+    work: &W,
+    target: &Target,
+    config: &Config,
+    is_compiled: impl Fn(&Program) -> bool,
+) -> Result<Program> {
+    let exact = (config.fit() == Fit::Compiled).then(|| build(work, target, &config.with_fit(Fit::Exact)));
+    exact.and_then(Result::ok).filter(is_compiled).map_or_else(|| build(work, target, config), Ok)
+}
+
 pub(super) fn build<W: Work>(work: &W, target: &Target, config: &Config) -> Result<Program> {
-    let template = W::TEMPLATES.iter().find(|template| template.name == config.template());
-    let template =
-        template.ok_or_else(|| error!(Invalid, "there is no CUDA template {:?}", config.template()))?;
-    (template.build)(work, target, config)
+    let name = config.template();
+    let mut named = W::TEMPLATES.iter().filter(|template| template.name == name);
+    let built = named.find_map(|template| (template.build)(work, target, config).transpose());
+    built.unwrap_or_else(|| Err(error!(Invalid, "no CUDA template {name:?} runs this {}", work.name())))
 }

@@ -3,7 +3,7 @@
 use super::Template;
 use super::fold::{self, THREADS, Team};
 use crate::backend::cuda::Target;
-use crate::backend::cuda::epilogue::{Chain, Epilogue};
+use crate::backend::cuda::epilogue::{Chain, Epilogue, Varying};
 use crate::backend::cuda::program::{Arguments, Definitions, Program};
 use crate::backend::cuda::source::{Axis, Source};
 use crate::backend::{Knob, Space};
@@ -102,6 +102,11 @@ impl<W: Normed> Template<2, W> for Norm {
         let holding = job.vectors(width).div_ceil(job.room(width)).next_power_of_two();
         let best = holding.max(512 * job.multiprocessors / job.epilogue.rows());
         f64::from(team.ilog2().abs_diff(best.ilog2())) - f64::from(16 * width)
+    }
+
+    fn generalize(job: &mut Job<'_>, _: &mut [u32; 2]) {
+        let followers = job.follower.iter_mut().map(|(_, epilogue)| epilogue);
+        followers.chain([&mut job.epilogue]).for_each(|epilogue| epilogue.generalize(Varying::Axes));
     }
 
     fn build(job: &Job<'_>, [width, size]: [u32; 2]) -> Result<Program> {

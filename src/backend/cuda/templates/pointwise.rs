@@ -2,7 +2,7 @@
 
 use super::Template;
 use crate::backend::cuda::Target;
-use crate::backend::cuda::epilogue::{Chain, Epilogue};
+use crate::backend::cuda::epilogue::{Chain, Epilogue, Varying};
 use crate::backend::cuda::program::{Arguments, Definitions, Hole, Program};
 use crate::backend::{Knob, Space};
 use crate::error::Result;
@@ -40,7 +40,7 @@ impl Template<2> for Pointwise {
     fn space<'a>(job: &'a Job<'_>) -> Space<'a, 2> {
         let epilogue = &job.epilogue;
         Space::new(Self::NAME, [Knob::new("width", &[1, 2, 4, 8, 16]), Knob::new("vectors", &[1, 2, 4])])
-            .require("a vector is less than twice as long as a row", |[width, _]| {
+            .prefer("a vector is less than twice as long as a row", |[width, _]| {
                 (width as usize) < 2 * epilogue.columns()
             })
             .require("a thread's loads fit in its registers", |[width, vectors]| {
@@ -54,6 +54,12 @@ impl Template<2> for Pointwise {
         let widest = job.epilogue.element_sizes().max().unwrap_or(1) as u32;
         let best_vectors: u32 = if job.blocks(width, 2) >= 8 * job.multiprocessors { 2 } else { 1 };
         f64::from(4 * (width * widest).ilog2().abs_diff(4) + vectors.abs_diff(best_vectors))
+    }
+
+    fn generalize(job: &mut Job<'_>, setting: &mut [u32; 2]) {
+        job.epilogue.generalize(Varying::Columns);
+        // Each element is an access of its own, which takes a register.
+        *setting = [4, 1];
     }
 
     fn build(job: &Job<'_>, [width, vectors]: [u32; 2]) -> Result<Program> {

@@ -1,4 +1,6 @@
-//! csrc/cuda/range.cu.
+//! csrc/cuda/range.cuh, in a kernel of its own or in the one that produces the tensor.
+
+use std::marker::PhantomData;
 
 use super::Template;
 use crate::backend::cuda::Target;
@@ -11,8 +13,15 @@ use crate::op::Sequence;
 
 const THREADS: usize = 512;
 
-/// `sizeof(Tallies)`.
-const TALLIES_BYTES: usize = 12;
+/// The shared memory that `report_block` takes for a block of this size.
+fn reporting_bytes(threads: usize) -> usize {
+    threads / 32 * 8
+}
+
+/// Appends a `RangeResults`. `scale` is its position among the kept results.
+fn append_results(arguments: &mut Arguments, scale: usize) {
+    arguments.hole(Hole::Tallies).pointer(Address::Kept(scale)).pointer(Address::Destination);
+}
 
 pub(super) struct Range;
 
@@ -47,11 +56,7 @@ impl Template<1, Sequence> for Range {
         let (mut definitions, mut arguments) = (Definitions::default(), Arguments::default());
         definitions.int("THREADS", THREADS).int("WIDTH", width).int("VECTORS", vectors);
         source.emit("Source", &mut definitions, &mut arguments);
-        arguments
-            .value(columns as u64)
-            .hole(Hole::Tallies)
-            .pointer(Address::Kept(0))
-            .pointer(Address::Destination);
+        append_results(arguments.value(columns as u64), 0);
         Ok(Program {
             file: "range",
             implementation: format!("range:{vectors}x{width}"),
@@ -60,7 +65,43 @@ impl Template<1, Sequence> for Range {
             // Every block adds to the same tallies, so there are no more than fill the GPU.
             blocks: columns.div_ceil(THREADS * width * vectors as usize).clamp(1, 2 * multiprocessors),
             threads: THREADS,
-            shared_bytes: THREADS / 32 * TALLIES_BYTES,
+            shared_bytes: reporting_bytes(THREADS),
         })
+    }
+}
+
+/// A template whose kernel knows `GATHERS_RANGE`, run on a problem and on the range of its result.
+pub(super) struct Ranged<T>(PhantomData<T>);
+
+impl<const KNOBS: usize, T: Template<KNOBS>> Template<KNOBS, Sequence> for Ranged<T> {
+    const NAME: &'static str = T::NAME;
+    type Job<'a> = (T::Job<'a>, &'a Sequence);
+
+    fn accept<'a>(sequence: &'a Sequence, target: &Target) -> Result<Option<Self::Job<'a>>> {
+        let Some(producer) = sequence.dynamically_quantized_result() else { return Ok(None) };
+        Ok(T::accept(producer, target)?.map(|job| (job, sequence)))
+    }
+
+    fn space<'a>((job, _): &'a Self::Job<'_>) -> Space<'a, KNOBS> {
+        T::space(job)
+    }
+
+    fn cost((job, _): &Self::Job<'_>, setting: [u32; KNOBS]) -> f64 {
+        T::cost(job, setting)
+    }
+
+    fn generalize((job, _): &mut Self::Job<'_>, setting: &mut [u32; KNOBS]) {
+        T::generalize(job, setting);
+    }
+
+    fn build((job, sequence): &Self::Job<'_>, setting: [u32; KNOBS]) -> Result<Program> {
+        let mut program = T::build(job, setting)?;
+        let Program { implementation, definitions, arguments, threads, shared_bytes, .. } = &mut program;
+        arguments.link(0, sequence, 0);
+        append_results(arguments, 1);
+        definitions.line("#define GATHERS_RANGE");
+        implementation.push_str("+range");
+        *shared_bytes = reporting_bytes(*threads).max(*shared_bytes);
+        Ok(program)
     }
 }

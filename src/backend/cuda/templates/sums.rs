@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::{Chain, Epilogue};
 use crate::backend::cuda::program::Address;
 use crate::backend::cuda::runtime::{Constant, Packed};
@@ -80,11 +81,12 @@ impl<'a> Sums<'a> {
         Ok(centred)
     }
 
-    /// The weights and corrections that `pack` gives, or those that a live kernel has for the same weights.
+    /// The weights and corrections that `pack` gives, or those that a live kernel on this GPU has for the same weights.
     ///
     /// `layout` must say all that they depend on, beside the weights and the columns' constants.
     pub(super) fn packed(
         &self,
+        target: &Target,
         weights: &Tensor,
         layout: String,
         pack: impl FnOnce() -> Result<(Tensor, Vec<i32>)>,
@@ -94,7 +96,7 @@ impl<'a> Sums<'a> {
         let zero_points = constants.of_weights(self.weights.zero_point()).into_iter().flatten();
         let columns =
             self.scales.iter().chain(&self.offsets).copied().chain(zero_points.map(|each| each as f32));
-        let layout = format!("{} {layout}", self.problem.op().name());
+        let layout = format!("{} {} {layout}", target.ordinal, self.problem.op().name());
         PACKED.get_or_make((weights.identity(), layout, columns.map(f32::to_bits).collect()), || {
             pack().map(|(weights, corrections)| Packed { weights: Constant::new(weights), corrections })
         })

@@ -15,7 +15,7 @@ const MAX_FETCHED_WORDS: usize = 64;
 /// A thread for each vector of the result.
 pub(super) struct Walk<'a> {
     pub problem: &'a Problem,
-    epilogue: Epilogue<'a>,
+    pub epilogue: Epilogue<'a>,
     /// Each of the result's axes: those of the rows, and last the columns, which are the fastest in memory.
     pub axes: Vec<Axis>,
 }

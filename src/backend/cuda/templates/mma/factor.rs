@@ -58,9 +58,13 @@ impl Walk {
                 let batch = dst.len() - 2;
                 let whole = desc.broadcast_to(&[&dst[..batch], &desc.dims()[desc.rank() - 2..]].concat())?;
                 let depth_axis = if role == Role::Source { batch + 1 } else { batch };
+                // Weights that the batch shares are one matrix, however long the batch is.
+                let is_shared =
+                    role == Role::Weights && desc.dims().iter().rev().skip(2).all(|&dim| dim == 1);
                 whole
                     .axes()
                     .enumerate()
+                    .skip(if is_shared { batch } else { 0 })
                     .filter(|(axis, _)| *axis != depth_axis)
                     .map(|(_, axis)| axis)
                     .collect()

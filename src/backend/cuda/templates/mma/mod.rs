@@ -8,6 +8,7 @@ use self::tiling::Tiling;
 use super::Template;
 use super::sums::{Sums, column_table, corrections};
 use crate::backend::cuda::Target;
+use crate::backend::cuda::epilogue::Varying;
 use crate::backend::cuda::program::{Address, Arguments, Definitions, Hole, Program};
 use crate::backend::{Knob, Space};
 use crate::error::Result;
@@ -61,8 +62,11 @@ impl Job<'_> {
             return Ok((Address::of(sums.weights), Vec::new()));
         };
         let zero_point = self.corrected_zero_point();
-        let packed =
-            sums.packed(weights, format!("mma {depth} {} {zero_point:?}", self.is_centred), || {
+        let packed = sums.packed(
+            &self.target,
+            weights,
+            format!("mma {depth} {} {zero_point:?}", self.is_centred),
+            || {
                 let lines = if self.is_centred {
                     sums.centred_weights()?
                 } else {
@@ -70,7 +74,8 @@ impl Job<'_> {
                 };
                 let corrections = zero_point.map_or(Vec::new(), |zero_point| corrections(&lines, zero_point));
                 Ok((factor::pack(lines, depth)?, corrections))
-            })?;
+            },
+        )?;
         let corrections = packed.corrections.clone();
         Ok((Address::Packed(packed), corrections))
     }
@@ -128,6 +133,10 @@ impl Template<5> for Mma {
 
     fn cost(job: &Job<'_>, setting: [u32; 5]) -> f64 {
         Tiling::new(job, setting).cycles()
+    }
+
+    fn generalize(job: &mut Job<'_>, _: &mut [u32; 5]) {
+        job.sums.epilogue.generalize(Varying::Rows);
     }
 
     fn build(job: &Job<'_>, setting: [u32; 5]) -> Result<Program> {

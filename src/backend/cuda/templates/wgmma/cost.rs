@@ -150,7 +150,7 @@ pub(super) fn log_cycles(shape: &Shape<'_>) -> f64 {
 mod tests {
     use serde_json::{Value, json};
 
-    use super::super::{Job, RULES, Setting};
+    use super::super::{Job, PREFERENCES, RULES, Setting};
     use super::*;
     use crate::backend::cuda::tests::H100;
 
@@ -162,7 +162,7 @@ mod tests {
             let (setting, time) = line.rsplit_once(' ').unwrap();
             let setting: Vec<u32> = setting.split(' ').map(|value| value.parse().unwrap()).collect();
             let shape = Shape::new(&job, Setting::try_from(setting).unwrap());
-            RULES.iter().all(|(_, holds)| holds(shape)).then(|| {
+            RULES.iter().chain(&PREFERENCES).all(|(_, holds)| holds(shape)).then(|| {
                 let (features, time) = (BTreeMap::from(features(&shape)), time.parse::<f64>().unwrap());
                 json!({"features": features, "cost": log_cycles(&shape), "us": time})
             })

@@ -144,7 +144,7 @@ fn append_operands(
         false => arguments.hole(Hole::TensorMap(Address::of(src), map)),
     };
     layer.sums.epilogue.emit_as("Epilogue", false, members, arguments);
-    arguments.pointer(packing.shared(layer)?);
+    arguments.pointer(packing.shared(layer, &shape.job.target)?);
     arguments.pointer(zero_point.tensor().map_or(Address::Nowhere, Address::of));
     arguments.value(zero_point.fixed().unwrap_or(0)).align(64);
     Ok(())

@@ -2,6 +2,7 @@
 
 use super::source::Source;
 use crate::backend::cuda::Target;
+use crate::backend::cuda::epilogue::Varying;
 use crate::backend::cuda::templates::sums::Sums;
 use crate::error::{Result, error};
 use crate::op::{Link, Op, Problem, Sequence};
@@ -22,6 +23,8 @@ pub(in crate::backend::cuda::templates) struct Job<'a> {
     pub(super) has_twins: bool,
     pub(super) sequence: Option<&'a Sequence>,
     pub(super) target: Target,
+    /// Whether the code must serve any number of rows.
+    pub(super) is_general: bool,
 }
 
 pub(super) struct Layer<'a> {
@@ -89,6 +92,7 @@ impl<'a> Job<'a> {
             has_twins: false,
             sequence: None,
             target: *target,
+            is_general: false,
         };
         Ok(Layer::of(problem, target)?.map(alone))
     }
@@ -129,23 +133,38 @@ impl<'a> Job<'a> {
             };
             source(before, 0).is_some_and(|own| Some(own) == source(&main, 1))
         });
-        let job = Self { before, main, after, has_twins, sequence: Some(sequence), target: *target };
-        Ok((is_wired && job.gains_by_joining()).then_some(job))
-    }
-
-    fn gains_by_joining(&self) -> bool {
-        let (row_tiles, columns) = (self.main.sums.epilogue.rows().div_ceil(64), self.main.columns());
-        let multiprocessors = self.target.multiprocessors;
-        // A block with a follower computes whole rows, so there must be enough rows for every block.
-        let suits_follower = |after: &Layer<'_>| {
+        let can_follow = after.as_ref().is_none_or(|after| {
             after.source.is_matrix()
                 && after.columns() <= MAX_FOLLOWER_COLUMNS
-                && columns.is_multiple_of(64)
-                && row_tiles >= 2 * multiprocessors
-        };
+                && main.columns().is_multiple_of(64)
+        });
+        let (sequence, target) = (Some(sequence), *target);
+        Ok((is_wired && can_follow).then_some(Self {
+            before,
+            main,
+            after,
+            has_twins,
+            sequence,
+            target,
+            is_general: false,
+        }))
+    }
+
+    pub(super) fn generalize(&mut self) {
+        self.is_general = true;
+        for layer in self.before.iter_mut().chain([&mut self.main]).chain(&mut self.after) {
+            layer.sums.epilogue.generalize(Varying::Rows);
+        }
+    }
+
+    pub(super) fn gains_by_joining(&self) -> bool {
+        let (row_tiles, columns) = (self.main.sums.epilogue.rows().div_ceil(64), self.main.columns());
+        let multiprocessors = self.target.multiprocessors;
         let needs_no_split = self.streamed().all(|layer| layer.depth() <= SHORT_SUM)
             || row_tiles * columns / 32 >= multiprocessors;
-        needs_no_split && self.after.as_ref().is_none_or(suits_follower)
+        // A block with a follower computes whole rows, so there must be enough rows for every block.
+        let fills_gpu = self.after.is_none() || row_tiles >= 2 * multiprocessors;
+        self.sequence.is_none() || (needs_no_split && fills_gpu)
     }
 
     /// The layers whose sources go through the ring, in order.

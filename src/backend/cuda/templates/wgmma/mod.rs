@@ -29,7 +29,7 @@ const MAX_PATCH_ROWS: usize = 1024;
 type Rule = (&'static str, fn(Shape<'_>) -> bool);
 
 /// Each may rely on those before it.
-const RULES: [Rule; 13] = [
+const RULES: [Rule; 11] = [
     ("each warpgroup has whole slabs of 64 rows", |s| s.has_whole_slabs()),
     ("a multiprocessor has at most 4 multiplying warpgroups", |s| s.consumers() * s.occupancy <= 4),
     ("a patch needs several taps and a stride of 1", |s| !s.patch || s.job.main.source.allows_patches()),
@@ -47,18 +47,22 @@ const RULES: [Rule; 13] = [
     ("a thread's sums and operands fit in its registers", |s| {
         s.job.streamed().all(|layer| s.lookahead(layer).is_some())
     }),
-    ("each team has a turn, and resident weights a second use", |s| {
-        s.turns() >= s.teams.max(1 + usize::from(s.resident))
-    }),
     ("a tile is no wider than it takes to cover the columns", |s| {
         let narrower = TILE_WIDTHS.iter().rfind(|&&width| (width as usize) < s.tile_n);
         s.tile_n == 64
             || narrower.is_none_or(|&width| s.job.main.columns().div_ceil(width as usize) > s.across())
     }),
+    ("the rings fit in shared memory", |s| s.slots().is_some()),
+];
+
+/// A kernel that breaks one of these is right, but slow.
+const PREFERENCES: [Rule; 2] = [
+    ("each team has a turn, and resident weights a second use", |s| {
+        s.turns() >= s.teams.max(1 + usize::from(s.resident))
+    }),
     ("a split sum has no more blocks than can run at once", |s| {
         s.split_k == 1 || s.blocks() <= s.job.target.multiprocessors * s.occupancy
     }),
-    ("the rings fit in shared memory", |s| s.slots().is_some()),
 ];
 
 pub(super) struct Wgmma;
@@ -89,13 +93,21 @@ impl<W: HasProducts> Template<KNOBS, W> for Wgmma {
     }
 
     fn space<'a>(job: &'a Job<'_>) -> Space<'a, KNOBS> {
-        RULES.into_iter().fold(Space::new("wgmma", knobs(job)), |space, (rule, holds)| {
-            space.require(rule, move |setting| holds(Shape::new(job, setting)))
-        })
+        let on_setting = |holds: fn(Shape<'_>) -> bool| move |setting| holds(Shape::new(job, setting));
+        let gains = job.gains_by_joining();
+        let space =
+            Space::new("wgmma", knobs(job)).prefer("layers are faster joined than apart", move |_| gains);
+        let space =
+            RULES.into_iter().fold(space, |space, (rule, holds)| space.require(rule, on_setting(holds)));
+        PREFERENCES.into_iter().fold(space, |space, (rule, holds)| space.prefer(rule, on_setting(holds)))
     }
 
     fn cost(job: &Job<'_>, setting: Setting) -> f64 {
         cost::log_cycles(&Shape::new(job, setting))
+    }
+
+    fn generalize(job: &mut Job<'_>, _: &mut Setting) {
+        job.generalize();
     }
 
     fn build(job: &Job<'_>, setting: Setting) -> Result<Program> {

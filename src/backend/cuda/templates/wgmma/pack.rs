@@ -3,6 +3,7 @@
 use rayon::prelude::*;
 
 use super::job::Layer;
+use crate::backend::cuda::Target;
 use crate::backend::cuda::program::Address;
 use crate::backend::cuda::templates::sums::column_order;
 use crate::error::Result;
@@ -32,11 +33,11 @@ impl Packing {
     }
 
     /// The layer's packed weights, which every shape of its source shares if it meets the same borders.
-    pub(super) fn shared(&self, layer: &Layer<'_>) -> Result<Address> {
+    pub(super) fn shared(&self, layer: &Layer<'_>, target: &Target) -> Result<Address> {
         let borders = if layer.borders() == 0 { Vec::new() } else { layer.source.borders() };
         let layout = format!("{self:?} {:?} {borders:?}", [layer.source.channels, layer.depth()]);
         let pack = || Ok((self.pack(layer, &borders)?, Vec::new()));
-        layer.sums.packed(layer.sums.constant_weights()?.0, layout, pack).map(Address::Packed)
+        layer.sums.packed(target, layer.sums.constant_weights()?.0, layout, pack).map(Address::Packed)
     }
 
     /// For each tile of columns: the swizzled matrices of each step, then the constants.

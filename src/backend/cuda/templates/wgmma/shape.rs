@@ -143,9 +143,14 @@ impl<'a> Shape<'a> {
         (self.down() * self.across() / self.sweep()).div_ceil(self.clusters().max(1))
     }
 
+    /// The turns that the code is written for. A split sum never has more than one.
+    fn expected_turns(&self) -> usize {
+        if self.job.is_general && self.split_k == 1 { self.stages.max(self.teams + 1) } else { self.turns() }
+    }
+
     /// Whether the chain's tensors are asked into L2 a round early.
     pub(super) fn prefetches(&self) -> bool {
-        self.turns() > self.teams && self.job.streamed().map(Layer::depth).sum::<usize>() < SHORT_SUM
+        self.expected_turns() > self.teams && self.job.streamed().map(Layer::depth).sum::<usize>() < SHORT_SUM
     }
 
     /// The columns that are finished together. The largest tiles have registers only for half as many.
@@ -240,7 +245,9 @@ impl<'a> Shape<'a> {
 
     /// The rows in one copy of the source. Rows that a small problem lacks are left out, and their sums unused.
     pub(super) fn source_rows(&self) -> usize {
-        self.tile_m.min(self.positions().next_power_of_two().max(8)) + self.halo()
+        let most =
+            if self.job.is_general { self.tile_m } else { self.positions().next_power_of_two().max(8) };
+        self.tile_m.min(most) + self.halo()
     }
 
     pub(super) fn source_bytes(&self) -> usize {
@@ -265,8 +272,9 @@ impl<'a> Shape<'a> {
     /// As many slots as fit and can be used, if that is enough to run.
     pub(super) fn slots(&self) -> Option<Slots> {
         let (steps_per_load, passes) = (self.steps_per_load(), self.job.streamed().count() * self.sweep());
-        let loads = self.loads().div_ceil(self.split_k) * self.sweep() * self.turns();
-        let constants = if self.resident { passes } else { (self.turns() * passes).min(self.teams + 1) };
+        let loads = self.loads().div_ceil(self.split_k) * self.sweep() * self.expected_turns();
+        let constants =
+            if self.resident { passes } else { (self.expected_turns() * passes).min(self.teams + 1) };
         let sources = self.stages.min(loads);
         let weights = match self.resident {
             true => self.loads() * steps_per_load * self.sweep(),

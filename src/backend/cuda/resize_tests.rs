@@ -1,0 +1,232 @@
+//! A resized plan compiles nothing, which needs no GPU to show, and its general kernels are right.
+
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex};
+
+use super::templates::{self, Work};
+use super::tests::{A100, H100};
+use super::{Target, activation_type};
+use crate::backend::host::{HostMemory, HostQueue};
+use crate::backend::{
+    Addresses, Allocation, Backend, Bounds, Config, Device, DeviceKind, Fit, Kernel, Location, Queue,
+};
+use crate::error::{Result, error};
+use crate::graph::{Builder, Graph, Value};
+use crate::onnx;
+use crate::op::{Binary, Normalization, Problem, Quantization, Sequence, Unary};
+use crate::plan::{Options, Plan, Runner, Verifier};
+use crate::tensor::{DType, Quant, Tensor, TensorDesc};
+
+type Sources = Arc<Mutex<HashSet<String>>>;
+
+/// The CUDA back end as far as the compiler, whose inputs it collects.
+struct Offline(Target, Sources);
+
+struct Unloaded(super::program::Program);
+
+impl Offline {
+    fn build(&self, work: &impl Work, config: &Config) -> Result<Box<dyn Kernel>> {
+        let sources = || self.1.lock().unwrap();
+        let program =
+            templates::build_fitting(work, &self.0, config, |exact| sources().contains(&exact.source()))?;
+        sources().insert(program.source());
+        Ok(Box::new(Unloaded(program)))
+    }
+}
+
+impl Backend for Offline {
+    fn description(&self) -> String {
+        format!("{:?}", self.0)
+    }
+
+    fn kernel_source(&self) -> Option<String> {
+        Some(String::new())
+    }
+
+    fn location(&self) -> Location {
+        Location::Host
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Box<dyn Allocation>> {
+        Ok(Box::new(HostMemory::zeroed(bytes)?))
+    }
+
+    fn queue(&self) -> Result<Box<dyn Queue>> {
+        Ok(Box::new(HostQueue))
+    }
+
+    fn configurations(&self, problem: &Problem, bounds: &Bounds) -> Result<Vec<Config>> {
+        templates::configurations(problem, &self.0, bounds)
+    }
+
+    fn prepare(&self, problem: &Problem, config: &Config) -> Result<Box<dyn Kernel>> {
+        self.build(problem, config)
+    }
+
+    fn longest_sequence(&self) -> usize {
+        templates::LONGEST_SEQUENCE
+    }
+
+    fn sequence_configurations(&self, sequence: &Sequence, bounds: &Bounds) -> Result<Vec<Config>> {
+        templates::configurations(sequence, &self.0, bounds)
+    }
+
+    fn prepare_sequence(&self, sequence: &Sequence, config: &Config) -> Result<Box<dyn Kernel>> {
+        self.build(sequence, config)
+    }
+
+    fn activation_type(&self, dtype: DType, zero_point: i32) -> DType {
+        activation_type(dtype, zero_point)
+    }
+}
+
+impl Kernel for Unloaded {
+    fn implementation(&self) -> String {
+        self.0.implementation.clone()
+    }
+
+    unsafe fn launch(&self, _: &dyn Queue, _: &Addresses<'_>) -> Result<()> {
+        Err(error!(Unavailable, "there is no GPU"))
+    }
+}
+
+/// The sources that resizing a plan of each shape to each other one would compile.
+fn compiled_by_resizing<S: Copy + std::fmt::Debug>(
+    shapes: &[S],
+    at: impl Fn(S) -> Result<Graph>,
+) -> Result<Vec<String>> {
+    let graphs = shapes.iter().map(|&shape| at(shape)).collect::<Result<Vec<_>>>()?;
+    let mut late = Vec::new();
+    for target in [H100, A100] {
+        for (from, graph) in shapes.iter().zip(&graphs) {
+            let sources = Sources::default();
+            let first = Plan::resizable(
+                &Device::of_test(Offline(target, sources.clone())),
+                graph,
+                &Options::default(),
+            )?;
+            let early = sources.lock().unwrap().clone();
+            for (to, graph) in shapes.iter().zip(&graphs) {
+                first.resized(graph, &Options::default())?;
+                let all = std::mem::replace(&mut *sources.lock().unwrap(), early.clone());
+                late.extend(
+                    all.difference(&early)
+                        .map(|source| format!("// {from:?} to {to:?}, sm_{}\n{source}", target.architecture)),
+                );
+            }
+        }
+    }
+    Ok(late)
+}
+
+#[test]
+fn a_convolutional_network_serves_any_batch() -> Result<()> {
+    let model = onnx::Model::open("assets/digits.onnx")?;
+    let at = |batch| {
+        Ok(model
+            .import(&onnx::Options { dims: [("batch".into(), batch)].into(), ..Default::default() })?
+            .graph)
+    };
+    let late = compiled_by_resizing(&[1, 2, 37, 4096], at)?;
+    assert!(late.is_empty(), "{}", late.join("\n"));
+    Ok(())
+}
+
+/// An encoder's layer on padded sentences, with one product that is quantized dynamically and two statically.
+fn encoder([batch, length]: [usize; 2]) -> Result<Graph> {
+    const HEADS: usize = 2;
+    const WIDTH: usize = 64;
+    fn random(net: &mut Builder, dtype: DType, dims: &[usize]) -> Result<Value> {
+        net.constant(Tensor::random(TensorDesc::new(dtype, dims)?, dims[0] as u64)?)
+    }
+    fn dense(net: &mut Builder, x: Value, features: usize) -> Result<Value> {
+        let weights = random(net, DType::S8, &[net.node(x)?.dims()[2], features])?;
+        let weights = net.dequantize(weights, Quant::new(0.002, 0))?;
+        net.matmul(x, weights, None)
+    }
+    fn rounded(net: &mut Builder, x: Value) -> Result<Value> {
+        let stored = net.quantize(x, DType::S8, Quant::new(0.03, 5))?;
+        net.dequantize(stored, Quant::new(0.03, 5))
+    }
+    let mut net = Builder::new();
+    let ids = net.input("ids", DType::S64, &[batch, length])?;
+    let mask = net.input("mask", DType::F32, &[batch, 1, 1, length])?;
+    let (table, mask) = (random(&mut net, DType::F32, &[50, WIDTH])?, net.unary(Unary::Neg, mask)?);
+    let words = net.gather(table, ids, 0)?;
+    let positions = random(&mut net, DType::F32, &[length, WIDTH])?;
+    let embedded = net.binary(Binary::Add, words, positions)?;
+    let x = net.norm(Normalization::Layer, embedded, 1e-5)?;
+
+    let source = rounded(&mut net, x)?;
+    let projected = dense(&mut net, source, 3 * WIDTH)?;
+    let mut heads = |part: usize, order: &[usize]| {
+        let own = net.slice(projected, 2, part * WIDTH, WIDTH, 1)?;
+        let split = net.reshape(own, &[batch, length, HEADS, WIDTH / HEADS])?;
+        net.transpose(split, order)
+    };
+    let (query, key, value) = (heads(0, &[0, 2, 1, 3])?, heads(1, &[0, 2, 3, 1])?, heads(2, &[0, 2, 1, 3])?);
+    let scores = net.matmul(query, key, None)?;
+    let masked = net.binary(Binary::Add, scores, mask)?;
+    let probabilities = net.softmax(masked, 3)?;
+    let attended = net.matmul(probabilities, value, None)?;
+    let attended = net.transpose(attended, &[0, 2, 1, 3])?;
+    let attended = net.reshape(attended, &[batch, length, WIDTH])?;
+
+    let [stored, scale, zero_point] = net.quantize_dynamically(attended)?;
+    let quantization =
+        Quantization { scale: net.operand(scale)?.into(), zero_point: net.operand(zero_point)?.into() };
+    let source = net.dequantize(stored, quantization)?;
+    let mixed = dense(&mut net, source, WIDTH)?;
+    let sum = net.binary(Binary::Add, mixed, x)?;
+    let source = rounded(&mut net, sum)?;
+    let labels = dense(&mut net, source, 6)?;
+    net.output("labels", labels)?;
+    net.finish()
+}
+
+/// One tile of keys and several, whole and not, with masks at each alignment.
+const SENTENCES: [[usize; 2]; 5] = [[4, 128], [1, 77], [3, 302], [1, 2], [150, 64]];
+
+#[test]
+fn an_encoder_serves_any_batch_and_length() -> Result<()> {
+    let late = compiled_by_resizing(&SENTENCES, encoder)?;
+    assert!(late.is_empty(), "{}", late.join("\n"));
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn resized_plans_verify_on_cuda() -> Result<()> {
+    let device = Device::new(DeviceKind::Cuda)?.untuned();
+    for from in SENTENCES {
+        let first = Plan::resizable(&device, &encoder(from)?, &Options::default())?;
+        assert!(first.steps().iter().any(|step| step.op() == "attention"));
+        for to in SENTENCES {
+            let mut runner = Runner::new(first.resized(&encoder(to)?, &Options::default())?)?;
+            let findings = runner.verify(&runner.plan().random_inputs(0)?, &|_, _| {})?;
+            assert!(findings.is_empty(), "{from:?} to {to:?}: {findings:#?}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn general_products_are_right_for_any_rows_on_cuda() -> Result<()> {
+    let device = Device::new(DeviceKind::Cuda)?;
+    let linear = |rows: usize| format!("linear {rows}x512:512x192 s8:s8 add+relu");
+    let conv = |images: usize| format!("conv mb{images}ic64oc64ih14oh14kh3ph1 s8:s8 add+relu");
+    for [from, to] in [[linear(20_000), linear(3)], [linear(3), linear(3000)], [conv(200), conv(1)]] {
+        let (from, to): (Problem, Problem) = (from.parse()?, to.parse()?);
+        let mut ranked = device.configurations(&from, &Bounds::default())?;
+        let template = ranked[0].template().to_owned();
+        ranked.retain(|config| config.template() == template);
+        let spread = ranked.iter().step_by(ranked.len().div_ceil(16));
+        let configs: Vec<_> = spread.map(|config| config.with_fit(Fit::General)).collect();
+        let outcomes = Verifier::new(&device, &to)?.configurations(&configs, &|_, _| {});
+        for (config, outcome) in configs.iter().zip(outcomes) {
+            assert!(matches!(outcome, Ok(None)), "{to} in {config}: {outcome:?}");
+        }
+    }
+    Ok(())
+}
