@@ -1,6 +1,6 @@
 // A depthwise convolution of bytes. A thread makes a tile of pixels at WIDTH neighbouring channels.
 //
-// It loads the patch of the source under its tile at once, and goes down it. For each column and channel, one word
+// It goes down the patch of the source under its tile, loading LINES_AHEAD. For each column and channel, one word
 // holds the bytes of the last four rows, so one dp4a takes up to four taps, and a new row costs one permutation.
 //
 // With dilation, a tile's pixels are STEP apart, so that their taps still fall on one grid: that is the patch, and
@@ -52,22 +52,31 @@ struct Filter {
 // The first pixel of a tile along one axis. STEP tiles interleave.
 template <int TILE, int STEP> DEVICE u32 tile_start(u32 tile) { return tile / STEP * STEP * TILE + tile % STEP; }
 
-DEVICE void load_patch(const Params& params, const Byte* image, s32 top, s32 left, u32 padding,
-                       u32 (&patch)[PATCH_Y][PATCH_X]) {
-  const s64 line_stride = params.source.stored.row_strides[1];
-  const Byte* line = image + top * line_stride + left * PIXEL_STRIDE;
-#pragma unroll
-  for (int y = 0; y < PATCH_Y; ++y, line += DILATION_Y * line_stride) {
+// The source under a tile. Only the lines that are loaded and not yet used take registers.
+struct Patch {
+  const Params& params;
+  const Byte* line;
+  s32 top, left;
+  u32 padding, pixels[PATCH_Y][PATCH_X];
+
+  DEVICE Patch(const Params& params, const Byte* image, s32 top, s32 left, u32 padding)
+      : params(params), line(image + top * line_stride() + left * PIXEL_STRIDE), top(top), left(left), padding(padding) {}
+
+  DEVICE s64 line_stride() const { return params.source.stored.row_strides[1]; }
+
+  // Lines are loaded in order.
+  DEVICE void load(int y) {
     // Positions before the image wrap to large ones, and a line outside it has no width: one comparison a load.
     const u32 width = u32(top + y * DILATION_Y) < params.height ? params.width : 0;
 #pragma unroll
     for (int x = 0; x < PATCH_X; ++x) {
       Packet<Byte, WIDTH> pixel{padding};
       if (u32(left + x * DILATION_X) < width) pixel.read<WIDTH>(0, line + x * DILATION_X * PIXEL_STRIDE);
-      patch[y][x] = pixel.words[0];
+      pixels[y][x] = pixel.words[0];
     }
+    line += DILATION_Y * line_stride();
   }
-}
+};
 
 DEVICE void finish(const Params& params, Index image_row, u32 y, u32 x, Index channel,
                    Epilogue::Number (&values)[WIDTH]) {
@@ -97,9 +106,10 @@ extern "C" __global__ __launch_bounds__(THREADS) void depthwise(const __grid_con
   const Place<3, Index> corner{{image, 0, 0}, CHANNELS};
   const auto& zero_points = params.source.zero_points;
   const u32 padding = u8(s32(zero_points.number<f32>(zero_points.read<1>(corner, Index(0)), 0))) * 0x01010101u;
-  u32 patch[PATCH_Y][PATCH_X];
-  load_patch(params, params.source.stored.at(corner, Index(channel)), first_y * STRIDE_Y - PAD_Y,
-             first_x * STRIDE_X - PAD_X, padding, patch);
+  Patch patch(params, params.source.stored.at(corner, Index(channel)), first_y * STRIDE_Y - PAD_Y,
+              first_x * STRIDE_X - PAD_X, padding);
+#pragma unroll
+  for (int y = 0; y < LINES_AHEAD; ++y) patch.load(y);
 
   // Each sum starts from minus that of a window of zero points.
   s32 starts[WIDTH] = {}, sums[TILE_Y][TILE_X][WIDTH];
@@ -117,8 +127,9 @@ extern "C" __global__ __launch_bounds__(THREADS) void depthwise(const __grid_con
 #pragma unroll
     for (int i = 0; i < PATCH_X * WIDTH; ++i) {
       u32& bytes = recent[i / WIDTH][i % WIDTH];
-      bytes = __byte_perm(bytes, patch[LINE][i / WIDTH], 0x4321 + i % WIDTH * 0x1000);
+      bytes = __byte_perm(bytes, patch.pixels[LINE][i / WIDTH], 0x4321 + i % WIDTH * 0x1000);
     }
+    if constexpr (LINE + LINES_AHEAD < PATCH_Y) patch.load(LINE + LINES_AHEAD);
     // Each band that ends on this line, of whichever row of the tile.
     repeat<BANDS>([&](auto band) {
       constexpr int BAND = decltype(band)::value, TOP = LINE + 1 - least(4 * BAND + 4, KERNEL_Y), Y = TOP / ADVANCE_Y;

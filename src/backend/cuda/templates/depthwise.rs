@@ -19,7 +19,7 @@ const BAND: usize = 4;
 const MAX_REGISTERS: usize = 200;
 
 /// The instructions in a kernel, which is one straight line. A longer one compiles slowly and misses the cache.
-const MAX_INSTRUCTIONS: usize = 3000;
+const MAX_INSTRUCTIONS: usize = 5200;
 
 pub(super) struct Depthwise;
 
@@ -40,12 +40,14 @@ struct Tile<'a> {
     job: &'a Job<'a>,
     channels: usize,
     size: [usize; 2],
+    /// The most lines of the source that are loaded before they are needed.
+    ahead: usize,
 }
 
 impl Job<'_> {
-    fn tile(&self, setting: [u32; 3]) -> Tile<'_> {
-        let [channels, rows, columns] = setting.map(|knob| knob as usize);
-        Tile { job: self, channels, size: [rows, columns] }
+    fn tile(&self, setting: [u32; 4]) -> Tile<'_> {
+        let [channels, rows, columns, ahead] = setting.map(|knob| knob as usize);
+        Tile { job: self, channels, size: [rows, columns], ahead }
     }
 
     fn bands(&self) -> usize {
@@ -89,7 +91,7 @@ impl Tile<'_> {
         let filter = job.bands() * job.window.kernel[1] + 3;
         let open_sums = self.size[1] * self.size[0].min(job.window.kernel[0].saturating_sub(BAND));
         let fetched = job.sums.epilogue.fetched_words(self.channels);
-        rows * columns + self.channels * (columns + filter + open_sums) + fetched + ADDRESSES
+        rows.min(self.ahead) * columns + self.channels * (columns + filter + open_sums) + fetched + ADDRESSES
     }
 
     fn instructions(&self) -> usize {
@@ -102,7 +104,7 @@ impl Tile<'_> {
     }
 }
 
-impl Template<3> for Depthwise {
+impl Template<4> for Depthwise {
     const NAME: &'static str = "depthwise";
     type Job<'a> = Job<'a>;
 
@@ -129,10 +131,14 @@ impl Template<3> for Depthwise {
         }))
     }
 
-    fn space<'a>(job: &'a Job<'_>) -> Space<'a, 3> {
+    fn space<'a>(job: &'a Job<'_>) -> Space<'a, 4> {
         const SIDES: &[u32] = &[1, 2, 4, 7, 8];
-        let knobs =
-            [Knob::new("width", &[1, 2, 4]), Knob::new("pixels_y", SIDES), Knob::new("pixels_x", SIDES)];
+        let knobs = [
+            Knob::new("width", &[1, 2, 4]),
+            Knob::new("pixels_y", &[1, 2, 4, 7, 8, 14]),
+            Knob::new("pixels_x", SIDES),
+            Knob::new("ahead", &[3, 6, 32]),
+        ];
         Space::new(Self::NAME, knobs)
             .require("a thread's channels are one load, and divide the channels", |[width, ..]| {
                 width as usize <= job.source.vector()
@@ -148,10 +154,14 @@ impl Template<3> for Depthwise {
                 let tile = job.tile(setting);
                 tile.registers() <= MAX_REGISTERS && tile.instructions() <= MAX_INSTRUCTIONS
             })
+            .prefer("a patch that is loaded in parts is tall", |setting| {
+                let tile = job.tile(setting);
+                tile.ahead == 32 || tile.ahead + 3 <= tile.patch()[0]
+            })
     }
 
     /// The instructions that a scheduler issues, and more for the stalls that few warps cannot hide.
-    fn cost(job: &Job<'_>, setting: [u32; 3]) -> f64 {
+    fn cost(job: &Job<'_>, setting: [u32; 4]) -> f64 {
         const SCHEDULERS: usize = 4;
         const REGISTERS_IN_LANE: usize = 512;
         let tile = job.tile(setting);
@@ -160,7 +170,7 @@ impl Template<3> for Depthwise {
         (warps * tile.instructions()) as f64 * (1.0 + 2.0 / resident as f64)
     }
 
-    fn build(job: &Job<'_>, setting: [u32; 3]) -> Result<Program> {
+    fn build(job: &Job<'_>, setting: [u32; 4]) -> Result<Program> {
         let (Job { sums, source, .. }, tile) = (job, job.tile(setting));
         let (mut definitions, mut arguments) = (Definitions::default(), Arguments::default());
         let desc = &source.operand.desc;
@@ -168,6 +178,7 @@ impl Template<3> for Depthwise {
             .int("THREADS", THREADS)
             .int("WIDTH", tile.channels)
             .int("CHANNELS", source.columns.extent)
+            .int("LINES_AHEAD", tile.ahead.min(tile.patch()[0]))
             .pair("TILE", tile.size)
             .pair("STEP", job.step)
             .pair("ADVANCE", job.advance)
