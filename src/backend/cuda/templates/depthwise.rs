@@ -19,7 +19,10 @@ const BAND: usize = 4;
 const MAX_REGISTERS: usize = 200;
 
 /// The instructions in a kernel, which is one straight line. A longer one compiles slowly and misses the cache.
-const MAX_INSTRUCTIONS: usize = 5200;
+const MAX_INSTRUCTIONS: usize = 3000;
+
+/// The value of `ahead` that loads every line at once.
+const WHOLE_PATCH: usize = 1024;
 
 pub(super) struct Depthwise;
 
@@ -137,7 +140,7 @@ impl Template<4> for Depthwise {
             Knob::new("width", &[1, 2, 4]),
             Knob::new("pixels_y", &[1, 2, 4, 7, 8, 14]),
             Knob::new("pixels_x", SIDES),
-            Knob::new("ahead", &[3, 6, 32]),
+            Knob::new("ahead", &[3, 6, WHOLE_PATCH as u32]),
         ];
         Space::new(Self::NAME, knobs)
             .require("a thread's channels are one load, and divide the channels", |[width, ..]| {
@@ -154,9 +157,12 @@ impl Template<4> for Depthwise {
                 let tile = job.tile(setting);
                 tile.registers() <= MAX_REGISTERS && tile.instructions() <= MAX_INSTRUCTIONS
             })
-            .prefer("a patch that is loaded in parts is tall", |setting| {
+            .prefer("only tall windows are loaded in parts, and the tallest tiles always", |setting| {
                 let tile = job.tile(setting);
-                tile.ahead == 32 || tile.ahead + 3 <= tile.patch()[0]
+                match tile.ahead {
+                    WHOLE_PATCH => tile.size[0] <= 8,
+                    ahead => job.bands() > 1 && ahead + 3 <= tile.patch()[0],
+                }
             })
     }
 
