@@ -27,7 +27,7 @@ fn trial(problem: &Problem, values: &[f32]) -> Trial {
 }
 
 /// In `form`, `SIDE` stands for the number of values, and `SHAPE` for a square of that side.
-fn check(device: &Device, form: &str, value_sets: &[Vec<f32>]) {
+fn first_fault(device: &Device, form: &str, value_sets: &[Vec<f32>]) -> Option<String> {
     let side = value_sets[0].len();
     let text = form.replace("SHAPE", "SIDExSIDE").replace("SIDE", &side.to_string());
     let (problem, reference): (Problem, _) = (text.parse().unwrap(), open(DeviceKind::Reference));
@@ -41,45 +41,58 @@ fn check(device: &Device, form: &str, value_sets: &[Vec<f32>]) {
             let (trial, context) =
                 (trial(&problem, values), format!("{text} as {}", prepared.implementation()));
             let result = trial.run(device, &prepared).unwrap_or_else(|error| panic!("{context}: {error}"));
-            trial.check(&result).unwrap_or_else(|error| panic!("{context}: {error}"));
+            if let Err(mismatch) = trial.check(&result) {
+                return Some(format!("{context}: {mismatch}"));
+            }
             if is_exact {
                 let expected = trial.run(&reference, &reference.prepare(&problem).unwrap()).unwrap();
                 let wrong = bits(&result).into_iter().zip(bits(&expected)).position(|(a, b)| a != b);
-                assert_eq!(wrong.map(|at| (values[at / side], values[at % side])), None, "{context}");
+                if let Some(at) = wrong {
+                    return Some(format!(
+                        "{context}: other bits at {} and {}",
+                        values[at / side],
+                        values[at % side]
+                    ));
+                }
             }
         }
     }
+    None
 }
 
 fn conforms(device: &Device) {
     let (ordinary, all) = ([ORDINARY.to_vec()], [[&ORDINARY[..], &EXTREME, &[1e-45]].concat()]);
     let one_extreme = EXTREME.map(|extreme| [&ORDINARY[..], &[extreme, 4.0]].concat());
+    let mut faults = Vec::new();
+    let mut check =
+        |form: &str, value_sets: &[Vec<f32>]| faults.extend(first_fault(device, form, value_sets));
     for dtype in ["f32", "bf16"] {
         for name in "exp log sqrt erf neg pow:2 abs relu sigmoid tanh silu gelu gelu_tanh round".split(' ') {
             let form = format!("{name} SHAPE {dtype}");
-            check(device, &form, &ordinary);
-            check(device, &form, &one_extreme);
+            check(&form, &ordinary);
+            check(&form, &one_extreme);
         }
         for name in EXACT_BINARY.iter().chain(&["pow", "min", "max"]) {
             for terms in ["", ":arg:x"] {
-                check(device, &format!("{name}{terms} SHAPE {dtype}"), &all);
-                check(device, &format!("{name}{terms} SHAPE {dtype} arg0.shape=SIDE"), &all);
+                check(&format!("{name}{terms} SHAPE {dtype}"), &all);
+                check(&format!("{name}{terms} SHAPE {dtype} arg0.shape=SIDE"), &all);
             }
             for terms in [":0", ":-0.5", ":3:x", ":inf", ":NaN"] {
-                check(device, &format!("{name}{terms} SHAPE {dtype}"), &all);
+                check(&format!("{name}{terms} SHAPE {dtype}"), &all);
             }
         }
         // One divisor of 0 or one huge quotient sends a whole block to the C library.
         for name in ["remainder", "fmod", "floor_divide"] {
-            check(device, &format!("{name} SHAPE {dtype}"), &[ORDINARY[2..15].to_vec()]);
-            check(device, &format!("{name}:-0.1 SHAPE {dtype}"), &ordinary);
+            check(&format!("{name} SHAPE {dtype}"), &[ORDINARY[2..15].to_vec()]);
+            check(&format!("{name}:-0.1 SHAPE {dtype}"), &ordinary);
         }
     }
     for form in
         ["gt SHAPE f32:f32", "ge SHAPE f32 arg0.type=bf16", "div SHAPE bf16 arg0.type=f32 arg0.shape=SIDE"]
     {
-        check(device, form, &all);
+        check(form, &all);
     }
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
 }
 
 /// The reference's bounds would let this be 0.

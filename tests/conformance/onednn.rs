@@ -220,8 +220,9 @@ fn intel() {
 #[cfg(all(feature = "cli", target_os = "linux"))]
 fn a_missing_or_wrong_library_is_a_clear_error() {
     for (library, cause) in [("/nowhere/libdnnl.so.3", "No such file"), ("libm.so.6", "is not oneDNN 3.x")] {
-        let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_qfuse"));
-        let output = command
+        // Packed tests find the command beside themselves.
+        let program = std::env::var_os("CARGO_BIN_EXE_qfuse").unwrap_or(env!("CARGO_BIN_EXE_qfuse").into());
+        let output = std::process::Command::new(program)
             .args(["verify", "relu 4 f32", "--device", "cpu"])
             .env("QFUSE_ONEDNN", library)
             .output()

@@ -8,8 +8,8 @@ use crate::backend::onednn::api::{Link, Operation, Request, onednn_sys as sys};
 use crate::backend::onednn::loops::{self, Arithmetic};
 use crate::backend::onednn::program::Step;
 use crate::error::Result;
-use crate::op::{Binary, Operand, PostOp, Term};
-use crate::tensor::{Quant, TensorDesc};
+use crate::op::{Binary, Operand, PostOp, Term, Unary};
+use crate::tensor::{DType, Quant, TensorDesc};
 
 /// Several of oneDNN's memory-bound kernels count elements in 32 bits.
 pub(super) const MAX_ELEMENTS: usize = i32::MAX as usize;
@@ -37,6 +37,15 @@ fn merged_dims(dst: &TensorDesc, read: &[&Operand]) -> Result<Vec<usize>> {
     Ok([vec![1; 2_usize.saturating_sub(dims.len())], dims].concat())
 }
 
+/// Whether the result is one of the terms or a constant, but for its sign.
+fn only_selects(post_op: &PostOp) -> bool {
+    matches!(
+        post_op,
+        PostOp::Unary(Unary::Neg | Unary::Abs | Unary::Relu | Unary::Clip { .. }, _)
+            | PostOp::Binary(Binary::Min | Binary::Max, _)
+    )
+}
+
 /// The source and the destination of a chain as a primitive sees them: in memory order, with few axes.
 pub(super) struct Rows {
     pub src: Operand,
@@ -54,7 +63,10 @@ impl Lowering<'_> {
     /// A pointwise problem. On the processor, one function of floats is a primitive.
     pub(super) fn elementwise(&mut self, src: &Operand, tail: Tail<'_>) -> Result<()> {
         let is_plain = src.dtype().is_float() && src.desc.strides() == tail.dst.desc.strides();
-        let is_primitive = is_plain && tail.chain.len() == 1 && self.template == Template::Fused;
+        // AVX-512's conversion to bf16 flushes subnormals, which only a function that rounds may do.
+        let would_flush = tail.dst.dtype() == DType::BF16 && tail.chain.iter().all(only_selects);
+        let is_primitive =
+            is_plain && !would_flush && tail.chain.len() == 1 && self.template == Template::Fused;
         let as_primitive = |this: &mut Self| {
             Ok(this.function_primitive(src, tail)?
                 || tail.dst.dtype().is_float() && this.pointwise_primitive(src, tail)?)
