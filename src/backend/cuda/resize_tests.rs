@@ -194,6 +194,17 @@ fn an_encoder_serves_any_batch_and_length() -> Result<()> {
     Ok(())
 }
 
+/// The scores of 8 times the tokens would take 64 times the room.
+#[test]
+fn memory_is_linear_in_the_sequence() -> Result<()> {
+    let device = Device::of_test(Offline(H100, Sources::default()));
+    let bytes = |length| {
+        Plan::new(&device, &encoder([2, length])?, &Options::default()).map(|plan| plan.workspace_bytes())
+    };
+    assert!(bytes(4096)? <= 8 * bytes(512)?);
+    Ok(())
+}
+
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn resized_plans_verify_on_cuda() -> Result<()> {
