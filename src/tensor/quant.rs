@@ -46,7 +46,7 @@ impl Quant {
     pub(crate) fn check_as_target(self, dtype: DType) -> Result<()> {
         let Self { scale, zero_point } = self;
         ensure!(dtype.is_int8(), "only s8 and u8 are quantized to, not {dtype}");
-        ensure!(scale.is_normal(), "the scale is {scale:e}; it must be finite and not zero or subnormal");
+        ensure!(scale.is_normal(), "the scale is {scale:?}; it must be finite and not zero or subnormal");
         ensure!(
             dtype.range().is_some_and(|range| range.contains(&zero_point.into())),
             "the zero point {zero_point} is outside {dtype}"

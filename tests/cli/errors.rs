@@ -25,6 +25,14 @@ fn auto_says_why_it_passed_over_a_gpu() {
 }
 
 #[test]
+fn a_bad_problem_among_several_is_named() {
+    let line = "verify --device reference 'relu 8 s8' 'relu 9 s8 dst.scale=0'";
+    let output = Folder::new().command(line).output().unwrap();
+    assert_eq!(output.status.code(), Some(2));
+    assert!(String::from_utf8(output.stderr).unwrap().contains("relu 9 s8 dst.scale=0: "));
+}
+
+#[test]
 fn files_that_are_no_usable_model() {
     let folder = Folder::new();
     folder.write("cut.onnx", &DIGITS[..DIGITS.len() / 2]);

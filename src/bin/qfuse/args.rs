@@ -59,6 +59,7 @@ pub enum Command {
         no_unfused: bool,
     },
     /// Measure kernels, fusion and devices, and remember the fastest
+    #[command(mut_arg("schedule", |schedule| schedule.hide(true)))]
     Tune {
         #[command(flatten)]
         subjects: Subjects,

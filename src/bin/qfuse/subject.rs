@@ -72,7 +72,8 @@ pub fn each(
                 json!({if is_model(text) { "model" } else { "problem" }: text, "error": error.to_string()}),
             )?;
         }
-        worst = worst.max(outcome.unwrap_or_else(|error| fail(&error)));
+        let named = |error: Error| if error.to_string().contains(text) { error } else { error.context(text) };
+        worst = worst.max(outcome.unwrap_or_else(|error| fail(&named(error))));
     }
     Ok(worst)
 }

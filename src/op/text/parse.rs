@@ -58,6 +58,7 @@ pub(super) enum Table {
 pub(super) fn problem(text: &str) -> Result<Draft> {
     let (mut words, mut attributes) = (Vec::new(), Attributes::default());
     for word in text.split_whitespace() {
+        ensure!(word != ">", "this is a sequence; give its problems one by one");
         match word.split_once('=') {
             Some((key, value)) => attributes.insert(key, value)?,
             None => words.push(word),
