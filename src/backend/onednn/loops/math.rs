@@ -21,14 +21,15 @@ fn polynomial<T: Copy + Add<Output = T> + Mul<Output = T>, const TERMS: usize>(
 
 /// `exp(x)` as a number near 1 and the power of two that multiplies it.
 #[inline(always)]
-fn exp_in_parts(x: f32) -> (f32, i32) {
+fn exp_in_parts(x: f32, mul_add: impl Fn(f32, f32, f32) -> f32) -> (f32, i32) {
     // ln 2 in two parts, of which the first has few enough bits that its multiples are exact.
     const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
     const TAYLOR: [f32; 8] = [1.0 / 5040.0, 1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
 
-    let shifted = x * LOG2_E + ROUNDER;
+    let shifted = mul_add(x, LOG2_E, ROUNDER);
     let (whole, exponent) = (shifted - ROUNDER, shifted.to_bits().wrapping_sub(ROUNDER.to_bits()) as i32);
-    (polynomial(TAYLOR, x - whole * LN_2[0] - whole * LN_2[1]), exponent)
+    let rest = mul_add(whole, -LN_2[1], mul_add(whole, -LN_2[0], x));
+    (TAYLOR[1..].iter().fold(TAYLOR[0], |sum, &coefficient| mul_add(sum, rest, coefficient)), exponent)
 }
 
 #[inline(always)]
@@ -38,18 +39,20 @@ fn power_of_two(exponent: i32) -> f32 {
 
 #[inline(always)]
 pub(super) fn exp(x: f32) -> f32 {
-    let (fraction, exponent) = exp_in_parts(Unary::Clip { low: -104.0, high: 89.0 }.apply(x));
+    let (fraction, exponent) =
+        exp_in_parts(Unary::Clip { low: -104.0, high: 89.0 }.apply(x), |a, b, c| a * b + c);
     // Two factors reach the subnormals and infinity, which one cannot.
     fraction * power_of_two(exponent >> 1) * power_of_two(exponent - (exponent >> 1))
 }
 
-/// For `x <= 0`. It gives 0 for a subnormal without computing one, which is very slow on Intel's processors.
+/// For `x <= 0`, on a processor that fuses multiplies with adds. It gives 0 for a subnormal without computing one,
+/// which is very slow on Intel's.
 #[inline(always)]
 pub(super) fn exp_up_to_zero(x: f32) -> f32 {
     const LOWEST_NORMAL: f32 = -87.336_54;
 
     // The power -127 has the bits of zero.
-    let (fraction, exponent) = exp_in_parts(if x < LOWEST_NORMAL { -88.0 } else { x });
+    let (fraction, exponent) = exp_in_parts(if x < LOWEST_NORMAL { -88.0 } else { x }, f32::mul_add);
     fraction * power_of_two(exponent)
 }
 
@@ -250,10 +253,12 @@ mod tests {
     }
 
     #[test]
-    fn the_short_exp_differs_only_in_flushing_subnormals() {
+    fn the_short_exp_is_as_close_and_flushes_subnormals() {
         let edge = (-50..50).map(|step| f32::MIN_POSITIVE.ln() + step as f32 * 4e-6);
         for x in sweep().chain(edge).chain([-1e4, f32::MIN, f32::NEG_INFINITY]).filter(|&x| x <= 0.0) {
-            assert_eq!(exp_up_to_zero(x), if exp(x).is_normal() { exp(x) } else { 0.0 }, "at {x}");
+            let expected = Some(f64::from(x).exp()).filter(|&exact| exact >= f32::MIN_POSITIVE.into());
+            let expected = expected.unwrap_or(0.0);
+            assert!((f64::from(exp_up_to_zero(x)) - expected).abs() <= 2.4e-7 * expected, "at {x}");
         }
         assert!(exp_up_to_zero(f32::NAN).is_nan());
     }

@@ -56,16 +56,25 @@ pub(super) trait Loop: Send + Sync {
     unsafe fn run(&self, frame: &Frame<'_>);
 }
 
+/// Whether loops have their wide vectors, and a multiply-add that is one instruction.
+#[inline]
+pub(super) fn has_fma() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma");
+    #[cfg(not(target_arch = "x86_64"))]
+    true
+}
+
 /// Runs `work`, compiled for the widest vectors that the processor has. It must be `#[inline(always)]`.
 #[inline(always)]
 fn vectorised<T>(work: impl FnOnce() -> T) -> T {
     #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx2") {
-        #[target_feature(enable = "avx2")]
+    if has_fma() {
+        #[target_feature(enable = "avx2,fma")]
         fn with_avx2<T>(work: impl FnOnce() -> T) -> T {
             work()
         }
-        // SAFETY: the processor has the feature.
+        // SAFETY: the processor has the features.
         return unsafe { with_avx2(work) };
     }
     work()

@@ -37,7 +37,8 @@ fn fold(row: &[f32], start: f32, term: impl Fn(f32) -> f32, join: impl Fn(f32, f
     let lanes: [f32; 8] = std::array::from_fn(|lane| {
         join(join(partials[lane], partials[lane + 8]), join(partials[lane + 16], partials[lane + 24]))
     });
-    join(lanes.into_iter().fold(start, &join), rest.iter().fold(start, |joined, &x| join(joined, term(x))))
+    let [a, b, c, d]: [f32; 4] = std::array::from_fn(|lane| join(lanes[lane], lanes[lane + 4]));
+    join(join(join(a, c), join(b, d)), rest.iter().fold(start, |joined, &x| join(joined, term(x))))
 }
 
 #[inline(always)]

@@ -2,16 +2,26 @@
 
 use super::{Lowering, Tail};
 use crate::error::Result;
-use crate::op::{Attention, Op};
+use crate::op::{Attention, Binary, Op, PostOp, Term};
+
+/// A division by a number as the product with its reciprocal.
+fn without_division(post_op: &PostOp) -> PostOp {
+    match post_op {
+        PostOp::Binary(Binary::Div, [term, Term::Scalar(divisor)]) if divisor.recip().is_normal() => {
+            PostOp::Binary(Binary::Mul, [term.clone(), Term::Scalar(divisor.recip())])
+        }
+        _ => post_op.clone(),
+    }
+}
 
 impl Lowering<'_> {
     pub(super) fn attention(&mut self, attention: &Attention, tail: Tail<'_>) -> Result<()> {
         let matrix = self.scratch(attention.matrix()?);
         if !matrix.desc.is_empty() {
             // On the processor, a loop over scores that are in the cache is faster than a matmul's post-ops.
-            let fused = if self.engine.is_asynchronous { attention.scores.len() } else { 0 };
-            let ((fused, rest), comparison) =
-                (attention.scores.split_at(fused), Op::MatMul(attention.comparison()));
+            let scores: Vec<_> = attention.scores.iter().map(without_division).collect();
+            let fused = if self.engine.is_asynchronous { scores.len() } else { 0 };
+            let ((fused, rest), comparison) = (scores.split_at(fused), Op::MatMul(attention.comparison()));
             self.scoped(|this| this.product(&comparison, false, Tail::real(fused, &matrix)))?;
             self.scoped(|this| {
                 this.pointwise(&matrix, Tail::real(rest, &matrix))?;

@@ -4,7 +4,7 @@ use super::pointwise::{MAX_AXES, MAX_ELEMENTS};
 use super::values::{dense_like, reshape, scalar, stored, view, with};
 use super::{Lowering, Tail};
 use crate::backend::onednn::api::{Operation, Request, onednn_sys as sys};
-use crate::backend::onednn::loops::{Arithmetic, Fold, RowFunction, Rowwise, TapList, Taps};
+use crate::backend::onednn::loops::{Arithmetic, Fold, RowFunction, Rowwise, TapList, Taps, has_fma};
 use crate::backend::onednn::program::Step;
 use crate::error::Result;
 use crate::op::{self, Binary, Normalization, Operand, Pooling, Reduction, Unary, Window};
@@ -183,7 +183,7 @@ impl Lowering<'_> {
     pub(super) fn softmax(&mut self, src: &Operand, axis: usize, tail: Tail<'_>) -> Result<()> {
         let real = self.lanes(src, Arithmetic::Real)?;
         // Ours is the faster on the processor, and needs no scan, which a mask's huge values would fail.
-        if !self.engine.is_asynchronous && real.desc.strides()[axis] == 1 {
+        if !self.engine.is_asynchronous && has_fma() && real.desc.strides()[axis] == 1 {
             return self.rowwise(RowFunction::Softmax, &real, axis, tail);
         }
         let loops = |this: &mut Self| {

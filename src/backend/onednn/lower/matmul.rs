@@ -9,6 +9,13 @@ use crate::op::{Operand, Window};
 use crate::tensor::{DType, TensorDesc};
 
 impl Lowering<'_> {
+    /// Whether a matmul reads these matrices fast where they are. On the processor, floats may have gaps between
+    /// their rows, as the heads in a projection's result do.
+    fn takes_rows(&self, desc: &TensorDesc) -> bool {
+        let allows_gaps = desc.dtype() == DType::F32 && !self.engine.is_asynchronous;
+        desc.is_row_major() || allows_gaps && desc.is_writable() && desc.strides().last() == Some(&1)
+    }
+
     /// A matmul of two or three axes. The source is stored as `dtype`, with each row repeated `copies` times.
     pub(super) fn matmul(
         &mut self,
@@ -19,30 +26,33 @@ impl Lowering<'_> {
         dims: &[usize],
     ) -> Result<Product> {
         let (depth, leading) = (src.dims()[src.desc.rank() - 1], &dims[..dims.len() - 1]);
-        let mut rows = src.clone();
-        if copies > 1
-            || src.dtype() != dtype
-            || !src.desc.is_row_major()
-            || src.desc.len() != leading.iter().product::<usize>() * depth
-        {
-            rows = self.scratch(TensorDesc::new(dtype, &[leading, &[depth * copies]].concat())?);
-            for copy in 0..copies {
-                let start = [&vec![0; leading.len()][..], &[copy * depth]].concat();
-                let part = self.part(&rows, &start, &[leading, &[depth]].concat())?;
-                self.shift_into(src, &part)?;
-            }
-        }
-
         let (batch, matrix) = (&dims[..dims.len() - 2], [depth * copies, dims[dims.len() - 1]]);
         let is_shared = weights.desc.len() == matrix[0] * matrix[1];
         let (spread, batch) = match is_shared {
             true => (weights.dims().to_vec(), vec![]),
             false => ([batch, &matrix].concat(), vec![batch.iter().product()]),
         };
+        let height = leading.iter().product::<usize>() / batch.iter().product::<usize>();
+        let flat_rows = [&batch[..], &[height, matrix[0]]].concat();
+        let as_given =
+            src.desc.reshaped(&flat_rows).filter(|desc| desc.dtype() == dtype && self.takes_rows(desc));
+        let rows = match as_given.filter(|_| copies == 1) {
+            Some(desc) => view(src, desc),
+            None => {
+                let rows = self.scratch(TensorDesc::new(dtype, &[leading, &[depth * copies]].concat())?);
+                for copy in 0..copies {
+                    let start = [&vec![0; leading.len()][..], &[copy * depth]].concat();
+                    let part = self.part(&rows, &start, &[leading, &[depth]].concat())?;
+                    self.shift_into(src, &part)?;
+                }
+                reshape(&rows, &flat_rows)
+            }
+        };
+
         let flat = [&batch[..], &matrix].concat();
         let swapped: Vec<_> = (0..batch.len()).chain([batch.len() + 1, batch.len()]).collect();
         let is_plain = |desc: &TensorDesc| {
-            desc.is_row_major() || desc.permuted(&swapped).is_ok_and(|desc| desc.is_row_major())
+            self.takes_rows(desc) || desc.permuted(&swapped).is_ok_and(|desc| self.takes_rows(&desc))
         };
         let weights = match weights.desc.reshaped(&flat).filter(is_plain) {
             Some(desc) => view(weights, desc),
@@ -56,8 +66,6 @@ impl Lowering<'_> {
                 reshape(&self.convert(weights, desc)?, &flat)
             }
         };
-        let height = rows.desc.len() / matrix[0] / batch.iter().product::<usize>();
-        let rows = reshape(&rows, &[&batch[..], &[height, matrix[0]]].concat());
         Ok(Product::new(Operation::MatMul, rows, weights, TensorDesc::new(DType::S32, dims)?))
     }
 
