@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
@@ -9,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Result, ensure, error};
 
 /// One way to run a problem: a kernel template, and a value for each of its knobs.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Config {
     template: String,
     knobs: BTreeMap<String, u32>,
@@ -18,7 +19,7 @@ pub struct Config {
 }
 
 /// How closely a compiled kernel's code follows the batch size and the sequence length.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Fit {
     /// It is the fastest for these lengths, and may serve few others.
     #[default]
@@ -62,6 +63,21 @@ impl Config {
     /// The knobs' values, in the order of their names.
     pub(crate) fn values(&self) -> impl Iterator<Item = u32> {
         self.knobs.values().copied()
+    }
+}
+
+/// The fit says how it is compiled, not which configuration it is.
+impl PartialEq for Config {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.template, &self.knobs) == (&other.template, &other.knobs)
+    }
+}
+
+impl Eq for Config {}
+
+impl Hash for Config {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (&self.template, &self.knobs).hash(state);
     }
 }
 
@@ -201,7 +217,7 @@ impl<'a, const KNOBS: usize> Space<'a, KNOBS> {
         let (mut legal, mut furthest_broken) = (Vec::new(), 0);
         let is_pinned =
             |knob: &Knob| bounds.knobs.get(knob.name).is_some_and(|range| range.start() == range.end());
-        let is_asked_for = self.knobs.iter().all(is_pinned);
+        let is_asked_for = bounds.template.is_some() && self.knobs.iter().all(is_pinned);
         for_each_setting(
             &choices,
             &mut [0; KNOBS],

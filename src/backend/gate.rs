@@ -3,7 +3,7 @@
 use super::prepared::MAX_INPUTS;
 use super::{Addresses, Backend, Bounds, Config, Kernel, Queue, WORKSPACE_ALIGNMENT};
 use crate::error::Result;
-use crate::op::{Halves, Link, Part};
+use crate::op::{Halves, Link, Part, Sequence};
 
 /// Those of one kernel for both products where the device has one, and otherwise those of the last member.
 pub(super) fn configurations(backend: &dyn Backend, halves: &Halves, bounds: &Bounds) -> Result<Vec<Config>> {
@@ -14,8 +14,13 @@ pub(super) fn configurations(backend: &dyn Backend, halves: &Halves, bounds: &Bo
 
 pub(super) fn prepare(backend: &dyn Backend, halves: Halves, config: &Config) -> Result<Box<dyn Kernel>> {
     let bounds = config.as_bounds();
-    let joined =
-        halves.sequence().filter(|sequence| backend.sequence_configurations(sequence, &bounds).is_ok());
+    // The device runs a configuration that is asked for by name even where it would rather not join.
+    let is_offered = |sequence: &Sequence| {
+        [&Bounds::default(), &bounds]
+            .iter()
+            .all(|bounds| backend.sequence_configurations(sequence, bounds).is_ok())
+    };
+    let joined = halves.sequence().filter(is_offered);
     let Halves { mut members, parts } = halves;
     if let Some(sequence) = joined {
         let reads = (0..parts.len()).map(Link::Input).collect();

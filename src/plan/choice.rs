@@ -10,7 +10,7 @@ use crate::backend::{Bounds, Config, Device, Pins};
 use crate::error::{Result, error};
 use crate::op::Problem;
 use crate::tensor::DType;
-use crate::tune::Cache;
+use crate::tune::{Cache, first_unspilled};
 
 /// The tasks that have one signature. They run alike, so one choice serves them all.
 pub(super) struct Group {
@@ -21,18 +21,6 @@ pub(super) struct Group {
 impl Group {
     pub(super) fn task<'a>(&self, schedule: &'a Schedule) -> &'a Task {
         &schedule.tasks[self.steps[0]]
-    }
-
-    /// A ranking that starts with the [untuned choice](Device::untuned_choice).
-    pub(super) fn untuned_first(
-        &self,
-        device: &Device,
-        schedule: &Schedule,
-        mut ranked: Vec<Config>,
-    ) -> Vec<Config> {
-        let choice = device.untuned_choice(&ranked, |config| self.task(schedule).prepare(device, config));
-        ranked[..=choice].rotate_right(1);
-        ranked
     }
 
     /// Those that serve every task. The device is asked about the first, and about any whose values may matter.
@@ -94,24 +82,46 @@ pub(super) fn rankings(
     Ok(rankings)
 }
 
-/// For each task: what was `tuned` for this very plan, or else for the task alone, or else the untuned choice.
+/// For each task: what was `tuned` for this very plan, or else for the task alone, or else the device's first choices.
+pub(super) fn shortlists(
+    device: &Device,
+    schedule: &Schedule,
+    bounds: &Bounds,
+    tuned: Option<&Pins>,
+) -> Result<Vec<Vec<Config>>> {
+    let (groups, cache) = (groups(schedule), Cache::of(device, bounds));
+    let mut lists = vec![Vec::new(); schedule.tasks.len()];
+    for (Group { signature, steps }, ranked) in
+        groups.iter().zip(rankings(device, schedule, &groups, bounds)?)
+    {
+        let shortlist = cache.shortlist(signature, tuned.and_then(|pins| pins.get(signature)), &ranked);
+        steps.iter().for_each(|&step| lists[step].clone_from(&shortlist));
+    }
+    Ok(lists)
+}
+
+/// What a plan would pick from each task's [shortlist](shortlists).
 pub(super) fn configs(
     device: &Device,
     schedule: &Schedule,
     bounds: &Bounds,
     tuned: Option<&Pins>,
 ) -> Result<Vec<Config>> {
-    let (groups, cache) = (groups(schedule), Cache::of(device, bounds));
-    let choose = |(group, ranked): (&Group, Vec<Config>)| {
-        let config =
-            cache.tuned(&group.signature, tuned.and_then(|pins| pins.get(&group.signature)), &ranked);
-        let config = config.unwrap_or_else(|| group.untuned_first(device, schedule, ranked).swap_remove(0));
-        Vec::from_iter(group.steps.iter().map(|&step| (step, config.clone())))
-    };
-    let rankings = rankings(device, schedule, &groups, bounds)?;
-    let mut configs: Vec<_> = groups.par_iter().zip(rankings).with_max_len(1).flat_map(choose).collect();
-    configs.sort_by_key(|&(step, _)| step);
-    Ok(configs.into_iter().map(|(_, config)| config).collect())
+    let tasks = schedule.tasks.par_iter().zip(shortlists(device, schedule, bounds, tuned)?);
+    Ok(tasks
+        .with_max_len(1)
+        .map(|(task, shortlist)| unspilled_first(device, task, shortlist).swap_remove(0))
+        .collect())
+}
+
+/// The ranking, with [`first_unspilled`] in front. A failure is left to whoever prepares that for use.
+pub(super) fn unspilled_first(device: &Device, task: &Task, mut ranked: Vec<Config>) -> Vec<Config> {
+    if ranked.len() > 1 && device.kernel_source().is_some() {
+        let probe = first_unspilled(&ranked, |config| task.prepare(device, config));
+        let at = probe.ok().and_then(|probe| ranked.iter().position(|config| config == probe.config()));
+        ranked[..=at.unwrap_or(0)].rotate_right(1);
+    }
+    ranked
 }
 
 /// The configuration in which a plan would run the problem.

@@ -45,6 +45,7 @@ use crate::error::{Result, ensure};
 use crate::fuse::{Fused, Fuser};
 use crate::graph::Graph;
 use crate::tensor::{Tensor, TensorDesc};
+use crate::tune::first_unspilled;
 use program::Program;
 use schedule::{Schedule, Task};
 use tune::Subject;
@@ -98,8 +99,10 @@ impl Plan {
         let tuned = Subject::Graph(graph).tuned(device, fuser, bounds);
         let fused = fuse_for(device, graph, fuser)?;
         let schedule = schedule_of(device, &fused, fuser, bounds, tuned.as_ref())?;
-        let configs = choice::configs(device, &schedule, bounds, tuned.as_ref())?;
-        let program = Program::prepare(device, &schedule, &configs, options.progress)?;
+        let shortlists = choice::shortlists(device, &schedule, bounds, tuned.as_ref())?;
+        let program = Program::prepare_by(device, &schedule, options.progress, |step, task| {
+            first_unspilled(&shortlists[step], |config| task.prepare(device, config))
+        })?;
         Ok(Self { fused, inputs: schedule.inputs, outputs: schedule.outputs, program })
     }
 

@@ -1,15 +1,16 @@
 //! A plan for the same model at another batch size or sequence length.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use rayon::prelude::*;
 
 use super::program::Program;
 use super::schedule::Task;
 use super::{Options, Plan, fuse_for, schedule_joining};
-use crate::backend::{Device, Fit};
+use crate::backend::{Bounds, Config, Device, Fit};
 use crate::error::Result;
 use crate::graph::Graph;
+use crate::tune::first_unspilled;
 
 impl Plan {
     /// As [`new`](Self::new), and also compiles each kernel in a general form, which serves any batch size and sequence
@@ -50,19 +51,26 @@ impl Plan {
             .map(|step| (role(&step.task), step.config().with_fit(Fit::Compiled)))
             .collect();
         let fused = fuse_for(device, graph, fuser)?;
+        let known: HashSet<_> = self.fused.graph().nodes().map(|(_, node)| node.name()).collect();
         let schedule = schedule_joining(device, &fused, fuser, |task| {
-            earlier
-                .get(&role(task))
-                .is_some_and(|config| task.configurations(device, &config.as_bounds()).is_ok())
+            let (role, serves) = (role(task), |bounds: &Bounds| task.configurations(device, bounds).is_ok());
+            match earlier.get(&role) {
+                // A configuration that no longer fits may still have a general form.
+                Some(config) => serves(&config.as_bounds()) || serves(bounds),
+                // Steps that this plan keeps apart stay apart, on the kernels that it has for them.
+                None => !role.0.as_deref().is_some_and(|node| known.contains(node)) && serves(bounds),
+            }
         })?;
         let program = Program::prepare_by(device, &schedule, options.progress, |_, task| {
-            if let Some(prepared) =
-                earlier.get(&role(task)).and_then(|config| task.prepare(device, config).ok())
-            {
+            let prepare = |config: &Config| task.prepare(device, config);
+            if let Some(Ok(prepared)) = earlier.get(&role(task)).map(prepare) {
                 return Ok(prepared);
             }
             let ranked = task.configurations(device, bounds);
-            task.prepare(device, &ranked.or_else(|_| task.configurations(device, &bounds.any_template()))?[0])
+            first_unspilled(
+                &ranked.or_else(|_| task.configurations(device, &bounds.any_template()))?,
+                prepare,
+            )
         })?;
         Ok(Self { fused, inputs: schedule.inputs, outputs: schedule.outputs, program })
     }

@@ -30,39 +30,40 @@ pub(crate) struct Findings {
 const SPILL_ATTEMPTS: usize = 4;
 
 impl Cache {
-    /// The first of `preferred` and the cached winners that the device still lists.
-    pub(crate) fn tuned(
+    /// What to pick [from](first_unspilled): `preferred` or a cached winner if the device still lists it, and otherwise
+    /// the ranking's leaders.
+    pub(crate) fn shortlist(
         &self,
         signature: &str,
         preferred: Option<&Config>,
         ranked: &[Config],
-    ) -> Option<Config> {
+    ) -> Vec<Config> {
         let winners = [Kind::Problem, Kind::Step].into_iter().filter_map(|kind| self.load(kind, signature));
         let mut known = preferred.cloned().into_iter().chain(winners.map(|found: Findings| found.winner));
-        known.find(|config| ranked.contains(config))
+        let tuned = known.find(|config| ranked.contains(config));
+        tuned.map_or_else(|| ranked.iter().take(SPILL_ATTEMPTS).cloned().collect(), |config| vec![config])
     }
+}
+
+/// The first of the leading configurations that does not spill, which only the compiler knows, or else the very first.
+pub(crate) fn first_unspilled(
+    ranked: &[Config],
+    prepare: impl Fn(&Config) -> Result<Prepared>,
+) -> Result<Prepared> {
+    let first = prepare(&ranked[0])?;
+    if !first.spills() {
+        return Ok(first);
+    }
+    let mut others = ranked.iter().take(SPILL_ATTEMPTS).skip(1).flat_map(prepare);
+    Ok(others.find(|prepared| !prepared.spills()).unwrap_or(first))
 }
 
 impl Device {
     /// Compiles a problem and packs its constants, in the configuration that tuning found if there is one.
     pub fn prepare(&self, problem: &Problem) -> Result<Prepared> {
-        let (bounds, prepare) = (Bounds::default(), |config: &Config| self.prepare_with(problem, config));
+        let bounds = Bounds::default();
         let ranked = self.configurations(problem, &bounds)?;
-        let tuned = Cache::of(self, &bounds).tuned(&problem.signature(), None, &ranked);
-        prepare(tuned.as_ref().unwrap_or_else(|| &ranked[self.untuned_choice(&ranked, prepare)]))
-    }
-
-    /// The position of the first configuration that does not spill, which only the compiler knows.
-    pub(crate) fn untuned_choice(
-        &self,
-        ranked: &[Config],
-        prepare: impl Fn(&Config) -> Result<Prepared>,
-    ) -> usize {
-        if self.kernel_source().is_none() || ranked.len() == 1 {
-            return 0;
-        }
-        // A failure is reported when the choice is prepared for use.
-        let spills = |config| prepare(config).is_ok_and(|prepared| prepared.spills());
-        ranked.iter().take(SPILL_ATTEMPTS).position(|config| !spills(config)).unwrap_or(0)
+        let shortlist = Cache::of(self, &bounds).shortlist(&problem.signature(), None, &ranked);
+        first_unspilled(&shortlist, |config| self.prepare_with(problem, config))
     }
 }

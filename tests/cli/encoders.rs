@@ -2,8 +2,8 @@
 
 use qfuse::graph::{Builder, Value};
 use qfuse::op::{Binary, Normalization};
-use qfuse::plan::{Options, Plan, Runner};
-use qfuse::{DType, Device, DeviceKind, Quant, Result, Tensor, onnx};
+use qfuse::plan::{Options, Plan, Runner, Step};
+use qfuse::{Bounds, DType, Device, DeviceKind, Quant, Result, Tensor, onnx};
 
 /// Plans what `build` makes of one input.
 fn runner(
@@ -84,8 +84,10 @@ fn padding_is_no_part_of_a_range(device: &Device) -> Result<()> {
             builder.binary(Binary::Sub, stored, zero_point)
         })?;
         assert_eq!(runner.run(std::slice::from_ref(x))?[0].to_vec::<u8>()?, [255; 420]);
-        if device.kind() == DeviceKind::Cuda {
-            assert!(runner.plan().steps()[0].implementation().ends_with("+range"));
+        // Before Hopper, a product leaves the range to a kernel of its own.
+        let first = runner.plan().steps()[0].implementation();
+        if device.kind() == DeviceKind::Cuda && !first.starts_with("mma") {
+            assert!(first.ends_with("+range"), "{first}");
         }
         assert_verifies(&mut runner)?;
     }
@@ -101,6 +103,18 @@ fn a_resized_plan_outlives_the_first(device: &Device) -> Result<()> {
     drop(first);
     assert_eq!(second.plan().outputs()[0].desc.dims(), [5, 10]);
     assert_verifies(&mut second)
+}
+
+#[test]
+fn a_resized_plan_keeps_its_configurations() -> Result<()> {
+    let (device, model) = (Device::new(DeviceKind::Cpu)?, onnx::Model::open("assets/digits.onnx")?);
+    let at =
+        |batch| model.import(&onnx::Options { dims: [("batch".into(), batch)].into(), ..Default::default() });
+    let staged = Options { bounds: Bounds::default().template("staged"), ..Options::default() };
+    let first = Plan::resizable(&device, &at(2)?.graph, &staged)?;
+    let second = first.resized(&at(5)?.graph, &Options::default())?;
+    assert!(first.steps().iter().map(Step::config).eq(second.steps().iter().map(Step::config)));
+    Ok(())
 }
 
 /// The CPU stores the source as u8, which moves its zero point and with it the error of dequantizing.

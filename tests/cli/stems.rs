@@ -128,6 +128,7 @@ fn a_stem_is_right_in_other_tiles_on_cuda() -> Result<()> {
 fn a_stem_pools_its_sums_on_cuda() -> Result<()> {
     let (device, activation) = (Device::new(DeviceKind::Cuda)?, Unary::Clip { low: -1.0, high: 1.5 });
     let stems = [
+        Stem { image: [1, 3, 32, 20], activation, ..RESNET },
         Stem { image: [450, 3, 32, 20], activation, zero_points: [37, 11], ..RESNET },
         Stem {
             image: [140, 3, 23, 47],

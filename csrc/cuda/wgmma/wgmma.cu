@@ -48,11 +48,11 @@ struct Consumer {
   const Params& params;
   // Its place in its team.
   int warp;
-  mutable Range seen;
+  Range seen;
 
   // `earlier(sums, constants)` gives the results that the layer's chain is handed.
   template <class L, class Earlier>
-  DEVICE void compute_tile(const Operands<L>& operands, const Turn& turn, Held<L>& held, Earlier earlier) const {
+  DEVICE void compute_tile(const Operands<L>& operands, const Turn& turn, Held<L>& held, Earlier earlier) {
     u32 number = turn.round_start + turn.team;
     Tile tile = schedule.tile(number, turn.column);
     Rows<L> rows(operands.epilogue, tile, warp, finishes_here(warp));
@@ -79,12 +79,12 @@ struct Consumer {
 
   // For a layer whose sums were computed beside or after Main's.
   template <class L>
-  DEVICE void finish(const Operands<L>& operands, Tile tile, const Sums<L>& sums, u32 constants, Held<L>& held) const {
+  DEVICE void finish(const Operands<L>& operands, Tile tile, const Sums<L>& sums, u32 constants, Held<L>& held) {
     Columns<L>().finish(Rows<L>(operands.epilogue, tile, warp), sums, constants, operands.zero_point(), Nothing(),
                         held, seen);
   }
 
-  DEVICE void compute_layers(const Turn& turn, Held<Main>& results) const {
+  DEVICE void compute_layers(const Turn& turn, Held<Main>& results) {
     [[maybe_unused]] auto nothing = [](const auto&, u32) { return Nothing(); };
 #if HAS_BEFORE
     Held<Before> earlier;
@@ -99,7 +99,7 @@ struct Consumer {
 #endif
   }
 
-  DEVICE void take_turn(Turn turn) const {
+  DEVICE void take_turn(Turn turn) {
     Held<Main> results;
 #if HAS_AFTER
     Sums<After> sums;
@@ -118,7 +118,7 @@ struct Consumer {
 #endif
   }
 
-  DEVICE void run(u32 team) const {
+  DEVICE void run(u32 team) {
     wait_for_previous_kernel();
 #pragma unroll 1
     for (u32 first = 0; first + team < schedule.turns; first += TEAMS)

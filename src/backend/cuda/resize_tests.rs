@@ -185,7 +185,7 @@ fn encoder([batch, length]: [usize; 2]) -> Result<Graph> {
 }
 
 /// One tile of keys and several, whole and not, with masks at each alignment.
-const SENTENCES: [[usize; 2]; 5] = [[4, 128], [1, 77], [3, 302], [1, 2], [150, 64]];
+const SENTENCES: [[usize; 2]; 6] = [[4, 128], [4, 200], [1, 77], [3, 302], [1, 2], [150, 64]];
 
 #[test]
 fn an_encoder_serves_any_batch_and_length() -> Result<()> {

@@ -119,7 +119,7 @@ impl<'a> Whole<'a> {
         let (groups, mut contests) = (choice::groups(&self.schedule), Vec::new());
         for (group, ranked) in groups.iter().zip(choice::rankings(device, &self.schedule, &groups, bounds)?) {
             let earlier = cache.load::<Findings>(kind, &group.signature).filter(|_| !self.tuner.again);
-            let ranked = group.untuned_first(device, &self.schedule, ranked);
+            let ranked = choice::unspilled_first(device, group.task(&self.schedule), ranked);
             let search = Search::new(ranked, earlier.map_or(Vec::new(), |findings| findings.trials));
             contests.push(Contest::new(device, group.task(&self.schedule), group.steps.len(), kind, search)?);
         }

@@ -27,10 +27,10 @@ impl Axis {
 /// What may differ among the problems that one compiled epilogue serves. Each includes those before it.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub(super) enum Varying {
-    /// Only what leaves the tensors' alignment and the number of axes alone.
-    Little,
-    /// The number of rows, which may be 1.
-    Rows,
+    /// The number of rows, as long as the tensors keep their alignment and their axes.
+    RowCount,
+    /// The alignment too, which a single row has more of.
+    RowAlignment,
     /// Which of the rows' axes merge.
     Axes,
     /// The number of columns, so that no vector is known to be aligned.
@@ -52,7 +52,7 @@ impl<'a> Epilogue<'a> {
         let rank = chain.problem.dst().desc.rank();
         let row_axes = merged(&chain, (0..rank).filter(|&axis| axis != column_axis));
         let columns = merged(&chain, (0..rank).filter(|&axis| axis == column_axis)).remove(0);
-        Self { chain, row_axes, columns, handed: None, varying: Varying::Little }
+        Self { chain, row_axes, columns, handed: None, varying: Varying::RowCount }
     }
 
     /// Walks the result as it lies in memory, with rows as long as all the tensors allow.
@@ -62,7 +62,7 @@ impl<'a> Epilogue<'a> {
         if row_axes.is_empty() {
             row_axes = merged(&chain, []);
         }
-        Self { chain, row_axes, columns, handed: None, varying: Varying::Little }
+        Self { chain, row_axes, columns, handed: None, varying: Varying::RowCount }
     }
 
     pub(super) fn generalize(&mut self, varying: Varying) {
@@ -213,7 +213,7 @@ impl<'a> Epilogue<'a> {
             1 => {
                 let most = desc.alignment().min(VECTOR_BYTES) / desc.dtype().size();
                 // A single row has no stride, but the next would start a row's length further on.
-                let most = if self.varying >= Varying::Rows { most.min(self.even()) } else { most };
+                let most = if self.varying >= Varying::RowAlignment { most.min(self.even()) } else { most };
                 1 << self.row_axes.iter().fold(most, |bits, axis| bits | axis.strides[index]).trailing_zeros()
             }
             _ => 1,

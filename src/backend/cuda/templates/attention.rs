@@ -111,7 +111,8 @@ impl Job<'_> {
     }
 
     fn is_one_tile(&self, keys: usize) -> bool {
-        self.keys <= if self.is_general { 0 } else { keys }
+        // The loop over tiles needs at least one key.
+        self.keys == 0 || (!self.is_general && self.keys <= keys)
     }
 
     fn fits_registers(&self, keys: usize) -> bool {

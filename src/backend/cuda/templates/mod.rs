@@ -44,7 +44,7 @@ const TEMPLATES: &[Entry<Problem>] = &[
     Entry::of::<_, float_product::FloatProduct>(),
 ];
 
-/// Every template that runs several problems as one kernel. Each takes only what it runs faster than they run apart.
+/// Every template that runs several problems as one kernel. Each offers only what it runs faster than they run apart.
 const SEQUENCE_TEMPLATES: &[Entry<Sequence>] = &[
     Entry::of::<_, stem::StemWgmma>(),
     Entry::of::<_, stem::Stem>(),

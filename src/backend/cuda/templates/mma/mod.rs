@@ -136,7 +136,7 @@ impl Template<5> for Mma {
     }
 
     fn generalize(job: &mut Job<'_>, _: &mut [u32; 5]) {
-        job.sums.epilogue.generalize(Varying::Rows);
+        job.sums.epilogue.generalize(Varying::RowAlignment);
     }
 
     fn build(job: &Job<'_>, setting: [u32; 5]) -> Result<Program> {

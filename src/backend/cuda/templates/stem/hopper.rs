@@ -92,13 +92,10 @@ impl<'a> Cells<'a> {
             && sums.epilogue.fetched_words(1) == 0
     }
 
-    /// Its tiles are large, so `stem` is faster until each multiprocessor has one.
     fn fits(&self) -> bool {
-        let target = &self.job.target;
         self.steps[0] * self.steps[1] <= MAX_STEPS
             && 2 * self.job.quad_words() <= QUAD_REGISTERS
-            && self.shared_bytes() <= target.shared_bytes
-            && self.tiles() >= target.multiprocessors
+            && self.shared_bytes() <= self.job.target.shared_bytes
     }
 }
 
@@ -111,8 +108,10 @@ impl Template<0, Sequence> for StemWgmma {
         Ok(cells.filter(|cells| cells.has_its_geometry() && cells.chain_keeps_order() && cells.fits()))
     }
 
-    fn space<'a>(_: &'a Cells<'_>) -> Space<'a, 0> {
+    /// Its tiles are large, so `stem` is faster until each multiprocessor has one.
+    fn space<'a>(cells: &'a Cells<'_>) -> Space<'a, 0> {
         Space::new(Self::NAME, [])
+            .prefer("each multiprocessor has a tile", |[]| cells.tiles() >= cells.job.target.multiprocessors)
     }
 
     fn cost(_: &Cells<'_>, []: [u32; 0]) -> f64 {

@@ -153,7 +153,7 @@ impl<'a> Job<'a> {
     pub(super) fn generalize(&mut self) {
         self.is_general = true;
         for layer in self.before.iter_mut().chain([&mut self.main]).chain(&mut self.after) {
-            layer.sums.epilogue.generalize(Varying::Rows);
+            layer.sums.epilogue.generalize(Varying::RowAlignment);
         }
     }
 
