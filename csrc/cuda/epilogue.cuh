@@ -6,6 +6,12 @@
 #pragma once
 #include "functions.cuh"
 
+// What the epilogue is given for an exact sum; see src/backend/cuda/templates/sums.rs.
+template <class Number> DEVICE Number first_value(s32 sum, f32 scale, f32 offset) {
+  if constexpr (same<Number, s64>) return sum;
+  else return fmaf(f32(sum), scale, offset);
+}
+
 // What a step of the chain can read.
 template <class Number> struct Scope {
   const Number *values, *loads, *scalars;

@@ -72,6 +72,30 @@ fn cuda_portable() {
     Suite { bounds: portable(), ..Suite::new(open(DeviceKind::Cuda)) }.run(&products);
 }
 
+/// Each way that a window's rows and columns fall into words of four taps, on images that tiles overhang.
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn cuda_depthwise() {
+    let windows = [
+        "ih13oh13kh3ph1",
+        "ih13oh13kh5ph2",
+        "ih17oh9kh5sh2ph2",
+        "ih15oh15kh5dh1ph4",
+        "ih12oh12kh7ph3",
+        "ih11oh11kh9ph4",
+        "ih9oh8kh2iw20ow17kw4",
+        "ih3oh3kh1iw50ow50kw31pw15",
+        "ih10oh6kh5iw10ow9kw2",
+    ];
+    let chains = ["s8:s8 add+relu", "u8:bf16 src.zp=per:tensor"];
+    let layers = windows.map(|window| chains.map(|chain| format!("conv g12mb3ic12oc12{window} {chain}")));
+    for [rows, columns] in [[1, 2], [2, 4]] {
+        let tile = Bounds::default().knob("pixels_y", rows..=rows).knob("pixels_x", columns..=columns);
+        let bounds = tile.template("depthwise");
+        Suite { bounds, explores: true, ..Suite::new(open(DeviceKind::Cuda)) }.run(layers.as_flattened());
+    }
+}
+
 #[test]
 fn reference_attention() {
     Suite { judge: naive::judge, ..Suite::new(open(DeviceKind::Reference)) }.run(&attentions(Scale::Host));

@@ -60,9 +60,3 @@ DEVICE void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory
 template <int PENDING> DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
-
-// What the epilogue is given for an exact sum; see src/backend/cuda/templates/sums.rs.
-template <class Number> DEVICE Number first_value(s32 sum, f32 scale, f32 offset) {
-  if constexpr (same<Number, s64>) return sum;
-  else return fmaf(f32(sum), scale, offset);
-}

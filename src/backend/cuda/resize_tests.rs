@@ -227,7 +227,13 @@ fn general_products_are_right_for_any_rows_on_cuda() -> Result<()> {
     let device = Device::new(DeviceKind::Cuda)?;
     let linear = |rows: usize| format!("linear {rows}x512:512x192 s8:s8 add+relu");
     let conv = |images: usize| format!("conv mb{images}ic64oc64ih14oh14kh3ph1 s8:s8 add+relu");
-    for [from, to] in [[linear(20_000), linear(3)], [linear(3), linear(3000)], [conv(200), conv(1)]] {
+    let depthwise = |side: usize| format!("conv g12mb2ic12oc12ih{side}oh{side}kh5ph2 s8:s8 add+relu");
+    for [from, to] in [
+        [linear(20_000), linear(3)],
+        [linear(3), linear(3000)],
+        [conv(200), conv(1)],
+        [depthwise(28), depthwise(13)],
+    ] {
         let (from, to): (Problem, Problem) = (from.parse()?, to.parse()?);
         let mut ranked = device.configurations(&from, &Bounds::default())?;
         let template = ranked[0].template().to_owned();

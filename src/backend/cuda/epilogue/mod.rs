@@ -110,6 +110,12 @@ impl<'a> Epilogue<'a> {
         self.rows().max(self.columns()) >= 1 << 30 || self.rows() * self.columns() >= 1 << 31
     }
 
+    /// Whether in every tensor a row starts where the one before it ends.
+    pub(super) fn is_flat(&self) -> bool {
+        let row_lengths = self.columns.strides.iter().map(|stride| stride * self.columns());
+        matches!(&self.row_axes[..], [rows] if row_lengths.eq(rows.strides.iter().copied()))
+    }
+
     /// The bytes in an element of each tensor that differs from column to column, the result first.
     pub(super) fn element_sizes(&self) -> impl Iterator<Item = usize> {
         let varying = self.chain.tensors().zip(&self.columns.strides).enumerate();

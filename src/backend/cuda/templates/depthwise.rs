@@ -1,7 +1,7 @@
-//! csrc/cuda/depthwise.cu.
+//! csrc/cuda/depthwise/.
 
 use super::Template;
-use super::sums::Sums;
+use super::sums::{Sums, column_table, corrections};
 use crate::backend::cuda::Target;
 use crate::backend::cuda::program::{Address, Arguments, Definitions, Hole, Program};
 use crate::backend::cuda::source::{Axis, Source};
@@ -35,6 +35,8 @@ pub(super) struct Job<'a> {
     step: [usize; 2],
     /// The taps between those windows.
     advance: [usize; 2],
+    /// Whether the image's size is compiled in.
+    is_fixed: bool,
     multiprocessors: usize,
 }
 
@@ -53,19 +55,33 @@ impl Job<'_> {
         Tile { job: self, channels, size: [rows, columns], ahead }
     }
 
+    /// Whether the kernel's last row is taken in runs, as it would be a band by itself.
+    fn is_across(&self) -> bool {
+        self.window.kernel[0] % BAND == 1
+    }
+
     fn bands(&self) -> usize {
-        self.window.kernel[0].div_ceil(BAND)
+        (self.window.kernel[0] - usize::from(self.is_across())).div_ceil(BAND)
+    }
+
+    /// The words that hold a channel's weights, and so the dp4a instructions for a value.
+    fn filter_words(&self) -> usize {
+        let width = self.window.kernel[1];
+        self.bands() * width + if self.is_across() { width.div_ceil(BAND) } else { 0 }
     }
 
     /// The layout of `Params::weights`.
-    fn packed_weights(&self) -> Result<Tensor> {
-        let (centred, [height, width]) = (self.sums.centred_weights()?, self.window.kernel);
-        let channels = self.source.columns.extent;
-        let mut packed = vec![0_u8; self.bands() * width * channels * BAND];
+    fn packed_weights(&self, centred: &Tensor) -> Result<Tensor> {
+        let ([height, width], channels) = (self.window.kernel, self.source.columns.extent);
+        let byte = |tap: usize, taps: usize| BAND + tap - taps.min((tap + 1).next_multiple_of(BAND));
+        let mut packed = vec![0_u8; self.filter_words() * channels * BAND];
         for (index, &weight) in centred.bytes().iter().enumerate() {
             let (channel, y, x) = (index / (height * width), index / width % height, index % width);
-            let band_end = height.min((y + 1).next_multiple_of(BAND));
-            packed[((y / BAND * width + x) * channels + channel + 1) * BAND - (band_end - y)] = weight;
+            let (word, byte) = match y / BAND < self.bands() {
+                true => (x, byte(y, height)),
+                false => (x / BAND, byte(x, width)),
+            };
+            packed[((y / BAND * width + word) * channels + channel) * BAND + byte] = weight;
         }
         Tensor::new(&[packed.len()], &packed)
     }
@@ -88,21 +104,41 @@ impl Tile<'_> {
         images * self.counts()[0] * self.counts()[1] * channels / self.channels
     }
 
+    /// An `Axis` of span.cuh.
+    fn axis(&self, axis: usize) -> Definitions {
+        let Job { window, source, result_size, step, advance, is_fixed, .. } = self.job;
+        let fixed = |value: usize| if *is_fixed { value } else { 0 };
+        let mut members = Definitions::default();
+        members
+            .int("TILE", self.size[axis])
+            .int("STEP", step[axis])
+            .int("ADVANCE", advance[axis])
+            .int("KERNEL", window.kernel[axis])
+            .int("STRIDE", window.stride[axis])
+            .int("DILATION", window.dilation[axis])
+            .int("PAD", window.pad_before[axis])
+            .int("TILES", fixed(self.counts()[axis]))
+            .int("LENGTH", fixed(source.operand.dims()[2 + axis]))
+            .int("RESULTS", fixed(result_size[axis]));
+        members
+    }
+
     fn registers(&self) -> usize {
         const ADDRESSES: usize = 24;
         let ([rows, columns], job) = (self.patch(), self.job);
-        let filter = job.bands() * job.window.kernel[1] + 3;
-        let open_sums = self.size[1] * self.size[0].min(job.window.kernel[0].saturating_sub(BAND));
+        let filter = job.filter_words() + 3;
+        let later_rows = job.window.kernel[0].saturating_sub(BAND + usize::from(job.is_across()));
+        let open_sums = self.size[1] * self.size[0].min(later_rows);
         let fetched = job.sums.epilogue.fetched_words(self.channels);
         rows.min(self.ahead) * columns + self.channels * (columns + filter + open_sums) + fetched + ADDRESSES
     }
 
     fn instructions(&self) -> usize {
-        const SETUP: usize = 100;
+        const SETUP: usize = 50;
         let ([rows, columns], job) = (self.patch(), self.job);
-        let value = job.bands() * job.window.kernel[1] + 2 + job.sums.epilogue.instructions();
+        let value = job.filter_words() + 2 + job.sums.epilogue.instructions();
         SETUP
-            + rows * columns * (3 + self.channels)
+            + rows * columns * (1 + self.channels)
             + self.size[0] * self.size[1] * (6 + self.channels * value)
     }
 }
@@ -130,6 +166,7 @@ impl Template<4> for Depthwise {
             result_size: [2, 3].map(|axis| problem.dst().dims()[axis]),
             step: [0, 1].map(|axis| dilation[axis] / common[axis]),
             advance: [0, 1].map(|axis| stride[axis] / common[axis]),
+            is_fixed: true,
             multiprocessors: target.multiprocessors,
         }))
     }
@@ -138,9 +175,9 @@ impl Template<4> for Depthwise {
         const SIDES: &[u32] = &[1, 2, 4, 7, 8];
         let knobs = [
             Knob::new("width", &[1, 2, 4]),
-            Knob::new("pixels_y", &[1, 2, 4, 7, 8, 14]),
+            Knob::new("pixels_y", SIDES),
             Knob::new("pixels_x", SIDES),
-            Knob::new("ahead", &[3, 6, WHOLE_PATCH as u32]),
+            Knob::new("ahead", &[2, 3, WHOLE_PATCH as u32]),
         ];
         Space::new(Self::NAME, knobs)
             .require("a thread's channels are one load, and divide the channels", |[width, ..]| {
@@ -157,12 +194,9 @@ impl Template<4> for Depthwise {
                 let tile = job.tile(setting);
                 tile.registers() <= MAX_REGISTERS && tile.instructions() <= MAX_INSTRUCTIONS
             })
-            .prefer("only tall windows are loaded in parts, and the tallest tiles always", |setting| {
+            .prefer("only tall windows are loaded in parts", |setting| {
                 let tile = job.tile(setting);
-                match tile.ahead {
-                    WHOLE_PATCH => tile.size[0] <= 8,
-                    ahead => job.bands() > 1 && ahead + 3 <= tile.patch()[0],
-                }
+                tile.ahead == WHOLE_PATCH || job.window.kernel[0] > BAND && tile.ahead + 3 <= tile.patch()[0]
             })
     }
 
@@ -173,39 +207,48 @@ impl Template<4> for Depthwise {
         let tile = job.tile(setting);
         let warps = tile.threads().div_ceil(32 * SCHEDULERS * job.multiprocessors).max(1);
         let resident = (REGISTERS_IN_LANE / tile.registers()).min(warps);
-        (warps * tile.instructions()) as f64 * (1.0 + 2.0 / resident as f64)
+        (warps * tile.instructions()) as f64 * (1.0 + 1.0 / resident as f64)
+    }
+
+    fn generalize(job: &mut Job<'_>, _: &mut [u32; 4]) {
+        job.is_fixed = false;
     }
 
     fn build(job: &Job<'_>, setting: [u32; 4]) -> Result<Program> {
         let (Job { sums, source, .. }, tile) = (job, job.tile(setting));
         let (mut definitions, mut arguments) = (Definitions::default(), Arguments::default());
         let desc = &source.operand.desc;
+        let is_huge = sums.epilogue.is_huge() || tile.threads() >= 1 << 30;
+        let [line, pixel] = [if job.is_fixed { desc.strides()[2] } else { 0 }, desc.strides()[3]];
         definitions
             .int("THREADS", THREADS)
             .int("WIDTH", tile.channels)
-            .int("CHANNELS", source.columns.extent)
+            .structure("Y", &tile.axis(0))
+            .structure("X", &tile.axis(1))
             .int("LINES_AHEAD", tile.ahead.min(tile.patch()[0]))
-            .pair("TILE", tile.size)
-            .pair("STEP", job.step)
-            .pair("ADVANCE", job.advance)
-            .window(&job.window)
+            .flag("ACROSS", job.is_across())
+            .int("CHANNELS", source.columns.extent)
             .flag("CHANNELS_LAST", Axis::innermost(desc).fastest == 1)
-            .line(format_args!("constexpr s64 PIXEL_STRIDE = {};", desc.strides()[3]));
+            .line(format_args!("constexpr s64 LINE_STRIDE = {line}, PIXEL_STRIDE = {pixel};"))
+            .flag("FIXED_IMAGE", job.is_fixed)
+            .flag("FLAT", job.is_fixed && !is_huge && sums.epilogue.is_flat());
 
-        let is_huge = sums.epilogue.is_huge() || tile.threads() >= 1 << 30;
         sums.epilogue.emit_as("Epilogue", is_huge, &mut definitions, &mut arguments);
         source.emit("Source", &mut definitions, &mut arguments);
 
-        arguments.pointer(Address::Constant(job.packed_weights()?));
+        let centred = sums.centred_weights()?;
+        arguments.pointer(Address::Constant(job.packed_weights(&centred)?));
+        arguments.pointer(column_table(&corrections(&centred, 1), source.columns.extent)?);
         for values in [&sums.scales, &sums.offsets] {
-            arguments.pointer(Address::Constant(Tensor::new(&[values.len()], values)?));
+            arguments.pointer(column_table(values, values.len())?);
         }
-        arguments.divisor(tile.counts()[0]).divisor(tile.counts()[1]);
-        let image = [2, 3].map(|axis| desc.dims()[axis]);
-        arguments.value([image, job.result_size].map(|size| size.map(|length| length as u32)));
+        for axis in [0, 1] {
+            let lengths = [desc.dims()[2 + axis], job.result_size[axis]];
+            arguments.divisor(tile.counts()[axis]).value(lengths.map(|length| length as u32));
+        }
         arguments.hole(Hole::Direction);
         Ok(Program {
-            file: "depthwise",
+            file: "depthwise/depthwise",
             implementation: format!("depthwise:{}x{}x{}", tile.size[0], tile.size[1], tile.channels),
             definitions,
             arguments,

@@ -1,0 +1,29 @@
+// Gathers a window's bytes into words of one channel, so that one dp4a takes up to four taps.
+//
+// A band is up to four rows of the kernel, and has a word for each column. A last row that would be a band by itself
+// is taken ACROSS instead, in runs of up to four columns. Either way the last tap is a word's high byte.
+#pragma once
+#include "elements.cuh"
+
+constexpr int BANDS = divide_up(Y::KERNEL - ACROSS, 4), RUNS = ACROSS ? divide_up(X::KERNEL, 4) : 0;
+constexpr int FILTER_WORDS = BANDS * X::KERNEL + RUNS;
+
+// The last tap of a band or a run.
+DEVICE constexpr int last_tap(int group, int taps) { return least(4 * group + 4, taps) - 1; }
+
+// For each channel, the bytes of the last four pixels of a column or a row.
+struct Recent {
+  u32 words[WIDTH];
+
+  // Moves on to `pixel(INDEX)`, which costs one permutation a channel. No word is used before FIRST, and the
+  // channels share the permutations that lead up to it.
+  template <int INDEX, int FIRST, class Pixel> DEVICE void reach(Pixel pixel) {
+#pragma unroll
+    for (int c = 0; c < WIDTH; ++c) {
+      auto pair = [&](int first) { return __byte_perm(pixel(first), pixel(first + 1), c < 2 ? 0x5140 : 0x7362); };
+      if constexpr (INDEX > FIRST || FIRST < 2) words[c] = __byte_perm(words[c], pixel(INDEX), 0x4321 + c * 0x1000);
+      else if constexpr (INDEX == 3) words[c] = __byte_perm(pair(0), pair(2), c % 2 ? 0x7632 : 0x5410);
+      else if constexpr (INDEX == FIRST) words[c] = __byte_perm(pair(0), pixel(2), 0x4100 + c * 0x1000 + c % 2 * 0x220);
+    }
+  }
+};
