@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::Problem;
+use super::{Op, Problem};
 use crate::tensor::TensorDesc;
 
 /// Problems, in the order in which they would run. It means exactly what they mean one by one.
@@ -69,6 +69,17 @@ impl Sequence {
     /// The layout of each [kept](Self::kept) result.
     pub(crate) fn kept_results(&self) -> impl ExactSizeIterator<Item = TensorDesc> {
         self.kept.iter().map(|&member| self.members[member].problem.dst().desc)
+    }
+
+    /// The second of two problems, if it only works on each float of the first's result, which is kept too.
+    pub(crate) fn follower(&self) -> Option<&Problem> {
+        let [_, Member { problem, reads }] = &self.members[..] else { return None };
+        let Op::Pointwise { src } = problem.op() else { return None };
+        let follows = self.kept == [0]
+            && src.as_constant().is_none()
+            && reads[0] == Link::Result(0)
+            && !reads[1..].contains(&Link::Result(0));
+        (follows && src.dtype().is_float() && src.dims() == problem.dst().dims()).then_some(problem)
     }
 
     /// Whether each result but the last is the next member's source, and nothing else.

@@ -94,6 +94,30 @@ fn padding_is_no_part_of_a_range(device: &Device) -> Result<()> {
     Ok(())
 }
 
+/// Rows are short, and longer than a thread holds. The norm has a gain and a term that is given with each run.
+fn a_norm_quantizes_its_own_result(device: &Device) -> Result<()> {
+    type Rounding = fn(&mut Builder, Value) -> Result<Value>;
+    let statically: Rounding = |builder, x| builder.quantize(x, DType::S8, Quant::new(0.013, -5));
+    let dynamically: Rounding = |builder, x| Ok(builder.quantize_dynamically(x)?[0]);
+    for (dtype, dims) in [(DType::F16, [2, 33, 768]), (DType::F32, [3, 7, 2501]), (DType::F32, [9, 700, 7])] {
+        for (rounding, problems) in [(statically, 2), (dynamically, 4)] {
+            let mut runner = runner(device, (dtype, &dims), |builder, x| {
+                let gains: Vec<_> = (0..dims[2]).map(|column| (column % 7) as f32 / 4.0 - 0.5).collect();
+                let gain = builder.constant(Tensor::new(&dims[2..], &gains)?)?;
+                let normal = builder.norm(Normalization::Layer, x, 1e-5)?;
+                let scaled = builder.binary(Binary::Mul, normal, gain)?;
+                let real = builder.binary(Binary::Add, scaled, x)?;
+                let stored = rounding(builder, real)?;
+                builder.concat(&[real, stored], 2)
+            })?;
+            let first = &runner.plan().steps()[0];
+            assert_eq!(first.problems().len(), problems, "{dims:?}: {}", first.implementation());
+            assert_verifies(&mut runner)?;
+        }
+    }
+    Ok(())
+}
+
 fn a_resized_plan_outlives_the_first(device: &Device) -> Result<()> {
     let model = onnx::Model::open("assets/digits.onnx")?;
     let at =
@@ -143,6 +167,7 @@ fn encoder_steps_on_the_cpu() -> Result<()> {
     an_index_out_of_range_is_an_error(&device)?;
     a_resized_plan_outlives_the_first(&device)?;
     padding_is_no_part_of_a_range(&device)?;
+    a_norm_quantizes_its_own_result(&device)?;
     dynamic_quantization_is_two_kernels(&device)
 }
 
@@ -154,11 +179,5 @@ fn encoder_steps_on_cuda() -> Result<()> {
     dynamic_quantization_is_two_kernels(&device)?;
     a_resized_plan_outlives_the_first(&device)?;
     padding_is_no_part_of_a_range(&device)?;
-    let mut both_results = runner(&device, (DType::F16, &[2, 33, 768]), |builder, x| {
-        let real = builder.norm(Normalization::Layer, x, 1e-5)?;
-        let stored = builder.quantize(real, DType::S8, Quant::new(0.013, -5))?;
-        builder.concat(&[real, stored], 2)
-    })?;
-    assert_eq!(both_results.plan().steps()[0].problems().len(), 2);
-    assert_verifies(&mut both_results)
+    a_norm_quantizes_its_own_result(&device)
 }

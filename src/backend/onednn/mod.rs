@@ -36,6 +36,11 @@ fn open(engine: Arc<Engine>) -> Arc<dyn Backend> {
     Arc::new(OneDnn { engine, traffic: Arc::default(), derivations: Derivations::new() })
 }
 
+/// The one template that runs a sequence, if any does.
+fn sequence_template(sequence: &Sequence) -> Option<&'static str> {
+    sequence.dynamically_quantized().map(|_| "range").or(lower::is_normed(sequence).then_some("norm"))
+}
+
 struct OneDnn {
     engine: Arc<Engine>,
     traffic: Arc<Traffic>,
@@ -90,20 +95,23 @@ impl Backend for OneDnn {
     }
 
     fn longest_sequence(&self) -> usize {
-        if self.engine.is_asynchronous { 1 } else { 3 }
+        if self.engine.is_asynchronous { 1 } else { 4 }
     }
 
     fn sequence_configurations(&self, sequence: &Sequence, bounds: &Bounds) -> Result<Vec<Config>> {
-        match sequence.dynamically_quantized() {
-            Some(_) if bounds.allows_template(Range::TEMPLATE) => Ok(vec![Config::plain(Range::TEMPLATE)]),
-            _ => Err(error!(Unsupported, "the processor joins only the steps of a dynamic quantization")),
-        }
+        let template = sequence_template(sequence).filter(|name| bounds.allows_template(name));
+        let none = || error!(Unsupported, "the processor joins only a quantization, and a norm before it");
+        Ok(vec![Config::plain(template.ok_or_else(none)?)])
     }
 
     fn prepare_sequence(&self, sequence: &Sequence, config: &Config) -> Result<Box<dyn Kernel>> {
-        let src = sequence.dynamically_quantized().filter(|_| *config == Config::plain(Range::TEMPLATE));
-        let src = src.ok_or_else(|| error!(Invalid, "oneDNN cannot run this sequence as `{config}`"))?;
-        Ok(Box::new(Range::new(src, self.engine.threads)))
+        if sequence_template(sequence).is_none_or(|name| *config != Config::plain(name)) {
+            return Err(error!(Invalid, "oneDNN cannot run this sequence as `{config}`"));
+        }
+        Ok(match sequence.dynamically_quantized() {
+            Some(src) => Box::new(Range::new(src, self.engine.threads)),
+            None => Box::new(lower::normed(self, sequence)?),
+        })
     }
 
     fn activation_type(&self, dtype: DType, _zero_point: i32) -> DType {

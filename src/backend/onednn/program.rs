@@ -15,6 +15,8 @@ use crate::op::{Operand, Source};
 pub(super) enum Slot {
     /// So many bytes into the input at this position.
     Input { position: usize, offset: usize },
+    /// So many bytes into the result that a sequence keeps at this position.
+    Kept { position: usize, offset: usize },
     /// So many bytes into the destination.
     Destination(usize),
     /// So many bytes into the workspace.
@@ -141,6 +143,7 @@ impl Kernel for Program {
     unsafe fn launch(&self, queue: &dyn Queue, addresses: &Addresses<'_>) -> Result<()> {
         let locate = |slot| match slot {
             Slot::Input { position, offset } => addresses.inputs[position] + offset,
+            Slot::Kept { position, offset } => addresses.kept[position] + offset,
             Slot::Destination(offset) => addresses.dst + offset,
             Slot::Workspace(offset) => addresses.workspace + offset,
         };

@@ -56,6 +56,7 @@ impl Series {
                 };
                 whole + self.offset(track, round) + offset
             }
+            Slot::Kept { .. } => unreachable!("no sequence runs in rounds"),
             Slot::Destination(offset) => dst + self.offset(&self.dst, round) + offset,
             Slot::Workspace(offset) => workspace + offset,
         };

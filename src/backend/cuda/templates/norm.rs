@@ -8,7 +8,7 @@ use crate::backend::cuda::program::{Arguments, Definitions, Program};
 use crate::backend::cuda::source::{Axis, Source};
 use crate::backend::{Knob, Space};
 use crate::error::Result;
-use crate::op::{Link, Normalization, Op, Problem, Sequence};
+use crate::op::{Normalization, Op, Problem, Sequence};
 
 /// The most elements of a row that one thread holds.
 const HELD_VALUES: usize = 32;
@@ -51,18 +51,9 @@ impl Normed for Problem {
 
 impl Normed for Sequence {
     fn job(&self, target: &Target) -> Result<Option<Job<'_>>> {
-        let [norm, next] = &self.members[..] else { return Ok(None) };
-        let (Some(job), Op::Pointwise { src }) = (norm.problem.job(target)?, next.problem.op()) else {
-            return Ok(None);
-        };
-        let follows = self.kept == [0]
-            && src.as_constant().is_none()
-            && next.reads[0] == Link::Result(0)
-            && !next.reads[1..].contains(&Link::Result(0));
-        if !follows || !src.dtype().is_float() || src.dims() != next.problem.dst().dims() {
-            return Ok(None);
-        }
-        let epilogue = Epilogue::along(Chain::after_op(&next.problem)?, src.desc.rank() - 1);
+        let Some(follower) = self.follower() else { return Ok(None) };
+        let Some(job) = self.members[0].problem.job(target)? else { return Ok(None) };
+        let epilogue = Epilogue::along(Chain::after_op(follower)?, follower.dst().desc.rank() - 1);
         Ok(Some(Job { follower: Some((self, epilogue)), ..job }))
     }
 }

@@ -1,24 +1,30 @@
 //! Our own vectorised, threaded loops on the processor.
 
+mod code;
 mod correction;
 mod fold;
 mod lane;
 mod lookup;
 mod math;
+mod norm;
 mod pointwise;
 mod range;
-mod rowwise;
+mod row;
 mod scan;
+mod softmax;
 mod walk;
+
+use std::ops;
 
 pub(super) use correction::{Correction, Excess};
 pub(super) use fold::{Fold, TapList, Taps};
 pub(super) use lane::Arithmetic;
 pub(super) use lookup::Lookup;
+pub(super) use norm::Norm;
 pub(super) use pointwise::pointwise;
 pub(super) use range::Range;
-pub(super) use rowwise::{RowFunction, Rowwise};
 pub(super) use scan::{Scan, TAME, largest_magnitude};
+pub(super) use softmax::Softmax;
 
 use super::api::Threads;
 use crate::op::{Operand, Source};
@@ -54,6 +60,11 @@ pub(super) trait Loop: Send + Sync {
     /// # Safety
     /// The frame gives each tensor's address. The one that is written overlaps no other, unless it is that other.
     unsafe fn run(&self, frame: &Frame<'_>);
+}
+
+/// Cuts `elements` into ranges of `size`, and perhaps a shorter last one.
+fn blocks(elements: ops::Range<usize>, size: usize) -> impl Iterator<Item = ops::Range<usize>> {
+    elements.clone().step_by(size).map(move |start| start..elements.end.min(start + size))
 }
 
 /// Whether loops have their wide vectors, and a multiply-add that is one instruction.

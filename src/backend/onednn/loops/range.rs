@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicI32, AtomicU32, Ordering::Relaxed};
 
 use super::lane::Lane;
 use super::walk::Walk;
-use super::{BLOCK, Frame, GRAIN, vectorised};
+use super::{BLOCK, Frame, GRAIN, blocks, vectorised};
 use crate::backend::onednn::api::Threads;
 use crate::backend::{Addresses, Kernel, Queue};
 use crate::error::Result;
@@ -19,8 +19,6 @@ pub(in super::super) struct Range {
 }
 
 impl Range {
-    pub const TEMPLATE: &str = "range";
-
     pub fn new(src: &Operand, threads: Threads) -> Self {
         Self {
             walk: Walk::new(&src.source, &src.desc, &src.desc.memory_order()),
@@ -32,37 +30,74 @@ impl Range {
 
 impl Kernel for Range {
     fn implementation(&self) -> String {
-        format!("loop:{}", Self::TEMPLATE)
+        "loop:range".into()
     }
 
     unsafe fn launch(&self, _: &dyn Queue, addresses: &Addresses<'_>) -> Result<()> {
         let frame = Frame { threads: self.threads, address_of: &|input| addresses.inputs[input] };
-        // The lowest negative float has the greatest bits as an unsigned integer, and the highest positive one as a
-        // signed integer. A NaN wins on the side of its sign.
-        let (low, high) = (AtomicU32::new((-0_f32).to_bits()), AtomicI32::new(0));
+        let extremes = Extremes::new();
         self.threads.share(self.len, GRAIN, &|elements| {
-            let (mut block, mut found) = ([0.0; BLOCK], (0, 0));
-            for start in elements.clone().step_by(BLOCK) {
-                let block = &mut block[..BLOCK.min(elements.end - start)];
+            let (mut values, mut own) = ([0.0; BLOCK], extremes.part());
+            for block in blocks(elements, BLOCK) {
+                let values = &mut values[..block.len()];
                 // SAFETY: these are elements of the tensor, and the caller vouches for its address.
-                unsafe { f32::load(&self.walk, Quant::IDENTITY, &frame, start, block) };
-                let widen =
-                    |(low, high): (u32, i32), x: &f32| (low.max(x.to_bits()), high.max(x.to_bits() as i32));
-                found = vectorised(
-                    #[inline(always)]
-                    || block.iter().fold(found, widen),
-                );
+                unsafe { f32::load(&self.walk, Quant::IDENTITY, &frame, block.start, values) };
+                own.include(values);
             }
-            low.fetch_max(found.0, Relaxed);
-            high.fetch_max(found.1, Relaxed);
         });
-        let [low, high] = [low.into_inner(), high.into_inner() as u32].map(f32::from_bits);
-        let scale = (high - low) / 255.0;
         // SAFETY: the caller vouches for both results.
-        unsafe {
-            (addresses.kept[0] as *mut f32).write(scale);
-            (addresses.dst as *mut u8).write(Quant::new(scale, 0).quantize(-low, DType::U8) as u8);
-        }
+        unsafe { extremes.store([addresses.kept[0], addresses.dst]) };
         Ok(())
+    }
+}
+
+/// The bits of the lowest and the highest of 0 and the floats that several threads have seen.
+///
+/// The lowest negative float has the greatest bits as an unsigned integer, and the highest positive one as a signed
+/// integer. A NaN wins on the side of its sign.
+pub(super) struct Extremes(AtomicU32, AtomicI32);
+
+/// One thread's, which join the whole when they are dropped.
+pub(super) struct PartialExtremes<'a> {
+    whole: &'a Extremes,
+    found: (u32, i32),
+}
+
+impl Extremes {
+    pub fn new() -> Self {
+        Self(AtomicU32::new((-0_f32).to_bits()), AtomicI32::new(0))
+    }
+
+    pub fn part(&self) -> PartialExtremes<'_> {
+        PartialExtremes { whole: self, found: (0, 0) }
+    }
+
+    /// # Safety
+    /// The addresses are those of an `f32` and a `u8`.
+    pub unsafe fn store(self, [scale_address, zero_point_address]: [usize; 2]) {
+        let [low, high] = [self.0.into_inner(), self.1.into_inner() as u32].map(f32::from_bits);
+        let scale = (high - low) / 255.0;
+        // SAFETY: the conditions are this function's own.
+        unsafe {
+            (scale_address as *mut f32).write(scale);
+            (zero_point_address as *mut u8).write(Quant::new(scale, 0).quantize(-low, DType::U8) as u8);
+        }
+    }
+}
+
+impl PartialExtremes<'_> {
+    pub fn include(&mut self, values: &[f32]) {
+        let widen = |(low, high): (u32, i32), x: &f32| (low.max(x.to_bits()), high.max(x.to_bits() as i32));
+        self.found = vectorised(
+            #[inline(always)]
+            || values.iter().fold(self.found, widen),
+        );
+    }
+}
+
+impl Drop for PartialExtremes<'_> {
+    fn drop(&mut self) {
+        self.whole.0.fetch_max(self.found.0, Relaxed);
+        self.whole.1.fetch_max(self.found.1, Relaxed);
     }
 }

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::lane::Lane;
 use super::walk::Walk;
-use super::{BLOCK, Frame, GRAIN, vectorised};
+use super::{BLOCK, Frame, GRAIN, blocks, vectorised};
 use crate::op::Operand;
 use crate::tensor::Quant;
 
@@ -48,14 +48,14 @@ impl Scan {
         for (tensor, walk) in self.tensors.iter().zip(&self.walks) {
             let len = tensor.desc.len();
             frame.threads.share(len, GRAIN, &|elements| {
-                let (mut block, mut found) = ([0.0; BLOCK], 0);
-                for start in elements.clone().step_by(BLOCK) {
-                    let block = &mut block[..BLOCK.min(elements.end - start)];
+                let (mut values, mut found) = ([0.0; BLOCK], 0);
+                for block in blocks(elements, BLOCK) {
+                    let values = &mut values[..block.len()];
                     // SAFETY: these are elements of the tensor, and the caller vouches for its address.
-                    unsafe { f32::load(walk, Quant::IDENTITY, frame, start, block) };
+                    unsafe { f32::load(walk, Quant::IDENTITY, frame, block.start, values) };
                     found = vectorised(
                         #[inline(always)]
-                        || block.iter().map(|x| x.abs().to_bits()).fold(found, u32::max),
+                        || values.iter().map(|x| x.abs().to_bits()).fold(found, u32::max),
                     );
                 }
                 largest.fetch_max(found, Ordering::Relaxed);

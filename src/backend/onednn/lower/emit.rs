@@ -55,6 +55,7 @@ impl Lowering<'_> {
             }
             Source::Input(slot) => self.slot(match self.program.slots[slot] {
                 Slot::Input { position, offset } => Slot::Input { position, offset: offset + bytes },
+                Slot::Kept { position, offset } => Slot::Kept { position, offset: offset + bytes },
                 Slot::Destination(offset) => Slot::Destination(offset + bytes),
                 Slot::Workspace(offset) => Slot::Workspace(offset + bytes),
             }),

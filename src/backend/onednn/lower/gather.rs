@@ -1,13 +1,13 @@
-//! The operations that multiply no two tensors: poolings, reductions, softmax, norms, concatenation and resampling.
+//! The operations that multiply no two tensors: poolings, reductions, softmax, concatenation and resampling.
 
 use super::pointwise::{MAX_AXES, MAX_ELEMENTS};
 use super::values::{dense_like, reshape, scalar, stored, view, with};
 use super::{Lowering, Tail};
 use crate::backend::onednn::api::{Operation, Request, onednn_sys as sys};
-use crate::backend::onednn::loops::{Arithmetic, Fold, RowFunction, Rowwise, TapList, Taps, has_fma};
+use crate::backend::onednn::loops::{Arithmetic, Fold, Softmax, TapList, Taps, has_fma};
 use crate::backend::onednn::program::Step;
 use crate::error::Result;
-use crate::op::{self, Binary, Normalization, Operand, Pooling, Reduction, Unary, Window};
+use crate::op::{self, Binary, Operand, Pooling, Reduction, Unary, Window};
 use crate::tensor::{DType, TensorDesc};
 
 /// For each of `positions` windows along `axis`, its pixels in an image of `length`.
@@ -184,7 +184,10 @@ impl Lowering<'_> {
         let real = self.lanes(src, Arithmetic::Real)?;
         // Ours is the faster on the processor, and needs no scan, which a mask's huge values would fail.
         if !self.engine.is_asynchronous && has_fma() && real.desc.strides()[axis] == 1 {
-            return self.rowwise(RowFunction::Softmax, &real, axis, tail);
+            let written = self.target(real.desc, None, tail);
+            let body = Softmax { length: real.dims()[axis], tensors: [real, written.clone()] };
+            self.program.steps.push(Step::Loop(Box::new(body)));
+            return self.pointwise(&written, tail);
         }
         let loops = |this: &mut Self| {
             let peaks = this.fold(&real, axis, Reduction::Max, Taps::All, None)?;
@@ -196,25 +199,6 @@ impl Lowering<'_> {
             this.pointwise(&shares, tail)
         };
         self.primitive_or(Operation::Softmax(axis), |_| Ok((real.clone(), real.desc)), true, tail, loops)
-    }
-
-    pub(super) fn norm(
-        &mut self,
-        src: &Operand,
-        kind: Normalization,
-        epsilon: f32,
-        tail: Tail<'_>,
-    ) -> Result<()> {
-        let rows = self.row_major(src, DType::F32)?;
-        self.rowwise(RowFunction::Norm(kind, epsilon), &rows, rows.desc.rank() - 1, tail)
-    }
-
-    /// Applies `function` along the fastest axis of a dense `f32` tensor, and then the tail.
-    fn rowwise(&mut self, function: RowFunction, src: &Operand, axis: usize, tail: Tail<'_>) -> Result<()> {
-        let written = self.target(src.desc, None, tail);
-        let body = Rowwise { function, length: src.dims()[axis], tensors: [src.clone(), written.clone()] };
-        self.program.steps.push(Step::Loop(Box::new(body)));
-        self.pointwise(&written, tail)
     }
 
     pub(super) fn concat(&mut self, sources: &[Operand], axis: usize, tail: Tail<'_>) -> Result<()> {

@@ -13,6 +13,7 @@ mod gather;
 mod links;
 mod lookup;
 mod matmul;
+mod norm;
 mod packing;
 mod pointwise;
 mod product;
@@ -23,6 +24,7 @@ mod values;
 use std::sync::Arc;
 
 pub(super) use self::derived::Derivations;
+pub(super) use self::norm::{is_normed, normed};
 use super::OneDnn;
 use super::api::{Engine, Threads};
 use super::loops::Arithmetic;
@@ -86,6 +88,21 @@ struct Lowering<'a> {
     is_careful: bool,
 }
 
+impl<'a> Lowering<'a> {
+    fn new(backend: &'a OneDnn, template: Template, threads: Threads) -> Self {
+        let engine = &backend.engine;
+        let program = Program {
+            engine: Arc::clone(engine),
+            slots: Vec::new(),
+            steps: Vec::new(),
+            workspace_bytes: 0,
+            threads,
+            derived: Vec::new(),
+        };
+        Self { backend, engine, template, program, reserved: 0, is_careful: false }
+    }
+}
+
 pub(super) fn problem(backend: &OneDnn, problem: &Problem, template: Template) -> Result<Box<dyn Kernel>> {
     let may_divide = template != Template::Single && !backend.engine.is_asynchronous;
     if may_divide && let Some(rounds) = rounds::of_queries(backend, problem, template)? {
@@ -100,17 +117,11 @@ pub(super) fn problem(backend: &OneDnn, problem: &Problem, template: Template) -
 }
 
 fn program(backend: &OneDnn, problem: &Problem, template: Template, threads: Threads) -> Result<Program> {
-    let engine = &backend.engine;
-    let slots = (0..problem.inputs().len()).map(|position| Slot::Input { position, offset: 0 }).collect();
-    let program = Program {
-        engine: Arc::clone(engine),
-        slots,
-        steps: Vec::new(),
-        workspace_bytes: 0,
-        threads,
-        derived: Vec::new(),
-    };
-    let mut lowering = Lowering { backend, engine, template, program, reserved: 0, is_careful: false };
+    let mut lowering = Lowering::new(backend, template, threads);
+    lowering
+        .program
+        .slots
+        .extend((0..problem.inputs().len()).map(|position| Slot::Input { position, offset: 0 }));
 
     let mut dst = problem.dst().clone();
     dst.source = lowering.slot(Slot::Destination(0));

@@ -117,14 +117,18 @@ impl Lowering<'_> {
     }
 
     pub(super) fn host_loop(&mut self, src: &Operand, tail: Tail<'_>) -> Result<()> {
-        let (src, mut chain) = (self.without_wide_zero_point(src)?, tail.chain.to_vec());
-        for term in chain.iter_mut().flat_map(PostOp::terms_mut) {
-            if let Term::Tensor(operand) = term {
-                **operand = self.without_wide_zero_point(operand)?;
-            }
-        }
+        let (src, chain) = (self.without_wide_zero_point(src)?, self.for_loop(tail.chain)?);
         self.program.steps.push(Step::Loop(loops::pointwise(&src, &chain, tail.dst, tail.arithmetic)?));
         Ok(())
+    }
+
+    /// The same chain, with terms that a loop can read.
+    pub(super) fn for_loop(&mut self, chain: &[PostOp]) -> Result<Vec<PostOp>> {
+        let mut chain = chain.to_vec();
+        for operand in chain.iter_mut().flat_map(PostOp::terms_mut).filter_map(Term::tensor_mut) {
+            *operand = self.without_wide_zero_point(operand)?;
+        }
+        Ok(chain)
     }
 
     /// A device that is not the processor has no better choice than a reference implementation.

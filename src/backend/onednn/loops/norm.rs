@@ -1,0 +1,123 @@
+//! A norm, its chain and the quantization of its result, in one pass over memory.
+
+use std::slice;
+
+use super::code::{Code, Registers};
+use super::lane::Arithmetic;
+use super::range::Extremes;
+use super::row::sum;
+use super::{Frame, GRAIN, Loop, blocks, vectorised};
+use crate::error::Result;
+use crate::op::{Normalization, Operand, PostOp, Source};
+
+pub(in super::super) struct Norm {
+    kind: Normalization,
+    epsilon: f32,
+    src: Source,
+    /// The elements of a row.
+    length: usize,
+    /// It starts from the normalized value.
+    code: Code,
+    /// Where the dynamic scale and zero point of the code's last value go.
+    range: Option<[Source; 2]>,
+}
+
+impl Norm {
+    /// `src` is row-major `f32`. Nothing is stored until [`write`](Self::write) says where.
+    pub fn new(src: &Operand, kind: Normalization, epsilon: f32) -> Self {
+        let rank = src.desc.rank();
+        let mut code = Code::new(src.dims(), (0..rank).collect());
+        code.tensors.push(src.clone());
+        Self { kind, epsilon, src: src.source.clone(), length: src.dims()[rank - 1], code, range: None }
+    }
+
+    /// Stores the chain of the value in `dst`.
+    pub fn write(&mut self, chain: &[PostOp], dst: &Operand) -> Result<()> {
+        self.code.write(chain, dst, Arithmetic::Real)
+    }
+
+    /// Goes on from a result as it was stored, which is still in the cache.
+    pub fn read_back(&mut self, result: &Operand) -> Result<()> {
+        self.code.read(result)
+    }
+
+    /// Ends by storing the dynamic scale and zero point of what was [read back](Self::read_back).
+    pub fn gather_range(&mut self, results: [Source; 2]) {
+        self.range = Some(results);
+    }
+
+    /// What a row's elements lose, and then what they are multiplied by.
+    #[inline(always)]
+    fn statistics(&self, row: &[f32]) -> (f32, f32) {
+        let length = row.len() as f32;
+        let middle = if self.kind == Normalization::Layer { sum(row, |x| x) / length } else { 0.0 };
+        (middle, (sum(row, |x| (x - middle) * (x - middle)) / length + self.epsilon).sqrt().recip())
+    }
+
+    /// Normalizes the elements from `start` on. `statistics` are carried from one block of a row to the next.
+    ///
+    /// # Safety
+    /// `src` has these elements' rows, and no other thread writes them.
+    #[inline(always)]
+    unsafe fn fill(
+        &self,
+        mut block: &mut [f32],
+        src: *const f32,
+        mut start: usize,
+        statistics: &mut (f32, f32),
+    ) {
+        while !block.is_empty() {
+            let column = start % self.length;
+            // SAFETY: the conditions are this function's own.
+            let rest = unsafe { slice::from_raw_parts(src.add(start), self.length - column) };
+            if column == 0 {
+                *statistics = self.statistics(rest);
+            }
+            let ((middle, factor), (run, later)) =
+                (*statistics, block.split_at_mut(rest.len().min(block.len())));
+            run.iter_mut().zip(rest).for_each(|(value, x)| *value = (x - middle) * factor);
+            (block, start) = (later, start + run.len());
+        }
+    }
+}
+
+impl Loop for Norm {
+    fn name(&self) -> &'static str {
+        "norm"
+    }
+
+    fn tensors(&self) -> &[Operand] {
+        &self.code.tensors
+    }
+
+    unsafe fn run(&self, frame: &Frame<'_>) {
+        let (Self { code, length, .. }, src, extremes) = (self, frame.address(&self.src), Extremes::new());
+        frame.threads.share(code.elements() / length, GRAIN / length, &|rows| {
+            let (mut registers, mut statistics, mut own) = (Registers::new(), (0.0, 0.0), extremes.part());
+            for block in blocks(rows.start * length..rows.end * length, code.block_size()) {
+                // SAFETY: each row is one thread's, and the caller vouches for the rest.
+                unsafe {
+                    vectorised(
+                        #[inline(always)]
+                        || {
+                            self.fill(
+                                registers.value(block.len()),
+                                src as *const f32,
+                                block.start,
+                                &mut statistics,
+                            )
+                        },
+                    );
+                    registers.run(code, frame, block.clone());
+                }
+                if self.range.is_some() {
+                    own.include(registers.value(block.len()));
+                }
+            }
+        });
+        if let Some(results) = &self.range {
+            // SAFETY: the caller vouches for both.
+            unsafe { extremes.store(results.each_ref().map(|result| frame.address(result))) };
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! Softmax along the fastest axis. A row is passed over a few times, all but the first in the cache.
+
+use std::{ptr, slice};
+
+use super::math::exp_up_to_zero;
+use super::row::{fold, sum};
+use super::{Frame, GRAIN, Loop, vectorised};
+use crate::op::Operand;
+
+pub(in super::super) struct Softmax {
+    /// The elements of a row.
+    pub length: usize,
+    /// The source and the result, both dense `f32` in one layout. They may be the same.
+    pub tensors: [Operand; 2],
+}
+
+#[inline(always)]
+fn softmax(row: &mut [f32]) {
+    // A NaN is passed over here, and reaches the whole row through the sum.
+    let peak = fold(row, f32::NEG_INFINITY, |x| x, |a, b| if b > a { b } else { a });
+    for x in &mut *row {
+        *x = exp_up_to_zero(*x - peak);
+    }
+    let factor = sum(row, |x| x).recip();
+    row.iter_mut().for_each(|x| *x *= factor);
+}
+
+impl Loop for Softmax {
+    fn name(&self) -> &'static str {
+        "softmax"
+    }
+
+    fn tensors(&self) -> &[Operand] {
+        &self.tensors
+    }
+
+    unsafe fn run(&self, frame: &Frame<'_>) {
+        let ([src, dst], length) =
+            (self.tensors.each_ref().map(|each| frame.address(&each.source)), self.length);
+        frame.threads.share(self.tensors[0].desc.len() / length, GRAIN / length, &|rows| {
+            for start in rows.map(|row| row * length) {
+                // SAFETY: the caller vouches for both tensors, and each row is one thread's.
+                let row = unsafe {
+                    let row = (dst as *mut f32).add(start);
+                    if src != dst {
+                        ptr::copy_nonoverlapping((src as *const f32).add(start), row, length);
+                    }
+                    slice::from_raw_parts_mut(row, length)
+                };
+                vectorised(
+                    #[inline(always)]
+                    || softmax(row),
+                );
+            }
+        });
+    }
+}

@@ -1,0 +1,86 @@
+//! A norm as one loop: alone, with a pointwise problem that reads it, or with the range of its result.
+
+use super::{Lowering, Tail, Template};
+use crate::backend::onednn::OneDnn;
+use crate::backend::onednn::loops::Norm;
+use crate::backend::onednn::program::{Program, Slot, Step};
+use crate::error::Result;
+use crate::op::{Link, Member, Normalization, Op, Operand, PostOp, Sequence, Source, Term};
+use crate::tensor::DType;
+
+/// Whether [`normed`] takes the sequence.
+pub(in super::super) fn is_normed(sequence: &Sequence) -> bool {
+    matches!(sequence.members[0].problem.op(), Op::Norm { .. })
+        && (sequence.follower().is_some() || sequence.dynamically_quantized_result().is_some())
+}
+
+pub(in super::super) fn normed(backend: &OneDnn, sequence: &Sequence) -> Result<Program> {
+    let mut lowering = Lowering::new(backend, Template::Fused, backend.engine.threads);
+    let kept = |position| Slot::Kept { position, offset: 0 };
+    let Op::Norm { kind, epsilon, .. } = *sequence.members[0].problem.op() else {
+        unreachable!("the sequence starts with a norm")
+    };
+    let (src, chain, result) = lowering.member(&sequence.members[0], kept(0));
+    let mut norm = lowering.norm_loop(&src, kind, epsilon, Tail::real(&chain, &result))?;
+    let (reader, next_chain, dst) = lowering.member(&sequence.members[1], Slot::Destination(0));
+    norm.read_back(&reader)?;
+    match sequence.follower() {
+        Some(_) => norm.write(&lowering.for_loop(&next_chain)?, &dst)?,
+        None => norm.gather_range([kept(1), Slot::Destination(0)].map(|slot| lowering.slot(slot))),
+    }
+    lowering.program.steps.push(Step::Loop(Box::new(norm)));
+    Ok(lowering.program)
+}
+
+/// Makes the inputs of `operand` and of its parameters the slots from the `first` on.
+fn renumber(operand: &mut Operand, first: usize) {
+    if let Source::Input(position) = &mut operand.source {
+        *position += first;
+    }
+    operand.params_mut().for_each(|param| renumber(param, first));
+}
+
+impl Lowering<'_> {
+    pub(super) fn norm(
+        &mut self,
+        src: &Operand,
+        kind: Normalization,
+        epsilon: f32,
+        tail: Tail<'_>,
+    ) -> Result<()> {
+        let norm = self.norm_loop(src, kind, epsilon, tail)?;
+        self.program.steps.push(Step::Loop(Box::new(norm)));
+        Ok(())
+    }
+
+    fn norm_loop(
+        &mut self,
+        src: &Operand,
+        kind: Normalization,
+        epsilon: f32,
+        tail: Tail<'_>,
+    ) -> Result<Norm> {
+        let mut norm = Norm::new(&self.row_major(src, DType::F32)?, kind, epsilon);
+        norm.write(&self.for_loop(tail.chain)?, tail.dst)?;
+        Ok(norm)
+    }
+
+    /// The source, the chain and the destination of a member that reads no result but the first kept one.
+    fn member(
+        &mut self,
+        Member { problem, reads }: &Member,
+        written: Slot,
+    ) -> (Operand, Vec<PostOp>, Operand) {
+        let first = self.program.slots.len();
+        self.program.slots.extend(reads.iter().map(|read| match *read {
+            Link::Input(position) => Slot::Input { position, offset: 0 },
+            Link::Result(_) => Slot::Kept { position: 0, offset: 0 },
+        }));
+        let (mut src, mut dst) = (problem.op().operands()[0].clone(), problem.dst().clone());
+        let mut chain = problem.post_ops().to_vec();
+        let terms = chain.iter_mut().flat_map(PostOp::terms_mut).filter_map(Term::tensor_mut);
+        terms.chain([&mut src, &mut dst]).for_each(|operand| renumber(operand, first));
+        dst.source = self.slot(written);
+        (src, chain, dst)
+    }
+}
