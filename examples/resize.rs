@@ -29,8 +29,13 @@ fn main() -> Result<(), Box<dyn Error>> {
             Some(first) => first.plan().resized(&graph, &options)?,
         })?;
         let ready = start.elapsed();
-        let run = runner.timer(&runner.plan().random_inputs(0)?)?.median()?;
-        println!("{shape} on {}: ready in {ready:.1?}, runs in {run:.1?}", device.kind());
+        let (inputs, start) = (runner.plan().random_inputs(0)?, Instant::now());
+        runner.run(&inputs)?;
+        let (first, later) = (start.elapsed(), runner.timer(&inputs)?.median()?);
+        println!(
+            "{shape} on {}: ready in {ready:.1?}, runs in {first:.1?} and then {later:.1?}",
+            device.kind()
+        );
         runners.push(runner);
     }
     Ok(())

@@ -21,7 +21,8 @@ unsafe impl Sync for HostMemory {}
 impl HostMemory {
     pub(super) fn zeroed(bytes: usize) -> Result<Self> {
         let refusal = || error!(OutOfMemory, "no host memory for {bytes} bytes");
-        let layout = Layout::from_size_align(bytes.max(1), CACHE_LINE).map_err(|_| refusal())?;
+        // Asked to align them, the allocator would write the zeros itself, also to pages that no run ever touches.
+        let layout = Layout::array::<u8>(bytes.saturating_add(CACHE_LINE)).map_err(|_| refusal())?;
         // SAFETY: the layout is not empty.
         let start = NonNull::new(unsafe { alloc::alloc_zeroed(layout) }).ok_or_else(refusal)?;
         Ok(Self { start, layout })
@@ -30,7 +31,7 @@ impl HostMemory {
 
 impl Allocation for HostMemory {
     fn address(&self) -> usize {
-        self.start.as_ptr() as usize
+        (self.start.as_ptr() as usize).next_multiple_of(CACHE_LINE)
     }
 }
 

@@ -110,7 +110,7 @@ impl<'a> Sums<'a> {
         else {
             return Err(error!(Unsupported, "the weights or their zero points come with each run"));
         };
-        if !is_conv(self.problem) && weights.dims().iter().rev().skip(2).any(|&dim| dim != 1) {
+        if !is_conv(self.problem) && !is_one_matrix(weights.dims()) {
             return Err(error!(Unsupported, "the weights are a batch of matrices"));
         }
         let centre = if weights.dtype() == DType::U8 { 128.0 } else { 0.0 };
@@ -156,6 +156,10 @@ pub(super) fn column_table<T: Element>(values: &[T], length: usize) -> Result<Ad
     let mut padded = values.to_vec();
     padded.resize(length, T::zeroed());
     Ok(Address::Constant(Tensor::new(&[length], &padded)?))
+}
+
+pub(super) fn is_one_matrix(dims: &[usize]) -> bool {
+    dims.iter().rev().skip(2).all(|&dim| dim == 1)
 }
 
 fn is_conv(problem: &Problem) -> bool {

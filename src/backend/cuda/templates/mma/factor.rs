@@ -1,7 +1,7 @@
 //! The host's half of csrc/cuda/mma/factor.cuh: the source and the weights as lines of bytes.
 
 use crate::backend::cuda::program::{Address, Arguments, Definitions};
-use crate::backend::cuda::templates::sums::Sums;
+use crate::backend::cuda::templates::sums::{Sums, is_one_matrix};
 use crate::error::Result;
 use crate::op::{Op, Operand, Param, Problem, Window};
 use crate::tensor::{DType, Tensor, TensorDesc};
@@ -26,10 +26,9 @@ impl Shape {
             return Self { groups: conv.groups, rows, columns: columns / conv.groups, depth };
         }
         // Matrices that share their weights are one tall matrix.
-        let batch = weights.len() - 2;
-        let is_shared = weights[..batch].iter().all(|&dim| dim == 1);
-        let groups = if is_shared { 1 } else { rows / sums.src.dims()[sums.src.desc.rank() - 2] };
-        Self { groups, rows: rows / groups, columns, depth: weights[batch] }
+        let groups =
+            if is_one_matrix(weights) { 1 } else { rows / sums.src.dims()[sums.src.desc.rank() - 2] };
+        Self { groups, rows: rows / groups, columns, depth: weights[weights.len() - 2] }
     }
 }
 
@@ -59,8 +58,7 @@ impl Walk {
                 let whole = desc.broadcast_to(&[&dst[..batch], &desc.dims()[desc.rank() - 2..]].concat())?;
                 let depth_axis = if role == Role::Source { batch + 1 } else { batch };
                 // Weights that the batch shares are one matrix, however long the batch is.
-                let is_shared =
-                    role == Role::Weights && desc.dims().iter().rev().skip(2).all(|&dim| dim == 1);
+                let is_shared = role == Role::Weights && is_one_matrix(desc.dims());
                 whole
                     .axes()
                     .enumerate()
