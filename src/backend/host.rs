@@ -21,7 +21,8 @@ unsafe impl Sync for HostMemory {}
 impl HostMemory {
     pub(super) fn zeroed(bytes: usize) -> Result<Self> {
         let refusal = || error!(OutOfMemory, "no host memory for {bytes} bytes");
-        // Asked to align them, the allocator would write the zeros itself, also to pages that no run ever touches.
+        // Asked for an alignment, the allocator would write the zeros itself, also to pages that no run touches.
+        // So `address` rounds up instead, into a spare line.
         let layout = Layout::array::<u8>(bytes.saturating_add(CACHE_LINE)).map_err(|_| refusal())?;
         // SAFETY: the layout is not empty.
         let start = NonNull::new(unsafe { alloc::alloc_zeroed(layout) }).ok_or_else(refusal)?;

@@ -136,6 +136,9 @@ fn contained(draft: &Draft, patch: Patch) -> Result<Patch, Miss> {
         let is_inside = |value| value == patch.target || patch.absorbed.contains(&value);
         let need = match node.readers().find(|reader| !is_inside(reader.value())) {
             _ if node.is_output() => "an output of the model".into(),
+            Some(reader) if draft.get(patch.target).is_some_and(|target| target.name() == reader.name()) => {
+                "read by another step of the same node".into()
+            }
             Some(reader) => format!("read by {:?}", reader.name()),
             None => continue,
         };

@@ -86,8 +86,10 @@ fn cuda_depthwise() {
         "ih9oh8kh2iw20ow17kw4",
         "ih3oh3kh1iw50ow50kw31pw15",
         "ih10oh6kh5iw10ow9kw2",
+        "ih10oh6kh5iw10ow8kw3",
+        "ih10oh10kh1iw10ow7kw4",
     ];
-    let chains = ["s8:s8 add+relu", "u8:bf16 src.zp=per:tensor"];
+    let chains = ["s8:s8 add+relu", "u8:bf16 src.zp=per:tensor dst.layout=nchw"];
     let layers = windows.map(|window| chains.map(|chain| format!("conv g12mb3ic12oc12{window} {chain}")));
     for [rows, columns] in [[1, 2], [2, 4]] {
         let tile = Bounds::default().knob("pixels_y", rows..=rows).knob("pixels_x", columns..=columns);

@@ -66,7 +66,7 @@ struct Tile {
 
     const Index corner = image_row() + Index(down.first_result()) * along.results() + along.first_result();
     const Index rows_on = Index(y * Y::STEP) * along.results() + x * X::STEP;
-    // The pixels of a FLAT tile share their addresses.
+    // The pixels of a FLAT tile share their addresses. No huge tensor is FLAT, so the distance fits.
     const int skip = FLAT ? rows_on * CHANNELS : 0;
     Epilogue::Row place = epilogue.place(FLAT ? corner : corner + rows_on);
     // Said so, the epilogue's own guard folds into this one.
@@ -160,6 +160,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void depthwise(const __grid_
 
     constexpr int LAST = row_at(LINE, Y::KERNEL - 1);
     if constexpr (LAST >= 0) {
+      // Unless this row is taken ACROSS, there are no RUNS, and nothing is left of these permutations.
       Recent row = {}, runs[PATCH_X];
       repeat<PATCH_X>([&](auto column) {
         row.reach<decltype(column)::value, last_tap(0, X::KERNEL)>([&](int x) { return patch.pixels[LINE][x]; });

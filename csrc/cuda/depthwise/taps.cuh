@@ -16,7 +16,8 @@ struct Recent {
   u32 words[WIDTH];
 
   // Moves on to `pixel(INDEX)`, which costs one permutation a channel. No word is used before FIRST, and the
-  // channels share the permutations that lead up to it.
+  // channels share the permutations that lead up to it. From the low byte, for channels a and b of pixels 0 to 3:
+  //   pair(0) = a0 b0 a1 b1, and pair(2) = a2 b2 a3 b3; a first word is a0 a1 a2 a3, or for three taps __ a0 a1 a2.
   template <int INDEX, int FIRST, class Pixel> DEVICE void reach(Pixel pixel) {
 #pragma unroll
     for (int c = 0; c < WIDTH; ++c) {

@@ -132,6 +132,21 @@ fn a_convolutional_network_serves_any_batch() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn a_depthwise_kernel_serves_any_batch_and_length() -> Result<()> {
+    let layer = |[batch, length]: [usize; 2]| {
+        format!("conv g64mb{batch}ic64oc64ih1oh1kh1iw{length}ow{length}kw15pw7 u8:u8 dst.layout=nchw").parse()
+    };
+    let first: Problem = layer([64, 4000])?;
+    let config = templates::configurations(&first, &H100, &Bounds::default())?[0].with_fit(Fit::General);
+    let source =
+        |problem: &Problem| templates::build(problem, &H100, &config).map(|program| program.source());
+    for shape in [[1, 77], [3, 2]] {
+        assert_eq!(source(&layer(shape)?)?, source(&first)?);
+    }
+    Ok(())
+}
+
 /// An encoder's layer on padded sentences, with one product that is quantized dynamically and two statically.
 fn encoder([batch, length]: [usize; 2]) -> Result<Graph> {
     const HEADS: usize = 2;
@@ -233,6 +248,7 @@ fn general_products_are_right_for_any_rows_on_cuda() -> Result<()> {
         [linear(3), linear(3000)],
         [conv(200), conv(1)],
         [depthwise(28), depthwise(13)],
+        [depthwise(28), depthwise(3)],
     ] {
         let (from, to): (Problem, Problem) = (from.parse()?, to.parse()?);
         let mut ranked = device.configurations(&from, &Bounds::default())?;

@@ -100,7 +100,12 @@ impl Backend for OneDnn {
 
     fn sequence_configurations(&self, sequence: &Sequence, bounds: &Bounds) -> Result<Vec<Config>> {
         let template = sequence_template(sequence).filter(|name| bounds.allows_template(name));
-        let none = || error!(Unsupported, "the processor joins only a quantization, and a norm before it");
+        let none = || {
+            error!(
+                Unsupported,
+                "the processor joins only a norm with its reader, and the steps that find a range"
+            )
+        };
         Ok(vec![Config::plain(template.ok_or_else(none)?)])
     }
 

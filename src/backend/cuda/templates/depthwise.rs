@@ -3,6 +3,7 @@
 use super::Template;
 use super::sums::{Sums, column_table, corrections};
 use crate::backend::cuda::Target;
+use crate::backend::cuda::epilogue::Varying;
 use crate::backend::cuda::program::{Address, Arguments, Definitions, Hole, Program};
 use crate::backend::cuda::source::{Axis, Source};
 use crate::backend::{Knob, Space};
@@ -73,13 +74,13 @@ impl Job<'_> {
     /// The layout of `Params::weights`.
     fn packed_weights(&self, centred: &Tensor) -> Result<Tensor> {
         let ([height, width], channels) = (self.window.kernel, self.source.columns.extent);
-        let byte = |tap: usize, taps: usize| BAND + tap - taps.min((tap + 1).next_multiple_of(BAND));
+        let byte_of = |tap: usize, taps: usize| BAND + tap - taps.min((tap + 1).next_multiple_of(BAND));
         let mut packed = vec![0_u8; self.filter_words() * channels * BAND];
         for (index, &weight) in centred.bytes().iter().enumerate() {
             let (channel, y, x) = (index / (height * width), index / width % height, index % width);
             let (word, byte) = match y / BAND < self.bands() {
-                true => (x, byte(y, height)),
-                false => (x / BAND, byte(x, width)),
+                true => (x, byte_of(y, height)),
+                false => (x / BAND, byte_of(x, width)),
             };
             packed[((y / BAND * width + word) * channels + channel) * BAND + byte] = weight;
         }
@@ -186,7 +187,7 @@ impl Template<4> for Depthwise {
             })
             .require("a tile lies in the image, and its windows leave no gaps", |setting| {
                 job.tile(setting).size.into_iter().enumerate().all(|(axis, side)| {
-                    let fits = side <= job.result_size[axis].div_ceil(job.step[axis]);
+                    let fits = !job.is_fixed || side <= job.result_size[axis].div_ceil(job.step[axis]);
                     side == 1 || fits && job.advance[axis] <= job.window.kernel[axis]
                 })
             })
@@ -212,6 +213,7 @@ impl Template<4> for Depthwise {
 
     fn generalize(job: &mut Job<'_>, _: &mut [u32; 4]) {
         job.is_fixed = false;
+        job.sums.epilogue.generalize(Varying::Axes);
     }
 
     fn build(job: &Job<'_>, setting: [u32; 4]) -> Result<Program> {

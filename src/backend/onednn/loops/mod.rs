@@ -58,7 +58,7 @@ pub(super) trait Loop: Send + Sync {
     fn tensors(&self) -> &[Operand];
 
     /// # Safety
-    /// The frame gives each tensor's address. The one that is written overlaps no other, unless it is that other.
+    /// The frame gives each tensor's address. One that is written overlaps no other, unless it is that other.
     unsafe fn run(&self, frame: &Frame<'_>);
 }
 

@@ -1,4 +1,4 @@
-//! A norm, its chain and the quantization of its result, in one pass over memory.
+//! A norm of `f32` rows, its chain and the quantization of its result, in one pass over memory.
 
 use std::slice;
 
@@ -42,8 +42,9 @@ impl Norm {
     }
 
     /// Ends by storing the dynamic scale and zero point of what was [read back](Self::read_back).
-    pub fn gather_range(&mut self, results: [Source; 2]) {
-        self.range = Some(results);
+    pub fn gather_range(&mut self, results: [Operand; 2]) {
+        self.range = Some(results.each_ref().map(|result| result.source.clone()));
+        self.code.tensors.extend(results);
     }
 
     /// What a row's elements lose, and then what they are multiplied by.

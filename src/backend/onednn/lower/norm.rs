@@ -22,11 +22,15 @@ pub(in super::super) fn normed(backend: &OneDnn, sequence: &Sequence) -> Result<
     };
     let (src, chain, result) = lowering.member(&sequence.members[0], kept(0));
     let mut norm = lowering.norm_loop(&src, kind, epsilon, Tail::real(&chain, &result))?;
-    let (reader, next_chain, dst) = lowering.member(&sequence.members[1], Slot::Destination(0));
-    norm.read_back(&reader)?;
-    match sequence.follower() {
-        Some(_) => norm.write(&lowering.for_loop(&next_chain)?, &dst)?,
-        None => norm.gather_range([kept(1), Slot::Destination(0)].map(|slot| lowering.slot(slot))),
+    if sequence.follower().is_some() {
+        let (result, chain, dst) = lowering.member(&sequence.members[1], Slot::Destination(0));
+        norm.read_back(&result)?;
+        norm.write(&lowering.for_loop(&chain)?, &dst)?;
+    } else {
+        let (result, _, scale) = lowering.member(&sequence.members[2], kept(1));
+        let source = lowering.slot(Slot::Destination(0));
+        norm.read_back(&result)?;
+        norm.gather_range([scale, Operand { source, ..sequence.last().dst().desc.into() }]);
     }
     lowering.program.steps.push(Step::Loop(Box::new(norm)));
     Ok(lowering.program)
@@ -65,7 +69,7 @@ impl Lowering<'_> {
         Ok(norm)
     }
 
-    /// The source, the chain and the destination of a member that reads no result but the first kept one.
+    /// The source, the chain and the destination of a member. Any result that it reads is taken to be the norm's.
     fn member(
         &mut self,
         Member { problem, reads }: &Member,
