@@ -41,7 +41,7 @@ struct Shared {
   using Sources = Ring<SOURCE_SLOTS, PARTS * SOURCE_PART_BYTES, TEAM_WARPS>;
   using Weights = Ring<WEIGHT_SLOTS, SIDE_BY_SIDE * WEIGHT_BYTES, TEAM_WARPS, MULTICAST, RESIDENT>;
   using Follower = Ring<HAS_AFTER, AFTER_BYTES, TEAM_WARPS, 1, true>;
-  using Constants = Ring<CONSTANT_SLOTS, SIDE_BY_SIDE * MOST_CONSTANT_BYTES, TEAM_WARPS, 1, RESIDENT>;
+  using Constants = Ring<CONSTANT_SLOTS, SIDE_BY_SIDE * MOST_CONSTANT_BYTES, TEAM_WARPS * WARP, 1, RESIDENT>;
 
   static constexpr int DATA_BYTES =
       Sources::BYTES + Weights::BYTES + Follower::BYTES + Constants::BYTES + INBOXES * INBOX_BYTES;

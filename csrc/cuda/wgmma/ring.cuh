@@ -2,7 +2,7 @@
 #pragma once
 #include "wgmma/ptx.cuh"
 
-// Both sides count items from 0. READERS warps in each of BLOCKS blocks release an item.
+// Both sides count items from 0. READERS warps or threads in each of BLOCKS blocks release an item.
 // A KEPT ring is filled once, and its items are never released.
 template <int SLOTS, int SLOT_BYTES, int READERS, int BLOCKS = 1, bool KEPT = false> struct Ring {
   static constexpr int BYTES = SLOTS * SLOT_BYTES, BARRIER_BYTES = 2 * SLOTS * Barrier::BYTES;
@@ -52,6 +52,12 @@ template <int SLOTS, int SLOT_BYTES, int READERS, int BLOCKS = 1, bool KEPT = fa
     return address(at);
   }
 
+  // For an item that threads loaded from themselves. To racecheck, one lane's arrival covers no other lane's loads.
+  DEVICE void release_by_thread(Cursor at) const {
+    if constexpr (!KEPT) drained(at.slot).arrive();
+  }
+
+  // For a whole warp, once the tensor cores have read the item.
   DEVICE void release(Cursor at) const {
     if (KEPT || threadIdx.x % WARP >= BLOCKS) return;
     if constexpr (BLOCKS == 1) drained(at.slot).arrive();

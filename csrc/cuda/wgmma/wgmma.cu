@@ -74,7 +74,7 @@ struct Consumer {
     const auto& handed = earlier(sums[TWINS], address + MOST_CONSTANT_BYTES);
     columns.finish(rows, sums[0], address, zero_point, handed, held, seen);
     __syncwarp();
-    shared.constants.release(constants);
+    shared.constants.release_by_thread(constants);
   }
 
   // For a layer whose sums were computed beside or after Main's.
