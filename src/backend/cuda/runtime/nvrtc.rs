@@ -31,6 +31,7 @@ super::function_table!(Functions {
 pub(in crate::backend::cuda) struct Nvrtc {
     functions: Functions,
     pub version: String,
+    has_cache: bool,
     _builtins: Option<Library>,
 }
 
@@ -81,7 +82,7 @@ impl Nvrtc {
         // SAFETY: it holds only data.
         let builtins =
             unsafe { Library::new(path.with_file_name(format!("libnvrtc-builtins.so.{version}"))) };
-        Ok(Self { functions, version, _builtins: builtins.ok() })
+        Ok(Self { functions, version, has_cache: (major, minor) >= (12, 9), _builtins: builtins.ok() })
     }
 
     pub(super) fn options(target: &Target) -> [String; 4] {
@@ -96,7 +97,9 @@ impl Nvrtc {
         let source = CStrings::new([source]);
         let names = CStrings::new(SOURCES.iter().map(|(name, _)| *name));
         let texts = CStrings::new(SOURCES.iter().map(|(_, text)| *text));
-        let options = CStrings::new(Self::options(target));
+        // A hit in NVRTC's own cache comes with no log, and we keep the kernels ourselves.
+        let uncached = self.has_cache.then(|| "--no-cache".into());
+        let options = CStrings::new(Self::options(target).into_iter().chain(uncached));
         let mut program = Handle::default();
         // SAFETY: the strings outlive the program, and each buffer has the size that NVRTC asked for.
         let (status, log, ptx, cubin) = unsafe {
