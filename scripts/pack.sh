@@ -8,18 +8,19 @@ cd "$(dirname "$0")/.."
 [ $# -gt 0 ] || set -- --bins --tests --benches
 stage=$(mktemp -d)
 trap 'rm -rf "$stage"' EXIT
-mkdir -p dist "$stage"/{lib,tests,benches}
+mkdir -p dist "$stage"/{lib,test_binaries,benches}
 
 messages=$(cargo build --release --locked --message-format json-render-diagnostics "$@")
 while IFS=$'\t' read -r kind name path; do
     case $kind in
         bin) cp "$path" "$stage/$name" ;;
-        lib) cp "$path" "$stage/tests/unit" ;;
-        test) cp "$path" "$stage/tests/$name" ;;
+        lib) cp "$path" "$stage/test_binaries/unit" ;;
+        test) cp "$path" "$stage/test_binaries/$name" ;;
         bench) cp "$path" "$stage/benches/$name" ;;
     esac
 done < <(sed -n 's/.*"kind":\["\([a-z]*\)".*"name":"\([^"]*\)".*"executable":"\([^"]*\)".*/\1\t\2\t\3/p' <<<"$messages")
 cp -r assets "$stage"
+cp --parents examples/c/*.c tests/engine/*.[ch] "$stage"
 cp benches/*.txt "$stage/benches"
 cp "$(cc -print-file-name=libgomp.so.1)" "$stage/lib"
 # The binaries share most of their bytes, which one archive with a large dictionary stores once.

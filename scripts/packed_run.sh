@@ -44,8 +44,8 @@ each() {
 
 case $1 in
     qfuse) exec "${wrapper[@]}" "$home/qfuse" "${@:2}" ;;
-    tests) cd "$home" && each tests "${@:2}" ;;
-    test) [ $# -gt 1 ] || usage; cd "$home" && exec "${wrapper[@]}" "tests/$2" "${@:3}" ;;
+    tests) cd "$home" && each test_binaries "${@:2}" ;;
+    test) [ $# -gt 1 ] || usage; cd "$home" && exec "${wrapper[@]}" "test_binaries/$2" "${@:3}" ;;
     bench) each benches --bench "${@:2}" ;;
     *) usage ;;
 esac
