@@ -2,10 +2,11 @@
 
 use self::qfuse_op::*;
 use super::boundary::meaning;
-use super::operation::{chain, qfuse_operation, tensors};
+use super::operation::{chain, qfuse_operation};
 use crate::error::{Result, ensure, error};
 use crate::op::{
-    Attention, Conv, Gate, MatMul, Normalization, Op, Operand, Pooling, PostOp, Reduction, Taps, Term, Window,
+    Attention, Conv, Gate, MatMul, Normalization, Op, Operand, Pooling, PostOp, Reduction, Taps, Term,
+    Window, tensors_mut,
 };
 use crate::tensor::DType;
 
@@ -110,7 +111,7 @@ pub(super) unsafe fn op(operation: &qfuse_operation, operands: Vec<Operand>) -> 
             let (query, key, value) = (next()?, next()?, next()?);
             let mut scores = chain("scores", operation.scores)?;
             let mut probabilities = chain("probabilities", operation.probabilities)?;
-            for place in tensors(&mut scores).chain(tensors(&mut probabilities)) {
+            for place in tensors_mut(&mut scores).chain(tensors_mut(&mut probabilities)) {
                 *place = next()?;
             }
             Op::Attention(Attention { query, key, value, scores, probabilities })

@@ -9,7 +9,7 @@ use super::op::{op, qfuse_op};
 use super::tensor::qfuse_tensor;
 use crate::error::{Result, ensure, error};
 use crate::graph::Computation;
-use crate::op::{Operand, Param, PostOp, Quantization, Term, parse_chain};
+use crate::op::{Operand, Param, PostOp, Quantization, Term, parse_chain, tensors_mut};
 
 /// What stored integers mean: real = (stored - zero_point) * scale.
 #[repr(C)]
@@ -101,9 +101,9 @@ impl Reader<'_> {
     unsafe fn post_ops(&self, operation: &qfuse_operation, dst: &Operand) -> Result<Vec<PostOp>> {
         let mut post_ops = chain("post_ops", operation.post_ops)?;
         let arguments = self.operands("arguments", operation.arguments, operation.argument_count)?;
-        let read = tensors(&mut post_ops).count();
+        let read = tensors_mut(&mut post_ops).count();
         ensure!(read == arguments.len(), "post_ops reads {read} argument(s), not {}", arguments.len());
-        tensors(&mut post_ops).zip(arguments).for_each(|(place, argument)| *place = argument);
+        tensors_mut(&mut post_ops).zip(arguments).for_each(|(place, argument)| *place = argument);
         for term in post_ops.iter_mut().flat_map(PostOp::terms_mut) {
             if let Term::Destination(quant) = term {
                 let old = self.quantized(dst.clone(), operation.old_quantization)?.fixed_quant();
@@ -154,9 +154,4 @@ impl Reader<'_> {
 pub(super) unsafe fn chain(name: &str, start: *const c_char) -> Result<Vec<PostOp>> {
     let steps = if start.is_null() { "" } else { text(name, start)? };
     if steps.is_empty() { Ok(Vec::new()) } else { parse_chain(steps).map_err(|error| error.context(name)) }
-}
-
-/// The places of the tensors that a chain reads, which its text leaves open.
-pub(super) fn tensors(chain: &mut [PostOp]) -> impl Iterator<Item = &mut Operand> {
-    chain.iter_mut().flat_map(PostOp::terms_mut).filter_map(Term::tensor_mut)
 }

@@ -1,6 +1,6 @@
 //! Attention, which is defined as the three problems that it joins.
 
-use super::{Link, MatMul, Member, Op, Operand, PostOp, Problem, Sequence, Source, Term};
+use super::{Link, MatMul, Member, Op, Operand, PostOp, Problem, Sequence, Source, Term, tensors_mut};
 use crate::error::{Result, ensure, error};
 use crate::tensor::{DType, TensorDesc};
 
@@ -36,11 +36,8 @@ impl Attention {
     }
 
     pub(super) fn operands_mut(&mut self) -> Vec<&mut Operand> {
-        let terms = self.scores.iter_mut().chain(&mut self.probabilities).flat_map(PostOp::terms_mut);
-        [&mut self.query, &mut self.key, &mut self.value]
-            .into_iter()
-            .chain(terms.filter_map(Term::tensor_mut))
-            .collect()
+        let chained = tensors_mut(&mut self.scores).chain(tensors_mut(&mut self.probabilities));
+        [&mut self.query, &mut self.key, &mut self.value].into_iter().chain(chained).collect()
     }
 
     /// The product that the scores start as.

@@ -28,6 +28,7 @@ pub(crate) use gate::{Halves, Part};
 pub use geometry::Window;
 pub use kind::{Conv, MatMul, Normalization, Op, Pooling, Reduction, Taps};
 pub use operand::{Operand, Param, Quantization, Source};
+pub(crate) use post_op::tensors_mut;
 pub use post_op::{Binary, PostOp, Term, Ternary, Unary};
 pub use problem::Problem;
 pub(crate) use sequence::{Link, Member, Sequence};

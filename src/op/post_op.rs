@@ -193,12 +193,17 @@ impl PostOp {
     }
 }
 
+/// The tensors that a chain reads, in the order of its terms.
+pub(crate) fn tensors_mut(chain: &mut [PostOp]) -> impl Iterator<Item = &mut Operand> {
+    chain.iter_mut().flat_map(PostOp::terms_mut).filter_map(Term::tensor_mut)
+}
+
 impl Term {
     pub(crate) fn tensor(&self) -> Option<&Operand> {
         if let Self::Tensor(operand) = self { Some(operand) } else { None }
     }
 
-    pub(crate) fn tensor_mut(&mut self) -> Option<&mut Operand> {
+    fn tensor_mut(&mut self) -> Option<&mut Operand> {
         if let Self::Tensor(operand) = self { Some(operand) } else { None }
     }
 }

@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use super::{Op, Operand, PostOp, Reduction, Source, Term, check};
+use super::{Op, Operand, PostOp, Reduction, Source, Term, check, tensors_mut};
 use crate::error::Result;
 use crate::tensor::{DType, TensorDesc};
 
@@ -52,8 +52,7 @@ impl Problem {
             normalize(&mut attention.probabilities);
         }
         normalize(&mut post_ops);
-        let terms = post_ops.iter_mut().flat_map(PostOp::terms_mut).filter_map(Term::tensor_mut);
-        for operand in op.operands_mut().into_iter().chain(terms) {
+        for operand in op.operands_mut().into_iter().chain(tensors_mut(&mut post_ops)) {
             number(operand);
             operand.params_mut().for_each(&mut number);
         }
@@ -88,8 +87,7 @@ impl Problem {
     /// Keeps a device from sharing the operands' constants with those of any other problem.
     pub(crate) fn unshare_constants(&mut self) {
         let Parts { op, post_ops, .. } = Arc::make_mut(&mut self.0);
-        let terms = post_ops.iter_mut().flat_map(PostOp::terms_mut).filter_map(Term::tensor_mut);
-        for operand in op.operands_mut().into_iter().chain(terms) {
+        for operand in op.operands_mut().into_iter().chain(tensors_mut(post_ops)) {
             if let Source::Constant(tensor) = &mut operand.source {
                 tensor.renew_identity();
             }

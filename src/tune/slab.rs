@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::error::Result;
-use crate::op::{Op, Operand, Problem, Sequence, Source, Term};
+use crate::op::{Op, Operand, Problem, Sequence, Source, tensors_mut};
 use crate::tensor::{Tensor, TensorDesc};
 
 /// Some positions along one axis of the results.
@@ -51,11 +51,7 @@ impl Slab {
             Op::MatMul(_) | Op::Conv(_) => 1,
             _ => usize::MAX,
         };
-        let chain =
-            post_ops.iter_mut().flat_map(|post_op| post_op.terms_mut()).filter_map(|term| match term {
-                Term::Tensor(operand) => Some(&mut **operand),
-                _ => None,
-            });
+        let chain = tensors_mut(&mut post_ops);
         for operand in op.operands_mut().into_iter().take(varying).chain(chain).chain([&mut dst]) {
             self.cut_operand(operand, rank)?;
             operand.params_mut().try_for_each(|param| self.cut_operand(param, rank))?;

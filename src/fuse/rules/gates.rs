@@ -5,7 +5,7 @@
 use super::computation;
 use crate::fuse::{Miss, Outcome, Pattern, Rule};
 use crate::graph::{Computation, Node, NodeRef, Patch, ViewOp};
-use crate::op::{Op, Operand, PostOp, Source, Term};
+use crate::op::{Op, Operand, Source, tensors_mut};
 use crate::tensor::TensorDesc;
 
 /// One half becomes a product of its own, which leaves the other to [`slice_of_linear`].
@@ -61,10 +61,7 @@ fn sliced(linear: NodeRef<'_>, slice: NodeRef<'_>) -> Outcome {
     };
 
     let Computation { mut op, mut post_ops, mut dst } = computation(linear)?;
-    let chained = post_ops.iter_mut().flat_map(PostOp::terms_mut).filter_map(|term| match term {
-        Term::Tensor(operand) => Some(&mut **operand),
-        _ => None,
-    });
+    let chained = tensors_mut(&mut post_ops);
     for operand in op.operands_mut().into_iter().skip(1).chain(chained) {
         cut(operand)?;
         operand.params_mut().try_for_each(cut)?;

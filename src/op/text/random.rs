@@ -6,7 +6,7 @@ use rayon::prelude::*;
 use super::parse::{Draft, Table};
 use super::usual::{PENDING, RESULT_SCALE, SOURCE_SCALE};
 use crate::error::{Result, ensure};
-use crate::op::{Op, Operand, PostOp, Problem, Source, Taps, Term};
+use crate::op::{Op, Operand, PostOp, Problem, Source, Taps, tensors_mut};
 use crate::tensor::{DType, Tensor, TensorDesc};
 
 /// The most bytes that a few words of text can ask for.
@@ -108,10 +108,7 @@ fn visit(
         // Rounding may reach the limit itself.
         parts = vec![activation, (Spread::Within(src.dims()[*axis] as f64 - 1.0), 1.0)];
     }
-    let terms = post_ops.iter_mut().flat_map(PostOp::terms_mut).filter_map(|term| match term {
-        Term::Tensor(operand) => Some(&mut **operand),
-        _ => None,
-    });
+    let terms = tensors_mut(post_ops);
     let operands = op.operands_mut().into_iter().zip(parts.into_iter().chain(std::iter::repeat(activation)));
     let read = operands.chain(terms.map(|operand| (operand, activation)));
     let read = read.map(|(operand, (values, scale))| (operand, Some(values), scale));

@@ -5,7 +5,7 @@ use crate::backend::onednn::OneDnn;
 use crate::backend::onednn::loops::Norm;
 use crate::backend::onednn::program::{Program, Slot, Step};
 use crate::error::Result;
-use crate::op::{Link, Member, Normalization, Op, Operand, PostOp, Sequence, Source, Term};
+use crate::op::{Link, Member, Normalization, Op, Operand, PostOp, Sequence, Source, tensors_mut};
 use crate::tensor::DType;
 
 /// Whether [`normed`] takes the sequence.
@@ -82,8 +82,7 @@ impl Lowering<'_> {
         }));
         let (mut src, mut dst) = (problem.op().operands()[0].clone(), problem.dst().clone());
         let mut chain = problem.post_ops().to_vec();
-        let terms = chain.iter_mut().flat_map(PostOp::terms_mut).filter_map(Term::tensor_mut);
-        terms.chain([&mut src, &mut dst]).for_each(|operand| renumber(operand, first));
+        tensors_mut(&mut chain).chain([&mut src, &mut dst]).for_each(|operand| renumber(operand, first));
         dst.source = self.slot(written);
         (src, chain, dst)
     }

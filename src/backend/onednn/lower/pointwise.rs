@@ -8,7 +8,7 @@ use crate::backend::onednn::api::{Link, Operation, Request, onednn_sys as sys};
 use crate::backend::onednn::loops::{self, Arithmetic};
 use crate::backend::onednn::program::Step;
 use crate::error::Result;
-use crate::op::{Binary, Operand, PostOp, Term, Unary};
+use crate::op::{Binary, Operand, PostOp, Term, Unary, tensors_mut};
 use crate::tensor::{DType, Quant, TensorDesc};
 
 /// Several of oneDNN's memory-bound kernels count elements in 32 bits.
@@ -125,7 +125,7 @@ impl Lowering<'_> {
     /// The same chain, with terms that a loop can read.
     pub(super) fn for_loop(&mut self, chain: &[PostOp]) -> Result<Vec<PostOp>> {
         let mut chain = chain.to_vec();
-        for operand in chain.iter_mut().flat_map(PostOp::terms_mut).filter_map(Term::tensor_mut) {
+        for operand in tensors_mut(&mut chain) {
             *operand = self.without_wide_zero_point(operand)?;
         }
         Ok(chain)

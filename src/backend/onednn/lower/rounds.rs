@@ -5,7 +5,7 @@ use crate::backend::onednn::OneDnn;
 use crate::backend::onednn::program::Program;
 use crate::backend::onednn::rounds::{Rounds, Series, Track};
 use crate::error::Result;
-use crate::op::{Attention, Op, Operand, PostOp, Problem, Source, Term};
+use crate::op::{Attention, Op, Operand, Problem, Source, tensors_mut};
 use crate::tensor::TensorDesc;
 
 /// Enough for a round of a convolution to occupy every thread. A single image may need more.
@@ -92,11 +92,11 @@ impl Cut {
     fn problem(&mut self, whole: &Problem) -> Result<(Problem, Vec<usize>)> {
         let (mut op, mut chain, mut dst) =
             (whole.op().clone(), whole.post_ops().to_vec(), whole.dst().clone());
-        let mut aligned: Vec<_> = tensors(&mut chain).chain([&mut dst]).collect();
+        let mut aligned: Vec<_> = tensors_mut(&mut chain).chain([&mut dst]).collect();
         match &mut op {
             Op::Conv(conv) => aligned.push(&mut conv.src),
             Op::Attention(Attention { query, key, value, scores, probabilities }) => {
-                aligned.extend(tensors(scores).chain(tensors(probabilities)).chain([query]));
+                aligned.extend(tensors_mut(scores).chain(tensors_mut(probabilities)).chain([query]));
                 [key, value].into_iter().try_for_each(|matrices| self.shorten(matrices, self.rank - 2))?;
             }
             _ => unreachable!("only convolutions and attention run in rounds"),
@@ -139,8 +139,4 @@ impl Cut {
         }
         Ok(())
     }
-}
-
-fn tensors(chain: &mut [PostOp]) -> impl Iterator<Item = &mut Operand> {
-    chain.iter_mut().flat_map(PostOp::terms_mut).filter_map(Term::tensor_mut)
 }
