@@ -76,8 +76,7 @@ template <class L, int FIRST = 0, bool IS_PAST_END = FIRST == L::COLUMNS> struct
         for (int i = 0; i < 4; ++i) {
           u32 raw = sums[row / 2][FIRST / 2 + (first + i) / 2 * 4 + row % 2 * 2 + i % 2];
           s32 sum = raw + zero_point * (&minus_weights.x)[i];
-          if constexpr (same<typename Epilogue::Number, s64>) values[i] = sum;
-          else values[i] = fmaf(f32(sum), (&scales.x)[i], (&offsets.x)[i]);
+          values[i] = first_value<typename Epilogue::Number>(sum, (&scales.x)[i], (&offsets.x)[i]);
         }
         if constexpr (L::HANDED >= 0) item<L::HANDED>(fetched[row]) = earlier[row].template part<RUN>(FIRST / 4);
         auto four = rows.epilogue.compute(fetched[row], values, first);
