@@ -4,6 +4,7 @@
 mod backend;
 #[cfg(feature = "capi")]
 mod capi;
+mod codegen;
 mod error;
 pub mod fuse;
 pub mod graph;

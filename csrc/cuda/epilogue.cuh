@@ -127,7 +127,7 @@ template <class T, int RUN, int EVEN, int AXES, class Stride = s64> struct Tenso
 };
 
 // A tensor that the kernel has in registers, and puts among the fetched ones itself.
-template <class Stored> struct Handed : Stored {
+template <class Stored> struct Forwarded : Stored {
   template <int WIDTH, class... Where> DEVICE auto read(Where...) const {
     return typename Stored::template Held<WIDTH>{};
   }

@@ -10,8 +10,8 @@
   DEVICE Number lt(Number a, Number b) { return a < b; }                  \
   DEVICE Number ge(Number a, Number b) { return a >= b; }                 \
   DEVICE Number le(Number a, Number b) { return a <= b; }                 \
-  DEVICE Number both(Number a, Number b) { return a != 0 && b != 0; }     \
-  DEVICE Number either(Number a, Number b) { return a != 0 || b != 0; }   \
+  DEVICE Number logical_and(Number a, Number b) { return a && b; }        \
+  DEVICE Number logical_or(Number a, Number b) { return a || b; }         \
   DEVICE Number where(Number a, Number b, Number c) { return a != 0 ? b : c; }
 
 namespace real {
@@ -193,9 +193,9 @@ DEVICE s64 abs(s64 x) { return x < 0 ? neg(x) : x; }
 DEVICE s64 relu(s64 x) { return x < 0 ? 0 : x; }
 DEVICE s64 min(s64 a, s64 b) { return least(a, b); }
 DEVICE s64 max(s64 a, s64 b) { return greatest(a, b); }
-DEVICE s64 bit_and(s64 a, s64 b) { return a & b; }
-DEVICE s64 bit_or(s64 a, s64 b) { return a | b; }
-DEVICE s64 bit_xor(s64 a, s64 b) { return a ^ b; }
+DEVICE s64 bitwise_and(s64 a, s64 b) { return a & b; }
+DEVICE s64 bitwise_or(s64 a, s64 b) { return a | b; }
+DEVICE s64 bitwise_xor(s64 a, s64 b) { return a ^ b; }
 
 DEVICE s64 div(s64 a, s64 b) { return b == 0 ? 0 : b == -1 ? neg(a) : a / b; }
 DEVICE s64 fmod(s64 a, s64 b) { return b == 0 || b == -1 ? 0 : a % b; }

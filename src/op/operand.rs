@@ -102,6 +102,11 @@ impl Operand {
         [self.scale().tensor(), self.zero_point().tensor()].into_iter().flatten()
     }
 
+    /// Its own layout, and those of its tensors of scales and zero points.
+    pub(crate) fn layouts(&self) -> impl Iterator<Item = &TensorDesc> {
+        [self].into_iter().chain(self.params()).map(|each| &each.desc)
+    }
+
     pub(crate) fn params_mut(&mut self) -> impl Iterator<Item = &mut Self> {
         let both =
             self.quantization.iter_mut().flat_map(|q| [q.scale.tensor_mut(), q.zero_point.tensor_mut()]);

@@ -58,7 +58,7 @@ template <class L, int FIRST = 0, bool IS_PAST_END = FIRST == L::COLUMNS> struct
     rest.template fetch<FROM, TO>(rows);
   }
 
-  // The loads run LOOKAHEAD columns ahead. One of them may be HANDED over by the `earlier` layer.
+  // The loads run LOOKAHEAD columns ahead. One of them may be FORWARDED over by the `earlier` layer.
   template <class Earlier>
   DEVICE void finish(const Rows<L>& rows, const Sums<L>& sums, u32 constants, u32 zero_point, const Earlier& earlier,
                      Held<L>& held, Range& seen) {
@@ -78,7 +78,7 @@ template <class L, int FIRST = 0, bool IS_PAST_END = FIRST == L::COLUMNS> struct
           s32 sum = raw + zero_point * (&minus_weights.x)[i];
           values[i] = first_value<typename Epilogue::Number>(sum, (&scales.x)[i], (&offsets.x)[i]);
         }
-        if constexpr (L::HANDED >= 0) item<L::HANDED>(fetched[row]) = earlier[row].template part<RUN>(FIRST / 4);
+        if constexpr (L::FORWARDED >= 0) item<L::FORWARDED>(fetched[row]) = earlier[row].template part<RUN>(FIRST / 4);
         auto four = rows.epilogue.compute(fetched[row], values, first);
         // Otherwise the chain moves down to the store's branch, and its inputs wait in registers.
 #pragma unroll

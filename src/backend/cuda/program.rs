@@ -6,6 +6,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 
 use super::runtime::Packed;
+use crate::codegen::Axis;
 use crate::op::{Link, Operand, Sequence, Source, Window};
 use crate::tensor::Tensor;
 
@@ -96,12 +97,18 @@ pub(super) enum Address {
     Packed(Arc<Packed>),
 }
 
-impl Address {
-    pub(super) fn of(operand: &Operand) -> Self {
-        match &operand.source {
+impl From<&Source> for Address {
+    fn from(source: &Source) -> Self {
+        match source {
             Source::Constant(tensor) => Self::Constant(tensor.clone()),
             Source::Input(position) => Self::Input(*position),
         }
+    }
+}
+
+impl Address {
+    pub(super) fn of(operand: &Operand) -> Self {
+        (&operand.source).into()
     }
 
     /// What this address of one member's problem is to the whole sequence.
@@ -218,6 +225,17 @@ impl Arguments {
     pub(super) fn divisor(&mut self, value: usize) -> &mut Self {
         let (multiplier, shift) = reciprocal(value.clamp(1, 1 << 31) as u64);
         self.value(value as u64).value(multiplier).value(shift)
+    }
+
+    /// An array of each axis's extent as a `Divisor`.
+    pub(super) fn extents(&mut self, axes: &[Axis]) -> &mut Self {
+        axes.iter().fold(self, |arguments, axis| arguments.divisor(axis.extent))
+    }
+
+    /// A `Tensor` of epilogue.cuh.
+    pub(super) fn tensor(&mut self, start: Address, strides: impl Iterator<Item = usize>, zero_point: i32) {
+        strides.fold(self.pointer(start), |arguments, stride| arguments.value(stride as i64));
+        self.value(zero_point as f32).align(8);
     }
 
     /// `sizeof(Params)`.

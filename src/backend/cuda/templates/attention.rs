@@ -2,10 +2,11 @@
 
 use super::Template;
 use crate::backend::cuda::Target;
-use crate::backend::cuda::epilogue::{Chain, Epilogue, Varying, type_name};
+use crate::backend::cuda::epilogue::{Epilogue, Varying, type_name};
 use crate::backend::cuda::program::{Arguments, Definitions, Program};
-use crate::backend::cuda::source::{Axis, Source};
+use crate::backend::cuda::source::Source;
 use crate::backend::{Knob, Space};
+use crate::codegen::{Axis, Chain};
 use crate::error::{Result, error};
 use crate::op::{self, Op, Operand, PostOp, Problem, Sequence, Term, Unary};
 use crate::tensor::DType;
@@ -45,7 +46,7 @@ impl<'a> Factor<'a> {
         let desc = &operand.desc;
         let axis = |back| desc.rank().checked_sub(back).map_or(Axis::NONE, |axis| Axis::of(desc, axis));
         let rows = (3..3 + head_axes).rev().chain([position]).map(axis).collect();
-        Self { source: Source { operand, rows, columns: axis(feature) }, half }
+        Self { source: Source::new(operand, rows, axis(feature)), half }
     }
 
     fn planes(&self) -> usize {
@@ -53,7 +54,7 @@ impl<'a> Factor<'a> {
     }
 
     fn padded_size(&self) -> usize {
-        self.source.columns.extent.max(1).next_multiple_of(SIDE)
+        self.source.columns().max(1).next_multiple_of(SIDE)
     }
 
     fn row_bytes(&self) -> usize {
@@ -66,7 +67,7 @@ impl<'a> Factor<'a> {
 
     fn emit(&self, name: &str, definitions: &mut Definitions, arguments: &mut Arguments) {
         let (source, role) = (&self.source, name.to_uppercase());
-        let is_whole_vectors = source.vector() == VECTOR && source.columns.extent.is_multiple_of(VECTOR);
+        let is_whole_vectors = source.vector() == VECTOR && source.columns().is_multiple_of(VECTOR);
         source.emit(&format!("{name}Source"), definitions, arguments);
         definitions
             .int(&format!("{role}_PLANES"), self.planes())
@@ -220,12 +221,11 @@ impl Template<2> for Attention {
             .alias("ValueHalf", type_name(value.half));
         let names = ["Scores", "Probabilities", "Epilogue"];
         for (stage, (problem, name)) in job.stages.problems().zip(names).enumerate() {
-            let chain = Chain::after_op(problem)?;
-            let (chain, varying) = match stage + 1 < names.len() {
-                true => (chain.never_stored(), Varying::Columns),
-                false => (chain, Varying::Axes),
+            let (chain, last_axis) = (Chain::after_op(problem)?, problem.dst().desc.rank() - 1);
+            let (mut epilogue, varying) = match stage + 1 < names.len() {
+                true => (Epilogue::unstored(chain, last_axis), Varying::Columns),
+                false => (Epilogue::along(chain, last_axis), Varying::Axes),
             };
-            let mut epilogue = Epilogue::along(chain, problem.dst().desc.rank() - 1);
             if job.is_general {
                 epilogue.generalize(varying);
             }
@@ -237,7 +237,7 @@ impl Template<2> for Attention {
             factor.emit(name, &mut definitions, &mut arguments);
         }
         arguments.extents(&job.heads).divisor(job.blocks_in_head(warps));
-        arguments.value([job.queries, job.keys, key.source.columns.extent].map(|count| count as u32));
+        arguments.value([job.queries, job.keys, key.source.columns()].map(|count| count as u32));
         arguments.value([
             query.scale() * key.scale(),
             probability_step * value.scale(),

@@ -5,8 +5,9 @@ use super::sums::{Sums, column_table, corrections};
 use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::Varying;
 use crate::backend::cuda::program::{Address, Arguments, Definitions, Hole, Program};
-use crate::backend::cuda::source::{Axis, Source};
+use crate::backend::cuda::source::Source;
 use crate::backend::{Knob, Space};
+use crate::codegen::Axis;
 use crate::error::{Result, error};
 use crate::op::{Op, Problem, Window};
 use crate::tensor::Tensor;
@@ -73,7 +74,7 @@ impl Job<'_> {
 
     /// The layout of `Params::weights`.
     fn packed_weights(&self, centred: &Tensor) -> Result<Tensor> {
-        let ([height, width], channels) = (self.window.kernel, self.source.columns.extent);
+        let ([height, width], channels) = (self.window.kernel, self.source.columns());
         let byte_of = |tap: usize, taps: usize| BAND + tap - taps.min((tap + 1).next_multiple_of(BAND));
         let mut packed = vec![0_u8; self.filter_words() * channels * BAND];
         for (index, &weight) in centred.bytes().iter().enumerate() {
@@ -182,8 +183,7 @@ impl Template<4> for Depthwise {
         ];
         Space::new(Self::NAME, knobs)
             .require("a thread's channels are one load, and divide the channels", |[width, ..]| {
-                width as usize <= job.source.vector()
-                    && job.source.columns.extent.is_multiple_of(width as usize)
+                width as usize <= job.source.vector() && job.source.columns().is_multiple_of(width as usize)
             })
             .require("a tile lies in the image, and its windows leave no gaps", |setting| {
                 job.tile(setting).size.into_iter().enumerate().all(|(axis, side)| {
@@ -229,7 +229,7 @@ impl Template<4> for Depthwise {
             .structure("X", &tile.axis(1))
             .int("LINES_AHEAD", tile.ahead.min(tile.patch()[0]))
             .flag("ACROSS", job.is_across())
-            .int("CHANNELS", source.columns.extent)
+            .int("CHANNELS", source.columns())
             .flag("CHANNELS_LAST", Axis::innermost(desc).fastest == 1)
             .line(format_args!("constexpr s64 LINE_STRIDE = {line}, PIXEL_STRIDE = {pixel};"))
             .flag("FIXED_IMAGE", job.is_fixed)
@@ -240,7 +240,7 @@ impl Template<4> for Depthwise {
 
         let centred = sums.centred_weights()?;
         arguments.pointer(Address::Constant(job.packed_weights(&centred)?));
-        arguments.pointer(column_table(&corrections(&centred, 1), source.columns.extent)?);
+        arguments.pointer(column_table(&corrections(&centred, 1), source.columns())?);
         for values in [&sums.scales, &sums.offsets] {
             arguments.pointer(column_table(values, values.len())?);
         }

@@ -2,10 +2,11 @@
 
 use super::Template;
 use crate::backend::cuda::Target;
-use crate::backend::cuda::epilogue::{Chain, Epilogue};
+use crate::backend::cuda::epilogue::Epilogue;
 use crate::backend::cuda::program::{Arguments, Definitions, Program};
-use crate::backend::cuda::source::{Axis, Source};
+use crate::backend::cuda::source::Source;
 use crate::backend::{Knob, Space};
+use crate::codegen::{Axis, Chain};
 use crate::error::Result;
 use crate::op::{Conv, MatMul, Op, Operand, Problem, Window};
 use crate::tensor::{DType, Tensor, TensorDesc};
@@ -20,7 +21,7 @@ pub(super) struct Job<'a> {
     source: Source<'a>,
     weights: Source<'a>,
     bias: Option<&'a Operand>,
-    epilogue: Epilogue<'a>,
+    epilogue: Epilogue,
     /// The result's axes that rows run over.
     row_axes: Vec<Axis>,
     window: Option<Window>,
@@ -39,7 +40,7 @@ impl<'a> Job<'a> {
             source: Source::image(&conv.src),
             weights: Source::image(&conv.weights),
             bias: conv.bias.as_ref(),
-            row_axes: Source::image(problem.dst()).rows,
+            row_axes: Source::image(problem.dst()).indexer.rows,
             window: Some(conv.window),
             products: conv.groups,
             rows: epilogue.rows(),
@@ -55,10 +56,11 @@ impl<'a> Job<'a> {
         let matrices = |operand: &'a Operand, row: usize, column: usize| {
             let desc = &operand.desc;
             let axis = |back| desc.rank().checked_sub(back).map_or(Axis::NONE, |axis| Axis::of(desc, axis));
-            Source { operand, rows: (3..=rank).rev().chain([row]).map(axis).collect(), columns: axis(column) }
+            Source::new(operand, (3..=rank).rev().chain([row]).map(axis).collect(), axis(column))
         };
-        let (weights, row_axes) = (matrices(&matmul.weights, 1, 2), matrices(problem.dst(), 2, 1).rows);
-        let shares_weights = weights.rows[..rank - 2].iter().all(|axis| axis.extent == 1);
+        let (weights, row_axes) =
+            (matrices(&matmul.weights, 1, 2), matrices(problem.dst(), 2, 1).indexer.rows);
+        let shares_weights = weights.indexer.rows[..rank - 2].iter().all(|axis| axis.extent == 1);
         let (batch, rows) = row_axes.split_at(if shares_weights { 0 } else { rank - 2 });
         let [products, rows] = [batch, rows].map(|axes| axes.iter().map(|axis| axis.extent).product());
         let epilogue = Epilogue::along(Chain::after_op(problem)?, rank - 1);
@@ -125,11 +127,11 @@ impl Template<1> for FloatProduct {
         weights.emit("Weights", &mut definitions, &mut arguments);
         let zeros = Tensor::zeros(TensorDesc::new(DType::F32, &[epilogue.columns()])?)?.into();
         let bias = job.bias.unwrap_or(&zeros);
-        let bias = Source { operand: bias, rows: vec![Axis::NONE], columns: Axis::of(&bias.desc, 0) };
+        let bias = Source::along(bias, 0);
         bias.emit("Bias", &mut definitions, &mut arguments);
 
         arguments.extents(&job.row_axes).divisor(job.columns.div_ceil(tile_columns)).divisor(job.products);
-        arguments.divisor(weights.columns.extent).value(job.rows as u64).value(job.columns as u64);
+        arguments.divisor(weights.columns()).value(job.rows as u64).value(job.columns as u64);
         arguments.value([2, 3].map(|axis| Axis::of(&source.operand.desc, axis).extent as u32));
         let lines = TILE_ROWS + 4 + tile_columns.max(THREADS / TILE_DEPTH) + 4;
         Ok(Program {

@@ -1,8 +1,9 @@
 //! The host's half of fold.cuh and team.cuh, which pooling, reductions and softmax share.
 
-use crate::backend::cuda::epilogue::{Chain, Epilogue};
+use crate::backend::cuda::epilogue::Epilogue;
 use crate::backend::cuda::program::Definitions;
 use crate::backend::cuda::source::Source;
+use crate::codegen::Chain;
 use crate::error::Result;
 use crate::op::{Operand, Problem};
 
@@ -47,8 +48,8 @@ impl Fold {
         Self { take, byte_scale: src.fixed_quant().filter(|_| packs).map(|quant| quant.scale) }
     }
 
-    pub(super) fn chain<'a>(&self, problem: &'a Problem) -> Result<Chain<'a>> {
-        if self.byte_scale.is_some() { Chain::after_numbers(problem) } else { Chain::after_op(problem) }
+    pub(super) fn chain(&self, problem: &Problem) -> Result<Chain> {
+        if self.byte_scale.is_some() { Chain::after_finite_op(problem) } else { Chain::after_op(problem) }
     }
 
     /// Defines `Fold`, after `Epilogue`, `Source` and `WIDTH`.
@@ -72,8 +73,8 @@ pub(super) fn batch(source: &Source<'_>, width: usize, terms: usize) -> usize {
 }
 
 /// Whether the source's rows are whole vectors of `width`, each one load, and a thread can hold the chain's too.
-pub(super) fn fits(source: &Source<'_>, epilogue: &Epilogue<'_>, width: usize) -> bool {
-    let is_one_load = width <= source.vector() && source.columns.extent.is_multiple_of(width);
+pub(super) fn fits(source: &Source<'_>, epilogue: &Epilogue, width: usize) -> bool {
+    let is_one_load = width <= source.vector() && source.columns().is_multiple_of(width);
     width == 1 || is_one_load && epilogue.fetched_words(width) <= FETCHED_WORDS
 }
 

@@ -39,7 +39,7 @@ impl Template<1> for Gather {
 
     fn space<'a>(job: &'a Job<'_>) -> Space<'a, 1> {
         job.walk.space(Self::NAME).require("a vector's columns share their index", |[width]| {
-            width == 1 || job.indices.columns.extent == 1 && job.looked_up + 1 < job.walk.axes.len()
+            width == 1 || job.indices.columns() == 1 && job.looked_up + 1 < job.walk.axes.len()
         })
     }
 

@@ -3,10 +3,11 @@
 use super::Template;
 use super::fold::{self, THREADS, Team};
 use crate::backend::cuda::Target;
-use crate::backend::cuda::epilogue::{Chain, Epilogue, Varying};
+use crate::backend::cuda::epilogue::{Epilogue, Varying};
 use crate::backend::cuda::program::{Arguments, Definitions, Program};
-use crate::backend::cuda::source::{Axis, Source};
+use crate::backend::cuda::source::Source;
 use crate::backend::{Knob, Space};
+use crate::codegen::Chain;
 use crate::error::Result;
 use crate::op::{Normalization, Op, Problem, Sequence};
 
@@ -17,11 +18,11 @@ pub(super) struct Norm;
 
 pub(super) struct Job<'a> {
     source: Source<'a>,
-    epilogue: Epilogue<'a>,
+    epilogue: Epilogue,
     kind: Normalization,
     epsilon: f32,
     /// The sequence, and the epilogue of its second member.
-    follower: Option<(&'a Sequence, Epilogue<'a>)>,
+    follower: Option<(&'a Sequence, Epilogue)>,
     multiprocessors: usize,
 }
 
@@ -35,11 +36,7 @@ impl Normed for Problem {
         let Op::Norm { ref src, kind, epsilon } = *self.op() else { return Ok(None) };
         let axis = src.desc.rank() - 1;
         Ok(Some(Job {
-            source: Source {
-                operand: src,
-                rows: Axis::merged(src, 0..axis),
-                columns: Axis::of(&src.desc, axis),
-            },
+            source: Source::along(src, axis),
             epilogue: Epilogue::along(Chain::after_op(self)?, axis),
             kind,
             epsilon,
@@ -104,7 +101,7 @@ impl<W: Normed> Template<2, W> for Norm {
         let (Job { source, epilogue, .. }, team) = (job, Team::new(size, None));
         let own_vectors = job.vectors(width).div_ceil(size as usize);
         let (mut definitions, mut arguments) = (Definitions::default(), Arguments::default());
-        definitions.int("THREADS", THREADS).int("WIDTH", width).int("AXES", source.rows.len());
+        definitions.int("THREADS", THREADS).int("WIDTH", width).int("AXES", source.indexer.rows.len());
         definitions
             .int("HELD", own_vectors.min(job.room(width)))
             .flag("HOLDS_ROW", own_vectors <= job.room(width));
@@ -123,7 +120,7 @@ impl<W: Normed> Template<2, W> for Norm {
             emit_norm(&mut arguments);
         }
         team.emit(&mut definitions);
-        arguments.extents(&source.rows).value(job.epsilon).value(1.0 / epilogue.columns() as f32);
+        arguments.extents(&source.indexer.rows).value(job.epsilon).value(1.0 / epilogue.columns() as f32);
         Ok(Program {
             file: "normalize",
             implementation: format!("norm:{size}x{width}"),

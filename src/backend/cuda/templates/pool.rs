@@ -5,8 +5,9 @@ use super::fold::{self, Fold, THREADS, Take};
 use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::Epilogue;
 use crate::backend::cuda::program::{Arguments, Definitions, Hole, Program};
-use crate::backend::cuda::source::{Axis, Source};
+use crate::backend::cuda::source::Source;
 use crate::backend::{Knob, Space};
+use crate::codegen::Axis;
 use crate::error::{Result, error};
 use crate::op::{Op, Pooling, Problem, Window};
 
@@ -14,7 +15,7 @@ pub(super) struct Pool;
 
 pub(super) struct Job<'a> {
     source: Source<'a>,
-    epilogue: Epilogue<'a>,
+    epilogue: Epilogue,
     fold: Fold,
     kind: Pooling,
     window: Window,

@@ -6,8 +6,9 @@ use super::Template;
 use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::VECTOR_BYTES;
 use crate::backend::cuda::program::{Address, Arguments, Definitions, Hole, Program};
-use crate::backend::cuda::source::{Axis, Source};
+use crate::backend::cuda::source::Source;
 use crate::backend::{Knob, Space};
+use crate::codegen::Axis;
 use crate::error::{Result, error};
 use crate::op::Sequence;
 
@@ -36,10 +37,10 @@ impl Template<1, Sequence> for Range {
 
     fn accept<'a>(sequence: &'a Sequence, target: &Target) -> Result<Option<Job<'a>>> {
         let Some(operand) = sequence.dynamically_quantized() else { return Ok(None) };
-        let [columns] = Axis::merged(operand, operand.desc.memory_order())[..] else {
+        let [columns] = Axis::merged(operand.layouts(), operand.desc.memory_order())[..] else {
             return Err(error!(Unsupported, "the elements are not evenly spaced"));
         };
-        let source = Source { operand, rows: vec![Axis::NONE], columns };
+        let source = Source::new(operand, vec![Axis::NONE], columns);
         Ok(Some(Job { source, multiprocessors: target.multiprocessors }))
     }
 

@@ -5,8 +5,9 @@ use super::fold::{self, Fold, THREADS, Take, Team};
 use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::Epilogue;
 use crate::backend::cuda::program::{Arguments, Definitions, Program};
-use crate::backend::cuda::source::{Axis, Source};
+use crate::backend::cuda::source::Source;
 use crate::backend::{Knob, Space};
+use crate::codegen::Axis;
 use crate::error::Result;
 use crate::op::{Op, Problem, Reduction};
 
@@ -15,7 +16,7 @@ pub(super) struct Reduce;
 pub(super) struct Job<'a> {
     /// Its columns are along the axis that is fastest in memory, whether that is kept or reduced.
     source: Source<'a>,
-    epilogue: Epilogue<'a>,
+    epilogue: Epilogue,
     fold: Fold,
     kind: Reduction,
     /// How many of the source's row axes are kept. They come first.
@@ -28,8 +29,8 @@ pub(super) struct Job<'a> {
 impl Job<'_> {
     /// The vectors of `width` columns that one team folds.
     fn terms(&self, width: usize) -> usize {
-        let rows: usize = self.source.rows[self.kept..].iter().map(|axis| axis.extent).product();
-        if self.columns_reduce { rows * self.source.columns.extent / width } else { rows }
+        let rows: usize = self.source.indexer.rows[self.kept..].iter().map(|axis| axis.extent).product();
+        if self.columns_reduce { rows * self.source.columns() / width } else { rows }
     }
 
     fn teams(&self, width: usize) -> usize {
@@ -52,9 +53,9 @@ impl Template<2> for Reduce {
         let columns_reduce = is_reduced(innermost.fastest);
 
         let kept = (0..src.desc.rank()).filter(|&axis| !is_reduced(axis) && axis != innermost.fastest);
-        let kept = Axis::merged(src, kept);
+        let kept = Axis::merged(src.layouts(), kept);
         let mut reduced =
-            Axis::merged(src, src.desc.memory_order().into_iter().filter(|&axis| is_reduced(axis)));
+            Axis::merged(src.layouts(), src.desc.memory_order().into_iter().filter(|&axis| is_reduced(axis)));
         let columns = reduced.pop_if(|_| columns_reduce).unwrap_or(innermost);
         if reduced.is_empty() {
             reduced.push(Axis::NONE);
@@ -67,7 +68,7 @@ impl Template<2> for Reduce {
         let fold = Fold::new(take, src, src.desc.len() / problem.dst().desc.len().max(1));
         Ok(Some(Job {
             kept: kept.len(),
-            source: Source { operand: src, rows: [kept, reduced].concat(), columns },
+            source: Source::new(src, [kept, reduced].concat(), columns),
             epilogue: Epilogue::along(fold.chain(problem)?, innermost.fastest),
             fold,
             kind,
@@ -105,7 +106,7 @@ impl Template<2> for Reduce {
             .int("WIDTH", width)
             .int("BATCH", fold::batch(source, width, terms.div_ceil(size as usize)))
             .int("KEPT", job.kept)
-            .int("REDUCED", source.rows.len() - job.kept)
+            .int("REDUCED", source.indexer.rows.len() - job.kept)
             .flag("COLUMNS_REDUCE", job.columns_reduce);
         epilogue.emit_as(
             "Epilogue",
@@ -119,7 +120,7 @@ impl Template<2> for Reduce {
         definitions.line(format_args!("constexpr Take TAKE = {};", job.fold.take.name()));
 
         let factor = if job.kind == Reduction::Mean { 1.0 / job.terms(1) as f64 } else { 1.0 };
-        arguments.extents(&source.rows).divisor(source.columns.extent.div_ceil(width));
+        arguments.extents(&source.indexer.rows).divisor(source.columns().div_ceil(width));
         arguments.value(terms as u64).value(factor as f32);
         Ok(Program {
             file: "reduce",

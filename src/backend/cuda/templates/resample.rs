@@ -44,7 +44,9 @@ impl Template<1> for Resample {
         let Program { definitions, arguments, .. } = &mut program;
         source.emit("Source", definitions, arguments);
         let (mut taps, mut weighted) = (Vec::new(), Vec::new());
-        for (table, axis) in job.tables.iter().zip(source.rows.iter().chain([&source.columns])) {
+        for (table, axis) in
+            job.tables.iter().zip(source.indexer.rows.iter().chain([&source.indexer.columns]))
+        {
             let (indices, weights) =
                 (table.map(|table| &table.indices), table.and_then(|table| table.weights.as_ref()));
             taps.push(indices.map_or(0, |indices| indices.dims()[1]).to_string());

@@ -3,10 +3,11 @@
 use super::Template;
 use super::fold::{self, THREADS, Team};
 use crate::backend::cuda::Target;
-use crate::backend::cuda::epilogue::{Chain, Epilogue};
+use crate::backend::cuda::epilogue::Epilogue;
 use crate::backend::cuda::program::{Arguments, Definitions, Program};
-use crate::backend::cuda::source::{Axis, Source};
+use crate::backend::cuda::source::Source;
 use crate::backend::{Knob, Space};
+use crate::codegen::{Axis, Chain};
 use crate::error::Result;
 use crate::op::{Op, Problem};
 
@@ -14,14 +15,14 @@ pub(super) struct Softmax;
 
 pub(super) struct Job<'a> {
     source: Source<'a>,
-    epilogue: Epilogue<'a>,
+    epilogue: Epilogue,
     multiprocessors: usize,
 }
 
 impl Job<'_> {
     fn team(&self, size: u32) -> Team {
         let desc = &self.source.operand.desc;
-        let rows_are_side_by_side = Axis::innermost(desc).fastest != self.source.columns.fastest;
+        let rows_are_side_by_side = Axis::innermost(desc).fastest != self.source.indexer.columns.fastest;
         Team::new(size, rows_are_side_by_side.then(|| desc.dtype().size()))
     }
 }
@@ -32,9 +33,8 @@ impl Template<2> for Softmax {
 
     fn accept<'a>(problem: &'a Problem, target: &Target) -> Result<Option<Job<'a>>> {
         let Op::Softmax { ref src, axis } = *problem.op() else { return Ok(None) };
-        let rows = Axis::merged(src, (0..src.desc.rank()).filter(|&other| other != axis));
         Ok(Some(Job {
-            source: Source { operand: src, rows, columns: Axis::of(&src.desc, axis) },
+            source: Source::along(src, axis),
             epilogue: Epilogue::along(Chain::after_op(problem)?, axis),
             multiprocessors: target.multiprocessors,
         }))
@@ -59,11 +59,11 @@ impl Template<2> for Softmax {
     fn build(job: &Job<'_>, [width, size]: [u32; 2]) -> Result<Program> {
         let (Job { source, epilogue, .. }, team) = (job, job.team(size));
         let (mut definitions, mut arguments) = (Definitions::default(), Arguments::default());
-        definitions.int("THREADS", THREADS).int("WIDTH", width).int("AXES", source.rows.len());
+        definitions.int("THREADS", THREADS).int("WIDTH", width).int("AXES", source.indexer.rows.len());
         epilogue.emit(&mut definitions, &mut arguments);
         source.emit("Source", &mut definitions, &mut arguments);
         team.emit(&mut definitions);
-        arguments.extents(&source.rows);
+        arguments.extents(&source.indexer.rows);
         Ok(Program {
             file: "softmax",
             implementation: format!("softmax:{size}x{width}"),

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use crate::backend::cuda::Target;
-use crate::backend::cuda::epilogue::{Chain, Epilogue};
+use crate::backend::cuda::epilogue::Epilogue;
 use crate::backend::cuda::program::Address;
 use crate::backend::cuda::runtime::{Constant, Packed};
+use crate::codegen::Chain;
 use crate::error::{Result, error};
 use crate::op::{Binary, Op, Operand, Param, Problem};
 use crate::tensor::{DType, Element, Identity, Memo, Tensor, TensorDesc};
@@ -17,7 +18,7 @@ pub(super) struct Sums<'a> {
     pub src: &'a Operand,
     pub weights: &'a Operand,
     /// Its columns are the output channels.
-    pub epilogue: Epilogue<'a>,
+    pub epilogue: Epilogue,
     pub scales: Vec<f32>,
     pub offsets: Vec<f32>,
 }
@@ -47,7 +48,7 @@ impl<'a> Sums<'a> {
             }
         };
 
-        let chain = Chain::after_sums(problem, &before)?;
+        let chain = Chain::after_accumulators(problem, &before)?;
         let scales = scales.iter().map(|scale| (scale * chain.first_scale) as f32).collect();
         let offsets =
             offsets.iter().map(|offset| (offset * chain.first_scale + chain.first_offset) as f32).collect();

@@ -1,9 +1,10 @@
 //! The host's half of walk.cuh, which gathering, concatenation and resampling share.
 
-use crate::backend::cuda::epilogue::{Chain, Epilogue, VECTOR_BYTES};
+use crate::backend::cuda::epilogue::{Epilogue, VECTOR_BYTES};
 use crate::backend::cuda::program::{Arguments, Definitions, Program};
-use crate::backend::cuda::source::{Axis, Source};
+use crate::backend::cuda::source::Source;
 use crate::backend::{Knob, Space};
+use crate::codegen::{Axis, Chain};
 use crate::error::Result;
 use crate::op::{Operand, Problem};
 
@@ -15,7 +16,7 @@ const MAX_FETCHED_WORDS: usize = 64;
 /// A thread for each vector of the result.
 pub(super) struct Walk<'a> {
     pub problem: &'a Problem,
-    pub epilogue: Epilogue<'a>,
+    pub epilogue: Epilogue,
     /// Each of the result's axes: those of the rows, and last the columns, which are the fastest in memory.
     pub axes: Vec<Axis>,
 }
@@ -33,7 +34,7 @@ impl<'a> Walk<'a> {
     pub(super) fn source(&self, operand: &'a Operand) -> Source<'a> {
         let mut rows: Vec<_> = self.axes.iter().map(|axis| Axis::of(&operand.desc, axis.fastest)).collect();
         let columns = rows.remove(rows.len() - 1);
-        Source { operand, rows, columns }
+        Source::new(operand, rows, columns)
     }
 
     pub(super) fn space(&self, template: &'static str) -> Space<'_, 1> {
@@ -50,8 +51,7 @@ impl<'a> Walk<'a> {
 
     /// Best is a 16-byte access to the widest tensor.
     pub(super) fn cost(&self, width: u32) -> f64 {
-        let sources =
-            self.problem.op().operands().into_iter().filter(|src| self.source(src).columns.extent > 1);
+        let sources = self.problem.op().operands().into_iter().filter(|src| self.source(src).columns() > 1);
         let sources = sources.map(|operand| operand.dtype().size());
         let widest = sources.chain(self.epilogue.element_sizes()).max().unwrap_or(1);
         f64::from((width as usize * widest).ilog2().abs_diff(VECTOR_BYTES.ilog2()))

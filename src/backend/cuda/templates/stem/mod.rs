@@ -10,10 +10,11 @@ use self::tiling::Tiling;
 use super::Template;
 use super::sums::Sums;
 use crate::backend::cuda::Target;
-use crate::backend::cuda::epilogue::{Chain, Epilogue, type_name};
+use crate::backend::cuda::epilogue::{Epilogue, type_name};
 use crate::backend::cuda::program::{Arguments, Definitions, Program};
-use crate::backend::cuda::source::{Axis, Source};
+use crate::backend::cuda::source::Source;
 use crate::backend::{Knob, Space};
+use crate::codegen::{Axis, Chain};
 use crate::error::{Result, error};
 use crate::op::{Conv, Op, Pooling, Problem, Sequence, Window};
 
@@ -35,7 +36,7 @@ pub(super) struct Stem;
 enum Reader<'a> {
     Stored(Source<'a>),
     /// Its columns run across the image.
-    Quantized(Epilogue<'a>),
+    Quantized(Epilogue),
 }
 
 pub(super) struct Job<'a> {
@@ -47,7 +48,7 @@ pub(super) struct Job<'a> {
     zero_point: i32,
     /// Without a pooling it has one tap.
     pool_window: Window,
-    pool: Option<Epilogue<'a>>,
+    pool: Option<Epilogue>,
     /// The last problem's.
     result_dims: &'a [usize],
 }
@@ -65,7 +66,7 @@ impl<'a> Job<'a> {
         let zero_point =
             zero_point.ok_or_else(|| error!(Unsupported, "the source's zero point is a tensor"))?;
         let [batch, channels, y, columns] = [0, 1, 2, 3].map(|axis| Axis::of(&src.desc, axis));
-        let source = Source { operand: src, rows: vec![batch, channels, y], columns };
+        let source = Source::new(src, vec![batch, channels, y], columns);
         if src.desc.is_empty() || source.is_huge() || sums.epilogue.is_huge() {
             return Err(error!(Unsupported, "the image is empty, or needs 64-bit indices"));
         }
@@ -90,7 +91,7 @@ impl<'a> Job<'a> {
 
     fn after(self, quantize: &'a Problem) -> Result<Option<Self>> {
         let Op::Pointwise { src } = quantize.op() else { return Ok(None) };
-        let quantizer = Epilogue::along(Chain::from_source(quantize, src)?.never_stored(), 3);
+        let quantizer = Epilogue::unstored(Chain::from_source(quantize, src)?, 3);
         Ok(Some(Self { reader: Reader::Quantized(quantizer), ..self }))
     }
 

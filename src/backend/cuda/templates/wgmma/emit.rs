@@ -114,7 +114,7 @@ fn define_layer(
         .int("COLUMNS", packing.tile_n)
         .int("WIDEST_BLOCK", packing.widest_block)
         .int("LOOKAHEAD", shape.lookahead(layer).filter(|_| is_streamed).unwrap_or(0))
-        .int("HANDED", layer.sums.epilogue.handed().map_or(-1, |load| load as i32))
+        .int("FORWARDED", layer.sums.epilogue.forwarded().map_or(-1, |load| load as i32))
         .int("EARLIER_LOADS", earlier_loads)
         .int("LOADS", shape.loads_of(layer))
         .alias("Source", type_name(src.dtype()))

@@ -118,7 +118,7 @@ impl<'a> Job<'a> {
                 layers.is_empty()
                     && same_shape
                     && !sequence.kept.contains(&0)
-                    && main.sums.epilogue.hand_over(input)
+                    && main.sums.epilogue.forward(input)
             }
             _ => false,
         };

@@ -1,20 +1,21 @@
-//! The algebra of scales, offsets and clamps.
+//! The algebra of scales, offsets and clamps, which compose without costing an instruction each.
 
-use super::chain::Register;
+use super::chain::Value;
 
-/// `clamp(sum of factor * register + offset, low, high)`, not yet computed.
+/// The affine form `clamp(sum of factor * value + offset, low, high)`, for which no instruction has been emitted yet.
 #[derive(Clone, Debug)]
-pub(super) struct Pending {
-    pub terms: Vec<(Register, f64)>,
+pub(super) struct Affine {
+    pub terms: Vec<(Value, f64)>,
     pub offset: f64,
     pub low: f64,
     pub high: f64,
+    /// Whether it is known not to be NaN, so that quantizing it needs no check.
     pub never_nan: bool,
 }
 
-impl Pending {
-    pub(super) fn of(register: Register, never_nan: bool) -> Self {
-        Self { terms: vec![(register, 1.0)], never_nan, ..Self::constant(0.0) }
+impl Affine {
+    pub(super) fn of(value: Value, never_nan: bool) -> Self {
+        Self { terms: vec![(value, 1.0)], never_nan, ..Self::constant(0.0) }
     }
 
     pub(super) fn constant(offset: f64) -> Self {
@@ -31,7 +32,7 @@ impl Pending {
         self.terms.is_empty().then(|| self.offset.clamp(self.low, self.high))
     }
 
-    /// Infinities and NaN stay out of the algebra.
+    /// Its value, if it is a finite constant. Infinities and NaN do not obey the algebra.
     pub(super) fn as_constant(&self) -> Option<f64> {
         self.as_any_constant().filter(|constant| constant.is_finite())
     }
@@ -44,7 +45,7 @@ impl Pending {
         Self { low: self.low.clamp(low, high), high: self.high.clamp(low, high), ..self }
     }
 
-    /// Drops the bounds that a later saturation to `low..=high` makes idle.
+    /// Drops the bounds that a later saturation to `low..=high` makes redundant.
     pub(super) fn saturating_at(self, low: f64, high: f64) -> Self {
         Self {
             low: if self.low <= low { f64::NEG_INFINITY } else { self.low },
@@ -53,18 +54,26 @@ impl Pending {
         }
     }
 
+    /// `None` if a folded constant would come near the limits of `f32`.
     pub(super) fn scaled(&self, factor: f64) -> Option<Self> {
         if factor == 1.0 {
             return Some(self.clone());
         }
         let (from, to) = (self.low * factor, self.high * factor);
-        let terms = self.terms.iter().map(|&(register, own)| (register, own * factor)).collect();
+        let terms = self.terms.iter().map(|&(value, own)| (value, own * factor)).collect();
         let scaled =
             Self { terms, offset: self.offset * factor, low: from.min(to), high: from.max(to), ..*self };
         (is_moderate(factor) && scaled.is_moderate()).then_some(scaled)
     }
 
-    /// A clamped value takes only a constant: another term would have to go outside the clamp.
+    /// Whether it must be computed before `other` is added, because folding the sum would skip a rounding that can
+    /// matter. In `(x + c) - c` a large `c` rounds `x`, and models rely on that.
+    pub(super) fn rounds_before_adding(&self, other: &Self) -> bool {
+        let cancels = (self.offset + other.offset).abs() < self.offset.abs();
+        !self.terms.is_empty() && cancels || self.terms.len() > 1 && !self.never_nan
+    }
+
+    /// `None` if the sum has no such form, as when a term would have to be added outside a clamp.
     pub(super) fn plus(&self, other: &Self) -> Option<Self> {
         let sum = match (self.as_constant(), other.as_constant()) {
             (_, Some(shift)) => self.shifted(shift),

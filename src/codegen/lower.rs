@@ -1,0 +1,318 @@
+//! Lowers a problem's post-ops and the quantization of its result to a [`Chain`].
+//!
+//! Scales, offsets and clamps are carried along as an [`Affine`] form, and become instructions only where a function
+//! needs the number itself. A convolution's `add + relu` into u8 ends up as two FMAs.
+
+use super::affine::Affine;
+use super::chain::{Arithmetic, Chain, Function, Instruction, Load, Memory, Value};
+use crate::error::Result;
+use crate::op::{Binary, Operand, Param, PostOp, Problem, Term, Unary};
+use crate::tensor::{DType, Quant, TensorDesc};
+
+/// The value that the kernel supplies.
+const FIRST: Value = Value::Computed(0);
+
+const ADD: Function = Function::Binary(Binary::Add);
+const MUL: Function = Function::Binary(Binary::Mul);
+
+/// The unit that [`Function::NearestByte`] counts in.
+const BYTE_UNIT: f64 = 1.0 / (1 << 23) as f64;
+
+impl Chain {
+    /// The chain of a kernel that supplies the operation's result.
+    pub fn after_op(problem: &Problem) -> Result<Self> {
+        Lowering::run(problem, false, |_| Ok(Affine::of(FIRST, false)))
+    }
+
+    /// As [`Self::after_op`], for a kernel whose values are never NaN.
+    pub fn after_finite_op(problem: &Problem) -> Result<Self> {
+        Lowering::run(problem, false, |_| Ok(Affine::of(FIRST, true)))
+    }
+
+    /// The chain of a kernel that supplies nothing: it starts by loading `src`.
+    pub fn from_source(problem: &Problem, src: &Operand) -> Result<Self> {
+        Lowering::run(problem, false, |lowering| lowering.read(src))
+    }
+
+    /// The chain of an integer product. Its kernel scales and offsets each accumulator anyway, so the chain's first
+    /// affine form is left to it. The steps in `before` come ahead of the problem's own post-ops.
+    pub fn after_accumulators(problem: &Problem, before: &[(Binary, Operand)]) -> Result<Self> {
+        Lowering::run(problem, true, |lowering| {
+            before.iter().try_fold(Affine::of(FIRST, true), |value, (function, operand)| {
+                let other = lowering.read(operand)?;
+                Ok(lowering.binary(*function, value, other))
+            })
+        })
+    }
+}
+
+struct Lowering {
+    chain: Chain,
+    /// Whether the kernel can still be asked to scale and offset its value.
+    can_scale_first: bool,
+}
+
+impl Lowering {
+    fn run(
+        problem: &Problem,
+        can_scale_first: bool,
+        start: impl FnOnce(&mut Self) -> Result<Affine>,
+    ) -> Result<Chain> {
+        let in_integers = problem.computes_in_integers() || problem.yields_sums();
+        let chain = Chain {
+            arithmetic: if in_integers { Arithmetic::Integer } else { Arithmetic::Real },
+            instructions: Vec::new(),
+            loads: Vec::new(),
+            scalars: Vec::new(),
+            result: FIRST,
+            dst: problem.dst().desc,
+            complemented: false,
+            first_scale: 1.0,
+            first_offset: 0.0,
+        };
+        let mut lowering = Self { chain, can_scale_first };
+        let mut values = vec![start(&mut lowering)?];
+        for (step, post_op) in problem.post_ops().iter().enumerate() {
+            let readers = post_op.terms().iter().filter(|term| **term == Term::Previous).count()
+                + problem.terms().filter(|term| **term == Term::Earlier(step)).count();
+            if readers > 1 {
+                values[step] = lowering.computed(values[step].clone());
+            }
+            values.push(lowering.post_op(post_op, &values)?);
+        }
+        let result = lowering.stored(values.swap_remove(problem.post_ops().len()), problem.dst())?;
+        Ok(Chain { result, ..lowering.chain })
+    }
+
+    fn in_integers(&self) -> bool {
+        self.chain.arithmetic == Arithmetic::Integer
+    }
+
+    fn post_op(&mut self, post_op: &PostOp, values: &[Affine]) -> Result<Affine> {
+        let mut term = |term: &Term| match term {
+            Term::Previous => Ok(values[values.len() - 1].clone()),
+            Term::Earlier(steps) => Ok(values[*steps].clone()),
+            Term::Scalar(value) => Ok(Affine::constant((*value).into())),
+            Term::Tensor(operand) => self.read(operand),
+            Term::Destination(Quant { scale, zero_point }) => {
+                let stored = self.load(self.chain.dst, Memory::Destination, *zero_point)?;
+                Ok(self.scaled(stored, (*scale).into()))
+            }
+        };
+        Ok(match post_op {
+            PostOp::Unary(function, x) => {
+                let x = term(x)?;
+                self.unary(*function, x)
+            }
+            PostOp::Binary(function, [a, b]) => {
+                let (a, b) = (term(a)?, term(b)?);
+                self.binary(*function, a, b)
+            }
+            PostOp::Ternary(function, [a, b, c]) => {
+                let arguments = [term(a)?, term(b)?, term(c)?];
+                self.call(Function::Ternary(*function), arguments)
+            }
+        })
+    }
+
+    fn unary(&mut self, function: Unary, x: Affine) -> Affine {
+        match function {
+            _ if self.in_integers() => self.call(Function::Unary(function), [x]),
+            Unary::Relu => x.clamped(0.0, f64::INFINITY),
+            Unary::Neg => self.scaled(x, -1.0),
+            Unary::Clip { low, high } => x.clamped(low.into(), high.into()),
+            Unary::Linear { alpha, beta } => self.linear(x, alpha, beta),
+            Unary::HardSigmoid { alpha, beta } => self.linear(x, alpha, beta).clamped(0.0, 1.0),
+            Unary::LeakyRelu { slope } => self.call(Function::LeakyRelu, [x, Affine::constant(slope.into())]),
+            Unary::Requantize(dtype, quant) => self.requantized(x, dtype, quant),
+            Unary::Narrow(dtype) if !matches!(dtype, DType::F16 | DType::BF16) => x,
+            _ => {
+                let stays_finite =
+                    !matches!(function, Unary::Exp | Unary::Log | Unary::Sqrt | Unary::Narrow(_));
+                Affine { never_nan: x.never_nan && stays_finite, ..self.call(Function::Unary(function), [x]) }
+            }
+        }
+    }
+
+    fn binary(&mut self, function: Binary, a: Affine, b: Affine) -> Affine {
+        match (function, a.as_constant(), b.as_constant()) {
+            _ if self.in_integers() => self.call(Function::Binary(function), [a, b]),
+            (Binary::Add, ..) => self.rounded_sum(a, b),
+            (Binary::Sub, ..) => {
+                let negated = self.scaled(b, -1.0);
+                self.rounded_sum(a, negated)
+            }
+            (Binary::Mul, _, Some(factor)) => self.scaled(a, factor),
+            (Binary::Mul, Some(factor), _) => self.scaled(b, factor),
+            (Binary::Max, _, Some(low)) => a.clamped(low, f64::INFINITY),
+            (Binary::Min, _, Some(high)) => a.clamped(f64::NEG_INFINITY, high),
+            _ => self.call(Function::Binary(function), [a, b]),
+        }
+    }
+
+    fn linear(&mut self, x: Affine, alpha: f32, beta: f32) -> Affine {
+        let scaled = self.scaled(x, alpha.into());
+        self.rounded_sum(scaled, Affine::constant(beta.into()))
+    }
+
+    fn scaled(&mut self, x: Affine, factor: f64) -> Affine {
+        x.scaled(factor).unwrap_or_else(|| self.call(MUL, [x, Affine::constant(factor)]))
+    }
+
+    /// A sum that the model wrote, whose sides keep their own rounding wherever that can matter.
+    fn rounded_sum(&mut self, a: Affine, b: Affine) -> Affine {
+        let (a_rounds, b_rounds) = (a.rounds_before_adding(&b), b.rounds_before_adding(&a));
+        let [a, b] =
+            [(a, a_rounds), (b, b_rounds)].map(|(x, rounds)| if rounds { self.computed(x) } else { x });
+        self.sum(a, b)
+    }
+
+    fn sum(&mut self, a: Affine, b: Affine) -> Affine {
+        if let Some(sum) = a.plus(&b) {
+            return sum;
+        }
+        let [a, b] = [a, b].map(|side| if side.is_clamped() { self.computed(side) } else { side });
+        a.plus(&b).unwrap_or_else(|| self.call(ADD, [a, b]))
+    }
+
+    /// The value in steps of `scale`, with NaN as 0.
+    fn in_steps(&mut self, x: Affine, scale: f32) -> Affine {
+        let steps = self.scaled(x, 1.0 / f64::from(scale));
+        if steps.never_nan {
+            steps
+        } else {
+            Affine { never_nan: true, ..self.call(Function::NanToZero, [steps]) }
+        }
+    }
+
+    fn requantized(&mut self, x: Affine, dtype: DType, quant: Quant) -> Affine {
+        let (low, high) = step_range(dtype, quant);
+        let steps = self.in_steps(x, quant.scale).saturating_at(low, high);
+        // Shifting by an odd number would send ties to the odd side, so the byte counts from the even end of the range.
+        let (sign, zero) = if low % 2.0 == 0.0 { (1.0, -low) } else { (-1.0, high) };
+        let signed = self.scaled(steps, sign);
+        let byte = self.sum(signed, Affine::constant(zero));
+        let rounded = self.call(Function::NearestByte, [byte, Affine::constant(-zero * BYTE_UNIT)]);
+        self.scaled(Affine { never_nan: true, ..rounded }, sign * f64::from(quant.scale) / BYTE_UNIT)
+    }
+
+    /// The number that the store rounds and saturates.
+    fn stored(&mut self, x: Affine, dst: &Operand) -> Result<Value> {
+        let value = match dst.fixed_quant() {
+            Some(_) if self.in_integers() || !dst.dtype().is_int8() => x,
+            Some(quant) => {
+                let (low, high) = step_range(dst.dtype(), quant);
+                // The store itself turns NaN into 0.
+                let x = Affine { never_nan: x.never_nan || quant.zero_point == 0, ..x };
+                let steps = self.in_steps(x, quant.scale).saturating_at(low, high);
+                // Adding an odd zero point before rounding would send ties to the odd side. Inverting the bits
+                // mirrors the type's range, and there the zero point is even.
+                self.chain.complemented = quant.zero_point % 2 != 0;
+                let (sign, zero_point) = match (self.chain.complemented, dst.dtype()) {
+                    (false, _) => (1.0, quant.zero_point),
+                    (true, DType::S8) => (-1.0, -1 - quant.zero_point),
+                    (true, _) => (-1.0, 255 - quant.zero_point),
+                };
+                let steps = self.scaled(steps, sign);
+                self.sum(steps, Affine::constant(zero_point.into()))
+            }
+            None => {
+                let (scale, zero_point) = (self.param(dst.scale())?, self.param(dst.zero_point())?);
+                let steps = self.call(Function::Binary(Binary::Div), [x, scale]);
+                let steps = self.call(Function::NanToZero, [steps]);
+                self.call(Function::RoundAndAdd, [steps, zero_point])
+            }
+        };
+        Ok(self.emit(value))
+    }
+
+    /// An operand's real values.
+    fn read(&mut self, operand: &Operand) -> Result<Affine> {
+        let fixed_zero_point = operand.zero_point().fixed();
+        let mut value =
+            self.load(operand.desc, Memory::Operand(operand.source.clone()), fixed_zero_point.unwrap_or(0))?;
+        if operand.quantization.is_none() {
+            return Ok(value);
+        }
+        if fixed_zero_point.is_none() {
+            let zero_point = self.param(operand.zero_point())?;
+            value = self.call(Function::Binary(Binary::Sub), [value, zero_point]);
+        }
+        let scale = self.param(operand.scale())?;
+        Ok(self.binary(Binary::Mul, value, scale))
+    }
+
+    fn param<T: Copy + Into<f64>>(&mut self, param: &Param<T>) -> Result<Affine> {
+        match param {
+            Param::Fixed(value) => Ok(Affine::constant((*value).into())),
+            Param::Tensor(operand) => self.read(operand),
+        }
+    }
+
+    fn load(&mut self, desc: TensorDesc, memory: Memory, zero_point: i32) -> Result<Affine> {
+        self.chain.loads.push(Load { desc: desc.broadcast_to(self.chain.dst.dims())?, memory, zero_point });
+        Ok(Affine::of(Value::Load(self.chain.loads.len() - 1), !desc.dtype().is_float()))
+    }
+
+    fn call<const COUNT: usize>(&mut self, function: Function, arguments: [Affine; COUNT]) -> Affine {
+        let arguments = arguments.map(|argument| self.emit(argument));
+        Affine::of(self.instruction(function, &arguments), false)
+    }
+
+    /// Emits the instructions for an affine form, and gives the plain form of their result.
+    fn computed(&mut self, value: Affine) -> Affine {
+        let never_nan = value.never_nan;
+        Affine::of(self.emit(value), never_nan)
+    }
+
+    /// Emits the instructions that compute an affine form.
+    fn emit(&mut self, value: Affine) -> Value {
+        if let Some(constant) = value.as_any_constant() {
+            return self.scalar(constant);
+        }
+        let Affine { mut terms, mut offset, low, high, .. } = value;
+        if let Some(term) = terms.iter_mut().find(|(value, _)| *value == FIRST && self.can_scale_first) {
+            self.can_scale_first = false;
+            (self.chain.first_scale, self.chain.first_offset) = (term.1, offset);
+            (term.1, offset) = (1.0, 0.0);
+        }
+        // A term that needs no multiplication starts the sum for free.
+        terms.sort_by_key(|&(_, factor)| factor != 1.0);
+        let mut total = (offset != 0.0).then(|| self.scalar(offset));
+        for (value, factor) in terms {
+            let factor = (factor != 1.0).then(|| self.scalar(factor));
+            total = Some(match (factor, total) {
+                (None, None) => value,
+                (None, Some(total)) => self.instruction(ADD, &[value, total]),
+                (Some(factor), None) => self.instruction(MUL, &[value, factor]),
+                (Some(factor), Some(total)) => self.instruction(Function::Fma, &[value, factor, total]),
+            });
+        }
+        let mut total = total.expect("a value that is not constant has a term");
+        for (function, bound, unbounded) in
+            [(Binary::Max, low, f64::NEG_INFINITY), (Binary::Min, high, f64::INFINITY)]
+        {
+            if bound != unbounded {
+                let bound = self.scalar(bound);
+                total = self.instruction(Function::Binary(function), &[total, bound]);
+            }
+        }
+        total
+    }
+
+    fn instruction(&mut self, function: Function, arguments: &[Value]) -> Value {
+        self.chain.instructions.push(Instruction { function, arguments: arguments.to_vec() });
+        Value::Computed(self.chain.instructions.len())
+    }
+
+    fn scalar(&mut self, value: f64) -> Value {
+        self.chain.scalars.push(value);
+        Value::Scalar(self.chain.scalars.len() - 1)
+    }
+}
+
+/// The lowest and highest number of steps from zero that an 8-bit type holds.
+fn step_range(dtype: DType, quant: Quant) -> (f64, f64) {
+    let lowest = if dtype == DType::S8 { -128 } else { 0 } - quant.zero_point;
+    (lowest.into(), (lowest + 255).into())
+}
