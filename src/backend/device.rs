@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Backend, Bounds, Buffer, Config, Location, Prepared, Stream, gate};
-use crate::error::{Error, Result, error};
+use super::{Backend, Bounds, Buffer, Config, Location, Prepared, Stream, Suitability, gate};
+use crate::error::{Error, ErrorKind, Result, error};
 use crate::op::{Problem, Sequence};
 use crate::tensor::{DType, Tensor, TensorDesc};
 
@@ -121,11 +121,38 @@ impl Device {
 
     /// Opens the best device present, and gives the reason for each better one that it passed over.
     ///
-    /// It never settles for the reference.
+    /// It never settles for the reference. [`first_suited_to`](Self::first_suited_to) also takes the model into account.
     pub fn best() -> Result<(Self, Vec<Error>)> {
+        let kinds = DeviceKind::ALL.iter().filter(|&&kind| kind != DeviceKind::Reference);
+        Self::first_of(kinds.map(|&kind| Self::new(kind)), |_| Ok(()))
+    }
+
+    /// As [`first_of`](Self::first_of) this device and the usually slower ones.
+    pub(crate) fn first_passing(&self, trial: impl Fn(&Self) -> Result<()>) -> Result<(Self, Vec<Error>)> {
+        let later = DeviceKind::ALL.iter().skip_while(|&&kind| kind != self.kind).skip(1);
+        let later = later.filter(|&&kind| kind != DeviceKind::Reference).map(|&kind| self.sibling(kind));
+        Self::first_of([Ok(self.clone())].into_iter().chain(later), trial)
+    }
+
+    /// The first suitable candidate, and the reason against each one before it. Where that depends on the model, an
+    /// `Unavailable` error from `trial` rules a device out. Other errors are left for the real plan to report.
+    fn first_of(
+        candidates: impl Iterator<Item = Result<Self>>,
+        trial: impl Fn(&Self) -> Result<()>,
+    ) -> Result<(Self, Vec<Error>)> {
+        let vet = |device: Self| {
+            let objection = match device.backend.suitability() {
+                Suitability::Always => None,
+                Suitability::DependsOnModel => {
+                    trial(&device).err().filter(|why| why.kind() == ErrorKind::Unavailable)
+                }
+                Suitability::Never(why) => Some(why),
+            };
+            objection.map(|why| why.context(format!("device {}", device.kind))).map_or(Ok(device), Err)
+        };
         let mut passed_over = Vec::new();
-        for &kind in DeviceKind::ALL.iter().filter(|&&kind| kind != DeviceKind::Reference) {
-            match Self::new(kind) {
+        for candidate in candidates {
+            match candidate.and_then(vet) {
                 Ok(device) => return Ok((device, passed_over)),
                 Err(reason) => passed_over.push(reason),
             }

@@ -70,6 +70,10 @@ impl Kernel for Gated {
         self.stages.iter().any(|stage| stage.kernel.spills())
     }
 
+    fn falls_back_to_host(&self) -> bool {
+        self.stages.iter().any(|stage| stage.kernel.falls_back_to_host())
+    }
+
     fn workspace_bytes(&self) -> usize {
         self.between_bytes + self.stages.iter().map(|stage| stage.kernel.workspace_bytes()).max().unwrap_or(0)
     }

@@ -32,7 +32,7 @@ pub use reference::Mismatch;
 pub use stream::Stream;
 pub(crate) use verbose::is_verbose;
 
-use crate::error::{Result, ensure, error};
+use crate::error::{Error, Result, ensure, error};
 use crate::op::{Problem, Sequence};
 use crate::tensor::{DType, TensorDesc};
 
@@ -70,6 +70,14 @@ impl fmt::Display for Location {
     }
 }
 
+/// Whether a device should be chosen when the user has named none.
+pub(crate) enum Suitability {
+    Always,
+    /// Only if a trial plan of the model succeeds, and stays on the device.
+    DependsOnModel,
+    Never(Error),
+}
+
 /// One device, and the kernels that run on it.
 pub(crate) trait Backend: Send + Sync {
     /// The hardware and the versions of the libraries that drive it, in one line.
@@ -83,6 +91,10 @@ pub(crate) trait Backend: Send + Sync {
     /// The version of what compiles them, if that is present.
     fn compiler(&self) -> Option<String> {
         None
+    }
+
+    fn suitability(&self) -> Suitability {
+        Suitability::Always
     }
 
     fn location(&self) -> Location;
@@ -187,6 +199,11 @@ pub(crate) trait Kernel: Send + Sync {
 
     /// Whether the compiler ran out of registers, and keeps some variables in memory.
     fn spills(&self) -> bool {
+        false
+    }
+
+    /// Whether a launch on a GPU brings its tensors to the host and computes there.
+    fn falls_back_to_host(&self) -> bool {
         false
     }
 

@@ -61,6 +61,11 @@ impl Prepared {
         self.kernel.as_ref().is_some_and(|kernel| kernel.spills())
     }
 
+    /// See [`Kernel::falls_back_to_host`].
+    pub(crate) fn falls_back_to_host(&self) -> bool {
+        self.kernel.as_ref().is_some_and(|kernel| kernel.falls_back_to_host())
+    }
+
     /// See [`Kernel::listing`].
     pub(crate) fn listing(&self, stem: &str) -> Result<Vec<(String, String)>> {
         self.kernel.as_ref().map_or(Ok(Vec::new()), |kernel| kernel.listing(stem))

@@ -18,6 +18,7 @@ mod choice;
 pub mod cost;
 mod join;
 mod lower;
+mod placement;
 mod program;
 mod random;
 mod resize;
@@ -30,6 +31,7 @@ mod unfuse;
 mod verify;
 
 use std::fmt;
+use std::sync::Arc;
 
 use rayon::iter::ParallelIterator;
 
@@ -40,7 +42,7 @@ pub use runner::Runner;
 pub use timer::Timer;
 pub use verify::{Finding, Verifier};
 
-use crate::backend::{Bounds, Buffer, Device, Pins, Stream, View, ViewMut, check_apart};
+use crate::backend::{Bounds, Buffer, Device, Pins, Prepared, Stream, View, ViewMut, check_apart};
 use crate::error::{Result, ensure};
 use crate::fuse::{Fused, Fuser};
 use crate::graph::Graph;
@@ -88,6 +90,8 @@ pub struct Plan {
     inputs: Vec<Port>,
     outputs: Vec<Port>,
     program: Program,
+    /// Keeps the general forms of a [resizable](Self::resizable) plan's kernels loaded.
+    general_kernels: Arc<[Prepared]>,
 }
 
 impl Plan {
@@ -103,7 +107,13 @@ impl Plan {
         let program = Program::prepare_by(device, &schedule, options.progress, |step, task| {
             first_unspilled(&shortlists[step], |config| task.prepare(device, config))
         })?;
-        Ok(Self { fused, inputs: schedule.inputs, outputs: schedule.outputs, program })
+        Ok(Self {
+            fused,
+            inputs: schedule.inputs,
+            outputs: schedule.outputs,
+            program,
+            general_kernels: Arc::default(),
+        })
     }
 
     /// Where it runs.

@@ -6,7 +6,7 @@ use rayon::prelude::*;
 
 use super::program::Program;
 use super::schedule::Task;
-use super::{Options, Plan, fuse_for, schedule_joining};
+use super::{Options, Plan, Step, fuse_for, schedule_joining};
 use crate::backend::{Bounds, Config, Device, Fit};
 use crate::error::Result;
 use crate::graph::Graph;
@@ -17,12 +17,11 @@ impl Plan {
     /// length. [`resized`](Self::resized) then has nothing to compile, except for a float product, and for a reduction or
     /// a softmax outside attention along the axis that changed.
     pub fn resizable(device: &Device, graph: &Graph, options: &Options<'_>) -> Result<Self> {
-        let plan = Self::new(device, graph, options)?;
+        let mut plan = Self::new(device, graph, options)?;
         if device.kernel_source().is_some() {
-            // The device keeps the code. A step that has no general form is compiled when a shape needs it.
-            plan.steps().par_iter().with_max_len(1).for_each(|step| {
-                let _ = step.task.prepare(device, &step.config().with_fit(Fit::General));
-            });
+            // A step that has no general form is compiled when a shape needs it.
+            let general = |step: &Step| step.task.prepare(device, &step.config().with_fit(Fit::General)).ok();
+            plan.general_kernels = plan.steps().par_iter().with_max_len(1).filter_map(general).collect();
         }
         Ok(plan)
     }
@@ -73,7 +72,8 @@ impl Plan {
                 prepare,
             )
         })?;
-        Ok(Self { fused, inputs: schedule.inputs, outputs: schedule.outputs, program })
+        let general_kernels = self.general_kernels.clone();
+        Ok(Self { fused, inputs: schedule.inputs, outputs: schedule.outputs, program, general_kernels })
     }
 }
 

@@ -18,7 +18,7 @@ use std::sync::Arc;
 pub(super) use self::runtime::found_elsewhere;
 use self::runtime::{CudaKernel, CudaQueue, DeviceMemory, Gpu};
 use self::templates::Work;
-use super::{Allocation, Backend, Bounds, Config, Kernel, Location, Queue};
+use super::{Allocation, Backend, Bounds, Config, Kernel, Location, Queue, Suitability};
 use crate::error::Result;
 use crate::op::{Problem, Sequence};
 use crate::tensor::DType;
@@ -33,13 +33,11 @@ struct Target {
     multiprocessors: usize,
     /// The most shared memory that one block can have.
     shared_bytes: usize,
+    /// Whether the Hopper kernels, which use wgmma and TMA, can be compiled and run.
+    has_wgmma: bool,
 }
 
 impl Target {
-    fn is_hopper(&self) -> bool {
-        self.architecture == 90
-    }
-
     /// About how many such blocks share a multiprocessor. `registers` are each thread's.
     fn resident_blocks(&self, threads: usize, registers: usize, shared_bytes: usize) -> usize {
         const RESERVED_BYTES: usize = 1024;
@@ -65,15 +63,19 @@ impl Cuda {
 
 impl Backend for Cuda {
     fn description(&self) -> String {
-        self.0.description()
+        self.0.description.clone()
     }
 
     fn kernel_source(&self) -> Option<String> {
-        Some(runtime::source_hash(&self.0.target))
+        Some(self.0.compiler.key(""))
     }
 
     fn compiler(&self) -> Option<String> {
-        Some(format!("NVRTC {}", runtime::Nvrtc::get().ok()?.version))
+        self.0.compiler.name()
+    }
+
+    fn suitability(&self) -> Suitability {
+        self.0.compiler.suitability()
     }
 
     fn location(&self) -> Location {

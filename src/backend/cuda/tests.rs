@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rayon::prelude::*;
 
 use super::program::{Address, Hole};
-use super::runtime::Nvrtc;
+use super::runtime::{Nvrtc, Version};
 use super::templates::Work;
 use super::{Target, templates};
 use crate::backend::{Bounds, Config, Fit};
@@ -14,12 +14,13 @@ use crate::op::{Link, Member, Op, Problem, Sequence, Unary};
 use crate::tensor::{DType, TensorDesc};
 
 pub(super) const H100: Target =
-    Target { ordinal: 0, architecture: 90, multiprocessors: 132, shared_bytes: 227 << 10 };
+    Target { ordinal: 0, architecture: 90, multiprocessors: 132, shared_bytes: 227 << 10, has_wgmma: true };
 pub(super) const A100: Target =
-    Target { ordinal: 0, architecture: 80, multiprocessors: 108, shared_bytes: 163 << 10 };
-const L4: Target = Target { ordinal: 0, architecture: 89, multiprocessors: 58, shared_bytes: 99 << 10 };
+    Target { ordinal: 0, architecture: 80, multiprocessors: 108, shared_bytes: 163 << 10, has_wgmma: false };
+const L4: Target =
+    Target { ordinal: 0, architecture: 89, multiprocessors: 58, shared_bytes: 99 << 10, has_wgmma: false };
 const RTX_5090: Target =
-    Target { ordinal: 0, architecture: 120, multiprocessors: 170, shared_bytes: 99 << 10 };
+    Target { ordinal: 0, architecture: 120, multiprocessors: 170, shared_bytes: 99 << 10, has_wgmma: false };
 
 /// One problem a line, or a sequence of them joined by `>`. `| TEMPLATE KNOB=VALUE ..` may follow.
 /// Among those words, `general` asks for that [`Fit`], and `every` for each configuration rather than the first.
@@ -110,8 +111,13 @@ fn kernels(line: &str, target: &Target) -> crate::Result<Vec<(Config, String, us
     }
 }
 
-fn compile(name: &str, source: &str, target: &Target) -> Result<(), Box<dyn std::error::Error>> {
-    let compiled = Nvrtc::get()?.compile(source, target)?;
+fn compile(
+    nvrtc: &Nvrtc,
+    name: &str,
+    source: &str,
+    target: &Target,
+) -> Result<(), Box<dyn std::error::Error>> {
+    let compiled = nvrtc.compile(source, target.architecture)?;
     if let Some(folder) = std::env::var_os("QFUSE_COMPILE_KEEP") {
         let stem = std::path::Path::new(&folder).join(format!("{name}-sm{}", target.architecture));
         std::fs::write(stem.with_extension("cubin"), &compiled.cubin)?;
@@ -123,11 +129,13 @@ fn compile(name: &str, source: &str, target: &Target) -> Result<(), Box<dyn std:
 }
 
 fn compile_all(target: &Target) {
+    let nvrtc = Nvrtc::find(target.architecture, Version(i32::MAX, 0)).unwrap();
+    let target = &Target { has_wgmma: target.has_wgmma && nvrtc.builds_wgmma(), ..*target };
     let list = std::env::var_os("QFUSE_COMPILE_LIST").map(|path| std::fs::read_to_string(path).unwrap());
     let lines =
         list.as_deref().unwrap_or(PROBLEMS).lines().filter(|line| !line.is_empty() && !line.starts_with('#'));
     let mut sources = Vec::new();
-    for line in lines.filter(|line| target.is_hopper() || !line.contains("wgmma")) {
+    for line in lines.filter(|line| target.has_wgmma || !line.contains("wgmma")) {
         for (config, source, shared_bytes) in
             kernels(line, target).unwrap_or_else(|why| panic!("{line}: {why}"))
         {
@@ -139,7 +147,7 @@ fn compile_all(target: &Target) {
         }
     }
     let failure = |(number, (heading, source)): (usize, &(String, String))| {
-        let outcome = compile(&number.to_string(), &format!("{heading}{source}"), target);
+        let outcome = compile(&nvrtc, &number.to_string(), &format!("{heading}{source}"), target);
         outcome.err().map(|why| format!("{heading}{why}"))
     };
     let failures: Vec<_> = sources.par_iter().with_max_len(1).enumerate().filter_map(failure).collect();

@@ -214,16 +214,31 @@ impl Common {
         Ok([vec![first], others].concat())
     }
 
+    /// Under `auto`, goes on from `opened` to the first device that suits the subject, and says why.
+    pub fn suited(&self, opened: &Device, subject: Subject<'_>, setup: &Setup) -> Result<Device> {
+        let (device, passed_over) = match subject {
+            _ if self.kind().is_some() => (opened.clone(), Vec::new()),
+            Subject::Graph(graph) => opened.first_suited_to(graph, &setup.options(!setup.no_fuse))?,
+            Subject::Problem(problem) => opened.first_suited_to_problem(problem)?,
+        };
+        passed_over.iter().for_each(|reason| note(format_args!("passed over {reason}")));
+        Ok(device)
+    }
+
     /// Where to run a subject, and whether fused. Under `auto` that is what tuning selected, if it was tuned.
-    pub fn place(&self, opened: &Device, subject: Subject<'_>, setup: &Setup) -> (Device, bool) {
+    pub fn place(&self, opened: &Device, subject: Subject<'_>, setup: &Setup) -> Result<(Device, bool)> {
         let fuse = !setup.no_fuse;
-        let preferred = self.kind().is_none().then(|| subject.preferred(opened, &setup.options(fuse)));
-        let (device, fused) = preferred.flatten().unwrap_or((opened.clone(), fuse));
-        if (device.kind(), fused) != (opened.kind(), fuse) {
+        if self.kind().is_some() {
+            return Ok((opened.clone(), fuse));
+        }
+        let suited = self.suited(opened, subject, setup)?;
+        let (device, fused) =
+            subject.preferred(&suited, &setup.options(fuse)).unwrap_or((suited.clone(), fuse));
+        if (device.kind(), fused) != (suited.kind(), fuse) {
             let (kind, fusion) = (device.kind(), if fused { "fused" } else { "unfused" });
             note(format_args!("tuning selected {kind}, {fusion}; --device or --untuned overrules it"));
         }
-        (device, fused)
+        Ok((device, fused))
     }
 
     fn as_asked(&self, device: Device) -> Device {

@@ -3,6 +3,7 @@
 use std::io::Cursor;
 
 use qfuse::graph::Graph;
+use qfuse::plan::tune::Subject;
 use qfuse::plan::{Bench, Plan, Runner};
 use qfuse::{Bounds, DType, Device, DeviceKind, Result, Tensor, onnx};
 use serde_json::json;
@@ -19,12 +20,12 @@ const SIDE: usize = 8;
 const CLASSES: usize = 10;
 
 pub fn demo(common: &Common) -> Result<()> {
-    let device = common.open_device()?;
     let mut held_out = Npz::new(Cursor::new(HELD_OUT))?;
     let images = [held_out.tensor("image", DType::F32)?];
     let labels: Vec<_> = held_out.tensor("label", DType::S64)?.values().map(|label| label as usize).collect();
     let shapes = [("image".into(), images[0].dims().to_vec())].into();
     let graph = onnx::load_bytes(MODEL, &onnx::Options { shapes, ..onnx::Options::default() })?;
+    let device = common.suited(&common.open_device()?, Subject::Graph(&graph), &Setup::default())?;
     let runner = |fuse| Runner::new(model::plan(&device, &graph, &Setup::default(), fuse)?);
     let tells = !common.json;
 

@@ -18,7 +18,7 @@ pub fn explain(common: &Common, path: &Path, dot: bool, setup: &Setup) -> Result
         return Err(invalid("--dot and --json each print a whole document; choose one"));
     }
     let model = Model::open(path, setup)?;
-    let (device, fuse) = common.place(&common.open_device()?, model.subject(), setup);
+    let (device, fuse) = common.place(&common.open_device()?, model.subject(), setup)?;
     let plan = model.plan(&device, setup, fuse)?;
     let declined = plan.fused().declined();
     if dot {

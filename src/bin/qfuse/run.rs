@@ -14,7 +14,7 @@ use crate::{explain, npz};
 
 pub fn run(common: &Common, path: &Path, destination: &Path, setup: &Setup) -> Result<()> {
     let model = Model::open(path, setup)?;
-    let (device, fuse) = common.place(&common.open_device()?, model.subject(), setup);
+    let (device, fuse) = common.place(&common.open_device()?, model.subject(), setup)?;
     let mut runner = Runner::new(model.plan(&device, setup, fuse)?)?;
     let results = runner.run(&model.inputs(runner.plan())?)?;
     let ports = runner.plan().outputs();

@@ -39,7 +39,7 @@ pub fn for_each(
     each(common, &texts, |text| {
         let subject = read(text, subjects, None)?;
         let device = opened.clone().map_or_else(|| common.open_device(), Ok)?;
-        work(&common.place(&device, subject.to_tune(), &subjects.setup).0, subject)
+        work(&common.place(&device, subject.to_tune(), &subjects.setup)?.0, subject)
     })
 }
 

@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_void};
 use std::ptr;
+use std::sync::OnceLock;
 
 use crate::error::{Error, ErrorKind, Result, error};
 
@@ -41,6 +42,7 @@ super::function_table!(Driver {
     cuCtxGetCurrent(*mut Handle);
     cuCtxPushCurrent_v2(Handle);
     cuCtxPopCurrent_v2(*mut Handle);
+    cuCtxSynchronize();
     cuMemAlloc_v2(*mut usize, usize);
     cuMemFree_v2(usize);
     cuPointerGetAttributes(u32, *const u32, *const *mut u32, usize);
@@ -49,6 +51,7 @@ super::function_table!(Driver {
     cuMemcpyHtoDAsync_v2(usize, *const u8, usize, Handle);
     cuMemcpyDtoHAsync_v2(*mut u8, usize, usize, Handle);
     cuModuleLoadData(*mut Handle, *const u8);
+    cuModuleUnload(Handle);
     cuModuleGetFunction(*mut Handle, Handle, *const c_char);
     cuFuncGetAttribute(*mut i32, u32, Handle);
     cuFuncSetAttribute(Handle, u32, i32);
@@ -77,8 +80,25 @@ super::function_table!(Driver {
     );
 });
 
+static STARTED: OnceLock<Driver> = OnceLock::new();
+
 impl Driver {
-    pub(super) fn load() -> Result<Self> {
+    /// Loads and initialises the driver, unless that has been done.
+    pub(super) fn start() -> Result<&'static Self> {
+        if let Some(driver) = Self::started() {
+            return Ok(driver);
+        }
+        let driver = Self::load()?;
+        // SAFETY: it takes no pointer.
+        unsafe { call!(driver, cuInit(0))? };
+        Ok(STARTED.get_or_init(|| driver))
+    }
+
+    pub(super) fn started() -> Option<&'static Self> {
+        STARTED.get()
+    }
+
+    fn load() -> Result<Self> {
         const LIBRARY: &str = "libcuda.so.1";
         // SAFETY: NVIDIA's driver has no initialiser with conditions.
         let library = unsafe { libloading::Library::new(LIBRARY) }

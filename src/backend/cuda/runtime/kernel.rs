@@ -4,10 +4,11 @@ use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::Arc;
 
-use super::driver::{Handle, LaunchAttribute, LaunchConfig, call};
+use super::driver::{LaunchAttribute, LaunchConfig, call};
+use super::modules::Module;
 use super::nvrtc::Compiled;
 use super::sources::SOURCES;
-use super::{Constant, CudaQueue, Gpu, Nvrtc};
+use super::{Constant, CudaQueue, Gpu, Version};
 use crate::backend::cuda::program::{Address, Hole, Program, TensorMap};
 use crate::backend::{Addresses, Kernel, Queue};
 use crate::error::{Result, error};
@@ -17,10 +18,9 @@ const MAX_ARGUMENT_BYTES: usize = 4096;
 
 pub(in crate::backend::cuda) struct CudaKernel {
     gpu: &'static Gpu,
-    function: Handle,
+    module: Arc<Module>,
     source: String,
     implementation: String,
-    spills: bool,
     arguments: Vec<u8>,
     /// Each with its offset in `arguments`.
     patches: Vec<(usize, Patch)>,
@@ -82,7 +82,7 @@ impl CudaKernel {
         }
         let blocks = i32::try_from(program.blocks)
             .map_err(|_| error!(Unsupported, "it needs {} blocks; the limit is 2^31", program.blocks))?;
-        let (function, source) = (gpu.function(&program)?, program.source());
+        let (module, source) = (gpu.module(&program)?, program.source());
         let patch = |hole| match hole {
             Hole::Pointer(address) => Memory::new(gpu, address).map(Patch::Pointer),
             Hole::TensorMap(address, map) => {
@@ -97,10 +97,9 @@ impl CudaKernel {
         let holes = program.arguments.holes.into_iter();
         Ok(Self {
             gpu,
-            function,
+            module,
             source,
             implementation: program.implementation,
-            spills: gpu.spills(function)?,
             arguments,
             patches: holes.map(|(offset, hole)| Ok((offset, patch(hole)?))).collect::<Result<_>>()?,
             blocks: blocks as u32,
@@ -112,22 +111,22 @@ impl CudaKernel {
 
 impl Kernel for CudaKernel {
     fn implementation(&self) -> String {
-        self.implementation.clone() + if self.spills { "+spills" } else { "" }
+        self.implementation.clone() + if self.module.spills { "+spills" } else { "" }
     }
 
     fn spills(&self) -> bool {
-        self.spills
+        self.module.spills
     }
 
     fn listing(&self, stem: &str) -> Result<Vec<(String, String)>> {
-        let Compiled { ptx, log, .. } = Nvrtc::get()?.compile(&self.source, &self.gpu.target)?;
+        let Compiled { ptx, log, .. } = self.gpu.compiler.compile(&self.source)?;
         let own = [("cu", self.source.clone()), ("ptx", ptx + "\n"), ("log", log + "\n")];
         let templates = SOURCES.iter().map(|&(name, text)| (format!("include/{name}"), text.into()));
         Ok(templates.chain(own.map(|(extension, text)| (format!("{stem}.{extension}"), text))).collect())
     }
 
     unsafe fn launch(&self, queue: &dyn Queue, addresses: &Addresses<'_>) -> Result<()> {
-        const OVERLAP_PREVIOUS_KERNEL: LaunchAttribute =
+        const PROGRAMMATIC_STREAM_SERIALIZATION: LaunchAttribute =
             LaunchAttribute { id: 6, value: [1, 0, 0, 0, 0, 0, 0, 0] };
         let (queue, _context) = (CudaQueue::of(queue)?, self.gpu.enter()?);
 
@@ -152,18 +151,24 @@ impl Kernel for CudaKernel {
             }
         }
 
+        // CUDA graphs have had edges for programmatic dependent launch only since 12.3.
+        let is_dependent_launch = self.gpu.target.architecture >= 90
+            && (self.gpu.driver_version >= Version(12, 3) || !queue.is_recording()?);
         let config = LaunchConfig {
             grid: [self.blocks, 1, 1],
             block: [self.threads, 1, 1],
             shared_bytes: self.shared_bytes,
-            stream: queue.handle(),
-            attributes: &OVERLAP_PREVIOUS_KERNEL,
-            attribute_count: u32::from(self.gpu.target.architecture >= 90),
+            stream: queue.submit(),
+            attributes: &PROGRAMMATIC_STREAM_SERIALIZATION,
+            attribute_count: u32::from(is_dependent_launch),
         };
         let parameters = [arguments.as_ptr().cast()];
         // SAFETY: the kernel takes one struct of these bytes, and the caller vouches for the addresses in it.
         unsafe {
-            call!(self.gpu.driver, cuLaunchKernelEx(&config, self.function, parameters.as_ptr(), ptr::null()))
+            call!(
+                self.gpu.driver,
+                cuLaunchKernelEx(&config, self.module.function, parameters.as_ptr(), ptr::null())
+            )
         }
     }
 }

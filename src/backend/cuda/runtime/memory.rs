@@ -45,7 +45,7 @@ impl Allocation for DeviceMemory {
 
 impl Drop for DeviceMemory {
     fn drop(&mut self) {
-        // SAFETY: the memory is ours, and the driver waits for queued work before it frees any.
-        self.gpu.release(|driver| unsafe { (driver.cuMemFree_v2)(self.address) });
+        // SAFETY: the memory is ours, and no queued work still uses it.
+        self.gpu.context.release_when_idle(|driver| unsafe { (driver.cuMemFree_v2)(self.address) });
     }
 }

@@ -2,10 +2,12 @@
 
 mod compiler;
 mod constant;
+mod context;
 mod driver;
 mod gpu;
 mod kernel;
 mod memory;
+mod modules;
 mod nvrtc;
 mod pointer;
 mod queue;
@@ -13,8 +15,10 @@ mod signals;
 mod sources;
 mod tensor_map;
 
+#[cfg(test)]
+pub(super) use nvrtc::Nvrtc;
 pub(in crate::backend) use pointer::found_elsewhere;
-pub(super) use {compiler::source_hash, constant::Constant, constant::Packed, nvrtc::Nvrtc};
+pub(super) use {constant::Constant, constant::Packed};
 pub(super) use {gpu::Gpu, kernel::CudaKernel, memory::DeviceMemory, queue::CudaQueue};
 
 /// Declares a table of C functions that return a status, and the loader that looks them all up.
@@ -40,3 +44,13 @@ macro_rules! function_table {
 }
 
 use function_table;
+
+/// A CUDA release, as the driver and NVRTC report theirs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Version(pub i32, pub i32);
+
+impl std::fmt::Display for Version {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}.{}", self.0, self.1)
+    }
+}

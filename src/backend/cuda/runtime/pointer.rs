@@ -1,6 +1,6 @@
 //! Asks the driver where a caller's memory is.
 
-use super::gpu::STARTED_DRIVER;
+use super::driver::Driver;
 use crate::backend::Location;
 
 /// Where `address` is, if it is known not to be of use in `expected`. Nothing is known before a GPU has been
@@ -12,7 +12,7 @@ pub(in crate::backend) fn found_elsewhere(address: usize, expected: Location) ->
     const NOT_THE_DRIVERS: u32 = 0;
     const DEVICE_MEMORY: u32 = 2;
 
-    let driver = STARTED_DRIVER.get().filter(|_| expected != Location::Intel)?;
+    let driver = Driver::started().filter(|_| expected != Location::Intel)?;
     let (mut memory_type, mut is_managed, mut ordinal) = (0, 0, 0);
     let questions = [MEMORY_TYPE, IS_MANAGED, DEVICE_ORDINAL];
     let answers = [&raw mut memory_type, &raw mut is_managed, &raw mut ordinal];

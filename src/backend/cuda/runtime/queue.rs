@@ -5,6 +5,7 @@ use std::cell::Cell;
 use std::time::Duration;
 
 use super::Gpu;
+use super::context::Busy;
 use super::driver::{Handle, call};
 use super::signals::Signals;
 use crate::backend::{Queue, Recording};
@@ -34,13 +35,14 @@ impl Owned {
 impl Drop for Owned {
     fn drop(&mut self) {
         // SAFETY: the handle is ours, and the driver defers its end until queued work is done.
-        self.gpu.release(|_| unsafe { (self.destroy)(self.handle) });
+        self.gpu.context.release(|_| unsafe { (self.destroy)(self.handle) });
     }
 }
 
 pub(in crate::backend::cuda) struct CudaQueue {
     stream: Owned,
     backwards: Cell<bool>,
+    busy: Cell<Option<Busy>>,
     pub(super) signals: Signals,
 }
 
@@ -67,7 +69,7 @@ impl CudaQueue {
             // SAFETY: the caller vouches for the stream. The default ones belong to the current context.
             unsafe { call!(gpu.driver, cuStreamGetCtx(*handle, &mut context))? };
             ensure!(
-                context == gpu.context,
+                context == gpu.context.handle,
                 "the stream is not in the primary context of GPU {}",
                 gpu.target.ordinal
             );
@@ -78,18 +80,24 @@ impl CudaQueue {
 
     fn on(stream: Owned) -> Result<Self> {
         let signals = stream.gpu.signals().of_stream(stream.gpu, stream.handle)?;
-        Ok(Self { stream, backwards: Cell::new(false), signals })
+        Ok(Self { stream, backwards: Cell::new(false), busy: Cell::new(None), signals })
     }
 
     pub(super) fn of(queue: &dyn Queue) -> Result<&Self> {
         (queue as &dyn Any).downcast_ref().ok_or_else(|| error!(Invalid, "the stream is not a CUDA stream"))
     }
 
-    pub(super) fn handle(&self) -> Handle {
+    /// The stream, for work that stays in flight until the next [`wait`](Queue::wait).
+    pub(super) fn submit(&self) -> Handle {
+        self.busy.set(self.busy.take().or_else(|| Some(self.stream.gpu.context.busy())));
+        self.handle()
+    }
+
+    fn handle(&self) -> Handle {
         self.stream.handle
     }
 
-    /// The opposite of the last answer.
+    /// Alternates the tile order between launches, so that a kernel starts on what the previous one left in L2.
     pub(super) fn next_is_backwards(&self) -> bool {
         self.backwards.replace(!self.backwards.get())
     }
@@ -122,6 +130,9 @@ impl Queue for CudaQueue {
         let (gpu, _context) = (self.stream.gpu, self.stream.gpu.enter()?);
         // SAFETY: the stream is alive.
         unsafe { call!(gpu.driver, cuStreamSynchronize(self.handle()))? };
+        if let Some(busy) = self.busy.take() {
+            busy.finish();
+        }
         self.signals.report()
     }
 
@@ -150,6 +161,7 @@ impl Queue for CudaQueue {
         /// Other threads may go on allocating while this one captures.
         const RELAXED: u32 = 2;
         let (gpu, _context) = (self.stream.gpu, self.stream.gpu.enter()?);
+        let _no_release = gpu.context.lock_for_capture();
         // SAFETY: the stream is alive.
         unsafe { call!(gpu.driver, cuStreamBeginCapture_v2(self.handle(), RELAXED))? };
         let queued = work();
@@ -170,7 +182,7 @@ struct CudaGraph(Owned);
 
 impl Recording for CudaGraph {
     fn replay(&self, queue: &dyn Queue) -> Result<()> {
-        let (gpu, _context, stream) = (self.0.gpu, self.0.gpu.enter()?, CudaQueue::of(queue)?.handle());
+        let (gpu, _context, stream) = (self.0.gpu, self.0.gpu.enter()?, CudaQueue::of(queue)?.submit());
         // SAFETY: the recording's owner keeps its kernels and buffers alive.
         unsafe { call!(gpu.driver, cuGraphLaunch(self.0.handle, stream)) }
     }

@@ -1,7 +1,7 @@
 //! Descriptors for the tensor memory accelerator.
 
-use super::Gpu;
 use super::driver::call;
+use super::{Gpu, Version};
 use crate::backend::cuda::program::{Im2col, TensorMap};
 use crate::error::Result;
 
@@ -66,7 +66,7 @@ impl TensorMap {
             }?;
         }
         // Drivers up to 13.1 set bit 85 for tensors under 128 KiB too, where it makes loads fault.
-        if gpu.driver_version <= 13010 && self.span_bytes() < 128 << 10 {
+        if gpu.driver_version <= Version(13, 1) && self.span_bytes() < 128 << 10 {
             encoded.0[1] &= !(1 << 21);
         }
         Ok(encoded)

@@ -104,7 +104,7 @@ impl Template<0, Sequence> for StemWgmma {
     type Job<'a> = Cells<'a>;
 
     fn accept<'a>(sequence: &'a Sequence, target: &Target) -> Result<Option<Cells<'a>>> {
-        let cells = sequence.job(target)?.filter(|_| target.is_hopper()).map(Cells::new);
+        let cells = sequence.job(target)?.filter(|_| target.has_wgmma).map(Cells::new);
         Ok(cells.filter(|cells| cells.has_its_geometry() && cells.chain_keeps_order() && cells.fits()))
     }
 

@@ -35,8 +35,8 @@ pub(super) struct Layer<'a> {
 impl<'a> Layer<'a> {
     fn of(problem: &'a Problem, target: &Target) -> Result<Option<Self>> {
         let Some(sums) = Sums::of(problem)? else { return Ok(None) };
-        if !target.is_hopper() {
-            return Err(error!(Unsupported, "it needs sm_90"));
+        if !target.has_wgmma {
+            return Err(error!(Unsupported, "it needs sm_90, and NVRTC 12.4 or later"));
         }
         let source = Source::of(problem, &sums.src.desc)?;
         sums.constant_weights()?;
