@@ -50,9 +50,13 @@ impl Window {
         ensure!(largest <= Some(MAX_EXTENT), "a size of the image or its window overflows the limit of 2^24");
         let padded = [0, 1].map(|axis| image[axis] + pad_before[axis] + pad_after[axis]);
         let reach = [0, 1].map(|axis| self.reach(axis));
+        // A 1-D signal is held as an image of one row. The message leaves that row out.
+        let first = usize::from(reach[0] == 1 && padded[0] == 1);
         ensure!(
             reach[0] <= padded[0] && reach[1] <= padded[1],
-            "a window of {reach:?} does not fit in the padded image of {padded:?}"
+            "a window of {:?} does not fit in the padded image of {:?}",
+            &reach[first..],
+            &padded[first..]
         );
         Ok([0, 1].map(|axis| (padded[axis] - reach[axis]) / stride[axis] + 1))
     }

@@ -41,6 +41,7 @@ pub(super) struct Image {
 /// The letters that start the name of a size along an axis: input, output, kernel, stride, padding and dilation.
 const SIZES: [char; 6] = ['i', 'o', 'k', 's', 'p', 'd'];
 const AXES: [char; 2] = ['h', 'w'];
+const NOTHING: [Option<usize>; 6] = [None; 6];
 
 impl Image {
     /// The padding on both sides together that the last window needs. The sizes are not yet known to be sane.
@@ -86,9 +87,6 @@ impl Image {
         self.output[axis] = output.unwrap_or(0);
         let padding = padding.or(output.map(|_| self.needed_padding(axis) / 2)).unwrap_or(0);
         (self.window.pad_before[axis], self.window.pad_after[axis]) = (padding, padding);
-        if output.is_none() {
-            self.output[axis] = self.window.output_size(self.input)?[axis];
-        }
         Ok(())
     }
 }
@@ -136,10 +134,20 @@ impl FromStr for Image {
                 "unknown size {name:?}; there are g, mb, ic, oc, and ih, oh, kh, sh, ph, dh with their w forms"
             ));
         }
-        if height != [None; 6] || width == [None; 6] {
-            image.set_sizes(0, height)?;
+        let sizes = match (height, width) {
+            (_, NOTHING) => [height, height],
+            (NOTHING, _) => [[Some(1), None, None, None, None, None], width],
+            _ => [height, width],
+        };
+        (0..2).try_for_each(|axis| image.set_sizes(axis, sizes[axis]))?;
+        // Both axes are set before either output is deduced, so that an error describes the whole window.
+        for axis in (0..2).filter(|&axis| sizes[axis][1].is_none()) {
+            let mut window = image.window;
+            if sizes[1 - axis][1].is_some() {
+                window.pad_after[1 - axis] = image.implied_pad_after()[1 - axis];
+            }
+            image.output[axis] = window.output_size(image.input)?[axis];
         }
-        image.set_sizes(1, if width == [None; 6] { height } else { width })?;
         image.window.pad_after = image.implied_pad_after();
         Ok(image)
     }

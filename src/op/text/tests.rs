@@ -99,6 +99,8 @@ fn mistakes_are_named() {
         ("conv", "an op, a shape and types"),
         ("cnov ic1oc1ih1 s8", "not one of conv, linear"),
         ("conv ic1oc1ih1zz3 s8", "unknown size \"zz\""),
+        ("conv ic1oc1ih4kh9 s8", "a window of [9, 9] does not fit in the padded image of [4, 4]"),
+        ("pool ic1ih4kh9iw6kw3 s8", "a window of [9, 3] does not fit in the padded image of [4, 6]"),
         ("conv ic1ih1 s8", "oc is missing"),
         ("linear 4x4 s8", "two shapes"),
         ("linear 4x4:4x4 i8", "unknown type \"i8\""),
