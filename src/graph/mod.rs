@@ -37,7 +37,7 @@ pub struct Graph {
 /// An input or an output of a graph.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Port {
-    /// Unique among the inputs, or among the outputs.
+    /// Unique among the inputs. Outputs share a name only where the same value is listed more than once.
     pub name: String,
     /// An output may be any value: also an input, a constant, a view, or the same as another output.
     pub value: Value,

@@ -1,13 +1,13 @@
 //! What holds of every graph.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 
 use super::{Graph, Node, NodeKind, Value};
 use crate::error::{Result, ensure};
 
 impl Graph {
-    /// Checks that nodes come after what they read, that types and shapes agree along every edge, and that the
-    /// inputs and the outputs have distinct names.
+    /// Checks that nodes come after what they read, that types and shapes agree along every edge, and that no
+    /// name stands for two inputs, or for two different outputs.
     pub fn verify(&self) -> Result<()> {
         for (value, node) in self.nodes() {
             let check = || {
@@ -17,9 +17,10 @@ impl Graph {
             check().map_err(|error| error.context(format!("node {:?}", node.name)))?;
         }
         for (side, ports) in [("input", &self.inputs), ("output", &self.outputs)] {
-            let mut names = HashSet::new();
+            let mut names = HashMap::new();
             for port in ports {
-                ensure!(names.insert(&port.name), "two {side}s are named {:?}", port.name);
+                let named = *names.entry(&port.name).or_insert(port.value);
+                ensure!(named == port.value, "two {side}s are named {:?}", port.name);
                 ensure!(port.value.0 < self.nodes.len(), "the {side} {:?} has no node", port.name);
             }
         }

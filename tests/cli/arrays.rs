@@ -49,6 +49,16 @@ fn integers_convert_exactly_or_not_at_all() {
 }
 
 #[test]
+fn an_output_that_is_listed_twice_is_one_array() {
+    let folder = copying(FLOAT, npy("<f4", 'C', "(1, 3)", cast_slice(&[1.0_f32, 2.0, 3.0])));
+    // Protobuf merges a repeated message, so this second graph only adds the output `y` again.
+    let again = [7 << 3 | 2, 5, 12 << 3 | 2, 3, 1 << 3 | 2, 1, b'y'];
+    folder.write("model.onnx", [&one_node_model("Neg", "negate", FLOAT)[..], &again].concat());
+    assert_eq!(folder.text(RUN).matches("f32[1, 3]").count(), 2);
+    assert_eq!(folder.array::<f32>("out.npz", "y"), (vec![1, 3], vec![-1.0, -2.0, -3.0]));
+}
+
+#[test]
 fn an_empty_batch_runs() {
     assert_eq!(copied::<f32>(FLOAT, npy("<f4", 'C', "(0, 3)", &[])), (vec![0, 3], vec![]));
 }

@@ -198,6 +198,35 @@ static void a_graph_quantizes_dynamically(void) {
     REQUIRE(gives(program, 1, SQUARE, (uint8_t[]){96, 0, 160, 255}));
 }
 
+static void an_output_may_be_listed_twice(void) {
+    qfuse_operand x = OPERAND(.value = 0);
+    qfuse_graph *graph;
+    qfuse_value y;
+    qfuse_program *program;
+    OK(qfuse_graph_create(&graph));
+    OK(qfuse_graph_input(graph, "x", &IMAGE.tensor, &x.value));
+    NODE(y, QFUSE_POINTWISE, &x, 1, "neg", .result = &IMAGE);
+    for (int listed = 0; listed < 2; listed++) OK(qfuse_graph_output(graph, "y", y));
+    OK(qfuse_program_from_graph(device, graph, NULL, &program));
+    qfuse_graph_destroy(graph);
+    qfuse_program_info info = {.struct_size = sizeof info};
+    OK(qfuse_program_describe(program, &info));
+    REQUIRE(info.output_count == 2 && !strcmp(info.output_names[0], "y") && !strcmp(info.output_names[1], "y"));
+
+    qfuse_program *one_output = prepared(OPERATION(QFUSE_POINTWISE, &IMAGE, 1, "neg", .result = &IMAGE));
+    Rig rig = rig_for(device, one_output, SQUARE);
+    qfuse_tensor outputs[] = {rig.output, rig.output};
+    outputs[1].data = (char *)outputs[0].data + 256;
+    OK(qfuse_program_run(program, rig.stream, &rig.input, 1, outputs, 2, rig.workspace, rig.workspace_bytes));
+    for (int listed = 0; listed < 2; listed++) {
+        rig.output = outputs[listed];
+        REQUIRE(holds(rig, (float[]){-1, 2, -3, -6}));
+    }
+    release(rig);
+    qfuse_program_destroy(one_output);
+    qfuse_program_destroy(program);
+}
+
 int main(int argc, char **argv) {
     open_device(argc, argv);
     each_op_computes_what_it_names();
@@ -208,6 +237,7 @@ int main(int argc, char **argv) {
     }
     an_embedding_is_gathered();
     a_graph_quantizes_dynamically();
+    an_output_may_be_listed_twice();
     qfuse_device_destroy(device);
     puts("each op computes what it names");
 }
