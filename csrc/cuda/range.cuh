@@ -56,7 +56,7 @@ struct RangeResults {
     if (atomicInc(&tallies->reports, last) != last) return;
     __threadfence();
     f32 lowest = __uint_as_float(greatest(atomicExch(&all.low, 0u), 0x80000000u));
-    f32 step = __fdiv_rn(__int_as_float(atomicExch(&all.high, 0)) - lowest, 255);
+    f32 span = __int_as_float(atomicExch(&all.high, 0)) - lowest, step = span == 0 ? 1 : __fdiv_rn(span, 255);
     *scale = step;
     *zero_point = u8(push_bytes<u8>(0, __fdiv_rn(-lowest, step), 0));
   }

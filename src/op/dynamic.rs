@@ -15,9 +15,10 @@ pub(crate) fn low_chain() -> Vec<PostOp> {
     vec![step(Binary::Min, 0.0)]
 }
 
-/// From the greatest element to `scale`.
+/// From the greatest element to `scale`. A tensor of zeros has the scale 1, as in ONNX Runtime.
 pub(crate) fn scale_chain(low: Operand) -> Vec<PostOp> {
-    vec![step(Binary::Max, 0.0), step(Binary::Sub, low), step(Binary::Div, 255.0)]
+    let unless_zero = PostOp::Ternary(super::Ternary::Where, [Term::Earlier(2), Term::Previous, 1.0.into()]);
+    vec![step(Binary::Max, 0.0), step(Binary::Sub, low), step(Binary::Div, 255.0), unless_zero]
 }
 
 impl Sequence {

@@ -217,20 +217,18 @@ impl<T: Lane> Registers<T> {
                 },
                 // SAFETY: as above.
                 Instruction::StoreWith { ref to, ref params } => unsafe {
-                    let [mut scale, zero_point] = params.each_ref().map(|param| {
+                    let [scale, zero_point] = params.each_ref().map(|param| {
                         let mut value = [0.0];
                         f32::load(param, Quant::IDENTITY, frame, 0, &mut value);
                         value[0]
                     });
-                    // Storing multiplies by the reciprocal, which must exist.
-                    if !scale.recip().is_normal() {
-                        let [x, divisors] = lanes
-                            .get_disjoint_mut([VALUE, PARAMETER].map(range))
-                            .expect("registers are apart");
-                        divisors.fill(T::number(std::mem::replace(&mut scale, 1.0)));
-                        T::binary(Binary::Div, x, divisors);
-                    }
-                    T::store(to, Quant::new(scale, zero_point as i32), frame, start, &lanes[range(VALUE)])
+                    // A dynamic scale comes from the data, which puts values on ties far more often than chance.
+                    // Multiplying by its reciprocal would round those the other way.
+                    let [x, divisors] =
+                        lanes.get_disjoint_mut([VALUE, PARAMETER].map(range)).expect("registers are apart");
+                    divisors.fill(T::number(scale));
+                    T::binary(Binary::Div, x, divisors);
+                    T::store(to, Quant::new(1.0, zero_point as i32), frame, start, x)
                 },
                 Instruction::Fill(to, value) => lanes[range(to)].fill(T::number(value)),
                 Instruction::Copy { to, from } => lanes.copy_within(range(from), to * pitch),

@@ -76,7 +76,7 @@ impl Extremes {
     /// The addresses are those of an `f32` and a `u8`.
     pub unsafe fn store(self, [scale_address, zero_point_address]: [usize; 2]) {
         let [low, high] = [self.0.into_inner(), self.1.into_inner() as u32].map(f32::from_bits);
-        let scale = (high - low) / 255.0;
+        let scale = if high == low { 1.0 } else { (high - low) / 255.0 };
         // SAFETY: the conditions are this function's own.
         unsafe {
             (scale_address as *mut f32).write(scale);
