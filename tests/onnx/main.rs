@@ -1,5 +1,6 @@
 //! The ONNX importer, on models that the tests write themselves.
 
+mod edge_values;
 mod external;
 mod format;
 mod fuzz;
@@ -33,11 +34,15 @@ fn counting(dims: &[usize]) -> Tensor {
     tensor(dims, &(1..=dims.iter().product()).map(|value: usize| value as f32).collect::<Vec<_>>())
 }
 
-/// The first output of a graph, fused and run on the reference.
+/// Every output of a graph that is fused and run on a device.
+fn run_on(kind: DeviceKind, graph: &Graph, inputs: &[Tensor]) -> Vec<Tensor> {
+    let plan = Plan::new(&Device::new(kind).unwrap(), graph, &plan::Options::default()).unwrap();
+    Runner::new(plan).unwrap().run(inputs).unwrap()
+}
+
+/// The first output of a graph that is fused and run on the reference.
 fn run(graph: &Graph, inputs: &[Tensor]) -> Tensor {
-    let device = Device::new(DeviceKind::Reference).unwrap();
-    let plan = Plan::new(&device, graph, &plan::Options::default()).unwrap();
-    Runner::new(plan).unwrap().run(inputs).unwrap().remove(0)
+    run_on(DeviceKind::Reference, graph, inputs).remove(0)
 }
 
 #[track_caller]

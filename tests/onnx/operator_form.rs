@@ -47,6 +47,8 @@ fn qgemm_scales_its_bias_by_alpha_and_may_give_floats() {
         model.constant("w", tensor(&[2, 2], &[1_i8, 1, 0, 1])).run()
     };
     assert_eq!(gemm(""), tensor(&[2, 2], &[8.0_f32, 2.0, 16.0, 10.0]));
+    assert_eq!(gemm("half"), tensor(&[2, 2], &[16.0_f32, 4.0, 32.0, 20.0]));
+    assert_eq!(gemm("_ ten"), tensor(&[2, 2], &[18_u8, 12, 26, 20]));
     assert_eq!(gemm("half ten"), tensor(&[2, 2], &[26_u8, 14, 42, 30]));
 }
 
@@ -72,4 +74,27 @@ fn pools_may_have_their_channels_last() {
 fn qlinear_concat_rescales_each_part() {
     let concat = microsoft("QLinearConcat", "quarter ten x half ten x quarter ten").int("axis", 0);
     assert_eq!(on_input(&[4], concat).run(), list(&[14_u8, 18, 22, 26, 12, 14, 16, 18]));
+}
+
+#[test]
+fn qlinear_softmax_defaults_to_the_last_axis_in_every_opset() {
+    for opset in [11, 13] {
+        let softmax = microsoft("QLinearSoftmax", "x half ten step ten").int("opset", opset);
+        let model = on_input(&[1, 2, 2], softmax).constant("step", scalar(0.01_f32));
+        // The softmax of two values that are 1 apart is 0.269 and 0.731.
+        assert_eq!(model.run(), tensor(&[1, 2, 2], &[37_u8, 83, 37, 83]));
+    }
+}
+
+#[test]
+fn qlinear_average_pool_counts_an_overhang_as_padding() {
+    let pool = |kernel, counts_padding| {
+        let node = microsoft("QLinearAveragePool", "x half ten quarter ten").ints("kernel_shape", &[kernel]);
+        let node = node.ints("strides", &[2]).int("ceil_mode", 1).int("count_include_pad", counts_padding);
+        on_input(&[1, 1, 4], node).run()
+    };
+    // The second window holds 3 and 4, and the single window of 5 holds all four values.
+    assert_eq!(pool(3, 0), tensor(&[1, 1, 2], &[18_u8, 24]));
+    assert_eq!(pool(3, 1), tensor(&[1, 1, 2], &[18_u8, 19]));
+    assert_eq!(pool(5, 1), tensor(&[1, 1, 1], &[18_u8]));
 }

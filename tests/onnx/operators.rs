@@ -7,7 +7,7 @@ use crate::writer::{Model, Node, node};
 use crate::{assert_refused, counting, list, scalar, tensor};
 
 /// One node on the input `x` and on constants named `a`, `b` and so on.
-fn single(opset: i64, node: Node, x: Tensor, constants: &[Tensor]) -> Model {
+pub fn single(opset: i64, node: Node, x: Tensor, constants: &[Tensor]) -> Model {
     let named = ["a", "b", "c", "d"].into_iter().zip(constants);
     named.fold(Model::new(opset).feed("x", x).node(node), |model, (name, each)| {
         model.constant(name, each.clone())
@@ -207,4 +207,31 @@ fn gather_takes_indices_that_come_with_the_run() {
     assert_gives(gather(tensor(&[2, 1], &[-1_i64, 0]), 0), &[2, 1, 3], &[4.0, 5.0, 6.0, 1.0, 2.0, 3.0]);
     assert_gives(gather(tensor(&[1, 2], &[2_i32, 0]), 1), &[2, 1, 2], &[3.0, 1.0, 6.0, 4.0]);
     assert_gives(gather(scalar(1_i64), 1), &[2], &[2.0, 5.0]);
+}
+
+#[test]
+fn average_pool_counts_its_padding_but_not_an_overhang() {
+    let pool = node("AveragePool", "x", "y").ints("kernel_shape", &[4]).ints("strides", &[3]);
+    let pool = pool.ints("pads", &[1, 0]).int("ceil_mode", 1).int("count_include_pad", 1);
+    assert_gives(single(19, pool.clone(), counting(&[1, 1, 2]), &[]), &[1, 1, 1], &[1.0]);
+    assert_gives(single(19, pool, counting(&[1, 1, 4]), &[]), &[1, 1, 2], &[1.5, 3.5]);
+}
+
+#[test]
+fn a_window_that_does_not_fit_is_reported_with_the_models_axes() {
+    let pool = |kernel, dims| {
+        single(13, node("MaxPool", "x", "y").ints("kernel_shape", kernel), counting(dims), &[])
+    };
+    assert_refused(pool(&[9], &[1, 1, 4]).load(), "a window of [9] does not fit in the padded image of [4]");
+    assert_refused(
+        pool(&[9, 9], &[1, 1, 4, 5]).load(),
+        "of [9, 9] does not fit in the padded image of [4, 5]",
+    );
+}
+
+#[test]
+fn batch_normalization_reads_a_vector_as_one_channel() {
+    let statistics = [3.0_f32, 10.0, 1.0, 4.0].map(|value| list(&[value]));
+    let norm = node("BatchNormalization", "x a b c d", "y").float("epsilon", 0.0);
+    assert_gives(single(15, norm, counting(&[3]), &statistics), &[3], &[10.0, 11.5, 13.0]);
 }

@@ -2,7 +2,7 @@
 
 use qfuse::graph::Graph;
 use qfuse::onnx::{self, Options};
-use qfuse::{DType, Result, Tensor};
+use qfuse::{DType, DeviceKind, Result, Tensor};
 
 use crate::wire::{Field, Message};
 
@@ -75,7 +75,7 @@ impl Node {
     }
 }
 
-/// A model whose one output is `y`.
+/// A model whose first output is `y`.
 #[derive(Clone)]
 pub struct Model {
     opset: i64,
@@ -109,6 +109,11 @@ impl Model {
         self
     }
 
+    /// Lists one more output.
+    pub fn output(self, name: &str) -> Self {
+        Self { graph: self.graph.with(12, Message::default().with(1, name)), ..self }
+    }
+
     pub fn initializer(self, tensor: Message) -> Self {
         Self { graph: self.graph.with(5, tensor), ..self }
     }
@@ -133,5 +138,10 @@ impl Model {
     #[track_caller]
     pub fn run(&self) -> Tensor {
         crate::run(&self.load().unwrap(), &self.fed)
+    }
+
+    #[track_caller]
+    pub fn run_on(&self, device: DeviceKind) -> Vec<Tensor> {
+        crate::run_on(device, &self.load().unwrap(), &self.fed)
     }
 }

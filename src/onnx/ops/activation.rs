@@ -1,5 +1,7 @@
 //! Functions of each element of one tensor.
 
+use half::{bf16, f16};
+
 use super::arithmetic::{chain, step};
 use crate::error::{Result, ensure, error};
 use crate::graph::Value;
@@ -44,15 +46,25 @@ pub(super) fn clip(node: &mut Node) -> Result<Value> {
     node.check_same_type(bounds.into_iter().flatten().chain([x]))?;
     let fixed =
         |bound: Option<Value>, default| bound.map_or(Some(default), |at| Some(node.scalar(at)? as f32));
-    let low = fixed(bounds[0], node.float("min", f32::NEG_INFINITY)?);
-    let high = fixed(bounds[1], node.float("max", f32::INFINITY)?);
+    // A missing bound is the largest finite value of the type, so infinities are clipped too.
+    let largest = match node.dtype(x) {
+        DType::F16 => f16::MAX.into(),
+        DType::BF16 => bf16::MAX.into(),
+        _ => f32::MAX,
+    };
+    let low = fixed(bounds[0], node.float("min", -largest)?);
+    let high = fixed(bounds[1], node.float("max", largest)?);
     if let (Some(low), Some(high), true) = (low, high, node.dtype(x).is_float()) {
         // Crossed bounds give the upper one everywhere.
         return node.graph.unary(Unary::Clip { low: low.min(high), high }, x);
     }
     let mut steps = Vec::new();
-    for (function, bound) in [Binary::Max, Binary::Min].into_iter().zip(bounds) {
-        let Some(bound) = bound else { continue };
+    for (function, bound, default) in [(Binary::Max, bounds[0], -largest), (Binary::Min, bounds[1], largest)]
+    {
+        let Some(bound) = bound else {
+            steps.extend(node.dtype(x).is_float().then(|| step(function, default)));
+            continue;
+        };
         ensure!(node.desc(bound).len() == 1, "a bound is {}, not one value", node.desc(bound));
         let bound = node.graph.reshape(bound, &[])?;
         steps.push(step(function, node.graph.operand(bound)?));
@@ -97,17 +109,30 @@ fn exponential_below_zero(depth: f32, width: f32) -> [PostOp; 5] {
     [step(Binary::Div, width), Unary::Exp.into(), scaled.into(), is_above(0.0), select(X, Earlier(3))]
 }
 
+/// `log(1 + u)` with `u = exp(x)`, to a few units in the last place over the whole range.
 pub(super) fn softplus(node: &mut Node) -> Result<Value> {
-    on_floats(node, softplus_steps())
+    let u = || Earlier(1);
+    // From 20 on the result is `x` itself in `f32`, and `u` would soon overflow.
+    let direct =
+        [Unary::Exp.into(), step(Binary::Add, 1.0), Unary::Log.into(), is_above(20.0), select(X, Earlier(3))];
+    // Adding 1 to a small `u` loses its digits, so there it is the Padé approximant `u * (u + 6) / (4 * u + 6)`.
+    let small = [
+        PostOp::Unary(Unary::Linear { alpha: 4.0, beta: 6.0 }, u()),
+        PostOp::Binary(Binary::Add, [u(), Scalar(6.0)]),
+        step(Binary::Div, Earlier(6)),
+        step(Binary::Mul, u()),
+    ];
+    on_floats(node, direct.into_iter().chain(small).chain([is_above(-3.5), select(Earlier(5), Earlier(9))]))
 }
 
+/// `x * tanh(softplus(x))`, which is `x * n / (n + 2)` with `n = exp(x) * (exp(x) + 2)`. No digits cancel in that
+/// form. The fraction is 1 from 20 on, so clamping the exponent there only prevents an overflow.
 pub(super) fn mish(node: &mut Node) -> Result<Value> {
-    on_floats(node, softplus_steps().into_iter().chain([Unary::Tanh.into(), step(Binary::Mul, X)]))
-}
-
-/// `log(1 + exp(x))`, which from 20 on is `x` itself in `f32`, and would overflow later.
-fn softplus_steps() -> [PostOp; 5] {
-    [Unary::Exp.into(), step(Binary::Add, 1.0), Unary::Log.into(), is_above(20.0), select(X, Earlier(3))]
+    let n =
+        [step(Binary::Min, 20.0), Unary::Exp.into(), step(Binary::Add, 2.0), step(Binary::Mul, Earlier(2))];
+    let rest =
+        [step(Binary::Add, 2.0), PostOp::Binary(Binary::Div, [Earlier(4), Previous]), step(Binary::Mul, X)];
+    on_floats(node, n.into_iter().chain(rest))
 }
 
 pub(super) fn softsign(node: &mut Node) -> Result<Value> {

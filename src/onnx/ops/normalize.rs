@@ -2,7 +2,7 @@
 
 use super::arithmetic::{chain, combine, convert, step};
 use super::reduce::{image_axes, over};
-use super::shape::as_matrix;
+use super::shape::{as_matrix, with_axes};
 use crate::error::{Result, error};
 use crate::graph::Value;
 use crate::onnx::node::Node;
@@ -22,7 +22,11 @@ pub(super) fn batch(node: &mut Node) -> Result<Value> {
     }
     let [scale, bias, mean, variance] = [1, 2, 3, 4].map(|position| node.required_known(position));
     let epsilon = node.float("epsilon", DEFAULT_EPSILON)?;
-    node.graph.batch_norm(node.floats(0)?, [&scale?, &bias?, &mean?, &variance?], epsilon)
+    // A vector is a batch of items with one channel each.
+    let x = node.floats(0)?;
+    let batch = if node.rank(x) == 1 { with_axes(node, x, &[1])? } else { x };
+    let result = node.graph.batch_norm(batch, [&scale?, &bias?, &mean?, &variance?], epsilon)?;
+    node.graph.reshape(result, &node.dims(x))
 }
 
 pub(super) fn instance(node: &mut Node) -> Result<Value> {
@@ -91,13 +95,21 @@ fn statistics(node: &mut Node, x: Value, axes: &[usize]) -> Result<[Value; 2]> {
     Ok([mean, chain(node, variance, [epsilon, Unary::Sqrt.into(), invert])?])
 }
 
-pub(super) fn softmax(node: &mut Node, x: Value, opset: i64) -> Result<Value> {
-    along_axis(node, x, opset, |node, x, axis| node.graph.softmax(x, axis))
+pub(super) fn softmax(node: &mut Node) -> Result<Value> {
+    softmax_of(node, node.floats(0)?, node.context.opset, default_axis(node))
+}
+
+pub(super) fn softmax_of(node: &mut Node, x: Value, opset: i64, default_axis: i64) -> Result<Value> {
+    along_axis(node, x, opset, default_axis, |node, x, axis| node.graph.softmax(x, axis))
+}
+
+fn default_axis(node: &Node) -> i64 {
+    if node.context.opset < 13 { 1 } else { -1 }
 }
 
 /// Not the logarithm of a softmax, which would be infinite wherever that underflows.
 pub(super) fn log_softmax(node: &mut Node) -> Result<Value> {
-    along_axis(node, node.floats(0)?, node.context.opset, |node, x, axis| {
+    along_axis(node, node.floats(0)?, node.context.opset, default_axis(node), |node, x, axis| {
         let wide = convert(node, x, DType::F32)?;
         let largest = over(node, Reduction::Max, wide, &[axis])?;
         let shifted = combine(node, Binary::Sub, wide, largest)?;
@@ -114,9 +126,10 @@ fn along_axis(
     node: &mut Node,
     x: Value,
     opset: i64,
+    default_axis: i64,
     normalize: impl FnOnce(&mut Node, Value, usize) -> Result<Value>,
 ) -> Result<Value> {
-    let (axis, dims) = (node.axis(x, if opset < 13 { 1 } else { -1 })?, node.dims(x));
+    let (axis, dims) = (node.axis(x, default_axis)?, node.dims(x));
     if opset >= 13 || dims[axis + 1..].iter().all(|&dim| dim == 1) {
         return normalize(node, x, axis);
     }

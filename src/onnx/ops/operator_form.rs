@@ -8,7 +8,7 @@ use crate::error::{Result, ensure};
 use crate::graph::Value;
 use crate::onnx::node::Node;
 use crate::op::{Binary, Reduction};
-use crate::tensor::{DType, broadcast_dims};
+use crate::tensor::{DType, Tensor, broadcast_dims};
 
 /// The real values of the operand at `position`, which its scales and zero points follow.
 fn real(node: &mut Node, position: usize, axis: i64) -> Result<Value> {
@@ -57,12 +57,21 @@ pub(super) fn matmul(node: &mut Node) -> Result<Value> {
     rounded(node, result, 6, 0)
 }
 
-/// Unlike `Gemm`'s, its `alpha` scales the bias too. Without an output scale it gives floats.
+/// Unlike `Gemm`'s, its `alpha` scales the bias too. Without an output zero point it gives floats, which ONNX
+/// Runtime still divides by the output scale if there is one.
 pub(super) fn gemm(node: &mut Node) -> Result<Value> {
     let (rows, columns) = (node.flag("transA")?.into(), (!node.flag("transB")?).into());
     let (factors, bias) = ([real(node, 0, rows)?, real(node, 3, columns)?], bias(node, 6)?);
     let result = product::general_product(node, factors, bias, [node.float("alpha", 1.0)?; 2])?;
-    if node.optional(7).is_some() { rounded(node, result, 7, 0) } else { Ok(result) }
+    match (node.optional(7), node.optional(8)) {
+        (None, None) => Ok(result),
+        (Some(scale), None) => combine(node, Binary::Div, result, scale),
+        (Some(_), Some(_)) => rounded(node, result, 7, 0),
+        (None, zero_point) => {
+            let scale = node.graph.constant(Tensor::new(&[], &[1.0_f32])?)?;
+            Parameters { scale, zero_point, axis: 1 }.quantize(node, result, DType::U8)
+        }
+    }
 }
 
 pub(super) fn unary(node: &mut Node, apply: impl FnOnce(&mut Node, Value) -> Result<Value>) -> Result<Value> {
@@ -78,15 +87,16 @@ pub(super) fn binary(node: &mut Node, function: Binary) -> Result<Value> {
 }
 
 pub(super) fn average_pool(node: &mut Node) -> Result<Value> {
-    unary(node, |node, x| channels_first(node, x, window::average_pool))
+    unary(node, |node, x| channels_first(node, x, |node, x| window::average_pool(node, x, true)))
 }
 
 pub(super) fn global_average_pool(node: &mut Node) -> Result<Value> {
     unary(node, |node, x| channels_first(node, x, |node, x| reduce::over_image(node, Reduction::Mean, x)))
 }
 
+/// Its `opset` attribute says what the axis means, but the default axis is always the last.
 pub(super) fn softmax(node: &mut Node) -> Result<Value> {
-    unary(node, |node, x| normalize::softmax(node, x, node.required_int("opset")?))
+    unary(node, |node, x| normalize::softmax_of(node, x, node.required_int("opset")?, -1))
 }
 
 pub(super) fn concat(node: &mut Node) -> Result<Value> {

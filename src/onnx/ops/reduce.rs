@@ -6,6 +6,7 @@ use crate::error::{Result, ensure};
 use crate::graph::Value;
 use crate::onnx::node::{self, Node};
 use crate::op::{Binary, Reduction, Unary};
+use crate::tensor::{Tensor, TensorDesc};
 
 pub(super) fn plain(node: &mut Node, kind: Reduction, x: Value) -> Result<Value> {
     let (keeps_axes, empty_is_none) = (node.int("keepdims")? != Some(0), node.flag("noop_with_empty_axes")?);
@@ -38,5 +39,14 @@ pub(super) fn image_axes(node: &Node, x: Value) -> Result<Vec<usize>> {
 /// The axes stay, with length 1.
 pub(super) fn over(node: &mut Node, kind: Reduction, x: Value, axes: &[usize]) -> Result<Value> {
     let reduced = node.graph.reduce(kind, x, axes)?;
+    // The least of no integers is the type's largest value, and the reverse. A kernel starts from 64-bit extremes.
+    if let (Some(range), Reduction::Min | Reduction::Max) = (node.dtype(x).range(), kind)
+        && node.desc(x).is_empty()
+    {
+        let extreme = if kind == Reduction::Min { *range.end() } else { *range.start() };
+        let extreme = Tensor::from_values(TensorDesc::new(node.dtype(x), &[])?, [extreme as f64])?;
+        let extreme = node.graph.constant(extreme)?;
+        return node.graph.expand(extreme, &node.dims(reduced));
+    }
     node.fold(reduced)
 }

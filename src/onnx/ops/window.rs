@@ -84,31 +84,39 @@ pub(super) fn max_pool(node: &mut Node) -> Result<Value> {
     // It concerns only the output of indices.
     node.ignore(&["storage_order"]);
     let x = node.operand(0)?;
-    pool(node, Pooling::Max, if node.dtype(x).is_int8() { x } else { node.floats(0)? })
+    pool(node, Pooling::Max, if node.dtype(x).is_int8() { x } else { node.floats(0)? }, false)
 }
 
-pub(super) fn average_pool(node: &mut Node, x: Value) -> Result<Value> {
-    pool(
-        node,
-        if node.flag("count_include_pad")? { Pooling::AverageWithPadding } else { Pooling::Average },
-        x,
-    )
+/// With `ceil_mode`, the last window may hang over the end of the padding. `AveragePool` never counts those taps.
+/// `QLinearAveragePool` counts them as more padding, which is what `overhang_is_padding` asks for.
+pub(super) fn average_pool(node: &mut Node, x: Value, overhang_is_padding: bool) -> Result<Value> {
+    let kind = if node.flag("count_include_pad")? { Pooling::AverageWithPadding } else { Pooling::Average };
+    pool(node, kind, x, overhang_is_padding && kind == Pooling::AverageWithPadding)
 }
 
-fn pool(node: &mut Node, kind: Pooling, x: Value) -> Result<Value> {
+fn pool(node: &mut Node, kind: Pooling, x: Value, overhang_is_padding: bool) -> Result<Value> {
     let (image, ceil) = (as_image(node, x)?, node.flag("ceil_mode")?);
     let mut window = window(node, x, None)?;
-    let kind =
-        if kind == Pooling::AverageWithPadding && !window.is_padded() { Pooling::Average } else { kind };
-    // Rounding up can give a window where not even one fits. It is cut off, as by padding that does not count.
-    if ceil && kind != Pooling::AverageWithPadding {
-        for (axis, &length) in node.dims(image)[2..].iter().enumerate() {
-            let padded =
-                length.saturating_add(window.pad_before[axis]).saturating_add(window.pad_after[axis]);
-            let overhang = reach(&window, axis).saturating_sub(padded);
-            window.pad_after[axis] += if overhang < window.stride[axis] { overhang } else { 0 };
+    for (axis, &length) in node.dims(image)[2..].iter().enumerate().filter(|_| ceil) {
+        let (reach, stride) = (reach(&window, axis), window.stride[axis].max(1));
+        let image_end = length.saturating_add(window.pad_before[axis]);
+        let padded = image_end.saturating_add(window.pad_after[axis]);
+        let last_start = padded.saturating_sub(reach).div_ceil(stride).saturating_mul(stride);
+        let overhang = last_start.saturating_add(reach).saturating_sub(padded);
+        if last_start >= image_end || overhang >= stride {
+            continue;
+        }
+        if overhang_is_padding || (reach > padded && kind != Pooling::AverageWithPadding) {
+            window.pad_after[axis] = window.pad_after[axis].saturating_add(overhang);
+        } else if reach > padded {
+            // The only window is larger than the padded image, so it keeps just the taps that lie inside.
+            window.kernel[axis] = padded.div_ceil(window.dilation[axis]);
+            window.stride[axis] = padded;
+            window.pad_after[axis] = self::reach(&window, axis).saturating_sub(image_end);
         }
     }
+    let kind =
+        if kind == Pooling::AverageWithPadding && !window.is_padded() { Pooling::Average } else { kind };
     let result = node.graph.pool(kind, image, window, ceil)?;
     with_rank_of(node, result, x)
 }
