@@ -259,6 +259,59 @@ fn on_avx2_a_correction_joins_the_same_primitive() {
 }
 
 #[test]
+fn a_residual_in_another_layout_is_reordered_and_added_in_the_primitive() {
+    const LAYER: &str = "conv mb1ic3oc6ih8oh6kh3";
+    let cases = [
+        (format!("{LAYER} s8:s8 add+relu layout=nchw"), "binary_add:s8"),
+        (format!("{LAYER} s8:f32 add+relu layout=nchw"), "binary_add:f32"),
+        (format!("{LAYER} s8:s8 sum+relu layout=nchw"), "binary_add:s8"),
+        (format!("{LAYER} s8:s8 add+relu arg0.layout=abcd"), "binary_add:s8"),
+        (format!("{LAYER} s8:s8 add+relu layout=nchw arg0.data=const"), "binary_add:s8"),
+        ("linear 5x8:8x7 s8:f32 mul+relu arg0.layout=ba".into(), "binary_mul:f32"),
+    ];
+    let problems: Vec<_> = cases.iter().map(|(text, _)| text.parse().unwrap()).collect();
+    let by_default =
+        |device: &Device, problem: &Problem| run_and_check(device, &device.prepare(problem).unwrap());
+    for ((text, binary), (note, executions)) in cases.iter().zip(log_of(&problems, &[], by_default)) {
+        let products: Vec<_> = executions.iter().filter(|(each, _)| each.primitive != "reorder").collect();
+        let [(product, _)] = products[..] else { panic!("{text} as {note}: {executions:?}") };
+        let has = |name: &str| product.post_ops.iter().any(|post_op| post_op == name);
+        assert!(has(binary) && has("eltwise_relu"), "{text} as {note}: {product:?}");
+    }
+}
+
+/// Runs a primitive that has nothing to pack, and then a convolution, each large enough for several threads.
+fn run_layers(device: &Device) {
+    for text in ["sqrt 300x300 f32", "conv mb2ic32oc32ih14kh3ph1 u8 relu"] {
+        run_and_check(device, &device.prepare(&text.parse().unwrap()).unwrap());
+    }
+}
+
+#[test]
+fn primitives_are_deterministic_where_onednn_has_the_attribute() {
+    let Some(log) = output_of(&[], run_layers) else { return };
+    let minor: u32 = log.split("oneDNN v3.").nth(1).unwrap().split('.').next().unwrap().parse().unwrap();
+    let marked: Vec<_> = log
+        .lines()
+        .filter(|line| line.contains(",exec,"))
+        .map(|line| line.contains("attr-deterministic"))
+        .collect();
+    assert!(!marked.is_empty() && marked.iter().all(|&is_marked| is_marked == (minor >= 4)), "{log}");
+}
+
+/// The log's header gives the count that oneDNN saw when it was first used.
+#[test]
+fn onednn_sees_the_devices_thread_count() {
+    for count in ["1", "3"] {
+        let work = |_: &Device| {
+            run_layers(&Device::cpu_with_threads(env::var("THREADS").unwrap().parse().unwrap()).unwrap());
+        };
+        let Some(log) = output_of(&[("THREADS", count)], work) else { return };
+        assert!(log.lines().any(|line| line.ends_with(&format!(",nthr:{count}"))), "{log}");
+    }
+}
+
+#[test]
 fn the_single_template_keeps_the_problems_own_types() {
     for run in logged(&[], in_template("single")) {
         run.assert_is(&run.case.whole());

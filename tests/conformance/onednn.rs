@@ -51,6 +51,22 @@ fn a_scale_without_a_reciprocal_still_divides(device: &Device) {
     }
 }
 
+/// Adding and then subtracting 1.5 * 2^23 rounds to a whole number, and 1e30 times a large value overflows. The
+/// reference's bounds allow for more than that, so the values are compared with those of `f32` arithmetic.
+fn folding_constants_keeps_roundings_and_overflows(device: &Device) {
+    let run = |chain: &str| {
+        let trial = Trial::random(&format!("linear 5x8:8x7 s8:f32 {chain}")).unwrap();
+        trial.run(device, &device.prepare(&trial.problem).unwrap()).unwrap().to_vec::<f32>().unwrap()
+    };
+    let check = |chain: &str, function: fn(f32) -> f32| {
+        assert_eq!(run(chain), run("mul:1").into_iter().map(function).collect::<Vec<_>>(), "{chain}");
+    };
+    check("add:12582912+sub:12582912", f32::round_ties_even);
+    check("add:12582912+sub:12582912+mul:0.1", |x| x.round_ties_even() * 0.1);
+    check("sub:-12582912+add:-12582912+add:-0.25", |x| x.round_ties_even() - 0.25);
+    check("mul:1e17+mul:1e17+mul:1e17+mul:1e-17+mul:1e-17", |x| x * f32::INFINITY);
+}
+
 /// The weights and the source are at the top of their ranges, so the sums are odd numbers far beyond 2^24.
 fn sums_keep_all_32_bits(device: &Device) {
     for text in ["linear 3x4097:4097x5 u8:s32", "conv mb1ic455oc3ih3kh3ph1 u8:s32"] {
@@ -156,6 +172,7 @@ fn ordinary_layers_avoid_reference_kernels(device: &Device) {
 fn run_all(device: &Device) {
     nan_survives_or_becomes_the_zero_point(device);
     a_scale_without_a_reciprocal_still_divides(device);
+    folding_constants_keeps_roundings_and_overflows(device);
     sums_keep_all_32_bits(device);
     ragged_pointwise_layers_stay_in_their_results(device);
     larger_problems_conform(device);

@@ -3,6 +3,7 @@
 use std::env;
 use std::sync::Arc;
 
+use super::isa::Isa;
 use super::library::Library;
 use super::{Handle, Threads, call, onednn_sys as sys};
 use crate::error::{Result, ensure, error};
@@ -13,8 +14,7 @@ const MAX_THREADS: usize = 1024;
 pub(in super::super) struct Engine {
     pub(super) library: &'static Library,
     pub(super) handle: Handle<sys::dnnl_engine>,
-    /// The instructions that oneDNN may use, as bits. A GPU has none.
-    isa: Option<sys::dnnl_cpu_isa_t>,
+    pub isa: Isa,
     /// Whether it works on SYCL memory, and returns before its work is done.
     pub is_asynchronous: bool,
     pub threads: Threads,
@@ -56,41 +56,20 @@ impl Engine {
             unsafe { call!(library, dnnl_engine_create(engine, kind, 0)) }
         })?;
         // SAFETY: it has no conditions.
-        let isa = (kind == sys::dnnl_cpu).then(|| unsafe { library.functions.dnnl_get_effective_cpu_isa() });
-        let is_asynchronous = isa.is_none() || library.has_sycl_cpu;
-        let threads = Threads::new(library.openmp, threads);
+        let cpu = Isa::of_cpu(env::consts::ARCH, unsafe { library.functions.dnnl_get_effective_cpu_isa() });
+        let isa = if kind == sys::dnnl_cpu { cpu } else { Isa::Gpu };
+        let is_asynchronous = isa == Isa::Gpu || library.has_sycl_cpu;
+        let threads = Threads::new(library.runtime, threads);
         Ok(Arc::new(Self { library, handle, isa, is_asynchronous, threads }))
     }
 
-    fn has(&self, wanted: sys::dnnl_cpu_isa_t) -> bool {
-        self.isa.is_none_or(|isa| isa & wanted == wanted)
-    }
-
-    /// Whether its 8-bit kernels add pairs of products in 16 bits, with saturation: a processor without VNNI.
-    pub fn saturates(&self) -> bool {
-        !self.has(sys::dnnl_cpu_isa_avx2_vnni) && !self.has(sys::dnnl_cpu_isa_avx512_core_vnni)
-    }
-
-    /// Whether an implementation adds any 8-bit products exactly. A processor with VNNI still falls back on
-    /// kernels without it.
-    pub fn sums_exactly(&self, implementation: &str) -> bool {
-        let lacks_vnni = implementation.ends_with("sse41")
-            || implementation.ends_with("avx2") && !self.has(sys::dnnl_cpu_isa_avx2_vnni);
-        implementation.contains("ref") || !(self.saturates() || lacks_vnni)
-    }
-
-    /// Whether its fast kernels read and write `bf16`.
-    pub fn has_bf16(&self) -> bool {
-        self.has(sys::dnnl_cpu_isa_avx512_core)
-    }
-
     pub fn is_gpu(&self) -> bool {
-        self.isa.is_none()
+        self.isa == Isa::Gpu
     }
 
     pub fn description(&self) -> String {
         let library = &self.library.description;
-        let vnni = if self.saturates() { "without" } else { "with" };
+        let vnni = if self.isa.has_vnni() { "with" } else { "without" };
         match (self.is_gpu(), self.is_asynchronous) {
             (true, _) => format!("Intel GPU, {library}"),
             (false, true) => format!("the processor as a SYCL device, {vnni} VNNI, {library}"),

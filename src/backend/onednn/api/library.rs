@@ -1,12 +1,12 @@
 //! Finding and loading the shared library.
 
 use std::env;
-use std::ffi::{CStr, OsString};
+use std::ffi::{CStr, OsString, c_int};
 use std::path::Path;
 use std::sync::OnceLock;
 
 use super::onednn_sys::{self as sys, Functions};
-use super::threads::OpenMp;
+use super::threads::Runtime;
 use crate::error::{Error, ErrorKind, Result, error};
 
 /// The loader resolves this name to the copy that the process already holds, if there is one.
@@ -23,7 +23,10 @@ const INSTALLED_PATH: Option<&str> = option_env!("QFUSE_INSTALLED_ONEDNN");
 /// A loaded oneDNN 3.x. It is never unloaded, since its threads may outlive any handle.
 pub(super) struct Library {
     pub functions: Functions,
-    pub openmp: Option<OpenMp>,
+    /// `dnnl_primitive_attr_set_deterministic`, which versions before 3.4 lack.
+    pub set_deterministic:
+        Option<unsafe extern "C" fn(sys::dnnl_primitive_attr_t, c_int) -> sys::dnnl_status_t>,
+    pub runtime: Runtime,
     /// The version, and the name that it was loaded by.
     pub description: String,
     /// Whether its CPU engine works on SYCL memory, rather than on ordinary pointers.
@@ -87,7 +90,10 @@ impl Library {
         // SAFETY: the user chose this library as oneDNN, whose initialisers ask nothing of the process.
         let library = unsafe { libloading::Library::new(&path) }
             .map_err(|error| error!(Unavailable, "{}", cause(error)))?;
-        let openmp = OpenMp::used_by(&library);
+        let runtime = Runtime::used_by(&library);
+        // SAFETY: the signature is that of oneDNN's header, and the library is never unloaded.
+        let set_deterministic =
+            unsafe { library.get("dnnl_primitive_attr_set_deterministic") }.ok().map(|symbol| *symbol);
         // SAFETY: the signatures are those of oneDNN 3's headers. Other major versions lack some of the names.
         let functions = unsafe { Functions::from_library(library) }
             .map_err(|error| error!(Unavailable, "{name} is not oneDNN 3.x: {}", cause(error)))?;
@@ -99,7 +105,9 @@ impl Library {
         }
         let is_sycl = |runtime| runtime == sys::DNNL_RUNTIME_SYCL as u32;
         let (has_sycl_cpu, has_sycl_gpu) = (is_sycl(version.cpu_runtime), is_sycl(version.gpu_runtime));
-        Ok(Self { functions, openmp, description, has_sycl_cpu, has_sycl_gpu })
+        // A SYCL engine executes on threads of its own, which a limit on the calling thread would not reach.
+        let runtime = if has_sycl_cpu { Runtime::Other } else { runtime };
+        Ok(Self { functions, set_deterministic, runtime, description, has_sycl_cpu, has_sycl_gpu })
     }
 
     /// A request that oneDNN has no implementation for is `Unsupported`.

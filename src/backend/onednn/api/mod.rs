@@ -1,6 +1,7 @@
 //! oneDNN's C interface: the generated function table, and handles that are safe to hold.
 
 mod engine;
+mod isa;
 mod library;
 mod memory;
 #[allow(dead_code, nonstandard_style, clippy::all, clippy::undocumented_unsafe_blocks)]
@@ -8,6 +9,7 @@ mod memory;
 pub(super) mod onednn_sys;
 mod primitive;
 mod request;
+mod tbb;
 mod threads;
 
 use std::ptr;

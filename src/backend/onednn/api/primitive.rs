@@ -43,7 +43,6 @@ impl Implementation {
         packed: Option<&Layout>,
         suits: &dyn Fn(&str) -> bool,
     ) -> Result<Option<Self>> {
-        let _pinned = threads.pin();
         let search = || {
             let descriptor = request.describe(engine, packed)?;
             let is_usable = |name: String| name != OVERRUNNING && suits(&name);
@@ -57,7 +56,7 @@ impl Implementation {
             }
             Self::new(engine, threads, request.operation, descriptor)
         };
-        match search() {
+        match threads.limit(search) {
             Err(error) if error.kind() == ErrorKind::Unsupported => Ok(None),
             found => found.map(Some),
         }
@@ -71,7 +70,7 @@ impl Implementation {
         to: &Layout,
         is_scaled: bool,
     ) -> Result<Self> {
-        let (_pinned, library, attributes) = (threads.pin(), engine.library, plain_attributes(engine)?);
+        let (library, attributes) = (engine.library, plain_attributes(engine)?);
         if is_scaled {
             // SAFETY: the attributes are alive.
             unsafe {
@@ -81,7 +80,12 @@ impl Implementation {
         let (from, to, on) = (from.handle.raw, to.handle.raw, engine.handle.raw);
         // SAFETY: every object is alive.
         let descriptor = Handle::new(library.functions.dnnl_primitive_desc_destroy, |descriptor| unsafe {
-            call!(library, dnnl_reorder_primitive_desc_create(descriptor, from, on, to, on, attributes.raw))
+            threads.limit(|| {
+                call!(
+                    library,
+                    dnnl_reorder_primitive_desc_create(descriptor, from, on, to, on, attributes.raw)
+                )
+            })
         })?;
         Self::new(engine, threads, Operation::Reorder, descriptor)
     }
@@ -102,10 +106,10 @@ impl Implementation {
     }
 
     pub fn compile(self) -> Result<Primitive> {
-        let (_pinned, library) = (self.threads.pin(), self.engine.library);
+        let library = self.engine.library;
         // SAFETY: the descriptor is alive, and the primitive keeps its engine alive.
         let handle = Handle::new(library.functions.dnnl_primitive_destroy, |primitive| unsafe {
-            call!(library, dnnl_primitive_create(primitive, self.descriptor.raw))
+            self.threads.limit(|| call!(library, dnnl_primitive_create(primitive, self.descriptor.raw)))
         })?;
         Ok(Primitive { handle, implementation: self })
     }
@@ -148,13 +152,13 @@ impl Primitive {
             *raw = sys::dnnl_exec_arg_t { arg: *argument, memory: memory.handle.raw };
         }
         let Implementation { threads, engine, .. } = &self.implementation;
-        let (_pinned, raw) = (threads.pin(), &raw[..arguments.len()]);
+        let raw = &raw[..arguments.len()];
         // SAFETY: the caller vouches for the arguments.
-        unsafe {
+        threads.limit(|| unsafe {
             call!(
                 engine.library,
                 dnnl_primitive_execute(self.handle.raw, stream.handle.raw, raw.len() as c_int, raw.as_ptr())
             )
-        }
+        })
     }
 }

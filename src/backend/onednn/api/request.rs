@@ -221,7 +221,8 @@ impl Request {
     }
 }
 
-/// Attributes that say only that the caller brings the scratchpad, which lets threads share a primitive.
+/// The attributes of every primitive. The caller supplies the scratchpad, so that threads can share the primitive,
+/// and implementations whose results vary from run to run are ruled out.
 pub(super) fn plain_attributes(engine: &Engine) -> Result<Handle<sys::dnnl_primitive_attr>> {
     let library = engine.library;
     // SAFETY: the object is alive once it is created.
@@ -233,6 +234,9 @@ pub(super) fn plain_attributes(engine: &Engine) -> Result<Handle<sys::dnnl_primi
             library,
             dnnl_primitive_attr_set_scratchpad_mode(attributes.raw, sys::dnnl_scratchpad_mode_user)
         )?;
+        if let Some(set_deterministic) = library.set_deterministic {
+            library.check("dnnl_primitive_attr_set_deterministic", set_deterministic(attributes.raw, 1))?;
+        }
         Ok(attributes)
     }
 }

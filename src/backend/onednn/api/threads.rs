@@ -6,6 +6,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use rayon::prelude::*;
 
+use super::tbb::Tbb;
+
 /// The OpenMP runtime that oneDNN is linked with. GNU's, Intel's and LLVM's all have these entry points.
 #[derive(Clone, Copy)]
 pub(super) struct OpenMp {
@@ -16,7 +18,7 @@ pub(super) struct OpenMp {
 
 impl OpenMp {
     /// A lookup through a library's handle also searches the libraries that it depends on.
-    pub fn used_by(library: &libloading::Library) -> Option<Self> {
+    fn used_by(library: &libloading::Library) -> Option<Self> {
         // SAFETY: OpenMP and GNU's ABI fix these signatures, and the library is never unloaded.
         unsafe {
             Some(Self {
@@ -28,26 +30,41 @@ impl OpenMp {
     }
 }
 
-/// A number of threads, from OpenMP's pool if oneDNN has one and otherwise from rayon's.
+/// The threading runtime that oneDNN was built for.
+#[derive(Clone, Copy)]
+pub(super) enum Runtime {
+    OpenMp(OpenMp),
+    Tbb(Tbb),
+    /// None, or one whose thread count is not ours to set.
+    Other,
+}
+
+impl Runtime {
+    pub fn used_by(library: &libloading::Library) -> Self {
+        let tbb = || Tbb::used_by(library).map(Self::Tbb);
+        OpenMp::used_by(library).map(Self::OpenMp).or_else(tbb).unwrap_or(Self::Other)
+    }
+}
+
+/// A number of threads. Our loops take them from OpenMP's pool if oneDNN has one, and otherwise from rayon's.
 #[derive(Clone, Copy)]
 pub(in super::super) struct Threads {
-    openmp: Option<OpenMp>,
+    runtime: Runtime,
     count: usize,
 }
 
-/// Gives the calling thread its own OpenMP thread count back when it is dropped.
-pub(super) struct Pinned(Option<(OpenMp, c_int)>);
-
 impl Threads {
     /// `count` threads, or as many as the calling thread would use.
-    pub(super) fn new(openmp: Option<OpenMp>, count: Option<usize>) -> Self {
-        let usual =
-            || openmp.map_or_else(rayon::current_num_threads, |openmp| (openmp.max_threads)() as usize);
-        Self { openmp, count: count.unwrap_or_else(usual) }
+    pub(super) fn new(runtime: Runtime, count: Option<usize>) -> Self {
+        let default = || match runtime {
+            Runtime::OpenMp(openmp) => (openmp.max_threads)() as usize,
+            _ => rayon::current_num_threads(),
+        };
+        Self { runtime, count: count.unwrap_or_else(default) }
     }
 
-    /// The calling thread alone, for work that runs side by side with other work. Steps are prepared so, and each
-    /// thread that opened a parallel region would keep a team of its own for good.
+    /// Only the calling thread, for work that already runs in parallel with other work, as the preparation of a
+    /// plan's steps does. OpenMP would keep a separate pool for every thread that ever opened a parallel region.
     pub fn alone(self) -> Self {
         Self { count: 1, ..self }
     }
@@ -56,12 +73,20 @@ impl Threads {
         self.count
     }
 
-    /// Makes oneDNN see this count. A primitive's scratchpad is sized for the count that it was created with.
-    pub(super) fn pin(self) -> Pinned {
-        let before = self.openmp.map(|openmp| (openmp, (openmp.max_threads)()));
-        Pinned(before.filter(|&(_, count)| count as usize != self.count).inspect(|(openmp, _)| {
-            (openmp.set_threads)(self.count as c_int);
-        }))
+    /// Makes oneDNN see this count during `work`. A primitive must be created and executed under the same count,
+    /// because its scratchpad is sized for it.
+    pub(super) fn limit<T>(self, work: impl FnOnce() -> T) -> T {
+        match self.runtime {
+            Runtime::OpenMp(openmp) if (openmp.max_threads)() as usize != self.count => {
+                let callers_count = (openmp.max_threads)();
+                (openmp.set_threads)(self.count as c_int);
+                let outcome = work();
+                (openmp.set_threads)(callers_count);
+                outcome
+            }
+            Runtime::Tbb(tbb) => tbb.limit(self.count, work),
+            _ => work(),
+        }
     }
 
     /// Calls `work` on ranges that make up `0..items`, giving no thread fewer than `grain` items.
@@ -71,7 +96,9 @@ impl Threads {
             return work(0..items);
         }
         let run_part = |part: usize| work(items * part / parts..items * (part + 1) / parts);
-        let Some(openmp) = self.openmp else { return (0..parts).into_par_iter().for_each(run_part) };
+        let Runtime::OpenMp(openmp) = self.runtime else {
+            return (0..parts).into_par_iter().for_each(run_part);
+        };
 
         // A team may be smaller than was asked for, so its members take parts until none is left.
         let next = AtomicUsize::new(0);
@@ -86,13 +113,5 @@ impl Threads {
         }
         // SAFETY: the call returns when every member has. The team is always whole, since resizing it is slow.
         unsafe { (openmp.parallel)(run_member, (&raw mut member).cast(), self.count as c_uint, 0) }
-    }
-}
-
-impl Drop for Pinned {
-    fn drop(&mut self) {
-        if let Some((openmp, count)) = self.0 {
-            (openmp.set_threads)(count);
-        }
     }
 }

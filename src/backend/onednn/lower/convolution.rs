@@ -165,7 +165,8 @@ impl Lowering<'_> {
         let is_depthwise = groups > 1 && groups == weights.dims()[0] && weights.dims()[1] == 1;
         if is_depthwise || !self.could_saturate(weights)? {
             let image = self.image(&src.values, dtype, border, [1, 1])?;
-            let may_overflow = is_depthwise || !self.engine.saturates() || self.template == Template::Single;
+            let may_overflow =
+                is_depthwise || !self.engine.isa.saturates() || self.template == Template::Single;
             return Ok(Product {
                 may_overflow,
                 ..self.convolution(inner, groups, image, weights, None, dims)?

@@ -163,8 +163,8 @@ impl Lowering<'_> {
         let suits = |name: &str| {
             // Depthwise kernels widen to 32 bits first.
             let is_depthwise =
-                engine.saturates() && !is_single && product.is_conv() && !name.contains("gemm");
-            let is_exact = !product.may_overflow || engine.sums_exactly(name) || is_depthwise;
+                engine.isa.saturates() && !is_single && product.is_conv() && !name.contains("gemm");
+            let is_exact = !product.may_overflow || engine.isa.sums_exactly(name) || is_depthwise;
             is_exact && (is_tuned(name) || product.allows_reference || is_single)
         };
         match request.packs_weights {
@@ -213,7 +213,7 @@ impl Lowering<'_> {
 
     /// The type that sources are multiplied in. Without VNNI, oneDNN halves the weights of a signed one.
     pub(super) fn source_type(&self, src: &Factor) -> DType {
-        if self.engine.saturates() && self.template != Template::Single {
+        if self.engine.isa.saturates() && self.template != Template::Single {
             DType::U8
         } else {
             src.values.dtype()
@@ -222,7 +222,7 @@ impl Lowering<'_> {
 
     /// Whether a kernel without VNNI could saturate on these weights.
     pub(super) fn could_saturate(&mut self, weights: &Operand) -> Result<bool> {
-        if !self.engine.saturates() || self.template == Template::Single {
+        if !self.engine.isa.saturates() || self.template == Template::Single {
             return Ok(false);
         }
         let largest = |this: &mut Self| Ok(largest_magnitude(&this.frame(&|_| 0), weights));
@@ -296,7 +296,7 @@ impl Lowering<'_> {
         let (depth, columns) = (src.values.dims()[src.values.desc.rank() - 1], dims[dims.len() - 1]);
         let is_layer = weights.as_constant().is_some() && weights.desc.len() == depth * columns;
         let is_worth_packing =
-            dtype == DType::U8 && self.engine.saturates() && depth * columns >= WEIGHTS_WORTH_PACKING;
+            dtype == DType::U8 && self.engine.isa.saturates() && depth * columns >= WEIGHTS_WORTH_PACKING;
         let product = match shape {
             Shape::Conv { window, groups } => {
                 self.integer_convolution(window, groups, &src, weights, dims, may_correct)?

@@ -3,7 +3,7 @@
 //! oneDNN's clamps, extremes and roundings turn NaN into a number. So we bound the magnitude of each value along
 //! the chain: while it is finite there is no NaN. Run-time floats are taken to be [`TAME`], and watched.
 
-use super::values::{dense_like, view};
+use super::values::{dense_like, stored, view};
 use super::{Lowering, Template, share_memory};
 use crate::backend::onednn::api::{Link, onednn_sys as sys};
 use crate::backend::onednn::loops::{TAME, largest_magnitude};
@@ -35,6 +35,8 @@ pub(super) struct Links {
     watched: Vec<Operand>,
     /// Whether any link needs the bound.
     needs_bound: bool,
+    /// Whether a tensor in another layout than the result's is reordered, so that a post-op can read it.
+    pub reorders: bool,
 }
 
 impl Links {
@@ -59,15 +61,19 @@ impl Links {
         self.needs_bound = true;
     }
 
-    /// Appends `alpha * x + beta`, as part of a linear map just before it where that is safe.
-    pub fn linear(&mut self, mut alpha: f32, mut beta: f32) {
+    /// Appends `alpha * x + beta`, and folds into it a scale that comes just before.
+    ///
+    /// An offset is never folded, since it may cancel the value's leading digits or round away its last ones, as in
+    /// `(x + 12582912) - 12582912`. Nor is a scale whose own product could overflow or underflow.
+    pub fn linear(&mut self, mut alpha: f32, beta: f32) {
+        let is_bounded = self.magnitude <= SAFE_MAGNITUDE && self.watched.is_empty();
         self.grow(alpha.into(), beta.into());
-        if let Some(&Link::Eltwise(sys::dnnl_eltwise_linear, first_alpha, first_beta)) = self.links.last() {
-            let both = (alpha * first_alpha, alpha.mul_add(first_beta, beta));
-            if both.0.is_normal() && both.1.is_finite() {
-                self.links.pop();
-                (alpha, beta) = both;
-            }
+        if let Some(&Link::Eltwise(sys::dnnl_eltwise_linear, scale, 0.0)) = self.links.last()
+            && (scale.abs() <= 1.0 || is_bounded)
+            && [scale, alpha * scale].iter().all(|factor| (1e-18..1e18).contains(&factor.abs()))
+        {
+            self.links.pop();
+            alpha *= scale;
         }
         if (alpha, beta) != (1.0, 0.0) {
             self.links.push(Link::Eltwise(sys::dnnl_eltwise_linear, alpha, beta));
@@ -155,7 +161,7 @@ impl Lowering<'_> {
     pub(super) fn is_native(&self, dtype: DType) -> bool {
         match dtype {
             DType::S8 | DType::U8 | DType::F32 => true,
-            DType::BF16 => self.engine.has_bf16() || self.template == Template::Single,
+            DType::BF16 => self.engine.isa.has_bf16() || self.template == Template::Single,
             DType::F16 => self.engine.is_gpu(),
             DType::S32 | DType::S64 | DType::Bool => false,
         }
@@ -214,19 +220,30 @@ impl Lowering<'_> {
             Binary::Add | Binary::Sub => operand.dtype().is_int8() && (1.0 / quant.scale).is_normal(),
             _ => function == Binary::Mul && quant.zero_point == 0,
         };
-        let (Quant { scale, zero_point }, fitted) =
-            match (operand.fixed_quant().filter(suits), self.fit(operand, canvas)) {
-                (Some(quant), Some(fitted)) => (quant, fitted),
-                // On the processor, a loop would read it in the time that converting it takes.
-                _ if operand.as_constant().is_none() && !self.engine.is_asynchronous => return Ok(false),
-                _ => {
-                    let dims =
-                        [&vec![1; canvas.written.desc.rank() - operand.desc.rank()], operand.dims()].concat();
-                    let real = self.convert(operand, dense_like(&canvas.written.desc, DType::F32, &dims)?)?;
-                    let Some(fitted) = self.fit(&real, canvas) else { return Ok(false) };
-                    (Quant::IDENTITY, fitted)
-                }
-            };
+        let (quant, mut fitted) = (operand.fixed_quant().filter(suits), self.fit(operand, canvas));
+        let is_whole = operand.desc.len() == canvas.written.desc.len();
+        if links.reorders
+            && quant.is_some()
+            && fitted.is_none()
+            && is_whole
+            && self.is_native(operand.dtype())
+        {
+            let reordered =
+                self.convert(&stored(operand), canvas.written.desc.with_dtype(operand.dtype()))?;
+            fitted = self.fit(&reordered, canvas);
+        }
+        let (Quant { scale, zero_point }, fitted) = match (quant, fitted) {
+            (Some(quant), Some(fitted)) => (quant, fitted),
+            // On the processor, a loop would read it in the time that converting it takes.
+            _ if operand.as_constant().is_none() && !self.engine.is_asynchronous => return Ok(false),
+            _ => {
+                let dims =
+                    [&vec![1; canvas.written.desc.rank() - operand.desc.rank()], operand.dims()].concat();
+                let real = self.convert(operand, dense_like(&canvas.written.desc, DType::F32, &dims)?)?;
+                let Some(fitted) = self.fit(&real, canvas) else { return Ok(false) };
+                (Quant::IDENTITY, fitted)
+            }
+        };
 
         // A binary post-op has no scale or zero point, so the value takes on the operand's units for it.
         if function != Binary::Mul && Quant::new(scale, zero_point) != Quant::IDENTITY {

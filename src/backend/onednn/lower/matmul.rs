@@ -81,7 +81,7 @@ impl Lowering<'_> {
             let halves = self.split_weights(weights, weights.desc.rank() - 2)?;
             return self.matmul(src, dtype, 2, &halves, dims);
         }
-        let may_overflow = !self.engine.saturates() || self.template == Template::Single;
+        let may_overflow = !self.engine.isa.saturates() || self.template == Template::Single;
         Ok(Product { may_overflow, ..self.matmul(src, dtype, 1, weights, dims)? })
     }
 

@@ -56,8 +56,8 @@ impl Template {
         let choices = [
             (Self::Fused, true),
             (Self::Staged, has_chain && !engine.is_asynchronous),
-            (Self::Split, op.is_integer_product() && engine.saturates()),
-            (Self::Corrected, op.is_integer_product() && engine.saturates()),
+            (Self::Split, op.is_integer_product() && engine.isa.saturates()),
+            (Self::Corrected, op.is_integer_product() && engine.isa.saturates()),
             (Self::Single, op.is_integer_product()),
         ];
         choices.into_iter().filter_map(|(template, suits)| suits.then_some(template)).collect()

@@ -227,6 +227,7 @@ impl Lowering<'_> {
         written: &Operand,
     ) -> Result<Option<(Request, Vec<Operand>)>> {
         let mut links = Links::default();
+        links.reorders = true;
         links.grow(0.0, product.depth as f64);
         for factor in [&product.src, &product.weights].into_iter().chain(attributes.scales.iter().flatten()) {
             let magnitude = self.magnitude(&mut links, factor);
