@@ -63,7 +63,7 @@ impl Fused {
         &self.graph
     }
 
-    /// The graph as written.
+    /// The graph as written, except that a 16-bit model's squares and their sums are `F32`.
     pub fn original(&self) -> &Graph {
         &self.original
     }
@@ -107,6 +107,11 @@ impl Fused {
     /// Its inputs are the node's, in order, and its one output is the node's value, all in the types that the
     /// rewritten graph stores them in: where an [`Origin`] differs, a conversion is part of this graph.
     pub fn as_written(&self, value: Value) -> Result<Graph> {
+        self.as_written_to(value, self.graph[value].dtype())
+    }
+
+    /// As [`as_written`](Self::as_written), with the result stored as `dtype`.
+    pub(super) fn as_written_to(&self, value: Value, dtype: DType) -> Result<Graph> {
         let (node, mut builder) = (&self.graph[value], Builder::new());
         if self.is_part(value) {
             let whole = self.graph[node.inputs()[0]].desc();
@@ -147,7 +152,12 @@ impl Fused {
         let mut results = Vec::new();
         for part in self.parts(value) {
             let origin = self.origin(part);
-            results.push(encode(&mut builder, copies[&origin.value], origin, self.graph[part].desc())?);
+            results.push(encode(
+                &mut builder,
+                copies[&origin.value],
+                origin,
+                &self.graph[part].desc().with_dtype(dtype),
+            )?);
         }
         let result =
             if let [only] = results[..] { only } else { builder.concat(&results, node.desc().rank() - 1)? };

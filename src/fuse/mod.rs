@@ -8,6 +8,7 @@ mod check;
 mod driver;
 mod fused;
 mod pattern;
+mod precision;
 mod projections;
 mod retype;
 mod rule;
@@ -74,7 +75,10 @@ impl Fuser {
         Self { verifies_each_rewrite: true, ..self }
     }
 
-    /// Stores the `F32` values between kernels as `dtype`, a float type. Inputs and outputs keep theirs.
+    /// Stores the `F32` activations between kernels as `dtype`, a float type.
+    ///
+    /// Inputs and outputs keep their types. Unscaled integer sums, scales, masks, masked scores and squares on their way
+    /// into a sum stay `F32`.
     #[must_use]
     pub fn float(self, dtype: DType) -> Self {
         Self { float: dtype, ..self }
@@ -105,7 +109,8 @@ impl Fuser {
     /// Rewrites a graph. Nothing runs but the folding of constants.
     pub fn fuse(&self, graph: &Graph) -> Result<Fused> {
         ensure!(self.float.is_float(), "{} is not a float type", self.float);
-        let mut driver = Driver::new(graph, self.verifies_each_rewrite);
+        let graph = retype::widen_squares(graph)?;
+        let mut driver = Driver::new(&graph, self.verifies_each_rewrite);
         driver.run(&rules::deduplication())?;
         for stage in rules::stages(self.fuses_chains) {
             driver.run(&[self.own_rules.clone(), stage].concat())?;

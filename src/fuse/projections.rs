@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use super::Fused;
+use super::rules::folding::{can_fold_addends, can_fold_factor};
 use super::rules::real_values;
 use crate::error::Result;
 use crate::graph::{Builder, Computation, Node, NodeKind, Value};
@@ -124,8 +125,8 @@ impl Projection {
             roundings: Vec::new(),
             dtype: dst.dtype(),
         };
-        projection.apply(Binary::Mul, &scales)?;
-        projection.apply(Binary::Add, &bias.map_or(Term::Scalar(0.0), Term::from))?;
+        projection.fold(Binary::Mul, &scales)?;
+        projection.fold(Binary::Add, &bias.map_or(Term::Scalar(0.0), Term::from))?;
         for post_op in &post_ops {
             match post_op {
                 PostOp::Unary(Unary::Requantize(dtype, quant), Term::Previous) => {
@@ -133,7 +134,7 @@ impl Projection {
                 }
                 PostOp::Binary(function, [Term::Previous, constant])
                 | PostOp::Binary(function @ (Binary::Add | Binary::Mul), [constant, Term::Previous]) => {
-                    projection.apply(*function, constant)?;
+                    projection.fold(*function, constant)?;
                 }
                 _ => return None,
             }
@@ -141,16 +142,13 @@ impl Projection {
         if !dst.dtype().is_float() {
             let quant = dst.quantization.as_ref().and(dst.fixed_quant())?;
             projection.round(dst.dtype(), quant)?;
-            projection.apply(Binary::Div, &quant.scale.into())?;
-            projection.apply(Binary::Add, &(quant.zero_point as f32).into())?;
+            projection.quantize(quant.scale, quant.zero_point)?;
         }
-        let is_sound =
-            |&[factor, offset]: &[f64; 2]| (factor as f32).is_normal() && (offset as f32).is_finite();
-        projection.stages.iter().flatten().all(is_sound).then_some(projection)
+        Some(projection)
     }
 
-    /// Adds a step whose right side is a constant for each column.
-    fn apply(&mut self, function: Binary, right: &Term) -> Option<()> {
+    /// Folds in a step of the model whose right side is a constant for each column, if that is safe.
+    fn fold(&mut self, function: Binary, right: &Term) -> Option<()> {
         let values = match right {
             Term::Scalar(value) => vec![*value],
             Term::Tensor(operand) if operand.dims().iter().rev().skip(1).all(|&dim| dim == 1) => {
@@ -158,16 +156,30 @@ impl Projection {
             }
             _ => return None,
         };
-        for ([factor, offset], value) in self.stages.last_mut()?.iter_mut().zip(values.iter().cycle()) {
-            let value = f64::from(*value);
-            [*factor, *offset] = match function {
-                Binary::Add => [*factor, *offset + value],
-                Binary::Sub => [*factor, *offset - value],
-                Binary::Mul => [*factor * value, *offset * value],
-                Binary::Div => [*factor / value, *offset / value],
-                _ => return None,
-            };
-        }
+        let steps = values.into_iter().map(f64::from).map(|value| match function {
+            Binary::Add => Some([1.0, value]),
+            Binary::Sub => Some([1.0, -value]),
+            Binary::Mul => Some([value, 0.0]),
+            Binary::Div => Some([value.recip(), 0.0]),
+            _ => None,
+        });
+        self.compose(&steps.collect::<Option<Vec<_>>>()?)
+    }
+
+    /// Follows the last stage with `steps`: one for each column, or one for all.
+    fn compose(&mut self, steps: &[[f64; 2]]) -> Option<()> {
+        let stage = self.stages.last_mut()?;
+        let columns = || stage.iter().zip(steps.iter().cycle());
+        let is_safe = columns().all(|(&old, &[factor, _])| can_fold_factor(old, factor))
+            && can_fold_addends(columns().map(|([_, old], [factor, offset])| [old * factor, *offset]));
+        *stage = columns().map(|([a, b], [factor, offset])| [a * factor, b * factor + offset]).collect();
+        is_safe.then_some(())
+    }
+
+    /// Follows the last stage with `x / scale + zero_point`. The zero point is exact, so it may cancel an offset.
+    fn quantize(&mut self, scale: f32, zero_point: i32) -> Option<()> {
+        self.fold(Binary::Div, &scale.into())?;
+        self.stages.last_mut()?.iter_mut().for_each(|[_, offset]| *offset += f64::from(zero_point));
         Some(())
     }
 
@@ -183,8 +195,7 @@ impl Projection {
         if shift.abs() > 2 * zero_point.abs() || self.src.scale().fixed().is_none() {
             return None;
         }
-        self.apply(Binary::Div, &scale.into())?;
-        self.apply(Binary::Add, &(shift as f32).into())?;
+        self.quantize(scale, shift)?;
         self.stages.push(vec![[scale.into(), -f64::from(shift) * f64::from(scale)]; self.weights.dims()[1]]);
         self.roundings.push(dtype);
         Some(())

@@ -1,6 +1,8 @@
 //! Changes the type in which values between kernels are stored, for the writer and all readers at once.
 
-use super::Fused;
+use std::borrow::Cow;
+
+use super::{Fused, precision};
 use crate::error::Result;
 use crate::graph::{Computation, Graph, Node, NodeKind, Value};
 use crate::op::{Op, Operand, Param, Pooling, PostOp, Unary};
@@ -22,15 +24,36 @@ struct Change {
     shift: i32,
 }
 
-/// Stores `F32` values as `dtype`. Single numbers stay, since they cost nothing and are often scales.
+/// Stores `F32` activations as `dtype`. Single numbers stay, since they cost nothing and are often scales.
 pub(super) fn narrow_floats(fused: &mut Fused, dtype: DType) -> Result<()> {
     fused.is_mixed = true;
-    let before = fused.graph.clone();
-    retype(fused, |dst, reads| {
-        let is_free = !reads.iter().any(|read| matches!(read, Read::Pinned));
-        (dst.dtype() == DType::F32 && dst.desc.len() > 1 && is_free).then_some(Change { dtype, shift: 0 })
+    let wide = precision::non_activations(&fused.original);
+    let (narrowed, _) = retype(&fused.graph, |value, dst, reads| {
+        let is_activation = dst.desc.len() > 1 && !wide.contains(fused.origin(value).value);
+        (dst.dtype() == DType::F32 && is_activation && is_free(reads)).then_some(Change { dtype, shift: 0 })
     })?;
+    let before = std::mem::replace(&mut fused.graph, narrowed);
     narrow_probabilities(fused, &before)
+}
+
+/// Stores a 16-bit model's squares and their sums as `F32`, since `F16` overflows at the square of 256.
+/// A cast that the model spells out keeps its type.
+pub(super) fn widen_squares(graph: &Graph) -> Result<Cow<'_, Graph>> {
+    let is_half = |dtype| matches!(dtype, DType::F16 | DType::BF16);
+    if !graph.nodes().any(|(_, node)| is_half(node.dtype())) {
+        return Ok(Cow::Borrowed(graph));
+    }
+    let squares = precision::summed_squares(graph);
+    let (widened, _) = retype(graph, |value, dst, reads| {
+        let is_square = squares.contains(value) && !precision::is_plain_cast(&graph[value]);
+        (is_half(dst.dtype()) && is_square && is_free(reads))
+            .then_some(Change { dtype: DType::F32, shift: 0 })
+    })?;
+    Ok(Cow::Owned(widened))
+}
+
+fn is_free(reads: &[Read<'_>]) -> bool {
+    !reads.iter().any(|read| matches!(read, Read::Pinned))
 }
 
 /// An attention whose values were narrowed rounds its probabilities alike, as a softmax that stored them would.
@@ -55,7 +78,7 @@ fn narrow_probabilities(fused: &mut Fused, before: &Graph) -> Result<()> {
 /// Moves a value between `S8` and `U8` when all the products that take it as their source prefer that.
 pub(super) fn shift_signs(fused: &mut Fused, prefer: &dyn Fn(DType, i32) -> DType) -> Result<()> {
     let zero_point = |operand: &Operand| operand.quantization.as_ref()?.zero_point.fixed();
-    retype(fused, |dst, reads| {
+    let (graph, changes) = retype(&fused.graph, |_, dst, reads| {
         zero_point(dst)?;
         let (dtype, shift) = if dst.dtype() == DType::S8 { (DType::U8, 128) } else { (DType::S8, -128) };
         let allows = |read: &Read<'_>| match read {
@@ -67,19 +90,31 @@ pub(super) fn shift_signs(fused: &mut Fused, prefer: &dyn Fn(DType, i32) -> DTyp
         };
         let is_wanted = reads.iter().any(|read| matches!(read, Read::ProductSource(_)));
         (is_wanted && reads.iter().all(allows)).then_some(Change { dtype, shift })
-    })
+    })?;
+    for (origin, change) in fused.origins.iter_mut().zip(changes) {
+        if let Some(Change { shift, .. }) = change {
+            origin.quant.get_or_insert(Quant::IDENTITY).zero_point += shift;
+        }
+    }
+    fused.graph = graph;
+    Ok(())
 }
 
 /// Asks `choose` about each kernel's result and all its reads, through whatever passes it on unchanged.
-fn retype(fused: &mut Fused, choose: impl Fn(&Operand, &[Read<'_>]) -> Option<Change>) -> Result<()> {
-    let graph = &fused.graph;
+/// Returns the new graph, and the change made to each value.
+fn retype(
+    graph: &Graph,
+    choose: impl Fn(Value, &Operand, &[Read<'_>]) -> Option<Change>,
+) -> Result<(Graph, Vec<Option<Change>>)> {
     let mut writers: Vec<Value> = Vec::new();
     for (value, node) in graph.nodes() {
         writers.push(if passes_through(node) { writers[node.inputs()[0].index()] } else { value });
     }
     let reads = reads_by_writer(graph, &writers);
-    let chosen: Vec<_> =
-        graph.nodes().map(|(value, node)| choose(node.problem()?.dst(), &reads[value.index()])).collect();
+    let chosen: Vec<_> = graph
+        .nodes()
+        .map(|(value, node)| choose(value, node.problem()?.dst(), &reads[value.index()]))
+        .collect();
     let change = |value: Value| chosen[writers[value.index()].index()];
 
     let mut nodes: Vec<Node> = Vec::new();
@@ -92,13 +127,8 @@ fn retype(fused: &mut Fused, choose: impl Fn(&Operand, &[Read<'_>]) -> Option<Ch
             (_, Some(computation)) => Node::compute(node.name(), changed(computation, value, change))?,
             _ => node.clone(),
         });
-        if let Some(Change { shift, .. }) = change(value).filter(|change| change.shift != 0) {
-            let quant = fused.origins[value.index()].quant.get_or_insert(Quant::IDENTITY);
-            quant.zero_point += shift;
-        }
     }
-    fused.graph = graph.with_nodes(nodes)?;
-    Ok(())
+    Ok((graph.with_nodes(nodes)?, graph.nodes().map(|(value, _)| change(value)).collect()))
 }
 
 /// Whether the node gives some of its input's stored values, and would do so in either 8-bit type.

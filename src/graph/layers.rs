@@ -211,12 +211,20 @@ impl Builder {
             let desc = TensorDesc::new(DType::F32, &dims)?;
             let step = |function, value: &dyn Fn(usize) -> f64| {
                 let tensor = Tensor::from_values(desc, (0..desc.len()).map(value))?;
-                Ok(PostOp::Binary(function, [Term::Previous, Operand::constant(tensor).into()]))
+                Result::<_>::Ok(PostOp::Binary(function, [Term::Previous, Operand::constant(tensor).into()]))
             };
-            let post_ops =
-                [step(Binary::Mul, &factor), step(Binary::Add, &|at| bias[at] - mean[at] * factor(at))];
-            let dst = (*this.node(x)?.desc()).into();
-            Ok(Computation::new(Op::Pointwise { src }, post_ops.into_iter().collect::<Result<_>>()?, dst))
+            // `x * factor - mean * factor` cancels digits when the mean is many deviations from 0.
+            const MAX_FOLDED_MEAN: f64 = 256.0;
+            let post_ops = if (0..desc.len()).all(|at| (mean[at] * factor(at)).abs() <= MAX_FOLDED_MEAN) {
+                vec![step(Binary::Mul, &factor)?, step(Binary::Add, &|at| bias[at] - mean[at] * factor(at))?]
+            } else {
+                vec![
+                    step(Binary::Sub, &|at| mean[at])?,
+                    step(Binary::Mul, &factor)?,
+                    step(Binary::Add, &|at| bias[at])?,
+                ]
+            };
+            Ok(Computation::new(Op::Pointwise { src }, post_ops, (*this.node(x)?.desc()).into()))
         })
     }
 

@@ -1,8 +1,10 @@
 //! Everything that makes a problem unsound is refused here, so that back ends can trust what they get.
 
+use std::ops::Range;
+
 use super::{Binary, Conv, MatMul, Op, Operand, Param, PostOp, Problem, Taps, Term, Unary, Window};
 use crate::error::{Result, ensure, error};
-use crate::tensor::{DType, Quant, broadcast_dims};
+use crate::tensor::{DType, Quant, TensorDesc, broadcast_dims};
 
 /// The longest chain. Each post-op is compiled into the kernel.
 pub(crate) const MAX_POST_OPS: usize = 128;
@@ -20,7 +22,7 @@ pub(super) fn problem(problem: &Problem) -> Result<()> {
             if op.ungated().product().is_some() { ["source", "weights", "bias"][position] } else { "source" };
         operand(read).map_err(|error| error.context(role))?;
     }
-    destination(dst).map_err(|error| error.context("result"))?;
+    destination(problem).map_err(|error| error.context("result"))?;
     shapes(op, dst.dims())?;
     if op.ungated().is_integer_product() {
         integer_product(problem)?;
@@ -88,12 +90,16 @@ fn known_values<T: Copy + Into<f64>>(param: &Param<T>) -> impl Iterator<Item = f
     param.fixed().map(T::into).into_iter().chain(constant.into_iter().flat_map(|tensor| tensor.values()))
 }
 
-fn destination(dst: &Operand) -> Result<()> {
+fn destination(problem: &Problem) -> Result<()> {
+    let dst = problem.dst();
     operand(dst)?;
     ensure!(dst.desc.is_writable(), "elements of {} share an address", dst.desc);
     if dst.quantization.is_some() {
         Quant::IDENTITY.check_as_target(dst.dtype())?;
+        // The weights of a dead layer or channel are zeros with a scale of 0. They quantize to the zero point, as NaN does.
+        let quantizes_constants = matches!(problem.op(), Op::Pointwise { .. }) && problem.inputs().is_empty();
         known_values(dst.scale())
+            .filter(|&scale| scale != 0.0 || !quantizes_constants)
             .try_for_each(|scale| Quant::new(scale as f32, 0).check_as_target(dst.dtype()))?;
     }
     Ok(())
@@ -261,7 +267,9 @@ fn integer_product(problem: &Problem) -> Result<()> {
         _ => (src.desc.rank() - 1..src.desc.rank(), weights.desc.rank() - 2..weights.desc.rank() - 1),
     };
     let depth: usize = weights.dims()[weights_summed.clone()].iter().product();
-    for (name, operand, mut summed) in [("source", src, src_summed), ("weights", weights, weights_summed)] {
+    for (name, operand, mut summed) in
+        [("source", src, src_summed.clone()), ("weights", weights, weights_summed.clone())]
+    {
         if let Some(axis) = summed.find(|&axis| {
             !operand.scale().is_uniform_along(axis) || !operand.zero_point().is_uniform_along(axis)
         }) {
@@ -274,8 +282,14 @@ fn integer_product(problem: &Problem) -> Result<()> {
     let integer_bias = bias.filter(|bias| bias.is_plain_integer());
     ensure!(integer_bias.is_none_or(|bias| bias.dtype() == DType::S32), "an integer bias must be s32");
     let largest_term = largest_magnitude(src) * largest_magnitude(weights);
+    let fits = |bound: f64| bound <= f64::from(i32::MAX);
+    let fits_by_values = |constant, summed, other| {
+        largest_total(constant, summed).is_some_and(|total| fits(total * largest_magnitude(other)))
+    };
     ensure!(
-        depth as f64 * largest_term <= f64::from(i32::MAX),
+        fits(depth as f64 * largest_term)
+            || fits_by_values(weights, weights_summed, src)
+            || fits_by_values(src, src_summed, weights),
         "a sum of {depth} products of up to {largest_term} could leave 32 bits"
     );
     if problem.yields_sums() {
@@ -293,6 +307,25 @@ fn largest_magnitude(operand: &Operand) -> f64 {
     let lowest = if operand.dtype() == DType::S8 { -128.0 } else { 0.0 };
     let furthest = |zero_point: f64| (zero_point - lowest).max(lowest + 255.0 - zero_point);
     known_values(operand.zero_point()).map(furthest).reduce(f64::max).unwrap_or(255.0)
+}
+
+/// The largest sum of `|stored - zero_point|` along the `summed` axes, if the operand is a constant.
+fn largest_total(operand: &Operand, summed: Range<usize>) -> Option<f64> {
+    let (stored, dims) = (operand.as_constant()?, operand.dims());
+    let mut kept = dims.to_vec();
+    kept[summed].fill(1);
+    let totals_desc = TensorDesc::new(DType::U8, &kept).ok()?;
+    let zero_points: Vec<f64> = match operand.zero_point() {
+        Param::Fixed(zero_point) => vec![f64::from(*zero_point); totals_desc.len()],
+        Param::Tensor(each) => {
+            each.as_constant()?.viewed_as(each.desc.broadcast_to(&kept).ok()?).ok()?.values().collect()
+        }
+    };
+    let mut totals = vec![0.0; totals_desc.len()];
+    for (value, at) in stored.values().zip(totals_desc.broadcast_to(dims).ok()?.offsets()) {
+        totals[at] += (value - zero_points[at]).abs();
+    }
+    Some(totals.into_iter().fold(0.0, f64::max))
 }
 
 fn post_op(post_op: &PostOp, step: usize, dst: &Operand, in_integers: bool) -> Result<()> {

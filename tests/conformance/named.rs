@@ -193,7 +193,7 @@ fn unsound_problems_are_refused_when_they_are_described() {
         ("linear 4x8:8x4 s8 dst.scale=NaN", "result: a scale is NaN"),
         ("linear 4294967296x4294967296:4294967296x1 s8", "overflows"),
         (
-            "linear 1x65794:65794x1 u8:s32 src.zp=0",
+            "linear 1x65794:65794x1 u8:s32 src.zp=0 wei.data=input",
             "a sum of 65794 products of up to 32640 could leave 32 bits",
         ),
     ] {

@@ -11,6 +11,7 @@ mod movement;
 mod net;
 mod networks;
 mod options;
+mod precision;
 mod products;
 mod random;
 mod traps;

@@ -235,3 +235,12 @@ fn batch_normalization_reads_a_vector_as_one_channel() {
     let norm = node("BatchNormalization", "x a b c d", "y").float("epsilon", 0.0);
     assert_gives(single(15, norm, counting(&[3]), &statistics), &[3], &[10.0, 11.5, 13.0]);
 }
+
+#[test]
+fn the_squares_of_f16_are_summed_in_f32() {
+    let halves = |values: &[f32]| list(&values.iter().map(|&x| f16::from_f32(x)).collect::<Vec<_>>());
+    let l2 = single(13, node("ReduceL2", "x", "y"), halves(&[10.0; 768]), &[]);
+    assert_eq!(l2.run(), halves(&[76800_f32.sqrt()]));
+    let written_out = single(13, node("ReduceSumSquare", "x", "sum"), halves(&[300.0, 400.0]), &[]);
+    assert_eq!(written_out.node(node("Sqrt", "sum", "y")).run(), halves(&[500.0]));
+}

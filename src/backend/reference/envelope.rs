@@ -98,6 +98,21 @@ impl Envelope {
         })
     }
 
+    /// Fails if `narrowed`, which is the reference's result in a 16-bit type, is infinite where that result is finite.
+    pub(crate) fn check_narrowing(&self, narrowed: &Tensor) -> Result<(), Mismatch> {
+        let pairs = self.center.values().zip(narrowed.values()).enumerate();
+        let mut overflows = pairs.filter(|(_, (wide, narrow))| wide.is_finite() && narrow.is_infinite());
+        let Some((first, (wide, narrow))) = overflows.next() else { return Ok(()) };
+        Err(Mismatch(format!(
+            "{} of {} elements overflow {}; the first, at {:?}, is {narrow}, not {:?}",
+            1 + overflows.count(),
+            narrowed.desc().len(),
+            narrowed.dtype(),
+            &*Index::nth(narrowed.dims(), first),
+            wide as f32
+        )))
+    }
+
     fn compare<T: Copy + Display>(
         &self,
         result: &Tensor,

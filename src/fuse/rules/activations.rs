@@ -150,7 +150,9 @@ impl Form {
     fn plus(self, other: Self) -> Option<Self> {
         let sum = |a: Polynomial, b: Polynomial| std::array::from_fn(|power| a[power] + b[power]);
         let (plain, gated) = (sum(self.plain, other.plain), sum(self.gated, other.gated));
-        (self.gate.is_none() || other.gate.is_none()).then_some(Self {
+        // No activation has terms that cancel, and a model that has them may rely on their rounding.
+        let cancels = self.plain.iter().zip(other.plain).any(|(a, b)| a * b < 0.0);
+        (!cancels && (self.gate.is_none() || other.gate.is_none())).then_some(Self {
             plain,
             gated,
             gate: self.gate.or(other.gate),
@@ -176,11 +178,11 @@ impl Form {
     }
 }
 
-/// `None` past the third power.
+/// `None` past the third power, or if a coefficient is so large or small that the steps could overflow or underflow.
 fn product(a: Polynomial, b: Polynomial) -> Option<Polynomial> {
     let mut product = ZERO;
     for (i, j) in (0..4).flat_map(|i| (0..4).map(move |j| (i, j))).filter(|&(i, j)| a[i] * b[j] != 0.0) {
         *product.get_mut(i + j)? += a[i] * b[j];
     }
-    Some(product)
+    product.iter().all(|each| *each == 0.0 || (1e-4..1e4).contains(&each.abs())).then_some(product)
 }

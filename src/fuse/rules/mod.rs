@@ -6,6 +6,7 @@ mod chains;
 mod constants;
 mod conversions;
 mod dynamic;
+pub(super) mod folding;
 mod gates;
 mod masks;
 mod movement;

@@ -98,7 +98,11 @@ fn kernel_behind(view: NodeRef<'_>) -> Option<NodeRef<'_>> {
 fn moved_above(view: NodeRef<'_>, x: NodeRef<'_>, inverse: &ViewOp, read: &Operand) -> Option<Operand> {
     let moved = match read.as_constant() {
         Some(tensor) => view_of_broadcast(inverse, tensor, view.dims()).ok()?.into(),
-        None => (Value::read_by(read) == Some(view.value())).then(|| x.operand())?,
+        None if Value::read_by(read) == Some(view.value()) => x.operand(),
+        // A single number, such as a dynamic scale, broadcasts to either shape.
+        None => {
+            Some(read.clone()).filter(|read| read.desc.len() == 1 && read.desc.rank() <= x.desc().rank())?
+        }
     };
     // A constant that stops repeating along an axis would be read in full by every run.
     (moved.desc.len() <= read.desc.len())

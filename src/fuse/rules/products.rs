@@ -3,6 +3,7 @@
 use super::chains::join;
 use super::constants::real_values;
 use super::conversions::source;
+use super::folding::{can_fold_addends, can_fold_factor};
 use super::{computation, problem};
 use crate::fuse::pattern::{converted, dequantized};
 use crate::fuse::{Miss, Outcome, Pattern, Rule};
@@ -115,38 +116,44 @@ fn scaled(mut computation: Computation) -> Result<Computation, Miss> {
         _ => return Err(Miss::Unrelated),
     };
     let axis_from_end = if matches!(computation.op, Op::Conv(_)) { 4 } else { 1 };
-    let (_, weights, bias) = parts(&mut computation.op)?;
+    let (src, weights, bias) = parts(&mut computation.op)?;
     let scales = match weights.scale() {
         Param::Fixed(scale) => channels.spread(&[*scale]),
         Param::Tensor(scales) => channels.values(scales, axis_from_end)?,
     };
+    // A plain integer bias is scaled with the sums.
+    let bias = bias.as_mut().filter(|bias| !bias.is_plain_integer());
+    let addends = channels.bias(bias.as_deref())?;
+    // A kernel multiplies by the source's scale too, so both the weights' scale and that product must be safe.
+    for src_scale in [1.0, src.scale().fixed().map_or(1.0, f64::from)] {
+        let affine = |at: usize| [src_scale * f64::from(scales[at]), addends[at].into()];
+        Miss::unless((0..channels.count).all(|at| can_fold_factor(affine(at), factors[at].into())))?;
+    }
     let times_factors = |values: &[f32]| values.iter().zip(&factors).map(|(a, b)| a * b).collect::<Vec<_>>();
+    if let Some(bias) = bias {
+        *bias = finite_bias(&times_factors(&addends))?;
+    }
     let scales = times_factors(&scales);
-    Miss::unless(scales.iter().all(|scale| scale.is_normal()))?;
     let mut dims = vec![1; weights.desc.rank()];
     dims[weights.desc.rank() - axis_from_end] = channels.count;
     let scale = Operand::constant(Tensor::new(&dims, &scales)?).into();
     weights.quantization = Some(Quantization { scale, zero_point: weights.zero_point().clone() });
-    // A plain integer bias is scaled with the sums.
-    if let Some(bias) = bias.as_mut().filter(|bias| !bias.is_plain_integer()) {
-        *bias = finite_bias(&times_factors(&channels.values(bias, 1)?))?;
-    }
     computation.fix_uniform_params();
     Ok(computation)
 }
 
 fn biased(mut computation: Computation) -> Result<Computation, Miss> {
     let channels = Channels::of(&computation);
-    let mut sums = match take_first_step(&mut computation, channels)? {
+    let addends = match take_first_step(&mut computation, channels)? {
         (Binary::Add, addends) => addends,
         (Binary::Sub, subtrahends) => subtrahends.iter().map(|value| -value).collect(),
         _ => return Err(Miss::Unrelated),
     };
     let (_, _, bias) = parts(&mut computation.op)?;
-    if let Some(old) = bias {
-        Miss::unless(!old.is_plain_integer())?;
-        sums.iter_mut().zip(channels.values(old, 1)?).for_each(|(sum, old)| *sum += old);
-    }
+    Miss::unless(!bias.as_ref().is_some_and(Operand::is_plain_integer))?;
+    let old = channels.bias(bias.as_ref())?;
+    Miss::unless(can_fold_addends(old.iter().zip(&addends).map(|(&a, &b)| [a.into(), b.into()])))?;
+    let sums: Vec<_> = old.iter().zip(addends).map(|(old, addend)| old + addend).collect();
     *bias = Some(finite_bias(&sums)?);
     Ok(computation)
 }
@@ -207,6 +214,11 @@ impl Channels {
     fn values(self, operand: &Operand, axis_from_end: usize) -> Result<Vec<f32>, Miss> {
         Miss::unless(self.fit(operand.dims(), axis_from_end))?;
         Ok(self.spread(&real_values(operand).ok_or(Miss::Unrelated)?))
+    }
+
+    /// The real bias of each channel, which is 0 if there is none.
+    fn bias(self, bias: Option<&Operand>) -> Result<Vec<f32>, Miss> {
+        bias.map_or_else(|| Ok(vec![0.0; self.count]), |bias| self.values(bias, 1))
     }
 
     /// One value for each channel, from that many or from one for all.

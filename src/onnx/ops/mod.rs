@@ -159,6 +159,7 @@ fn standard(op_type: &str) -> Option<Operator> {
         "ReduceMean" => one(|node| reduce::plain(node, Reduction::Mean, node.floats(0)?)).known_from(1),
         "ReduceMin" => one(|node| reduce::plain(node, Reduction::Min, node.operand(0)?)).known_from(1),
         "ReduceSum" => one(|node| reduce::plain(node, Reduction::Sum, node.operand(0)?)).known_from(1),
+        "ReduceSumSquare" => one(|node| reduce::sum_of_squares(node, node.operand(0)?)).known_from(1),
         "Relu" => one(|node| activation::signed(node, Unary::Relu)),
         "Reshape" => one(shape::reshape).known_from(1),
         "Resize" | "Upsample" => one(resize::resize).known_from(1),

@@ -1,12 +1,12 @@
 //! Reductions.
 
-use super::arithmetic::combine;
+use super::arithmetic::convert;
 use super::shape::without_axes;
 use crate::error::{Result, ensure};
 use crate::graph::Value;
 use crate::onnx::node::{self, Node};
 use crate::op::{Binary, Reduction, Unary};
-use crate::tensor::{Tensor, TensorDesc};
+use crate::tensor::{DType, Tensor, TensorDesc};
 
 pub(super) fn plain(node: &mut Node, kind: Reduction, x: Value) -> Result<Value> {
     let (keeps_axes, empty_is_none) = (node.int("keepdims")? != Some(0), node.flag("noop_with_empty_axes")?);
@@ -19,11 +19,19 @@ pub(super) fn plain(node: &mut Node, kind: Reduction, x: Value) -> Result<Value>
     if keeps_axes { Ok(reduced) } else { without_axes(node, reduced, &axes) }
 }
 
+/// The squares and their sum are `f32` whatever the input's type, since `f16` overflows at the square of 256.
 pub(super) fn l2(node: &mut Node) -> Result<Value> {
     let x = node.floats(0)?;
-    let squares = combine(node, Binary::Mul, x, x)?;
-    let sum = plain(node, Reduction::Sum, squares)?;
-    node.graph.unary(Unary::Sqrt, sum)
+    let wide = convert(node, x, DType::F32)?;
+    let sum = sum_of_squares(node, wide)?;
+    let root = node.graph.unary(Unary::Sqrt, sum)?;
+    convert(node, root, node.dtype(x))
+}
+
+/// The squares are not folded here even if `x` is a constant, so that the fuser can still widen 16-bit ones.
+pub(super) fn sum_of_squares(node: &mut Node, x: Value) -> Result<Value> {
+    let squares = node.graph.binary(Binary::Mul, x, x)?;
+    plain(node, Reduction::Sum, squares)
 }
 
 /// A global pooling: over every axis after the channels.

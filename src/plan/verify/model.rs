@@ -160,8 +160,8 @@ impl<'a> Walk<'a> {
                 return self.writers[value.index()].map_or(Ok(()), |step| self.step(step)).map(|()| result);
             }
         };
-        let references: Vec<_> = read.iter().map(|traces| traces.reference().clone()).collect();
-        let expected = self.plan.fused().allowed(value, &references)?;
+        let references: Vec<_> = read.iter().map(|traces| Envelope::exact(traces.reference())).collect();
+        let expected = self.plan.fused().expected(value, references)?.allowed;
         self.check(None, value, &expected, &from_reference)?;
         Ok(Traces::known(expected.center().clone(), device))
     }
@@ -178,8 +178,9 @@ impl<'a> Walk<'a> {
                 Link::Input(input) => Envelope::exact(inputs.entry(input).or_insert(traces).reference()),
                 Link::Result(earlier) => expected[earlier].clone(),
             });
-            let envelopes = envelopes.collect();
-            expected.push(self.plan.fused().allowed_within(*value, envelopes)?);
+            let original = self.plan.fused().expected(*value, envelopes.collect())?;
+            self.report(Some(index), self.place(*value), original.overflow);
+            expected.push(original.allowed);
         }
         let from_reference = self.run(step, inputs.values().map(|traces| traces.reference()))?;
         let from_device = self.run(step, inputs.values().map(|traces| traces.device()))?;
@@ -199,11 +200,14 @@ impl<'a> Walk<'a> {
         expected: &Envelope,
         result: &Tensor,
     ) -> Result<()> {
-        let place = format!("node {:?}", self.plan.fused().graph()[value].name());
-        self.report(step, place.clone(), expected.check(result));
+        self.report(step, self.place(value), expected.check(result));
         for reorder in std::mem::take(&mut self.reorders[value.index()]) {
             let copies = self.run(&self.plan.steps()[reorder], [expected.center()].into_iter())?;
-            self.report(Some(reorder), place.clone(), Envelope::exact(expected.center()).check(&copies[0]));
+            self.report(
+                Some(reorder),
+                self.place(value),
+                Envelope::exact(expected.center()).check(&copies[0]),
+            );
         }
         Ok(())
     }
@@ -225,6 +229,10 @@ impl<'a> Walk<'a> {
         let mut kept_views: Vec<_> = kept.iter_mut().map(Buffer::view_mut).collect();
         prepared.run_keeping(&self.stream, &views, &mut kept_views, dst.view_mut(), workspace.view_mut())?;
         kept.iter().chain([&dst]).map(|buffer| self.stream.download(buffer.view())).collect()
+    }
+
+    fn place(&self, value: Value) -> String {
+        format!("node {:?}", self.plan.fused().graph()[value].name())
     }
 
     fn report(&mut self, step: Option<usize>, place: String, outcome: Result<(), Mismatch>) {
