@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use qfuse::DeviceKind;
 use tempfile::TempDir;
 
-use crate::support::output;
+use crate::support::{c_compiler, output};
 
 const CLIENT: (&str, &str) = ("examples/c/client.c", "0 of 2048 values differ");
 const CONTRACT: (&str, &str) = ("tests/engine/contract.c", "the contract holds");
@@ -25,9 +25,8 @@ static PREFIX: LazyLock<PathBuf> = LazyLock::new(|| {
 });
 
 fn compiler() -> cc::Build {
-    let (mut build, target) = (cc::Build::new(), format!("{}-unknown-linux-gnu", env::consts::ARCH));
-    build.target(&target).host(&target).opt_level(0).debug(true).cargo_metadata(false);
-    build.warnings_into_errors(true).flag("-pedantic").include(PREFIX.join("include"));
+    let mut build = c_compiler();
+    build.flag("-pedantic").include(PREFIX.join("include"));
     build
 }
 

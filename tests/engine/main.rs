@@ -30,5 +30,6 @@ mod c;
 mod driver;
 mod host;
 mod load;
+mod mock;
 mod streams;
 mod support;

@@ -66,6 +66,18 @@ pub fn gpu_turn() -> MutexGuard<'static, ()> {
     GPU.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+pub fn c_compiler() -> cc::Build {
+    let (mut build, target) = (cc::Build::new(), format!("{}-unknown-linux-gnu", std::env::consts::ARCH));
+    build
+        .target(&target)
+        .host(&target)
+        .opt_level(0)
+        .debug(true)
+        .cargo_metadata(false)
+        .warnings_into_errors(true);
+    build
+}
+
 /// What a command prints. It must succeed.
 #[track_caller]
 pub fn output(command: &mut Command) -> String {

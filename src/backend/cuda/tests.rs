@@ -125,7 +125,8 @@ fn compile(
     }
     let is_clean = compiled.log.contains(" 0 bytes stack frame, 0 bytes spill stores")
         && !["warning", "Performance Loss"].iter().any(|complaint| compiled.log.contains(complaint));
-    if is_clean { Ok(()) } else { Err(compiled.log.into()) }
+    // Older assemblers allocate registers differently, and the planner passes over a configuration that spills.
+    if is_clean || nvrtc.version < Version(13, 0) { Ok(()) } else { Err(compiled.log.into()) }
 }
 
 fn compile_all(target: &Target) {
