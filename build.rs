@@ -79,7 +79,7 @@ mod bindings {
         "version|status2str|get_effective_cpu_isa",
         "engine_(create|destroy)",
         "stream_(create|wait|destroy)",
-        "memory_desc_(create_with_strides|create_with_tag|clone|equal|get_size|destroy)",
+        "memory_desc_(create_with_strides|create_with_tag|create_submemory|clone|equal|get_size|destroy)",
         "memory_(create|get_data_handle|set_data_handle|map_data|unmap_data|destroy)",
         "post_ops_(create|append_(sum|eltwise|binary)|destroy)",
         "primitive_attr_(create|set_(scratchpad_mode|scales_mask|zero_points_mask|post_ops)|destroy)",

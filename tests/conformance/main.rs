@@ -9,6 +9,7 @@ mod elementwise;
 mod features;
 mod functions;
 mod generate;
+mod intel;
 mod naive;
 mod named;
 mod onednn;

@@ -7,6 +7,7 @@ mod encoders;
 mod extending;
 mod gates;
 mod growth;
+mod intel;
 mod movement;
 mod net;
 mod networks;

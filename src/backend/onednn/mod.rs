@@ -9,6 +9,7 @@ mod loops;
 mod lower;
 mod program;
 mod rounds;
+mod staging;
 mod sycl;
 
 use std::sync::Arc;
@@ -16,9 +17,9 @@ use std::sync::Arc;
 use self::api::Engine;
 use self::loops::Range;
 use self::lower::{Derivations, Template};
-use self::sycl::{SyclMemory, SyclQueue, Traffic};
+use self::sycl::{SyclMemory, SyclQueue};
 use super::host::{HostMemory, HostQueue};
-use super::{Allocation, Backend, Bounds, Config, Kernel, Location, Queue};
+use super::{Allocation, Backend, Bounds, Config, Kernel, Location, Queue, Suitability};
 use crate::error::{Result, error};
 use crate::op::{Problem, Sequence};
 use crate::tensor::DType;
@@ -33,7 +34,7 @@ pub(super) fn open_intel() -> Result<Arc<dyn Backend>> {
 }
 
 fn open(engine: Arc<Engine>) -> Arc<dyn Backend> {
-    Arc::new(OneDnn { engine, traffic: Arc::default(), derivations: Derivations::new() })
+    Arc::new(OneDnn { engine, derivations: Derivations::new() })
 }
 
 /// The one template that runs a sequence, if any does.
@@ -43,7 +44,6 @@ fn sequence_template(sequence: &Sequence) -> Option<&'static str> {
 
 struct OneDnn {
     engine: Arc<Engine>,
-    traffic: Arc<Traffic>,
     derivations: Derivations,
 }
 
@@ -56,17 +56,21 @@ impl Backend for OneDnn {
         if self.engine.is_asynchronous { Location::Intel } else { Location::Host }
     }
 
+    fn suitability(&self) -> Suitability {
+        if self.engine.is_asynchronous { Suitability::DependsOnModel } else { Suitability::Always }
+    }
+
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Allocation>> {
         Ok(match self.location() {
             Location::Host => Box::new(HostMemory::zeroed(bytes)?),
-            _ => Box::new(SyclMemory::zeroed(&self.engine, &self.traffic, bytes)?),
+            _ => Box::new(SyclMemory::zeroed(&self.engine, bytes)?),
         })
     }
 
     fn queue(&self) -> Result<Box<dyn Queue>> {
         Ok(match self.location() {
             Location::Host => Box::new(HostQueue),
-            _ => Box::new(SyclQueue::new(&self.engine, &self.traffic)?),
+            _ => Box::new(SyclQueue::new(&self.engine)?),
         })
     }
 

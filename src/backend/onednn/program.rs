@@ -1,4 +1,4 @@
-//! What a problem is lowered to: primitives and loops, over slots of memory.
+//! A lowered problem: a list of oneDNN primitives and of our own loops, which name their tensors by slot.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -6,32 +6,46 @@ use std::sync::Arc;
 use super::api::{Engine, Mapping, Threads};
 use super::call::Call;
 use super::loops::{Frame, Lookup, Loop, Scan};
+use super::staging::{self, Staging};
 use crate::backend::{Addresses, Kernel, Queue};
 use crate::error::Result;
 use crate::op::{Operand, Source};
 
-/// Where a tensor starts. Inside a program, `Source::Input` counts these.
+/// Where a tensor starts. Inside a program, `Source::Input` is an index into [`Program::slots`].
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Slot {
-    /// So many bytes into the input at this position.
+    /// A byte offset into the input at this position.
     Input { position: usize, offset: usize },
-    /// So many bytes into the result that a sequence keeps at this position.
+    /// A byte offset into the intermediate result that a sequence stores at this position.
     Kept { position: usize, offset: usize },
-    /// So many bytes into the destination.
+    /// A byte offset into the destination.
     Destination(usize),
-    /// So many bytes into the workspace.
+    /// A byte offset into the workspace.
     Workspace(usize),
 }
 
+impl Slot {
+    /// The bytes from the start of the input, result or workspace that it lies in.
+    pub fn offset(self) -> usize {
+        let (Self::Input { offset, .. }
+        | Self::Kept { offset, .. }
+        | Self::Destination(offset)
+        | Self::Workspace(offset)) = self;
+        offset
+    }
+}
+
 pub(super) enum Step {
-    Call(Arc<Call>),
+    /// A primitive, and those of its tensors that may need an aligned copy.
+    Call(Arc<Call>, Vec<Staging>),
     Loop(Box<dyn Loop>),
     Lookup(Box<Lookup>),
-    /// Steps that would lose a NaN, and those that run instead when the scan finds that one could arise.
+    /// A choice made at each run. The `fast` steps would turn NaN into a number, so the `fallback` steps run in their
+    /// place if the scan finds a NaN, or a value large enough to cause one.
     Guarded {
         scan: Scan,
-        usual: Vec<Step>,
-        careful: Vec<Step>,
+        fast: Vec<Step>,
+        fallback: Vec<Step>,
     },
 }
 
@@ -42,9 +56,9 @@ pub(super) struct Program {
     pub slots: Vec<Slot>,
     pub steps: Vec<Step>,
     pub workspace_bytes: usize,
-    /// Those that share each step.
+    /// The threads that work on each step.
     pub threads: Threads,
-    /// What lowering made of the constants, which other programs can use while this one holds it.
+    /// Packed weights and other values derived from constants. Other programs can share them while this one lives.
     pub derived: Vec<Arc<Derived>>,
 }
 
@@ -52,10 +66,10 @@ impl Program {
     fn names(&self, steps: &[Step]) -> String {
         let host = if self.engine.is_asynchronous { "mapped-loop" } else { "loop" };
         let name = |step: &Step| match step {
-            Step::Call(call) => call.name(),
+            Step::Call(call, _) => call.name(),
             Step::Loop(body) => format!("{host}:{}", body.name()),
             Step::Lookup(_) => format!("{host}:lookup"),
-            Step::Guarded { usual, .. } => format!("{host}:scan+{}", self.names(usual)),
+            Step::Guarded { fast, .. } => format!("{host}:scan+{}", self.names(fast)),
         };
         steps.iter().map(name).collect::<Vec<_>>().join("+")
     }
@@ -79,17 +93,17 @@ impl Program {
             // SAFETY: lowering keeps each step inside the tensors that the caller vouches for, and the workspace.
             unsafe {
                 match step {
-                    Step::Call(call) => call.launch(queue, address_of)?,
+                    Step::Call(call, tensors) => staging::launch(call, tensors, queue, address_of)?,
                     Step::Loop(body) => {
                         self.on_host(queue, address_of, body.tensors(), |frame| body.run(frame))?
                     }
                     Step::Lookup(lookup) => {
                         self.on_host(queue, address_of, &lookup.tensors, |frame| lookup.run(frame))??
                     }
-                    Step::Guarded { scan, usual, careful } => {
-                        let is_tame =
+                    Step::Guarded { scan, fast, fallback } => {
+                        let is_in_range =
                             self.on_host(queue, address_of, &scan.tensors, |frame| scan.is_tame(frame))?;
-                        self.run(if is_tame { usual } else { careful }, queue, address_of)?;
+                        self.run(if is_in_range { fast } else { fallback }, queue, address_of)?;
                     }
                 }
             }
@@ -97,7 +111,8 @@ impl Program {
         Ok(())
     }
 
-    /// Gives `work` host addresses for `tensors`. An asynchronous engine has to finish its work and map them.
+    /// Calls `work` with host addresses for `tensors`. On an asynchronous engine it first waits for the queue and
+    /// maps them.
     ///
     /// # Safety
     /// As for [`Kernel::launch`].
@@ -134,6 +149,10 @@ impl Program {
 impl Kernel for Program {
     fn implementation(&self) -> String {
         self.names(&self.steps)
+    }
+
+    fn falls_back_to_host(&self) -> bool {
+        self.engine.is_asynchronous && self.steps.iter().any(|step| !matches!(step, Step::Call(..)))
     }
 
     fn workspace_bytes(&self) -> usize {

@@ -1,4 +1,4 @@
-//! Memory and queues of an asynchronous engine.
+//! Memory and queues of the `intel` device, whose SYCL streams return before their work is done.
 
 use std::ptr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
@@ -8,10 +8,10 @@ use super::call::Lease;
 use crate::backend::{Allocation, Queue};
 use crate::error::Result;
 
-/// A queue waits when this many primitives are in flight, so that their objects cannot pile up without end.
+/// A queue waits when this many primitives are in flight, which bounds the memory objects that it keeps alive.
 const MAX_IN_FLIGHT: usize = 4096;
 
-/// Nothing that these locks guard is left half changed by a panic.
+/// Locks a mutex even if it is poisoned. No code in this back end can panic halfway through changing guarded data.
 pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -25,28 +25,28 @@ struct InFlight {
 fn wait(in_flight: &Mutex<InFlight>) -> Result<()> {
     let mut locked = lock(in_flight);
     let (outcome, leases) = (locked.stream.wait(), std::mem::take(&mut locked.leases));
-    // The last lease of a kernel frees its weights, which waits for every stream.
+    // Dropping a lease may free a kernel's weights, which waits for every stream and so takes this lock again.
     drop(locked);
     drop(leases);
     outcome
 }
 
-/// Every stream of one engine.
-#[derive(Default)]
-pub(super) struct Traffic(Mutex<Vec<Weak<Mutex<InFlight>>>>);
+/// Every stream in the process. Memory from one `intel` device can be used on the streams of any other, so freeing it
+/// waits for them all.
+static STREAMS: Mutex<Vec<Weak<Mutex<InFlight>>>> = Mutex::new(Vec::new());
 
+/// Unified shared memory that oneDNN allocated.
 pub(super) struct SyclMemory {
     _owner: Memory,
     address: usize,
-    traffic: Arc<Traffic>,
 }
 
 impl SyclMemory {
-    pub fn zeroed(engine: &Arc<Engine>, traffic: &Arc<Traffic>, bytes: usize) -> Result<Self> {
+    pub fn zeroed(engine: &Arc<Engine>, bytes: usize) -> Result<Self> {
         let (owner, address) = Memory::allocate(engine, bytes)?;
         // SAFETY: the memory is new, and this long.
         unsafe { with_mapped(engine, address, bytes, |host| host.write_bytes(0, bytes))? };
-        Ok(Self { _owner: owner, address, traffic: Arc::clone(traffic) })
+        Ok(Self { _owner: owner, address })
     }
 }
 
@@ -58,14 +58,16 @@ impl Allocation for SyclMemory {
 
 impl Drop for SyclMemory {
     fn drop(&mut self) {
-        let streams: Vec<_> = lock(&self.traffic.0).iter().filter_map(Weak::upgrade).collect();
+        let streams: Vec<_> = lock(&STREAMS).iter().filter_map(Weak::upgrade).collect();
         for stream in streams {
-            // A stream that has failed runs nothing more, and its owner hears of that from its own wait.
+            // The memory can be freed after a fault too, because a failed stream runs nothing more.
             let _ = wait(&stream);
         }
     }
 }
 
+/// Calls `work` with a host pointer to the bytes at `address`.
+///
 /// # Safety
 /// As for [`Mapping::new`].
 unsafe fn with_mapped(
@@ -89,9 +91,9 @@ pub(super) struct SyclQueue {
 }
 
 impl SyclQueue {
-    pub fn new(engine: &Arc<Engine>, traffic: &Traffic) -> Result<Self> {
+    pub fn new(engine: &Arc<Engine>) -> Result<Self> {
         let in_flight = Arc::new(Mutex::new(InFlight { stream: Stream::new(engine)?, leases: Vec::new() }));
-        let mut streams = lock(&traffic.0);
+        let mut streams = lock(&STREAMS);
         streams.retain(|stream| stream.strong_count() > 0);
         streams.push(Arc::downgrade(&in_flight));
         Ok(Self { in_flight, engine: Arc::clone(engine) })
@@ -136,7 +138,7 @@ impl Queue for SyclQueue {
 
 impl Drop for SyclQueue {
     fn drop(&mut self) {
-        // Nobody is left to hear of a fault.
+        // Queued work must not outlive its memory objects. A fault cannot be reported from here.
         let _ = self.wait();
     }
 }

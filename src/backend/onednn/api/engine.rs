@@ -1,14 +1,14 @@
-//! A device as oneDNN sees it, and its streams.
+//! oneDNN's engines and streams.
 
 use std::env;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::isa::Isa;
 use super::library::Library;
 use super::{Handle, Threads, call, onednn_sys as sys};
 use crate::error::{Result, ensure, error};
 
-/// Far more than any machine has, and few enough that OpenMP can start them.
+/// The limit on a thread count. It exceeds the cores of any machine, and OpenMP can still start that many.
 const MAX_THREADS: usize = 1024;
 
 pub(in super::super) struct Engine {
@@ -21,7 +21,7 @@ pub(in super::super) struct Engine {
 }
 
 impl Engine {
-    /// The processor, on ordinary memory.
+    /// The native CPU engine, which works on host memory and finishes each primitive before it returns.
     pub fn cpu(threads: Option<usize>) -> Result<Arc<Self>> {
         let count = threads.unwrap_or(1);
         ensure!(
@@ -32,7 +32,13 @@ impl Engine {
     }
 
     /// The first Intel GPU, or under `QFUSE_INTEL_ENGINE=cpu` the SYCL engine for the processor.
+    ///
+    /// The process has one such engine. Each engine has a SYCL context of its own, in which another's memory is invalid.
     pub fn intel() -> Result<Arc<Self>> {
+        static SHARED: OnceLock<Arc<Engine>> = OnceLock::new();
+        if let Some(engine) = SHARED.get() {
+            return Ok(Arc::clone(engine));
+        }
         let (kind, name) = match env::var("QFUSE_INTEL_ENGINE").as_deref() {
             Ok("cpu") => (sys::dnnl_cpu, "SYCL CPU device"),
             Ok("gpu" | "") | Err(_) => (sys::dnnl_gpu, "Intel GPU"),
@@ -41,9 +47,10 @@ impl Engine {
             }
         };
         let library = Library::for_intel()?;
-        // oneDNN counts other vendors' GPUs too, and refuses them only here.
-        Self::new(library, kind, None)
-            .map_err(|error| error!(Unavailable, "{} finds no {name}: {error}", library.description))
+        // oneDNN's device count includes other vendors' GPUs, so only creating the engine shows that one is usable.
+        let engine = Self::new(library, kind, None)
+            .map_err(|error| error!(Unavailable, "{} finds no {name}: {error}", library.description))?;
+        Ok(Arc::clone(SHARED.get_or_init(|| engine)))
     }
 
     fn new(
@@ -80,7 +87,7 @@ impl Engine {
     }
 }
 
-/// Work that runs in order.
+/// An in-order stream.
 pub(in super::super) struct Stream {
     pub(super) handle: Handle<sys::dnnl_stream>,
     engine: Arc<Engine>,

@@ -1,4 +1,4 @@
-//! oneDNN's descriptions of tensors, and the objects that tie them to addresses.
+//! oneDNN's memory descriptors, and the memory objects that bind them to addresses.
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
@@ -6,16 +6,21 @@ use std::sync::Arc;
 
 use super::library::Library;
 use super::{Engine, Handle, call, onednn_sys as sys};
-use crate::error::{Result, error};
+use crate::error::{Result, ensure, error};
 use crate::tensor::{DType, TensorDesc};
 
 /// `DNNL_MEMORY_ALLOCATE`: the address that asks oneDNN for memory of its own.
 const ALLOCATE: usize = usize::MAX;
 
+/// oneDNN's GPU kernels use block loads and stores, and may give wrong results on a pointer with less alignment.
+pub(in super::super) const POINTER_ALIGNMENT: usize = 64;
+
 /// A memory descriptor: a type, a shape, and a layout that may be blocked.
 pub(in super::super) struct Layout {
     pub(super) handle: Handle<sys::dnnl_memory_desc>,
     library: &'static Library,
+    /// The bytes from the first element to the end of the last, if the layout was made from strides.
+    span: Option<usize>,
 }
 
 pub(super) fn dims(values: &[usize]) -> sys::dnnl_dims_t {
@@ -39,10 +44,15 @@ impl Layout {
         library: &'static Library,
         create: impl FnOnce(*mut sys::dnnl_memory_desc_t) -> Result<()>,
     ) -> Result<Self> {
-        Ok(Self { handle: Handle::new(library.functions.dnnl_memory_desc_destroy, create)?, library })
+        Ok(Self {
+            handle: Handle::new(library.functions.dnnl_memory_desc_destroy, create)?,
+            library,
+            span: None,
+        })
     }
 
-    /// oneDNN reads the strides of axes of length 1 too: they get those of a row-major or a channels-last tensor.
+    /// The layout of `desc`. oneDNN picks kernels by every stride, so each axis of length 1 is given the stride that
+    /// it would have in a row-major tensor, or in a `channels_last` one.
     pub fn strided(engine: &Engine, desc: &TensorDesc, channels_last: bool) -> Result<Self> {
         let mut fastest_first: Vec<usize> = (0..desc.rank()).rev().collect();
         if channels_last && desc.rank() == 4 {
@@ -58,15 +68,34 @@ impl Layout {
         let (library, rank, dtype) = (engine.library, desc.rank() as c_int, data_type(desc.dtype())?);
         let (dims, strides) = (dims(desc.dims()), dims(&strides));
         // SAFETY: both arrays hold `rank` values.
-        Self::new(library, |layout| unsafe {
+        let layout = Self::new(library, |layout| unsafe {
             call!(
                 library,
                 dnnl_memory_desc_create_with_strides(layout, rank, dims.as_ptr(), dtype, strides.as_ptr())
             )
+        })?;
+        Ok(Self { span: Some(desc.span_bytes()), ..layout })
+    }
+
+    /// A run of `length` bytes that starts `offset` bytes after the memory's address.
+    pub fn bytes_at(engine: &Engine, offset: usize, length: usize) -> Result<Self> {
+        let whole = Self::strided(engine, &TensorDesc::new(DType::U8, &[offset + length])?, false)?;
+        let (library, lengths, offsets) = (engine.library, dims(&[length]), dims(&[offset]));
+        // SAFETY: the parent descriptor is alive, and both arrays hold a value for its one axis.
+        Self::new(library, |layout| unsafe {
+            call!(
+                library,
+                dnnl_memory_desc_create_submemory(
+                    layout,
+                    whole.handle.raw,
+                    lengths.as_ptr(),
+                    offsets.as_ptr()
+                )
+            )
         })
     }
 
-    /// The type and shape of `desc`, in whichever layout a primitive likes best.
+    /// The type and shape of `desc`, with the format tag `any`, which lets the primitive choose the layout.
     pub(super) fn any(engine: &Engine, desc: &TensorDesc) -> Result<Self> {
         let (library, rank, dtype) = (engine.library, desc.rank() as c_int, data_type(desc.dtype())?);
         let dims = dims(desc.dims());
@@ -100,10 +129,11 @@ impl Layout {
         unsafe { Self::copy_of(self.library, self.handle.raw) }
     }
 
-    /// The size, with any padding and any sums that oneDNN keeps behind packed weights.
+    /// The bytes that a primitive may touch. For packed weights that includes padding and compensation sums.
     pub fn bytes(&self) -> usize {
         // SAFETY: the descriptor is alive.
-        unsafe { self.library.functions.dnnl_memory_desc_get_size(self.handle.raw) }
+        self.span
+            .unwrap_or_else(|| unsafe { self.library.functions.dnnl_memory_desc_get_size(self.handle.raw) })
     }
 }
 
@@ -120,9 +150,24 @@ pub(in super::super) struct Memory {
     engine: Arc<Engine>,
 }
 
+/// Refuses a pointer that a GPU kernel could misread. The SYCL CPU engine is held to the same rule, so that it shows
+/// such a fault without a GPU.
+fn check_alignment(engine: &Engine, address: usize) -> Result<()> {
+    ensure!(
+        !engine.is_asynchronous || address.is_multiple_of(POINTER_ALIGNMENT),
+        "oneDNN needs pointers that are aligned to {POINTER_ALIGNMENT} bytes on a GPU, and {address:#x} is not"
+    );
+    Ok(())
+}
+
 impl Memory {
-    /// Borrows the memory at `address`. Nothing is read until the object is executed on or mapped.
+    /// Borrows the memory at `address` as an argument of a primitive. Nothing is read until that executes.
     pub fn at(engine: &Arc<Engine>, layout: &Layout, address: usize) -> Result<Self> {
+        check_alignment(engine, address)?;
+        Self::new(engine, layout, address)
+    }
+
+    fn new(engine: &Arc<Engine>, layout: &Layout, address: usize) -> Result<Self> {
         let library = engine.library;
         // SAFETY: the object copies the layout, and keeps its engine alive.
         let handle = Handle::new(library.functions.dnnl_memory_destroy, |memory| unsafe {
@@ -134,12 +179,13 @@ impl Memory {
         Ok(Self { handle, engine: Arc::clone(engine) })
     }
 
+    /// Memory to allocate or to map. No kernel reads it, so it may have any alignment.
     fn of_bytes(engine: &Arc<Engine>, address: usize, bytes: usize) -> Result<Self> {
         let layout = Layout::strided(engine, &TensorDesc::new(DType::U8, &[bytes.max(1)])?, false)?;
-        Self::at(engine, &layout, address)
+        Self::new(engine, &layout, address)
     }
 
-    /// Memory that the object owns, with any contents, and its address.
+    /// Allocates uninitialized memory, and gives the object that owns it and its address.
     pub fn allocate(engine: &Arc<Engine>, bytes: usize) -> Result<(Self, usize)> {
         let (memory, mut address) = (Self::of_bytes(engine, ALLOCATE, bytes)?, ptr::null_mut());
         // SAFETY: the object is alive.
@@ -147,7 +193,9 @@ impl Memory {
         Ok((memory, address as usize))
     }
 
+    /// Points the object at another address, for the next execution.
     pub fn move_to(&mut self, address: usize) -> Result<()> {
+        check_alignment(&self.engine, address)?;
         // SAFETY: the object is alive, and no other thread uses it.
         unsafe {
             call!(self.engine.library, dnnl_memory_set_data_handle(self.handle.raw, address as *mut c_void))
@@ -171,7 +219,7 @@ impl Mapping {
         Ok(Self { memory, host_address: host as usize })
     }
 
-    /// Hands the bytes back to the device.
+    /// Unmaps the memory, which makes the host's writes visible to the device.
     pub fn finish(self) -> Result<()> {
         let Memory { handle, engine } = &self.memory;
         // SAFETY: `new` mapped this object at this address.

@@ -15,7 +15,7 @@ mod threads;
 use std::ptr;
 
 pub(super) use engine::{Engine, Stream};
-pub(super) use memory::{Layout, Mapping, Memory};
+pub(super) use memory::{Layout, Mapping, Memory, POINTER_ALIGNMENT};
 pub(super) use primitive::{Implementation, Primitive};
 pub(super) use request::{Link, Operation, Request};
 pub(super) use threads::Threads;

@@ -244,6 +244,12 @@ pub struct Functions {
         data_type: dnnl_data_type_t,
         tag: dnnl_format_tag_t,
     ) -> dnnl_status_t,
+    pub dnnl_memory_desc_create_submemory: unsafe extern "C" fn(
+        memory_desc: *mut dnnl_memory_desc_t,
+        parent_memory_desc: const_dnnl_memory_desc_t,
+        dims: *const dnnl_dim_t,
+        offsets: *const dnnl_dim_t,
+    ) -> dnnl_status_t,
     pub dnnl_memory_desc_equal: unsafe extern "C" fn(
         lhs: const_dnnl_memory_desc_t,
         rhs: const_dnnl_memory_desc_t,
@@ -417,6 +423,8 @@ impl Functions {
             unsafe { __library.get(b"dnnl_memory_desc_create_with_strides\0") }.map(|sym| *sym)?;
         let dnnl_memory_desc_create_with_tag =
             unsafe { __library.get(b"dnnl_memory_desc_create_with_tag\0") }.map(|sym| *sym)?;
+        let dnnl_memory_desc_create_submemory =
+            unsafe { __library.get(b"dnnl_memory_desc_create_submemory\0") }.map(|sym| *sym)?;
         let dnnl_memory_desc_equal = unsafe { __library.get(b"dnnl_memory_desc_equal\0") }.map(|sym| *sym)?;
         let dnnl_memory_desc_get_size =
             unsafe { __library.get(b"dnnl_memory_desc_get_size\0") }.map(|sym| *sym)?;
@@ -477,6 +485,7 @@ impl Functions {
             dnnl_memory_desc_clone,
             dnnl_memory_desc_create_with_strides,
             dnnl_memory_desc_create_with_tag,
+            dnnl_memory_desc_create_submemory,
             dnnl_memory_desc_equal,
             dnnl_memory_desc_get_size,
             dnnl_memory_create,
@@ -667,6 +676,15 @@ impl Functions {
         tag: dnnl_format_tag_t,
     ) -> dnnl_status_t {
         unsafe { (self.dnnl_memory_desc_create_with_tag)(memory_desc, ndims, dims, data_type, tag) }
+    }
+    pub unsafe fn dnnl_memory_desc_create_submemory(
+        &self,
+        memory_desc: *mut dnnl_memory_desc_t,
+        parent_memory_desc: const_dnnl_memory_desc_t,
+        dims: *const dnnl_dim_t,
+        offsets: *const dnnl_dim_t,
+    ) -> dnnl_status_t {
+        unsafe { (self.dnnl_memory_desc_create_submemory)(memory_desc, parent_memory_desc, dims, offsets) }
     }
     pub unsafe fn dnnl_memory_desc_equal(
         &self,

@@ -4,7 +4,7 @@ use super::{Lowering, Tail};
 use crate::error::Result;
 use crate::op::{Attention, Binary, Op, PostOp, Term};
 
-/// A division by a number as the product with its reciprocal.
+/// Rewrites a division by a constant as a multiplication by its reciprocal, which a matmul can take as a post-op.
 fn without_division(post_op: &PostOp) -> PostOp {
     match post_op {
         PostOp::Binary(Binary::Div, [term, Term::Scalar(divisor)]) if divisor.recip().is_normal() => {

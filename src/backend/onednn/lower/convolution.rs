@@ -141,7 +141,8 @@ impl Lowering<'_> {
         may_correct: bool,
     ) -> Result<Product> {
         let (dtype, zero_point) = (self.source_type(src), src.zero_point.as_ref());
-        let is_layer = groups == 1 && weights.as_constant().is_some();
+        // Widening and correction both need a loop, for which an asynchronous engine would have to wait.
+        let is_layer = groups == 1 && weights.as_constant().is_some() && !self.engine.is_asynchronous;
         let is_narrow =
             weights.dims()[1] < Correction::FEWEST_INPUTS && window.kernel[1] > 1 && window.dilation[1] == 1;
         if is_layer

@@ -1,14 +1,16 @@
 //! Adding steps and memory to a program.
 
+use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::sync::Arc;
 
-use super::Lowering;
 use super::derived::Recipe;
-use crate::backend::onednn::api::{Implementation, Primitive, Request, onednn_sys as sys};
+use super::{Lowering, Template};
+use crate::backend::onednn::api::{Implementation, POINTER_ALIGNMENT, Primitive, Request, onednn_sys as sys};
 use crate::backend::onednn::call::{Argument, Binding, Call};
 use crate::backend::onednn::loops::{Frame, Scan};
 use crate::backend::onednn::program::{Slot, Step};
+use crate::backend::onednn::staging::Staging;
 use crate::backend::{Allocation, Backend, WORKSPACE_ALIGNMENT};
 use crate::error::Result;
 use crate::op::{Operand, Source};
@@ -87,32 +89,34 @@ impl Lowering<'_> {
         outcome
     }
 
-    /// Runs `usual` when every element of `watched` is tame, and `careful` otherwise.
+    /// Runs `fast` when every element of `watched` is tame, and `fallback` otherwise.
     pub(super) fn guarded(
         &mut self,
         watched: Vec<Operand>,
-        usual: impl FnOnce(&mut Self) -> Result<bool>,
-        careful: impl FnOnce(&mut Self) -> Result<bool>,
+        fast: impl FnOnce(&mut Self) -> Result<bool>,
+        fallback: impl FnOnce(&mut Self) -> Result<bool>,
     ) -> Result<bool> {
-        if watched.is_empty() { usual(self) } else { self.guarded_by(Scan::new(watched), usual, careful) }
+        if watched.is_empty() { fast(self) } else { self.guarded_by(Scan::new(watched), fast, fallback) }
     }
 
     pub(super) fn guarded_by(
         &mut self,
         scan: Scan,
-        usual: impl FnOnce(&mut Self) -> Result<bool>,
-        careful: impl FnOnce(&mut Self) -> Result<bool>,
+        fast: impl FnOnce(&mut Self) -> Result<bool>,
+        fallback: impl FnOnce(&mut Self) -> Result<bool>,
     ) -> Result<bool> {
         let first = self.program.steps.len();
-        if self.is_careful || !self.scoped(usual)? {
+        // A scan would bring an Intel GPU's tensors to the host, so there the caller goes on to a series of primitives.
+        let avoids_host = self.engine.is_asynchronous && self.template != Template::Single;
+        if avoids_host || self.is_careful || !self.scoped(fast)? {
             return Ok(false);
         }
-        let usual = self.program.steps.split_off(first);
+        let fast = self.program.steps.split_off(first);
         self.is_careful = true;
-        let succeeded = self.scoped(careful)?;
+        let succeeded = self.scoped(fallback)?;
         self.is_careful = false;
-        let careful = self.program.steps.split_off(first);
-        self.program.steps.push(Step::Guarded { scan, usual, careful });
+        let fallback = self.program.steps.split_off(first);
+        self.program.steps.push(Step::Guarded { scan, fast, fallback });
         Ok(succeeded)
     }
 
@@ -147,8 +151,28 @@ impl Lowering<'_> {
             with_scratchpad(&primitive, arguments, |bytes| Ok(Binding::Slot(self.reserve(bytes))))?;
         // A program that leaves threads idle runs on each of them.
         let launches = self.engine.threads.count() / self.program.threads.count();
-        self.program.steps.push(Step::Call(Call::new(primitive, arguments, launches)?));
+        let staging = self.scoped(|this| this.staging(&arguments))?;
+        self.program.steps.push(Step::Call(Call::new(primitive, arguments, launches)?, staging));
         Ok(())
+    }
+
+    /// Reserves an aligned copy of each argument that could be misaligned on an Intel GPU.
+    fn staging(&mut self, arguments: &[Argument]) -> Result<Vec<Staging>> {
+        let mut tensors = BTreeMap::new();
+        for Argument { number, layout, binding } in arguments {
+            let &Binding::Slot(slot) = binding else { continue };
+            let is_aligned = matches!(self.program.slots[slot], Slot::Workspace(at) if at.is_multiple_of(POINTER_ALIGNMENT));
+            if self.engine.is_asynchronous && !is_aligned {
+                let (bytes, is_written) = tensors.entry(slot).or_insert((0, false));
+                *bytes = layout.bytes().max(*bytes);
+                *is_written |= *number == sys::DNNL_ARG_DST_0;
+            }
+        }
+        let stage = |(slot, (bytes, is_written))| {
+            let staging = Staging::new(self.engine, [slot, self.reserve(bytes)], bytes, is_written);
+            staging.compile_for(self.program.slots[slot].offset()).map(|()| staging)
+        };
+        tensors.into_iter().map(stage).collect()
     }
 
     pub(super) fn allocate(&self, bytes: usize) -> Result<Arc<dyn Allocation>> {

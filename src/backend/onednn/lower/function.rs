@@ -1,7 +1,8 @@
-//! One function of floats as the primitive of that name, with nothing before or after it.
+//! A chain of one function of floats, run as oneDNN's eltwise or binary primitive for that function.
 //!
-//! These stay out of longer chains, whose bounds a quotient or an exponential would lose. oneDNN's `log` is not here
-//! because it is too far off near 1 and on subnormals, nor its `pow`, which calls the C library for each element.
+//! Division and `exp` are not used as the post-ops of a product, because their results cannot be bounded to rule out
+//! NaN. oneDNN's `log` is never used, because it is too inaccurate near 1 and on subnormals. Nor is its `pow`, which
+//! calls the C library for each element.
 
 use super::links::Canvas;
 use super::pointwise::Rows;
@@ -13,15 +14,57 @@ use crate::error::Result;
 use crate::op::{Binary, Operand, PostOp, Term, Unary};
 use crate::tensor::DType;
 
-/// oneDNN's `exp` is 0 from -86.99 down, where the true value is still a normal number, and infinite at NaN.
+/// The largest magnitude that is passed to oneDNN's `exp`. That gives 0 from -86.99 down, where the true value is
+/// still a normal number, and it gives infinity for NaN.
 const EXP_LIMIT: f32 = 86.0;
 
+/// oneDNN's algorithm, `alpha` and `beta` for an activation or a rounding. They may turn NaN into a number.
+pub(super) fn eltwise_function(function: Unary) -> Option<(sys::dnnl_alg_kind_t, f32, f32)> {
+    Some(match function {
+        Unary::Relu => (sys::dnnl_eltwise_relu, 0.0, 0.0),
+        Unary::LeakyRelu { slope } => (sys::dnnl_eltwise_relu, slope, 0.0),
+        Unary::Clip { low, high } => (sys::dnnl_eltwise_clip, low, high),
+        Unary::HardSigmoid { alpha, beta } => (sys::dnnl_eltwise_hardsigmoid, alpha, beta),
+        Unary::HardSwish => (sys::dnnl_eltwise_hardswish, 1.0 / 6.0, 0.5),
+        Unary::Sigmoid => (sys::dnnl_eltwise_logistic, 0.0, 0.0),
+        Unary::Tanh => (sys::dnnl_eltwise_tanh, 0.0, 0.0),
+        Unary::Silu => (sys::dnnl_eltwise_swish, 1.0, 0.0),
+        Unary::Gelu => (sys::dnnl_eltwise_gelu_erf, 0.0, 0.0),
+        Unary::GeluTanh => (sys::dnnl_eltwise_gelu_tanh, 0.0, 0.0),
+        Unary::Round => (sys::dnnl_eltwise_round, 0.0, 0.0),
+        Unary::Abs => (sys::dnnl_eltwise_abs, 0.0, 0.0),
+        _ => return None,
+    })
+}
+
+/// oneDNN's algorithm for a function that it gets right on every value, and the sources in the order that it takes.
+pub(super) fn binary_primitive<T>(
+    function: Binary,
+    [a, b]: [T; 2],
+) -> Option<(sys::dnnl_alg_kind_t, [T; 2])> {
+    Some(match function {
+        Binary::Add => (sys::dnnl_binary_add, [a, b]),
+        Binary::Sub => (sys::dnnl_binary_sub, [a, b]),
+        Binary::Mul => (sys::dnnl_binary_mul, [a, b]),
+        Binary::Div => (sys::dnnl_binary_div, [a, b]),
+        Binary::Eq => (sys::dnnl_binary_eq, [a, b]),
+        Binary::Ne => (sys::dnnl_binary_ne, [a, b]),
+        Binary::Lt => (sys::dnnl_binary_lt, [a, b]),
+        Binary::Le => (sys::dnnl_binary_le, [a, b]),
+        // oneDNN's own `gt` and `ge` give true when an operand is NaN.
+        Binary::Gt => (sys::dnnl_binary_lt, [b, a]),
+        Binary::Ge => (sys::dnnl_binary_le, [b, a]),
+        _ => return None,
+    })
+}
+
 impl Lowering<'_> {
+    /// Adds the primitive for a chain of one function, or declines if oneDNN has no exact one.
     pub(super) fn function_primitive(&mut self, src: &Operand, tail: Tail<'_>) -> Result<bool> {
         let ([post_op], dst) = (tail.chain, tail.dst) else { return Ok(false) };
         let written = match post_op {
             _ if dst.dtype().is_float() => dst.clone(),
-            // oneDNN has no bool, and stores a truth in a byte as 1 or 0.
+            // oneDNN has no bool, but its comparisons write 1 or 0, which `u8` stores as a bool does.
             PostOp::Binary(function, _) if function.is_predicate() && dst.dtype() == DType::Bool => {
                 view(dst, dst.desc.with_dtype(DType::U8))
             }
@@ -73,21 +116,9 @@ impl Lowering<'_> {
             _ => Ok(None),
         };
         let (Some(a), Some(b)) = (source(terms[0])?, source(terms[1])?) else { return Ok(None) };
-        let (algorithm, mut sources) = match function {
-            Binary::Add => (sys::dnnl_binary_add, [a, b]),
-            Binary::Sub => (sys::dnnl_binary_sub, [a, b]),
-            Binary::Mul => (sys::dnnl_binary_mul, [a, b]),
-            Binary::Div => (sys::dnnl_binary_div, [a, b]),
-            Binary::Eq => (sys::dnnl_binary_eq, [a, b]),
-            Binary::Ne => (sys::dnnl_binary_ne, [a, b]),
-            Binary::Lt => (sys::dnnl_binary_lt, [a, b]),
-            Binary::Le => (sys::dnnl_binary_le, [a, b]),
-            // oneDNN's own `gt` and `ge` are true of NaN.
-            Binary::Gt => (sys::dnnl_binary_lt, [b, a]),
-            Binary::Ge => (sys::dnnl_binary_le, [b, a]),
-            _ => return Ok(None),
-        };
-        // Its fast kernels broadcast only the second source. `a < b` is `-b < -a`, and `a - b` is `-b - -a`.
+        let Some((algorithm, mut sources)) = binary_primitive(function, [a, b]) else { return Ok(None) };
+        // oneDNN's fast kernels broadcast only the second source, so a broadcast first source is swapped with it.
+        // Where the order matters both are negated too: `a < b` is `-b < -a`, and `a - b` is `-b - -a`.
         let is_swapped = sources[0].dims() != rows.dst.dims();
         let is_negated = match function {
             Binary::Div if is_swapped => return Ok(None),

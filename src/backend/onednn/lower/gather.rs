@@ -1,16 +1,17 @@
-//! The operations that multiply no two tensors: poolings, reductions, softmax, concatenation and resampling.
+//! Pooling, reduction, softmax, concatenation and resampling.
 
 use super::pointwise::{MAX_AXES, MAX_ELEMENTS};
-use super::values::{dense_like, reshape, scalar, stored, view, with};
+use super::product::prefixed;
+use super::values::{dense_like, linear, reshape, scalar, stored, view, with};
 use super::{Lowering, Tail};
 use crate::backend::onednn::api::{Operation, Request, onednn_sys as sys};
 use crate::backend::onednn::loops::{Arithmetic, Fold, Softmax, TapList, Taps, has_fma};
 use crate::backend::onednn::program::Step;
 use crate::error::Result;
-use crate::op::{self, Binary, Operand, Pooling, Reduction, Unary, Window};
+use crate::op::{self, Binary, Operand, Pooling, PostOp, Reduction, Term, Unary, Window};
 use crate::tensor::{DType, TensorDesc};
 
-/// For each of `positions` windows along `axis`, its pixels in an image of `length`.
+/// Lists, for each of `positions` windows along `axis`, the pixels that it covers in an image of that `length`.
 fn window_taps(window: &Window, kind: Pooling, axis: usize, length: usize, positions: usize) -> Taps {
     let (before, dilation) = (window.pad_before[axis], window.dilation[axis]);
     let list = |position: usize| {
@@ -26,7 +27,8 @@ fn window_taps(window: &Window, kind: Pooling, axis: usize, length: usize, posit
     Taps::Listed((0..positions).map(list).collect())
 }
 
-/// A resampling's table for an axis of `length`, in which every position outside the axis reads the one after it.
+/// Converts a resampling's table for an axis of `length`. Every index outside the axis becomes `length`, which is
+/// where the caller appends the fill value.
 fn table_taps(table: &op::Taps, length: usize) -> Result<Vec<TapList>> {
     let (indices, &[positions, count]) = (table.indices.to_vec::<i32>()?, table.indices.dims()) else {
         unreachable!("a table has two axes")
@@ -40,12 +42,13 @@ fn table_taps(table: &op::Taps, length: usize) -> Result<Vec<TapList>> {
 }
 
 impl Lowering<'_> {
-    /// The values of `src` as a dense tensor that folds can read, in its own order of axes.
-    fn lanes(&mut self, src: &Operand, arithmetic: Arithmetic) -> Result<Operand> {
+    /// The values of `src` as a dense tensor in the type that `arithmetic` computes in, with the same order of axes.
+    fn dense_values(&mut self, src: &Operand, arithmetic: Arithmetic) -> Result<Operand> {
         self.convert(src, dense_like(&src.desc, arithmetic.dtype(), src.dims())?)
     }
 
-    /// Folds one axis of a dense tensor. With a tail, the result may go straight to its destination.
+    /// Adds a loop that reduces or resamples one axis of a dense tensor. If `tail` is given and only stores the
+    /// result, the loop writes straight to its destination.
     fn fold(
         &mut self,
         src: &Operand,
@@ -74,15 +77,15 @@ impl Lowering<'_> {
 
     /// Applies folds one after another, and then the tail.
     fn folds(&mut self, src: &Operand, folds: Vec<(usize, Reduction, Taps)>, tail: Tail<'_>) -> Result<()> {
-        let (mut value, count) = (self.lanes(src, tail.arithmetic)?, folds.len());
+        let (mut value, count) = (self.dense_values(src, tail.arithmetic)?, folds.len());
         for (done, (axis, kind, taps)) in folds.into_iter().enumerate() {
             value = self.fold(&value, axis, kind, taps, (done + 1 == count).then_some(tail))?;
         }
         self.pointwise(&value, tail)
     }
 
-    /// Runs one primitive from `src` to a tensor laid out as `desc`, and then the tail. If it `loses_nan`, or
-    /// there is no such primitive, `loops` stand in.
+    /// Runs one primitive, and then the tail. `src` gives its source and the layout of its result. `loops` run in
+    /// its place if oneDNN has no implementation, or if it `loses_nan` and a scan finds a NaN in the source.
     fn primitive_or(
         &mut self,
         operation: Operation,
@@ -96,15 +99,81 @@ impl Lowering<'_> {
             if !(1..=MAX_ELEMENTS).contains(&src.desc.len()) || !(1..=MAX_AXES).contains(&desc.rank()) {
                 return Ok(false);
             }
-            let usual = |this: &mut Self| {
+            let loses_nan = loses_nan && src.dtype().is_float();
+            if loses_nan && this.engine.is_asynchronous {
+                return this.primitive_with_special_values(operation, &src, desc, tail);
+            }
+            let fast = |this: &mut Self| {
                 let written = this.target(desc, Some(&src), tail);
                 let request = Request::new(operation, stored(&src), stored(&written));
                 Ok(this.primitive(&request, &suits)? && this.pointwise(&written, tail).map(|()| true)?)
             };
-            let watched = Vec::from_iter((loses_nan && src.dtype().is_float()).then(|| src.clone()));
-            this.guarded(watched, usual, |this| loops(this).map(|()| true))
+            let watched = Vec::from_iter(loses_nan.then(|| src.clone()));
+            this.guarded(watched, fast, |this| loops(this).map(|()| true))
         })?;
         if succeeded { Ok(()) } else { loops(self) }
+    }
+
+    /// Runs a softmax, a maximum or a minimum of floats, and corrects its result for NaN and infinities with further
+    /// primitives. An asynchronous engine does this in place of a scan on the host.
+    fn primitive_with_special_values(
+        &mut self,
+        operation: Operation,
+        src: &Operand,
+        desc: TensorDesc,
+        tail: Tail<'_>,
+    ) -> Result<bool> {
+        let run = |this: &mut Self, operation, src: &Operand| {
+            let dst = this.scratch(desc);
+            let request = Request::new(operation, src.clone(), dst.clone());
+            Result::<_>::Ok(this.primitive(&request, &|_| true)?.then_some(dst))
+        };
+        let Some(uncorrected) = run(self, operation, src)? else { return Ok(false) };
+        let binary = |function, other: Term| PostOp::Binary(function, [Term::Previous, other]);
+        let divisors = if let Operation::Softmax(axis) = operation {
+            // A row is NaN if its maximum is not finite. Then `max - max + 1` is NaN too, and otherwise it is 1.
+            self.reduce_axis(
+                src,
+                axis,
+                Reduction::Max,
+                &[binary(Binary::Sub, Term::Previous), linear(1.0, 1.0)],
+            )?
+        } else {
+            // oneDNN skips NaN, and starts a maximum from the lowest finite number rather than from -inf. So each
+            // element is classed as 0 if it is that infinity, 2 if it is NaN, and otherwise 1.
+            let (maximum, infinity) = match operation {
+                Operation::Reduction(sys::dnnl_reduction_min) => {
+                    (Operation::Reduction(sys::dnnl_reduction_max), f32::INFINITY)
+                }
+                _ => (operation, f32::NEG_INFINITY),
+            };
+            let classify = [
+                binary(Binary::Ne, Term::Previous),
+                PostOp::Binary(Binary::Ne, [Term::Earlier(0), infinity.into()]),
+                binary(Binary::Add, Term::Earlier(1)),
+            ];
+            let classes = self.compute(src, &classify, src.desc, Arithmetic::Real)?;
+            let Some(highest) = run(self, maximum, &classes)? else { return Ok(false) };
+            // `class * sqrt(3 - 2 * class)` is 0, 1 or NaN. Dividing by it gives the infinity, the result or NaN.
+            let divisor = [linear(-2.0, 3.0), Unary::Sqrt.into(), binary(Binary::Mul, Term::Earlier(0))];
+            self.compute(&highest, &divisor, desc, Arithmetic::Real)?
+        };
+        let chain = prefixed(vec![with(Binary::Div, &divisors)], tail.chain);
+        self.pointwise(&uncorrected, Tail::real(&chain, tail.dst)).map(|()| true)
+    }
+
+    /// `chain` of the reduction along one axis, as a new `f32` tensor.
+    pub(super) fn reduce_axis(
+        &mut self,
+        src: &Operand,
+        axis: usize,
+        kind: Reduction,
+        chain: &[PostOp],
+    ) -> Result<Operand> {
+        let mut dims = src.dims().to_vec();
+        dims[axis] = 1;
+        let dst = self.scratch(dense_like(&src.desc, DType::F32, &dims)?);
+        self.scoped(|this| this.reduce(src, kind, Tail::real(chain, &dst))).map(|()| dst)
     }
 
     pub(super) fn pool(
@@ -122,7 +191,7 @@ impl Lowering<'_> {
             };
             this.folds(src, vec![fold(0), fold(1)], tail)
         };
-        // A last window that is cut off is a whole one over more padding.
+        // oneDNN has no ceil mode, so the padding is extended to hold a last window that would be cut off.
         let pad_after = [0, 1].map(|axis| {
             let end = (dims[2 + axis] - 1) * window.stride[axis] + window.reach(axis);
             end.saturating_sub(window.pad_before[axis] + image[axis]).max(window.pad_after[axis])
@@ -164,7 +233,7 @@ impl Lowering<'_> {
         let loops = |this: &mut Self| {
             this.folds(src, reduced.iter().map(|&axis| (axis, kind, Taps::All)).collect(), tail)
         };
-        // On the processor oneDNN has a fast reduction only over the last axes, and ours keeps more bits.
+        // On the processor oneDNN has a fast reduction only over the last axes, and our loop is more accurate.
         if !self.engine.is_asynchronous || tail.arithmetic == Arithmetic::Integer || reduced.is_empty() {
             return loops(self);
         }
@@ -175,14 +244,15 @@ impl Lowering<'_> {
             Reduction::Min => (sys::dnnl_reduction_min, true),
         };
         let source = |this: &mut Self| {
-            Ok((this.lanes(src, Arithmetic::Real)?, dense_like(&src.desc, DType::F32, dims)?))
+            Ok((this.dense_values(src, Arithmetic::Real)?, dense_like(&src.desc, DType::F32, dims)?))
         };
         self.primitive_or(Operation::Reduction(algorithm), source, loses_nan, tail, loops)
     }
 
     pub(super) fn softmax(&mut self, src: &Operand, axis: usize, tail: Tail<'_>) -> Result<()> {
-        let real = self.lanes(src, Arithmetic::Real)?;
-        // Ours is the faster on the processor, and needs no scan, which a mask's huge values would fail.
+        let real = self.dense_values(src, Arithmetic::Real)?;
+        // On the processor our loop is faster than the primitive. It also needs no scan for NaN, which the huge
+        // values of an attention mask would always fail.
         if !self.engine.is_asynchronous && has_fma() && real.desc.strides()[axis] == 1 {
             let written = self.target(real.desc, None, tail);
             let body = Softmax { length: real.dims()[axis], tensors: [real, written.clone()] };
@@ -232,7 +302,7 @@ impl Lowering<'_> {
             let (length, lists) = (src.dims()[axis], table_taps(table, src.dims()[axis])?);
             padded_dims[axis] +=
                 usize::from(lists.iter().flat_map(|(taps, _)| taps).any(|&(tap, _)| tap == length));
-            // The largest of one tap is a copy of it.
+            // A table without weights has one tap, and a maximum copies that exactly.
             folds.push((
                 axis,
                 if table.weights.is_some() { Reduction::Sum } else { Reduction::Max },

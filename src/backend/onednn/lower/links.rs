@@ -3,6 +3,7 @@
 //! oneDNN's clamps, extremes and roundings turn NaN into a number. So we bound the magnitude of each value along
 //! the chain: while it is finite there is no NaN. Run-time floats are taken to be [`TAME`], and watched.
 
+use super::function::eltwise_function;
 use super::values::{dense_like, stored, view};
 use super::{Lowering, Template, share_memory};
 use crate::backend::onednn::api::{Link, onednn_sys as sys};
@@ -81,7 +82,7 @@ impl Links {
     }
 
     fn unary(&mut self, function: Unary) -> bool {
-        let (algorithm, alpha, beta) = match function {
+        let eltwise = match function {
             Unary::Linear { alpha, beta } => {
                 self.linear(alpha, beta);
                 return true;
@@ -98,20 +99,9 @@ impl Links {
                 ];
                 return steps.into_iter().all(|step| self.unary(step));
             }
-            Unary::Relu => (sys::dnnl_eltwise_relu, 0.0, 0.0),
-            Unary::LeakyRelu { slope } => (sys::dnnl_eltwise_relu, slope, 0.0),
-            Unary::Clip { low, high } => (sys::dnnl_eltwise_clip, low, high),
-            Unary::HardSigmoid { alpha, beta } => (sys::dnnl_eltwise_hardsigmoid, alpha, beta),
-            Unary::HardSwish => (sys::dnnl_eltwise_hardswish, 1.0 / 6.0, 0.5),
-            Unary::Sigmoid => (sys::dnnl_eltwise_logistic, 0.0, 0.0),
-            Unary::Tanh => (sys::dnnl_eltwise_tanh, 0.0, 0.0),
-            Unary::Silu => (sys::dnnl_eltwise_swish, 1.0, 0.0),
-            Unary::Gelu => (sys::dnnl_eltwise_gelu_erf, 0.0, 0.0),
-            Unary::GeluTanh => (sys::dnnl_eltwise_gelu_tanh, 0.0, 0.0),
-            Unary::Round => (sys::dnnl_eltwise_round, 0.0, 0.0),
-            Unary::Abs => (sys::dnnl_eltwise_abs, 0.0, 0.0),
-            _ => return false,
+            _ => eltwise_function(function),
         };
+        let Some((algorithm, alpha, beta)) = eltwise else { return false };
         match function {
             Unary::Clip { low, high } => self.grow(1.0, 0_f32.clamp(low, high).into()),
             _ => self.grow(1.0 + f64::from(alpha.abs()), 1.0 + f64::from(beta.abs())),

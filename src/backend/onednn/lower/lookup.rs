@@ -1,4 +1,5 @@
-//! Gathers. The table stays as it is stored, and only what is picked from it is converted.
+//! Gathers, which run on the host because oneDNN has no such primitive. The table stays in its stored type, and only
+//! the gathered elements are dequantized.
 
 use super::values::stored;
 use super::{Lowering, Tail};

@@ -18,6 +18,7 @@ mod packing;
 mod pointwise;
 mod product;
 mod rounds;
+mod series;
 mod sums;
 mod values;
 

@@ -1,11 +1,17 @@
-//! A norm as one loop: alone, with a pointwise problem that reads it, or with the range of its result.
+//! Layer norm and RMS norm. On `cpu` a norm is one loop, which may also run the pointwise problem that reads its
+//! result, or find that result's range for a dynamic quantization. On `intel` it is a series of primitives.
 
+use super::product::prefixed;
+use super::values::{linear, with};
 use super::{Lowering, Tail, Template};
 use crate::backend::onednn::OneDnn;
-use crate::backend::onednn::loops::Norm;
+use crate::backend::onednn::loops::{Arithmetic, Norm};
 use crate::backend::onednn::program::{Program, Slot, Step};
 use crate::error::Result;
-use crate::op::{Link, Member, Normalization, Op, Operand, PostOp, Sequence, Source, tensors_mut};
+use crate::op::{
+    Binary, Link, Member, Normalization, Op, Operand, PostOp, Reduction, Sequence, Source, Term, Unary,
+    tensors_mut,
+};
 use crate::tensor::DType;
 
 /// Whether [`normed`] takes the sequence.
@@ -36,7 +42,7 @@ pub(in super::super) fn normed(backend: &OneDnn, sequence: &Sequence) -> Result<
     Ok(lowering.program)
 }
 
-/// Makes the inputs of `operand` and of its parameters the slots from the `first` on.
+/// Turns the input positions of `operand` and of its parameters into slots, where input 0 has the slot `first`.
 fn renumber(operand: &mut Operand, first: usize) {
     if let Source::Input(position) = &mut operand.source {
         *position += first;
@@ -52,9 +58,35 @@ impl Lowering<'_> {
         epsilon: f32,
         tail: Tail<'_>,
     ) -> Result<()> {
+        if self.engine.is_asynchronous {
+            return self.norm_primitives(src, kind, epsilon, tail);
+        }
         let norm = self.norm_loop(src, kind, epsilon, tail)?;
         self.program.steps.push(Step::Loop(Box::new(norm)));
         Ok(())
+    }
+
+    /// Runs a norm as reductions along the rows, with pointwise steps between them.
+    fn norm_primitives(
+        &mut self,
+        src: &Operand,
+        kind: Normalization,
+        epsilon: f32,
+        tail: Tail<'_>,
+    ) -> Result<()> {
+        let (mut rows, axis) = (self.row_major(src, DType::F32)?, src.desc.rank() - 1);
+        if kind == Normalization::Layer {
+            let means = self.reduce_axis(&rows, axis, Reduction::Mean, &[])?;
+            rows = self.compute(&rows, &[with(Binary::Sub, &means)], rows.desc, Arithmetic::Real)?;
+        }
+        let square = PostOp::Binary(Binary::Mul, [Term::Previous, Term::Previous]);
+        let squares = self.compute(&rows, &[square], rows.desc, Arithmetic::Real)?;
+        let root = [linear(1.0, epsilon), Unary::Sqrt.into()];
+        let deviations = self.reduce_axis(&squares, axis, Reduction::Mean, &root)?;
+        self.pointwise(
+            &rows,
+            Tail::real(&prefixed(vec![with(Binary::Div, &deviations)], tail.chain), tail.dst),
+        )
     }
 
     fn norm_loop(
@@ -69,7 +101,8 @@ impl Lowering<'_> {
         Ok(norm)
     }
 
-    /// The source, the chain and the destination of a member. Any result that it reads is taken to be the norm's.
+    /// Gives slots to the tensors of one problem of a sequence, and returns its source, chain and destination. The only
+    /// earlier result that it may read is the norm's.
     fn member(
         &mut self,
         Member { problem, reads }: &Member,

@@ -1,4 +1,5 @@
-//! A chain on its own: as a reorder, an eltwise or a binary primitive, or as a loop.
+//! A chain with no product before it. It runs as one reorder, eltwise or binary primitive, as a series of them, or as
+//! a loop.
 
 use super::emit::is_tuned;
 use super::links::{Canvas, Links, Reshape, binary_algorithm};
@@ -8,7 +9,7 @@ use crate::backend::onednn::api::{Link, Operation, Request, onednn_sys as sys};
 use crate::backend::onednn::loops::{self, Arithmetic};
 use crate::backend::onednn::program::Step;
 use crate::error::Result;
-use crate::op::{Binary, Operand, PostOp, Term, Unary, tensors_mut};
+use crate::op::{Binary, Operand, PostOp, Term, Ternary, Unary, tensors_mut};
 use crate::tensor::{DType, Quant, TensorDesc};
 
 /// Several of oneDNN's memory-bound kernels count elements in 32 bits.
@@ -18,7 +19,7 @@ pub(super) const MAX_ELEMENTS: usize = i32::MAX as usize;
 pub(super) const MAX_AXES: usize = 5;
 
 /// The shape of `dst` in its memory order, with neighbouring axes merged wherever all of `read` allow.
-fn merged_dims(dst: &TensorDesc, read: &[&Operand]) -> Result<Vec<usize>> {
+pub(super) fn merged_dims(dst: &TensorDesc, read: &[&Operand]) -> Result<Vec<usize>> {
     let mut descs =
         read.iter().map(|operand| operand.desc.broadcast_to(dst.dims())).collect::<Result<Vec<_>>>()?;
     descs.push(*dst);
@@ -33,17 +34,23 @@ fn merged_dims(dst: &TensorDesc, read: &[&Operand]) -> Result<Vec<usize>> {
         }
         slower = Some(axis);
     }
-    // Rows are what the kernels expect.
+    // oneDNN's fast kernels need at least two axes.
     Ok([vec![1; 2_usize.saturating_sub(dims.len())], dims].concat())
 }
 
-/// Whether the result is one of the terms or a constant, but for its sign.
-fn only_selects(post_op: &PostOp) -> bool {
-    matches!(
-        post_op,
-        PostOp::Unary(Unary::Neg | Unary::Abs | Unary::Relu | Unary::Clip { .. }, _)
-            | PostOp::Binary(Binary::Min | Binary::Max, _)
-    )
+/// Whether a CPU primitive would flush a subnormal that must survive. AVX-512's conversion to `bf16` flushes them,
+/// which is allowed only in a step that rounds, and not in one that merely selects a value or changes its sign.
+fn would_flush(src: &Operand, tail: Tail<'_>) -> bool {
+    let only_selects = |post_op: &PostOp| {
+        matches!(
+            post_op,
+            PostOp::Unary(Unary::Neg | Unary::Abs | Unary::Relu | Unary::Clip { .. }, _)
+                | PostOp::Binary(Binary::Min | Binary::Max, _)
+                | PostOp::Ternary(Ternary::Where, _)
+        )
+    };
+    let is_cast = tail.chain.is_empty() && src.dtype() != DType::BF16;
+    tail.dst.dtype() == DType::BF16 && !is_cast && tail.chain.iter().all(only_selects)
 }
 
 /// The source and the destination of a chain as a primitive sees them: in memory order, with few axes.
@@ -60,13 +67,11 @@ impl Rows {
 }
 
 impl Lowering<'_> {
-    /// A pointwise problem. On the processor, one function of floats is a primitive.
+    /// Lowers a pointwise problem. A single function of floats is a primitive even on the processor.
     pub(super) fn elementwise(&mut self, src: &Operand, tail: Tail<'_>) -> Result<()> {
         let is_plain = src.dtype().is_float() && src.desc.strides() == tail.dst.desc.strides();
-        // AVX-512's conversion to bf16 flushes subnormals, which only a function that rounds may do.
-        let would_flush = tail.dst.dtype() == DType::BF16 && tail.chain.iter().all(only_selects);
         let is_primitive =
-            is_plain && !would_flush && tail.chain.len() == 1 && self.template == Template::Fused;
+            is_plain && !would_flush(src, tail) && tail.chain.len() == 1 && self.template == Template::Fused;
         let as_primitive = |this: &mut Self| {
             Ok(this.function_primitive(src, tail)?
                 || tail.dst.dtype().is_float() && this.pointwise_primitive(src, tail)?)
@@ -89,31 +94,48 @@ impl Lowering<'_> {
         if keeps_values && src.fixed_quant().is_some() {
             return self.copy(&stored(src), &stored(dst));
         }
-        let prefers_primitive = self.engine.is_asynchronous && tail.arithmetic == Arithmetic::Real;
+        let prefers_primitive = self.avoids_loop(src, tail) && tail.arithmetic == Arithmetic::Real;
         if prefers_primitive && self.attempt(|this| this.pointwise_primitive(src, tail))? {
+            return Ok(());
+        }
+        self.series_or_loop(src, tail)
+    }
+
+    /// Whether a loop is the last resort for this chain, because it would have to wait for the device.
+    fn avoids_loop(&self, src: &Operand, tail: Tail<'_>) -> bool {
+        self.engine.is_gpu() || self.engine.is_asynchronous && !would_flush(src, tail)
+    }
+
+    /// Runs a chain that no single primitive can.
+    fn series_or_loop(&mut self, src: &Operand, tail: Tail<'_>) -> Result<()> {
+        if self.avoids_loop(src, tail) && self.attempt(|this| this.series(src, tail))? {
             return Ok(());
         }
         self.host_loop(src, tail)
     }
 
-    /// Moves stored elements.
+    /// Copies stored elements to another layout, without changing their type or quantization.
     fn copy(&mut self, src: &Operand, dst: &Operand) -> Result<()> {
         let fastest = |operand: &Operand| operand.desc.memory_order().pop();
         let transposes = src.desc.is_dense() && dst.desc.is_dense() && fastest(src) != fastest(dst);
-        if src.dims() == dst.dims() && src.desc.is_writable() && (transposes || self.engine.is_asynchronous) {
-            let (order, dims) = (dst.desc.memory_order(), merged_dims(&dst.desc, &[src])?);
-            let [from, to] =
-                [src, dst].map(|each| Ok(reshape(&view(each, each.desc.permuted(&order)?), &dims)));
-            let request = Request::new(Operation::Reorder, from?, to?);
-            let fits = self.is_native(dst.dtype())
-                && dims.len() <= MAX_AXES
-                && dst.desc.span_bytes() <= MAX_ELEMENTS;
-            // A reorder has no choice of implementations to go through.
-            if fits && self.primitive(&request, &|_| true)? {
-                return Ok(());
-            }
+        let prefers_primitive = self.engine.is_asynchronous || transposes;
+        if prefers_primitive && self.is_native(dst.dtype()) && self.reorder_primitive(src, dst)? {
+            return Ok(());
         }
-        self.host_loop(src, Tail { chain: &[], dst, arithmetic: exact_for(dst.dtype()) })
+        self.series_or_loop(src, Tail { chain: &[], dst, arithmetic: exact_for(dst.dtype()) })
+    }
+
+    /// Copies the stored elements to another layout or type with one reorder, which cannot broadcast.
+    pub(super) fn reorder_primitive(&mut self, src: &Operand, dst: &Operand) -> Result<bool> {
+        if src.dims() != dst.dims() || !src.desc.is_writable() {
+            return Ok(false);
+        }
+        let (order, dims) = (dst.desc.memory_order(), merged_dims(&dst.desc, &[src])?);
+        let [from, to] = [src, dst].map(|each| Ok(reshape(&view(each, each.desc.permuted(&order)?), &dims)));
+        let request = Request::new(Operation::Reorder, from?, to?);
+        let fits = dims.len() <= MAX_AXES && dst.desc.span_bytes() <= MAX_ELEMENTS;
+        // oneDNN offers only one implementation of a reorder, so any is accepted.
+        Ok(fits && self.primitive(&request, &|_| true)?)
     }
 
     pub(super) fn host_loop(&mut self, src: &Operand, tail: Tail<'_>) -> Result<()> {
@@ -122,7 +144,7 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    /// The same chain, with terms that a loop can read.
+    /// The same chain, with the zero point already subtracted from each `s32` tensor, as loops require.
     pub(super) fn for_loop(&mut self, chain: &[PostOp]) -> Result<Vec<PostOp>> {
         let mut chain = chain.to_vec();
         for operand in tensors_mut(&mut chain) {
@@ -131,12 +153,13 @@ impl Lowering<'_> {
         Ok(chain)
     }
 
-    /// A device that is not the processor has no better choice than a reference implementation.
+    /// Which implementations of a memory-bound primitive to accept. On `cpu` our loops beat oneDNN's reference
+    /// implementations. On `intel` a loop would wait for the device, so any implementation is better.
     pub(super) fn suits_memory_bound(&self) -> fn(&str) -> bool {
         if self.engine.is_asynchronous { |_| true } else { is_tuned }
     }
 
-    /// `None` if no primitive takes these tensors.
+    /// Merges the axes of a chain's tensors, or gives `None` if no primitive takes their types and layouts.
     pub(super) fn rows(&self, src: &Operand, chain: &[PostOp], dst: &Operand) -> Result<Option<Rows>> {
         let tensors = chain.iter().flat_map(PostOp::terms).filter_map(Term::tensor);
         let read: Vec<_> =
@@ -208,8 +231,8 @@ impl Lowering<'_> {
         }
     }
 
-    /// The primitive that does the first link, or `scaled_head` before it, and takes the rest as its post-ops.
-    fn head(
+    /// The primitive that computes `scaled_head`, or else the first post-op, and takes the remaining ones as its own.
+    pub(super) fn head(
         &self,
         mut src: Operand,
         dst: Operand,
@@ -230,7 +253,7 @@ impl Lowering<'_> {
                 // A binary primitive works in place on its first source.
                 (sys::dnnl_binary_add, std::mem::replace(&mut src, dst.clone()), None, &[][..])
             }
-            // An eltwise primitive neither changes the type nor takes such post-ops, but a product with 1 does.
+            // An eltwise primitive cannot change the type or take eltwise post-ops, so a multiplication by 1 carries them.
             _ if self.engine.is_asynchronous => {
                 (sys::dnnl_binary_mul, reshape(&scalar(1_f32)?, &vec![1; dst.desc.rank()]), None, links)
             }

@@ -59,7 +59,7 @@ impl Scaling {
 }
 
 /// `first`, and then `chain`, whose references to earlier values still mean the same ones.
-fn prefixed(first: Vec<PostOp>, chain: &[PostOp]) -> Vec<PostOp> {
+pub(super) fn prefixed(first: Vec<PostOp>, chain: &[PostOp]) -> Vec<PostOp> {
     let (shift, mut chain) = (first.len(), chain.to_vec());
     for term in chain.iter_mut().flat_map(PostOp::terms_mut) {
         if let Term::Earlier(steps) = term {
