@@ -1,18 +1,19 @@
-// The end of every kernel: the post-op chain and the store, in registers.
+// The epilogue that ends every kernel: it applies the post-op chain in registers and stores the result.
 //
-// A result is seen as rows and columns. A kernel finds a row's `Place`, calls `fetch` for some neighbouring
-// columns as early as it can, and calls `finish` when it has their first values.
-// src/backend/cuda/epilogue/ writes the template arguments and the bytes of an `Epilogue`.
+// The result is seen as a matrix. A kernel gets a row's `RowCoord` from `coord`, calls `fetch` as early as it can to
+// start the loads that the chain needs for some neighbouring columns, and calls `finish` with its own values for those
+// columns. src/backend/cuda/epilogue.rs prints the template arguments of an `EpilogueOf` and writes its bytes.
 #pragma once
 #include "functions.cuh"
 
-// What the epilogue is given for an exact sum; see src/backend/cuda/templates/sums.rs.
-template <class Number> DEVICE Number first_value(s32 sum, f32 scale, f32 offset) {
-  if constexpr (same<Number, s64>) return sum;
+// Turns an integer product's accumulator into the chain's first value. The host has folded the operands' scales, the
+// bias and the chain's leading affine steps into `scale` and `offset`.
+template <class Number> DEVICE Number scale_accumulator(s32 sum, f32 scale, f32 offset) {
+  if constexpr (is_same<Number, s64>) return sum;
   else return fmaf(f32(sum), scale, offset);
 }
 
-// What a step of the chain can read.
+// The numbers that a step of the chain can read.
 template <class Number> struct Scope {
   const Number *values, *loads, *scalars;
 };
@@ -34,7 +35,8 @@ template <auto FUNCTION, class... Terms> struct Step {
   template <class Number> DEVICE static Number of(Scope<Number> scope) { return FUNCTION(Terms::of(scope)...); }
 };
 
-// A COMPLEMENTED chain gives the value whose bits, once rounded and saturated, are the result's inverted.
+// Straight-line code for one element, printed from `codegen::Chain`. If it is COMPLEMENTED, the store must invert the
+// bits of the rounded result, which is how an odd zero point keeps ties even.
 template <class NumberType, int SCALAR_COUNT, bool IS_COMPLEMENTED, class Result, class... Steps> struct Chain {
   using Number = NumberType;
   static constexpr bool COMPLEMENTED = IS_COMPLEMENTED;
@@ -50,156 +52,160 @@ template <class NumberType, int SCALAR_COUNT, bool IS_COMPLEMENTED, class Result
 };
 
 // A row's position along each of the axes that rows run over, the slowest first.
-template <int AXES, class Index> struct Place {
+template <int AXES, class Index> struct RowCoord {
   Index along[AXES];
-  // 0 for a row past the end, so that one comparison guards both.
+  // The number of columns, or 0 for a row past the end, so that one comparison guards both the row and the column.
   Index columns;
 };
 
-// RUN neighbouring columns can be one aligned access; with a RUN of 0 all columns are the same element.
-// The number of columns is a multiple of EVEN, and the strides of rows fit in a Stride.
-template <class T, int RUN, int EVEN, int AXES, class Stride = s64> struct Tensor {
+// A strided tensor in global memory. VECTOR neighbouring columns can be one aligned access, and a VECTOR of 0 means
+// that the tensor is broadcast along the columns. The number of columns is a multiple of COLUMN_DIVISOR, and the
+// strides of rows fit in a Stride.
+template <class T, int VECTOR, int COLUMN_DIVISOR, int AXES, class Stride = s64> struct Tensor {
   using Element = T;
   T* start;
   s64 row_strides[AXES], column_stride;
   f32 zero_point;
 
-  template <int WIDTH> using Held = Packet<T, RUN ? WIDTH : 1>;
+  template <int WIDTH> using Fragment = Packet<T, VECTOR ? WIDTH : 1>;
 
-  template <class Index> DEVICE T* at(const Place<AXES, Index>& place, Index column) const {
-    T* pointer = start + (RUN > 1 ? s64(column) : RUN ? column * column_stride : 0);
+  template <class Index> DEVICE T* at(const RowCoord<AXES, Index>& coord, Index column) const {
+    T* pointer = start + (VECTOR > 1 ? s64(column) : VECTOR ? column * column_stride : 0);
 #pragma unroll
-    for (int axis = 0; axis < AXES; ++axis) pointer += u64(place.along[axis]) * Stride(row_strides[axis]);
+    for (int axis = 0; axis < AXES; ++axis) pointer += u64(coord.along[axis]) * Stride(row_strides[axis]);
     return pointer;
   }
 
-  // Calls `access(run, first, pointer)` for each aligned run of the WIDTH columns from `column + skip` that
-  // exist. A constant `skip` costs nothing, where another `column` would cost an address.
+  // Splits the WIDTH columns from `column + skip` into aligned accesses, and calls `access(length, first, pointer)` for
+  // each that is inside the tensor. A constant `skip` becomes an immediate offset, so calls that differ only in it
+  // share their address.
   template <int WIDTH, class Index, class Access>
-  DEVICE void for_runs(const Place<AXES, Index>& place, Index column, int skip, Access access) const {
-    constexpr int STEP = RUN ? least(RUN, WIDTH) : 1;
-    T* pointer = at(place, column) + (RUN > 1 ? skip : RUN ? skip * column_stride : 0);
-    auto left = as_signed(place.columns - column);
+  DEVICE void for_each_access(const RowCoord<AXES, Index>& coord, Index column, int skip, Access access) const {
+    constexpr int STEP = VECTOR ? least(VECTOR, WIDTH) : 1;
+    T* pointer = at(coord, column) + (VECTOR > 1 ? skip : VECTOR ? skip * column_stride : 0);
+    auto left = as_signed(coord.columns - column);
 #pragma unroll
-    for (int first = 0; first < (RUN ? WIDTH : 1); first += STEP) {
+    for (int first = 0; first < (VECTOR ? WIDTH : 1); first += STEP) {
       if (skip + first + STEP <= left) {
-        access(Constant<STEP>(), first, pointer + (RUN > 1 ? first : first * column_stride));
-      } else if constexpr (STEP > EVEN) {
+        access(Int<STEP>(), first, pointer + (VECTOR > 1 ? first : first * column_stride));
+      } else if constexpr (STEP > COLUMN_DIVISOR) {
 #pragma unroll
         for (int i = first; i < first + STEP - 1; ++i)
-          if (skip + i < left) access(Constant<1>(), i, pointer + i);
+          if (skip + i < left) access(Int<1>(), i, pointer + i);
       }
     }
   }
 
   template <int WIDTH, class Index>
-  DEVICE Held<WIDTH> read(const Place<AXES, Index>& place, Index column, int skip = 0) const {
-    Held<WIDTH> held{};
-    for_runs<WIDTH>(place, column, skip, [&](auto run, int first, const T* from) {
-      held.template read<decltype(run)::value>(first, from);
+  DEVICE Fragment<WIDTH> read(const RowCoord<AXES, Index>& coord, Index column, int skip = 0) const {
+    Fragment<WIDTH> fragment{};
+    for_each_access<WIDTH>(coord, column, skip, [&](auto length, int first, const T* from) {
+      fragment.template read<decltype(length)::value>(first, from);
     });
-    return held;
+    return fragment;
   }
 
-  template <class Number, int COUNT> DEVICE Number number(const Packet<T, COUNT>& held, int index) const {
-    return held.template number<Number>(RUN ? index : 0, zero_point);
+  template <class Number, int COUNT> DEVICE Number number(const Packet<T, COUNT>& fragment, int index) const {
+    return fragment.template number<Number>(VECTOR ? index : 0, zero_point);
   }
 
   template <int WIDTH, class Index>
-  DEVICE void write(const Place<AXES, Index>& place, Index column, int skip, const Packet<T, WIDTH>& packet) const {
-    for_runs<WIDTH>(place, column, skip, [&](auto run, int first, T* to) {
-      packet.template write<decltype(run)::value>(first, to);
+  DEVICE void write(const RowCoord<AXES, Index>& coord, Index column, int skip, const Packet<T, WIDTH>& packet) const {
+    for_each_access<WIDTH>(coord, column, skip, [&](auto length, int first, T* to) {
+      packet.template write<decltype(length)::value>(first, to);
     });
   }
 
-  // Asks L2 for every PARTS-th line of WIDTH columns, from the `part`-th on.
+  // Prefetches WIDTH columns into L2. PARTS threads share the cache lines, and this is thread number `part`.
   template <int WIDTH, int PARTS, class Index>
-  DEVICE void prefetch(const Place<AXES, Index>& place, Index column, int part) const {
+  DEVICE void prefetch(const RowCoord<AXES, Index>& coord, Index column, int part) const {
     constexpr int LINE = 128 / sizeof(T);
-    if constexpr (RUN > 1) {
+    if constexpr (VECTOR > 1) {
 #pragma unroll
-      for (int pass = 0; pass < divide_up(WIDTH, LINE * PARTS); ++pass) {
+      for (int pass = 0; pass < ceil_div(WIDTH, LINE * PARTS); ++pass) {
         int skip = (pass * PARTS + part) * LINE;
-        if (skip < WIDTH && column + skip < place.columns) prefetch_to_l2(at(place, column + skip));
+        if (skip < WIDTH && column + skip < coord.columns) prefetch_to_l2(at(coord, column + skip));
       }
     }
   }
 };
 
-// A tensor that the kernel has in registers, and puts among the fetched ones itself.
+// A tensor of the chain that never reaches memory. The kernel has it in registers, and puts it among the fetched values
+// itself.
 template <class Stored> struct Forwarded : Stored {
   template <int WIDTH, class... Where> DEVICE auto read(Where...) const {
-    return typename Stored::template Held<WIDTH>{};
+    return typename Stored::template Fragment<WIDTH>{};
   }
   template <int, int, class... Where> DEVICE void prefetch(Where...) const {}
 };
 
-// A tuple.
-template <class... Items> struct List {};
-template <class Item> struct List<Item> { Item first; };
-template <class Item, class Next, class... Rest> struct List<Item, Next, Rest...> {
+template <class... Items> struct Tuple {};
+template <class Item> struct Tuple<Item> {
   Item first;
-  List<Next, Rest...> rest;
+};
+template <class Item, class Next, class... Rest> struct Tuple<Item, Next, Rest...> {
+  Item first;
+  Tuple<Next, Rest...> rest;
 };
 
-template <int INDEX, class Items> DEVICE auto& item(Items& items) {
+template <int INDEX, class Items> DEVICE auto& get(Items& items) {
   if constexpr (INDEX == 0) return items.first;
-  else return item<INDEX - 1>(items.rest);
+  else return get<INDEX - 1>(items.rest);
 }
 
 template <class IndexType, int AXES, class Steps, class Result, class... Loads> struct EpilogueOf {
   using Index = IndexType;
   using Number = typename Steps::Number;
-  using Row = Place<AXES, Index>;
+  using Row = RowCoord<AXES, Index>;
   static constexpr int LOADS = sizeof...(Loads);
 
-  // The chain's tensors at WIDTH columns, as they lie in memory.
-  template <int WIDTH> using Fetched = List<typename Loads::template Held<WIDTH>...>;
+  // The values of the chain's tensors at WIDTH columns, in their stored types.
+  template <int WIDTH> using Fetched = Tuple<typename Loads::template Fragment<WIDTH>...>;
 
   template <int WIDTH> using Results = Packet<typename Result::Element, WIDTH>;
 
   u64 rows, columns;
-  Divisor extents[AXES];
-  List<Result, Loads...> tensors;
+  FastDivmod extents[AXES];
+  Tuple<Result, Loads...> tensors;
   Steps chain;
 
-  DEVICE Row place(Index row, bool exists) const {
-    Row place;
-    place.columns = exists ? Index(columns) : 0;
+  DEVICE Row coord(Index row, bool exists) const {
+    Row coord;
+    coord.columns = exists ? Index(columns) : 0;
 #pragma unroll
-    for (int axis = AXES - 1; axis > 0; --axis) place.along[axis] = extents[axis].peel(row);
-    place.along[0] = row;
-    return place;
+    for (int axis = AXES - 1; axis > 0; --axis) coord.along[axis] = extents[axis].divmod(row);
+    coord.along[0] = row;
+    return coord;
   }
 
-  DEVICE Row place(Index row) const { return place(row, row < Index(rows)); }
+  DEVICE Row coord(Index row) const { return coord(row, row < Index(rows)); }
 
-  // `column + skip` is a multiple of WIDTH, which is a power of two.
-  template <int WIDTH> DEVICE Fetched<WIDTH> fetch(const Row& place, Index column, int skip = 0) const {
+  // Starts the loads for WIDTH columns. WIDTH is a power of two that divides `column + skip`.
+  template <int WIDTH> DEVICE Fetched<WIDTH> fetch(const Row& coord, Index column, int skip = 0) const {
     Fetched<WIDTH> fetched;
-    repeat<LOADS>([&](auto load) {
+    static_for<LOADS>([&](auto load) {
       constexpr int LOAD = decltype(load)::value;
-      item<LOAD>(fetched) = item<1 + LOAD>(tensors).template read<WIDTH>(place, column, skip);
+      get<LOAD>(fetched) = get<1 + LOAD>(tensors).template read<WIDTH>(coord, column, skip);
     });
     return fetched;
   }
 
-  template <int WIDTH, int PARTS> DEVICE void prefetch(const Row& place, Index column, int part) const {
-    repeat<LOADS>([&](auto load) {
-      item<1 + decltype(load)::value>(tensors).template prefetch<WIDTH, PARTS>(place, column, part);
+  template <int WIDTH, int PARTS> DEVICE void prefetch(const Row& coord, Index column, int part) const {
+    static_for<LOADS>([&](auto load) {
+      get<1 + decltype(load)::value>(tensors).template prefetch<WIDTH, PARTS>(coord, column, part);
     });
   }
 
-  // What to store in COUNT of the fetched columns, from the `first` on, given their first values.
-  template <int COUNT, class Held>
-  DEVICE Results<COUNT> compute(const Held& fetched, const Number (&values)[COUNT], int first = 0) const {
+  // Applies the chain to COUNT of the fetched columns, from the `first` on, and packs the results for `store`.
+  template <int COUNT, class Fragment>
+  DEVICE Results<COUNT> compute(const Fragment& fetched, const Number (&values)[COUNT], int first = 0) const {
     Number last[COUNT];
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
       Number loads[LOADS + 1];
-      repeat<LOADS>([&](auto load) {
+      static_for<LOADS>([&](auto load) {
         constexpr int LOAD = decltype(load)::value;
-        loads[LOAD] = item<1 + LOAD>(tensors).template number<Number>(item<LOAD>(fetched), first + i);
+        loads[LOAD] = get<1 + LOAD>(tensors).template number<Number>(get<LOAD>(fetched), first + i);
       });
       last[i] = chain.apply(values[i], loads);
     }
@@ -210,16 +216,16 @@ template <class IndexType, int AXES, class Steps, class Result, class... Loads> 
   }
 
   template <int WIDTH>
-  DEVICE void store(const Row& place, Index column, const Results<WIDTH>& results, int skip = 0) const {
-    tensors.first.write(place, column, skip, results);
+  DEVICE void store(const Row& coord, Index column, const Results<WIDTH>& results, int skip = 0) const {
+    tensors.first.write(coord, column, skip, results);
   }
 
   template <int WIDTH>
-  DEVICE void finish(const Row& place, Index column, const Fetched<WIDTH>& fetched, Number (&values)[WIDTH]) const {
-    store(place, column, compute(fetched, values));
+  DEVICE void finish(const Row& coord, Index column, const Fetched<WIDTH>& fetched, Number (&values)[WIDTH]) const {
+    store(coord, column, compute(fetched, values));
   }
 
-  template <int WIDTH> DEVICE void finish(const Row& place, Index column, Number (&values)[WIDTH]) const {
-    finish<WIDTH>(place, column, fetch<WIDTH>(place, column), values);
+  template <int WIDTH> DEVICE void finish(const Row& coord, Index column, Number (&values)[WIDTH]) const {
+    finish<WIDTH>(coord, column, fetch<WIDTH>(coord, column), values);
   }
 };

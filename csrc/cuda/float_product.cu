@@ -8,7 +8,7 @@
 // batch and then M. Those of the weights are output channel, y, x, or the batch and then N.
 
 using Index = Epilogue::Index;
-using Row = Place<AXES, Index>;
+using Row = RowCoord<AXES, Index>;
 constexpr int Y = IS_CONV ? 1 : 0, X = IS_CONV ? 2 : 0;
 
 struct Params {
@@ -16,9 +16,9 @@ struct Params {
   Source source;
   Weights weights;
   Bias bias;
-  Divisor row_extents[AXES], column_tiles, products;
+  FastDivmod row_extents[AXES], column_tiles, products;
   // Of one product.
-  Divisor channels;
+  FastDivmod channels;
   u64 rows, columns;
   u32 height, width;
 
@@ -27,7 +27,7 @@ struct Params {
 
 // Threads load a tile with TILE_DEPTH of them side by side along each of its lines.
 constexpr int LINES_AT_ONCE = THREADS / TILE_DEPTH;
-constexpr int SOURCE_LOADS = TILE_ROWS / LINES_AT_ONCE, WEIGHT_LOADS = divide_up(TILE_COLUMNS, LINES_AT_ONCE);
+constexpr int SOURCE_LOADS = TILE_ROWS / LINES_AT_ONCE, WEIGHT_LOADS = ceil_div(TILE_COLUMNS, LINES_AT_ONCE);
 constexpr int THREADS_IN_ROW = TILE_COLUMNS / WIDTH, HEIGHT = TILE_ROWS * THREADS_IN_ROW / THREADS;
 
 // The padding spreads a line's elements over the banks.
@@ -53,7 +53,7 @@ struct Loader {
   DEVICE void fetch(const Params& params, Index first_term) {
     Index term = first_term + threadIdx.x % TILE_DEPTH;
     bool exists = term < params.depth();
-    Index channel = IS_CONV ? params.channels.peel(term) : term;
+    Index channel = IS_CONV ? params.channels.divmod(term) : term;
 #pragma unroll
     for (int i = 0; i < SOURCE_LOADS; ++i) {
       Row row = rows[i];
@@ -86,10 +86,10 @@ struct Loader {
 extern "C" __global__ __launch_bounds__(THREADS) void float_product(const __grid_constant__ Params params) {
   extern __shared__ uint4 shared_memory[];
   Tiles& tiles = *(Tiles*)shared_memory;
-  let_next_kernel_start();
+  pdl_launch_dependents();
 
-  Index row_tile = blockIdx.x, column_tile = params.column_tiles.peel(row_tile);
-  Index product = params.products.peel(row_tile), rows = params.rows, columns = params.columns;
+  Index row_tile = blockIdx.x, column_tile = params.column_tiles.divmod(row_tile);
+  Index product = params.products.divmod(row_tile), rows = params.rows, columns = params.columns;
   // What is left of the product from the tile's corner on, and that corner in the whole result.
   Index rows_left = rows - row_tile * TILE_ROWS, columns_left = columns - column_tile * TILE_COLUMNS;
   Index first_row = (IS_CONV ? 0 : product * rows) + row_tile * TILE_ROWS;
@@ -108,10 +108,10 @@ extern "C" __global__ __launch_bounds__(THREADS) void float_product(const __grid
     loader.filters[i].along[IS_CONV ? 0 : AXES - 1] = first_column + Loader::line(i);
     loader.filters[i].columns = Loader::line(i) < least<Index>(columns_left, TILE_COLUMNS);
   }
-  wait_for_previous_kernel();
+  pdl_wait();
 
   const u32 own_row = threadIdx.x / THREADS_IN_ROW * HEIGHT, own_column = threadIdx.x % THREADS_IN_ROW * WIDTH;
-  f32 sums[HEIGHT][WIDTH] = {};
+  f32 acc[HEIGHT][WIDTH] = {};
   loader.fetch(params, 0);
   for (Index term = 0; term < params.depth(); term += TILE_DEPTH) {
     loader.store(tiles);
@@ -125,7 +125,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void float_product(const __grid
       weights.read<WIDTH>(0, &tiles.weights[step][own_column]);
 #pragma unroll
       for (int i = 0; i < HEIGHT * WIDTH; ++i)
-        sums[i / WIDTH][i % WIDTH] += source.real(i / WIDTH, 0) * weights.real(i % WIDTH, 0);
+        acc[i / WIDTH][i % WIDTH] += source.real(i / WIDTH, 0) * weights.real(i % WIDTH, 0);
     }
     __syncthreads();
   }
@@ -135,14 +135,14 @@ extern "C" __global__ __launch_bounds__(THREADS) void float_product(const __grid
     if (own_column + first >= columns_left) return;
     Index column = first_column + own_column + first;
     f32 bias[STORED];
-    params.bias.read(Place<1, Index>{{0}, Index(params.epilogue.columns)}, column, bias);
+    params.bias.read(RowCoord<1, Index>{{0}, Index(params.epilogue.columns)}, column, bias);
 #pragma unroll
     for (int row = 0; row < HEIGHT; ++row) {
       f32 values[STORED];
 #pragma unroll
-      for (int i = 0; i < STORED; ++i) values[i] = sums[row][first + i] + bias[i];
-      Epilogue::Row place = params.epilogue.place(first_row + own_row + row, own_row + row < rows_left);
-      params.epilogue.finish<STORED>(place, column, values);
+      for (int i = 0; i < STORED; ++i) values[i] = acc[row][first + i] + bias[i];
+      Epilogue::Row coord = params.epilogue.coord(first_row + own_row + row, own_row + row < rows_left);
+      params.epilogue.finish<STORED>(coord, column, values);
     }
   }
 }

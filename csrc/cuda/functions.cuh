@@ -2,16 +2,16 @@
 #pragma once
 #include "elements.cuh"
 
-// Those that floats and integers spell alike.
-#define SHARED_FUNCTIONS(Number)                                          \
-  DEVICE Number eq(Number a, Number b) { return a == b; }                 \
-  DEVICE Number ne(Number a, Number b) { return a != b; }                 \
-  DEVICE Number gt(Number a, Number b) { return a > b; }                  \
-  DEVICE Number lt(Number a, Number b) { return a < b; }                  \
-  DEVICE Number ge(Number a, Number b) { return a >= b; }                 \
-  DEVICE Number le(Number a, Number b) { return a <= b; }                 \
-  DEVICE Number logical_and(Number a, Number b) { return a && b; }        \
-  DEVICE Number logical_or(Number a, Number b) { return a || b; }         \
+// The functions that are written the same way for floats and integers.
+#define SHARED_FUNCTIONS(Number)                                   \
+  DEVICE Number eq(Number a, Number b) { return a == b; }          \
+  DEVICE Number ne(Number a, Number b) { return a != b; }          \
+  DEVICE Number gt(Number a, Number b) { return a > b; }           \
+  DEVICE Number lt(Number a, Number b) { return a < b; }           \
+  DEVICE Number ge(Number a, Number b) { return a >= b; }          \
+  DEVICE Number le(Number a, Number b) { return a <= b; }          \
+  DEVICE Number logical_and(Number a, Number b) { return a && b; } \
+  DEVICE Number logical_or(Number a, Number b) { return a || b; }  \
   DEVICE Number where(Number a, Number b, Number c) { return a != 0 ? b : c; }
 
 namespace real {
@@ -45,7 +45,7 @@ DEVICE f32 power_of_two(f32 x) {
   return x;
 }
 
-// Adding it to a number below 2^22 leaves no bits for a fraction, and costs less than the conversion unit.
+// Adding this to a number below 2^22 leaves no bits for a fraction, so it rounds, and does so faster than a conversion.
 constexpr f32 SHIFTER = 0x1.8p23f;
 
 // |a| = whole * |b| + rest, exactly if `is_exact`, which fails only for large quotients and edge values.
@@ -146,8 +146,8 @@ DEVICE f32 hardswish(f32 x) { return x * __saturatef(fmaf(x, 1.f / 6, 0.5f)); }
 DEVICE f32 sigmoid(f32 x) { return reciprocal(1 + power_of_two(-LOG2_E * x)); }
 DEVICE f32 silu(f32 x) { return x * sigmoid(x); }
 
-// The polynomial is a minimax fit of the logarithm of the normal distribution's tail, which it gives to within 5e-8.
-// It falls for ever, so it needs no clamp.
+// The polynomial is a minimax fit of log2 of the normal distribution's tail, and gives the tail to within 5e-8. It
+// decreases without bound, so a large argument needs no clamp.
 DEVICE f32 gelu(f32 x) {
   constexpr f32 COEFFICIENTS[] = {2.70179589e-5f, -1.35254319e-4f, -2.4165267e-4f, 7.17706978e-3f,
                                   -5.2559346e-2f, -0.459192306f,   -1.15110648f,   -1};
@@ -171,8 +171,8 @@ DEVICE f32 nan_to_zero(f32 x) { return x == x ? x : 0; }
 // `round(x) + whole` for |x| below 2^22, and a large value of x's sign beyond.
 DEVICE f32 round_and_add(f32 x, f32 whole) { return __fadd_rn(x, SHIFTER) - (SHIFTER - whole); }
 
-// The nearest of 0 to 255, times 2^-23, plus `offset`. Read as a float the byte counts the smallest subnormals,
-// so the multiplication that offsets it also converts it.
+// Rounds `x` to the nearest of 0 to 255, and gives that times 2^-23 plus `offset`. The byte's bits, read as a float,
+// are a subnormal that is proportional to it, so one FMA both converts and offsets it.
 DEVICE f32 nearest_byte(f32 x, f32 offset) {
   u32 byte;
   asm("cvt.rni.sat.u8.f32 %0, %1;" : "=r"(byte) : "f"(x));

@@ -1,35 +1,38 @@
-// Layer norm and RMS norm. A team of threads reads a row once and holds it in registers, as far as they go.
+// Layer norm and RMS norm. A thread group reads a row once and keeps it in registers. It rereads only what does not
+// fit.
 //
-// Given: Epilogue and Source (their columns are the last axis), AXES (of the source's rows), Team, THREADS, WIDTH
-// (which divides the columns), HELD (vectors in each thread), HOLDS_ROW and CENTRES.
-// With FOLLOWER, the Epilogue of a pointwise problem that reads the result, that is stored too.
-// With GATHERS_RANGE, the result's dynamic scale and zero point are.
+// The host defines ThreadGroup, THREADS, WIDTH (which divides the columns), AXES (of the source's rows), and:
+//   Epilogue, Source  Their columns are the normalized axis.
+//   HELD, HOLDS_ROW   The vectors that each thread keeps, and whether that covers the row.
+//   SUBTRACTS_MEAN    True for layer norm.
+//   SECOND_EPILOGUE   Optional. A pointwise problem that reads the result, such as its quantization, and is stored too.
+//   GATHERS_RANGE     Optional. The kernel also finds the result's dynamic scale and zero point; see range.cuh.
 #include "range.cuh"
 
 struct Params {
   Epilogue epilogue;
   Source source;
-#ifdef FOLLOWER
-  FOLLOWER follower;
+#ifdef SECOND_EPILOGUE
+  SECOND_EPILOGUE second;
 #endif
-  Divisor extents[AXES];
-  f32 epsilon, share;
+  FastDivmod extents[AXES];
+  f32 epsilon, reciprocal;
 #ifdef GATHERS_RANGE
   RangeResults range;
 #endif
 };
 
-extern "C" __global__ UNSPILLED_BOUNDS(THREADS) void normalize(const __grid_constant__ Params params) {
+extern "C" __global__ LAUNCH_BOUNDS(THREADS) void normalize(const __grid_constant__ Params params) {
   using Index = Epilogue::Index;
-  constexpr int STEP = Team::MEMBERS * WIDTH;
+  constexpr int STEP = ThreadGroup::SIZE * WIDTH;
   const Epilogue& epilogue = params.epilogue;
-  let_next_kernel_start();
+  pdl_launch_dependents();
 
-  Index row = Team::number<Index>(), first = Team::member() * WIDTH;
-  Epilogue::Row place = epilogue.place(row);
-  Place<AXES, Index> from{{}, place.columns};
+  Index row = ThreadGroup::number<Index>(), first = ThreadGroup::rank() * WIDTH;
+  Epilogue::Row coord = epilogue.coord(row);
+  RowCoord<AXES, Index> from{{}, coord.columns};
   unravel(row, params.extents, from.along);
-  wait_for_previous_kernel();
+  pdl_wait();
 
   Source::Fetched<WIDTH> held[HELD];
 #pragma unroll
@@ -37,7 +40,7 @@ extern "C" __global__ UNSPILLED_BOUNDS(THREADS) void normalize(const __grid_cons
 
   auto for_vectors_not_held = [&](auto visit) {
     if constexpr (!HOLDS_ROW) {
-      for (Index column = first + HELD * STEP; column < place.columns; column += STEP)
+      for (Index column = first + HELD * STEP; column < coord.columns; column += STEP)
         visit(column, params.source.fetch<WIDTH>(from, column));
     }
   };
@@ -49,28 +52,28 @@ extern "C" __global__ UNSPILLED_BOUNDS(THREADS) void normalize(const __grid_cons
     };
 #pragma unroll
     for (int i = 0; i < HELD; ++i)
-      if (first + i * STEP < place.columns) add(first + i * STEP, held[i]);
+      if (first + i * STEP < coord.columns) add(first + i * STEP, held[i]);
     for_vectors_not_held(add);
-    Team::combine(sum, [](f32 a, f32 b) { return a + b; });
-    return sum[0] * params.share;
+    ThreadGroup::all_reduce(sum, [](f32 a, f32 b) { return a + b; });
+    return sum[0] * params.reciprocal;
   };
-  f32 middle = CENTRES ? mean([](f32 x) { return x; }) : 0;
-  f32 factor = rsqrtf(mean([&](f32 x) { return (x - middle) * (x - middle); }) + params.epsilon);
+  f32 row_mean = SUBTRACTS_MEAN ? mean([](f32 x) { return x; }) : 0;
+  f32 factor = rsqrtf(mean([&](f32 x) { return (x - row_mean) * (x - row_mean); }) + params.epsilon);
 
   auto compute = [&](Index column, const Source::Fetched<WIDTH>& fetched) {
     f32 values[WIDTH];
 #pragma unroll
-    for (int i = 0; i < WIDTH; ++i) values[i] = (params.source.number<f32>(fetched, i) - middle) * factor;
-    return epilogue.compute(epilogue.fetch<WIDTH>(place, column), values);
+    for (int i = 0; i < WIDTH; ++i) values[i] = (params.source.number<f32>(fetched, i) - row_mean) * factor;
+    return epilogue.compute(epilogue.fetch<WIDTH>(coord, column), values);
   };
   Range seen;
   auto store = [&](Index column, const Epilogue::Results<WIDTH>& results) {
-    seen.store(epilogue, place, column, results);
-#ifdef FOLLOWER
+    seen.store(epilogue, coord, column, results);
+#ifdef SECOND_EPILOGUE
     f32 values[WIDTH];
 #pragma unroll
     for (int i = 0; i < WIDTH; ++i) values[i] = results.real(i, 0);
-    params.follower.finish<WIDTH>(params.follower.place(row), column, values);
+    params.second.finish<WIDTH>(params.second.coord(row), column, values);
 #endif
   };
   // No store comes between the loads of the gains and biases, so they can all be in flight at once.

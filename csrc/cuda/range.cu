@@ -11,9 +11,9 @@ struct Params {
 
 extern "C" __global__ __launch_bounds__(THREADS) void range(const __grid_constant__ Params params) {
   constexpr int BLOCK_COLUMNS = THREADS * VECTORS * WIDTH;
-  const Place<1, u64> row{{0}, params.columns};
-  let_next_kernel_start();
-  wait_for_previous_kernel();
+  const RowCoord<1, u64> row{{0}, params.columns};
+  pdl_launch_dependents();
+  pdl_wait();
 
   Range seen;
   for (u64 start = u64(blockIdx.x) * BLOCK_COLUMNS; start < row.columns; start += u64(gridDim.x) * BLOCK_COLUMNS) {

@@ -16,11 +16,11 @@ struct Range {
 
   // As the epilogue's `store`. With GATHERS_RANGE, it adds what is stored and nothing that pads a tile.
   template <class Epilogue, class T, int WIDTH>
-  DEVICE void store(const Epilogue& epilogue, const typename Epilogue::Row& place, typename Epilogue::Index column,
+  DEVICE void store(const Epilogue& epilogue, const typename Epilogue::Row& coord, typename Epilogue::Index column,
                     const Packet<T, WIDTH>& results, int skip = 0) {
-    epilogue.store(place, column, results, skip);
+    epilogue.store(coord, column, results, skip);
 #ifdef GATHERS_RANGE
-    epilogue.tensors.first.template for_runs<WIDTH>(place, column, skip, [&](auto run, int first, T*) {
+    epilogue.tensors.first.template for_each_access<WIDTH>(coord, column, skip, [&](auto run, int first, T*) {
 #pragma unroll
       for (int i = 0; i < run; ++i) add(results.real(first + i, 0));
     });

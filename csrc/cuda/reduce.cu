@@ -1,15 +1,18 @@
-// Reductions. A team of threads shares the terms of WIDTH neighbouring results, or of one if COLUMNS_REDUCE.
+// Sum, mean, maximum and minimum. A thread group shares the terms of WIDTH neighbouring results, or of one result if
+// the columns are reduced too. WIDTH divides the columns.
 //
-// Given: Epilogue, Source (its rows run over KEPT axes, then REDUCED ones), Fold, Team, TAKE, THREADS, WIDTH,
-// BATCH (loads in flight) and COLUMNS_REDUCE. WIDTH divides the columns.
+// The host defines Epilogue, Reducer, ThreadGroup, REDUCE_OP, THREADS, and:
+//   Source          Its rows run over KEPT axes and then over REDUCED axes.
+//   COLUMNS_REDUCE  Whether the columns are a reduced axis.
+//   BATCH           The loads that a thread has in flight.
 
 struct Params {
   Epilogue epilogue;
   Source source;
-  Divisor kept[KEPT], reduced[REDUCED], vectors_in_row;
-  // A term is a vector of WIDTH columns.
+  FastDivmod kept[KEPT], reduced[REDUCED], vectors_in_row;
+  // The number of vectors of WIDTH columns that a thread group reduces.
   u64 terms;
-  // What makes a mean of the sum, or 1.
+  // The reciprocal of the number of elements for a mean, and otherwise 1.
   f32 factor;
 };
 
@@ -18,42 +21,43 @@ extern "C" __global__ __launch_bounds__(THREADS) void reduce(const __grid_consta
   using Number = Epilogue::Number;
   constexpr int RESULTS = COLUMNS_REDUCE ? 1 : WIDTH;
   const Epilogue& epilogue = params.epilogue;
-  let_next_kernel_start();
+  pdl_launch_dependents();
 
-  Index row = Team::number<Index>(), column = COLUMNS_REDUCE ? 0 : params.vectors_in_row.peel(row) * WIDTH;
-  Epilogue::Row place = epilogue.place(row);
-  Place<KEPT + REDUCED, Index> from;
+  Index row = ThreadGroup::number<Index>(), column = COLUMNS_REDUCE ? 0 : params.vectors_in_row.divmod(row) * WIDTH;
+  Epilogue::Row coord = epilogue.coord(row);
+  RowCoord<KEPT + REDUCED, Index> from;
   unravel(row, params.kept, from.along);
-  Index terms = place.columns ? params.terms : 0;
-  wait_for_previous_kernel();
+  Index terms = coord.columns ? params.terms : 0;
+  pdl_wait();
 
-  Fold fold;
+  Reducer reducer;
 #pragma unroll 1
-  for (Index first = Team::member(); first < terms; first += BATCH * Team::MEMBERS) {
+  for (Index first = ThreadGroup::rank(); first < terms; first += BATCH * ThreadGroup::SIZE) {
     Source::Fetched<WIDTH> fetched[BATCH];
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
-      Index term = first + i * Team::MEMBERS;
+      Index term = first + i * ThreadGroup::SIZE;
       Index present = term < terms ? WIDTH : 0;
-      Index from_column = COLUMNS_REDUCE ? params.vectors_in_row.peel(term) * WIDTH : column;
+      Index from_column = COLUMNS_REDUCE ? params.vectors_in_row.divmod(term) * WIDTH : column;
       from.columns = from_column + present;
       unravel(term, params.reduced, from.along + KEPT);
       fetched[i] = params.source.fetch<WIDTH>(from, from_column);
     }
 #pragma unroll
     for (int i = 0; i < BATCH; ++i)
-      if (first + i * Team::MEMBERS < terms) fold.add(params.source, fetched[i]);
+      if (first + i * ThreadGroup::SIZE < terms) reducer.add(params.source, fetched[i]);
   }
-  Team::combine(fold.parts, [](auto a, auto b) { return Fold::merge(a, b); });
-  if (Team::member() != 0) return;
+  ThreadGroup::all_reduce(reducer.parts, [](auto a, auto b) { return Reducer::merge(a, b); });
+  if (ThreadGroup::rank() != 0) return;
 
   Number values[WIDTH], results[RESULTS];
-  fold.finish(params.source, terms, values);
+  reducer.finish(params.source, terms, values);
 #pragma unroll
-  for (int i = 0; i < WIDTH; ++i) results[i % RESULTS] = i < RESULTS ? values[i] : take<TAKE>(results[0], values[i]);
-  if constexpr (TAKE == Take::SUM && same<Number, f32>) {
+  for (int i = 0; i < WIDTH; ++i)
+    results[i % RESULTS] = i < RESULTS ? values[i] : reduce_pair<REDUCE_OP>(results[0], values[i]);
+  if constexpr (REDUCE_OP == ReduceOp::SUM && is_same<Number, f32>) {
 #pragma unroll
     for (Number& result : results) result *= params.factor;
   }
-  epilogue.finish<RESULTS>(place, column, results);
+  epilogue.finish<RESULTS>(coord, column, results);
 }

@@ -1,48 +1,50 @@
-// Softmax. A team of threads passes over a row three times, the last two in cache.
+// Three-pass softmax. A thread group reads a row for its maximum, for its sum and for its results, the last two times
+// from the cache.
 //
-// Given: Epilogue and Source (their columns are the softmax's axis), AXES (of the source's rows), Team, THREADS
-// and WIDTH, which divides the columns.
-#include "fold.cuh"
+// The host defines ThreadGroup, THREADS, WIDTH (which divides the columns), AXES (of the source's rows), and Epilogue
+// and Source, whose columns are the softmax's axis.
+#include "reducer.cuh"
 
 struct Params {
   Epilogue epilogue;
   Source source;
-  Divisor extents[AXES];
+  FastDivmod extents[AXES];
 };
 
 extern "C" __global__ __launch_bounds__(THREADS) void softmax(const __grid_constant__ Params params) {
   using Index = Epilogue::Index;
-  let_next_kernel_start();
+  pdl_launch_dependents();
 
-  Index row = Team::number<Index>();
-  Epilogue::Row place = params.epilogue.place(row);
-  Place<AXES, Index> from{{}, place.columns};
+  Index row = ThreadGroup::number<Index>();
+  Epilogue::Row coord = params.epilogue.coord(row);
+  RowCoord<AXES, Index> from{{}, coord.columns};
   unravel(row, params.extents, from.along);
-  wait_for_previous_kernel();
+  pdl_wait();
 
   auto for_own_vectors = [&](auto visit) {
-    for (Index column = Team::member() * WIDTH; column < place.columns; column += Team::MEMBERS * WIDTH) {
+    for (Index column = ThreadGroup::rank() * WIDTH; column < coord.columns; column += ThreadGroup::SIZE * WIDTH) {
       f32 values[WIDTH];
       params.source.read(from, column, values);
       visit(column, values);
     }
   };
   auto over_row = [&](f32 start, auto merge, auto term) {
-    f32 folded[] = {start};
-    for_own_vectors([&](Index, const f32 (&values)[WIDTH]) {
+    f32 reduced[] = {start};
+    for_own_vectors([&](Index, const f32(&values)[WIDTH]) {
 #pragma unroll
-      for (f32 value : values) folded[0] = merge(folded[0], term(value));
+      for (f32 value : values) reduced[0] = merge(reduced[0], term(value));
     });
-    Team::combine(folded, merge);
-    return folded[0];
+    ThreadGroup::all_reduce(reduced, merge);
+    return reduced[0];
   };
 
-  f32 peak = over_row(neutral<Take::MAX, f32>(), [](f32 a, f32 b) { return real::max(a, b); }, [](f32 x) { return x; });
-  auto exponential = [&](f32 x) { return real::exp(__fsub_rn(x, peak)); };
-  f32 share = real::reciprocal(over_row(0, [](f32 a, f32 b) { return a + b; }, exponential));
-  for_own_vectors([&](Index column, f32 (&values)[WIDTH]) {
+  f32 row_max =
+      over_row(identity<ReduceOp::MAX, f32>(), [](f32 a, f32 b) { return real::max(a, b); }, [](f32 x) { return x; });
+  auto exponential = [&](f32 x) { return real::exp(__fsub_rn(x, row_max)); };
+  f32 reciprocal = real::reciprocal(over_row(0, [](f32 a, f32 b) { return a + b; }, exponential));
+  for_own_vectors([&](Index column, f32(&values)[WIDTH]) {
 #pragma unroll
-    for (f32& value : values) value = exponential(value) * share;
-    params.epilogue.finish<WIDTH>(place, column, values);
+    for (f32& value : values) value = exponential(value) * reciprocal;
+    params.epilogue.finish<WIDTH>(coord, column, values);
   });
 }

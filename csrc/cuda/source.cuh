@@ -1,5 +1,5 @@
-// How a kernel reads an operand of any type, layout and quantization: by rows and columns, like the epilogue.
-// src/backend/cuda/source.rs writes the template arguments and the bytes of a source.
+// Reads an operand of any type, layout and quantization as a matrix, in the same way as the epilogue reads its tensors.
+// src/backend/cuda/source.rs prints the template arguments of a `SourceOf` and writes its bytes.
 #pragma once
 #include "epilogue.cuh"
 
@@ -7,19 +7,19 @@
 struct alignas(8) Uniform {
   f32 value;
 
-  template <int WIDTH> struct Held {};
-  template <int WIDTH, class Row, class Index> DEVICE Held<WIDTH> read(const Row&, Index) const { return {}; }
+  template <int WIDTH> struct Fragment {};
+  template <int WIDTH, class Row, class Index> DEVICE Fragment<WIDTH> read(const Row&, Index) const { return {}; }
   template <class Number, class Nothing> DEVICE Number number(Nothing, int) const { return value; }
 };
 
 template <class T, class Stored, class Scales, class ZeroPoints> struct SourceOf {
   using Element = T;
 
-  // WIDTH columns as they lie in memory.
+  // WIDTH columns in their stored type, with their scales and zero points.
   template <int WIDTH> struct Fetched {
     Packet<T, WIDTH> stored;
-    typename Scales::template Held<WIDTH> scales;
-    typename ZeroPoints::template Held<WIDTH> zero_points;
+    typename Scales::template Fragment<WIDTH> scales;
+    typename ZeroPoints::template Fragment<WIDTH> zero_points;
   };
 
   Stored stored;
@@ -27,29 +27,29 @@ template <class T, class Stored, class Scales, class ZeroPoints> struct SourceOf
   ZeroPoints zero_points;
 
   // `column` is a multiple of WIDTH. Columns past `place.columns` are not read, and their numbers mean nothing.
-  template <int WIDTH, class Row, class Index> DEVICE Fetched<WIDTH> fetch(const Row& place, Index column) const {
-    return {stored.template read<WIDTH>(place, column), scales.template read<WIDTH>(place, column),
-            zero_points.template read<WIDTH>(place, column)};
+  template <int WIDTH, class Row, class Index> DEVICE Fetched<WIDTH> fetch(const Row& coord, Index column) const {
+    return {stored.template read<WIDTH>(coord, column), scales.template read<WIDTH>(coord, column),
+            zero_points.template read<WIDTH>(coord, column)};
   }
 
   template <class Number, class Columns> DEVICE Number number(const Columns& fetched, int index) const {
     f32 zero_point = zero_points.template number<f32>(fetched.zero_points, index);
     Number steps = fetched.stored.template number<Number>(index, zero_point);
-    if constexpr (same<Number, s64> || same<T, f32> || same<T, f16> || same<T, bf16>) return steps;
+    if constexpr (is_same<Number, s64> || is_same<T, f32> || is_same<T, f16> || is_same<T, bf16>) return steps;
     else return steps * scales.template number<f32>(fetched.scales, index);
   }
 
   template <class Number, int WIDTH, class Row, class Index>
-  DEVICE void read(const Row& place, Index column, Number (&values)[WIDTH]) const {
-    Fetched<WIDTH> fetched = fetch<WIDTH>(place, column);
+  DEVICE void read(const Row& coord, Index column, Number (&values)[WIDTH]) const {
+    Fetched<WIDTH> fetched = fetch<WIDTH>(coord, column);
 #pragma unroll
     for (int i = 0; i < WIDTH; ++i) values[i] = number<Number>(fetched, i);
   }
 };
 
 // Splits an index into a position along each axis, the slowest first.
-template <int AXES, class Index> DEVICE void unravel(Index index, const Divisor (&extents)[AXES], Index* along) {
+template <int AXES, class Index> DEVICE void unravel(Index index, const FastDivmod (&extents)[AXES], Index* along) {
 #pragma unroll
-  for (int axis = AXES - 1; axis > 0; --axis) along[axis] = extents[axis].peel(index);
+  for (int axis = AXES - 1; axis > 0; --axis) along[axis] = extents[axis].divmod(index);
   along[0] = index;
 }

@@ -5,7 +5,7 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::ops::RangeInclusive;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::error::{Result, ensure, error};
 
@@ -13,6 +13,7 @@ use crate::error::{Result, ensure, error};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Config {
     template: String,
+    #[serde(deserialize_with = "without_aliases")]
     knobs: BTreeMap<String, u32>,
     #[serde(skip)]
     fit: Fit,
@@ -51,7 +52,7 @@ impl Config {
 
     /// The value of a knob, if the template has it.
     pub fn knob(&self, name: &str) -> Option<u32> {
-        self.knobs.get(name).copied()
+        find_knob(&self.knobs, name).copied()
     }
 
     /// The bounds that allow nothing else.
@@ -86,6 +87,22 @@ impl fmt::Display for Config {
         f.write_str(&self.template)?;
         self.knobs.iter().try_for_each(|(name, value)| write!(f, " {name}={value}"))
     }
+}
+
+/// Knobs that an earlier release named otherwise, as `(name, alias)`. Stored schedules and users' flags have both.
+const KNOB_ALIASES: [(&str, &str); 3] =
+    [("warpgroups", "groups"), ("consumers", "teams"), ("group_size", "team")];
+
+fn without_aliases<'a, D: Deserializer<'a>>(from: D) -> Result<BTreeMap<String, u32>, D::Error> {
+    let own =
+        |name: String| KNOB_ALIASES.iter().find(|each| each.1 == name).map_or(name, |each| each.0.into());
+    Ok(BTreeMap::deserialize(from)?.into_iter().map(|(name, value)| (own(name), value)).collect())
+}
+
+/// Looks a knob up by its name or by its alias.
+fn find_knob<'a, T>(knobs: &'a BTreeMap<String, T>, name: &str) -> Option<&'a T> {
+    let names = KNOB_ALIASES.iter().find(|(own, alias)| [*own, *alias].contains(&name));
+    names.map_or_else(|| knobs.get(name), |(own, alias)| knobs.get(*own).or(knobs.get(*alias)))
 }
 
 /// A configuration for each signature.
@@ -204,7 +221,7 @@ impl<'a, const KNOBS: usize> Space<'a, KNOBS> {
         let template = self.template;
         let mut choices = Vec::new();
         for Knob { name, values, usual } in &self.knobs {
-            let range = bounds.knobs.get(*name).unwrap_or(usual);
+            let range = find_knob(&bounds.knobs, name).unwrap_or(usual);
             let allowed: Vec<u32> = values.iter().copied().filter(|value| range.contains(value)).collect();
             if allowed.is_empty() {
                 return Err(error!(
@@ -215,8 +232,9 @@ impl<'a, const KNOBS: usize> Space<'a, KNOBS> {
             choices.push(allowed);
         }
         let (mut legal, mut furthest_broken) = (Vec::new(), 0);
-        let is_pinned =
-            |knob: &Knob| bounds.knobs.get(knob.name).is_some_and(|range| range.start() == range.end());
+        let is_pinned = |knob: &Knob| {
+            find_knob(&bounds.knobs, knob.name).is_some_and(|range| range.start() == range.end())
+        };
         let is_asked_for = bounds.template.is_some() && self.knobs.iter().all(is_pinned);
         for_each_setting(
             &choices,

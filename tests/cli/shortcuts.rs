@@ -119,10 +119,10 @@ fn each_block_is_one_kernel_on_cuda() -> Result<()> {
 
 #[test]
 #[ignore = "needs a Hopper GPU"]
-fn a_block_is_right_with_any_number_of_teams_on_cuda() -> Result<()> {
+fn a_block_is_right_with_any_number_of_consumers_on_cuda() -> Result<()> {
     let device = Device::new(DeviceKind::Cuda)?;
-    [(1, 192), (2, 128), (3, 64)].into_iter().try_for_each(|(teams, tile_m)| {
-        let bounds = Bounds::default().knob("teams", teams..=teams).knob("tile_m", tile_m..=tile_m);
+    [(1, 192), (2, 128), (3, 64)].into_iter().try_for_each(|(count, tile_m)| {
+        let bounds = Bounds::default().knob("consumers", count..=count).knob("tile_m", tile_m..=tile_m);
         FIRST_STAGE.check(&device, bounds.knob("tile_n", 64..=64))
     })
 }

@@ -1,24 +1,30 @@
-// Attention. A block takes 16 queries a warp of one head, and their scores never leave the registers.
+// Fused attention on `mma.sync`, in the manner of FlashAttention-2: each warp takes 16 queries of one head against a
+// tile of KEYS keys at a time, and its scores never leave the registers.
 //
-// A chain may round the probabilities, so they must be normalized before they meet the values. The block walks up
-// the tiles of keys to find each row's peak and total, and then down again to weigh the values. The last tile is
-// scored only once, so a sequence that is one tile takes one pass.
+// A chain may quantize the probabilities, so they must be normalized before they meet the values. The block therefore
+// goes up the tiles of keys to find each row's maximum and sum, and down again to accumulate the values. The last tile
+// is scored only once, so a sequence of one tile takes one pass.
 //
-// Given: QuerySource, KeySource and ValueSource (a row for each position) with AXES; for each of those and the
-// PROBABILITY, its _PLANES, and for the sources _IS_COPY; ScoreHalf and ValueHalf, the types of the two products;
-// the chains Scores, Probabilities and Epilogue; SCORES_ARE_SCALED, PROBABILITIES_ARE_STEPS, IS_ONE_TILE,
-// TILES_ARE_WHOLE; THREADS, KEYS (of a tile), and DEPTH and WIDTH, the sizes of a key and a value in whole squares.
-// With GATHERS_RANGE, the result's dynamic scale and zero point are stored too.
-#include "attention/strip.cuh"
+// The host defines THREADS, KEYS, the chains Scores, Probabilities and Epilogue, and:
+//   QuerySource, KeySource, ValueSource  Matrices with a row for each position, whose rows run over AXES axes.
+//   DEPTH, WIDTH             The sizes of a key and of a value, padded to whole MMA tiles.
+//   ScoreHalf, ValueHalf     The 16-bit types in which the two products are computed.
+//   *_TERMS                  The 16-bit terms that each operand is split into; see mma_tile.cuh.
+//   *_IS_COPY                Whether a source can be copied to shared memory as it is.
+//   SCORES_ARE_SCALED        Whether the query or the key is quantized.
+//   PROBABILITIES_ARE_STEPS  Whether the probabilities are quantized, and so are multiplied as integers.
+//   IS_ONE_TILE, TILES_ARE_WHOLE  What is known of the number of keys.
+//   GATHERS_RANGE            Optional. The kernel also finds the result's dynamic scale and zero point; see range.cuh.
+#include "attention/scores.cuh"
 #include "attention/tile.cuh"
 #include "range.cuh"
 
-constexpr int QUERIES = THREADS / WARP * SIDE;
+constexpr int QUERIES = THREADS / WARP * MMA_SIDE;
 
-using QueryTile = Tile<Role::QUERY, ScoreHalf, QUERY_PLANES, QUERIES, DEPTH, QUERY_IS_COPY>;
-using KeyTile = Tile<Role::KEY, ScoreHalf, KEY_PLANES, KEYS, DEPTH, KEY_IS_COPY>;
-using ValueTile = Tile<Role::VALUE, ValueHalf, VALUE_PLANES, KEYS, WIDTH, VALUE_IS_COPY>;
-using Sums = Square[WIDTH / SIDE];
+using QueryTile = Tile<Role::QUERY, ScoreHalf, QUERY_TERMS, QUERIES, DEPTH, QUERY_IS_COPY>;
+using KeyTile = Tile<Role::KEY, ScoreHalf, KEY_TERMS, KEYS, DEPTH, KEY_IS_COPY>;
+using ValueTile = Tile<Role::VALUE, ValueHalf, VALUE_TERMS, KEYS, WIDTH, VALUE_IS_COPY>;
+using Accumulators = MmaTile[WIDTH / MMA_SIDE];
 
 struct Params {
   Scores scores;
@@ -27,60 +33,60 @@ struct Params {
   QuerySource query;
   KeySource key;
   ValueSource value;
-  Divisor head_extents[AXES - 1], blocks_in_head;
+  FastDivmod head_extents[AXES - 1], blocks_in_head;
   u32 queries, keys, depth;
-  // What makes real values of each product's sums, and whole steps of quantized probabilities.
+  // The scales of the two products' accumulators, and the reciprocal of quantized probabilities' scale.
   f32 score_scale, result_scale, probability_steps;
 #ifdef GATHERS_RANGE
   RangeResults range;
 #endif
 };
 
-DEVICE Strip compare(const QueryTile& queries, const KeyTile& keys, f32 scale) {
-  Strip strip{};
+DEVICE ScoreFragment compute_scores(const QueryTile& queries, const KeyTile& keys, f32 scale) {
+  ScoreFragment fragment{};
 #pragma unroll
-  for (int depth = 0; depth < DEPTH / SIDE; ++depth) {
-    u32 left[QUERY_PLANES][4], right[KEY_PLANES][4];
+  for (int depth = 0; depth < DEPTH / MMA_SIDE; ++depth) {
+    u32 left[QUERY_TERMS][4], right[KEY_TERMS][4];
     queries.fragments(threadIdx.x / WARP, depth, left);
 #pragma unroll
-    for (int square = 0; square < Strip::SQUARES; ++square) {
-      keys.fragments(square, depth, right);
-      multiply_square<ScoreHalf>(strip.squares[square], left, right);
+    for (int tile = 0; tile < ScoreFragment::MMA_TILES; ++tile) {
+      keys.fragments(tile, depth, right);
+      mma_tile<ScoreHalf>(fragment.tiles[tile], left, right);
     }
   }
 #pragma unroll
-  for (int row = 0; row < 2; ++row) strip.for_row(row, [&](f32& sum, int) { sum *= SCORES_ARE_SCALED ? scale : 1; });
-  return strip;
+  for (int row = 0; row < 2; ++row) fragment.for_row(row, [&](f32& sum, int) { sum *= SCORES_ARE_SCALED ? scale : 1; });
+  return fragment;
 }
 
-DEVICE void weigh(const Strip& strip, const ValueTile& values, f32 steps, Sums& sums) {
+DEVICE void accumulate_values(const ScoreFragment& fragment, const ValueTile& values, f32 steps, Accumulators& acc) {
 #pragma unroll
-  for (int square = 0; square < Strip::SQUARES; ++square) {
-    u32 left[PROBABILITY_PLANES][4], right[VALUE_PLANES][4];
-    as_factor<ValueHalf>(strip.squares[square], PROBABILITIES_ARE_STEPS ? steps : 1, left);
+  for (int tile = 0; tile < ScoreFragment::MMA_TILES; ++tile) {
+    u32 left[PROBABILITY_TERMS][4], right[VALUE_TERMS][4];
+    as_operand<ValueHalf>(fragment.tiles[tile], PROBABILITIES_ARE_STEPS ? steps : 1, left);
 #pragma unroll
-    for (int column = 0; column < WIDTH / SIDE; ++column) {
-      values.fragments(square, column, right);
-      multiply_square<ValueHalf>(sums[column], left, right);
+    for (int column = 0; column < WIDTH / MMA_SIDE; ++column) {
+      values.fragments(tile, column, right);
+      mma_tile<ValueHalf>(acc[column], left, right);
     }
   }
 }
 
-// The sums pass through the warp's part of `shared`, so that a lane ends with eight neighbours.
-DEVICE Range finish(const Params& params, const Sums& sums, f32* shared, u32 first_row, u32 rows_end) {
+// The accumulators are transposed through the warp's part of `shared`, so that each lane stores eight neighbours.
+DEVICE Range finish(const Params& params, const Accumulators& acc, f32* shared, u32 first_row, u32 rows_end) {
   constexpr int RUN = 8, PITCH = WIDTH + RUN, RUNS = WIDTH / RUN;
   u32 lane = threadIdx.x % WARP;
-  f32* own = shared + threadIdx.x / WARP * SIDE * PITCH;
+  f32* own = shared + threadIdx.x / WARP * MMA_SIDE * PITCH;
 #pragma unroll
   for (int pair = 0; pair < 2 * RUNS; ++pair) {
     int row = pair % 2, run = pair / 2;
-    const f32* from = sums[run / 2][row] + run % 2 * 2;
+    const f32* from = acc[run / 2][row] + run % 2 * 2;
     *(float2*)(own + (lane / 4 + 8 * row) * PITCH + run * RUN + lane % 4 * 2) = make_float2(from[0], from[1]);
   }
   __syncwarp();
   Range seen;
 #pragma unroll 4
-  for (int pass = 0; pass < SIDE * RUNS / WARP; ++pass) {
+  for (int pass = 0; pass < MMA_SIDE * RUNS / WARP; ++pass) {
     u32 row = (pass * WARP + lane) / RUNS, column = (pass * WARP + lane) % RUNS * RUN;
     Packet<f32, RUN> held;
     held.read<4>(0, own + row * PITCH + column);
@@ -88,64 +94,65 @@ DEVICE Range finish(const Params& params, const Sums& sums, f32* shared, u32 fir
     f32 values[RUN];
 #pragma unroll
     for (int i = 0; i < RUN; ++i) values[i] = held.real(i, 0) * params.result_scale;
-    Epilogue::Row place = params.epilogue.place(first_row + row, first_row + row < rows_end);
-    auto results = params.epilogue.compute(params.epilogue.fetch<RUN>(place, column), values);
-    seen.store(params.epilogue, place, column, results);
+    Epilogue::Row coord = params.epilogue.coord(first_row + row, first_row + row < rows_end);
+    auto results = params.epilogue.compute(params.epilogue.fetch<RUN>(coord, column), values);
+    seen.store(params.epilogue, coord, column, results);
   }
   return seen;
 }
 
 extern "C" __global__ __launch_bounds__(THREADS) void attention(const __grid_constant__ Params params) {
   extern __shared__ __align__(16) u8 shared[];
-  let_next_kernel_start();
+  pdl_launch_dependents();
 
   QueryTile queries{shared};
   KeyTile keys{queries.start + QueryTile::BYTES};
   ValueTile values{keys.start + KeyTile::BYTES};
-  u32 head = blockIdx.x, first_query = params.blocks_in_head.peel(head) * QUERIES;
-  Place<AXES, u32> head_place{};
-  unravel(head, params.head_extents, head_place.along);
+  u32 head = blockIdx.x, first_query = params.blocks_in_head.divmod(head) * QUERIES;
+  RowCoord<AXES, u32> head_coord{};
+  unravel(head, params.head_extents, head_coord.along);
   auto rows_from = [&](u32 position, u32 columns) {
-    Place<AXES, u32> place = head_place;
-    place.along[AXES - 1] = position, place.columns = columns;
-    return place;
+    RowCoord<AXES, u32> coord = head_coord;
+    coord.along[AXES - 1] = position, coord.columns = columns;
+    return coord;
   };
   // Rows of the chains run over all heads.
-  u32 first_row = head * params.queries + first_query + threadIdx.x / WARP * SIDE,
+  u32 first_row = head * params.queries + first_query + threadIdx.x / WARP * MMA_SIDE,
       rows_end = (head + 1) * params.queries;
   Rows own{first_row + threadIdx.x % WARP / 4, rows_end, params.keys};
   u32 last = IS_ONE_TILE ? 0 : (params.keys - 1) / KEYS;
-  wait_for_previous_kernel();
+  pdl_wait();
 
   queries.load(params.query, rows_from(first_query, params.depth), params.queries);
-  Normalizer normalizers[2];
-  Sums sums{};
+  OnlineSoftmax softmax[2];
+  Accumulators acc{};
 #pragma unroll 1
   for (u32 step = 0; step <= 2 * last; ++step) {
     u32 first_key = (step <= last ? step : 2 * last - step) * KEYS;
     keys.load(params.key, rows_from(first_key, params.depth), params.keys);
-    end_copy_group();
+    cp_async_commit();
     if (step >= last) values.load(params.value, rows_from(first_key, params.epilogue.columns), params.keys);
-    end_copy_group();
-    wait_for_copies<1>();
+    cp_async_commit();
+    cp_async_wait<1>();
     __syncthreads();
 
-    Strip strip = compare(queries, keys, params.score_scale);
-    strip.apply(params.scores, own, first_key, minus_infinity());
+    ScoreFragment fragment = compute_scores(queries, keys, params.score_scale);
+    fragment.apply(params.scores, own, first_key, minus_infinity());
 #pragma unroll
-    for (int row = 0; row < 2; ++row) strip.exponentiate(row, normalizers[row], step <= last);
+    for (int row = 0; row < 2; ++row) fragment.exponentiate(row, softmax[row], step <= last);
     if (step >= last) {
 #pragma unroll
       for (int row = 0; row < 2; ++row)
-        strip.for_row(row, [share = normalizers[row].share()](f32& value, int) { value *= share; });
-      strip.apply(params.probabilities, own, first_key, 0);
-      wait_for_copies<0>();
+        fragment.for_row(
+            row, [reciprocal_sum = softmax[row].reciprocal_sum()](f32& value, int) { value *= reciprocal_sum; });
+      fragment.apply(params.probabilities, own, first_key, 0);
+      cp_async_wait<0>();
       __syncthreads();
-      weigh(strip, values, params.probability_steps, sums);
+      accumulate_values(fragment, values, params.probability_steps, acc);
     }
     __syncthreads();
   }
-  [[maybe_unused]] Range seen = finish(params, sums, (f32*)shared, first_row, rows_end);
+  [[maybe_unused]] Range seen = finish(params, acc, (f32*)shared, first_row, rows_end);
 #ifdef GATHERS_RANGE
   params.range.report_block(seen);
 #endif

@@ -1,10 +1,16 @@
-// A depthwise convolution of bytes. A thread makes a tile of pixels at WIDTH neighbouring channels.
+// A direct depthwise convolution of bytes with `dp4a`, tiled in registers.
 //
-// It goes down the patch of the source under its tile, loading LINES_AHEAD, in one straight line of code.
+// Each thread computes Y::TILE x X::TILE pixels at WIDTH neighbouring channels. It goes down the patch of the source
+// under its tile line by line, in fully unrolled code, and uses no shared memory.
 //
-// Given: Epilogue, Source (rows are image, y, x), THREADS, WIDTH (at most 4; it divides the channels and is one
-// load), the axes Y and X of span.cuh, LINES_AHEAD, ACROSS, CHANNELS, CHANNELS_LAST, PIXEL_STRIDE, FIXED_IMAGE, and
-// with that LINE_STRIDE and FLAT (each tensor of the epilogue has one row straight after another).
+// The host defines Epilogue, THREADS, CHANNELS, PIXEL_STRIDE, the axes Y and X of span.cuh, and:
+//   Source                  The image. Its rows are (image, y, x), and its columns are the channels.
+//   WIDTH                   At most 4. It divides the channels, and is one load.
+//   LINES_AHEAD             The lines of the patch that are loaded before they are needed.
+//   LAST_ROW_IS_HORIZONTAL  How the window's last row is packed; see taps.cuh.
+//   CHANNELS_LAST           Whether the channels are the fastest axis in memory.
+//   FIXED_IMAGE             Whether the image's size and LINE_STRIDE are compiled in.
+//   FLAT                    Whether in each tensor of the epilogue a row starts where the previous one ends.
 #include "depthwise/span.cuh"
 #include "depthwise/taps.cuh"
 
@@ -16,14 +22,14 @@ constexpr int PATCH_Y = Span<Y>::PATCH, PATCH_X = Span<X>::PATCH;
 struct Params {
   Epilogue epilogue;
   Source source;
-  // [FILTER_WORDS][CHANNELS], and for each channel minus the sum of its weights.
+  // The weights are [FILTER_WORDS][CHANNELS]. A channel's correction is minus the sum of its weights.
   const s32 *weights, *corrections;
   const f32 *scales, *offsets;
   Extents y, x;
-  u32 backwards;
+  u32 reversed;
 };
 
-// What a thread knows of its channels in advance.
+// The weights and constants of a thread's channels.
 struct Filter {
   Packet<s32, WIDTH> weights[FILTER_WORDS], corrections;
   Packet<f32, WIDTH> scales, offsets;
@@ -36,14 +42,14 @@ struct Filter {
     offsets.read<WIDTH>(0, params.offsets + channel);
   }
 
-  DEVICE void start(s32 (&sums)[WIDTH], s32 zero_point) const {
+  DEVICE void start(s32 (&acc)[WIDTH], s32 zero_point) const {
 #pragma unroll
-    for (int c = 0; c < WIDTH; ++c) sums[c] = zero_point * corrections.words[c];
+    for (int c = 0; c < WIDTH; ++c) acc[c] = zero_point * corrections.words[c];
   }
 
-  DEVICE void add(s32 (&sums)[WIDTH], int word, const Recent& bytes) const {
+  DEVICE void add(s32 (&acc)[WIDTH], int word, const TapWords& bytes) const {
 #pragma unroll
-    for (int c = 0; c < WIDTH; ++c) sums[c] = dot_bytes<Byte>(bytes.words[c], weights[word].words[c], sums[c]);
+    for (int c = 0; c < WIDTH; ++c) acc[c] = dp4a<Byte>(bytes.words[c], weights[word].words[c], acc[c]);
   }
 };
 
@@ -57,22 +63,22 @@ struct Tile {
 
   DEVICE Index image_row() const { return image * down.results() * along.results(); }
 
-  DEVICE void finish(int y, int x, const Filter& filter, const s32 (&sums)[WIDTH]) const {
+  DEVICE void finish(int y, int x, const Filter& filter, const s32 (&acc)[WIDTH]) const {
     const Epilogue& epilogue = params.epilogue;
     Epilogue::Number values[WIDTH];
 #pragma unroll
     for (int c = 0; c < WIDTH; ++c)
-      values[c] = first_value<Epilogue::Number>(sums[c], filter.scales.real(c, 0), filter.offsets.real(c, 0));
+      values[c] = scale_accumulator<Epilogue::Number>(acc[c], filter.scales.real(c, 0), filter.offsets.real(c, 0));
 
     const Index corner = image_row() + Index(down.first_result()) * along.results() + along.first_result();
     const Index rows_on = Index(y * Y::STEP) * along.results() + x * X::STEP;
     // The pixels of a FLAT tile share their addresses. No huge tensor is FLAT, so the distance fits.
     const int skip = FLAT ? rows_on * CHANNELS : 0;
-    Epilogue::Row place = epilogue.place(FLAT ? corner : corner + rows_on);
-    // Said so, the epilogue's own guard folds into this one.
-    place.columns = channel + (down.has_result(y) && along.has_result(x) ? skip + WIDTH : 0);
-    const auto fetched = epilogue.fetch<WIDTH>(place, Index(channel), skip);
-    epilogue.store(place, Index(channel), epilogue.compute(fetched, values), skip);
+    Epilogue::Row coord = epilogue.coord(FLAT ? corner : corner + rows_on);
+    // Expressing the bounds check as a number of columns lets the compiler merge it with the epilogue's own.
+    coord.columns = channel + (down.has_result(y) && along.has_result(x) ? skip + WIDTH : 0);
+    const auto fetched = epilogue.fetch<WIDTH>(coord, Index(channel), skip);
+    epilogue.store(coord, Index(channel), epilogue.compute(fetched, values), skip);
   }
 };
 
@@ -85,7 +91,7 @@ struct Patch {
 
   DEVICE Patch(const Tile& tile) : tile(tile) {
     const Source& source = tile.params.source;
-    const Place<3, Index> corner{{tile.image, 0, 0}, CHANNELS};
+    const RowCoord<3, Index> corner{{tile.image, 0, 0}, CHANNELS};
     zero_point = s32(source.zero_points.number<f32>(source.zero_points.read<1>(corner, Index(0)), 0));
     line = source.stored.at(corner, Index(tile.channel)) + tile.down.first_pixel() * line_stride() +
            tile.along.first_pixel() * PIXEL_STRIDE;
@@ -108,7 +114,7 @@ struct Patch {
 // Neighbouring threads go along the axis that is fastest in memory.
 DEVICE Tile own_tile(const Params& params) {
   constexpr u32 VECTORS = CHANNELS / WIDTH;
-  Index index = Index(block_in_order(params.backwards)) * THREADS + threadIdx.x;
+  Index index = Index(block_index(params.reversed)) * THREADS + threadIdx.x;
   u32 channel = 0;
   if constexpr (CHANNELS_LAST) channel = index % VECTORS * WIDTH, index /= VECTORS;
   const Span<X> along(params.x, index);
@@ -123,55 +129,55 @@ DEVICE constexpr int row_at(int line, int tap) {
   return top >= 0 && top % Y::ADVANCE == 0 && top / Y::ADVANCE < Y::TILE ? top / Y::ADVANCE : -1;
 }
 
-// Told that one block will do, the assembler spends registers on loading early, which is worth more than warps.
+// With a minimum of one block, ptxas spends registers on loading early, which gains more than extra warps would.
 extern "C" __global__ __launch_bounds__(THREADS, 1) void depthwise(const __grid_constant__ Params params) {
-  let_next_kernel_start();
+  pdl_launch_dependents();
   const Tile tile = own_tile(params);
   const Filter filter(params, tile.channel);
   if (tile.image_row() >= Index(params.epilogue.rows)) return;
-  wait_for_previous_kernel();
+  pdl_wait();
 
   Patch patch(tile);
 #pragma unroll
   for (int y = 0; y < LINES_AHEAD; ++y) patch.load(y);
 
-  s32 sums[Y::TILE][X::TILE][WIDTH];
+  s32 acc[Y::TILE][X::TILE][WIDTH];
 #pragma unroll
-  for (int i = 0; i < Y::TILE * X::TILE; ++i) filter.start(sums[i / X::TILE][i % X::TILE], patch.zero_point);
+  for (int i = 0; i < Y::TILE * X::TILE; ++i) filter.start(acc[i / X::TILE][i % X::TILE], patch.zero_point);
 
-  Recent columns[PATCH_X] = {};
-  repeat<PATCH_Y>([&](auto line) {
+  TapWords columns[PATCH_X] = {};
+  static_for<PATCH_Y>([&](auto line) {
     constexpr int LINE = decltype(line)::value;
 #pragma unroll
     for (int x = 0; x < PATCH_X; ++x)
-      columns[x].reach<LINE, last_tap(0, Y::KERNEL)>([&](int y) { return patch.pixels[y][x]; });
+      columns[x].advance<LINE, last_tap(0, Y::KERNEL)>([&](int y) { return patch.pixels[y][x]; });
     if constexpr (LINE + LINES_AHEAD < PATCH_Y) patch.load(LINE + LINES_AHEAD);
 
-    repeat<BANDS>([&](auto band) {
-      constexpr int BAND = decltype(band)::value, ROW = row_at(LINE, last_tap(BAND, Y::KERNEL));
+    static_for<ROW_GROUPS>([&](auto group) {
+      constexpr int ROW_GROUP = decltype(group)::value, ROW = row_at(LINE, last_tap(ROW_GROUP, Y::KERNEL));
       if constexpr (ROW >= 0) {
 #pragma unroll
         for (int i = 0; i < X::TILE * X::KERNEL; ++i) {
           const int x = i / X::KERNEL, tap = i % X::KERNEL;
-          filter.add(sums[ROW][x], BAND * X::KERNEL + tap, columns[x * X::ADVANCE + tap]);
+          filter.add(acc[ROW][x], ROW_GROUP * X::KERNEL + tap, columns[x * X::ADVANCE + tap]);
         }
       }
     });
 
     constexpr int LAST = row_at(LINE, Y::KERNEL - 1);
     if constexpr (LAST >= 0) {
-      // Unless this row is taken ACROSS, there are no RUNS, and nothing is left of these permutations.
-      Recent row = {}, runs[PATCH_X];
-      repeat<PATCH_X>([&](auto column) {
-        row.reach<decltype(column)::value, last_tap(0, X::KERNEL)>([&](int x) { return patch.pixels[LINE][x]; });
+      // If the last row is not horizontal there are no COLUMN_GROUPS, and the compiler removes these permutations.
+      TapWords row = {}, runs[PATCH_X];
+      static_for<PATCH_X>([&](auto column) {
+        row.advance<decltype(column)::value, last_tap(0, X::KERNEL)>([&](int x) { return patch.pixels[LINE][x]; });
         runs[column] = row;
       });
 #pragma unroll
       for (int x = 0; x < X::TILE; ++x) {
-        repeat<RUNS>([&](int run) {
-          filter.add(sums[LAST][x], BANDS * X::KERNEL + run, runs[x * X::ADVANCE + last_tap(run, X::KERNEL)]);
+        static_for<COLUMN_GROUPS>([&](int run) {
+          filter.add(acc[LAST][x], ROW_GROUPS * X::KERNEL + run, runs[x * X::ADVANCE + last_tap(run, X::KERNEL)]);
         });
-        tile.finish(LAST, x, filter, sums[LAST][x]);
+        tile.finish(LAST, x, filter, acc[LAST][x]);
       }
     }
   });

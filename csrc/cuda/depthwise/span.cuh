@@ -5,9 +5,9 @@
 #pragma once
 #include "prelude.cuh"
 
-// An axis as a launch describes it. With a FIXED_IMAGE, the kernel has these as constants.
+// The sizes along one axis. With a FIXED_IMAGE the kernel ignores these, and has them as constants.
 struct Extents {
-  Divisor tiles;
+  FastDivmod tiles;
   u32 length, results;
 };
 
@@ -17,10 +17,10 @@ template <class Axis> struct Span {
   const Extents& extents;
   u32 tile;
 
-  // Takes the tile's number off the end of `index`.
+  // Takes the tile's index along this axis from `index`, and leaves the quotient there.
   template <class Index> DEVICE Span(const Extents& extents, Index& index) : extents(extents) {
     if constexpr (FIXED_IMAGE) tile = index % Axis::TILES, index /= Axis::TILES;
-    else tile = extents.tiles.peel(index);
+    else tile = extents.tiles.divmod(index);
   }
 
   DEVICE u32 results() const { return FIXED_IMAGE ? Axis::RESULTS : extents.results; }
@@ -36,10 +36,11 @@ template <class Axis> struct Span {
   DEVICE bool has_pixel(int i) const {
     const s64 edge = Axis::PAD - s64(i) * Axis::DILATION, stride = Axis::STRIDE;
     if constexpr (!FIXED_IMAGE) return u32(first_pixel() + i * Axis::DILATION) < extents.length;
-    else return starts_from(divide_up(edge, stride)) && !starts_from(divide_up(edge + Axis::LENGTH, stride));
+    else return starts_from(ceil_div(edge, stride)) && !starts_from(ceil_div(edge + Axis::LENGTH, stride));
   }
 
-  // `first_result() >= result`. Asked of the tile's number, most such tests are constant, and the rest are alike.
+  // Whether `first_result() >= result`. Comparing the tile's index instead makes most of these tests constant, and many
+  // of the others equal.
   DEVICE bool starts_from(s64 result) const {
     constexpr s64 STEP = Axis::STEP, GROUP = STEP * Axis::TILE;
     const s64 first = result / GROUP * STEP + least(result % GROUP, STEP);

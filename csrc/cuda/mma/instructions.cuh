@@ -7,34 +7,34 @@ constexpr int MMA_M = 16, MMA_N = 8, MMA_K = 32;
 
 // Lane `4 * g + t` holds the depths from `4 * t` and from `16 + 4 * t`: of rows `g` and `g + 8` in `a`, the rows
 // alternating, and of column `g` in `b`. Its sums are columns `2 * t` and `2 * t + 1` of row `g`, then of `g + 8`.
-template <class A, class B> DEVICE void multiply_add(s32 (&sums)[4], const u32 (&a)[4], u32 b_low, u32 b_high) {
-#define MULTIPLY_ADD(TYPES)                                                                                     \
+template <class A, class B> DEVICE void mma_sync(s32 (&acc)[4], const u32 (&a)[4], u32 b_low, u32 b_high) {
+#define MMA_SYNC(TYPES)                                                                                           \
   asm("mma.sync.aligned.m16n8k32.row.col.s32." TYPES ".s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])                                              \
+      : "+r"(acc[0]), "+r"(acc[1]), "+r"(acc[2]), "+r"(acc[3])                                                    \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high))
-  if constexpr (same<A, s8> && same<B, s8>) MULTIPLY_ADD("s8.s8");
-  else if constexpr (same<A, s8>) MULTIPLY_ADD("s8.u8");
-  else if constexpr (same<B, s8>) MULTIPLY_ADD("u8.s8");
-  else MULTIPLY_ADD("u8.u8");
-#undef MULTIPLY_ADD
+  if constexpr (is_same<A, s8> && is_same<B, s8>) MMA_SYNC("s8.s8");
+  else if constexpr (is_same<A, s8>) MMA_SYNC("s8.u8");
+  else if constexpr (is_same<B, s8>) MMA_SYNC("u8.s8");
+  else MMA_SYNC("u8.u8");
+#undef MMA_SYNC
 }
 
 // Lanes `8 * i` to `8 * i + 7` each point at 16 bytes, and lane `4 * g + t` gets word `t` of the `g`-th as `words[i]`.
-DEVICE void load_fragments(u32 (&words)[4], u32 address) {
+DEVICE void ldmatrix(u32 (&words)[4], u32 address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "r"(address)
                : "memory");
 }
 
-// These have predicates and no branches, so that they can be scheduled among multiplications.
+// The copies below use predicates rather than branches, so that ptxas can schedule them among the MMA instructions.
 
-// Starts to copy BYTES to shared memory if they exist. Otherwise it stores zeros, or nothing.
-// No asynchronous copy is as small as a byte.
-template <int BYTES, bool OR_ZEROS> DEVICE void start_copy(u8* shared, const u8* global, bool exists) {
-#define START_COPY(INSTRUCTION)                                                        \
-  asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; " INSTRUCTION "; }"               \
-               ::"r"(shared_address(shared)), "l"(global), "r"(u32(exists)), "n"(BYTES))
+// Starts to copy BYTES to shared memory if they exist. If not, it stores zeros (OR_ZEROS) or nothing. A single byte is
+// copied synchronously, since `cp.async` has no such size.
+template <int BYTES, bool OR_ZEROS> DEVICE void cp_async(u8* shared, const u8* global, bool exists) {
+#define START_COPY(INSTRUCTION)                                                                                       \
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; " INSTRUCTION "; }" ::"r"(shared_address(shared)), "l"(global), \
+               "r"(u32(exists)), "n"(BYTES))
   if constexpr (BYTES == 16 && OR_ZEROS) START_COPY("cp.async.cg.shared.global.L2::128B [%0], [%1], %3, p");
   else if constexpr (BYTES == 16) START_COPY("@!p cp.async.cg.shared.global.L2::128B [%0], [%1], %3");
   else if constexpr (BYTES > 1 && OR_ZEROS) START_COPY("cp.async.ca.shared.global [%0], [%1], %3, p");
@@ -44,9 +44,9 @@ template <int BYTES, bool OR_ZEROS> DEVICE void start_copy(u8* shared, const u8*
 }
 
 template <int BYTES> DEVICE void fill_unless(bool exists, u8* shared, u32 word) {
-#define FILL(STORE)                                                              \
-  asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; @p st.shared." STORE "; }" \
-               ::"r"(shared_address(shared)), "r"(word), "r"(u32(exists)))
+#define FILL(STORE)                                                                                             \
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; @p st.shared." STORE "; }" ::"r"(shared_address(shared)), \
+               "r"(word), "r"(u32(exists)))
   if constexpr (BYTES == 16) FILL("v4.b32 [%0], {%1,%1,%1,%1}");
   else if constexpr (BYTES == 8) FILL("v2.b32 [%0], {%1,%1}");
   else if constexpr (BYTES == 4) FILL("b32 [%0], %1");
@@ -54,9 +54,9 @@ template <int BYTES> DEVICE void fill_unless(bool exists, u8* shared, u32 word) 
 #undef FILL
 }
 
-DEVICE void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until only this thread's latest PENDING groups of copies may be in flight.
-template <int PENDING> DEVICE void wait_for_copies() {
+template <int PENDING> DEVICE void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }

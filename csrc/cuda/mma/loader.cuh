@@ -1,6 +1,6 @@
-// Copies tiles of a factor into shared memory.
+// Copies tiles of an operand into shared memory, in chunks of 16 bytes.
 #pragma once
-#include "mma/factor.cuh"
+#include "mma/operand.cuh"
 #include "mma/instructions.cuh"
 
 constexpr int CHUNK = 16, CHUNKS_IN_LINE = TILE_K / CHUNK;
@@ -11,19 +11,19 @@ DEVICE u32 chunk_offset(u32 line, u32 chunk) {
   return line * TILE_K + (chunk ^ line / (CHUNKS_IN_BANKS / PERIOD) % PERIOD) * CHUNK;
 }
 
-// A thread copies the same chunk of a few lines, so it works out a depth's tap once for all of them.
-template <class Factor, int LINES> struct Loader {
-  static constexpr int LINES_IN_PASS = THREADS / CHUNKS_IN_LINE, PASSES = divide_up(LINES, LINES_IN_PASS);
-  static constexpr int ACCESS = Factor::ACCESS;
+// Each thread copies the same chunk of several lines, so it works out the chunk's tap and channel once for all of them.
+template <class Operand, int LINES> struct Loader {
+  static constexpr int LINES_IN_PASS = THREADS / CHUNKS_IN_LINE, PASSES = ceil_div(LINES, LINES_IN_PASS);
+  static constexpr int ACCESS = Operand::ACCESS;
 
-  const Factor& factor;
+  const Operand& operand;
   u32 chunk = threadIdx.x % CHUNKS_IN_LINE, first_line = threadIdx.x / CHUNKS_IN_LINE;
-  Position<typename Factor::Offset> lines[PASSES];
+  Position<typename Operand::Offset> lines[PASSES];
 
   // `line_of` gives the factor's line for each line of the tile.
-  template <class LineOf> DEVICE Loader(const Factor& factor, LineOf line_of) : factor(factor) {
+  template <class LineOf> DEVICE Loader(const Operand& operand, LineOf line_of) : operand(operand) {
 #pragma unroll
-    for (int pass = 0; pass < PASSES; ++pass) lines[pass] = factor.line(line_of(first_line + pass * LINES_IN_PASS));
+    for (int pass = 0; pass < PASSES; ++pass) lines[pass] = operand.line(line_of(first_line + pass * LINES_IN_PASS));
   }
 
   // The swizzle repeats every eight lines, so most passes share its arithmetic.
@@ -38,20 +38,20 @@ template <class Factor, int LINES> struct Loader {
 #pragma unroll(ACCESS == 1 ? 2 : CHUNK)
     for (int byte = 0; byte < CHUNK; byte += ACCESS) {
       u32 index = step * TILE_K + chunk * CHUNK + byte;
-      auto depth = factor.at_depth(index);
-      bool is_in_depth = index < factor.depth, exists[PASSES];
+      auto depth = operand.at_depth(index);
+      bool is_in_depth = index < operand.depth, exists[PASSES];
 #pragma unroll
-      for (int pass = 0; pass < PASSES; ++pass) exists[pass] = is_in_depth & factor.is_in_image(lines[pass], depth);
+      for (int pass = 0; pass < PASSES; ++pass) exists[pass] = is_in_depth & operand.is_in_image(lines[pass], depth);
       // A copy that follows a store is slow to issue, so all the stores come first.
-      if constexpr (!Factor::PADS_WITH_ZEROS) {
+      if constexpr (!Operand::PADS_WITH_ZEROS) {
 #pragma unroll
         for (int pass = 0; pass < PASSES; ++pass)
           fill_unless<ACCESS>(exists[pass], tile + offset(pass) + byte, is_in_depth ? padding : 0);
       }
 #pragma unroll
       for (int pass = 0; pass < PASSES; ++pass) {
-        const u8* from = factor.lines.start + (lines[pass].offset + depth.offset);
-        start_copy<ACCESS, Factor::PADS_WITH_ZEROS>(tile + offset(pass) + byte, from, exists[pass]);
+        const u8* from = operand.lines.start + (lines[pass].offset + depth.offset);
+        cp_async<ACCESS, Operand::PADS_WITH_ZEROS>(tile + offset(pass) + byte, from, exists[pass]);
       }
     }
   }

@@ -1,6 +1,6 @@
 // The kernel's argument, and the tile that each block takes.
 #pragma once
-#include "mma/factor.cuh"
+#include "mma/operand.cuh"
 
 struct Tile {
   Epilogue::Index group, row, column;
@@ -13,21 +13,21 @@ struct Params {
   Epilogue epilogue;
   Source source;
   Weights weights;
-  // For each column of the result, and a tile more.
+  // These have an entry for each column of the result, and are padded by a tile.
   const f32 *scales, *offsets;
   const s32* corrections;
   u64 rows, columns;
-  Divisor column_tiles, row_tiles;
-  u32 backwards;
+  FastDivmod column_tiles, row_tiles;
+  u32 reversed;
 
   // Neighbouring blocks share their rows, so the source comes from memory once.
   DEVICE Tile tile() const {
-    u32 index = backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-    Index column = column_tiles.peel(index), row = row_tiles.peel(index);
+    u32 index = reversed ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+    Index column = column_tiles.divmod(index), row = row_tiles.divmod(index);
     return {index, row * TILE_M, column * TILE_N};
   }
 
-  // A tile that overhangs repeats the last line, whose sums are never stored.
+  // A tile that overhangs the result repeats the last line. Those accumulators are never stored.
   DEVICE Index source_line(Index group, Index row) const { return group * Index(rows) + least(row, Index(rows) - 1); }
 
   DEVICE Index weights_line(Index group, Index column) const {

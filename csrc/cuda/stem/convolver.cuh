@@ -17,9 +17,9 @@ struct Convolver : Filters {
   }
 
   // Convolves the 16 pixels of the tile from `first`, and calls `take(pixel, values)` for this thread's four.
-  template <class Receiver> DEVICE void convolve(const u32* patch, u32 first, Receiver take) const {
+  template <class Visit> DEVICE void convolve(const u32* patch, u32 first, Visit take) const {
     u32 lane = threadIdx.x % WARP;
-    s32 sums[2][MMAS][4];
+    s32 acc[2][MMAS][4];
     const u32* corners[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -27,7 +27,7 @@ struct Convolver : Filters {
       u32 pixel = least<u32>(first + 8 * half + lane / 8 + lane / 4 % 2 * 4, PIXELS - 1);
       corners[half] = patch + pixel / CONV_X * STRIDE_Y * PATCH_X + pixel % CONV_X * STRIDE_X;
 #pragma unroll
-      for (int i = 0; i < 4 * MMAS; ++i) sums[half][i / 4][i % 4] = corrections[i];
+      for (int i = 0; i < 4 * MMAS; ++i) acc[half][i / 4][i % 4] = corrections[i];
     }
 #pragma unroll
     for (int step = 0; step < STEPS; ++step) {
@@ -36,15 +36,16 @@ struct Convolver : Filters {
         const u32* pair = corners[half] + pair_offset(step);
         uint2 taps = HAS_ALIGNED_PAIRS ? *(const uint2*)pair : make_uint2(pair[0], pair[DILATION_X]);
 #pragma unroll
-        for (int m = 0; m < MMAS; ++m) multiply_add<s8, Pixel>(sums[half][m], weights[m][step], taps.x, taps.y);
+        for (int m = 0; m < MMAS; ++m) mma_sync<s8, Pixel>(acc[half][m], weights[m][step], taps.x, taps.y);
       }
     }
 #pragma unroll
     for (int held = 0; held < 4; ++held) {
-      Epilogue::Number values[RUN];
+      Epilogue::Number values[THREAD_CHANNELS];
 #pragma unroll
-      for (int i = 0; i < RUN; ++i)
-        values[i] = first_value<Epilogue::Number>(sums[held / 2][i / 2][i % 2 * 2 + held % 2], scales[i], offsets[i]);
+      for (int i = 0; i < THREAD_CHANNELS; ++i)
+        values[i] =
+            scale_accumulator<Epilogue::Number>(acc[held / 2][i / 2][i % 2 * 2 + held % 2], scales[i], offsets[i]);
       take(first + 4 * held + lane % 4, values);
     }
   }

@@ -2,14 +2,15 @@
 #pragma once
 #include "mma/instructions.cuh"
 
-// A thread's neighbouring channels.
-constexpr int RUN = WARP_N / 8;
+// The neighbouring output channels that a thread holds.
+constexpr int THREAD_CHANNELS = WARP_N / 8;
 
 // The weights in the order of the fragments, and a number for each output channel. All are padded to whole groups.
 struct FilterBank {
   const uint4* weights;
   const f32 *scales, *offsets;
-  // Each twice over, as the instruction takes its first sums: copying them would cost a move for each value.
+  // The zero point's corrections, which are the initial accumulators. Each is stored twice, as the instruction takes
+  // them, to save a move for each value.
   const s32* corrections;
 };
 
@@ -18,12 +19,12 @@ struct Filters {
 
   u32 first_channel;
   u32 weights[MMAS][STEPS][4];
-  f32 scales[RUN], offsets[RUN];
-  s32 corrections[2 * RUN];
+  f32 scales[THREAD_CHANNELS], offsets[THREAD_CHANNELS];
+  s32 corrections[2 * THREAD_CHANNELS];
 
   DEVICE Filters(const FilterBank& bank, u32 group) {
     u32 lane = threadIdx.x % WARP;
-    first_channel = group * WARP_N + lane / 4 * RUN;
+    first_channel = group * WARP_N + lane / 4 * THREAD_CHANNELS;
 #pragma unroll
     for (int i = 0; i < MMAS * STEPS; ++i) {
       uint4 words = __ldg(bank.weights + (group * MMAS * STEPS + i) * WARP + lane);
@@ -31,14 +32,14 @@ struct Filters {
       fragment[0] = words.x, fragment[1] = words.y, fragment[2] = words.z, fragment[3] = words.w;
     }
 #pragma unroll
-    for (int i = 0; i < RUN; i += 2) {
+    for (int i = 0; i < THREAD_CHANNELS; i += 2) {
       u32 channel = first_channel + i;
       float2 scale = __ldg((const float2*)(bank.scales + channel));
       float2 offset = __ldg((const float2*)(bank.offsets + channel));
       scales[i] = scale.x, scales[i + 1] = scale.y, offsets[i] = offset.x, offsets[i + 1] = offset.y;
-      int4 sums = HAS_CORRECTIONS ? __ldg((const int4*)(bank.corrections + 2 * channel)) : int4{};
-      s32* first_sums = corrections + 2 * i;
-      first_sums[0] = sums.x, first_sums[1] = sums.y, first_sums[2] = sums.z, first_sums[3] = sums.w;
+      int4 acc = HAS_CORRECTIONS ? __ldg((const int4*)(bank.corrections + 2 * channel)) : int4{};
+      s32* initial = corrections + 2 * i;
+      initial[0] = acc.x, initial[1] = acc.y, initial[2] = acc.z, initial[3] = acc.w;
     }
   }
 };

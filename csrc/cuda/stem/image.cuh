@@ -2,17 +2,17 @@
 #pragma once
 #include "prelude.cuh"
 
-// A corner in the image, which wraps below zero.
+// The top left pixel of a tile.
 struct Corner {
   u32 image, y, x;
 };
 
 // The epilogue of a result with a row for each pixel.
-template <class Ending> struct Image {
-  Ending epilogue;
+template <class EpilogueType> struct Image {
+  EpilogueType epilogue;
   u32 height, width;
 
-  DEVICE typename Ending::Row place(u32 image, u32 y, u32 x, bool is_in_tile) const {
-    return epilogue.place((image * height + y) * width + x, is_in_tile & (y < height) & (x < width));
+  DEVICE typename EpilogueType::Row coord(u32 image, u32 y, u32 x, bool is_in_tile) const {
+    return epilogue.coord((image * height + y) * width + x, is_in_tile & (y < height) & (x < width));
   }
 };

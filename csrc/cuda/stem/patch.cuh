@@ -13,7 +13,7 @@ template <class Source> struct StoredImage {
   DEVICE void fetch(Fetched& fetched, u32 image, u32 y, u32 x, u32, u32 width) const {
 #pragma unroll
     for (u32 channel = 0; channel < CHANNELS; ++channel)
-      fetched[channel] = source.stored.template read<QUAD>(Place<3, u32>{{image, channel, y}, width}, x);
+      fetched[channel] = source.stored.template read<QUAD>(RowCoord<3, u32>{{image, channel, y}, width}, x);
   }
 
   DEVICE u32 channel_bytes(const Fetched& fetched, int channel) const { return fetched[channel].words[0]; }
@@ -27,8 +27,8 @@ template <class Quantizer> struct QuantizedImage {
   DEVICE void fetch(Fetched& fetched, u32 image, u32 y, u32 x, u32 height, u32 width) const {
 #pragma unroll
     for (u32 channel = 0; channel < CHANNELS; ++channel) {
-      auto place = quantizer.place((image * CHANNELS + channel) * height + y, width > 0);
-      fetched[channel] = quantizer.template fetch<QUAD>(place, x);
+      auto coord = quantizer.coord((image * CHANNELS + channel) * height + y, width > 0);
+      fetched[channel] = quantizer.template fetch<QUAD>(coord, x);
     }
   }
 
@@ -43,7 +43,7 @@ template <class Reader> struct PatchLoader {
 
   Reader reader;
   u32 height, width;
-  // The zero point in each byte.
+  // A pixel of padding, which has the zero point in each byte.
   u32 padding;
 
   // Bytes past the last channel repeat it. Their weights are 0.
@@ -62,8 +62,8 @@ template <class Reader> struct PatchLoader {
     return make_uint4(words[0], words[1], words[2], words[3]);
   }
 
-  // `top` and `left` wrap below zero. Each of the block's first THREADS has the loads of BATCH quads in flight,
-  // and hands them to `store(quad, words)`.
+  // Loads the patch whose corner is at `top` and `left`, which wrap below zero in the padding. Each of the block's
+  // first THREADS has the loads of BATCH quads in flight, and passes them to `store(quad, words)`.
   template <class Store> DEVICE void load(u32 image, u32 top, u32 left, Store store) const {
 #pragma unroll 1
     for (u32 first = threadIdx.x; first < QUADS; first += BATCH * THREADS) {

@@ -1,27 +1,27 @@
 // Where a tile's convolved pixels go: to memory, or through shared memory into a max pooling.
 #pragma once
-#include "fold.cuh"
+#include "reducer.cuh"
 #include "stem/filters.cuh"
 #include "stem/image.cuh"
 
 struct Unpooled {
   template <class Row, class Results>
-  DEVICE void take(const Epilogue& conv, u8*, u32, const Row& place, u32 channel, const Results& results) const {
-    conv.store(place, channel, results);
+  DEVICE void take(const Epilogue& conv, u8*, u32, const Row& coord, u32 channel, const Results& results) const {
+    conv.store(coord, channel, results);
   }
 
   DEVICE void finish(const Image<Epilogue>&, const u8*, Corner) const {}
 };
 
-// The pooling stores the bytes that win as they are.
+// Max pooling of stored bytes, which needs no requantization.
 //
-// Pixels wait in planes of 32 channels, which start a quarter of the banks apart. So neither the neighbouring
-// pixels that a warp writes nor those at a stride of two that it reads share a bank.
-template <class Ending> struct Pooled {
-  static constexpr int PLANE = 32, WIDTH = 16, VECTORS = divide_up(OUTPUTS, WIDTH);
-  using Element = typename decltype(Ending::tensors.first)::Element;
+// Pixels wait in shared memory, in planes of 32 channels that start a quarter of the banks apart. That avoids bank
+// conflicts both for the neighbouring pixels that a warp writes and for those at a stride of two that it reads.
+template <class EpilogueType> struct Pooled {
+  static constexpr int PLANE = 32, WIDTH = 16, VECTORS = ceil_div(OUTPUTS, WIDTH);
+  using Element = typename decltype(EpilogueType::tensors.first)::Element;
 
-  Image<Ending> result;
+  Image<EpilogueType> result;
 
   DEVICE static u32 offset(u32 pixel, u32 channel) {
     return channel / PLANE * PLANE_BYTES + pixel * PLANE + channel % PLANE;
@@ -29,8 +29,8 @@ template <class Ending> struct Pooled {
 
   template <class Row>
   DEVICE void take(const Epilogue&, u8* pixels, u32 pixel, const Row&, u32 channel,
-                   const Packet<Element, RUN>& results) const {
-    results.template write<RUN>(0, (Element*)(pixels + offset(pixel, channel)));
+                   const Packet<Element, THREAD_CHANNELS>& results) const {
+    results.template write<THREAD_CHANNELS>(0, (Element*)(pixels + offset(pixel, channel)));
   }
 
   // A tap in the padding moves to the nearest pixel, which is in the same window.
@@ -51,10 +51,10 @@ template <class Ending> struct Pooled {
         bytes.template read<WIDTH>(0, (const Element*)(pixels + offset(tap_y * CONV_X + tap_x, channel)));
         return bytes;
       };
-      ExtremeBytes<Take::MAX, Element, WIDTH> largest(read(0));
+      ExtremeBytes<ReduceOp::MAX, Element, WIDTH> largest(read(0));
 #pragma unroll
       for (int tap = 1; tap < POOL_KERNEL_Y * POOL_KERNEL_X; ++tap) largest.add(read(tap));
-      result.epilogue.store(result.place(tile.image, tile.y + y, tile.x + x, true), channel, largest.bytes());
+      result.epilogue.store(result.coord(tile.image, tile.y + y, tile.x + x, true), channel, largest.bytes());
     }
   }
 };

@@ -1,10 +1,14 @@
-// ResNet's stem on Hopper: a convolution of stride 2 and its 3x3 max pooling. The chain never lowers a larger sum
-// below a smaller one, so the sums are pooled first, and only a quarter of them go through it.
+// ResNet's stem on Hopper: a direct convolution of stride 2 on `wgmma`, fused with its 3x3 max pooling. The chain is
+// monotonic, so the accumulators are pooled first, and only a quarter of them go through it.
 //
-// A block takes tiles as wide as the image. One warpgroup loads patches into two buffers, and the other empties them.
+// The kernel is persistent and warp-specialized, with tiles as wide as the image. A producer warpgroup loads input
+// patches into two buffers of shared memory, and a consumer warpgroup convolves and pools them.
 //
-// Given: Epilogue, PoolEpilogue, Pixel and Reader, as for stem.cu; CHANNELS, PAD, TILE, PATCH, MARGIN, PATCH_BYTES,
-// PIXEL_PITCH, STEPS, STEPS_IN_ROW, WARP_N, THREADS (in a warpgroup), BATCH, HAS_CORRECTIONS and HAS_WHOLE_QUADS.
+// The host defines what stem.cu has, with THREADS counting one warpgroup, and:
+//   PoolEpilogue  Stores the pooled pixels.
+//   PATCH_BYTES   The size of one buffer.
+//   PIXEL_PITCH   The bytes between pooled pixels in shared memory.
+//   STEPS_IN_ROW  The instructions for each two rows of the window.
 #include "stem/image.cuh"
 #include "stem/strip.cuh"
 
@@ -13,21 +17,21 @@ struct Params {
   Image<Epilogue> conv;
   FilterBank filters;
   Image<PoolEpilogue> result;
-  Divisor tiles_down;
+  FastDivmod tiles_down;
   u32 tiles;
 
   DEVICE Corner corner(u32 tile) const {
-    u32 y = tiles_down.peel(tile) * TILE_Y;
+    u32 y = tiles_down.divmod(tile) * TILE_Y;
     return {tile, y, 0};
   }
 };
 
-// Named barriers. The first two have one for each buffer.
+// The named barriers. FULL and EMPTY are each two barriers, one for each buffer.
 constexpr int FULL = 1, EMPTY = 3, POOLED = 5;
 
 DEVICE void load_patches(const Params& params, u8* patches) {
   for (u32 tile = blockIdx.x, buffer = 0; tile < params.tiles; tile += gridDim.x, buffer ^= 1) {
-    if (tile >= 2 * gridDim.x) await<2 * THREADS>(EMPTY + buffer);
+    if (tile >= 2 * gridDim.x) named_barrier_sync<2 * THREADS>(EMPTY + buffer);
     Corner corner = params.corner(tile);
     u32 top = (2 * corner.y - 1) * 2 - PAD_Y, left = u32(-PAD_X - MARGIN);
     params.loader.load(corner.image, top, left, [&](u32 quad, uint4 words) {
@@ -37,7 +41,7 @@ DEVICE void load_patches(const Params& params, u8* patches) {
       *(uint2*)(to + CELL_BYTES) = make_uint2(words.z, words.w);
     });
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-    signal<2 * THREADS>(FULL + buffer);
+    named_barrier_arrive<2 * THREADS>(FULL + buffer);
   }
 }
 
@@ -51,13 +55,13 @@ DEVICE void pool_tile(const Params& params, const Filters& filters, const u8* pa
     u8* column = pixels + (x / 2 + threadIdx.x % 4) * PIXEL_PITCH + filters.first_channel;
 #pragma unroll
     for (int y = 0; y < TILE_Y; ++y) {
-      f32 values[RUN];
+      f32 values[THREAD_CHANNELS];
 #pragma unroll
-      for (int i = 0; i < RUN; ++i) {
+      for (int i = 0; i < THREAD_CHANNELS; ++i) {
         s32 sum = pool.largest(strip, y, i, is_at_top) + filters.corrections[2 * i];
-        values[i] = first_value<f32>(sum, filters.scales[i], filters.offsets[i]);
+        values[i] = scale_accumulator<f32>(sum, filters.scales[i], filters.offsets[i]);
       }
-      auto bytes = params.conv.epilogue.compute(Epilogue::Fetched<RUN>{}, values);
+      auto bytes = params.conv.epilogue.compute(Epilogue::Fetched<THREAD_CHANNELS>{}, values);
       *(u16*)(column + y * TILE_X * PIXEL_PITCH) = bytes.words[0];
     }
   }
@@ -69,31 +73,31 @@ DEVICE void store_tile(const Params& params, Corner corner, const u8* pixels) {
   for (u32 index = threadIdx.x % THREADS; index < TILE_Y * TILE_X * VECTORS; index += THREADS) {
     u32 pixel = index / VECTORS, channel = index % VECTORS * WIDTH;
     uint4 words = *(const uint4*)(pixels + pixel * PIXEL_PITCH + channel);
-    auto place = params.result.place(corner.image, corner.y + pixel / TILE_X, pixel % TILE_X, true);
-    params.result.epilogue.store<WIDTH>(place, channel, {{words.x, words.y, words.z, words.w}});
+    auto coord = params.result.coord(corner.image, corner.y + pixel / TILE_X, pixel % TILE_X, true);
+    params.result.epilogue.store<WIDTH>(coord, channel, {{words.x, words.y, words.z, words.w}});
   }
 }
 
 extern "C" __global__ __launch_bounds__(2 * THREADS, 2) void stem_wgmma(const __grid_constant__ Params params) {
   extern __shared__ __align__(128) u8 patches[];
   u8* pixels = patches + 2 * PATCH_BYTES;
-  let_next_kernel_start();
+  pdl_launch_dependents();
 
   // The shuffle tells the compiler that a warp's threads agree.
   if (__shfl_sync(ALL_LANES, threadIdx.x / THREADS, 0) == 0) {
-    wait_for_previous_kernel();
+    pdl_wait();
     load_patches(params, patches);
     return;
   }
   const Filters filters(params.filters, threadIdx.x % THREADS / WARP);
-  wait_for_previous_kernel();
+  pdl_wait();
   for (u32 tile = blockIdx.x, buffer = 0; tile < params.tiles; tile += gridDim.x, buffer ^= 1) {
     Corner corner = params.corner(tile);
     // Every thread has also stored the tile before by now, so `pixels` is free.
-    await<2 * THREADS>(FULL + buffer);
+    named_barrier_sync<2 * THREADS>(FULL + buffer);
     pool_tile(params, filters, patches + buffer * PATCH_BYTES, corner.y == 0, pixels);
-    if (tile + 2 * gridDim.x < params.tiles) signal<2 * THREADS>(EMPTY + buffer);
-    await<THREADS>(POOLED);
+    if (tile + 2 * gridDim.x < params.tiles) named_barrier_arrive<2 * THREADS>(EMPTY + buffer);
+    named_barrier_sync<THREADS>(POOLED);
     store_tile(params, corner, pixels);
   }
 }

@@ -11,24 +11,25 @@ constexpr int STRIP_X = 8, STRIP_Y = 16;
 
 // Lane `4 * g + t` has columns `2 * t` and `2 * t + 1` of every row, in two channels.
 struct Strip {
-  u32 sums[4 * STRIP_Y];
+  u32 acc[4 * STRIP_Y];
 
-  DEVICE s32 at(int row, int channel, int column) const { return sums[4 * row + 2 * channel + column]; }
+  DEVICE s32 at(int row, int channel, int column) const { return acc[4 * row + 2 * channel + column]; }
 
   DEVICE void multiply(const u32 (&weights)[4], u64 pixels, bool accumulate) {
-#define FOUR(i) "+r"(sums[i]), "+r"(sums[i + 1]), "+r"(sums[i + 2]), "+r"(sums[i + 3])
+#define FOUR(i) "+r"(acc[i]), "+r"(acc[i + 1]), "+r"(acc[i + 2]), "+r"(acc[i + 3])
 #define SIXTEEN(i) FOUR(i), FOUR(i + 4), FOUR(i + 8), FOUR(i + 12)
-#define MULTIPLY(TYPE) \
-  asm volatile( \
-      "{ .reg .pred p; setp.ne.u32 p, %69, 0; wgmma.mma_async.sync.aligned.m64n128k32.s32.s8." TYPE " " \
-      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, " \
+#define MULTIPLY(TYPE)                                                                                            \
+  asm volatile(                                                                                                   \
+      "{ .reg .pred p; setp.ne.u32 p, %69, 0; wgmma.mma_async.sync.aligned.m64n128k32.s32.s8." TYPE               \
+      " "                                                                                                         \
+      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, "     \
       "%22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, " \
-      "%43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, " \
-      "%63}, " \
-      "{%64, %65, %66, %67}, %68, p; }" \
-      : SIXTEEN(0), SIXTEEN(16), SIXTEEN(32), SIXTEEN(48) \
+      "%43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, "      \
+      "%63}, "                                                                                                    \
+      "{%64, %65, %66, %67}, %68, p; }"                                                                           \
+      : SIXTEEN(0), SIXTEEN(16), SIXTEEN(32), SIXTEEN(48)                                                         \
       : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "l"(pixels), "r"(u32(accumulate)))
-    if constexpr (same<Pixel, s8>) MULTIPLY("s8");
+    if constexpr (is_same<Pixel, s8>) MULTIPLY("s8");
     else MULTIPLY("u8");
 #undef MULTIPLY
 #undef SIXTEEN
@@ -39,16 +40,16 @@ struct Strip {
   DEVICE void convolve(const Filters& filters, u32 corner) {
     // In units of 16 bytes: from a step's first cell to its second, and from a row of the strip to the next.
     constexpr u64 STRIDES = u64(1) << 16 | u64(CELL_ROW_BYTES / 16) << 32;
-    begin_multiplies();
+    wgmma_fence();
 #pragma unroll
     for (int step = 0; step < STEPS; ++step) {
       u32 cells = step / STEPS_IN_ROW * CELL_ROW_BYTES + step % STEPS_IN_ROW * 2 * CELL_BYTES;
       multiply(filters.weights[0][step], STRIDES | (corner / 16 + cells / 16), step > 0);
     }
-    commit_multiplies();
-    wait_for_multiplies<0>();
+    wgmma_commit();
+    wgmma_wait<0>();
 #pragma unroll
-    for (u32& sum : sums) pin(sum);
+    for (u32& sum : acc) fence_operand(sum);
   }
 };
 
@@ -58,14 +59,14 @@ struct StripPool {
   static constexpr s32 LOWEST = -0x7fffffff - 1;
 
   // The largest of three rows in this lane's second column, in the strip before.
-  s32 before[TILE_Y][RUN];
+  s32 before[TILE_Y][THREAD_CHANNELS];
 
   DEVICE StripPool() {
 #pragma unroll
-    for (int i = 0; i < TILE_Y * RUN; ++i) before[i / RUN][i % RUN] = LOWEST;
+    for (int i = 0; i < TILE_Y * THREAD_CHANNELS; ++i) before[i / THREAD_CHANNELS][i % THREAD_CHANNELS] = LOWEST;
   }
 
-  // A strip that `is_at_top` starts with a row of the padding.
+  // The largest accumulator in the window of pooled row `y`. A strip that `is_at_top` starts with a row of padding.
   DEVICE s32 largest(const Strip& strip, int y, int channel, bool is_at_top) {
     s32 columns[2];
 #pragma unroll

@@ -1,34 +1,36 @@
-// The two threads that feed a block.
+// The two producer threads. One loads the source, and the other the weights and the epilogue's constants.
 #pragma once
-#include "wgmma/schedule.cuh"
+#include "wgmma/scheduler.cuh"
 
-template <class Params> DEVICE void load_sources(const Shared& shared, const Schedule& schedule, const Params& params) {
-#if HAS_BEFORE && !TWINS
-  prefetch(params.before.source);
+template <class Params>
+DEVICE void load_sources(const SharedStorage& shared, const TileScheduler& scheduler, const Params& params) {
+#if HAS_DUAL && !SHARES_SOURCE
+  prefetch(params.dual.source);
 #endif
   prefetch(params.main.source);
-  wait_for_previous_kernel();
-  Shared::Sources::Cursor cursor(0);
-  schedule.for_each_pass(params, schedule.turns, TEAMS, [&](auto layer, const auto& operands, Tile tile) {
+  pdl_wait();
+  SharedStorage::Sources::State state(0);
+  scheduler.for_each_pass(params, scheduler.work_tiles, CONSUMERS, [&](auto layer, const auto& operands, Tile tile) {
     using L = decltype(layer);
     constexpr int TAPS = L::KERNEL_Y * L::KERNEL_X;
     Pixel<L> pixel(tile.first_position);
     int x = pixel.x * L::STRIDE_X - L::PAD_X, y = pixel.y * L::STRIDE_Y - L::PAD_Y;
 #pragma unroll 1
-    for (u32 load = Schedule::first_load<L>(), end = load + Schedule::loads<L>(); load < end; ++load) {
+    for (u32 load = TileScheduler::first_load<L>(), end = load + TileScheduler::loads<L>(); load < end; ++load) {
       u32 step = load * STEPS_PER_LOAD, channel = step / TAPS * TILE_K, tap = step % TAPS;
       u32 tap_x = tap % L::KERNEL_X * L::DILATION_X, tap_y = tap / L::KERNEL_X * L::DILATION_Y;
-      Landing to = shared.sources.claim(cursor, SOURCE_ROWS * TILE_K);
+      CopyTarget to = shared.sources.producer_acquire(state, SOURCE_ROWS * TILE_K);
 #pragma unroll
-      for (int part = 0; part < PARTS; ++part, to.address += SOURCE_PART_BYTES, channel += DEPTH) {
-        if constexpr (L::IS_MATRIX) copy_rows(to, operands.source, channel, tile.first_position);
-        else copy_pixels(to, operands.source, channel, x, y, pixel.image, tap_x, tap_y);
+      for (int part = 0; part < K_PARTS; ++part, to.address += SOURCE_PART_BYTES, channel += SWIZZLE_BYTES) {
+        if constexpr (L::IS_MATRIX) tma_load_2d(to, operands.source, channel, tile.first_position);
+        else tma_load_im2col(to, operands.source, channel, x, y, pixel.image, tap_x, tap_y);
       }
     }
   });
 }
 
-// For each tile of columns: a layer's weights step by step, already swizzled, then its constants.
+// A layer's packed weights. For each tile along N they hold the weights of each step, already swizzled, and then the
+// constants.
 struct Packed {
   const u8 *weights, *constants;
   u32 constant_bytes;
@@ -36,46 +38,49 @@ struct Packed {
   template <class L> DEVICE Packed(L, const u8* start, Tile tile) : constant_bytes(CONSTANT_BYTES<L>) {
     constexpr u64 LOAD_BYTES = STEPS_PER_LOAD * WEIGHT_BYTES, ALL_BYTES = L::LOADS * LOAD_BYTES;
     start += tile.column_tile * (ALL_BYTES + CONSTANT_BYTES<L>);
-    weights = start + Schedule::first_load<L>() * LOAD_BYTES, constants = start + ALL_BYTES;
+    weights = start + TileScheduler::first_load<L>() * LOAD_BYTES, constants = start + ALL_BYTES;
   }
 
-  DEVICE void copy_next_step(Landing to) {
+  DEVICE void copy_next_step(CopyTarget to) {
     if constexpr (MULTICAST == 1) {
-      copy_bytes(to, weights, WEIGHT_BYTES);
+      tma_load_bulk(to, weights, WEIGHT_BYTES);
     } else {
       u32 share = WEIGHT_BYTES / MULTICAST, skip = rank_in_cluster() * share;
-      broadcast_bytes<MULTICAST>(to + skip, weights + skip, share);
+      tma_load_multicast<MULTICAST>(to + skip, weights + skip, share);
     }
     weights += WEIGHT_BYTES;
   }
 };
 
 // Weights do not depend on the previous kernel, so the first of them arrive while it still runs.
-template <class Params> DEVICE void load_weights(const Shared& shared, const Schedule& schedule, const Params& params) {
-  Shared::Weights::Cursor weights(0);
-  Shared::Constants::Cursor constants(0);
-  u32 end = RESIDENT ? 1 : schedule.turns, teams = RESIDENT ? 1 : TEAMS;
-  schedule.for_each_pass(params, end, teams, [&](auto layer, const auto& operands, Tile tile) {
-    Packed sides[] = {
-      {layer, operands.packed_weights, tile},
-#if TWINS
-      {Before(), params.before.packed_weights, tile},
+template <class Params>
+DEVICE void load_weights(const SharedStorage& shared, const TileScheduler& scheduler, const Params& params) {
+  SharedStorage::Weights::State weights(0);
+  SharedStorage::Constants::State constants(0);
+  u32 end = RESIDENT ? 1 : scheduler.work_tiles, consumers = RESIDENT ? 1 : CONSUMERS;
+  scheduler.for_each_pass(params, end, consumers, [&](auto layer, const auto& operands, Tile tile) {
+    Packed gemms[] = {
+        {layer, operands.packed_weights, tile},
+#if SHARES_SOURCE
+        {Dual(), params.dual.packed_weights, tile},
 #endif
     };
-    Landing to = shared.constants.claim(constants, sides[0].constant_bytes + TWINS * sides[TWINS].constant_bytes);
+    CopyTarget to = shared.constants.producer_acquire(
+        constants, gemms[0].constant_bytes + SHARES_SOURCE * gemms[SHARES_SOURCE].constant_bytes);
 #pragma unroll
-    for (int side = 0; side < SIDE_BY_SIDE; ++side)
-      copy_bytes(to + side * MOST_CONSTANT_BYTES, sides[side].constants, sides[side].constant_bytes);
+    for (int gemm = 0; gemm < GEMMS_IN_STEP; ++gemm)
+      tma_load_bulk(to + gemm * MAX_CONSTANT_BYTES, gemms[gemm].constants, gemms[gemm].constant_bytes);
 #pragma unroll 1
-    for (u32 step = 0; step < Schedule::loads<decltype(layer)>() * STEPS_PER_LOAD; ++step) {
-      to = shared.weights.claim(weights);
+    for (u32 step = 0; step < TileScheduler::loads<decltype(layer)>() * STEPS_PER_LOAD; ++step) {
+      to = shared.weights.producer_acquire(weights);
 #pragma unroll
-      for (int side = 0; side < SIDE_BY_SIDE; ++side) sides[side].copy_next_step(to + side * WEIGHT_BYTES);
+      for (int gemm = 0; gemm < GEMMS_IN_STEP; ++gemm) gemms[gemm].copy_next_step(to + gemm * WEIGHT_BYTES);
     }
   });
-#if HAS_AFTER
-  Shared::Follower::Cursor follower(0);
-  copy_bytes(shared.follower.claim(follower), params.after.packed_weights, AFTER_BYTES);
+#if HAS_BACK_TO_BACK
+  SharedStorage::BackToBackWeights::State back_to_back(0);
+  tma_load_bulk(shared.back_to_back.producer_acquire(back_to_back), params.back_to_back.packed_weights,
+                BACK_TO_BACK_BYTES);
 #endif
-  shared.weights.close(weights);
+  shared.weights.producer_tail(weights);
 }

@@ -1,105 +1,108 @@
-// A tile's exact sums.
+// The consumers' main loop, the back-to-back GEMM, and the split-K reduction.
 #pragma once
-#include "wgmma/schedule.cuh"
+#include "wgmma/scheduler.cuh"
 
-template <int HALF_COLUMNS> DEVICE void wait_for_sums(u32 (&sums)[SLABS][HALF_COLUMNS]) {
-  wait_for_multiplies<0>();
+template <int HALF_COLUMNS> DEVICE void wait_for_accumulators(u32 (&acc)[MMAS_M][HALF_COLUMNS]) {
+  wgmma_wait<0>();
 #pragma unroll
-  for (int i = 0; i < SLABS * HALF_COLUMNS; ++i) pin(sums[i / HALF_COLUMNS][i % HALF_COLUMNS]);
+  for (int i = 0; i < MMAS_M * HALF_COLUMNS; ++i) fence_operand(acc[i / HALF_COLUMNS][i % HALF_COLUMNS]);
 }
 
-// `group` is the warpgroup's place in its team. Returns the tile's constants, which the caller releases.
+// Multiplies one layer's tile. `warpgroup` counts within the consumer. The result is the pipeline stage that holds the
+// tile's constants, which the caller releases.
 template <class L>
-DEVICE Shared::Constants::Cursor sum_tile(const Shared& shared, const Turn& turn, int group,
-                                          Sums<L> (&sums)[SIDE_BY_SIDE]) {
-  u32 first_load = turn.item(ALL_LOADS, L::EARLIER_LOADS, L::LOADS);
-  Shared::Sources::Cursor source(first_load), last_source = source;
-  Shared::Weights::Cursor weights(STEPS_PER_LOAD * (RESIDENT ? turn.kept_item(ALL_LOADS,
-                                                                              L::EARLIER_LOADS) : first_load));
-  Shared::Weights::Cursor last_weights = weights;
-  Shared::Constants::Cursor constants(RESIDENT ? turn.kept_item(STREAMED_LAYERS, L::INDEX)
-                                               : turn.item(STREAMED_LAYERS, L::INDEX, 1));
-  bool seen = turn.round_start > 0;
+DEVICE SharedStorage::Constants::State main_loop(const SharedStorage& shared, const WorkTile& work, int warpgroup,
+                                                 Accumulators<L> (&acc)[GEMMS_IN_STEP]) {
+  u32 first_load = work.item(ALL_LOADS, L::EARLIER_LOADS, L::LOADS);
+  SharedStorage::Sources::State source(first_load), last_source = source;
+  SharedStorage::Weights::State weights(STEPS_PER_LOAD *
+                                        (RESIDENT ? work.resident_item(ALL_LOADS, L::EARLIER_LOADS) : first_load));
+  SharedStorage::Weights::State last_weights = weights;
+  SharedStorage::Constants::State constants(RESIDENT ? work.resident_item(STREAMED_LAYERS, L::INDEX)
+                                                     : work.item(STREAMED_LAYERS, L::INDEX, 1));
+  bool has_arrived = work.wave_start > 0;
 
-  turn.begin<L>();
-#pragma unroll(L::LOADS * STEPS_PER_LOAD <= 2 ? 2 : 1)
-  for (u32 load = 0; load < Schedule::loads<L>(); ++load) {
-    Matrix<DEPTH> a(shared.sources.receive(source) + group * SLABS * SLAB_ROWS * DEPTH);
+  work.begin<L>();
+#pragma unroll(L::LOADS* STEPS_PER_LOAD <= 2 ? 2 : 1)
+  for (u32 load = 0; load < TileScheduler::loads<L>(); ++load) {
+    SharedMatrix<SWIZZLE_BYTES> a(shared.sources.consumer_wait(source) + warpgroup * MMAS_M * WGMMA_M * SWIZZLE_BYTES);
 #pragma unroll(STEPS_PER_LOAD <= 9 ? STEPS_PER_LOAD : 1)
     for (int tap = 0; tap < STEPS_PER_LOAD; ++tap) {
       int shift = tap / L::KERNEL_X * L::DILATION_Y * L::PITCH_X + tap % L::KERNEL_X * L::DILATION_X;
       bool is_first = load == 0 && tap == 0;
-      Matrix<DEPTH> b(shared.weights.receive(weights, seen));
-      begin_multiplies();
+      SharedMatrix<SWIZZLE_BYTES> b(shared.weights.consumer_wait(weights, has_arrived));
+      wgmma_fence();
 #pragma unroll
       for (int k = 0; k < TILE_K; k += 32)
 #pragma unroll
-        for (int i = 0; i < SIDE_BY_SIDE * SLABS; ++i) {
-          int side = i / SLABS, slab = i % SLABS, part = k / DEPTH;
-          L::multiply(sums[side][slab], a.descriptor(slab * SLAB_ROWS + shift, part * SOURCE_PART_BYTES + k % DEPTH),
-                      b.descriptor((side * PARTS + part) * TILE_N, k % DEPTH), !is_first || k);
+        for (int i = 0; i < GEMMS_IN_STEP * MMAS_M; ++i) {
+          int gemm = i / MMAS_M, m = i % MMAS_M, part = k / SWIZZLE_BYTES;
+          L::wgmma(acc[gemm][m], a.descriptor(m * WGMMA_M + shift, part * SOURCE_PART_BYTES + k % SWIZZLE_BYTES),
+                   b.descriptor((gemm * K_PARTS + part) * TILE_N, k % SWIZZLE_BYTES), !is_first || k);
         }
-      commit_multiplies();
+      wgmma_commit();
 
-      // The step before is done once only this one runs.
-      if (L::LOADS * STEPS_PER_LOAD > 1 && (tap == 0 || !RESIDENT)) wait_for_multiplies<1>();
-      if (!is_first) shared.weights.release(last_weights);
-      if (!is_first && tap == 0) shared.sources.release(last_source);
+      // Once only this step's MMAs are in flight, the previous step's stages can be released.
+      if (L::LOADS * STEPS_PER_LOAD > 1 && (tap == 0 || !RESIDENT)) wgmma_wait<1>();
+      if (!is_first) shared.weights.consumer_release(last_weights);
+      if (!is_first && tap == 0) shared.sources.consumer_release(last_source);
       last_weights = weights, weights.advance();
     }
     last_source = source, source.advance();
   }
-  shared.constants.receive(constants, seen);
-  turn.end<L>();
+  shared.constants.consumer_wait(constants, has_arrived);
+  work.end<L>();
 #pragma unroll
-  for (auto& side : sums) wait_for_sums(side);
-  shared.weights.release(last_weights);
-  shared.sources.release(last_source);
+  for (auto& gemm : acc) wait_for_accumulators(gemm);
+  shared.weights.consumer_release(last_weights);
+  shared.sources.consumer_release(last_source);
   return constants;
 }
 
-// Adds a tile of 8-bit results, still in registers, to the sums of the layer that follows. Its weights are ordered
-// so that the 16 channels which a thread holds of each 64 are the ones that the instruction expects there.
+// Multiplies a tile of 8-bit results, which are still in registers, into the accumulators of the next layer. That
+// layer's weights are permuted along K to match the 16 channels that a thread holds of each 64.
 template <class L, class Results>
-DEVICE void sum_results(u32 weights, u32 column_tile, const Results (&results)[THREAD_ROWS], Sums<L>& sums) {
-  Matrix<64> b(weights + column_tile * TILE_N * L::COLUMNS);
-  begin_multiplies();
+DEVICE void back_to_back_gemm(u32 weights, u32 column_tile, const Results (&results)[THREAD_ROWS],
+                              Accumulators<L>& acc) {
+  SharedMatrix<64> b(weights + column_tile * TILE_N * L::COLUMNS);
+  wgmma_fence();
 #pragma unroll
   for (int k = 0; k < TILE_N; k += 32)
 #pragma unroll
-    for (int slab = 0; slab < SLABS; ++slab) {
-      const u32 *upper = results[2 * slab].words + k / 16, *lower = results[2 * slab + 1].words + k / 16;
-      L::multiply(sums[slab], {upper[0], lower[0], upper[1], lower[1]}, b.descriptor(k / 64 * L::COLUMNS, k % 64),
-                  column_tile || k);
+    for (int m = 0; m < MMAS_M; ++m) {
+      const u32 *upper = results[2 * m].words + k / 16, *lower = results[2 * m + 1].words + k / 16;
+      L::wgmma(acc[m], {upper[0], lower[0], upper[1], lower[1]}, b.descriptor(k / 64 * L::COLUMNS, k % 64),
+               column_tile || k);
     }
-  commit_multiplies();
-  wait_for_sums(sums);
+  wgmma_commit();
+  wait_for_accumulators(acc);
 }
 
-DEVICE bool finishes_here(int warp) { return warp % SPLIT_K == Schedule::split(); }
+DEVICE bool finishes_here(int warp) { return warp % SPLIT_K == TileScheduler::split(); }
 
-// Sends a warp's share of a split sum to the block that finishes it, or there adds the other shares to its own.
-DEVICE void exchange_shares(const Shared& shared, int warp, Sums<Main>& sums) {
-  constexpr int VECTORS = sizeof(sums) / 16;
-  auto vector = [&](int index) { return &sums[index / (TILE_N / 8)][index % (TILE_N / 8) * 4]; };
-  Landing inbox = shared.inbox(warp / SPLIT_K);
+// The split-K reduction through distributed shared memory. A warp sends its accumulators to the block that finishes its
+// rows, and there the warp adds the partial accumulators to its own.
+DEVICE void reduce_split_k(const SharedStorage& shared, int warp, Accumulators<Main>& acc) {
+  constexpr int VECTORS = sizeof(acc) / 16;
+  auto vector = [&](int index) { return &acc[index / (TILE_N / 8)][index % (TILE_N / 8) * 4]; };
+  CopyTarget reduction = shared.reduction(warp / SPLIT_K);
   u32 owner = warp % SPLIT_K, lane = threadIdx.x % WARP;
-  inbox.address += lane * 16;
+  reduction.address += lane * 16;
   if (!finishes_here(warp)) {
-    u32 share = Schedule::split() - (Schedule::split() > owner);
-    Landing to{in_block(inbox.address + share * SHARE_BYTES, owner), {in_block(inbox.barrier.address, owner)}};
+    u32 partial = TileScheduler::split() - (TileScheduler::split() > owner);
+    CopyTarget to{in_block(reduction.address + partial * PARTIAL_BYTES, owner),
+                  {in_block(reduction.barrier.address, owner)}};
 #pragma unroll
-    for (int i = 0; i < VECTORS; ++i)
-      send(to + i * WARP * 16, vector(i)[0], vector(i)[1], vector(i)[2], vector(i)[3]);
+    for (int i = 0; i < VECTORS; ++i) send(to + i * WARP * 16, vector(i)[0], vector(i)[1], vector(i)[2], vector(i)[3]);
     return;
   }
-  if (lane == 0) inbox.barrier.arrive_expecting(INBOX_BYTES);
-  inbox.barrier.wait(0);
+  if (lane == 0) reduction.barrier.arrive_expecting(REDUCTION_BYTES);
+  reduction.barrier.wait(0);
 #pragma unroll 1
-  for (int share = 0; share < SPLIT_K - 1; ++share) {
+  for (int partial = 0; partial < SPLIT_K - 1; ++partial) {
 #pragma unroll
     for (int i = 0; i < VECTORS; ++i) {
-      uint4 other = read_shared<uint4>(inbox.address + share * SHARE_BYTES + i * WARP * 16);
+      uint4 other = read_shared<uint4>(reduction.address + partial * PARTIAL_BYTES + i * WARP * 16);
       vector(i)[0] += other.x, vector(i)[1] += other.y, vector(i)[2] += other.z, vector(i)[3] += other.w;
     }
   }

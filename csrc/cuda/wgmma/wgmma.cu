@@ -1,19 +1,25 @@
-// Convolutions and linear layers on Hopper's tensor cores, as an implicit GEMM.
+// Convolutions and linear layers on Hopper's tensor cores: a persistent, warp-specialized implicit GEMM.
 //
-// Two threads stream the operands into rings of shared memory. Teams of warpgroups multiply them, and finish each
-// tile straight from their accumulators. The copy engine pads with zero bytes, so the sums are those of the stored
-// values, and the zero point times the weights that met a real pixel is taken off afterwards.
+// The result is a matrix with a row for each pixel and a column for each output channel, cut into tiles of TILE_M x
+// TILE_N. Two producer threads use TMA to stream the source and the weights, TILE_K at a time, through pipelines in
+// shared memory. A consumer is WARPGROUPS warpgroups, which multiply one tile with `wgmma` and run the epilogue
+// straight from their accumulators. With several CONSUMERS the schedule is ping-pong: each has its own tile, and one
+// multiplies while the others are in their epilogues.
+//
+// TMA pads an image with zero bytes, not with the zero point. The accumulators therefore hold sums of stored values,
+// and the epilogue subtracts the zero point times the sum of the weights that met a real pixel.
 //
 // Up to three layers share the kernel, and pass their results on in registers:
-//   Before  a product that Main's chain reads: a projection shortcut, or a gate. A gate shares Main's source.
-//   Main    the product itself.
-//   After   a 1x1 convolution or linear layer whose source is Main's result.
+//   Dual        A dual GEMM: a product of the same shape that Main's chain reads, such as a projection shortcut or the
+//               other half of a gated linear layer. If it SHARES_SOURCE with Main, each step multiplies both.
+//   Main        The product itself.
+//   BackToBack  A back-to-back GEMM: a 1x1 convolution or linear layer whose source is Main's result.
 //
-// Given: those layers, and the constants that src/backend/cuda/templates/wgmma/emit.rs defines.
-// With GATHERS_RANGE, the result's dynamic scale and zero point are stored too.
+// src/backend/cuda/templates/wgmma/emit.rs defines the layers and the constants, and says what each means. With
+// GATHERS_RANGE, the kernel also finds the result's dynamic scale and zero point; see range.cuh.
 #include "wgmma/loaders.cuh"
 #include "wgmma/main_loop.cuh"
-#include "wgmma/results.cuh"
+#include "wgmma/tile_epilogue.cuh"
 
 template <class L> struct Operands {
   TensorMap source;
@@ -26,12 +32,12 @@ template <class L> struct Operands {
 };
 
 struct Params {
-#if HAS_BEFORE
-  Operands<Before> before;
+#if HAS_DUAL
+  Operands<Dual> dual;
 #endif
   Operands<Main> main;
-#if HAS_AFTER
-  Operands<After> after;
+#if HAS_BACK_TO_BACK
+  Operands<BackToBack> back_to_back;
 #endif
   u32 positions;
   Grid grid;
@@ -43,108 +49,115 @@ struct Params {
 struct Nothing {};
 
 struct Consumer {
-  const Shared& shared;
-  const Schedule& schedule;
+  const SharedStorage& shared;
+  const TileScheduler& scheduler;
   const Params& params;
-  // Its place in its team.
+  // The warp's index within its consumer.
   int warp;
   Range seen;
 
-  // `earlier(sums, constants)` gives the results that the layer's chain is handed.
+  // Runs one layer's main loop and epilogue on one tile. `earlier(acc, constants)` gives the results of the dual GEMM,
+  // which are forwarded to the layer's chain.
   template <class L, class Earlier>
-  DEVICE void compute_tile(const Operands<L>& operands, const Turn& turn, Held<L>& held, Earlier earlier) {
-    u32 number = turn.round_start + turn.team;
-    Tile tile = schedule.tile(number, turn.column);
+  DEVICE void compute_tile(const Operands<L>& operands, const WorkTile& work, ResultFragment<L>& results,
+                           Earlier earlier) {
+    u32 number = work.wave_start + work.consumer;
+    Tile tile = scheduler.tile(number, work.column);
     Rows<L> rows(operands.epilogue, tile, warp, finishes_here(warp));
     Columns<L> columns;
     columns.fetch(rows);
     u32 zero_point = operands.zero_point();
-    if (L::LOOKAHEAD < L::COLUMNS && (!PREFETCH || turn.round_start == 0)) rows.prefetch();
-    if (PREFETCH && number + TEAMS < schedule.turns)
-      Rows<L>(operands.epilogue, schedule.tile(number + TEAMS, turn.column), warp).prefetch();
+    if (L::LOOKAHEAD < L::COLUMNS && (!PREFETCH || work.wave_start == 0)) rows.prefetch();
+    if (PREFETCH && number + CONSUMERS < scheduler.work_tiles)
+      Rows<L>(operands.epilogue, scheduler.tile(number + CONSUMERS, work.column), warp).prefetch();
 
-    Sums<L> sums[SIDE_BY_SIDE];
-    auto constants = sum_tile<L>(shared, turn, warp / 4, sums);
+    Accumulators<L> acc[GEMMS_IN_STEP];
+    auto constants = main_loop<L>(shared, work, warp / 4, acc);
     if constexpr (SPLIT_K > 1) {
       if (tile.first_position + first_row_of(warp) >= params.positions) return;
-      exchange_shares(shared, warp, sums[0]);
+      reduce_split_k(shared, warp, acc[0]);
       if (!finishes_here(warp)) return;
     }
     u32 address = shared.constants.address(constants);
-    const auto& handed = earlier(sums[TWINS], address + MOST_CONSTANT_BYTES);
-    columns.finish(rows, sums[0], address, zero_point, handed, held, seen);
+    const auto& forwarded = earlier(acc[SHARES_SOURCE], address + MAX_CONSTANT_BYTES);
+    columns.finish(rows, acc[0], address, zero_point, forwarded, results, seen);
     __syncwarp();
-    shared.constants.release_by_thread(constants);
+    shared.constants.consumer_release_by_thread(constants);
   }
 
-  // For a layer whose sums were computed beside or after Main's.
+  // The epilogue of a layer that has no main loop of its own: a dual GEMM that shares its source, or a back-to-back
+  // GEMM.
   template <class L>
-  DEVICE void finish(const Operands<L>& operands, Tile tile, const Sums<L>& sums, u32 constants, Held<L>& held) {
-    Columns<L>().finish(Rows<L>(operands.epilogue, tile, warp), sums, constants, operands.zero_point(), Nothing(),
-                        held, seen);
+  DEVICE void finish(const Operands<L>& operands, Tile tile, const Accumulators<L>& acc, u32 constants,
+                     ResultFragment<L>& results) {
+    Columns<L>().finish(Rows<L>(operands.epilogue, tile, warp), acc, constants, operands.zero_point(), Nothing(),
+                        results, seen);
   }
 
-  DEVICE void compute_layers(const Turn& turn, Held<Main>& results) {
+  DEVICE void compute_layers(const WorkTile& work, ResultFragment<Main>& results) {
     [[maybe_unused]] auto nothing = [](const auto&, u32) { return Nothing(); };
-#if HAS_BEFORE
-    Held<Before> earlier;
-    if constexpr (!TWINS) compute_tile(params.before, turn, earlier, nothing);
-    compute_tile(params.main, turn, results, [&](const Sums<Before>& sums, u32 constants) -> const Held<Before>& {
-      if constexpr (TWINS)
-        finish(params.before, schedule.tile(turn.round_start + turn.team, turn.column), sums, constants, earlier);
-      return earlier;
-    });
+#if HAS_DUAL
+    ResultFragment<Dual> earlier;
+    if constexpr (!SHARES_SOURCE) compute_tile(params.dual, work, earlier, nothing);
+    compute_tile(
+        params.main, work, results, [&](const Accumulators<Dual>& acc, u32 constants) -> const ResultFragment<Dual>& {
+          if constexpr (SHARES_SOURCE)
+            finish(params.dual, scheduler.tile(work.wave_start + work.consumer, work.column), acc, constants, earlier);
+          return earlier;
+        });
 #else
-    compute_tile(params.main, turn, results, nothing);
+    compute_tile(params.main, work, results, nothing);
 #endif
   }
 
-  DEVICE void take_turn(Turn turn) {
-    Held<Main> results;
-#if HAS_AFTER
-    Sums<After> sums;
+  DEVICE void compute_work_tile(WorkTile work) {
+    ResultFragment<Main> results;
+#if HAS_BACK_TO_BACK
+    Accumulators<BackToBack> acc;
     u32 weights;
 #pragma unroll 1
-    for (; turn.column < SWEEP; ++turn.column) {
-      compute_layers(turn, results);
-      weights = shared.follower.receive(Shared::Follower::Cursor(0), turn.round_start + turn.column > 0);
-      sum_results<After>(weights, turn.column, results, sums);
+    for (; work.column < TILES_IN_WORK; ++work.column) {
+      compute_layers(work, results);
+      weights = shared.back_to_back.consumer_wait(SharedStorage::BackToBackWeights::State(0),
+                                                  work.wave_start + work.column > 0);
+      back_to_back_gemm<BackToBack>(weights, work.column, results, acc);
     }
-    Held<After> unused;
-    Tile tile = schedule.tile(turn.round_start + turn.team, 0);
-    finish(params.after, tile, sums, weights + AFTER_BYTES - CONSTANT_BYTES<After>, unused);
+    ResultFragment<BackToBack> unused;
+    Tile tile = scheduler.tile(work.wave_start + work.consumer, 0);
+    finish(params.back_to_back, tile, acc, weights + BACK_TO_BACK_BYTES - CONSTANT_BYTES<BackToBack>, unused);
 #else
-    compute_layers(turn, results);
+    compute_layers(work, results);
 #endif
   }
 
-  DEVICE void run(u32 team) {
-    wait_for_previous_kernel();
+  DEVICE void run(u32 consumer) {
+    pdl_wait();
 #pragma unroll 1
-    for (u32 first = 0; first + team < schedule.turns; first += TEAMS)
-      take_turn({first, team, schedule.teams_in_round(first), 0, first + TEAMS >= schedule.turns});
+    for (u32 first = 0; first + consumer < scheduler.work_tiles; first += CONSUMERS)
+      compute_work_tile(
+          {first, consumer, scheduler.consumers_in_wave(first), 0, first + CONSUMERS >= scheduler.work_tiles});
 #ifdef GATHERS_RANGE
-    params.range.report_warp(seen, CONSUMER_WARPS);
+    params.range.report_warp(seen, ALL_CONSUMER_WARPS);
 #endif
   }
 };
 
-extern "C" __global__ __launch_bounds__(THREADS, OCCUPANCY) CLUSTER_ATTRIBUTE
-void wgmma(const __grid_constant__ Params params) {
+extern "C" __global__ __launch_bounds__(THREADS, OCCUPANCY)
+CLUSTER_ATTRIBUTE void wgmma(const __grid_constant__ Params params) {
   extern __shared__ __align__(SWIZZLE_PERIOD) u8 shared_memory[];
-  const Shared shared(shared_address(shared_memory));
-  const Schedule schedule(params.grid);
+  const SharedStorage shared(shared_address(shared_memory));
+  const TileScheduler scheduler(params.grid);
   // The shuffle tells the compiler that a warp's lanes agree, which keeps descriptors in uniform registers.
   const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), lane = threadIdx.x % WARP;
-  let_next_kernel_start();
+  pdl_launch_dependents();
   shared.initialise(warp, lane);
 
-  if (warp >= CONSUMER_WARPS) {
-    if constexpr (CONSUMER_REGISTERS > 0) give_up_registers<PRODUCER_REGISTERS>();
-    if (lane == 0 && warp == CONSUMER_WARPS) load_sources(shared, schedule, params);
-    if (lane == 0 && warp == CONSUMER_WARPS + 1) load_weights(shared, schedule, params);
+  if (warp >= ALL_CONSUMER_WARPS) {
+    if constexpr (CONSUMER_REGISTERS > 0) setmaxnreg_dec<PRODUCER_REGISTERS>();
+    if (lane == 0 && warp == ALL_CONSUMER_WARPS) load_sources(shared, scheduler, params);
+    if (lane == 0 && warp == ALL_CONSUMER_WARPS + 1) load_weights(shared, scheduler, params);
   } else {
-    if constexpr (CONSUMER_REGISTERS > 0) take_registers<CONSUMER_REGISTERS>();
-    Consumer{shared, schedule, params, int(warp % TEAM_WARPS)}.run(TEAMS > 1 ? warp / TEAM_WARPS : 0);
+    if constexpr (CONSUMER_REGISTERS > 0) setmaxnreg_inc<CONSUMER_REGISTERS>();
+    Consumer{shared, scheduler, params, int(warp % CONSUMER_WARPS)}.run(CONSUMERS > 1 ? warp / CONSUMER_WARPS : 0);
   }
 }

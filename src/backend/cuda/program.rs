@@ -10,7 +10,7 @@ use crate::codegen::Axis;
 use crate::op::{Link, Operand, Sequence, Source, Window};
 use crate::tensor::Tensor;
 
-/// A template with its configuration.
+/// A template with its configuration, ready to compile and launch.
 pub(super) struct Program {
     /// The file in csrc/cuda, without `.cu`. Its last part names the kernel.
     pub file: &'static str,
@@ -93,7 +93,7 @@ pub(super) enum Address {
     Nowhere,
     /// Uploaded when the program is loaded, and aligned to 256 bytes.
     Constant(Tensor),
-    /// The same, unless another program has uploaded them already.
+    /// Packed weights, which are uploaded once and shared by the programs that use them.
     Packed(Arc<Packed>),
 }
 
@@ -126,7 +126,7 @@ impl Address {
     }
 }
 
-/// How the tensor memory accelerator reads a tensor of bytes. Axes are listed from the fastest.
+/// A TMA tensor map over a tensor of bytes. Axes are listed from the fastest.
 #[derive(Clone, Debug)]
 pub(super) struct TensorMap {
     pub dims: Vec<u64>,
@@ -147,15 +147,15 @@ pub(super) struct Im2col {
     pub stride: [u32; 2],
 }
 
-/// A part of the argument that is known only at load or launch.
+/// A part of the kernel's argument whose value is known only when the kernel is loaded or launched.
 #[derive(Clone, Debug)]
-pub(super) enum Hole {
+pub(super) enum Deferred {
     Pointer(Address),
     TensorMap(Address, TensorMap),
-    /// A `u32` that is 0 and 1 in turn on a stream. A kernel that walks its tiles backwards on a 1 starts with
-    /// the data that the kernel before it left in L2.
+    /// A `u32` that alternates between 0 and 1 with each launch on a stream. A kernel reverses its tile order on a 1,
+    /// so that it starts on the data that the previous kernel left in L2.
     Direction,
-    /// A pointer to a `u32` of the stream's. Setting it makes the next wait fail, for an index out of range.
+    /// A pointer to the stream's fault flag. Setting it makes the next wait fail, for an index out of range.
     IndexFault,
     /// A pointer to a few words of the stream's, which a kernel finds as zeros and must leave so.
     Tallies,
@@ -165,8 +165,8 @@ pub(super) enum Hole {
 #[derive(Default)]
 pub(super) struct Arguments {
     pub bytes: Vec<u8>,
-    /// Each with its offset in `bytes`.
-    pub holes: Vec<(usize, Hole)>,
+    /// The deferred values, each with its offset in `bytes`.
+    pub deferred: Vec<(usize, Deferred)>,
     alignment: usize,
 }
 
@@ -183,20 +183,20 @@ impl Arguments {
         self
     }
 
-    pub(super) fn hole(&mut self, hole: Hole) -> &mut Self {
-        let (size, alignment) = match hole {
-            Hole::Pointer(_) | Hole::IndexFault | Hole::Tallies => (8, 8),
-            Hole::TensorMap(..) => (128, 64),
-            Hole::Direction => (4, 4),
+    pub(super) fn defer(&mut self, value: Deferred) -> &mut Self {
+        let (size, alignment) = match value {
+            Deferred::Pointer(_) | Deferred::IndexFault | Deferred::Tallies => (8, 8),
+            Deferred::TensorMap(..) => (128, 64),
+            Deferred::Direction => (4, 4),
         };
         let offset = self.align(alignment).bytes.len();
         self.bytes.resize(offset + size, 0);
-        self.holes.push((offset, hole));
+        self.deferred.push((offset, value));
         self
     }
 
     pub(super) fn pointer(&mut self, address: Address) -> &mut Self {
-        self.hole(Hole::Pointer(address))
+        self.defer(Deferred::Pointer(address))
     }
 
     /// Appends what `emit` does, whose addresses are those of one member's problem.
@@ -206,28 +206,28 @@ impl Arguments {
         member: usize,
         emit: impl FnOnce(&mut Self) -> T,
     ) -> T {
-        let first = self.holes.len();
+        let first = self.deferred.len();
         let emitted = emit(self);
         self.link(first, sequence, member);
         emitted
     }
 
-    /// Makes one member's addresses, in the holes from the `first` on, those of the whole sequence.
+    /// Translates the deferred addresses from the `first` on, from one member's problem to the whole sequence.
     pub(super) fn link(&mut self, first: usize, sequence: &Sequence, member: usize) {
-        for (_, hole) in &mut self.holes[first..] {
-            if let Hole::Pointer(address) | Hole::TensorMap(address, _) = hole {
+        for (_, value) in &mut self.deferred[first..] {
+            if let Deferred::Pointer(address) | Deferred::TensorMap(address, _) = value {
                 *address = address.in_sequence(sequence, member);
             }
         }
     }
 
-    /// A `Divisor` of prelude.cuh.
+    /// A `FastDivmod` of prelude.cuh.
     pub(super) fn divisor(&mut self, value: usize) -> &mut Self {
         let (multiplier, shift) = reciprocal(value.clamp(1, 1 << 31) as u64);
         self.value(value as u64).value(multiplier).value(shift)
     }
 
-    /// An array of each axis's extent as a `Divisor`.
+    /// An array of each axis's extent as a `FastDivmod`.
     pub(super) fn extents(&mut self, axes: &[Axis]) -> &mut Self {
         axes.iter().fold(self, |arguments, axis| arguments.divisor(axis.extent))
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rayon::prelude::*;
 
-use super::program::{Address, Hole};
+use super::program::{Address, Deferred};
 use super::runtime::{Nvrtc, Version};
 use super::templates::Work;
 use super::{Target, templates};
@@ -176,9 +176,10 @@ fn another_row_count_shares_the_packed_weights() -> crate::Result<()> {
         let config = templates::configurations(&layer, &target, &Bounds::default())?.swap_remove(0);
         let packed = |problem: &Problem, ordinal| {
             let target = Target { ordinal, ..target };
-            let mut holes = templates::build(problem, &target, &config).unwrap().arguments.holes.into_iter();
-            holes.find_map(|(_, hole)| {
-                if let Hole::Pointer(Address::Packed(packed)) = hole { Some(packed) } else { None }
+            let mut deferred =
+                templates::build(problem, &target, &config).unwrap().arguments.deferred.into_iter();
+            deferred.find_map(|(_, value)| {
+                if let Deferred::Pointer(Address::Packed(packed)) = value { Some(packed) } else { None }
             })
         };
         let first = packed(&layer, 0).unwrap();

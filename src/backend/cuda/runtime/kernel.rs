@@ -9,7 +9,7 @@ use super::modules::Module;
 use super::nvrtc::Compiled;
 use super::sources::SOURCES;
 use super::{Constant, CudaQueue, Gpu, Version};
-use crate::backend::cuda::program::{Address, Hole, Program, TensorMap};
+use crate::backend::cuda::program::{Address, Deferred, Program, TensorMap};
 use crate::backend::{Addresses, Kernel, Queue};
 use crate::error::{Result, error};
 
@@ -29,7 +29,7 @@ pub(in crate::backend::cuda) struct CudaKernel {
     shared_bytes: u32,
 }
 
-/// A [`Hole`] whose constant, if it has one, is on the device.
+/// A [`Deferred`] whose constant, if it has one, is on the device.
 enum Patch {
     Pointer(Memory),
     TensorMap(Memory, TensorMap),
@@ -83,25 +83,25 @@ impl CudaKernel {
         let blocks = i32::try_from(program.blocks)
             .map_err(|_| error!(Unsupported, "it needs {} blocks; the limit is 2^31", program.blocks))?;
         let (module, source) = (gpu.module(&program)?, program.source());
-        let patch = |hole| match hole {
-            Hole::Pointer(address) => Memory::new(gpu, address).map(Patch::Pointer),
-            Hole::TensorMap(address, map) => {
+        let patch = |value| match value {
+            Deferred::Pointer(address) => Memory::new(gpu, address).map(Patch::Pointer),
+            Deferred::TensorMap(address, map) => {
                 Memory::new(gpu, address).map(|memory| Patch::TensorMap(memory, map))
             }
-            Hole::Direction => Ok(Patch::Direction),
-            Hole::IndexFault => Ok(Patch::IndexFault),
-            Hole::Tallies => Ok(Patch::Tallies),
+            Deferred::Direction => Ok(Patch::Direction),
+            Deferred::IndexFault => Ok(Patch::IndexFault),
+            Deferred::Tallies => Ok(Patch::Tallies),
         };
         let mut arguments = program.arguments.bytes;
         arguments.resize(size, 0);
-        let holes = program.arguments.holes.into_iter();
+        let deferred = program.arguments.deferred.into_iter();
         Ok(Self {
             gpu,
             module,
             source,
             implementation: program.implementation,
             arguments,
-            patches: holes.map(|(offset, hole)| Ok((offset, patch(hole)?))).collect::<Result<_>>()?,
+            patches: deferred.map(|(offset, value)| Ok((offset, patch(value)?))).collect::<Result<_>>()?,
             blocks: blocks as u32,
             threads: program.threads as u32,
             shared_bytes: program.shared_bytes as u32,

@@ -11,22 +11,26 @@ use crate::error::{Result, error};
 use crate::op::{self, Op, Operand, PostOp, Problem, Sequence, Term, Unary};
 use crate::tensor::DType;
 
-/// The rows and columns of what the tensor cores multiply at once.
-const SIDE: usize = 16;
+/// The rows and columns of an MMA tile.
+const MMA_SIDE: usize = 16;
 /// The 16-bit elements of one copy, which also pad each row in shared memory.
 const VECTOR: usize = 8;
-/// The registers that scores and sums may take together.
-const SUM_REGISTERS: usize = 152;
+/// The registers that the scores and the result's accumulators may take together.
+const ACCUMULATOR_REGISTERS: usize = 152;
 
 pub(super) struct Attention;
 
-/// The 16-bit type in which factors of these types are multiplied. Both kinds hold 8-bit steps exactly.
-fn half_for(factors: [DType; 2]) -> DType {
-    if factors.iter().all(|dtype| *dtype == DType::F16 || dtype.is_int8()) { DType::F16 } else { DType::BF16 }
+/// The 16-bit type in which operands of these types are multiplied. Both f16 and bf16 hold 8-bit integers exactly.
+fn half_for(operands: [DType; 2]) -> DType {
+    if operands.iter().all(|dtype| *dtype == DType::F16 || dtype.is_int8()) {
+        DType::F16
+    } else {
+        DType::BF16
+    }
 }
 
 /// How many numbers of the type `half` add up to any one of `dtype`.
-fn planes(dtype: DType, half: DType) -> usize {
+fn terms(dtype: DType, half: DType) -> usize {
     match dtype {
         DType::F32 => 3,
         DType::F16 if half != dtype => 2,
@@ -35,12 +39,12 @@ fn planes(dtype: DType, half: DType) -> usize {
 }
 
 /// The query, the key or the value, with a row for each position.
-struct Factor<'a> {
+struct Input<'a> {
     source: Source<'a>,
     half: DType,
 }
 
-impl<'a> Factor<'a> {
+impl<'a> Input<'a> {
     /// Axes count from the end, as they broadcast: 1 is the last.
     fn new(operand: &'a Operand, head_axes: usize, [position, feature]: [usize; 2], half: DType) -> Self {
         let desc = &operand.desc;
@@ -49,16 +53,16 @@ impl<'a> Factor<'a> {
         Self { source: Source::new(operand, rows, axis(feature)), half }
     }
 
-    fn planes(&self) -> usize {
-        planes(self.source.operand.dtype(), self.half)
+    fn terms(&self) -> usize {
+        terms(self.source.operand.dtype(), self.half)
     }
 
     fn padded_size(&self) -> usize {
-        self.source.columns().max(1).next_multiple_of(SIDE)
+        self.source.columns().max(1).next_multiple_of(MMA_SIDE)
     }
 
     fn row_bytes(&self) -> usize {
-        self.planes() * (self.padded_size() + VECTOR) * self.half.size()
+        self.terms() * (self.padded_size() + VECTOR) * self.half.size()
     }
 
     fn scale(&self) -> f32 {
@@ -70,16 +74,16 @@ impl<'a> Factor<'a> {
         let is_whole_vectors = source.vector() == VECTOR && source.columns().is_multiple_of(VECTOR);
         source.emit(&format!("{name}Source"), definitions, arguments);
         definitions
-            .int(&format!("{role}_PLANES"), self.planes())
+            .int(&format!("{role}_TERMS"), self.terms())
             .flag(&format!("{role}_IS_COPY"), source.operand.dtype() == self.half && is_whole_vectors);
     }
 }
 
 pub(super) struct Job<'a> {
     stages: Sequence,
-    query: Factor<'a>,
-    key: Factor<'a>,
-    value: Factor<'a>,
+    query: Input<'a>,
+    key: Input<'a>,
+    value: Input<'a>,
     /// A type that holds each probability once its chain is done, and the size of an 8-bit one's step.
     probability: (DType, f32),
     /// The result's axes before its last two, and at least one.
@@ -93,21 +97,21 @@ pub(super) struct Job<'a> {
 
 impl Job<'_> {
     fn blocks_in_head(&self, warps: usize) -> usize {
-        self.queries.div_ceil(warps * SIDE)
+        self.queries.div_ceil(warps * MMA_SIDE)
     }
 
     fn blocks(&self, warps: usize) -> usize {
         self.heads.iter().map(|axis| axis.extent).product::<usize>() * self.blocks_in_head(warps)
     }
 
-    /// The results take the place of the tiles.
+    /// The results reuse the operands' shared memory.
     fn shared_bytes(&self, warps: usize, keys: usize) -> usize {
-        let tiles =
-            warps * SIDE * self.query.row_bytes() + keys * (self.key.row_bytes() + self.value.row_bytes());
-        tiles.max(warps * SIDE * (self.value.padded_size() + VECTOR) * size_of::<f32>())
+        let tiles = warps * MMA_SIDE * self.query.row_bytes()
+            + keys * (self.key.row_bytes() + self.value.row_bytes());
+        tiles.max(warps * MMA_SIDE * (self.value.padded_size() + VECTOR) * size_of::<f32>())
     }
 
-    fn sum_registers(&self, keys: usize) -> usize {
+    fn accumulator_registers(&self, keys: usize) -> usize {
         (keys + self.value.padded_size()) / 2
     }
 
@@ -117,9 +121,9 @@ impl Job<'_> {
     }
 
     fn fits_registers(&self, keys: usize) -> bool {
-        // Sums that outlive a tile leave less room for the next one.
+        // Accumulators that outlive a tile leave less room for the next one.
         let carried = if self.is_one_tile(keys) { 0 } else { keys / 4 };
-        self.sum_registers(keys) + carried <= SUM_REGISTERS
+        self.accumulator_registers(keys) + carried <= ACCUMULATOR_REGISTERS
     }
 }
 
@@ -145,7 +149,7 @@ impl Template<2> for Attention {
         };
         let score_half = half_for([query.dtype(), key.dtype()]);
         let value_half = half_for([probability.0, value.dtype()]);
-        // Making a factor of the probabilities is this very rounding.
+        // Converting the probabilities to an MMA operand is this same rounding.
         shortened
             .probabilities
             .pop_if(|last| *last == PostOp::Unary(Unary::Narrow(value_half), Term::Previous));
@@ -154,9 +158,9 @@ impl Template<2> for Attention {
         heads.resize(heads.len().max(1), Axis::NONE);
         Ok(Some(Job {
             stages: shortened.stages(problem)?,
-            query: Factor::new(query, heads.len(), [2, 1], score_half),
-            key: Factor::new(key, heads.len(), [1, 2], score_half),
-            value: Factor::new(value, heads.len(), [2, 1], value_half),
+            query: Input::new(query, heads.len(), [2, 1], score_half),
+            key: Input::new(key, heads.len(), [1, 2], score_half),
+            value: Input::new(value, heads.len(), [2, 1], value_half),
             probability,
             heads,
             queries,
@@ -170,9 +174,11 @@ impl Template<2> for Attention {
         let knobs = [Knob::new("warps", &[2, 4, 8]), Knob::new("keys", &[16, 32, 64, 96, 128, 176, 224])];
         Space::new(Self::NAME, knobs)
             .prefer("a tile is less than twice as long as the sequence", |[_, keys]| {
-                keys as usize == SIDE || (keys as usize) < 2 * job.keys
+                keys as usize == MMA_SIDE || (keys as usize) < 2 * job.keys
             })
-            .require("scores and sums fit in registers", |[_, keys]| job.fits_registers(keys as usize))
+            .require("scores and accumulators fit in registers", |[_, keys]| {
+                job.fits_registers(keys as usize)
+            })
             .require("the tiles fit in shared memory", |[warps, keys]| {
                 job.shared_bytes(warps as usize, keys as usize) <= job.target.shared_bytes
             })
@@ -184,7 +190,7 @@ impl Template<2> for Attention {
         let (warps, keys, target) = (warps as usize, keys as usize, &job.target);
         let products = 3 * job.keys.max(1).div_ceil(keys) - 1;
         let of_a_warp = (products * (keys + KEYS_IN_A_WAIT)) as f64 * (1.0 + 1.0 / warps as f64);
-        let registers = job.sum_registers(keys) + 48;
+        let registers = job.accumulator_registers(keys) + 48;
         let resident = target.resident_blocks(32 * warps, registers, job.shared_bytes(warps, keys));
         let blocks = job.blocks(warps).div_ceil(target.multiprocessors).max(1);
         let active = (blocks.min(resident) * warps) as f64;
@@ -197,8 +203,8 @@ impl Template<2> for Attention {
             job.fits_registers(**keys as usize)
                 && job.shared_bytes(4, **keys as usize) <= job.target.shared_bytes
         };
-        // Planes take the registers that a mask of unknown alignment needs.
-        let tiles: &[u32] = if job.query.planes() == 1 { &[128, 64, 32] } else { &[96, 64, 32] };
+        // Split operands take registers that a mask of unknown alignment needs, so they get smaller tiles.
+        let tiles: &[u32] = if job.query.terms() == 1 { &[128, 64, 32] } else { &[96, 64, 32] };
         *setting = [4, *tiles.iter().find(fits).unwrap_or(&16)];
     }
 
@@ -212,7 +218,7 @@ impl Template<2> for Attention {
             .int("DEPTH", key.padded_size())
             .int("WIDTH", value.padded_size())
             .int("AXES", job.heads.len() + 1)
-            .int("PROBABILITY_PLANES", planes(probability_type, value.half))
+            .int("PROBABILITY_TERMS", terms(probability_type, value.half))
             .flag("IS_ONE_TILE", job.is_one_tile(keys))
             .flag("TILES_ARE_WHOLE", !job.is_general && job.keys > 0 && job.keys.is_multiple_of(keys))
             .flag("SCORES_ARE_SCALED", [query, key].iter().any(|each| each.source.operand.dtype().is_int8()))
@@ -233,8 +239,8 @@ impl Template<2> for Attention {
                 epilogue.emit_as(name, false, &mut definitions, arguments);
             });
         }
-        for (name, factor) in [("Query", query), ("Key", key), ("Value", value)] {
-            factor.emit(name, &mut definitions, &mut arguments);
+        for (name, input) in [("Query", query), ("Key", key), ("Value", value)] {
+            input.emit(name, &mut definitions, &mut arguments);
         }
         arguments.extents(&job.heads).divisor(job.blocks_in_head(warps));
         arguments.value([job.queries, job.keys, key.source.columns()].map(|count| count as u32));
@@ -245,7 +251,7 @@ impl Template<2> for Attention {
         ]);
         Ok(Program {
             file: "attention/attention",
-            implementation: format!("attention:{}x{keys}", warps * SIDE),
+            implementation: format!("attention:{}x{keys}", warps * MMA_SIDE),
             definitions,
             arguments,
             blocks: job.blocks(warps),

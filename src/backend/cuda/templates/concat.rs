@@ -1,7 +1,7 @@
 //! csrc/cuda/concat.cu.
 
 use super::Template;
-use super::walk::Walk;
+use super::output_indexer::OutputIndexer;
 use crate::backend::Space;
 use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::Varying;
@@ -12,10 +12,10 @@ use crate::op::{Op, Operand, Problem};
 pub(super) struct Concat;
 
 pub(super) struct Job<'a> {
-    walk: Walk<'a>,
+    output: OutputIndexer<'a>,
     sources: &'a [Operand],
-    /// Among the walk's axes.
-    joined: usize,
+    /// A position in `output.axes`.
+    concat_axis: usize,
     /// Where each source starts along that axis, and where the last ends.
     starts: Vec<usize>,
 }
@@ -26,40 +26,40 @@ impl Template<1> for Concat {
 
     fn accept<'a>(problem: &'a Problem, _: &Target) -> Result<Option<Job<'a>>> {
         let Op::Concat { ref sources, axis } = *problem.op() else { return Ok(None) };
-        let walk = Walk::new(problem)?;
-        let joined = walk.axes.iter().take_while(|each| each.fastest != axis).count();
+        let output = OutputIndexer::new(problem)?;
+        let concat_axis = output.axes.iter().take_while(|each| each.fastest != axis).count();
         let mut starts = vec![0];
         for source in sources {
             starts.push(starts[starts.len() - 1] + source.dims()[axis]);
         }
-        Ok(Some(Job { walk, sources, joined, starts }))
+        Ok(Some(Job { output, sources, concat_axis, starts }))
     }
 
     fn space<'a>(job: &'a Job<'_>) -> Space<'a, 1> {
-        job.walk.space(Self::NAME).require("no vector spans two sources", |[width]| {
+        job.output.space(Self::NAME).require("no vector spans two sources", |[width]| {
             let starts = &job.starts[..job.sources.len()];
-            job.joined + 1 < job.walk.axes.len()
+            job.concat_axis + 1 < job.output.axes.len()
                 || starts.iter().all(|start| start.is_multiple_of(width as usize))
         })
     }
 
     fn cost(job: &Job<'_>, [width]: [u32; 1]) -> f64 {
-        job.walk.cost(width)
+        job.output.cost(width)
     }
 
     fn generalize(job: &mut Job<'_>, _: &mut [u32; 1]) {
-        job.walk.epilogue.generalize(Varying::Axes);
+        job.output.epilogue.generalize(Varying::Axes);
     }
 
     fn build(job: &Job<'_>, [width]: [u32; 1]) -> Result<Program> {
-        let mut program = job.walk.program(Self::NAME, width);
+        let mut program = job.output.program(Self::NAME, width);
         let Program { definitions, arguments, .. } = &mut program;
         let names: Vec<_> = (0..job.sources.len()).map(|position| format!("Source{position}")).collect();
         for (name, operand) in names.iter().zip(job.sources) {
-            job.walk.source(operand).emit(name, definitions, arguments);
+            job.output.source(operand).emit(name, definitions, arguments);
         }
-        definitions.alias("Sources", format!("List<{}>", names.join(", ")));
-        definitions.int("COUNT", names.len()).int("JOINED", job.joined);
+        definitions.alias("Sources", format!("Tuple<{}>", names.join(", ")));
+        definitions.int("COUNT", names.len()).int("CONCAT_AXIS", job.concat_axis);
         for &start in &job.starts {
             arguments.value(start as u64);
         }

@@ -1,10 +1,10 @@
 //! csrc/cuda/depthwise/.
 
 use super::Template;
-use super::sums::{Sums, column_table, corrections};
+use super::integer_product::{IntegerProduct, column_table, corrections};
 use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::Varying;
-use crate::backend::cuda::program::{Address, Arguments, Definitions, Hole, Program};
+use crate::backend::cuda::program::{Address, Arguments, Deferred, Definitions, Program};
 use crate::backend::cuda::source::Source;
 use crate::backend::{Knob, Space};
 use crate::codegen::Axis;
@@ -15,12 +15,13 @@ use crate::tensor::Tensor;
 const THREADS: usize = 128;
 
 /// The taps that one dp4a takes.
-const BAND: usize = 4;
+const DP4A_TAPS: usize = 4;
 
-/// By [`Tile::registers`], which leaves the compiler room below the 255 that a thread can have.
+/// The limit on the estimate of [`Tile::registers`], which leaves the compiler room below a thread's 255.
 const MAX_REGISTERS: usize = 200;
 
-/// The instructions in a kernel, which is one straight line. A longer one compiles slowly and misses the cache.
+/// The most instructions in a kernel, which is fully unrolled. A longer one compiles slowly and misses the instruction
+/// cache.
 const MAX_INSTRUCTIONS: usize = 3000;
 
 /// The value of `ahead` that loads every line at once.
@@ -29,7 +30,7 @@ const WHOLE_PATCH: usize = 1024;
 pub(super) struct Depthwise;
 
 pub(super) struct Job<'a> {
-    sums: Sums<'a>,
+    product: IntegerProduct<'a>,
     source: Source<'a>,
     window: Window,
     result_size: [usize; 2],
@@ -42,7 +43,7 @@ pub(super) struct Job<'a> {
     multiprocessors: usize,
 }
 
-/// What one thread makes.
+/// The pixels and channels that one thread computes.
 struct Tile<'a> {
     job: &'a Job<'a>,
     channels: usize,
@@ -57,33 +58,34 @@ impl Job<'_> {
         Tile { job: self, channels, size: [rows, columns], ahead }
     }
 
-    /// Whether the kernel's last row is taken in runs, as it would be a band by itself.
-    fn is_across(&self) -> bool {
-        self.window.kernel[0] % BAND == 1
+    /// Whether the window's last row would be a row group by itself, and is packed horizontally. See taps.cuh.
+    fn last_row_is_horizontal(&self) -> bool {
+        self.window.kernel[0] % DP4A_TAPS == 1
     }
 
-    fn bands(&self) -> usize {
-        (self.window.kernel[0] - usize::from(self.is_across())).div_ceil(BAND)
+    fn row_groups(&self) -> usize {
+        (self.window.kernel[0] - usize::from(self.last_row_is_horizontal())).div_ceil(DP4A_TAPS)
     }
 
     /// The words that hold a channel's weights, and so the dp4a instructions for a value.
     fn filter_words(&self) -> usize {
         let width = self.window.kernel[1];
-        self.bands() * width + if self.is_across() { width.div_ceil(BAND) } else { 0 }
+        self.row_groups() * width + if self.last_row_is_horizontal() { width.div_ceil(DP4A_TAPS) } else { 0 }
     }
 
     /// The layout of `Params::weights`.
     fn packed_weights(&self, centred: &Tensor) -> Result<Tensor> {
         let ([height, width], channels) = (self.window.kernel, self.source.columns());
-        let byte_of = |tap: usize, taps: usize| BAND + tap - taps.min((tap + 1).next_multiple_of(BAND));
-        let mut packed = vec![0_u8; self.filter_words() * channels * BAND];
+        let byte_of =
+            |tap: usize, taps: usize| DP4A_TAPS + tap - taps.min((tap + 1).next_multiple_of(DP4A_TAPS));
+        let mut packed = vec![0_u8; self.filter_words() * channels * DP4A_TAPS];
         for (index, &weight) in centred.bytes().iter().enumerate() {
             let (channel, y, x) = (index / (height * width), index / width % height, index % width);
-            let (word, byte) = match y / BAND < self.bands() {
+            let (word, byte) = match y / DP4A_TAPS < self.row_groups() {
                 true => (x, byte_of(y, height)),
-                false => (x / BAND, byte_of(x, width)),
+                false => (x / DP4A_TAPS, byte_of(x, width)),
             };
-            packed[((y / BAND * width + word) * channels + channel) * BAND + byte] = weight;
+            packed[((y / DP4A_TAPS * width + word) * channels + channel) * DP4A_TAPS + byte] = weight;
         }
         Tensor::new(&[packed.len()], &packed)
     }
@@ -95,7 +97,7 @@ impl Tile<'_> {
         [0, 1].map(|axis| (self.size[axis] - 1) * self.job.advance[axis] + self.job.window.kernel[axis])
     }
 
-    /// How many there are in an image, along each axis.
+    /// The number of tiles in an image, along each axis.
     fn counts(&self) -> [usize; 2] {
         let Job { result_size, step, .. } = self.job;
         [0, 1].map(|axis| result_size[axis].div_ceil(self.size[axis] * step[axis]) * step[axis])
@@ -129,16 +131,20 @@ impl Tile<'_> {
         const ADDRESSES: usize = 24;
         let ([rows, columns], job) = (self.patch(), self.job);
         let filter = job.filter_words() + 3;
-        let later_rows = job.window.kernel[0].saturating_sub(BAND + usize::from(job.is_across()));
-        let open_sums = self.size[1] * self.size[0].min(later_rows);
-        let fetched = job.sums.epilogue.fetched_words(self.channels);
-        rows.min(self.ahead) * columns + self.channels * (columns + filter + open_sums) + fetched + ADDRESSES
+        let later_rows =
+            job.window.kernel[0].saturating_sub(DP4A_TAPS + usize::from(job.last_row_is_horizontal()));
+        let live_accumulators = self.size[1] * self.size[0].min(later_rows);
+        let fetched = job.product.epilogue.fetched_words(self.channels);
+        rows.min(self.ahead) * columns
+            + self.channels * (columns + filter + live_accumulators)
+            + fetched
+            + ADDRESSES
     }
 
     fn instructions(&self) -> usize {
         const SETUP: usize = 50;
         let ([rows, columns], job) = (self.patch(), self.job);
-        let value = job.filter_words() + 2 + job.sums.epilogue.instructions();
+        let value = job.filter_words() + 2 + job.product.epilogue.instructions();
         SETUP
             + rows * columns * (1 + self.channels)
             + self.size[0] * self.size[1] * (6 + self.channels * value)
@@ -154,15 +160,15 @@ impl Template<4> for Depthwise {
         if conv.weights.dims()[..2] != [conv.groups, 1] {
             return Ok(None);
         }
-        let Some(sums) = Sums::of(problem)? else { return Ok(None) };
-        sums.constant_weights()?;
+        let Some(product) = IntegerProduct::of(problem)? else { return Ok(None) };
+        product.constant_weights()?;
         let Window { stride, dilation, .. } = conv.window;
         if conv.groups.max(dilation[0] * stride[0]).max(dilation[1] * stride[1]) > 1 << 24 {
             return Err(error!(Unsupported, "the channels, or a stride times its dilation, are over 2^24"));
         }
         let common = [0, 1].map(|axis| greatest_common_divisor(stride[axis], dilation[axis]));
         Ok(Some(Job {
-            sums,
+            product,
             source: Source::image(&conv.src),
             window: conv.window,
             result_size: [2, 3].map(|axis| problem.dst().dims()[axis]),
@@ -197,7 +203,8 @@ impl Template<4> for Depthwise {
             })
             .prefer("only tall windows are loaded in parts", |setting| {
                 let tile = job.tile(setting);
-                tile.ahead == WHOLE_PATCH || job.window.kernel[0] > BAND && tile.ahead + 3 <= tile.patch()[0]
+                tile.ahead == WHOLE_PATCH
+                    || job.window.kernel[0] > DP4A_TAPS && tile.ahead + 3 <= tile.patch()[0]
             })
     }
 
@@ -213,14 +220,14 @@ impl Template<4> for Depthwise {
 
     fn generalize(job: &mut Job<'_>, _: &mut [u32; 4]) {
         job.is_fixed = false;
-        job.sums.epilogue.generalize(Varying::Axes);
+        job.product.epilogue.generalize(Varying::Axes);
     }
 
     fn build(job: &Job<'_>, setting: [u32; 4]) -> Result<Program> {
-        let (Job { sums, source, .. }, tile) = (job, job.tile(setting));
+        let (Job { product, source, .. }, tile) = (job, job.tile(setting));
         let (mut definitions, mut arguments) = (Definitions::default(), Arguments::default());
         let desc = &source.operand.desc;
-        let is_huge = sums.epilogue.is_huge() || tile.threads() >= 1 << 30;
+        let is_huge = product.epilogue.is_huge() || tile.threads() >= 1 << 30;
         let [line, pixel] = [if job.is_fixed { desc.strides()[2] } else { 0 }, desc.strides()[3]];
         definitions
             .int("THREADS", THREADS)
@@ -228,27 +235,27 @@ impl Template<4> for Depthwise {
             .structure("Y", &tile.axis(0))
             .structure("X", &tile.axis(1))
             .int("LINES_AHEAD", tile.ahead.min(tile.patch()[0]))
-            .flag("ACROSS", job.is_across())
+            .flag("LAST_ROW_IS_HORIZONTAL", job.last_row_is_horizontal())
             .int("CHANNELS", source.columns())
             .flag("CHANNELS_LAST", Axis::innermost(desc).fastest == 1)
             .line(format_args!("constexpr s64 LINE_STRIDE = {line}, PIXEL_STRIDE = {pixel};"))
             .flag("FIXED_IMAGE", job.is_fixed)
-            .flag("FLAT", job.is_fixed && !is_huge && sums.epilogue.is_flat());
+            .flag("FLAT", job.is_fixed && !is_huge && product.epilogue.is_flat());
 
-        sums.epilogue.emit_as("Epilogue", is_huge, &mut definitions, &mut arguments);
+        product.epilogue.emit_as("Epilogue", is_huge, &mut definitions, &mut arguments);
         source.emit("Source", &mut definitions, &mut arguments);
 
-        let centred = sums.centred_weights()?;
+        let centred = product.centred_weights()?;
         arguments.pointer(Address::Constant(job.packed_weights(&centred)?));
         arguments.pointer(column_table(&corrections(&centred, 1), source.columns())?);
-        for values in [&sums.scales, &sums.offsets] {
+        for values in [&product.scales, &product.offsets] {
             arguments.pointer(column_table(values, values.len())?);
         }
         for axis in [0, 1] {
             let lengths = [desc.dims()[2 + axis], job.result_size[axis]];
             arguments.divisor(tile.counts()[axis]).value(lengths.map(|length| length as u32));
         }
-        arguments.hole(Hole::Direction);
+        arguments.defer(Deferred::Direction);
         Ok(Program {
             file: "depthwise/depthwise",
             implementation: format!("depthwise:{}x{}x{}", tile.size[0], tile.size[1], tile.channels),

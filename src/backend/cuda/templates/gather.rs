@@ -1,11 +1,11 @@
 //! csrc/cuda/gather.cu.
 
 use super::Template;
-use super::walk::Walk;
+use super::output_indexer::OutputIndexer;
 use crate::backend::Space;
 use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::Varying;
-use crate::backend::cuda::program::{Hole, Program};
+use crate::backend::cuda::program::{Deferred, Program};
 use crate::backend::cuda::source::Source;
 use crate::error::Result;
 use crate::op::{Op, Problem};
@@ -13,11 +13,11 @@ use crate::op::{Op, Problem};
 pub(super) struct Gather;
 
 pub(super) struct Job<'a> {
-    walk: Walk<'a>,
+    output: OutputIndexer<'a>,
     source: Source<'a>,
     indices: Source<'a>,
-    /// Among the walk's axes.
-    looked_up: usize,
+    /// A position in `output.axes`.
+    gather_axis: usize,
     length: usize,
 }
 
@@ -27,37 +27,37 @@ impl Template<1> for Gather {
 
     fn accept<'a>(problem: &'a Problem, _: &Target) -> Result<Option<Job<'a>>> {
         let Op::Gather { ref src, ref indices, axis } = *problem.op() else { return Ok(None) };
-        let walk = Walk::new(problem)?;
+        let output = OutputIndexer::new(problem)?;
         Ok(Some(Job {
-            source: walk.source(src),
-            indices: walk.source(indices),
-            looked_up: walk.axes.iter().take_while(|each| each.fastest != axis).count(),
+            source: output.source(src),
+            indices: output.source(indices),
+            gather_axis: output.axes.iter().take_while(|each| each.fastest != axis).count(),
             length: src.dims()[axis],
-            walk,
+            output,
         }))
     }
 
     fn space<'a>(job: &'a Job<'_>) -> Space<'a, 1> {
-        job.walk.space(Self::NAME).require("a vector's columns share their index", |[width]| {
-            width == 1 || job.indices.columns() == 1 && job.looked_up + 1 < job.walk.axes.len()
+        job.output.space(Self::NAME).require("a vector's columns share their index", |[width]| {
+            width == 1 || job.indices.columns() == 1 && job.gather_axis + 1 < job.output.axes.len()
         })
     }
 
     fn cost(job: &Job<'_>, [width]: [u32; 1]) -> f64 {
-        job.walk.cost(width)
+        job.output.cost(width)
     }
 
     fn generalize(job: &mut Job<'_>, _: &mut [u32; 1]) {
-        job.walk.epilogue.generalize(Varying::Axes);
+        job.output.epilogue.generalize(Varying::Axes);
     }
 
     fn build(job: &Job<'_>, [width]: [u32; 1]) -> Result<Program> {
-        let mut program = job.walk.program(Self::NAME, width);
+        let mut program = job.output.program(Self::NAME, width);
         let Program { definitions, arguments, .. } = &mut program;
         job.source.emit("Source", definitions, arguments);
         job.indices.emit("Indices", definitions, arguments);
-        definitions.int("LOOKED_UP", job.looked_up);
-        arguments.value(job.length as i64).hole(Hole::IndexFault);
+        definitions.int("GATHER_AXIS", job.gather_axis);
+        arguments.value(job.length as i64).defer(Deferred::IndexFault);
         Ok(program)
     }
 }

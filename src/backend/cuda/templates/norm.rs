@@ -1,7 +1,7 @@
 //! csrc/cuda/normalize.cu: a norm alone, or with the quantization of its result beside it.
 
 use super::Template;
-use super::fold::{self, THREADS, Team};
+use super::reducer::{self, THREADS, ThreadGroup};
 use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::{Epilogue, Varying};
 use crate::backend::cuda::program::{Arguments, Definitions, Program};
@@ -22,7 +22,7 @@ pub(super) struct Job<'a> {
     kind: Normalization,
     epsilon: f32,
     /// The sequence, and the epilogue of its second member.
-    follower: Option<(&'a Sequence, Epilogue)>,
+    second: Option<(&'a Sequence, Epilogue)>,
     multiprocessors: usize,
 }
 
@@ -40,7 +40,7 @@ impl Normed for Problem {
             epilogue: Epilogue::along(Chain::after_op(self)?, axis),
             kind,
             epsilon,
-            follower: None,
+            second: None,
             multiprocessors: target.multiprocessors,
         }))
     }
@@ -48,10 +48,10 @@ impl Normed for Problem {
 
 impl Normed for Sequence {
     fn job(&self, target: &Target) -> Result<Option<Job<'_>>> {
-        let Some(follower) = self.follower() else { return Ok(None) };
+        let Some(second) = self.follower() else { return Ok(None) };
         let Some(job) = self.members[0].problem.job(target)? else { return Ok(None) };
-        let epilogue = Epilogue::along(Chain::after_op(follower)?, follower.dst().desc.rank() - 1);
-        Ok(Some(Job { follower: Some((self, epilogue)), ..job }))
+        let epilogue = Epilogue::along(Chain::after_op(second)?, second.dst().desc.rank() - 1);
+        Ok(Some(Job { second: Some((self, epilogue)), ..job }))
     }
 }
 
@@ -75,60 +75,60 @@ impl<W: Normed> Template<2, W> for Norm {
     }
 
     fn space<'a>(job: &'a Job<'_>) -> Space<'a, 2> {
-        Space::new("norm", [Knob::new("width", &[1, 2, 4, 8]), Knob::new("team", Team::SIZES)])
+        Space::new("norm", [Knob::new("width", &[1, 2, 4, 8]), Knob::new("group_size", ThreadGroup::SIZES)])
             .require("a row is whole vectors that are one load and fit in registers", |[width, _]| {
-                let mut epilogues = job.follower.iter().map(|(_, epilogue)| epilogue).chain([&job.epilogue]);
-                epilogues.all(|epilogue| fold::fits(&job.source, epilogue, width as usize))
+                let mut epilogues = job.second.iter().map(|(_, epilogue)| epilogue).chain([&job.epilogue]);
+                epilogues.all(|epilogue| reducer::fits(&job.source, epilogue, width as usize))
             })
-            .require("a team is less than twice as wide as a row", |[width, team]| {
-                (team as usize) < 2 * job.vectors(width)
+            .require("a thread group is less than twice as wide as a row", |[width, group]| {
+                (group as usize) < 2 * job.vectors(width)
             })
     }
 
-    /// Best is the smallest team that holds a row, or a larger one while the GPU has threads to spare.
-    fn cost(job: &Job<'_>, [width, team]: [u32; 2]) -> f64 {
+    /// The best is the smallest thread group that holds a row, or a larger one while the GPU has threads to spare.
+    fn cost(job: &Job<'_>, [width, group]: [u32; 2]) -> f64 {
         let holding = job.vectors(width).div_ceil(job.room(width)).next_power_of_two();
         let best = holding.max(512 * job.multiprocessors / job.epilogue.rows());
-        f64::from(team.ilog2().abs_diff(best.ilog2())) - f64::from(16 * width)
+        f64::from(group.ilog2().abs_diff(best.ilog2())) - f64::from(16 * width)
     }
 
     fn generalize(job: &mut Job<'_>, _: &mut [u32; 2]) {
-        let followers = job.follower.iter_mut().map(|(_, epilogue)| epilogue);
-        followers.chain([&mut job.epilogue]).for_each(|epilogue| epilogue.generalize(Varying::Axes));
+        let second = job.second.iter_mut().map(|(_, epilogue)| epilogue);
+        second.chain([&mut job.epilogue]).for_each(|epilogue| epilogue.generalize(Varying::Axes));
     }
 
     fn build(job: &Job<'_>, [width, size]: [u32; 2]) -> Result<Program> {
-        let (Job { source, epilogue, .. }, team) = (job, Team::new(size, None));
+        let (Job { source, epilogue, .. }, group) = (job, ThreadGroup::new(size, None));
         let own_vectors = job.vectors(width).div_ceil(size as usize);
         let (mut definitions, mut arguments) = (Definitions::default(), Arguments::default());
         definitions.int("THREADS", THREADS).int("WIDTH", width).int("AXES", source.indexer.rows.len());
         definitions
             .int("HELD", own_vectors.min(job.room(width)))
             .flag("HOLDS_ROW", own_vectors <= job.room(width));
-        definitions.flag("CENTRES", job.kind == Normalization::Layer);
+        definitions.flag("SUBTRACTS_MEAN", job.kind == Normalization::Layer);
         let mut emit_norm = |arguments: &mut Arguments| {
             epilogue.emit(&mut definitions, arguments);
             source.emit("Source", &mut definitions, arguments);
         };
-        if let Some((sequence, follower)) = &job.follower {
+        if let Some((sequence, second)) = &job.second {
             arguments.of_member(sequence, 0, emit_norm);
             arguments.of_member(sequence, 1, |arguments| {
-                follower.emit_as("Follower", epilogue.is_huge(), &mut definitions, arguments);
+                second.emit_as("SecondEpilogue", epilogue.is_huge(), &mut definitions, arguments);
             });
-            definitions.line("#define FOLLOWER Follower");
+            definitions.line("#define SECOND_EPILOGUE SecondEpilogue");
         } else {
             emit_norm(&mut arguments);
         }
-        team.emit(&mut definitions);
+        group.emit(&mut definitions);
         arguments.extents(&source.indexer.rows).value(job.epsilon).value(1.0 / epilogue.columns() as f32);
         Ok(Program {
             file: "normalize",
             implementation: format!("norm:{size}x{width}"),
             definitions,
             arguments,
-            blocks: team.blocks(epilogue.rows()),
+            blocks: group.blocks(epilogue.rows()),
             threads: THREADS,
-            shared_bytes: team.shared_bytes(size_of::<f32>()),
+            shared_bytes: group.shared_bytes(size_of::<f32>()),
         })
     }
 }

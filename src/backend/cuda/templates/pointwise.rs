@@ -3,7 +3,7 @@
 use super::Template;
 use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::{Epilogue, Varying};
-use crate::backend::cuda::program::{Arguments, Definitions, Hole, Program};
+use crate::backend::cuda::program::{Arguments, Deferred, Definitions, Program};
 use crate::backend::{Knob, Space};
 use crate::codegen::Chain;
 use crate::error::Result;
@@ -67,7 +67,7 @@ impl Template<2> for Pointwise {
         let (mut definitions, mut arguments) = (Definitions::default(), Arguments::default());
         definitions.int("THREADS", THREADS).int("WIDTH", width).int("VECTORS", vectors);
         job.epilogue.emit(&mut definitions, &mut arguments);
-        arguments.divisor(job.epilogue.columns().div_ceil(width as usize)).hole(Hole::Direction);
+        arguments.divisor(job.epilogue.columns().div_ceil(width as usize)).defer(Deferred::Direction);
         Ok(Program {
             file: "pointwise",
             implementation: format!("pointwise:{vectors}x{width}"),

@@ -1,10 +1,10 @@
 //! csrc/cuda/pool.cu.
 
 use super::Template;
-use super::fold::{self, Fold, THREADS, Take};
+use super::reducer::{self, ReduceOp, Reducer, THREADS};
 use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::Epilogue;
-use crate::backend::cuda::program::{Arguments, Definitions, Hole, Program};
+use crate::backend::cuda::program::{Arguments, Deferred, Definitions, Program};
 use crate::backend::cuda::source::Source;
 use crate::backend::{Knob, Space};
 use crate::codegen::Axis;
@@ -16,7 +16,7 @@ pub(super) struct Pool;
 pub(super) struct Job<'a> {
     source: Source<'a>,
     epilogue: Epilogue,
-    fold: Fold,
+    reducer: Reducer,
     kind: Pooling,
     window: Window,
     result_size: [usize; 2],
@@ -40,12 +40,12 @@ impl Template<1> for Pool {
         }
         // A dilated window can step over the whole image.
         let may_be_empty = src.desc.is_empty() || window.dilation != [1; 2] && window.is_padded();
-        let take = if kind == Pooling::Max { Take::Max } else { Take::Sum };
-        let fold = Fold::new(take, src, if may_be_empty { 0 } else { window.taps() });
+        let op = if kind == Pooling::Max { ReduceOp::Max } else { ReduceOp::Sum };
+        let reducer = Reducer::new(op, src, if may_be_empty { 0 } else { window.taps() });
         Ok(Some(Job {
             source: Source::image(src),
-            epilogue: Epilogue::along(fold.chain(problem)?, 1),
-            fold,
+            epilogue: Epilogue::along(reducer.chain(problem)?, 1),
+            reducer,
             kind,
             window,
             result_size: [2, 3].map(|axis| problem.dst().dims()[axis]),
@@ -56,7 +56,7 @@ impl Template<1> for Pool {
     fn space<'a>(job: &'a Job<'_>) -> Space<'a, 1> {
         Space::new(Self::NAME, [Knob::new("width", &[1, 2, 4, 8, 16])])
             .require("the channels are whole vectors that are one load and fit in registers", |[width]| {
-                fold::fits(&job.source, &job.epilogue, width as usize)
+                reducer::fits(&job.source, &job.epilogue, width as usize)
             })
     }
 
@@ -73,7 +73,7 @@ impl Template<1> for Pool {
         definitions
             .int("THREADS", THREADS)
             .int("WIDTH", width)
-            .int("BATCH", fold::batch(source, width, window.taps()))
+            .int("BATCH", reducer::batch(source, width, window.taps()))
             .window(window)
             .flag("AVERAGES", *kind != Pooling::Max)
             .flag("COUNTS_PADDING", *kind == Pooling::AverageWithPadding)
@@ -86,14 +86,14 @@ impl Template<1> for Pool {
             &mut arguments,
         );
         source.emit("Source", &mut definitions, &mut arguments);
-        job.fold.emit(&mut definitions);
+        job.reducer.emit(&mut definitions);
 
         let image = [2, 3].map(|axis| desc.dims()[axis]);
         let padded = [0, 1].map(|axis| window.pad_before[axis] + image[axis] + window.pad_after[axis]);
         arguments.divisor(epilogue.columns().div_ceil(width));
         arguments.divisor(job.result_size[0]).divisor(job.result_size[1]);
         arguments.value([image, padded].map(|size| size.map(|length| length as u32)));
-        arguments.hole(Hole::Direction);
+        arguments.defer(Deferred::Direction);
         Ok(Program {
             file: "pool",
             implementation: format!("pool:{width}"),

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use super::Template;
 use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::VECTOR_BYTES;
-use crate::backend::cuda::program::{Address, Arguments, Definitions, Hole, Program};
+use crate::backend::cuda::program::{Address, Arguments, Deferred, Definitions, Program};
 use crate::backend::cuda::source::Source;
 use crate::backend::{Knob, Space};
 use crate::codegen::Axis;
@@ -21,7 +21,7 @@ fn reporting_bytes(threads: usize) -> usize {
 
 /// Appends a `RangeResults`. `scale` is its position among the kept results.
 fn append_results(arguments: &mut Arguments, scale: usize) {
-    arguments.hole(Hole::Tallies).pointer(Address::Kept(scale)).pointer(Address::Destination);
+    arguments.defer(Deferred::Tallies).pointer(Address::Kept(scale)).pointer(Address::Destination);
 }
 
 pub(super) struct Range;

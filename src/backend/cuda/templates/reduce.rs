@@ -1,7 +1,7 @@
 //! csrc/cuda/reduce.cu.
 
 use super::Template;
-use super::fold::{self, Fold, THREADS, Take, Team};
+use super::reducer::{self, ReduceOp, Reducer, THREADS, ThreadGroup};
 use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::Epilogue;
 use crate::backend::cuda::program::{Arguments, Definitions, Program};
@@ -17,7 +17,7 @@ pub(super) struct Job<'a> {
     /// Its columns are along the axis that is fastest in memory, whether that is kept or reduced.
     source: Source<'a>,
     epilogue: Epilogue,
-    fold: Fold,
+    reducer: Reducer,
     kind: Reduction,
     /// How many of the source's row axes are kept. They come first.
     kept: usize,
@@ -27,18 +27,18 @@ pub(super) struct Job<'a> {
 }
 
 impl Job<'_> {
-    /// The vectors of `width` columns that one team folds.
+    /// The vectors of `width` columns that one thread group reduces.
     fn terms(&self, width: usize) -> usize {
         let rows: usize = self.source.indexer.rows[self.kept..].iter().map(|axis| axis.extent).product();
         if self.columns_reduce { rows * self.source.columns() / width } else { rows }
     }
 
-    fn teams(&self, width: usize) -> usize {
+    fn groups(&self, width: usize) -> usize {
         self.epilogue.rows() * self.epilogue.columns().div_ceil(width)
     }
 
-    fn team(&self, width: usize, size: u32) -> Team {
-        Team::new(size, (!self.columns_reduce).then(|| width * self.source.operand.dtype().size()))
+    fn group(&self, width: usize, size: u32) -> ThreadGroup {
+        ThreadGroup::new(size, (!self.columns_reduce).then(|| width * self.source.operand.dtype().size()))
     }
 }
 
@@ -60,17 +60,17 @@ impl Template<2> for Reduce {
         if reduced.is_empty() {
             reduced.push(Axis::NONE);
         }
-        let take = match kind {
-            Reduction::Mean | Reduction::Sum => Take::Sum,
-            Reduction::Max => Take::Max,
-            Reduction::Min => Take::Min,
+        let op = match kind {
+            Reduction::Mean | Reduction::Sum => ReduceOp::Sum,
+            Reduction::Max => ReduceOp::Max,
+            Reduction::Min => ReduceOp::Min,
         };
-        let fold = Fold::new(take, src, src.desc.len() / problem.dst().desc.len().max(1));
+        let reducer = Reducer::new(op, src, src.desc.len() / problem.dst().desc.len().max(1));
         Ok(Some(Job {
             kept: kept.len(),
             source: Source::new(src, [kept, reduced].concat(), columns),
-            epilogue: Epilogue::along(fold.chain(problem)?, innermost.fastest),
-            fold,
+            epilogue: Epilogue::along(reducer.chain(problem)?, innermost.fastest),
+            reducer,
             kind,
             columns_reduce,
             in_integers: problem.computes_in_integers(),
@@ -79,32 +79,35 @@ impl Template<2> for Reduce {
     }
 
     fn space<'a>(job: &'a Job<'_>) -> Space<'a, 2> {
-        Space::new(Self::NAME, [Knob::new("width", &[1, 2, 4, 8, 16]), Knob::new("team", Team::SIZES)])
-            .require("a row is whole vectors that are one load and fit in registers", |[width, _]| {
-                fold::fits(&job.source, &job.epilogue, width as usize)
-            })
-            .require("most of a team has a term", |[width, team]| {
-                team == 1 || (team as usize) < 2 * job.terms(width as usize)
-            })
+        Space::new(
+            Self::NAME,
+            [Knob::new("width", &[1, 2, 4, 8, 16]), Knob::new("group_size", ThreadGroup::SIZES)],
+        )
+        .require("a row is whole vectors that are one load and fit in registers", |[width, _]| {
+            reducer::fits(&job.source, &job.epilogue, width as usize)
+        })
+        .require("most of a thread group has a term", |[width, group]| {
+            group == 1 || (group as usize) < 2 * job.terms(width as usize)
+        })
     }
 
     /// Wide loads are best, but a small problem ends sooner when each thread has few results to finish.
-    fn cost(job: &Job<'_>, [width, team]: [u32; 2]) -> f64 {
+    fn cost(job: &Job<'_>, [width, group]: [u32; 2]) -> f64 {
         let is_small = job.source.operand.desc.span_bytes() < 4096 * job.multiprocessors;
         let misfit = width.ilog2().abs_diff(if is_small { 2 } else { 3 });
         let (width, multiprocessors) = (width as usize, job.multiprocessors);
         f64::from(16 * misfit)
-            + job.team(width, team).cost(job.teams(width), job.terms(width), multiprocessors)
+            + job.group(width, group).cost(job.groups(width), job.terms(width), multiprocessors)
     }
 
     fn build(job: &Job<'_>, [width, size]: [u32; 2]) -> Result<Program> {
         let (Job { source, epilogue, .. }, width) = (job, width as usize);
-        let (team, terms) = (job.team(width, size), job.terms(width));
+        let (group, terms) = (job.group(width, size), job.terms(width));
         let (mut definitions, mut arguments) = (Definitions::default(), Arguments::default());
         definitions
             .int("THREADS", THREADS)
             .int("WIDTH", width)
-            .int("BATCH", fold::batch(source, width, terms.div_ceil(size as usize)))
+            .int("BATCH", reducer::batch(source, width, terms.div_ceil(size as usize)))
             .int("KEPT", job.kept)
             .int("REDUCED", source.indexer.rows.len() - job.kept)
             .flag("COLUMNS_REDUCE", job.columns_reduce);
@@ -115,9 +118,9 @@ impl Template<2> for Reduce {
             &mut arguments,
         );
         source.emit("Source", &mut definitions, &mut arguments);
-        job.fold.emit(&mut definitions);
-        team.emit(&mut definitions);
-        definitions.line(format_args!("constexpr Take TAKE = {};", job.fold.take.name()));
+        job.reducer.emit(&mut definitions);
+        group.emit(&mut definitions);
+        definitions.line(format_args!("constexpr ReduceOp REDUCE_OP = {};", job.reducer.op.name()));
 
         let factor = if job.kind == Reduction::Mean { 1.0 / job.terms(1) as f64 } else { 1.0 };
         arguments.extents(&source.indexer.rows).divisor(source.columns().div_ceil(width));
@@ -127,10 +130,10 @@ impl Template<2> for Reduce {
             implementation: format!("reduce:{size}x{width}"),
             definitions,
             arguments,
-            blocks: team.blocks(job.teams(width)),
+            blocks: group.blocks(job.groups(width)),
             threads: THREADS,
             // The extreme of a single byte has two parts.
-            shared_bytes: team.shared_bytes(width.max(2) * if job.in_integers { 8 } else { 4 }),
+            shared_bytes: group.shared_bytes(width.max(2) * if job.in_integers { 8 } else { 4 }),
         })
     }
 }

@@ -1,7 +1,7 @@
 //! csrc/cuda/resample.cu.
 
 use super::Template;
-use super::walk::Walk;
+use super::output_indexer::OutputIndexer;
 use crate::backend::Space;
 use crate::backend::cuda::Target;
 use crate::backend::cuda::program::{Address, Program};
@@ -11,9 +11,9 @@ use crate::op::{Op, Operand, Problem, Taps};
 pub(super) struct Resample;
 
 pub(super) struct Job<'a> {
-    walk: Walk<'a>,
+    output: OutputIndexer<'a>,
     src: &'a Operand,
-    /// For each of the walk's axes.
+    /// The table of each of `output.axes`, if it has one.
     tables: Vec<Option<&'a Taps>>,
     fill: f32,
 }
@@ -24,23 +24,23 @@ impl Template<1> for Resample {
 
     fn accept<'a>(problem: &'a Problem, _: &Target) -> Result<Option<Job<'a>>> {
         let Op::Resample { src, axes, fill } = problem.op() else { return Ok(None) };
-        let walk = Walk::new(problem)?;
-        let tables = walk.axes.iter().map(|axis| axes.get(axis.fastest)?.as_ref()).collect();
-        Ok(Some(Job { walk, src, tables, fill: *fill }))
+        let output = OutputIndexer::new(problem)?;
+        let tables = output.axes.iter().map(|axis| axes.get(axis.fastest)?.as_ref()).collect();
+        Ok(Some(Job { output, src, tables, fill: *fill }))
     }
 
     fn space<'a>(job: &'a Job<'_>) -> Space<'a, 1> {
-        job.walk.space(Self::NAME).require("a vector's columns are neighbours in the source", |[width]| {
+        job.output.space(Self::NAME).require("a vector's columns are neighbours in the source", |[width]| {
             width == 1 || matches!(job.tables.last(), Some(None))
         })
     }
 
     fn cost(job: &Job<'_>, [width]: [u32; 1]) -> f64 {
-        job.walk.cost(width)
+        job.output.cost(width)
     }
 
     fn build(job: &Job<'_>, [width]: [u32; 1]) -> Result<Program> {
-        let (mut program, source) = (job.walk.program(Self::NAME, width), job.walk.source(job.src));
+        let (mut program, source) = (job.output.program(Self::NAME, width), job.output.source(job.src));
         let Program { definitions, arguments, .. } = &mut program;
         source.emit("Source", definitions, arguments);
         let (mut taps, mut weighted) = (Vec::new(), Vec::new());
@@ -61,7 +61,7 @@ impl Template<1> for Resample {
         }
         definitions.line(format_args!("constexpr int TAPS[] = {{{}}};", taps.join(", ")));
         definitions.line(format_args!("constexpr bool WEIGHTED[] = {{{}}};", weighted.join(", ")));
-        match job.walk.problem.computes_in_integers() {
+        match job.output.problem.computes_in_integers() {
             true => arguments.value(job.fill as i64),
             false => arguments.value(job.fill),
         };

@@ -1,7 +1,7 @@
 //! csrc/cuda/softmax.cu.
 
 use super::Template;
-use super::fold::{self, THREADS, Team};
+use super::reducer::{self, THREADS, ThreadGroup};
 use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::Epilogue;
 use crate::backend::cuda::program::{Arguments, Definitions, Program};
@@ -20,10 +20,10 @@ pub(super) struct Job<'a> {
 }
 
 impl Job<'_> {
-    fn team(&self, size: u32) -> Team {
+    fn group(&self, size: u32) -> ThreadGroup {
         let desc = &self.source.operand.desc;
-        let rows_are_side_by_side = Axis::innermost(desc).fastest != self.source.indexer.columns.fastest;
-        Team::new(size, rows_are_side_by_side.then(|| desc.dtype().size()))
+        let rows_are_interleaved = Axis::innermost(desc).fastest != self.source.indexer.columns.fastest;
+        ThreadGroup::new(size, rows_are_interleaved.then(|| desc.dtype().size()))
     }
 }
 
@@ -42,36 +42,39 @@ impl Template<2> for Softmax {
 
     fn space<'a>(job: &'a Job<'_>) -> Space<'a, 2> {
         let columns = job.epilogue.columns();
-        Space::new(Self::NAME, [Knob::new("width", &[1, 2, 4, 8]), Knob::new("team", Team::SIZES)])
-            .require("a row is whole vectors that are one load and fit in registers", |[width, _]| {
-                fold::fits(&job.source, &job.epilogue, width as usize)
-            })
-            .require("a team is less than twice as wide as a row", move |[width, team]| {
-                team == 1 || ((width * team) as usize) < 2 * columns
-            })
+        Space::new(
+            Self::NAME,
+            [Knob::new("width", &[1, 2, 4, 8]), Knob::new("group_size", ThreadGroup::SIZES)],
+        )
+        .require("a row is whole vectors that are one load and fit in registers", |[width, _]| {
+            reducer::fits(&job.source, &job.epilogue, width as usize)
+        })
+        .require("a thread group is less than twice as wide as a row", move |[width, group]| {
+            group == 1 || ((width * group) as usize) < 2 * columns
+        })
     }
 
-    fn cost(job: &Job<'_>, [width, team]: [u32; 2]) -> f64 {
+    fn cost(job: &Job<'_>, [width, group]: [u32; 2]) -> f64 {
         let vectors = job.epilogue.columns() / width as usize;
-        job.team(team).cost(job.epilogue.rows(), vectors, job.multiprocessors) - f64::from(16 * width)
+        job.group(group).cost(job.epilogue.rows(), vectors, job.multiprocessors) - f64::from(16 * width)
     }
 
     fn build(job: &Job<'_>, [width, size]: [u32; 2]) -> Result<Program> {
-        let (Job { source, epilogue, .. }, team) = (job, job.team(size));
+        let (Job { source, epilogue, .. }, group) = (job, job.group(size));
         let (mut definitions, mut arguments) = (Definitions::default(), Arguments::default());
         definitions.int("THREADS", THREADS).int("WIDTH", width).int("AXES", source.indexer.rows.len());
         epilogue.emit(&mut definitions, &mut arguments);
         source.emit("Source", &mut definitions, &mut arguments);
-        team.emit(&mut definitions);
+        group.emit(&mut definitions);
         arguments.extents(&source.indexer.rows);
         Ok(Program {
             file: "softmax",
             implementation: format!("softmax:{size}x{width}"),
             definitions,
             arguments,
-            blocks: team.blocks(epilogue.rows()),
+            blocks: group.blocks(epilogue.rows()),
             threads: THREADS,
-            shared_bytes: team.shared_bytes(size_of::<f32>()),
+            shared_bytes: group.shared_bytes(size_of::<f32>()),
         })
     }
 }

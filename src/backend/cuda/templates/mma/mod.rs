@@ -1,15 +1,15 @@
 //! csrc/cuda/mma/: the template of last resort, which takes every integer product on every GPU.
 
-mod factor;
+mod operand;
 mod tiling;
 
-use self::factor::{Factor, Role, Shape};
+use self::operand::{MmaOperand, Role, Shape};
 use self::tiling::Tiling;
 use super::Template;
-use super::sums::{Sums, column_table, corrections};
+use super::integer_product::{IntegerProduct, column_table, corrections};
 use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::Varying;
-use crate::backend::cuda::program::{Address, Arguments, Definitions, Hole, Program};
+use crate::backend::cuda::program::{Address, Arguments, Deferred, Definitions, Program};
 use crate::backend::{Knob, Space};
 use crate::error::Result;
 use crate::op::{Op, Problem};
@@ -20,60 +20,60 @@ const TILE_SIDES: &[u32] = &[16, 32, 64, 128, 256];
 /// A thread may have 255, and the estimate is rough.
 const MAX_REGISTERS: usize = 248;
 
-/// The chain is unrolled over a thread's sums, and a longer kernel is slow to compile.
+/// The chain is unrolled over a thread's accumulators, and a longer kernel is slow to compile.
 const MAX_EPILOGUE_INSTRUCTIONS: usize = 2048;
 
 pub(super) struct Mma;
 
 pub(super) struct Job<'a> {
-    sums: Sums<'a>,
+    product: IntegerProduct<'a>,
     target: Target,
     shape: Shape,
-    source: Factor,
-    weights: Factor,
+    source: MmaOperand,
+    weights: MmaOperand,
     /// Whether the weights' zero points are taken out in advance.
     is_centred: bool,
 }
 
 impl Job<'_> {
     fn splits_columns(&self) -> bool {
-        self.shape.groups > 1 && matches!(self.sums.problem.op(), Op::Conv(_))
+        self.shape.groups > 1 && matches!(self.product.problem.op(), Op::Conv(_))
     }
 
     /// The source's zero point, if it can be taken out in advance and is not 0.
     fn corrected_zero_point(&self) -> Option<i32> {
-        self.sums.src.zero_point().fixed().filter(|&zero_point| self.is_centred && zero_point != 0)
+        self.product.src.zero_point().fixed().filter(|&zero_point| self.is_centred && zero_point != 0)
     }
 
     /// Whether the kernel takes out the weights' zero points.
     fn sums_rows(&self) -> bool {
-        !self.is_centred && self.sums.weights.zero_point().fixed() != Some(0)
+        !self.is_centred && self.product.weights.zero_point().fixed() != Some(0)
     }
 
     /// Whether the kernel takes out the source's zero points.
     fn sums_columns(&self) -> bool {
-        self.corrected_zero_point().is_none() && self.sums.src.zero_point().fixed() != Some(0)
+        self.corrected_zero_point().is_none() && self.product.src.zero_point().fixed() != Some(0)
     }
 
-    /// The weights, and what each column's sums start at.
+    /// The weights, and each column's initial accumulator.
     fn weights_and_corrections(&self) -> Result<(Address, Vec<i32>)> {
-        let (sums, depth) = (&self.sums, self.shape.depth);
-        let Some(weights) = sums.weights.as_constant() else {
-            return Ok((Address::of(sums.weights), Vec::new()));
+        let (product, depth) = (&self.product, self.shape.depth);
+        let Some(weights) = product.weights.as_constant() else {
+            return Ok((Address::of(product.weights), Vec::new()));
         };
         let zero_point = self.corrected_zero_point();
-        let packed = sums.packed(
+        let packed = product.packed(
             &self.target,
             weights,
             format!("mma {depth} {} {zero_point:?}", self.is_centred),
             || {
                 let lines = if self.is_centred {
-                    sums.centred_weights()?
+                    product.centred_weights()?
                 } else {
-                    factor::by_column(sums.problem, weights)?
+                    operand::by_column(product.problem, weights)?
                 };
                 let corrections = zero_point.map_or(Vec::new(), |zero_point| corrections(&lines, zero_point));
-                Ok((factor::pack(lines, depth)?, corrections))
+                Ok((operand::pack(lines, depth)?, corrections))
             },
         )?;
         let corrections = packed.corrections.clone();
@@ -86,16 +86,18 @@ impl Template<5> for Mma {
     type Job<'a> = Job<'a>;
 
     fn accept<'a>(problem: &'a Problem, target: &Target) -> Result<Option<Job<'a>>> {
-        let Some(sums) = Sums::of(problem)? else { return Ok(None) };
-        let (shape, is_centred) = (Shape::of(&sums), sums.constant_weights().is_ok());
-        let source = Factor::in_place(problem, Role::Source, sums.src)?;
-        let weights = match sums.weights.as_constant() {
-            Some(weights) => {
-                Factor::packed(&sums, shape.depth, if is_centred { DType::S8 } else { weights.dtype() })?
-            }
-            None => Factor::in_place(problem, Role::Weights, sums.weights)?,
+        let Some(product) = IntegerProduct::of(problem)? else { return Ok(None) };
+        let (shape, is_centred) = (Shape::of(&product), product.constant_weights().is_ok());
+        let source = MmaOperand::in_place(problem, Role::Source, product.src)?;
+        let weights = match product.weights.as_constant() {
+            Some(weights) => MmaOperand::packed(
+                &product,
+                shape.depth,
+                if is_centred { DType::S8 } else { weights.dtype() },
+            )?,
+            None => MmaOperand::in_place(problem, Role::Weights, product.weights)?,
         };
-        Ok(Some(Job { sums, target: *target, shape, source, weights, is_centred }))
+        Ok(Some(Job { product, target: *target, shape, source, weights, is_centred }))
     }
 
     fn space<'a>(job: &'a Job<'_>) -> Space<'a, 5> {
@@ -123,10 +125,10 @@ impl Template<5> for Mma {
                 holds(|_, tiling| tiling.registers() <= MAX_REGISTERS),
             )
             .require(
-                "a long chain has few sums in each thread",
+                "a long chain has few accumulators in each thread",
                 holds(|job, tiling| {
-                    tiling.sums_in_thread()
-                        <= (MAX_EPILOGUE_INSTRUCTIONS / job.sums.epilogue.instructions()).max(8)
+                    tiling.accumulators()
+                        <= (MAX_EPILOGUE_INSTRUCTIONS / job.product.epilogue.instructions()).max(8)
                 }),
             )
     }
@@ -136,11 +138,11 @@ impl Template<5> for Mma {
     }
 
     fn generalize(job: &mut Job<'_>, _: &mut [u32; 5]) {
-        job.sums.epilogue.generalize(Varying::RowAlignment);
+        job.product.epilogue.generalize(Varying::RowAlignment);
     }
 
     fn build(job: &Job<'_>, setting: [u32; 5]) -> Result<Program> {
-        let (tiling, sums, shape) = (Tiling::new(job, setting), &job.sums, job.shape);
+        let (tiling, product, shape) = (Tiling::new(job, setting), &job.product, job.shape);
         let (mut definitions, mut arguments) = (Definitions::default(), Arguments::default());
         definitions
             .int("TILE_M", tiling.m)
@@ -150,30 +152,31 @@ impl Template<5> for Mma {
             .int("THREADS", tiling.threads())
             .int("WARP_M", tiling.warp_m)
             .int("WARP_N", tiling.warp_n)
-            .int("RUN", tiling.run())
+            .int("THREAD_COLUMNS", tiling.thread_columns())
             .int("WIDTH", tiling.width())
             .int("FETCHED_ROWS", tiling.fetched_rows())
             .flag("SPLITS_COLUMNS", job.splits_columns())
             .flag("HAS_CORRECTIONS", job.corrected_zero_point().is_some())
             .flag("SUMS_ROWS", job.sums_rows())
             .flag("SUMS_COLUMNS", job.sums_columns())
-            .flag("HAS_CONSTANT_WEIGHTS", sums.weights.as_constant().is_some())
-            .include("mma/factor.cuh");
+            .flag("HAS_CONSTANT_WEIGHTS", product.weights.as_constant().is_some())
+            .include("mma/operand.cuh");
 
         let (weights, corrections) = job.weights_and_corrections()?;
-        sums.epilogue.emit(&mut definitions, &mut arguments);
-        job.source.emit("Source", Address::of(sums.src), &mut definitions, &mut arguments);
+        product.epilogue.emit(&mut definitions, &mut arguments);
+        job.source.emit("Source", Address::of(product.src), &mut definitions, &mut arguments);
         job.weights.emit("Weights", weights, &mut definitions, &mut arguments);
-        let ([row_tiles, column_tiles], table_length) = (tiling.tiles(), sums.epilogue.columns() + tiling.n);
+        let ([row_tiles, column_tiles], table_length) =
+            (tiling.tiles(), product.epilogue.columns() + tiling.n);
         arguments
-            .pointer(column_table(&sums.scales, table_length)?)
-            .pointer(column_table(&sums.offsets, table_length)?)
+            .pointer(column_table(&product.scales, table_length)?)
+            .pointer(column_table(&product.offsets, table_length)?)
             .pointer(column_table(&corrections, table_length)?)
             .value(shape.rows as u64)
             .value(shape.columns as u64)
             .divisor(column_tiles)
             .divisor(row_tiles)
-            .hole(Hole::Direction);
+            .defer(Deferred::Direction);
         Ok(Program {
             file: "mma/mma",
             implementation: format!(

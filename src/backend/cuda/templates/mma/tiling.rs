@@ -54,26 +54,26 @@ impl<'a> Tiling<'a> {
     }
 
     /// A thread's neighbouring columns: 16 bytes of the result, if its warp is wide enough.
-    pub(super) fn run(&self) -> usize {
-        (16 / self.job.sums.problem.dst().dtype().size()).clamp(4, self.warp_n / 4)
+    pub(super) fn thread_columns(&self) -> usize {
+        (16 / self.job.product.problem.dst().dtype().size()).clamp(4, self.warp_n / 4)
     }
 
     /// The columns that go through the epilogue at once. They must start at a multiple of their number.
     pub(super) fn width(&self) -> usize {
         let group_start = if self.job.splits_columns() { self.job.shape.columns } else { 0 };
-        let mut width = 1 << (self.run() | group_start).trailing_zeros();
-        while width > 1 && self.job.sums.epilogue.fetched_words(width) > MAX_FETCHED_WORDS {
+        let mut width = 1 << (self.thread_columns() | group_start).trailing_zeros();
+        while width > 1 && self.job.product.epilogue.fetched_words(width) > MAX_FETCHED_WORDS {
             width /= 2;
         }
         width
     }
 
     pub(super) fn fetched_rows(&self) -> usize {
-        let words = self.job.sums.epilogue.fetched_words(self.width()).max(1);
+        let words = self.job.product.epilogue.fetched_words(self.width()).max(1);
         (1 << (MAX_FETCHED_WORDS / words).max(1).ilog2()).min(self.warp_m / 8)
     }
 
-    pub(super) fn sums_in_thread(&self) -> usize {
+    pub(super) fn accumulators(&self) -> usize {
         self.warp_m * self.warp_n / 32
     }
 
@@ -91,11 +91,11 @@ impl<'a> Tiling<'a> {
             + source_passes * job.source.line_registers()
             + weights_passes * job.weights.line_registers()
             + line_sums;
-        let epilogue = &job.sums.epilogue;
+        let epilogue = &job.product.epilogue;
         let finish = 2 * self.width()
             + self.fetched_rows() * epilogue.fetched_words(self.width())
             + 4 * epilogue.element_sizes().count();
-        self.sums_in_thread() + main_loop.max(finish) + 32
+        self.accumulators() + main_loop.max(finish) + 32
     }
 
     /// Clock cycles, from a multiprocessor's throughput and from the latency that its blocks cannot hide.
@@ -120,7 +120,7 @@ impl<'a> Tiling<'a> {
         let copying = warps * (30.0 + 8.0 * copies as f64) / 4.0;
         let reading = (warps * (self.warp_m + self.warp_n) as f64 * k + copied) / SHARED_BYTES_IN_CYCLE;
         let step = (multiplying + copying / 2.0).max(reading).max(fetched / L2_BYTES_IN_CYCLE).max(copying);
-        let for_value = job.sums.epilogue.instructions() as f64 + 2.0 + 24.0 / self.width() as f64;
+        let for_value = job.product.epilogue.instructions() as f64 + 2.0 + 24.0 / self.width() as f64;
         let ends = (m * n * for_value / 32.0 + 200.0 * warps) / 4.0;
 
         let lone_step =

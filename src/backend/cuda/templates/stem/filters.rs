@@ -1,8 +1,8 @@
-//! The host's half of csrc/cuda/stem/filters.cuh: the order of the taps, and the weights in that order.
+//! The host side of csrc/cuda/stem/filters.cuh: the order of the taps, and the weights in that order.
 
 use super::{Job, MAX_CHANNELS, QUAD};
 use crate::backend::cuda::program::{Address, Arguments};
-use crate::backend::cuda::templates::sums::{column_table, corrections};
+use crate::backend::cuda::templates::integer_product::{column_table, corrections};
 use crate::error::Result;
 use crate::tensor::Tensor;
 
@@ -15,7 +15,7 @@ pub(super) struct Taps {
     /// 1 if a tap of weight 0 comes before the first, to align the pairs.
     pub lead: usize,
     pub pairs_in_row: usize,
-    /// Each takes four pairs.
+    /// The MMA instructions for a window, each of which takes four pairs.
     pub steps: usize,
 }
 
@@ -50,7 +50,7 @@ pub(super) struct Bank<'a> {
 
 /// Appends a `FilterBank`.
 pub(super) fn append(job: &Job<'_>, bank: &Bank<'_>, arguments: &mut Arguments) -> Result<()> {
-    let (weights, [height, width]) = (job.sums.centred_weights()?, job.conv.window.kernel);
+    let (weights, [height, width]) = (job.product.centred_weights()?, job.conv.window.kernel);
     let (Bank { warp_n, outputs: padded_outputs, steps, slot }, channels) = (*bank, weights.dims()[2]);
     // For each 16 channels: a step, a lane, and the four words of its fragment.
     let mut fragments = vec![[0; MAX_CHANNELS]; padded_outputs / 16 * steps * 32 * 4];
@@ -61,12 +61,12 @@ pub(super) fn append(job: &Job<'_>, bank: &Bank<'_>, arguments: &mut Arguments) 
         let lane = ((group * (warp_n / 16) + in_run / 2) * steps + step) * 32 + 4 * quad + in_quad;
         fragments[4 * lane + 2 * half + in_run % 2][..channels].copy_from_slice(pixel);
     }
-    let first_sums: Vec<_> =
+    let initial: Vec<_> =
         corrections(&weights, job.zero_point).into_iter().flat_map(|sum| [sum; 2]).collect();
     arguments
         .pointer(Address::Constant(Tensor::new(&[fragments.len(), MAX_CHANNELS], fragments.as_flattened())?))
-        .pointer(column_table(&job.sums.scales, padded_outputs)?)
-        .pointer(column_table(&job.sums.offsets, padded_outputs)?)
-        .pointer(column_table(&first_sums, 2 * padded_outputs)?);
+        .pointer(column_table(&job.product.scales, padded_outputs)?)
+        .pointer(column_table(&job.product.offsets, padded_outputs)?)
+        .pointer(column_table(&initial, 2 * padded_outputs)?);
     Ok(())
 }

@@ -67,16 +67,16 @@ impl<'a> Cells<'a> {
 
     /// Whether the pooling halves the image with 3x3 windows that meet the padding only above and to the left.
     fn has_its_geometry(&self) -> bool {
-        let Job { conv, pool_window: pool, result_dims, sums, .. } = &self.job;
+        let Job { conv, pool_window: pool, result_dims, product, .. } = &self.job;
         (conv.window.stride, conv.window.dilation) == ([2; 2], [1; 2])
             && (pool.kernel, pool.stride, pool.pad_before) == ([3; 2], [2; 2], [1; 2])
-            && (2..4).all(|axis| sums.problem.dst().dims()[axis] == 2 * result_dims[axis])
+            && (2..4).all(|axis| product.problem.dst().dims()[axis] == 2 * result_dims[axis])
             && (OUTPUTS / 2 + 1..=OUTPUTS).contains(&result_dims[1])
     }
 
-    /// Whether the largest sum gives the largest byte.
+    /// Whether the chain is monotonic, so that the largest accumulator gives the largest byte.
     fn chain_keeps_order(&self) -> bool {
-        let sums = &self.job.sums;
+        let product = &self.job.product;
         let is_positive = |scale: &Param<f32>| match scale {
             Param::Fixed(scale) => *scale > 0.0,
             Param::Tensor(scales) => {
@@ -86,10 +86,12 @@ impl<'a> Cells<'a> {
         let is_clamp = |post_op: &PostOp| {
             matches!(post_op, PostOp::Unary(Unary::Relu | Unary::Clip { .. }, Term::Previous))
         };
-        [sums.src, sums.weights, sums.problem.dst()].iter().all(|operand| is_positive(operand.scale()))
-            && sums.problem.post_ops().iter().all(is_clamp)
-            && !sums.problem.yields_sums()
-            && sums.epilogue.fetched_words(1) == 0
+        [product.src, product.weights, product.problem.dst()]
+            .iter()
+            .all(|operand| is_positive(operand.scale()))
+            && product.problem.post_ops().iter().all(is_clamp)
+            && !product.problem.yields_sums()
+            && product.epilogue.fetched_words(1) == 0
     }
 
     fn fits(&self) -> bool {

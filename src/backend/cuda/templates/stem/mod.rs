@@ -8,7 +8,7 @@ use self::filters::{Bank, Taps};
 pub(super) use self::hopper::StemWgmma;
 use self::tiling::Tiling;
 use super::Template;
-use super::sums::Sums;
+use super::integer_product::IntegerProduct;
 use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::{Epilogue, type_name};
 use crate::backend::cuda::program::{Arguments, Definitions, Program};
@@ -44,7 +44,7 @@ pub(super) struct Job<'a> {
     sequence: Option<&'a Sequence>,
     reader: Reader<'a>,
     conv: &'a Conv,
-    sums: Sums<'a>,
+    product: IntegerProduct<'a>,
     zero_point: i32,
     /// Without a pooling it has one tap.
     pool_window: Window,
@@ -60,14 +60,14 @@ impl<'a> Job<'a> {
         if src.dims()[1] > MAX_CHANNELS || conv.groups > 1 {
             return Ok(None);
         }
-        let Some(sums) = Sums::of(problem)? else { return Ok(None) };
-        sums.constant_weights()?;
+        let Some(product) = IntegerProduct::of(problem)? else { return Ok(None) };
+        product.constant_weights()?;
         let zero_point = src.zero_point().fixed();
         let zero_point =
             zero_point.ok_or_else(|| error!(Unsupported, "the source's zero point is a tensor"))?;
         let [batch, channels, y, columns] = [0, 1, 2, 3].map(|axis| Axis::of(&src.desc, axis));
         let source = Source::new(src, vec![batch, channels, y], columns);
-        if src.desc.is_empty() || source.is_huge() || sums.epilogue.is_huge() {
+        if src.desc.is_empty() || source.is_huge() || product.epilogue.is_huge() {
             return Err(error!(Unsupported, "the image is empty, or needs 64-bit indices"));
         }
         if (0..2).any(|axis| window.reach(axis).max(window.stride[axis]) > MAX_REACH) {
@@ -81,7 +81,7 @@ impl<'a> Job<'a> {
             sequence: None,
             reader: Reader::Stored(source),
             conv,
-            sums,
+            product,
             zero_point,
             pool_window: Window::new([1; 2]),
             pool: None,
@@ -181,8 +181,8 @@ impl<'a> Job<'a> {
         arguments.value(size(src.dims())).value([self.zero_point as u8; 4]).align(8);
 
         let conv = usize::from(quantizes);
-        self.emit_member(conv, arguments, |arguments| self.sums.epilogue.emit(definitions, arguments));
-        arguments.value(size(self.sums.problem.dst().dims()));
+        self.emit_member(conv, arguments, |arguments| self.product.epilogue.emit(definitions, arguments));
+        arguments.value(size(self.product.problem.dst().dims()));
         filters::append(self, bank, arguments)?;
         if let Some(pool) = &self.pool {
             self.emit_member(conv + 1, arguments, |arguments| {

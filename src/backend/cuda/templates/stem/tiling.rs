@@ -59,7 +59,7 @@ impl<'a> Tiling<'a> {
         self.job.result_dims[1].div_ceil(self.warp_n)
     }
 
-    fn teams(&self) -> usize {
+    fn groups_at_once(&self) -> usize {
         self.warps.min(1 << self.groups().ilog2())
     }
 
@@ -83,7 +83,7 @@ impl<'a> Tiling<'a> {
 
     /// An estimate for each thread while it convolves.
     fn registers(&self) -> usize {
-        let (epilogue, run) = (&self.job.sums.epilogue, self.warp_n / 8);
+        let (epilogue, run) = (&self.job.product.epilogue, self.warp_n / 8);
         let pair_offsets = if self.taps.pairs_in_row.is_multiple_of(4) { 0 } else { self.taps.steps };
         let chain = 4 * epilogue.fetched_words(run) + 4 * epilogue.element_sizes().count();
         self.warp_n / 4 * self.taps.steps + 8 * run + pair_offsets + chain + 24
@@ -108,7 +108,7 @@ impl<'a> Tiling<'a> {
             .int("PAIRS_IN_ROW", self.taps.pairs_in_row)
             .flag("HAS_ALIGNED_PAIRS", self.taps.are_aligned)
             .int("GROUPS", self.groups())
-            .int("TEAMS", self.teams())
+            .int("GROUPS_AT_ONCE", self.groups_at_once())
             .int("THREADS", self.threads())
             .int("BATCH", self.batch())
             .int("PLANE_BYTES", self.plane_bytes());
@@ -128,10 +128,10 @@ impl<'a> Tiling<'a> {
         let loading = batches * self.batch() * (30 + job.conv.src.dims()[1] * (6 + QUAD * for_byte));
         let placing = if job.pool.is_some() { 20 } else { 70 };
         let strip = steps * (self.warp_n / 8 * MMA_CYCLES + 4)
-            + self.warp_n / 2 * (2 + job.sums.epilogue.instructions());
-        let strips = self.strips().div_ceil(self.warps / self.teams());
-        let convolving =
-            self.groups().div_ceil(self.teams()) * (strips * (strip + placing) + self.warp_n * steps);
+            + self.warp_n / 2 * (2 + job.product.epilogue.instructions());
+        let strips = self.strips().div_ceil(self.warps / self.groups_at_once());
+        let convolving = self.groups().div_ceil(self.groups_at_once())
+            * (strips * (strip + placing) + self.warp_n * steps);
         let vectors = self.tile[0] * self.tile[1] * job.result_dims[1].div_ceil(16);
         let pooling =
             job.pool.as_ref().map_or(0, |_| vectors.div_ceil(threads) * (50 + 20 * job.pool_window.taps()));

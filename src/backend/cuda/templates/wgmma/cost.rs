@@ -8,9 +8,9 @@ use std::sync::LazyLock;
 
 use super::shape::Shape;
 
-/// Of one multiprocessor.
+/// The bandwidth from L2 to one multiprocessor.
 const L2_BYTES_PER_CYCLE: f64 = 48.0;
-/// Of the whole GPU.
+/// The bandwidth of the whole GPU's memory.
 const MEMORY_BYTES_PER_CYCLE: f64 = 1650.0;
 const MEMORY_LATENCY: f64 = 900.0;
 
@@ -20,9 +20,9 @@ struct Estimate {
     copy: f64,
     issue: f64,
     memory: f64,
-    /// Waiting for copies, because the rings are short.
+    /// The wait for copies, where the pipelines have too few stages.
     starved: f64,
-    /// Between the barriers of each step.
+    /// The overhead of each step's barriers.
     stepping: f64,
     /// The last tile's epilogue, which hides behind nothing.
     tail: f64,
@@ -34,43 +34,44 @@ struct Estimate {
 impl Estimate {
     fn of(shape: &Shape<'_>) -> Self {
         let (job, multiprocessors) = (shape.job, shape.job.target.multiprocessors);
-        let (tile_m, tile_n, groups) = (shape.tile_m as f64, shape.tile_n as f64, shape.groups as f64);
+        let (tile_m, tile_n, warpgroups) =
+            (shape.tile_m as f64, shape.tile_n as f64, shape.warpgroups as f64);
         let loads = shape.loads().div_ceil(shape.split_k) as f64;
         let steps = loads * shape.steps_per_load() as f64;
         let blocks = shape.blocks().div_ceil(multiprocessors) as f64;
-        let turns = (shape.down() * shape.across() / shape.sweep() * shape.cluster())
+        let work_tiles = (shape.tiles_m() * shape.tiles_n() / shape.tiles_in_work() * shape.cluster())
             .div_ceil(shape.blocks().min(multiprocessors));
-        let tiles = (turns * shape.sweep()) as f64;
-        let follower = shape.follower_packing().map_or(0.0, |packing| packing.tile_n as f64);
+        let tiles = (work_tiles * shape.tiles_in_work()) as f64;
+        let second_gemm = shape.back_to_back_packing().map_or(0.0, |packing| packing.tile_n as f64);
 
         // A narrow instruction waits for its rows of the source.
-        let instruction = (tile_n / 2.0).max(20.0 + tile_n / 3.0) * job.side_by_side() as f64;
+        let instruction = (tile_n / 2.0).max(20.0 + tile_n / 3.0) * job.gemms_in_step() as f64;
         let multiply =
-            (steps * (shape.tile_k / 32) as f64 * instruction + tile_n * follower / 64.0) * tile_m / 64.0;
-        let weight_share = if shape.resident { blocks / turns as f64 } else { 1.0 };
+            (steps * (shape.tile_k / 32) as f64 * instruction + tile_n * second_gemm / 64.0) * tile_m / 64.0;
+        let weight_share = if shape.resident { blocks / work_tiles as f64 } else { 1.0 };
         let copy = (loads * shape.source_bytes() as f64 + steps * shape.weight_bytes() as f64 * weight_share)
             / L2_BYTES_PER_CYCLE;
-        let slots = shape.slots().map_or(1, |slots| match shape.resident {
-            true => slots.sources * shape.steps_per_load(),
-            false => slots.weights.min(slots.sources * shape.steps_per_load()),
+        let stages = shape.stages().map_or(1, |stages| match shape.resident {
+            true => stages.sources * shape.steps_per_load(),
+            false => stages.weights.min(stages.sources * shape.steps_per_load()),
         }) as f64;
-        let starved = if slots >= steps * tiles / blocks {
+        let starved = if stages >= steps * tiles / blocks {
             0.0
         } else {
-            steps * MEMORY_LATENCY / (slots - 1.0).max(1.0) / blocks
+            steps * MEMORY_LATENCY / (stages - 1.0).max(1.0) / blocks
         };
         let stepping = steps * 80.0 / blocks;
         let sum = multiply.max(copy).max(0.7 * starved).max(stepping);
 
         let per_value: usize = job
-            .before
+            .dual
             .iter()
             .chain([&job.main])
-            .map(|layer| layer.sums.epilogue.instructions() + 2 + layer.borders().min(1))
+            .map(|layer| layer.product.epilogue.instructions() + 2 + layer.borders().min(1))
             .sum();
-        let issue = tile_m * tile_n / 128.0 * per_value as f64 + groups * (200.0 + 30.0 * steps);
-        let finish = (issue - groups * 30.0 * steps) * (1.1 + 0.7 / groups);
-        let period = sum.max(1.25 * issue).max((sum + finish) / (shape.teams as f64 * blocks));
+        let issue = tile_m * tile_n / 128.0 * per_value as f64 + warpgroups * (200.0 + 30.0 * steps);
+        let finish = (issue - warpgroups * 30.0 * steps) * (1.1 + 0.7 / warpgroups);
+        let period = sum.max(1.25 * issue).max((sum + finish) / (shape.consumers as f64 * blocks));
         let busy = (tiles - 1.0) * period + sum + finish;
         let memory = job.memory_bytes() as f64 / MEMORY_BYTES_PER_CYCLE;
         Self {
@@ -95,14 +96,14 @@ pub(super) fn features(shape: &Shape<'_>) -> [(&'static str, f64); FEATURES] {
     let (multiply, copy, issue, memory) =
         (share(cycles.multiply), share(cycles.copy), share(cycles.issue), share(cycles.memory));
     let (startup, flag) = (share(3000.0), |is_on: bool| f64::from(u8::from(is_on)));
-    let warpgroups = shape.consumers() as f64 * cycles.blocks;
-    let multiplying = shape.groups as f64 * cycles.blocks;
+    let warpgroups = shape.consumer_warpgroups() as f64 * cycles.blocks;
+    let multiplying = shape.warpgroups as f64 * cycles.blocks;
     let tile_bytes = shape.tile_n * main.result_size();
     let late_operands = flag(shape.lookahead(main) < Some(shape.tile_n));
     let idle = 1.0 - (shape.blocks() as f64 / shape.job.target.multiprocessors as f64).min(1.0);
     let tight = flag(
         shape.spare_registers()
-            < Some(12 + 2 * shape.slabs() * main.sums.epilogue.fetched_words(shape.tile_n / 4)),
+            < Some(12 + 2 * shape.mmas_m() * main.product.epilogue.fetched_words(shape.tile_n / 4)),
     );
     [
         ("log_estimate", cycles.total.ln()),
@@ -119,10 +120,10 @@ pub(super) fn features(shape: &Shape<'_>) -> [(&'static str, f64); FEATURES] {
         ("memory_per_warpgroup", memory / warpgroups),
         ("multiply_by_one_warpgroup", multiply * flag(multiplying == 1.0)),
         ("multiply_per_column", multiply * 64.0 / shape.tile_n as f64),
-        ("issue_per_slab", issue / shape.slabs() as f64),
+        ("issue_per_mma_tile", issue / shape.mmas_m() as f64),
         ("issue_with_late_operands", issue * late_operands),
         ("issue_with_tight_registers", issue * tight),
-        ("memory_with_broken_lines", memory * flag(shape.across() > 1 && !tile_bytes.is_multiple_of(128))),
+        ("memory_with_broken_lines", memory * flag(shape.tiles_n() > 1 && !tile_bytes.is_multiple_of(128))),
         ("issue_with_broken_sectors", issue * flag(!tile_bytes.is_multiple_of(32))),
         ("memory_with_idle_multiprocessors", memory * idle),
         ("copy_with_multicast", copy * flag(shape.multicast > 1)),

@@ -1,33 +1,34 @@
 //! The definitions and arguments that wgmma.cu is given.
 
 use super::job::Layer;
-use super::pack::{MAX_DEPTH, Packing};
-use super::shape::{Shape, Slots};
+use super::pack::{MAX_SWIZZLE_BYTES, Packing};
+use super::shape::{Shape, Stages};
 use crate::backend::cuda::epilogue::type_name;
-use crate::backend::cuda::program::{Address, Arguments, Definitions, Hole, Program};
+use crate::backend::cuda::program::{Address, Arguments, Deferred, Definitions, Program};
 use crate::error::{Result, error};
 use crate::tensor::DType;
 
-/// Rows of results that the tiles running together come from, when they do not keep to a column.
-const BAND_ROWS: usize = 2048;
+/// The rows of the result in one group of rasterized tiles.
+const RASTER_ROWS: usize = 2048;
 
-/// With no more tiles across than this, tiles that run together share their operands in any order.
-const FEW_ACROSS: usize = 8;
+/// With no more tiles along N than this, tiles that run together share their operands without rasterization.
+const FEW_TILES_N: usize = 8;
 
 pub(super) fn program(shape: &Shape<'_>) -> Result<Program> {
     let job = shape.job;
-    let slots = shape.slots().ok_or_else(|| error!(Invalid, "the rings do not fit in shared memory"))?;
+    let stages =
+        shape.stages().ok_or_else(|| error!(Invalid, "the pipelines do not fit in shared memory"))?;
     let (mut definitions, mut arguments) = (Definitions::default(), Arguments::default());
-    define_block(shape, slots, &mut definitions);
+    define_block(shape, stages, &mut definitions);
 
-    let before = job.before.iter().map(|layer| ("Before", layer, shape.packing(), false));
+    let dual = job.dual.iter().map(|layer| ("Dual", layer, shape.packing(), false));
     let main = [("Main", &job.main, shape.packing(), job.stores_main())];
-    let after = job
-        .after
+    let back_to_back = job
+        .back_to_back
         .iter()
-        .zip(shape.follower_packing())
-        .map(|(layer, packing)| ("After", layer, packing, true));
-    for (index, (name, layer, packing, is_stored)) in before.chain(main).chain(after).enumerate() {
+        .zip(shape.back_to_back_packing())
+        .map(|(layer, packing)| ("BackToBack", layer, packing, true));
+    for (index, (name, layer, packing, is_stored)) in dual.chain(main).chain(back_to_back).enumerate() {
         let mut members = Definitions::default();
         define_layer(shape, layer, packing, index, members.flag("IS_STORED", is_stored));
         let mut append =
@@ -38,7 +39,7 @@ pub(super) fn program(shape: &Shape<'_>) -> Result<Program> {
         }
         definitions.structure(name, &members);
     }
-    arguments.value(shape.positions() as u32).value(shape.down() as u32).hole(Hole::Direction);
+    arguments.value(shape.positions() as u32).value(shape.tiles_m() as u32).defer(Deferred::Direction);
     Ok(Program {
         file: "wgmma/wgmma",
         implementation: implementation(shape),
@@ -46,7 +47,7 @@ pub(super) fn program(shape: &Shape<'_>) -> Result<Program> {
         arguments,
         blocks: shape.blocks(),
         threads: shape.threads(),
-        shared_bytes: shape.shared_bytes(slots),
+        shared_bytes: shape.shared_bytes(stages),
     })
 }
 
@@ -62,16 +63,17 @@ fn implementation(shape: &Shape<'_>) -> String {
     format!("wgmma:{tile_m}x{tile_n}x{tile_k}{features}")
 }
 
-fn define_block(shape: &Shape<'_>, slots: Slots, definitions: &mut Definitions) {
-    let (producer_registers, consumer_registers) = shape.handover().unwrap_or_default();
-    let needs_bands = !shape.resident && shape.across() > FEW_ACROSS;
+/// Defines the block's constants. Most are the knob or the method of [`Shape`] of the same name, which explains them.
+fn define_block(shape: &Shape<'_>, stages: Stages, definitions: &mut Definitions) {
+    let (producer_registers, consumer_registers) = shape.register_split().unwrap_or_default();
+    let is_rasterized = !shape.resident && shape.tiles_n() > FEW_TILES_N;
     let cluster = if shape.cluster() > 1 { " __cluster_dims__(CLUSTER, 1, 1)" } else { "" };
     definitions
         .int("TILE_M", shape.tile_m)
         .int("TILE_N", shape.tile_n)
         .int("TILE_K", shape.tile_k)
-        .int("GROUPS", shape.groups)
-        .int("TEAMS", shape.teams)
+        .int("WARPGROUPS", shape.warpgroups)
+        .int("CONSUMERS", shape.consumers)
         .int("THREADS", shape.threads())
         .int("OCCUPANCY", shape.occupancy)
         .int("PRODUCER_REGISTERS", producer_registers)
@@ -81,22 +83,30 @@ fn define_block(shape: &Shape<'_>, slots: Slots, definitions: &mut Definitions) 
         .flag("RESIDENT", shape.resident)
         .flag("PATCH", shape.patch)
         .flag("PREFETCH", shape.prefetches())
-        .int("ACROSS", shape.across())
-        .int("SWEEP", shape.sweep())
-        .int("BAND", if needs_bands { BAND_ROWS / (shape.tile_m * shape.multicast) } else { 1 })
+        .int("TILES_N", shape.tiles_n())
+        .int("TILES_IN_WORK", shape.tiles_in_work())
+        .int("RASTER_M", if is_rasterized { RASTER_ROWS / (shape.tile_m * shape.multicast) } else { 1 })
         .int("SOURCE_ROWS", shape.source_rows())
-        .int("SOURCE_SLOTS", slots.sources)
-        .int("WEIGHT_SLOTS", slots.weights)
-        .int("CONSTANT_SLOTS", slots.constants)
-        .int("MOST_CONSTANT_BYTES", shape.most_constant_bytes())
-        .int("AFTER_BYTES", shape.follower_bytes())
-        .int("SHARED_BYTES", shape.shared_bytes(slots))
-        .line(format_args!("#define HAS_BEFORE {}", shape.job.before.iter().count()))
-        .line(format_args!("#define TWINS {}", u8::from(shape.job.has_twins)))
-        .line(format_args!("#define HAS_AFTER {}", shape.job.after.iter().count()))
+        .int("SOURCE_STAGES", stages.sources)
+        .int("WEIGHT_STAGES", stages.weights)
+        .int("CONSTANT_STAGES", stages.constants)
+        .int("MAX_CONSTANT_BYTES", shape.max_constant_bytes())
+        .int("BACK_TO_BACK_BYTES", shape.back_to_back_bytes())
+        .int("SHARED_BYTES", shape.shared_bytes(stages))
+        .line(format_args!("#define HAS_DUAL {}", shape.job.dual.iter().count()))
+        .line(format_args!("#define SHARES_SOURCE {}", u8::from(shape.job.shares_source)))
+        .line(format_args!("#define HAS_BACK_TO_BACK {}", shape.job.back_to_back.iter().count()))
         .line(format_args!("#define CLUSTER_ATTRIBUTE{cluster}"));
 }
 
+/// Defines the members of one layer's struct:
+///
+/// - `INDEX` is its position among the layers that go through the pipelines. `LOADS` counts its TMA loads of the
+///   source for one tile, and `EARLIER_LOADS` those of the layers before it.
+/// - `COLUMNS` is its tile's width. The epilogue finishes at most `MAX_BLOCK` of them at once, and its loads run
+///   `LOOKAHEAD` columns ahead. `FORWARDED` is the load that the dual GEMM supplies, or -1.
+/// - `RESULT` is the size of the output image, and `PITCH` that of the grid that rows run over.
+/// - `HEAD` and `TAIL` count the windows at each end of an axis that meet the padding, which make `BORDERS` kinds.
 fn define_layer(
     shape: &Shape<'_>,
     layer: &Layer<'_>,
@@ -104,17 +114,17 @@ fn define_layer(
     index: usize,
     members: &mut Definitions,
 ) {
-    let (source, src) = (&layer.source, layer.sums.src);
+    let (source, src) = (&layer.source, layer.product.src);
     let [(head_y, tail_y), (head_x, tail_x)] = [0, 1].map(|axis| source.border_windows(axis));
     let is_streamed = shape.job.streamed().any(|streamed| std::ptr::eq(streamed, layer));
-    let index = if shape.job.has_twins { 0 } else { index };
+    let index = if shape.job.shares_source { 0 } else { index };
     let earlier_loads: usize = shape.job.streamed().take(index).map(|earlier| shape.loads_of(earlier)).sum();
     members
         .int("INDEX", index)
         .int("COLUMNS", packing.tile_n)
-        .int("WIDEST_BLOCK", packing.widest_block)
+        .int("MAX_BLOCK", packing.max_block)
         .int("LOOKAHEAD", shape.lookahead(layer).filter(|_| is_streamed).unwrap_or(0))
-        .int("FORWARDED", layer.sums.epilogue.forwarded().map_or(-1, |load| load as i32))
+        .int("FORWARDED", layer.product.epilogue.forwarded().map_or(-1, |load| load as i32))
         .int("EARLIER_LOADS", earlier_loads)
         .int("LOADS", shape.loads_of(layer))
         .alias("Source", type_name(src.dtype()))
@@ -137,24 +147,25 @@ fn append_operands(
     members: &mut Definitions,
     arguments: &mut Arguments,
 ) -> Result<()> {
-    let (src, zero_point) = (layer.sums.src, layer.sums.src.zero_point());
-    let map = layer.source.tensor_map(shape.tile_k.min(MAX_DEPTH), shape.source_rows(), shape.patch);
+    let (src, zero_point) = (layer.product.src, layer.product.src.zero_point());
+    let map = layer.source.tensor_map(shape.tile_k.min(MAX_SWIZZLE_BYTES), shape.source_rows(), shape.patch);
     match packing.source_in_registers {
         true => arguments.align(64).value([0_u64; 16]),
-        false => arguments.hole(Hole::TensorMap(Address::of(src), map)),
+        false => arguments.defer(Deferred::TensorMap(Address::of(src), map)),
     };
-    layer.sums.epilogue.emit_as("Epilogue", false, members, arguments);
+    layer.product.epilogue.emit_as("Epilogue", false, members, arguments);
     arguments.pointer(packing.shared(layer, &shape.job.target)?);
     arguments.pointer(zero_point.tensor().map_or(Address::Nowhere, Address::of));
     arguments.value(zero_point.fixed().unwrap_or(0)).align(64);
     Ok(())
 }
 
-/// The `wgmma` for one slab, 32 deep. Inline assembly must name each accumulator, and C++ cannot count them out.
+/// The `wgmma` instruction for 64 rows. It is printed here because inline assembly must list each accumulator.
 fn instruction(source: DType, packing: Packing) -> String {
     let (columns, count) = (packing.tile_n, packing.tile_n / 2);
     let list = |item: fn(usize) -> String| (0..count).map(item).collect::<Vec<_>>().join(", ");
-    let (names, sums) = (list(|index| format!("%{index}")), list(|index| format!("\"+r\"(sums[{index}])")));
+    let (names, accumulators) =
+        (list(|index| format!("%{index}")), list(|index| format!("\"+r\"(acc[{index}])")));
     let [accumulate, b, a0, a1, a2, a3] = [0, 1, 2, 3, 4, 5].map(|operand| count + operand);
     let (a_type, a_names, a_operands) = match packing.source_in_registers {
         true => {
@@ -163,10 +174,10 @@ fn instruction(source: DType, packing: Packing) -> String {
         false => ("u64", format!("%{a0}"), r#""l"(a)"#),
     };
     format!(
-        r#"DEVICE static void multiply(u32 (&sums)[{count}], {a_type} a, u64 b, bool accumulate) {{
+        r#"DEVICE static void wgmma(u32 (&acc)[{count}], {a_type} a, u64 b, bool accumulate) {{
   asm volatile("{{ .reg .pred accumulate; setp.ne.u32 accumulate, %{accumulate}, 0;"
     " wgmma.mma_async.sync.aligned.m64n{columns}k32.s32.{source}.s8 {{{names}}}, {a_names}, %{b}, accumulate; }}"
-    : {sums} : "r"(u32(accumulate)), "l"(b), {a_operands});
+    : {accumulators} : "r"(u32(accumulate)), "l"(b), {a_operands});
 }}"#
     )
 }

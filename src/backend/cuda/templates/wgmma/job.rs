@@ -3,24 +3,24 @@
 use super::source::Source;
 use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::Varying;
-use crate::backend::cuda::templates::sums::Sums;
+use crate::backend::cuda::templates::integer_product::IntegerProduct;
 use crate::error::{Result, error};
 use crate::op::{Link, Op, Problem, Sequence};
 
-/// The sums of a wider following layer leave so few registers that it is faster on its own.
-const MAX_FOLLOWER_COLUMNS: usize = 128;
+/// The accumulators of a wider back-to-back GEMM leave so few registers that it is faster as a kernel of its own.
+const MAX_BACK_TO_BACK_COLUMNS: usize = 128;
 
-/// A sum this short gains nothing from being split, which two layers in one kernel cannot do.
-const SHORT_SUM: usize = 1024;
+/// A K this short gains nothing from split-K, which a kernel with several layers cannot use.
+const SHORT_K: usize = 1024;
 
 pub(in crate::backend::cuda::templates) struct Job<'a> {
-    /// A product of the same shape, whose result `main`'s chain reads.
-    pub(super) before: Option<Layer<'a>>,
+    /// A dual GEMM: a product of the same shape, whose result `main`'s chain reads.
+    pub(super) dual: Option<Layer<'a>>,
     pub(super) main: Layer<'a>,
-    /// A product whose source is `main`'s result.
-    pub(super) after: Option<Layer<'a>>,
-    /// Whether `before` and `main` multiply the same source, as a gate's halves do.
-    pub(super) has_twins: bool,
+    /// A back-to-back GEMM: a product whose source is `main`'s result.
+    pub(super) back_to_back: Option<Layer<'a>>,
+    /// Whether `dual` and `main` multiply the same source, as the halves of a gated linear layer do.
+    pub(super) shares_source: bool,
     pub(super) sequence: Option<&'a Sequence>,
     pub(super) target: Target,
     /// Whether the code must serve any number of rows.
@@ -28,68 +28,68 @@ pub(in crate::backend::cuda::templates) struct Job<'a> {
 }
 
 pub(super) struct Layer<'a> {
-    pub sums: Sums<'a>,
+    pub product: IntegerProduct<'a>,
     pub source: Source,
 }
 
 impl<'a> Layer<'a> {
     fn of(problem: &'a Problem, target: &Target) -> Result<Option<Self>> {
-        let Some(sums) = Sums::of(problem)? else { return Ok(None) };
+        let Some(product) = IntegerProduct::of(problem)? else { return Ok(None) };
         if !target.has_wgmma {
             return Err(error!(Unsupported, "it needs sm_90, and NVRTC 12.4 or later"));
         }
-        let source = Source::of(problem, &sums.src.desc)?;
-        sums.constant_weights()?;
-        if sums.src.zero_point().tensor().is_some_and(|zero_points| zero_points.desc.len() > 1) {
+        let source = Source::of(problem, &product.src.desc)?;
+        product.constant_weights()?;
+        if product.src.zero_point().tensor().is_some_and(|zero_points| zero_points.desc.len() > 1) {
             return Err(error!(Unsupported, "each row has a zero point of its own"));
         }
-        if source.positions(source.allows_patches()).max(sums.epilogue.columns()) >= 1 << 30 {
+        if source.positions(source.allows_patches()).max(product.epilogue.columns()) >= 1 << 30 {
             return Err(error!(Unsupported, "there are 2^30 rows or columns, or more"));
         }
-        Ok(Some(Self { sums, source }))
+        Ok(Some(Self { product, source }))
     }
 
     pub(super) fn columns(&self) -> usize {
-        self.sums.epilogue.columns()
+        self.product.epilogue.columns()
     }
 
-    /// The terms in each sum.
+    /// The GEMM's K.
     pub(super) fn depth(&self) -> usize {
         self.source.channels * self.source.window.taps()
     }
 
     pub(super) fn result_size(&self) -> usize {
-        self.sums.problem.dst().dtype().size()
+        self.product.problem.dst().dtype().size()
     }
 
-    /// The columns over which each of a quad's threads stores 16 bytes.
-    pub(super) fn widest_block(&self) -> usize {
+    /// The widest block of columns in the epilogue. Each of a quad's four threads stores 16 bytes of it.
+    pub(super) fn max_block(&self) -> usize {
         64 / self.result_size().min(4)
     }
 
     /// The kinds of border, each of which has its own sums of weights; none if the zero point is 0.
     pub(super) fn borders(&self) -> usize {
         let kinds = [0, 1].map(|axis| self.source.border_windows(axis)).map(|(head, tail)| head + tail + 1);
-        if self.sums.src.zero_point().fixed() == Some(0) { 0 } else { kinds[0] * kinds[1] }
+        if self.product.src.zero_point().fixed() == Some(0) { 0 } else { kinds[0] * kinds[1] }
     }
 
-    /// For a tile of `columns`: their scales, their offsets, and their sums of weights for each kind of border.
+    /// The size of a tile's constants: each column's scale, its offset, and its sum of weights for each kind of border.
     pub(super) fn constant_bytes(&self, columns: usize) -> usize {
         (2 + self.borders()) * columns * 4
     }
 
     fn is_conv(&self) -> bool {
-        matches!(self.sums.problem.op(), Op::Conv(_))
+        matches!(self.product.problem.op(), Op::Conv(_))
     }
 }
 
 impl<'a> Job<'a> {
     pub(super) fn of_problem(problem: &'a Problem, target: &Target) -> Result<Option<Self>> {
         let alone = |main| Self {
-            before: None,
+            dual: None,
             main,
-            after: None,
-            has_twins: false,
+            back_to_back: None,
+            shares_source: false,
             sequence: None,
             target: *target,
             is_general: false,
@@ -97,7 +97,7 @@ impl<'a> Job<'a> {
         Ok(Layer::of(problem, target)?.map(alone))
     }
 
-    /// Only layers with one tap are joined: the others spend their time on sums, and have variants of their own.
+    /// Only layers with one tap are fused. The others are bound by the tensor cores, and have variants of their own.
     pub(super) fn of_sequence(sequence: &'a Sequence, target: &Target) -> Result<Option<Self>> {
         let layers = sequence.problems().map(|problem| Layer::of(problem, target));
         let Some(mut layers) = layers.collect::<Result<Option<Vec<_>>>>()? else { return Ok(None) };
@@ -106,44 +106,44 @@ impl<'a> Job<'a> {
             return Ok(None);
         }
         let last = layers.len() - 1;
-        let follows =
-            results_read(sequence, last) == [(0, last - 1)] && layers[last].sums.src.as_constant().is_none();
-        let after = layers.pop_if(|_| follows);
-        let (Some(mut main), before) = (layers.pop(), layers.pop()) else { return Ok(None) };
+        let follows = results_read(sequence, last) == [(0, last - 1)]
+            && layers[last].product.src.as_constant().is_none();
+        let back_to_back = layers.pop_if(|_| follows);
+        let (Some(mut main), dual) = (layers.pop(), layers.pop()) else { return Ok(None) };
 
-        let is_wired = match (&before, &results_read(sequence, usize::from(before.is_some()))[..]) {
+        let is_wired = match (&dual, &results_read(sequence, usize::from(dual.is_some()))[..]) {
             (None, _) => true,
-            (Some(before), &[(input, _)]) => {
-                let same_shape = before.sums.problem.dst().dims() == main.sums.problem.dst().dims();
+            (Some(dual), &[(input, _)]) => {
+                let same_shape = dual.product.problem.dst().dims() == main.product.problem.dst().dims();
                 layers.is_empty()
                     && same_shape
                     && !sequence.kept.contains(&0)
-                    && main.sums.epilogue.forward(input)
+                    && main.product.epilogue.forward(input)
             }
             _ => false,
         };
-        let has_twins = before.as_ref().is_some_and(|before| {
+        let shares_source = dual.as_ref().is_some_and(|dual| {
             let source = |layer: &Layer<'_>, member: usize| {
                 layer
-                    .sums
+                    .product
                     .src
                     .as_constant()
                     .is_none()
                     .then(|| (sequence.members[member].reads[0], layer.source.window))
             };
-            source(before, 0).is_some_and(|own| Some(own) == source(&main, 1))
+            source(dual, 0).is_some_and(|own| Some(own) == source(&main, 1))
         });
-        let can_follow = after.as_ref().is_none_or(|after| {
-            after.source.is_matrix()
-                && after.columns() <= MAX_FOLLOWER_COLUMNS
+        let fits_back_to_back = back_to_back.as_ref().is_none_or(|back_to_back| {
+            back_to_back.source.is_matrix()
+                && back_to_back.columns() <= MAX_BACK_TO_BACK_COLUMNS
                 && main.columns().is_multiple_of(64)
         });
         let (sequence, target) = (Some(sequence), *target);
-        Ok((is_wired && can_follow).then_some(Self {
-            before,
+        Ok((is_wired && fits_back_to_back).then_some(Self {
+            dual,
             main,
-            after,
-            has_twins,
+            back_to_back,
+            shares_source,
             sequence,
             target,
             is_general: false,
@@ -152,46 +152,46 @@ impl<'a> Job<'a> {
 
     pub(super) fn generalize(&mut self) {
         self.is_general = true;
-        for layer in self.before.iter_mut().chain([&mut self.main]).chain(&mut self.after) {
-            layer.sums.epilogue.generalize(Varying::RowAlignment);
+        for layer in self.dual.iter_mut().chain([&mut self.main]).chain(&mut self.back_to_back) {
+            layer.product.epilogue.generalize(Varying::RowAlignment);
         }
     }
 
-    pub(super) fn gains_by_joining(&self) -> bool {
-        let (row_tiles, columns) = (self.main.sums.epilogue.rows().div_ceil(64), self.main.columns());
+    pub(super) fn gains_by_fusing(&self) -> bool {
+        let (row_tiles, columns) = (self.main.product.epilogue.rows().div_ceil(64), self.main.columns());
         let multiprocessors = self.target.multiprocessors;
-        let needs_no_split = self.streamed().all(|layer| layer.depth() <= SHORT_SUM)
+        let needs_no_split = self.streamed().all(|layer| layer.depth() <= SHORT_K)
             || row_tiles * columns / 32 >= multiprocessors;
-        // A block with a follower computes whole rows, so there must be enough rows for every block.
-        let fills_gpu = self.after.is_none() || row_tiles >= 2 * multiprocessors;
+        // A block with a back-to-back GEMM computes whole rows, so there must be enough rows for every block.
+        let fills_gpu = self.back_to_back.is_none() || row_tiles >= 2 * multiprocessors;
         self.sequence.is_none() || (needs_no_split && fills_gpu)
     }
 
-    /// The layers whose sources go through the ring, in order.
+    /// The layers whose sources go through the pipeline, in order.
     pub(super) fn streamed(&self) -> impl Iterator<Item = &Layer<'a>> + Clone {
-        self.before.iter().filter(|_| !self.has_twins).chain([&self.main])
+        self.dual.iter().filter(|_| !self.shares_source).chain([&self.main])
     }
 
-    /// The layers that each step multiplies.
-    pub(super) fn side_by_side(&self) -> usize {
-        1 + usize::from(self.has_twins)
+    /// The number of layers that each step of the main loop multiplies.
+    pub(super) fn gemms_in_step(&self) -> usize {
+        1 + usize::from(self.shares_source)
     }
 
     pub(super) fn layers(&self) -> impl Iterator<Item = &Layer<'a>> {
-        self.before.iter().chain([&self.main]).chain(&self.after)
+        self.dual.iter().chain([&self.main]).chain(&self.back_to_back)
     }
 
     pub(super) fn stores_main(&self) -> bool {
-        self.after.is_none() || self.sequence.is_some_and(|sequence| !sequence.kept.is_empty())
+        self.back_to_back.is_none() || self.sequence.is_some_and(|sequence| !sequence.kept.is_empty())
     }
 
     /// The least that the kernel reads and writes.
     pub(super) fn memory_bytes(&self) -> usize {
-        let rows = self.main.sums.epilogue.rows();
-        let read = self.streamed().map(|layer| layer.sums.src.desc.len().min(rows * layer.depth()));
-        let results = self.layers().map(|layer| rows * layer.sums.epilogue.bytes_in_row());
-        let weights = self.layers().map(|layer| layer.sums.weights.desc.len());
-        let unstored = self.before.iter().chain((!self.stores_main()).then_some(&self.main));
+        let rows = self.main.product.epilogue.rows();
+        let read = self.streamed().map(|layer| layer.product.src.desc.len().min(rows * layer.depth()));
+        let results = self.layers().map(|layer| rows * layer.product.epilogue.bytes_in_row());
+        let weights = self.layers().map(|layer| layer.product.weights.desc.len());
+        let unstored = self.dual.iter().chain((!self.stores_main()).then_some(&self.main));
         read.chain(results).chain(weights).sum::<usize>()
             - unstored.map(|layer| rows * layer.columns() * layer.result_size()).sum::<usize>()
     }

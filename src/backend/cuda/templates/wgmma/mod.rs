@@ -28,39 +28,40 @@ const MAX_PATCH_ROWS: usize = 1024;
 
 type Rule = (&'static str, fn(Shape<'_>) -> bool);
 
-/// Each may rely on those before it.
+/// What a configuration must satisfy. Each rule may rely on those before it.
 const RULES: [Rule; 11] = [
-    ("each warpgroup has whole slabs of 64 rows", |s| s.has_whole_slabs()),
-    ("a multiprocessor has at most 4 multiplying warpgroups", |s| s.consumers() * s.occupancy <= 4),
+    ("each warpgroup has a multiple of 64 rows", |s| s.has_whole_mma_tiles()),
+    ("a multiprocessor has at most 4 multiplying warpgroups", |s| s.consumer_warpgroups() * s.occupancy <= 4),
     ("a patch needs several taps and a stride of 1", |s| !s.patch || s.job.main.source.allows_patches()),
-    ("multicast, a split sum and resident weights exclude each other", |s| {
+    ("multicast, split-K and resident weights exclude each other", |s| {
         usize::from(s.multicast > 1) + usize::from(s.split_k > 1) + usize::from(s.resident) <= 1
     }),
-    ("a split sum has one layer and one team, and each block has a part of it", |s| {
-        s.split_k == 1 || (s.job.sequence.is_none() && s.teams == 1 && s.split_k <= s.loads())
+    ("split-K has one layer and one consumer, and each block has a part of K", |s| {
+        s.split_k == 1 || (s.job.sequence.is_none() && s.consumers == 1 && s.split_k <= s.loads())
     }),
-    ("a following layer has resident weights, and whole tiles of 64 columns", |s| {
-        s.job.after.is_none() || (s.resident && s.tile_n % 64 == 0 && s.job.main.columns() % s.tile_n == 0)
+    ("a back-to-back GEMM has resident weights, and whole tiles of 64 columns", |s| {
+        s.job.back_to_back.is_none()
+            || (s.resident && s.tile_n % 64 == 0 && s.job.main.columns() % s.tile_n == 0)
     }),
     ("a patch has at most 1024 pixels", |s| s.source_rows() <= MAX_PATCH_ROWS),
     ("there is a block for each column of resident weights", |s| s.clusters() > 0),
-    ("a thread's sums and operands fit in its registers", |s| {
+    ("a thread's accumulators and operands fit in its registers", |s| {
         s.job.streamed().all(|layer| s.lookahead(layer).is_some())
     }),
     ("a tile is no wider than it takes to cover the columns", |s| {
         let narrower = TILE_WIDTHS.iter().rfind(|&&width| (width as usize) < s.tile_n);
         s.tile_n == 64
-            || narrower.is_none_or(|&width| s.job.main.columns().div_ceil(width as usize) > s.across())
+            || narrower.is_none_or(|&width| s.job.main.columns().div_ceil(width as usize) > s.tiles_n())
     }),
-    ("the rings fit in shared memory", |s| s.slots().is_some()),
+    ("the pipelines fit in shared memory", |s| s.stages().is_some()),
 ];
 
 /// A kernel that breaks one of these is right, but slow.
 const PREFERENCES: [Rule; 2] = [
-    ("each team has a turn, and resident weights a second use", |s| {
-        s.turns() >= s.teams.max(1 + usize::from(s.resident))
+    ("each consumer has a work tile, and resident weights a second use", |s| {
+        s.work_tiles() >= s.consumers.max(1 + usize::from(s.resident))
     }),
-    ("a split sum has no more blocks than can run at once", |s| {
+    ("split-K has no more blocks than can run at once", |s| {
         s.split_k == 1 || s.blocks() <= s.job.target.multiprocessors * s.occupancy
     }),
 ];
@@ -94,9 +95,9 @@ impl<W: HasProducts> Template<KNOBS, W> for Wgmma {
 
     fn space<'a>(job: &'a Job<'_>) -> Space<'a, KNOBS> {
         let on_setting = |holds: fn(Shape<'_>) -> bool| move |setting| holds(Shape::new(job, setting));
-        let gains = job.gains_by_joining();
+        let gains = job.gains_by_fusing();
         let space =
-            Space::new("wgmma", knobs(job)).prefer("layers are faster joined than apart", move |_| gains);
+            Space::new("wgmma", knobs(job)).prefer("layers are faster fused than apart", move |_| gains);
         let space =
             RULES.into_iter().fold(space, |space, (rule, holds)| space.require(rule, on_setting(holds)));
         PREFERENCES.into_iter().fold(space, |space, (rule, holds)| space.prefer(rule, on_setting(holds)))
@@ -115,9 +116,9 @@ impl<W: HasProducts> Template<KNOBS, W> for Wgmma {
     }
 }
 
-/// The usual ranges leave out what has never won on a problem of this size.
+/// The default ranges leave out what has never won on a problem of this size.
 fn knobs(job: &Job<'_>) -> [Knob; KNOBS] {
-    let (rows, columns) = (job.main.sums.epilogue.rows(), job.main.columns());
+    let (rows, columns) = (job.main.product.epilogue.rows(), job.main.columns());
     let depth: usize = job.streamed().map(Layer::depth).sum();
     let has_tiles =
         |each: usize| rows.div_ceil(64) * columns.div_ceil(64) >= each * job.target.multiprocessors;
@@ -129,9 +130,9 @@ fn knobs(job: &Job<'_>) -> [Knob; KNOBS] {
             0..=if has_tiles(1) { rows.next_multiple_of(64).min(256) as u32 } else { 64 },
         ),
         knob("tile_n", TILE_WIDTHS, if has_tiles(2) && columns >= 64 { 64..=256 } else { 0..=128 }),
-        knob("tile_k", &[32, 64, 128, 256], usual_depths(job, has_tiles(2))),
-        Knob::new("groups", &[1, 2, 3]),
-        Knob::new("teams", &[1, 2, 3, 4]),
+        knob("tile_k", &[32, 64, 128, 256], default_tile_k(job, has_tiles(2))),
+        Knob::new("warpgroups", &[1, 2, 3]),
+        Knob::new("consumers", &[1, 2, 3, 4]),
         knob("occupancy", &[1, 2, 3], if has_tiles(2) { 1..=2 } else { 1..=3 }),
         knob("multicast", &[1, 2], 1..=if depth >= 1024 && rows > 128 && has_tiles(2) { 2 } else { 1 }),
         knob("split_k", &[1, 2, 4, 8], 1..=if has_tiles(4) { 1 } else { 8 }),
@@ -141,8 +142,8 @@ fn knobs(job: &Job<'_>) -> [Knob; KNOBS] {
     ]
 }
 
-/// The deepest step that pads the channels little. A double step halves the waits where steps are brief.
-fn usual_depths(job: &Job<'_>, is_large: bool) -> RangeInclusive<u32> {
+/// The largest `tile_k` that needs little padding of the channels. Where steps are brief, twice that halves the waits.
+fn default_tile_k(job: &Job<'_>, is_large: bool) -> RangeInclusive<u32> {
     let channels = || job.streamed().map(|layer| layer.source.channels);
     let suits = |depth: usize| {
         channels().all(|count| 8 * count.next_multiple_of(depth) <= 9 * count.next_multiple_of(32))

@@ -5,28 +5,28 @@ use rayon::prelude::*;
 use super::job::Layer;
 use crate::backend::cuda::Target;
 use crate::backend::cuda::program::Address;
-use crate::backend::cuda::templates::sums::column_order;
+use crate::backend::cuda::templates::integer_product::column_order;
 use crate::error::Result;
 use crate::tensor::{DType, Tensor, TensorDesc};
 
-/// What the swizzle moves as one.
+/// The bytes that the swizzle moves as one unit.
 const PIECE: usize = 16;
 
-/// The widest swizzle, and so the deepest matrix.
-pub(super) const MAX_DEPTH: usize = 128;
+/// The widest swizzle, which limits the length of a row in shared memory.
+pub(super) const MAX_SWIZZLE_BYTES: usize = 128;
 
-/// How a layer's weights are cut.
+/// How a layer's weights are tiled and permuted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Packing {
     pub tile_n: usize,
     pub tile_k: usize,
-    pub widest_block: usize,
+    pub max_block: usize,
     /// Whether the source is another layer's result, whose channels come in the order of its accumulators.
     pub source_in_registers: bool,
 }
 
 impl Packing {
-    /// For one tile of columns.
+    /// The packed size of one tile of columns.
     pub(super) fn bytes(&self, layer: &Layer<'_>) -> usize {
         let steps = layer.source.channels.div_ceil(self.tile_k) * layer.source.window.taps();
         steps * self.tile_n * self.tile_k + layer.constant_bytes(self.tile_n)
@@ -37,15 +37,15 @@ impl Packing {
         let borders = if layer.borders() == 0 { Vec::new() } else { layer.source.borders() };
         let layout = format!("{self:?} {:?} {borders:?}", [layer.source.channels, layer.depth()]);
         let pack = || Ok((self.pack(layer, &borders)?, Vec::new()));
-        layer.sums.packed(target, layer.sums.constant_weights()?.0, layout, pack).map(Address::Packed)
+        layer.product.packed(target, layer.product.constant_weights()?.0, layout, pack).map(Address::Packed)
     }
 
     /// For each tile of columns: the swizzled matrices of each step, then the constants.
     fn pack(&self, layer: &Layer<'_>, borders: &[Vec<bool>]) -> Result<Tensor> {
-        let (weights, tile_bytes) = (layer.sums.centred_weights()?, self.bytes(layer));
+        let (weights, tile_bytes) = (layer.product.centred_weights()?, self.bytes(layer));
         let tiles = layer.columns().div_ceil(self.tile_n);
         let mut packed = Tensor::zeros(TensorDesc::new(DType::U8, &[tiles, tile_bytes])?)?;
-        let order = column_order(self.tile_n, self.widest_block);
+        let order = column_order(self.tile_n, self.max_block);
 
         packed.bytes_mut().par_chunks_mut(tile_bytes).enumerate().for_each(|(tile, bytes)| {
             let (steps, constants) = bytes.split_at_mut(tile_bytes - layer.constant_bytes(self.tile_n));
@@ -60,7 +60,7 @@ impl Packing {
     }
 
     fn place_weights(&self, layer: &Layer<'_>, row: usize, column: &[u8], steps: &mut [u8]) {
-        let (depth, taps) = (self.tile_k.min(MAX_DEPTH), layer.source.window.taps());
+        let (depth, taps) = (self.tile_k.min(MAX_SWIZZLE_BYTES), layer.source.window.taps());
         let reordered = self.source_in_registers.then(|| in_register_order(column));
         for (tap, channels) in
             reordered.as_deref().unwrap_or(column).chunks(layer.source.channels).enumerate()
@@ -69,7 +69,7 @@ impl Packing {
                 let (chunk, k) = (index * PIECE / self.tile_k, index * PIECE % self.tile_k);
                 let matrix = (chunk * taps + tap) * (self.tile_k / depth) + k / depth;
                 let plain = (matrix * self.tile_n + row) * depth + k % depth;
-                let swizzled = plain ^ (plain / MAX_DEPTH % (depth / PIECE) * PIECE);
+                let swizzled = plain ^ (plain / MAX_SWIZZLE_BYTES % (depth / PIECE) * PIECE);
                 steps[swizzled..][..piece.len()].copy_from_slice(piece);
             }
         }
@@ -84,14 +84,15 @@ impl Packing {
     }
 }
 
-/// Of 64 channels a thread holds 16 neighbours, where the instruction expects 4 of every 16.
+/// Permutes K for a source in registers: of 64 channels a thread holds 16 neighbours, but the instruction expects 4 of
+/// every 16.
 fn in_register_order(channels: &[u8]) -> Vec<u8> {
     (0..channels.len()).map(|k| channels[k / 64 * 64 + k % 16 / 4 * 16 + k % 64 / 16 * 4 + k % 4]).collect()
 }
 
 fn column_constants(layer: &Layer<'_>, column: usize, weights: &[u8], borders: &[Vec<bool>]) -> Vec<[u8; 4]> {
     let mut constants =
-        vec![layer.sums.scales[column].to_le_bytes(), layer.sums.offsets[column].to_le_bytes()];
+        vec![layer.product.scales[column].to_le_bytes(), layer.product.offsets[column].to_le_bytes()];
     if !borders.is_empty() {
         let sum = |tap: &[u8]| tap.iter().map(|&weight| i32::from(weight as i8)).sum::<i32>();
         let taps: Vec<i32> = weights.chunks(layer.source.channels).map(sum).collect();

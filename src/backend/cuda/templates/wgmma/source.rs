@@ -1,11 +1,11 @@
-//! The source as the tensor memory accelerator sees it.
+//! The source as TMA sees it.
 
 use crate::backend::cuda::program::{Im2col, TensorMap};
 use crate::error::{Result, error};
 use crate::op::{Conv, Op, Problem, Window};
 use crate::tensor::TensorDesc;
 
-/// The copy engine's limits for tensors of four axes.
+/// TMA's limits for im2col tensors of four axes.
 const MAX_STRIDE: usize = 8;
 const MAX_CORNER: usize = 127;
 const ALIGNMENT: usize = 16;
@@ -35,7 +35,7 @@ impl Source {
         let images = matrix.or(matches!(problem.op(), Op::Conv(_)).then_some(images));
         let images = images.ok_or_else(|| error!(Unsupported, "the source's rows are not evenly spaced"))?;
 
-        // An axis of length 1 has no stride of its own, but the copy engine wants one.
+        // An axis of length 1 has no stride of its own, but TMA needs one.
         let (mut strides, mut span) = ([0; 3], channels);
         for (stride, (dim, own)) in strides.iter_mut().zip(images.axes().rev().skip(1)) {
             *stride = if dim > 1 { own } else { span.next_multiple_of(ALIGNMENT) };

@@ -1,4 +1,4 @@
-//! What the kernels that multiply 8-bit operands share: turning exact sums into the chain's first value.
+//! What the templates for 8-bit products share: constant weights, and the scales and offsets of the accumulators.
 
 use std::sync::Arc;
 
@@ -11,9 +11,9 @@ use crate::error::{Result, error};
 use crate::op::{Binary, Op, Operand, Param, Problem};
 use crate::tensor::{DType, Element, Identity, Memo, Tensor, TensorDesc};
 
-/// An integer product. Its kernel hands the epilogue `f32(sum) * scales[column] + offsets[column]`, where
-/// `sum` has the zero points taken out; or the sum itself, if the epilogue's `Number` is an integer.
-pub(super) struct Sums<'a> {
+/// An integer product. Its kernel subtracts the zero points from each accumulator, and gives the epilogue
+/// `f32(accumulator) * scales[column] + offsets[column]`. An epilogue in integers gets the accumulator itself.
+pub(super) struct IntegerProduct<'a> {
     pub problem: &'a Problem,
     pub src: &'a Operand,
     pub weights: &'a Operand,
@@ -23,7 +23,7 @@ pub(super) struct Sums<'a> {
     pub offsets: Vec<f32>,
 }
 
-impl<'a> Sums<'a> {
+impl<'a> IntegerProduct<'a> {
     /// `None` unless the problem is an integer product.
     pub(super) fn of(problem: &'a Problem) -> Result<Option<Self>> {
         let Some((src, weights, bias)) = problem.op().product().filter(|_| problem.op().is_integer_product())
@@ -134,18 +134,18 @@ impl<'a> Sums<'a> {
 ///
 /// A tensor-core instruction gives each of four threads two of every eight columns. In this order a thread has
 /// 16 neighbours of every 64 columns, or 8 of 32, or 4 of 16, and stores them as one vector.
-/// `widest_block` is one of those widths; the tile's last blocks are narrower if they must be.
-pub(super) fn column_order(tile_columns: usize, widest_block: usize) -> Vec<usize> {
+/// `max_block` is one of those widths; the tile's last blocks are narrower if they must be.
+pub(super) fn column_order(tile_columns: usize, max_block: usize) -> Vec<usize> {
     let mut order = Vec::with_capacity(tile_columns);
     while order.len() < tile_columns {
         let first = order.len();
-        let block = widest_block.min(1 << (tile_columns - first).ilog2());
+        let block = max_block.min(1 << (tile_columns - first).ilog2());
         order.extend((0..block).map(|row| first + row % 8 / 2 * (block / 4) + row / 8 * 2 + row % 2));
     }
     order
 }
 
-/// What takes a source's zero point out of each column's sum, given [`Sums::centred_weights`].
+/// The term that subtracts a source's zero point from each column's accumulators, given the centred weights.
 pub(super) fn corrections(centred_weights: &Tensor, zero_point: i32) -> Vec<i32> {
     let depth = centred_weights.dims()[1..].iter().product::<usize>().max(1);
     let total = |column: &[u8]| column.iter().map(|&weight| i32::from(weight as i8)).sum::<i32>();

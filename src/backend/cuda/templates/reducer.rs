@@ -1,4 +1,4 @@
-//! The host's half of fold.cuh and team.cuh, which pooling, reductions and softmax share.
+//! The host side of reducer.cuh and thread_group.cuh, which pooling, reductions, norms and softmax share.
 
 use crate::backend::cuda::epilogue::Epilogue;
 use crate::backend::cuda::program::Definitions;
@@ -15,54 +15,54 @@ const FETCHED_WORDS: usize = 52;
 /// A sum of fewer bytes than this, less their zero points, fits in 32 bits.
 const MAX_BYTE_TERMS: usize = 1 << 23;
 
-/// What a fold takes of its terms.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Take {
+pub(super) enum ReduceOp {
     Sum,
     Max,
     Min,
 }
 
-impl Take {
+impl ReduceOp {
     pub(super) fn name(self) -> &'static str {
         match self {
-            Self::Sum => "Take::SUM",
-            Self::Max => "Take::MAX",
-            Self::Min => "Take::MIN",
+            Self::Sum => "ReduceOp::SUM",
+            Self::Max => "ReduceOp::MAX",
+            Self::Min => "ReduceOp::MIN",
         }
     }
 }
 
-/// The choice among the folds of fold.cuh.
-pub(super) struct Fold {
-    pub take: Take,
-    /// The source's scale, if its bytes are folded as they are stored.
+/// The choice among the reducers of reducer.cuh.
+pub(super) struct Reducer {
+    pub op: ReduceOp,
+    /// The source's scale, if its bytes are reduced as they are stored.
     byte_scale: Option<f32>,
 }
 
-impl Fold {
+impl Reducer {
     /// `terms` is the most that one result has, or 0 if a result may have none.
-    pub(super) fn new(take: Take, src: &Operand, terms: usize) -> Self {
+    pub(super) fn new(op: ReduceOp, src: &Operand, terms: usize) -> Self {
         let packs =
             src.dtype().is_int8() && src.quantization.is_some() && (1..MAX_BYTE_TERMS).contains(&terms);
-        Self { take, byte_scale: src.fixed_quant().filter(|_| packs).map(|quant| quant.scale) }
+        Self { op, byte_scale: src.fixed_quant().filter(|_| packs).map(|quant| quant.scale) }
     }
 
     pub(super) fn chain(&self, problem: &Problem) -> Result<Chain> {
         if self.byte_scale.is_some() { Chain::after_finite_op(problem) } else { Chain::after_op(problem) }
     }
 
-    /// Defines `Fold`, after `Epilogue`, `Source` and `WIDTH`.
+    /// Defines `Reducer`, after `Epilogue`, `Source` and `WIDTH`.
     pub(super) fn emit(&self, definitions: &mut Definitions) {
-        let fold = match (self.take, self.byte_scale) {
-            (take, None) => format!("NumberFold<{}, Source, Epilogue::Number, WIDTH>", take.name()),
-            (Take::Sum, _) => "ByteSum<Source, WIDTH>".into(),
-            (take, Some(scale)) => {
-                let stored = if (take == Take::Max) == (scale >= 0.0) { Take::Max } else { Take::Min };
+        let reducer = match (self.op, self.byte_scale) {
+            (op, None) => format!("NumberReducer<{}, Source, Epilogue::Number, WIDTH>", op.name()),
+            (ReduceOp::Sum, _) => "ByteSum<Source, WIDTH>".into(),
+            (op, Some(scale)) => {
+                let stored =
+                    if (op == ReduceOp::Max) == (scale >= 0.0) { ReduceOp::Max } else { ReduceOp::Min };
                 format!("ByteExtreme<{}, Source, WIDTH>", stored.name())
             }
         };
-        definitions.include("fold.cuh").alias("Fold", fold);
+        definitions.include("reducer.cuh").alias("Reducer", reducer);
     }
 }
 
@@ -80,42 +80,42 @@ pub(super) fn fits(source: &Source<'_>, epilogue: &Epilogue, width: usize) -> bo
 
 /// The threads that work on one result.
 #[derive(Clone, Copy)]
-pub(super) struct Team {
+pub(super) struct ThreadGroup {
     size: usize,
     spacing: usize,
 }
 
-impl Team {
+impl ThreadGroup {
     pub(super) const SIZES: &'static [u32] = &[1, 2, 4, 8, 16, 32, 64, 128, 256];
 
-    /// `side_by_side` is the bytes that a thread reads at once, if neighbouring teams read neighbouring memory.
-    pub(super) fn new(size: u32, side_by_side: Option<usize>) -> Self {
+    /// `interleaved_bytes` is what a thread reads at once, if neighbouring groups read neighbouring memory.
+    pub(super) fn new(size: u32, interleaved_bytes: Option<usize>) -> Self {
         const LINE_BYTES: usize = 128;
-        let spacing = side_by_side.map_or(1, |bytes| (LINE_BYTES / bytes).clamp(1, 32));
+        let spacing = interleaved_bytes.map_or(1, |bytes| (LINE_BYTES / bytes).clamp(1, 32));
         Self { size: size as usize, spacing: spacing.min(THREADS / size as usize) }
     }
 
-    /// Lower for a size that fills the GPU with threads that each have several of a team's `terms`.
-    /// Teams whose members read neighbouring memory should also be wide enough to read whole lines.
-    pub(super) fn cost(self, teams: usize, terms: usize, multiprocessors: usize) -> f64 {
-        let to_fill = (512 * multiprocessors).div_ceil(teams.max(1));
+    /// It is lower for a size that fills the GPU with threads that each have several of a group's `terms`. A group
+    /// whose own threads read neighbouring memory should also be wide enough to read whole cache lines.
+    pub(super) fn cost(self, groups: usize, terms: usize, multiprocessors: usize) -> f64 {
+        let to_fill = (512 * multiprocessors).div_ceil(groups.max(1));
         let best = if self.spacing == 1 { to_fill.max(terms / 8).max(8) } else { to_fill };
         f64::from(self.size.ilog2().abs_diff(best.min(terms / 4).next_power_of_two().ilog2()))
     }
 
-    pub(super) fn blocks(self, teams: usize) -> usize {
-        teams.div_ceil(THREADS / self.size)
+    pub(super) fn blocks(self, groups: usize) -> usize {
+        groups.div_ceil(THREADS / self.size)
     }
 
-    /// For combining `bytes` from each thread.
+    /// The shared memory that it takes to reduce `bytes` from each thread.
     pub(super) fn shared_bytes(self, bytes: usize) -> usize {
         if self.size * self.spacing > 32 { THREADS * bytes } else { 0 }
     }
 
-    /// Defines `Team`.
+    /// Defines `ThreadGroup`.
     pub(super) fn emit(self, definitions: &mut Definitions) {
         definitions
-            .include("team.cuh")
-            .alias("Team", format!("TeamOf<{THREADS}, {}, {}>", self.size, self.spacing));
+            .include("thread_group.cuh")
+            .alias("ThreadGroup", format!("ThreadGroupOf<{THREADS}, {}, {}>", self.size, self.spacing));
     }
 }

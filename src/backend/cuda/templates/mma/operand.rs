@@ -1,7 +1,8 @@
-//! The host's half of csrc/cuda/mma/factor.cuh: the source and the weights as lines of bytes.
+//! The host side of csrc/cuda/mma/operand.cuh: the source and the weights as lines of bytes along the summed axis.
 
 use crate::backend::cuda::program::{Address, Arguments, Definitions};
-use crate::backend::cuda::templates::sums::{Sums, is_one_matrix};
+use crate::backend::cuda::templates::integer_product::{IntegerProduct, is_one_matrix};
+use crate::codegen::Axis;
 use crate::error::Result;
 use crate::op::{Op, Operand, Param, Problem, Window};
 use crate::tensor::{DType, Tensor, TensorDesc};
@@ -19,15 +20,16 @@ pub(super) struct Shape {
 }
 
 impl Shape {
-    pub(super) fn of(sums: &Sums<'_>) -> Self {
-        let (rows, columns, weights) = (sums.epilogue.rows(), sums.epilogue.columns(), sums.weights.dims());
-        if let Op::Conv(conv) = sums.problem.op() {
+    pub(super) fn of(product: &IntegerProduct<'_>) -> Self {
+        let (rows, columns, weights) =
+            (product.epilogue.rows(), product.epilogue.columns(), product.weights.dims());
+        if let Op::Conv(conv) = product.problem.op() {
             let depth = weights[1..].iter().product();
             return Self { groups: conv.groups, rows, columns: columns / conv.groups, depth };
         }
         // Matrices that share their weights are one tall matrix.
         let groups =
-            if is_one_matrix(weights) { 1 } else { rows / sums.src.dims()[sums.src.desc.rank() - 2] };
+            if is_one_matrix(weights) { 1 } else { rows / product.src.dims()[product.src.desc.rank() - 2] };
         Self { groups, rows: rows / groups, columns, depth: weights[weights.len() - 2] }
     }
 }
@@ -39,9 +41,9 @@ pub(super) enum Role {
 }
 
 /// Where each line of a tensor starts: the extent and stride of each axis that lines run over, the slowest first.
-struct Walk(Vec<(usize, usize)>);
+struct StridedIndexer(Vec<(usize, usize)>);
 
-impl Walk {
+impl StridedIndexer {
     /// `desc` has the shape of the operand in that role.
     fn new(problem: &Problem, role: Role, desc: &TensorDesc) -> Result<Self> {
         let (dst, strides) = (problem.dst().dims(), desc.strides());
@@ -68,12 +70,10 @@ impl Walk {
                     .collect()
             }
         };
-        let mut merged: Vec<(usize, usize)> = Vec::new();
-        for (extent, stride) in axes.into_iter().filter(|&(extent, _)| extent > 1) {
-            let outer = merged.pop_if(|outer| stride.checked_mul(extent) == Some(outer.1));
-            merged.push((outer.map_or(1, |outer| outer.0) * extent, stride));
-        }
-        Ok(Self(if merged.is_empty() { vec![(1, 0)] } else { merged }))
+        let (extents, strides): (Vec<_>, Vec<_>) = axes.into_iter().unzip();
+        let lines = TensorDesc::strided(DType::U8, &extents, &strides)?;
+        let merged = Axis::merged([&lines], 0..lines.rank());
+        Ok(Self(merged.iter().map(|axis| (axis.extent, axis.stride(&lines))).collect()))
     }
 
     fn append_to(&self, start: Address, arguments: &mut Arguments) {
@@ -88,10 +88,10 @@ impl Walk {
 }
 
 /// How one operand of the product lies in memory.
-pub(super) struct Factor {
+pub(super) struct MmaOperand {
     desc: TensorDesc,
-    lines: Walk,
-    zero_points: (Address, Walk),
+    lines: StridedIndexer,
+    zero_points: (Address, StridedIndexer),
     has_zero_point: bool,
     window: Window,
     /// The windows, the pixels, and the bytes between pixels, down and across.
@@ -102,7 +102,7 @@ pub(super) struct Factor {
     channel_stride: usize,
 }
 
-impl Factor {
+impl MmaOperand {
     /// The operand where it lies.
     pub(super) fn in_place(problem: &Problem, role: Role, operand: &Operand) -> Result<Self> {
         let desc = operand.desc;
@@ -110,7 +110,7 @@ impl Factor {
         let depth_axis = desc.rank() - if role == Role::Source { 1 } else { 2 };
         let matrix = Self {
             desc,
-            lines: Walk::new(problem, role, &desc)?,
+            lines: StridedIndexer::new(problem, role, &desc)?,
             zero_points: zero_points(problem, role, operand)?,
             has_zero_point: operand.zero_point().fixed() != Some(0),
             window: Window::new([1; 2]),
@@ -133,9 +133,9 @@ impl Factor {
     }
 
     /// Constant weights as [`pack`] lays them out, with elements of `dtype`.
-    pub(super) fn packed(sums: &Sums<'_>, depth: usize, dtype: DType) -> Result<Self> {
-        let (pitch, mut dims) = (pitch(depth), sums.weights.dims().to_vec());
-        let desc = if let Op::Conv(_) = sums.problem.op() {
+    pub(super) fn packed(product: &IntegerProduct<'_>, depth: usize, dtype: DType) -> Result<Self> {
+        let (pitch, mut dims) = (pitch(depth), product.weights.dims().to_vec());
+        let desc = if let Op::Conv(_) = product.problem.op() {
             TensorDesc::new(dtype, &[dims[0], pitch])?
         } else {
             let batch = dims.len() - 2;
@@ -144,12 +144,12 @@ impl Factor {
         };
         Ok(Self {
             desc,
-            lines: Walk::new(sums.problem, Role::Weights, &desc)?,
+            lines: StridedIndexer::new(product.problem, Role::Weights, &desc)?,
             window: Window::new([1; 2]),
             pixel_strides: [0; 2],
             channels: pitch,
             channel_stride: 1,
-            ..Self::in_place(sums.problem, Role::Weights, sums.weights)?
+            ..Self::in_place(product.problem, Role::Weights, product.weights)?
         })
     }
 
@@ -190,7 +190,7 @@ impl Factor {
         definitions.alias(
             name,
             format!(
-                "Factor<{element}, {offset}, {access}, {has_taps}, {padding}, {axes}, {zero_point_axes}>"
+                "Operand<{element}, {offset}, {access}, {has_taps}, {padding}, {axes}, {zero_point_axes}>"
             ),
         );
 
@@ -211,12 +211,15 @@ impl Factor {
     }
 }
 
-fn zero_points(problem: &Problem, role: Role, operand: &Operand) -> Result<(Address, Walk)> {
+fn zero_points(problem: &Problem, role: Role, operand: &Operand) -> Result<(Address, StridedIndexer)> {
     Ok(match operand.zero_point() {
-        Param::Fixed(value) => (Address::Constant(Tensor::new(&[], &[*value as u8])?), Walk(vec![(1, 0)])),
-        Param::Tensor(tensor) => {
-            (Address::of(tensor), Walk::new(problem, role, &tensor.desc.broadcast_to(operand.dims())?)?)
+        Param::Fixed(value) => {
+            (Address::Constant(Tensor::new(&[], &[*value as u8])?), StridedIndexer(vec![(1, 0)]))
         }
+        Param::Tensor(tensor) => (
+            Address::of(tensor),
+            StridedIndexer::new(problem, role, &tensor.desc.broadcast_to(operand.dims())?)?,
+        ),
     })
 }
 

@@ -1,4 +1,4 @@
-//! The host's half of walk.cuh, which gathering, concatenation and resampling share.
+//! The host side of output_indexer.cuh, which gather, concat and resample share.
 
 use crate::backend::cuda::epilogue::{Epilogue, VECTOR_BYTES};
 use crate::backend::cuda::program::{Arguments, Definitions, Program};
@@ -13,15 +13,15 @@ const THREADS: usize = 256;
 /// The most registers that a thread's loads for the chain may take.
 const MAX_FETCHED_WORDS: usize = 64;
 
-/// A thread for each vector of the result.
-pub(super) struct Walk<'a> {
+/// A grid with a thread for each vector of the result.
+pub(super) struct OutputIndexer<'a> {
     pub problem: &'a Problem,
     pub epilogue: Epilogue,
     /// Each of the result's axes: those of the rows, and last the columns, which are the fastest in memory.
     pub axes: Vec<Axis>,
 }
 
-impl<'a> Walk<'a> {
+impl<'a> OutputIndexer<'a> {
     pub(super) fn new(problem: &'a Problem) -> Result<Self> {
         let dst = &problem.dst().desc;
         let columns = Axis::innermost(dst);
@@ -57,7 +57,7 @@ impl<'a> Walk<'a> {
         f64::from((width as usize * widest).ilog2().abs_diff(VECTOR_BYTES.ilog2()))
     }
 
-    /// A program that has `Walk` so far. The caller adds the rest of its definitions and arguments.
+    /// A program that defines only `OutputIndexer`. The caller adds the rest of its definitions and arguments.
     pub(super) fn program(&self, file: &'static str, width: u32) -> Program {
         let (mut definitions, mut arguments) = (Definitions::default(), Arguments::default());
         let (rows, vectors) =
@@ -70,7 +70,9 @@ impl<'a> Walk<'a> {
             &mut definitions,
             &mut arguments,
         );
-        definitions.include("walk.cuh").alias("Walk", "WalkOf<Epilogue, AXES, THREADS, WIDTH>");
+        definitions
+            .include("output_indexer.cuh")
+            .alias("OutputIndexer", "OutputIndexerOf<Epilogue, AXES, THREADS, WIDTH>");
         arguments.extents(rows).divisor(vectors);
         Program {
             file,

@@ -1,38 +1,38 @@
-// The sum or the extreme of many rows of a source, at WIDTH neighbouring columns.
+// Reducers, which take the sum, maximum or minimum of many rows of a source, at WIDTH neighbouring columns.
 //
-// A fold takes each row with `add`. Its `parts` `merge` with those of a fold of other rows,
-// and `finish` gives its numbers when it is told how many rows went in.
+// A reducer takes each row with `add`. `merge` combines its `parts` with those of a reducer that took other rows.
+// `finish` is told how many rows went in, and gives the results.
 #pragma once
 #include "source.cuh"
 
-enum class Take { SUM, MAX, MIN };
+enum class ReduceOp { SUM, MAX, MIN };
 
-template <Take TAKE> DEVICE f32 take(f32 a, f32 b) {
-  return TAKE == Take::SUM ? a + b : TAKE == Take::MAX ? real::max(a, b) : real::min(a, b);
+template <ReduceOp REDUCE_OP> DEVICE f32 reduce_pair(f32 a, f32 b) {
+  return REDUCE_OP == ReduceOp::SUM ? a + b : REDUCE_OP == ReduceOp::MAX ? real::max(a, b) : real::min(a, b);
 }
 
-template <Take TAKE> DEVICE s64 take(s64 a, s64 b) {
-  return TAKE == Take::SUM ? integer::add(a, b) : TAKE == Take::MAX ? greatest(a, b) : least(a, b);
+template <ReduceOp REDUCE_OP> DEVICE s64 reduce_pair(s64 a, s64 b) {
+  return REDUCE_OP == ReduceOp::SUM ? integer::add(a, b) : REDUCE_OP == ReduceOp::MAX ? greatest(a, b) : least(a, b);
 }
 
-// What is taken of no numbers.
-template <Take TAKE, class Number> DEVICE Number neutral() {
+// The result of reducing no numbers.
+template <ReduceOp REDUCE_OP, class Number> DEVICE Number identity() {
   constexpr s64 HIGHEST = ~0ull >> 1;
-  if constexpr (TAKE == Take::SUM) return 0;
-  else if constexpr (same<Number, s64>) return TAKE == Take::MAX ? ~HIGHEST : HIGHEST;
-  else return __uint_as_float(TAKE == Take::MAX ? 0xff800000 : 0x7f800000);
+  if constexpr (REDUCE_OP == ReduceOp::SUM) return 0;
+  else if constexpr (is_same<Number, s64>) return REDUCE_OP == ReduceOp::MAX ? ~HIGHEST : HIGHEST;
+  else return __uint_as_float(REDUCE_OP == ReduceOp::MAX ? 0xff800000 : 0x7f800000);
 }
 
-// For any source.
-template <Take TAKE, class Source, class Number, int WIDTH> struct NumberFold {
+// Reduces dequantized values, so it takes any source.
+template <ReduceOp REDUCE_OP, class Source, class Number, int WIDTH> struct NumberReducer {
   Number parts[WIDTH];
 
-  DEVICE NumberFold() {
+  DEVICE NumberReducer() {
 #pragma unroll
-    for (Number& part : parts) part = neutral<TAKE, Number>();
+    for (Number& part : parts) part = identity<REDUCE_OP, Number>();
   }
 
-  DEVICE static Number merge(Number a, Number b) { return take<TAKE>(a, b); }
+  DEVICE static Number merge(Number a, Number b) { return reduce_pair<REDUCE_OP>(a, b); }
 
   DEVICE void add(const Source& source, const typename Source::template Fetched<WIDTH>& row) {
 #pragma unroll
@@ -45,7 +45,7 @@ template <Take TAKE, class Source, class Number, int WIDTH> struct NumberFold {
   }
 };
 
-// For bytes that share a scale and a zero point, which are applied once, to the result.
+// Sums bytes that share a scale and a zero point, which are applied once, to the result.
 template <class Source, int WIDTH> struct ByteSum {
   s32 parts[WIDTH] = {};
 
@@ -54,7 +54,7 @@ template <class Source, int WIDTH> struct ByteSum {
   DEVICE void add(const Source&, const typename Source::template Fetched<WIDTH>& row) {
 #pragma unroll
     for (int i = 0; i < WIDTH; ++i)
-      parts[i] = dot_bytes<typename Source::Element>(row.stored.words[i / 4], 1 << i % 4 * 8, parts[i]);
+      parts[i] = dp4a<typename Source::Element>(row.stored.words[i / 4], 1 << i % 4 * 8, parts[i]);
   }
 
   DEVICE void finish(const Source& source, u32 rows, f32 (&values)[WIDTH]) const {
@@ -68,9 +68,9 @@ template <class Source, int WIDTH> struct ByteSum {
 //
 // The extreme of 16-bit halves has the extreme of their high bytes, whatever the low bytes hold. So each word
 // is compared as it is for its odd bytes, and shifted by a byte for its even ones.
-template <Take TAKE, class T, int WIDTH> struct ExtremeBytes {
+template <ReduceOp REDUCE_OP, class T, int WIDTH> struct ExtremeBytes {
   using Bytes = Packet<T, WIDTH>;
-  static constexpr bool SIGNED = same<T, s8>;
+  static constexpr bool SIGNED = is_same<T, s8>;
   u32 parts[2 * Bytes::WORDS];
 
   DEVICE explicit ExtremeBytes(const Bytes& row) {
@@ -81,11 +81,11 @@ template <Take TAKE, class T, int WIDTH> struct ExtremeBytes {
 
   DEVICE ExtremeBytes() {
 #pragma unroll
-    for (u32& part : parts) part = (TAKE == Take::MAX ? 0 : ~0u) ^ (SIGNED ? 0x80008000 : 0);
+    for (u32& part : parts) part = (REDUCE_OP == ReduceOp::MAX ? 0 : ~0u) ^ (SIGNED ? 0x80008000 : 0);
   }
 
   DEVICE static u32 merge(u32 a, u32 b) {
-    if constexpr (TAKE == Take::MAX) return SIGNED ? __vmaxs2(a, b) : __vmaxu2(a, b);
+    if constexpr (REDUCE_OP == ReduceOp::MAX) return SIGNED ? __vmaxs2(a, b) : __vmaxu2(a, b);
     else return SIGNED ? __vmins2(a, b) : __vminu2(a, b);
   }
 
@@ -104,8 +104,10 @@ template <Take TAKE, class T, int WIDTH> struct ExtremeBytes {
   }
 };
 
-// For bytes that share a scale and a zero point. TAKE is of the stored values, so a negative scale reverses it.
-template <Take TAKE, class Source, int WIDTH> struct ByteExtreme : ExtremeBytes<TAKE, typename Source::Element, WIDTH> {
+// Takes the maximum or minimum of bytes that share a scale and a zero point. REDUCE_OP applies to the stored values, so
+// the host reverses it for a negative scale.
+template <ReduceOp REDUCE_OP, class Source, int WIDTH>
+struct ByteExtreme : ExtremeBytes<REDUCE_OP, typename Source::Element, WIDTH> {
   using Fetched = typename Source::template Fetched<WIDTH>;
 
   DEVICE void add(const Source&, const Fetched& row) { ByteExtreme::ExtremeBytes::add(row.stored); }

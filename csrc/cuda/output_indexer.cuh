@@ -1,0 +1,37 @@
+// The frame of the kernels that move data (gather, concat and resample). Each thread makes one vector of the result,
+// from its position along every axis.
+#pragma once
+#include "source.cuh"
+
+template <class Epilogue, int AXES, int THREADS, int WIDTH> struct OutputIndexerOf {
+  using Index = typename Epilogue::Index;
+
+  Epilogue epilogue;
+  FastDivmod extents[AXES], vectors_in_row;
+
+  // `make(at, values)` supplies the chain's first values. `at` is the position along each row axis, and then the
+  // column.
+  template <class Make> DEVICE void run(Make make) const {
+    pdl_launch_dependents();
+    Index row = Index(blockIdx.x) * THREADS + threadIdx.x, at[AXES + 1];
+    at[AXES] = vectors_in_row.divmod(row) * WIDTH;
+    unravel(row, extents, at);
+    typename Epilogue::Row coord = epilogue.coord(row);
+    pdl_wait();
+    if (coord.columns == 0) return;
+
+    auto fetched = epilogue.template fetch<WIDTH>(coord, at[AXES]);
+    typename Epilogue::Number values[WIDTH] = {};
+    make(at, values);
+    epilogue.template finish<WIDTH>(coord, at[AXES], fetched, values);
+  }
+
+  // Reads the vector at such a position from a source with this many `columns`.
+  template <class Source, class Number, int COUNT>
+  DEVICE static void read(const Source& source, const Index (&at)[AXES + 1], Index columns, Number (&values)[COUNT]) {
+    RowCoord<AXES, Index> coord{{}, columns};
+#pragma unroll
+    for (int axis = 0; axis < AXES; ++axis) coord.along[axis] = at[axis];
+    source.read(coord, at[AXES], values);
+  }
+};
