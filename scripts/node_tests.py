@@ -24,7 +24,7 @@ from numpy.typing import NDArray
 from onnx import numpy_helper
 
 ROOT = Path(__file__).resolve().parent.parent
-DOCS = ROOT / "docs" / "onnx.md"
+DOCS = ROOT / "docs" / "onnx-operators.md"
 MARKER = "<!-- scripts/node_tests.py --write-docs writes everything below this line. -->\n"
 WHEEL = "onnx==1.19.1"
 DATA_IN_WHEEL = "onnx/backend/test/data"
@@ -173,7 +173,7 @@ def main() -> int:
     )
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--verbose", action="store_true", help="also print each refusal")
-    parser.add_argument("--write-docs", action="store_true", help="update docs/onnx.md")
+    parser.add_argument("--write-docs", action="store_true", help="update docs/onnx-operators.md")
     args = parser.parse_args()
     if not args.qfuse.is_file():
         parser.error(f"{args.qfuse} is missing: run `cargo build --release`, or give --qfuse")

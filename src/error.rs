@@ -8,11 +8,11 @@ use std::fmt::Display;
 pub enum ErrorKind {
     /// The arguments, the model or the file are wrong.
     Invalid,
-    /// The request is sound, but qfuse or this device has no way to run it.
+    /// The request is valid, but qfuse or this device has no way to run it.
     Unsupported,
     /// A driver, a library or a device is missing.
     Unavailable,
-    /// Memory ran out. Smaller work still runs.
+    /// Memory ran out. The device stays usable for smaller work.
     OutOfMemory,
     /// A driver or a library failed.
     Device,
@@ -30,7 +30,7 @@ pub struct Error {
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
-    /// An error of `kind` that reads `message`.
+    /// An error of `kind` whose text is `message`.
     pub fn new(kind: ErrorKind, message: impl Display) -> Self {
         Self { kind, message: message.to_string() }
     }
@@ -40,7 +40,7 @@ impl Error {
         self.kind
     }
 
-    /// Puts the file, node or argument that the failure belongs to before the message.
+    /// Prefixes the message with where the failure happened: a file, a node or an argument.
     #[must_use]
     pub fn context(self, place: impl Display) -> Self {
         Self { message: format!("{place}: {}", self.message), ..self }
@@ -56,12 +56,19 @@ macro_rules! error {
 
 /// Returns an `Invalid` error unless the condition holds.
 macro_rules! ensure {
-    ($condition:expr, $($message:tt)+) => {
+    ($condition:expr, $($message:tt)+) => {{
         let holds: bool = $condition;
         if !holds {
             return Err($crate::error::error!(Invalid, $($message)+));
         }
+    }};
+}
+
+/// Returns an `Unsupported` error unless the condition holds.
+macro_rules! supported {
+    ($condition:expr, $($message:tt)+) => {
+        $condition.then_some(()).ok_or_else(|| $crate::error::error!(Unsupported, $($message)+))?
     };
 }
 
-pub(crate) use {ensure, error};
+pub(crate) use {ensure, error, supported};

@@ -1,12 +1,12 @@
 //! The ops that start an operation, and how each takes its operands.
 
 use self::qfuse_op::*;
-use super::boundary::meaning;
+use super::boundary::{meaning, text};
 use super::operation::{chain, qfuse_operation};
 use crate::error::{Result, ensure, error};
 use crate::op::{
-    Attention, Conv, Gate, MatMul, Normalization, Op, Operand, Pooling, PostOp, Reduction, Taps, Term,
-    Window, tensors_mut,
+    Attention, Conv, Gate, MatMul, Normalization, Op, Operand, Pooling, Reduction, Taps, Window, parse_gate,
+    tensors_mut,
 };
 use crate::tensor::DType;
 
@@ -130,13 +130,8 @@ pub(super) unsafe fn op(operation: &qfuse_operation, operands: Vec<Operand>) -> 
     if operation.gate.is_null() {
         return Ok(op);
     }
-    let (rounding, activation) = match chain("gate", operation.gate)?[..] {
-        [PostOp::Unary(activation, Term::Previous)] => (None, activation),
-        [PostOp::Unary(rounding, Term::Previous), PostOp::Unary(activation, Term::Previous)] => {
-            (Some(rounding), activation)
-        }
-        _ => return Err(error!(Invalid, "a gate is one unary function, perhaps after a rounding")),
-    };
+    let (rounding, activation) =
+        parse_gate(text("gate", operation.gate)?).map_err(|error| error.context("gate"))?;
     Ok(Op::Gate(Gate { op: Box::new(op), rounding, activation }))
 }
 

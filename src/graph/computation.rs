@@ -1,4 +1,4 @@
-use crate::op::{Op, Operand, Param, PostOp, Quantization, Term};
+use crate::op::{Op, Operand, Param, PostOp, Quantization, tensors_mut};
 use crate::tensor::Tensor;
 
 /// The unchecked parts of a node's problem.
@@ -28,11 +28,7 @@ impl Computation {
 
     /// The operands of the operation and of the chain, without their scales and zero points.
     pub(crate) fn operands_mut(&mut self) -> impl Iterator<Item = &mut Operand> {
-        let terms = self.post_ops.iter_mut().flat_map(PostOp::terms_mut);
-        self.op.operands_mut().into_iter().chain(terms.filter_map(|term| match term {
-            Term::Tensor(operand) => Some(&mut **operand),
-            _ => None,
-        }))
+        self.op.operands_mut().into_iter().chain(tensors_mut(&mut self.post_ops))
     }
 
     /// Visits every tensor that is read, scales and zero points included.

@@ -13,7 +13,8 @@ use crate::tensor::{Tensor, TensorDesc};
 /// How a file starts when Git LFS has not fetched its contents.
 const LFS_POINTER: &[u8] = b"version https://git-lfs.github.com/spec/";
 
-/// Tensors may share bytes, but a small model must not multiply a file's size in memory.
+/// The most bytes that are read from a file, as a multiple of its size. Tensors may overlap in the file, and without
+/// a limit a small model could fill memory with copies.
 const MAX_READS_OF_A_FILE: u64 = 4;
 
 pub(super) fn refuse_lfs_pointer(start: &[u8]) -> Result<()> {
@@ -21,7 +22,7 @@ pub(super) fn refuse_lfs_pointer(start: &[u8]) -> Result<()> {
     Ok(())
 }
 
-/// The folder of a model: the only place that its external data may come from.
+/// Reads external data, which must lie within the model's folder.
 pub(super) struct Folder<'a> {
     /// The model's file, if it came from one.
     model: Option<&'a Path>,

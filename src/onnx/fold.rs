@@ -1,4 +1,4 @@
-//! Arithmetic at import, which is how computed shapes become static, and the limit on it.
+//! Constant folding at import, which makes computed shapes static, and the budget that limits it.
 
 use std::cell::Cell;
 
@@ -8,13 +8,13 @@ use crate::graph::{Builder, Graph, Node, NodeKind, Value};
 use crate::op::{Op, Problem};
 use crate::tensor::Tensor;
 
-/// Shapes and indices are smaller than this. Arithmetic on weights is left in the graph.
+/// The largest tensor that is folded at import. Shapes and indices are smaller; weights are folded later, by fusion.
 const MAX_FOLDED_ELEMENTS: usize = 1 << 16;
 
-/// The elements of constants and tables that any model may have the importer make or examine.
+/// The elements of computed constants and index tables that any model is allowed.
 const FREE_ELEMENTS: usize = 1 << 26;
 
-/// And this many more for each element that the model stores.
+/// The further elements that a model is allowed for each one that it stores.
 const ELEMENTS_PER_STORED: usize = 8;
 
 /// Keeps an import's time and memory in proportion to the model, whatever shapes the model asks for.
@@ -25,11 +25,12 @@ impl Budget {
         Self(Cell::new(FREE_ELEMENTS))
     }
 
+    /// Raises the budget for a tensor that the model stores.
     pub fn earn(&self, stored_elements: usize) {
         self.0.set(self.0.get() + stored_elements * ELEMENTS_PER_STORED);
     }
 
-    /// To be called before the elements are allocated or visited.
+    /// Charges for elements, or fails if the budget is spent. Call it before allocating or visiting them.
     pub fn spend(&self, elements: usize) -> Result<()> {
         let left = self.0.get().checked_sub(elements).ok_or_else(|| {
             error!(
@@ -42,7 +43,8 @@ impl Budget {
         Ok(())
     }
 
-    /// Nodes that no input reaches become constants in fusion, however large broadcasting or padding makes them.
+    /// Charges for the nodes that depend on no input. Fusion will fold them, however large broadcasting or padding
+    /// makes them.
     pub fn spend_on_later_folding(&self, graph: &Graph) -> Result<()> {
         let mut varies = Vec::new();
         for (value, node) in graph.nodes() {
@@ -75,7 +77,7 @@ pub(super) fn value(graph: &mut Builder, value: Value, budget: &Budget) -> Resul
 /// The tensor of a constant, or of a small computation on constants.
 pub(super) fn known(node: &Node, budget: &Budget) -> Result<Option<Tensor>> {
     if let Some(tensor) = node.as_constant() {
-        // A broadcast has more elements than memory, and a slice more memory than elements.
+        // A broadcast has more elements than it stores and a strided slice has fewer, so charge for the larger.
         budget.spend(tensor.desc().len().max(tensor.bytes().len() / tensor.dtype().size()))?;
         return Ok(Some(tensor.clone()));
     }
@@ -87,7 +89,7 @@ pub(super) fn known(node: &Node, budget: &Budget) -> Result<Option<Tensor>> {
     reference::evaluate(problem, &[]).map(Some)
 }
 
-/// The elements that a problem touches, if it is small and takes time in proportion to them.
+/// The size of a problem's largest tensor, if it is small enough to fold and takes time linear in that size.
 fn work(problem: &Problem) -> Option<usize> {
     let is_linear = match problem.op() {
         Op::Pointwise { .. } | Op::Reduce { .. } | Op::Gather { .. } | Op::Concat { .. } => true,

@@ -1,15 +1,15 @@
-//! Walks a sorted ONNX graph and has each node's operator add to ours.
+//! Builds a [`Graph`] from a topologically sorted ONNX graph, one node at a time.
 
 use std::collections::HashMap;
 
+use super::inputs::Options;
 use super::node::{self, Context, Node, label};
-use super::ops;
-use super::{Options, proto};
+use super::{ops, proto};
 use crate::error::{Error, Result, ensure, error};
-use crate::graph::{Builder, Graph, NodeKind, Value};
+use crate::graph::{Builder, Draft, Graph, Value};
 use crate::tensor::{Tensor, TensorDesc};
 
-/// The graph, and the names of the inputs that were baked into it.
+/// Returns the graph, and the names of the inputs that became constants.
 pub(super) fn graph<'a>(
     stored: &'a proto::Graph,
     inputs: impl Iterator<Item = (&'a str, TensorDesc)>,
@@ -18,7 +18,7 @@ pub(super) fn graph<'a>(
 ) -> Result<(Graph, Vec<String>)> {
     let initializers = stored.initializer.iter().map(|tensor| (tensor.name.as_str(), Slot::Stored(tensor)));
     let mut importer = Importer { builder: Builder::new(), slots: initializers.collect(), context };
-    let (needed, mut baked) = (needed_at_import(&stored.node)?, Vec::new());
+    let (needed, mut baked) = (needed_at_import(&stored.node), Vec::new());
     for (name, desc) in inputs {
         let value = if let Some(reader) = needed.get(name) {
             baked.push(name.to_owned());
@@ -38,18 +38,19 @@ pub(super) fn graph<'a>(
         let value = importer.value(&output.name)?;
         importer.builder.output(&output.name, value)?;
     }
-    let graph = without_dead_nodes(&importer.builder.finish()?)?;
+    // A draft drops the nodes that folding replaced, and the constants that problems now hold themselves.
+    let (graph, _) = Draft::new(&importer.builder.finish()?).to_graph()?;
     context.budget.spend_on_later_folding(&graph)?;
     Ok((graph, baked))
 }
 
-/// What a name stands for.
+/// What a value name of the ONNX graph refers to.
 #[derive(Clone, Copy)]
 enum Slot<'a> {
     /// An initializer that nothing has read yet.
     Stored(&'a proto::Tensor),
     Ready(Value),
-    /// An optional output, by its position, that the operator's function does not give.
+    /// The node's optional output at this position, which is not implemented. Reading it is an error.
     Unsupported(&'a proto::Node, usize),
 }
 
@@ -92,13 +93,13 @@ impl<'a> Importer<'a> {
 
     fn results(&mut self, stored: &proto::Node, operands: Vec<Option<Value>>) -> Result<Vec<Value>> {
         let mut node = Node::new(stored, operands, self.builder.name(node::name(stored)), self.context);
-        let results = ops::find(stored)?.import(&mut node)?;
+        let results = (ops::find(stored).import)(&mut node)?;
         node.check_all_read()?;
         results.into_iter().map(|result| node.fold(result)).collect()
     }
 }
 
-/// Names the node and its operator, in place of the bare name that the builder's errors start with.
+/// Prefixes an error with the node and its operator. The builder's own prefix, which lacks the operator, is removed.
 fn at_node(error: &Error, stored: &proto::Node) -> Error {
     let message = error.to_string();
     let cause = message.strip_prefix(&format!("node {:?}: ", node::name(stored))).unwrap_or(&message);
@@ -106,54 +107,25 @@ fn at_node(error: &Error, stored: &proto::Node) -> Error {
 }
 
 /// The names whose elements must be known at import, each with a node that needs them.
-fn needed_at_import(nodes: &[proto::Node]) -> Result<HashMap<&str, &proto::Node>> {
+fn needed_at_import(nodes: &[proto::Node]) -> HashMap<&str, &proto::Node> {
     let mut needed = HashMap::new();
     for node in nodes.iter().rev() {
-        let operator = ops::find(node)?;
+        let operator = ops::find(node);
         let later = node.output.iter().find_map(|name| needed.get(name.as_str()).copied());
         for (position, name) in node.input.iter().enumerate().filter(|(_, name)| !name.is_empty()) {
-            if operator.needs_at_import(position) {
+            if position >= operator.first_known {
                 needed.insert(name.as_str(), node);
-            } else if let Some(later) = later.filter(|_| operator.reads_elements(position)) {
+            } else if let Some(later) = later.filter(|_| position < operator.first_unread) {
                 needed.insert(name.as_str(), later);
             }
         }
     }
-    Ok(needed)
+    needed
 }
 
 fn baked_value(given: Option<&Tensor>, desc: TensorDesc, reader: &proto::Node) -> Result<Tensor> {
-    let missing = || {
-        error!(
-            Invalid,
-            "{} depends on its value, which must be given when the model is loaded",
-            label(reader)
-        )
-    };
-    let tensor = given.ok_or_else(missing)?;
+    let rule = "which must be given when the model is loaded";
+    let tensor = given.ok_or_else(|| error!(Invalid, "{} depends on its value, {rule}", label(reader)))?;
     ensure!(tensor.dtype() == desc.dtype(), "its value is {}, but the model expects {desc}", tensor.desc());
     Ok(tensor.clone())
-}
-
-/// Drops what folding has replaced, and the constants that now live inside problems.
-fn without_dead_nodes(graph: &Graph) -> Result<Graph> {
-    let mut is_live = vec![false; graph.nodes().len()];
-    graph.outputs().iter().for_each(|port| is_live[port.value.index()] = true);
-    for (value, node) in graph.nodes().rev() {
-        if is_live[value.index()] {
-            node.inputs().iter().for_each(|input| is_live[input.index()] = true);
-        }
-    }
-
-    let (mut builder, mut copies) = (Builder::new(), HashMap::new());
-    for (value, node) in graph.nodes() {
-        if *node.kind() == NodeKind::Input {
-            copies.insert(value, builder.input(node.name(), node.dtype(), node.dims())?);
-        } else if is_live[value.index()] {
-            let inputs = node.inputs().iter().map(|input| copies[input]).collect();
-            copies.insert(value, builder.copy(node, inputs));
-        }
-    }
-    graph.outputs().iter().try_for_each(|port| builder.output(&port.name, copies[&port.value]))?;
-    builder.finish()
 }

@@ -7,7 +7,7 @@ use super::{proto, tensors};
 use crate::error::{Result, ensure, error};
 use crate::tensor::{DType, Tensor, TensorDesc};
 
-/// What a model leaves open. A graph's shapes are static, so they are settled when it is imported.
+/// Binds a model's dynamic shapes, which must be done at import because a graph's shapes are static.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     /// The lengths of symbolic dimensions, by name. One that nothing binds is 1.
@@ -16,8 +16,8 @@ pub struct Options {
     pub shapes: BTreeMap<String, Vec<usize>>,
     /// The values of inputs, by name. Their shapes count as [`Options::shapes`] do.
     ///
-    /// A value is needed only where an operator takes it at import, as `Pad` does its pads. Such an input becomes a
-    /// constant and is no input of the graph, so a run cannot give it another value in vain. The rest stay inputs.
+    /// A value is used only if an operator needs it at import, as `Pad` needs its pads. Such an input becomes a
+    /// constant and is removed from the graph's inputs. All other inputs remain inputs.
     pub values: BTreeMap<String, Tensor>,
 }
 
@@ -49,7 +49,7 @@ impl Input {
             tensor.ok_or_else(|| error!(Unsupported, "values other than tensors are not supported"))?;
         let dim = |(axis, dim): (usize, &proto::Dimension)| match dim.value.map(usize::try_from) {
             Some(Ok(length)) => Dim::Fixed(length),
-            // Some exporters write an open length as -1, or name them all "?".
+            // Some exporters write a dynamic length as -1, or name them all "?".
             _ if matches!(dim.param.as_str(), "" | "?") => Dim::Symbol(format!("{}.{axis}", info.name)),
             _ => Dim::Symbol(dim.param.clone()),
         };
@@ -88,15 +88,8 @@ impl fmt::Display for Dim {
     }
 }
 
-/// The static shapes of a model's inputs.
-pub(super) struct Binding {
-    /// One for each input.
-    pub descs: Vec<TensorDesc>,
-    /// The symbols that nothing bound.
-    pub defaulted: Vec<String>,
-}
-
-pub(super) fn bind(inputs: &[Input], options: &Options) -> Result<Binding> {
+/// Returns the static shape of each input, and the symbolic dimensions that nothing bound.
+pub(super) fn bind(inputs: &[Input], options: &Options) -> Result<(Vec<TensorDesc>, Vec<String>)> {
     refuse_unknown_names(inputs, options)?;
     let mut lengths: BTreeMap<&str, usize> =
         options.dims.iter().map(|(name, &length)| (name.as_str(), length)).collect();
@@ -124,7 +117,7 @@ pub(super) fn bind(inputs: &[Input], options: &Options) -> Result<Binding> {
             .and_then(|dims| TensorDesc::new(input.dtype, &dims))
             .map_err(|error| error.context(format_args!("input {:?}", input.name)))
     };
-    Ok(Binding { descs: inputs.iter().map(desc).collect::<Result<_>>()?, defaulted })
+    Ok((inputs.iter().map(desc).collect::<Result<_>>()?, defaulted))
 }
 
 fn given_shapes<'a>(input: &Input, options: &'a Options) -> impl Iterator<Item = &'a [usize]> + use<'a> {
@@ -138,9 +131,7 @@ fn bind_shape<'a>(input: &'a Input, shape: &[usize], lengths: &mut BTreeMap<&'a 
     ensure!(dims.len() == shape.len(), "{mismatch}");
     for (dim, &given) in dims.iter().zip(shape) {
         match dim {
-            Dim::Fixed(length) => {
-                ensure!(*length == given, "{mismatch}");
-            }
+            Dim::Fixed(length) => ensure!(*length == given, "{mismatch}"),
             Dim::Symbol(name) => {
                 let length = *lengths.entry(name).or_insert(given);
                 ensure!(length == given, "{mismatch}, and {dim} is already {length}");

@@ -1,7 +1,7 @@
 //! Reads ONNX models into [`Graph`]s.
 //!
 //! Nodes are imported as they are written; fusing them is left to [`fuse`](crate::fuse). The operator form
-//! (`QLinearConv` and its kin) becomes the same dequantize, float and quantize nodes as the QDQ form.
+//! (`QLinearConv` and the like) becomes the same dequantize, float and quantize nodes as the QDQ form.
 //!
 //! ```
 //! use qfuse::onnx::{self, Options};
@@ -30,7 +30,7 @@ pub use model::{Imported, Model};
 use crate::error::Result;
 use crate::graph::Graph;
 
-/// Imports the model in a file. [`Model`] does the same in two steps, and tells more.
+/// Imports the model in a file. [`Model`] does the same in two steps, and also reports the declared inputs.
 pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Graph> {
     Ok(Model::open(path)?.import(options)?.graph)
 }

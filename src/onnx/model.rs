@@ -13,13 +13,13 @@ use super::fold::Budget;
 use super::inputs::{self, Input, Options};
 use super::node::{Context, Initializers};
 use super::{import, ops, order, proto};
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{Error, Result, ensure, error, supported};
 use crate::graph::Graph;
 
 /// Protobuf's own limit. Larger models keep their weights in external data.
 const MAX_FILE_BYTES: u64 = 1 << 31;
 
-/// A model that has been read and checked, but whose shapes are still open. It can be imported many times.
+/// A model that has been read and checked, but whose dynamic shapes are not yet bound. It can be imported many times.
 ///
 /// Opening one copies no weights and reads no external data. Its imports share their weights.
 pub struct Model {
@@ -31,7 +31,7 @@ pub struct Model {
     initializers: Initializers,
 }
 
-/// An imported graph, and what was settled to get it.
+/// An imported graph, and the assumptions that the import made.
 #[non_exhaustive]
 pub struct Imported {
     /// The model as it is written, with static shapes.
@@ -63,9 +63,7 @@ impl Model {
             return Err(damaged(&"it names no opset"));
         }
         ensure!(!graph.output.is_empty(), "the model has no outputs");
-        if !graph.sparse_initializer.is_empty() {
-            return Err(error!(Unsupported, "sparse initializers are not supported"));
-        }
+        supported!(graph.sparse_initializer.is_empty(), "sparse initializers are not supported");
 
         order::sort(&mut graph)?;
         ops::refuse_unsupported(&graph.node)?;
@@ -84,10 +82,10 @@ impl Model {
         &self.inputs
     }
 
-    /// Binds the open shapes and builds the graph.
+    /// Binds the dynamic shapes and builds the graph.
     pub fn import(&self, options: &Options) -> Result<Imported> {
-        let imported = inputs::bind(&self.inputs, options).and_then(|binding| {
-            let inputs = self.inputs.iter().map(|input| input.name.as_str()).zip(binding.descs);
+        let imported = inputs::bind(&self.inputs, options).and_then(|(descs, defaulted_dims)| {
+            let inputs = self.inputs.iter().map(|input| input.name.as_str()).zip(descs);
             let folder = Folder::of(self.path.as_deref());
             let context = Context {
                 opset: self.opset,
@@ -96,7 +94,7 @@ impl Model {
                 initializers: &self.initializers,
             };
             let (graph, baked_inputs) = import::graph(&self.graph, inputs, options, &context)?;
-            Ok(Imported { graph, defaulted_dims: binding.defaulted, baked_inputs })
+            Ok(Imported { graph, defaulted_dims, baked_inputs })
         });
         imported.map_err(|error: Error| match &self.path {
             Some(path) => error.context(path.display()),

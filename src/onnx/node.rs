@@ -1,4 +1,4 @@
-//! What an operator's function sees of its node: operands, attributes, and the graph to add to.
+//! The interface through which an operator's import function reads its ONNX node and adds to the graph.
 
 use std::cell::Cell;
 use std::collections::HashMap;
@@ -8,7 +8,7 @@ use super::external::Folder;
 use super::fold::{self, Budget};
 use super::proto::{self, AttributeKind};
 use super::tensors;
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, ensure, error, supported};
 use crate::graph::{Builder, Value};
 use crate::tensor::{DType, Tensor, TensorDesc};
 
@@ -17,7 +17,7 @@ pub(super) fn name(node: &proto::Node) -> &str {
     [&node.name].into_iter().chain(&node.output).find(|name| !name.is_empty()).map_or("", String::as_str)
 }
 
-/// How messages point to a node.
+/// Identifies a node in an error message.
 pub(super) fn label(node: &proto::Node) -> String {
     format!("node {:?} ({})", name(node), node.op_type.escape_debug())
 }
@@ -34,14 +34,15 @@ pub(super) struct Context<'a> {
 }
 
 impl Context<'_> {
-    /// Decodes a tensor of the model, which also earns the import more work.
+    /// Decodes a tensor of the model, and raises the [`Budget`] in proportion to its size.
     pub fn decode(&self, stored: &proto::Tensor) -> Result<Tensor> {
         let tensor = tensors::decode(stored, &self.folder)?;
         self.budget.earn(tensor.desc().len());
         Ok(tensor)
     }
 
-    /// As [`decode`](Self::decode), but every import gets the same tensor, so that plans can share what they pack.
+    /// As [`decode`](Self::decode), but all imports of a model get the same tensor, so that their plans can
+    /// share its packed form.
     pub fn initializer(&self, stored: &proto::Tensor) -> Result<Tensor> {
         let mut decoded = self.initializers.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(tensor) = decoded.get(&stored.name) {
@@ -52,7 +53,8 @@ impl Context<'_> {
     }
 }
 
-/// One node that is being imported. It notes what is read of it, so that nothing is ignored by accident.
+/// One node that is being imported. It records which operands and attributes were read, so that an unknown one is
+/// refused and not silently ignored.
 pub(super) struct Node<'a> {
     pub graph: &'a mut Builder,
     pub context: &'a Context<'a>,
@@ -73,7 +75,7 @@ impl<'a> Node<'a> {
         Self { graph, context, stored, operands, operands_read: Cell::new(0), attributes_read }
     }
 
-    /// Fails if the operator's function passed over an attribute or a trailing operand.
+    /// Fails if the operator's function did not read an attribute or a trailing operand.
     pub fn check_all_read(&self) -> Result<()> {
         let mut attributes = self.stored.attribute.iter().zip(&self.attributes_read);
         // Names that start with two underscores are reserved for tools' own notes.
@@ -108,10 +110,8 @@ impl<'a> Node<'a> {
     /// An operand of an operator that is only defined, or only exact, for floats.
     pub fn floats(&self, position: usize) -> Result<Value> {
         let value = self.operand(position)?;
-        match self.dtype(value) {
-            float if float.is_float() => Ok(value),
-            other => Err(error!(Unsupported, "the type {other} is not supported")),
-        }
+        supported!(self.dtype(value).is_float(), "the type {} is not supported", self.dtype(value));
+        Ok(value)
     }
 
     /// Every operand, of which there must be at least one.
@@ -170,7 +170,7 @@ impl<'a> Node<'a> {
         tensor.values().next().filter(|_| tensor.desc().len() == 1)
     }
 
-    /// ONNX never converts between types by itself.
+    /// Fails unless the values have one type, since ONNX has no implicit conversions.
     pub fn check_same_type(&self, values: impl IntoIterator<Item = Value>) -> Result<()> {
         let mut dtypes = values.into_iter().map(|value| self.dtype(value));
         let Some(first) = dtypes.next() else { return Ok(()) };
@@ -179,7 +179,7 @@ impl<'a> Node<'a> {
         Ok(())
     }
 
-    /// Replaces a value that was just added by a constant, if it is small and needs nothing from a run.
+    /// Replaces a value that was just added by a constant, if it is small and depends on no input.
     pub fn fold(&mut self, value: Value) -> Result<Value> {
         fold::value(self.graph, value, &self.context.budget)
     }
@@ -197,7 +197,7 @@ impl<'a> Node<'a> {
         self.int(name)?.ok_or_else(|| error!(Invalid, "the attribute {name:?} is missing"))
     }
 
-    /// An attribute that is off unless it is given.
+    /// A boolean attribute whose default is false.
     pub fn flag(&self, name: &str) -> Result<bool> {
         Ok(self.int(name)?.is_some_and(|value| value != 0))
     }
@@ -210,7 +210,7 @@ impl<'a> Node<'a> {
         Ok(self.attribute(name, AttributeKind::Float)?.map_or(default, |attribute| attribute.float))
     }
 
-    /// What a text attribute stands for. The first choice is the default.
+    /// Looks a string attribute up in `choices`, whose first entry is the default.
     pub fn choice<T: Copy>(&self, name: &str, choices: &[(&str, T)]) -> Result<T> {
         let Some(attribute) = self.attribute(name, AttributeKind::String)? else { return Ok(choices[0].1) };
         let text = String::from_utf8_lossy(&attribute.string);

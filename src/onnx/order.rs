@@ -1,4 +1,4 @@
-//! Puts a graph's nodes in an order in which they can be imported.
+//! The topological sort of an ONNX graph.
 
 use std::collections::HashMap;
 

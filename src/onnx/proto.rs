@@ -150,6 +150,6 @@ pub(super) struct Dimension {
     pub param: String,
 }
 
-/// A message of which only the presence matters.
+/// A message that is only checked for presence. Its fields are skipped.
 #[derive(Message)]
 pub(super) struct Unread {}

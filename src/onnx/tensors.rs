@@ -32,7 +32,7 @@ pub(super) fn dtype(code: i64) -> Result<DType> {
     Err(error!(Unsupported, "the type {name} is not supported"))
 }
 
-/// A shape, from the signed integers that ONNX writes it in.
+/// Converts ONNX's signed sizes, and refuses negative ones.
 pub(super) fn lengths(values: &[i64]) -> Result<Vec<usize>> {
     let length = |&value| usize::try_from(value).map_err(|_| error!(Invalid, "the size {value} is negative"));
     values.iter().map(length).collect()
@@ -58,7 +58,7 @@ fn from_typed_field(desc: TensorDesc, stored: &proto::Tensor) -> Result<Tensor> 
     match desc.dtype() {
         DType::F32 => Tensor::new(desc.dims(), &stored.float_data),
         DType::S64 => Tensor::new(desc.dims(), &stored.int64_data),
-        // Narrower types take one `int32` each; a half-precision float is there as its bits.
+        // Narrower types take one `int32` each; a 16-bit float is stored as its bit pattern.
         narrow => {
             let words = &stored.int32_data;
             ensure!(words.len() == desc.len(), "{desc} has {} elements, not {}", desc.len(), words.len());

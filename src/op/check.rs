@@ -12,7 +12,21 @@ pub(crate) const MAX_POST_OPS: usize = 128;
 /// The most tensors that one problem reads. Their addresses are kernel arguments.
 pub(crate) const MAX_OPERANDS: usize = 32;
 
-pub(super) fn problem(problem: &Problem) -> Result<()> {
+impl Problem {
+    /// Checks the parts against each other and numbers the inputs.
+    pub fn new(op: Op, post_ops: Vec<PostOp>, dst: Operand) -> Result<Self> {
+        Ok(Self::with_labels(op, post_ops, dst)?.0)
+    }
+
+    /// As [`Problem::new`], and returns for each input the number that its `Source::Input` held before.
+    pub(crate) fn with_labels(op: Op, post_ops: Vec<PostOp>, dst: Operand) -> Result<(Self, Vec<usize>)> {
+        let (problem, labels) = Self::unchecked(op, post_ops, dst);
+        check(&problem).map_err(|error| error.context(problem.op().name()))?;
+        Ok((problem, labels))
+    }
+}
+
+fn check(problem: &Problem) -> Result<()> {
     let (op, dst, steps) = (problem.op(), problem.dst(), problem.post_ops().len());
     ensure!(steps <= MAX_POST_OPS, "the chain has {steps} post-ops; the limit is {MAX_POST_OPS}");
     let operands = op.operands().len() + problem.chain_operands().count();
@@ -331,9 +345,7 @@ fn largest_total(operand: &Operand, summed: Range<usize>) -> Option<f64> {
 fn post_op(post_op: &PostOp, step: usize, dst: &Operand, in_integers: bool) -> Result<()> {
     for term in post_op.terms() {
         match term {
-            Term::Earlier(steps) => {
-                ensure!(*steps <= step, "the value after {steps} steps comes later");
-            }
+            Term::Earlier(steps) => ensure!(*steps <= step, "the value after {steps} steps comes later"),
             Term::Tensor(tensor) => {
                 operand(tensor)?;
                 tensor.desc.broadcast_to(dst.dims())?;
@@ -346,14 +358,12 @@ fn post_op(post_op: &PostOp, step: usize, dst: &Operand, in_integers: bool) -> R
     }
     match post_op {
         PostOp::Unary(Unary::Requantize(dtype, quant), _) => quant.check_as_target(*dtype)?,
-        PostOp::Unary(Unary::Narrow(dtype), _) => {
-            ensure!(dtype.is_float(), "{dtype} is not a float type");
-        }
+        PostOp::Unary(Unary::Narrow(dtype), _) => ensure!(dtype.is_float(), "{dtype} is not a float type"),
         PostOp::Unary(Unary::Clip { low, high }, _) => {
-            ensure!(low <= high, "the bounds of a clip are {low} and {high}");
+            ensure!(low <= high, "the bounds of a clip are {low} and {high}")
         }
         PostOp::Binary(Binary::BitAnd | Binary::BitOr | Binary::BitXor, _) => {
-            ensure!(in_integers, "a bitwise function needs a chain of unquantized integers");
+            ensure!(in_integers, "a bitwise function needs a chain of unquantized integers")
         }
         _ => {}
     }

@@ -3,12 +3,10 @@
 //! They are `low`, the least of the elements and 0; `scale`, a 255th of the way from there to the greatest of the
 //! elements and 0; and the `u8` zero point, which is `-low` in steps of `scale`.
 
-use super::{Binary, Link, Member, Op, Operand, Param, PostOp, Problem, Reduction, Sequence, Term, Unary};
+use super::{
+    Binary, Link, Member, Op, Operand, Param, PostOp, Problem, Reduction, Sequence, Term, Unary, step,
+};
 use crate::tensor::DType;
-
-fn step(function: Binary, right: impl Into<Term>) -> PostOp {
-    PostOp::Binary(function, [Term::Previous, right.into()])
-}
 
 /// From the least element to `low`.
 pub(crate) fn low_chain() -> Vec<PostOp> {

@@ -1,6 +1,6 @@
-//! What each pointwise function means for one value. Edge values follow PyTorch.
+//! The scalar definition of each pointwise function. Edge values follow PyTorch.
 //!
-//! They always inline, so that a loop over a known function keeps only that arm, and vectorises.
+//! They are always inlined, so that a loop over one known function keeps only its match arm and can be vectorised.
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
@@ -75,7 +75,7 @@ impl Binary {
         }
     }
 
-    /// For the functions that start from `a % b`, which a loop has a faster way to.
+    /// Finishes a function that is derived from `fmod = a % b`. Vectorised loops compute that remainder themselves.
     #[inline(always)]
     pub(crate) fn given_fmod(self, a: f32, b: f32, fmod: f32) -> f32 {
         match self {
@@ -107,7 +107,7 @@ impl Binary {
         }
     }
 
-    /// Whether the value is a truth: 1 or 0.
+    /// Whether it is a comparison or a logical function, which gives 1 or 0.
     pub(crate) fn is_predicate(self) -> bool {
         matches!(self, Self::Eq | Self::Ne | Self::Gt | Self::Lt | Self::Ge | Self::Le | Self::And | Self::Or)
     }

@@ -2,7 +2,7 @@
 
 use crate::error::{Result, ensure};
 
-/// No size of a window is larger, which keeps coordinates inside 32 bits on every device.
+/// The limit on every size of a window or its image. It keeps coordinates within 32 bits on every device.
 const MAX_EXTENT: usize = 1 << 24;
 
 /// How a kernel slides over an image. Each field is `[height, width]`.
@@ -31,16 +31,17 @@ impl Window {
         self.kernel[0] * self.kernel[1]
     }
 
-    /// The pixels from the first tap to the last along `axis`.
+    /// The dilated kernel size along `axis`: the pixels from the first tap to the last. It saturates, so the
+    /// sizes need not have been checked.
     pub(crate) fn reach(&self, axis: usize) -> usize {
-        (self.kernel[axis] - 1) * self.dilation[axis] + 1
+        self.kernel[axis].saturating_sub(1).saturating_mul(self.dilation[axis]).saturating_add(1)
     }
 
     pub(crate) fn is_padded(&self) -> bool {
         self.pad_before != [0; 2] || self.pad_after != [0; 2]
     }
 
-    /// The number of whole windows in the padded image, along each axis.
+    /// The output size without `ceil_mode`: the number of whole windows in the padded image, along each axis.
     pub fn output_size(&self, image: [usize; 2]) -> Result<[usize; 2]> {
         let Self { kernel, stride, dilation, pad_before, pad_after } = *self;
         for (name, sizes) in [("kernel", kernel), ("stride", stride), ("dilation", dilation)] {

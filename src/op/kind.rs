@@ -1,9 +1,9 @@
-//! The operations that start a problem.
+//! The main operation of a problem, which its post-ops follow.
 
-use super::{Attention, Gate, Operand, Window};
+use super::{Gate, Operand, PostOp, Window, tensors, tensors_mut};
 use crate::tensor::Tensor;
 
-/// What gives each element of the result its first value. Operands are read as real values.
+/// The main operation of a problem, whose result the post-ops work on. Quantized operands are dequantized as read.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Op {
@@ -25,7 +25,7 @@ pub enum Op {
     Pool {
         /// `[N, C, H, W]`.
         src: Operand,
-        /// What is taken of each window.
+        /// How each window is reduced.
         kind: Pooling,
         /// The window.
         window: Window,
@@ -34,7 +34,7 @@ pub enum Op {
     Reduce {
         /// Any shape.
         src: Operand,
-        /// What is taken of those elements.
+        /// How the elements are combined.
         kind: Reduction,
     },
     /// The softmax along one axis.
@@ -44,13 +44,13 @@ pub enum Op {
         /// The axis that sums to 1.
         axis: usize,
     },
-    /// Each row, which lies along the last axis, brought to a mean square of 1. A gain and a bias are post-ops.
+    /// Normalizes each row (the last axis) to a mean square of 1. A gain and a bias are post-ops.
     Norm {
         /// The result's shape.
         src: Operand,
         /// Whether the row's mean is taken out first.
         kind: Normalization,
-        /// What is added to the mean square before its root divides the row.
+        /// Added to the mean square before the square root is taken.
         epsilon: f32,
     },
     /// The source's elements at the positions along one axis that `indices` give. Along the others, both broadcast:
@@ -64,7 +64,7 @@ pub enum Op {
         /// The source's axis that is looked up.
         axis: usize,
     },
-    /// The sources, one after another along an axis.
+    /// The concatenation of the sources along an axis.
     Concat {
         /// Each has a type, layout and quantization of its own.
         sources: Vec<Operand>,
@@ -108,7 +108,25 @@ pub struct MatMul {
     pub bias: Option<Operand>,
 }
 
-/// What a pooling takes of a window.
+/// `probabilities(softmax(scores(query * key))) * value`, with the softmax along the keys.
+///
+/// The three factors are floats, or 8-bit with one fixed scale and zero point. When the query and the key are both
+/// 8-bit, their sums are exact integers. Scores and probabilities are `f32`, unless their chains round them.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Attention {
+    /// `[.., queries, size]`.
+    pub query: Operand,
+    /// `[.., size, keys]`, whose leading axes broadcast with the query's. Strides say whether it is transposed.
+    pub key: Operand,
+    /// `[.., keys, value size]`, whose leading axes broadcast to the scores'.
+    pub value: Operand,
+    /// The chain before the softmax: a scale, a mask, a rounding. Its tensors broadcast to `[.., queries, keys]`.
+    pub scores: Vec<PostOp>,
+    /// The chain after the softmax.
+    pub probabilities: Vec<PostOp>,
+}
+
+/// How a pooling reduces each window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Pooling {
@@ -120,7 +138,7 @@ pub enum Pooling {
     AverageWithPadding,
 }
 
-/// What a reduction takes of its elements.
+/// How a reduction combines its elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Reduction {
@@ -134,13 +152,13 @@ pub enum Reduction {
     Min,
 }
 
-/// What a norm divides by its root mean square.
+/// The kind of a norm.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Normalization {
-    /// The row less its mean: layer norm.
+    /// Layer norm, which subtracts the mean of the row and then divides by the root mean square.
     Layer,
-    /// The row itself: RMS norm.
+    /// RMS norm, which only divides the row by its root mean square.
     Rms,
 }
 
@@ -151,6 +169,31 @@ pub struct Taps {
     pub indices: Tensor,
     /// `f32[length, taps]`, row-major. Without them there is one tap, and it is copied.
     pub weights: Option<Tensor>,
+}
+
+/// The body of [`Op::operands`] and of [`Op::operands_mut`], which must list the operands in the same order.
+macro_rules! operands {
+    ($op:expr, $operands:ident, $tensors:ident) => {
+        match $op {
+            Op::Conv(Conv { src, weights, bias, .. }) | Op::MatMul(MatMul { src, weights, bias }) => {
+                [src, weights].into_iter().chain(bias).collect()
+            }
+            Op::Gate(gate) => gate.op.$operands(),
+            Op::Attention(Attention { query, key, value, scores, probabilities }) => [query, key, value]
+                .into_iter()
+                .chain($tensors(scores))
+                .chain($tensors(probabilities))
+                .collect(),
+            Op::Concat { sources, .. } => sources.into_iter().collect(),
+            Op::Gather { src, indices, .. } => vec![src, indices],
+            Op::Pointwise { src }
+            | Op::Pool { src, .. }
+            | Op::Reduce { src, .. }
+            | Op::Softmax { src, .. }
+            | Op::Norm { src, .. }
+            | Op::Resample { src, .. } => vec![src],
+        }
+    };
 }
 
 impl Op {
@@ -173,7 +216,7 @@ impl Op {
         }
     }
 
-    /// The operation before a gate, or else this one.
+    /// The operation whose result a gate splits, or `self` if this is no gate.
     pub(crate) fn ungated(&self) -> &Self {
         if let Self::Gate(gate) = self { &gate.op } else { self }
     }
@@ -195,38 +238,10 @@ impl Op {
 
     /// The tensors that it reads, the source first.
     pub fn operands(&self) -> Vec<&Operand> {
-        match self {
-            Self::Conv(Conv { src, weights, bias, .. }) | Self::MatMul(MatMul { src, weights, bias }) => {
-                [src, weights].into_iter().chain(bias).collect()
-            }
-            Self::Gate(gate) => gate.op.operands(),
-            Self::Attention(attention) => attention.operands(),
-            Self::Concat { sources, .. } => sources.iter().collect(),
-            Self::Gather { src, indices, .. } => vec![src, indices],
-            Self::Pointwise { src }
-            | Self::Pool { src, .. }
-            | Self::Reduce { src, .. }
-            | Self::Softmax { src, .. }
-            | Self::Norm { src, .. }
-            | Self::Resample { src, .. } => vec![src],
-        }
+        operands!(self, operands, tensors)
     }
 
     pub(crate) fn operands_mut(&mut self) -> Vec<&mut Operand> {
-        match self {
-            Self::Conv(Conv { src, weights, bias, .. }) | Self::MatMul(MatMul { src, weights, bias }) => {
-                [src, weights].into_iter().chain(bias).collect()
-            }
-            Self::Gate(gate) => gate.op.operands_mut(),
-            Self::Attention(attention) => attention.operands_mut(),
-            Self::Concat { sources, .. } => sources.iter_mut().collect(),
-            Self::Gather { src, indices, .. } => vec![src, indices],
-            Self::Pointwise { src }
-            | Self::Pool { src, .. }
-            | Self::Reduce { src, .. }
-            | Self::Softmax { src, .. }
-            | Self::Norm { src, .. }
-            | Self::Resample { src, .. } => vec![src],
-        }
+        operands!(self, operands_mut, tensors_mut)
     }
 }

@@ -4,33 +4,32 @@
 //! works on that value, and the [`Operand`] that stores it.
 
 mod attention;
-mod builder;
 mod check;
 mod dynamic;
+mod elementwise;
 mod function;
 mod gate;
 mod geometry;
 mod kind;
+mod layer;
 mod operand;
 mod post_op;
 mod problem;
 mod sequence;
 mod text;
 
-pub use attention::Attention;
-pub use builder::{
-    Elementwise, Layer, elementwise, gelu_and_mul, gelu_tanh_and_mul, qconv2d, qlinear, silu_and_mul,
-};
 pub(crate) use check::{MAX_OPERANDS, MAX_POST_OPS, gather_dims, gather_position};
 pub(crate) use dynamic::{low_chain, scale_chain};
+pub use elementwise::{Elementwise, elementwise, gelu_and_mul, gelu_tanh_and_mul, silu_and_mul};
 pub use gate::Gate;
 pub(crate) use gate::{Halves, Part};
 pub use geometry::Window;
-pub use kind::{Conv, MatMul, Normalization, Op, Pooling, Reduction, Taps};
+pub use kind::{Attention, Conv, MatMul, Normalization, Op, Pooling, Reduction, Taps};
+pub use layer::{Layer, qconv2d, qlinear};
 pub use operand::{Operand, Param, Quantization, Source};
-pub(crate) use post_op::tensors_mut;
 pub use post_op::{Binary, PostOp, Term, Ternary, Unary};
+pub(crate) use post_op::{step, tensors, tensors_mut};
 pub use problem::Problem;
 pub(crate) use sequence::{Link, Member, Sequence};
 #[cfg(feature = "capi")]
-pub(crate) use text::chain::parse as parse_chain;
+pub(crate) use text::chain::{parse as parse_chain, parse_gate};

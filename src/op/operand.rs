@@ -53,7 +53,7 @@ impl Operand {
         Self { desc: *tensor.desc(), source: Source::Constant(tensor), quantization: None }
     }
 
-    /// Gives the stored integers their meaning.
+    /// Sets the scale and the zero point.
     #[must_use]
     pub fn quantized(self, quantization: impl Into<Quantization>) -> Self {
         Self { quantization: Some(quantization.into()), ..self }
@@ -92,7 +92,7 @@ impl Operand {
         Some(Quant::new(self.scale().fixed()?, self.zero_point().fixed()?))
     }
 
-    /// Whether the elements are integers or booleans that stand for themselves.
+    /// Whether the elements are integers or booleans without a quantization.
     pub(crate) fn is_plain_integer(&self) -> bool {
         !self.dtype().is_float() && self.quantization.is_none()
     }

@@ -90,17 +90,17 @@ pub enum Unary {
     Sqrt,
     /// The error function.
     Erf,
-    /// The integer below.
+    /// Rounds down to an integer.
     Floor,
-    /// The integer above.
+    /// Rounds up to an integer.
     Ceil,
     /// The nearest integer, ties to even.
     Round,
-    /// The integer towards zero.
+    /// Rounds towards zero to an integer.
     Trunc,
 }
 
-/// A function of two values, `a` and `b`. Truth is 1 and falsehood 0; any other value than 0 is true.
+/// A function of two values, `a` and `b`. Predicates give 1 or 0, and any value but 0 counts as true.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Binary {
@@ -176,7 +176,7 @@ impl PostOp {
         }
     }
 
-    /// Whether it has a meaning in integer arithmetic.
+    /// Whether the function and all its terms can be computed exactly in integers.
     pub(crate) fn works_on_integers(&self) -> bool {
         let function_does = match self {
             Self::Unary(function, _) => matches!(function, Unary::Relu | Unary::Neg | Unary::Abs),
@@ -193,17 +193,25 @@ impl PostOp {
     }
 }
 
+/// The post-op `function(previous value, right)`.
+pub(crate) fn step(function: Binary, right: impl Into<Term>) -> PostOp {
+    PostOp::Binary(function, [Term::Previous, right.into()])
+}
+
 /// The tensors that a chain reads, in the order of its terms.
+pub(crate) fn tensors(chain: &[PostOp]) -> impl Iterator<Item = &Operand> {
+    chain.iter().flat_map(PostOp::terms).filter_map(Term::tensor)
+}
+
 pub(crate) fn tensors_mut(chain: &mut [PostOp]) -> impl Iterator<Item = &mut Operand> {
-    chain.iter_mut().flat_map(PostOp::terms_mut).filter_map(Term::tensor_mut)
+    chain.iter_mut().flat_map(PostOp::terms_mut).filter_map(|term| match term {
+        Term::Tensor(operand) => Some(&mut **operand),
+        _ => None,
+    })
 }
 
 impl Term {
     pub(crate) fn tensor(&self) -> Option<&Operand> {
-        if let Self::Tensor(operand) = self { Some(operand) } else { None }
-    }
-
-    fn tensor_mut(&mut self) -> Option<&mut Operand> {
         if let Self::Tensor(operand) = self { Some(operand) } else { None }
     }
 }

@@ -1,7 +1,8 @@
+//! A problem: an operation, its post-ops and its result. Its constructors are in `check`.
+
 use std::sync::Arc;
 
-use super::{Op, Operand, PostOp, Reduction, Source, Term, check, tensors_mut};
-use crate::error::Result;
+use super::{Op, Operand, PostOp, Reduction, Source, Term, tensors, tensors_mut};
 use crate::tensor::{DType, TensorDesc};
 
 /// One fused computation, checked and ready to be prepared on any device.
@@ -20,7 +21,7 @@ struct Parts {
     inputs: Vec<TensorDesc>,
 }
 
-/// Gives the value of the step before its one spelling.
+/// Rewrites `Earlier(i)` to `Previous` where they mean the same step, so that equal chains compare equal.
 fn normalize(chain: &mut [PostOp]) {
     for (step, post_op) in chain.iter_mut().enumerate() {
         let previous = post_op.terms_mut().iter_mut().filter(|term| **term == Term::Earlier(step));
@@ -29,17 +30,8 @@ fn normalize(chain: &mut [PostOp]) {
 }
 
 impl Problem {
-    /// Checks the parts against each other and numbers the inputs.
-    pub fn new(op: Op, post_ops: Vec<PostOp>, dst: Operand) -> Result<Self> {
-        Ok(Self::with_labels(op, post_ops, dst)?.0)
-    }
-
-    /// As [`Problem::new`], and gives for each input the number that its [`Source::Input`] held before.
-    pub(crate) fn with_labels(
-        mut op: Op,
-        mut post_ops: Vec<PostOp>,
-        mut dst: Operand,
-    ) -> Result<(Self, Vec<usize>)> {
+    /// Numbers the inputs, and returns for each the number that its [`Source::Input`] held before. Nothing is checked.
+    pub(super) fn unchecked(mut op: Op, mut post_ops: Vec<PostOp>, mut dst: Operand) -> (Self, Vec<usize>) {
         let (mut inputs, mut labels) = (Vec::new(), Vec::new());
         let mut number = |operand: &mut Operand| {
             if let Source::Input(position) = &mut operand.source {
@@ -58,13 +50,10 @@ impl Problem {
         }
         dst.params_mut().for_each(&mut number);
         dst.source = Source::Input(0);
-
-        let problem = Self(Arc::new(Parts { op, post_ops, dst, inputs }));
-        check::problem(&problem).map_err(|error| error.context(problem.op().name()))?;
-        Ok((problem, labels))
+        (Self(Arc::new(Parts { op, post_ops, dst, inputs })), labels)
     }
 
-    /// What gives each element its first value.
+    /// The main operation, whose result the post-ops work on.
     pub fn op(&self) -> &Op {
         &self.0.op
     }
@@ -84,7 +73,7 @@ impl Problem {
         &self.0.inputs
     }
 
-    /// Keeps a device from sharing the operands' constants with those of any other problem.
+    /// Makes a device pack its own copy of each constant, and not share one with another problem.
     pub(crate) fn unshare_constants(&mut self) {
         let Parts { op, post_ops, .. } = Arc::make_mut(&mut self.0);
         for operand in op.operands_mut().into_iter().chain(tensors_mut(post_ops)) {
@@ -101,7 +90,7 @@ impl Problem {
 
     /// The tensors that the chain reads.
     pub(crate) fn chain_operands(&self) -> impl Iterator<Item = &Operand> {
-        self.terms().filter_map(Term::tensor)
+        tensors(self.post_ops())
     }
 
     /// Whether the result depends on what the destination held.

@@ -6,11 +6,11 @@ use crate::error::{Result, ensure, error};
 /// The most axes that a tensor can have.
 pub const MAX_RANK: usize = 8;
 
-/// No tensor spans more bytes, so that products of a few sizes cannot overflow.
+/// The most bytes that a tensor may span. The limit keeps arithmetic on sizes from overflowing.
 const MAX_BYTES: u64 = 1 << 46;
 
-/// What allocators give, and what the fastest loaders need.
-const USUAL_ALIGNMENT: usize = 16;
+/// The alignment in bytes that allocators give, and that vector loads on a GPU need.
+const DEFAULT_ALIGNMENT: usize = 16;
 
 /// A tensor's type, shape and layout, without its data.
 ///
@@ -46,14 +46,14 @@ impl TensorDesc {
         let mut desc = Self {
             dtype,
             rank: rank as u8,
-            alignment: USUAL_ALIGNMENT as u8,
+            alignment: DEFAULT_ALIGNMENT as u8,
             dims: [0; MAX_RANK],
             strides: [0; MAX_RANK],
         };
         let (mut count, mut span) = (1_u64, 1_u64);
         for (axis, (&dim, &stride)) in dims.iter().zip(strides).enumerate() {
             desc.dims[axis] = dim;
-            // An axis that is never stepped along has no stride, so equal layouts compare equal.
+            // The stride of an axis of length 1 is meaningless. Storing 0 makes equal layouts compare equal.
             desc.strides[axis] = if dim > 1 { stride } else { 0 };
             count = count.saturating_mul(dim.max(1) as u64);
             span = span.saturating_add((dim.saturating_sub(1) as u64).saturating_mul(stride as u64));
@@ -85,7 +85,7 @@ impl TensorDesc {
     /// The default is 16, which the fastest GPU kernels need. Larger values change nothing.
     #[must_use]
     pub fn aligned_to(self, bytes: usize) -> Self {
-        let power_of_two = 1 << (bytes | USUAL_ALIGNMENT).trailing_zeros();
+        let power_of_two = 1 << (bytes | DEFAULT_ALIGNMENT).trailing_zeros();
         Self { alignment: self.dtype.size().max(power_of_two) as u8, ..self }
     }
 
@@ -109,7 +109,7 @@ impl TensorDesc {
         self.rank.into()
     }
 
-    /// What the first element's address is a multiple of.
+    /// The alignment of the first element's address, in bytes.
     pub fn alignment(&self) -> usize {
         self.alignment.into()
     }
@@ -176,7 +176,7 @@ impl TensorDesc {
         Self::channels_last(self.dtype, self.dims()).is_ok_and(|dense| dense.same_layout(self))
     }
 
-    /// The same shape and strides with other elements.
+    /// The same shape and strides with another element type.
     pub(crate) fn with_dtype(self, dtype: DType) -> Self {
         Self { dtype, ..self }.aligned_to(self.alignment())
     }
@@ -206,7 +206,7 @@ impl TensorDesc {
         Ok(Self::strided(self.dtype, dims, &strides)?.aligned_to(self.alignment()))
     }
 
-    /// The same elements in the same logical order as `dims`, if strides can say that without a copy.
+    /// The same elements in the same logical order as `dims`, if strides can express that without a copy.
     pub(crate) fn reshaped(&self, dims: &[usize]) -> Option<Self> {
         let dense = Self::new(self.dtype, dims).ok().filter(|dense| dense.len() == self.len())?;
         if self.is_empty() {
@@ -214,7 +214,7 @@ impl TensorDesc {
         }
         let mut old = self.axes().rev().filter(|&(dim, _)| dim > 1);
         let mut strides = vec![0; dims.len()];
-        // What is left of the run of old axes that new axes are being cut from.
+        // New axes are split off a contiguous run of old axes. `left` is its remaining length, and `step` its stride.
         let (mut left, mut step) = (1, 0);
         for (axis, &dim) in dims.iter().enumerate().rev() {
             while left % dim != 0 {

@@ -78,7 +78,7 @@ impl DType {
         }
     }
 
-    /// The element that starts `bytes`.
+    /// Reads the element at the start of `bytes`.
     #[inline]
     pub(crate) fn load(self, bytes: &[u8]) -> f64 {
         fn read<T: Element>(bytes: &[u8]) -> T {
@@ -108,7 +108,7 @@ impl DType {
             Self::S32 => write(value.round_ties_even() as i32, bytes),
             Self::S64 => write(value.round_ties_even() as i64, bytes),
             Self::Bool => write(u8::from(value != 0.0), bytes),
-            // `from_f64` drops the low bits that decide a value just past a tie.
+            // `half`'s `from_f64` truncates low bits first, and so rounds a value just above a tie the wrong way.
             Self::F16 => write(f16::from_f32(value as f32), bytes),
             Self::BF16 => write(bf16::from_f32(value as f32), bytes),
             Self::F32 => write(value as f32, bytes),

@@ -1,21 +1,21 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::memo::{Identity, Revision};
+use super::memo::{Identity, next_revision};
 use super::{DType, Element, TensorDesc};
 use crate::error::{Result, ensure, error};
 
-/// Storage is counted in these so that it is aligned to 16 bytes.
+/// The unit of allocation, which aligns the data to 16 bytes.
 type Block = u128;
 
 /// A tensor in host memory. Clones share their data until one is written.
 #[derive(Clone)]
 pub struct Tensor {
     desc: TensorDesc,
-    /// The description's, kept because loops over elements ask for the bytes each time.
+    /// Caches `desc.span_bytes()`, which [`bytes`](Self::bytes) would otherwise recompute in loops over elements.
     span_bytes: usize,
     blocks: Arc<Vec<Block>>,
-    revision: Revision,
+    revision: u64,
 }
 
 impl Tensor {
@@ -43,7 +43,7 @@ impl Tensor {
     pub fn zeros(desc: TensorDesc) -> Result<Self> {
         let blocks = bytemuck::try_zeroed_vec(desc.span_bytes().div_ceil(size_of::<Block>()))
             .map_err(|()| error!(OutOfMemory, "no host memory for {desc}"))?;
-        Ok(Self { desc, span_bytes: desc.span_bytes(), blocks: Arc::new(blocks), revision: Revision::new() })
+        Ok(Self { desc, span_bytes: desc.span_bytes(), blocks: Arc::new(blocks), revision: next_revision() })
     }
 
     /// A tensor of the elements nearest to `values`, which come in logical order.
@@ -84,14 +84,14 @@ impl Tensor {
         &mut bytemuck::cast_slice_mut(blocks)[..self.span_bytes]
     }
 
-    /// What its clones share, until one is written.
+    /// A cache key for its contents. Clones have the same one until either is written.
     pub(crate) fn identity(&self) -> Identity {
         Identity(self.revision, self.desc)
     }
 
-    /// Keeps what is made of it from being shared with its clones.
+    /// Gives it a new [`identity`](Self::identity), so that caches no longer treat it as its clones.
     pub(crate) fn renew_identity(&mut self) {
-        self.revision = Revision::new();
+        self.revision = next_revision();
     }
 
     /// The elements in logical order, whatever the layout.

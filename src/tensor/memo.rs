@@ -1,4 +1,4 @@
-//! What is made from constants, shared for as long as anything holds it.
+//! A weak cache for data that is derived from constants, such as packed weights.
 
 use std::collections::HashMap;
 use std::hash::Hash;
@@ -8,22 +8,17 @@ use std::sync::{Arc, LazyLock, Mutex, PoisonError, Weak};
 use super::TensorDesc;
 use crate::error::Result;
 
-/// Tensors with the same identity have the same elements, and comparing it does not read them.
+/// A revision number and a layout. Tensors with equal identities have equal elements, so it is a cheap cache key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Identity(pub(super) Revision, pub(super) TensorDesc);
+pub(crate) struct Identity(pub(super) u64, pub(super) TensorDesc);
 
-/// Stands for the contents of some memory. No two are made alike.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Revision(u64);
-
-impl Revision {
-    pub fn new() -> Self {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
-        Self(NEXT.fetch_add(1, Ordering::Relaxed))
-    }
+/// A number that this process has never returned before, for memory that was just allocated or written.
+pub(super) fn next_revision() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
-/// A cache that keeps nothing alive.
+/// A cache of weak references: an entry lives only as long as something else holds its value.
 pub(crate) struct Memo<K, T>(LazyLock<Mutex<HashMap<K, Weak<T>>>>);
 
 impl<K: Hash + Eq, T> Memo<K, T> {

@@ -11,7 +11,7 @@ pub struct Quant {
 }
 
 impl Quant {
-    /// Stored values are the real ones.
+    /// A scale of 1 and a zero point of 0, so that stored values equal real values.
     pub const IDENTITY: Self = Self::new(1.0, 0);
 
     /// A scale and a zero point.
@@ -42,7 +42,7 @@ impl Quant {
         (i64::from(stored) - i64::from(self.zero_point)) as f32 * self.scale
     }
 
-    /// Refuses parameters that values cannot be rounded to as `dtype`.
+    /// Fails unless values can be quantized to `dtype` with this scale and zero point.
     pub(crate) fn check_as_target(self, dtype: DType) -> Result<()> {
         let Self { scale, zero_point } = self;
         ensure!(dtype.is_int8(), "only s8 and u8 are quantized to, not {dtype}");

@@ -18,7 +18,7 @@ fn external(name: &str, length: usize, entries: &[(&str, &str)]) -> Message {
     header(name, DType::F32, &[length]).with_each(13, entries).with(14, 1)
 }
 
-/// Two floats, from the second one on.
+/// A model whose output is the second and third float of the file at `location`.
 fn reading(location: &str) -> Model {
     Model::new(20).initializer(external("y", 2, &[("location", location), ("offset", "4"), ("length", "8")]))
 }

@@ -1,4 +1,4 @@
-//! The ways in which one graph can be written down.
+//! Different encodings of the same graph, which must all import alike.
 
 use qfuse::onnx::{self, Options};
 use qfuse::{DType, Tensor, TensorDesc, bf16, f16};

@@ -43,7 +43,7 @@ unsafe impl GlobalAlloc for Watching {
     }
 }
 
-/// Imports and fuses the model of each seed. A run in which hardly any gets as far as fusion proves nothing.
+/// Imports and fuses the model of each seed. It fails if too few get as far as fusion, which would prove nothing.
 fn fuzz(cases: u64, model: impl Fn(&mut Rng) -> Vec<u8>) {
     let cases = cases * std::env::var("QFUSE_FUZZ_ROUNDS").map_or(1, |rounds| rounds.parse().unwrap());
     let mut fused = 0;
@@ -74,7 +74,7 @@ fn float(random: &mut Rng) -> f32 {
     pick(random, &[0.0, 0.5, 0.5, 1.0, 1.0, 1.5, -2.0, 1e-40, 1e30, f32::INFINITY, f32::NAN])
 }
 
-/// Changes one field, somewhere below `message`. Bytes may become those of a field that was passed on the way.
+/// Changes one field, somewhere below `message`. A field of bytes may be replaced by one seen on the way down.
 fn mutate(message: &mut Message, mut passed: Vec<Field>, random: &mut Rng) {
     if message.0.is_empty() {
         return;
@@ -122,7 +122,7 @@ fn the_demo_network_with_damaged_bytes() {
 }
 
 /// Each operator's operands and attributes. The first letter of each is its type:
-/// `f`loat, `q`uantized, `i`nteger, or, for attributes, a `l`ist of integers. An operand's digit is its usual rank.
+/// `f`loat, `q`uantized, `i`nteger, or, for attributes, a `l`ist of integers. An operand's digit is its typical rank.
 const SIGNATURES: [(&str, &str, &str); 28] = [
     ("AveragePool", "f4", "lkernel_shape lstrides lpads ldilations iceil_mode icount_include_pad"),
     ("BatchNormalization", "f4 f1 f1 f1 f1", "fepsilon"),

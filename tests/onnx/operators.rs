@@ -144,7 +144,7 @@ fn opset_10_has_attributes_for_operands() {
     assert_gives(old(node("Squeeze", "x", "y").ints("axes", &[0])), &[3], &[1.0, 2.0, 3.0]);
 }
 
-/// ONNX's own tests of it are in opset 1.
+/// ONNX's own tests of `Not` use opset 1, which the importer refuses.
 #[test]
 fn not_inverts_a_comparison() {
     let model = single(13, node("Less", "x a", "below"), counting(&[3]), &[scalar(2.0_f32)]);

@@ -1,4 +1,4 @@
-//! Protobuf's wire format as a tree, which can say what no well-typed message can.
+//! Protobuf's wire format as a tree, so that tests can write malformed messages.
 
 use prost::encoding::{decode_varint, encode_varint};
 
@@ -41,7 +41,7 @@ impl Message {
         bytes
     }
 
-    /// Whatever can be read as a message, and is not text, is taken for one.
+    /// Decodes bytes as a nested message if they parse as one and are not text.
     pub fn decode(mut bytes: &[u8]) -> Option<Self> {
         let mut fields = Vec::new();
         while !bytes.is_empty() {

@@ -1,13 +1,13 @@
-//! Functions of each element of one tensor.
+//! Activations and other unary pointwise operators.
 
 use half::{bf16, f16};
 
-use super::arithmetic::{chain, step};
-use crate::error::{Result, ensure, error};
+use super::arithmetic::chain;
+use crate::error::{Result, ensure, supported};
 use crate::graph::Value;
 use crate::onnx::node::Node;
 use crate::op::Term::{Earlier, Previous, Scalar};
-use crate::op::{Binary, PostOp, Term, Ternary, Unary};
+use crate::op::{Binary, PostOp, Term, Ternary, Unary, step};
 use crate::tensor::{DType, Tensor, TensorDesc};
 
 /// The value that a chain starts from.
@@ -17,12 +17,12 @@ pub(super) fn unary(node: &mut Node, function: Unary) -> Result<Value> {
     node.graph.unary(function, node.floats(0)?)
 }
 
-/// A function that is exact for integers too.
-pub(super) fn signed(node: &mut Node, function: Unary) -> Result<Value> {
+/// A unary function that takes integers as well as floats.
+pub(super) fn unary_of_any_type(node: &mut Node, function: Unary) -> Result<Value> {
     node.graph.unary(function, node.operand(0)?)
 }
 
-/// A function of the sum with an optional bias.
+/// `function(x + bias)`, where the bias is optional.
 pub(super) fn biased(node: &mut Node, function: Unary) -> Result<Value> {
     let x = node.floats(0)?;
     let sum = node.optional(1).map_or(Ok(x), |bias| node.graph.binary(Binary::Add, x, bias))?;
@@ -55,7 +55,7 @@ pub(super) fn clip(node: &mut Node) -> Result<Value> {
     let low = fixed(bounds[0], node.float("min", -largest)?);
     let high = fixed(bounds[1], node.float("max", largest)?);
     if let (Some(low), Some(high), true) = (low, high, node.dtype(x).is_float()) {
-        // Crossed bounds give the upper one everywhere.
+        // If `min` exceeds `max`, the specification makes every result `max`.
         return node.graph.unary(Unary::Clip { low: low.min(high), high }, x);
     }
     let mut steps = Vec::new();
@@ -154,14 +154,12 @@ pub(super) fn sign(node: &mut Node) -> Result<Value> {
     chain(node, node.operand(0)?, steps)
 }
 
-/// Outside training it drops nothing.
+/// The identity, with a mask of all ones if the model reads it. Training mode is refused.
 pub(super) fn dropout(node: &mut Node) -> Result<Vec<Value>> {
     node.ignore(&["ratio", "seed"]);
     let (x, is_zero) = (node.operand(0)?, |tensor: Tensor| tensor.values().all(|value| value == 0.0));
     let (drops, trains) = (!node.known(1)?.is_some_and(is_zero), !node.known(2)?.is_none_or(is_zero));
-    if drops && trains {
-        return Err(error!(Unsupported, "training mode is not supported"));
-    }
+    supported!(!(drops && trains), "training mode is not supported");
     if node.outputs().len() < 2 {
         return Ok(vec![x]);
     }
@@ -178,7 +176,7 @@ fn is_above(threshold: f32) -> PostOp {
     PostOp::Binary(Binary::Gt, [X, Scalar(threshold)])
 }
 
-/// Chooses by the truth of the step before.
+/// A `where` whose condition is the previous step.
 fn select(if_true: Term, if_false: Term) -> PostOp {
     PostOp::Ternary(Ternary::Where, [Previous, if_true, if_false])
 }

@@ -4,15 +4,10 @@ use crate::error::{Result, ensure};
 use crate::graph::Value;
 use crate::onnx::node::Node;
 use crate::onnx::tensors;
-use crate::op::{Binary, Op, PostOp, Term, Ternary};
+use crate::op::{Binary, Op, PostOp, Ternary, step};
 use crate::tensor::DType;
 
-/// A step that has the value so far on its left.
-pub(super) fn step(function: Binary, right: impl Into<Term>) -> PostOp {
-    PostOp::Binary(function, [Term::Previous, right.into()])
-}
-
-/// One node that applies several steps, and keeps the type and the shape of `x`.
+/// Adds one pointwise node that applies `steps` to `x`. The result has the type and shape of `x`.
 pub(super) fn chain(node: &mut Node, x: Value, steps: impl IntoIterator<Item = PostOp>) -> Result<Value> {
     let op = Op::Pointwise { src: node.graph.operand(x)? };
     let result = node.graph.compute(op, steps.into_iter().collect(), node.desc(x).into())?;
@@ -74,7 +69,7 @@ pub(super) fn cast_like(node: &mut Node) -> Result<Value> {
 }
 
 fn cast_to(node: &mut Node, dtype: DType) -> Result<Value> {
-    // These concern only the 8-bit floats.
+    // These attributes apply only to float8, which is not supported.
     node.ignore(&["saturate", "round_mode"]);
     node.graph.cast(node.operand(0)?, dtype)
 }

@@ -1,6 +1,6 @@
 //! Operators whose result is always known at import.
 
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, ensure, error, supported};
 use crate::graph::Value;
 use crate::onnx::node::Node;
 use crate::onnx::proto::AttributeKind;
@@ -57,9 +57,8 @@ pub(super) fn range(node: &mut Node) -> Result<Value> {
     let dtype = operands[0].dtype();
     let [start, limit, delta] = operands.each_ref().map(|each| each.values().sum::<f64>());
     ensure!(delta != 0.0, "its step is 0");
-    if !dtype.is_float() && [start, limit, delta].iter().any(|bound| bound.abs() > 2_f64.powi(51)) {
-        return Err(error!(Unsupported, "a range of integers beyond 2^51 is not supported"));
-    }
+    let is_exact = dtype.is_float() || [start, limit, delta].iter().all(|x| x.abs() <= 2_f64.powi(51));
+    supported!(is_exact, "a range of integers beyond 2^51 is not supported");
     let count = ((limit - start) / delta).ceil() as usize;
     node.context.budget.spend(count)?;
     let values = (0..count).map(|at| start + at as f64 * delta);

@@ -1,6 +1,6 @@
-//! Operators that pick, repeat or join elements: views where strides can say it, and tables elsewhere.
+//! Operators that pick, repeat or join elements: as views where strides allow, and otherwise as lookups.
 
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, ensure, error, supported};
 use crate::graph::Value;
 use crate::onnx::node::{self, Node};
 use crate::onnx::tensors::{integers, lengths};
@@ -32,7 +32,7 @@ pub(super) fn split(node: &mut Node) -> Result<Vec<Value>> {
     let mut end = 0;
     let part = |size| {
         end += size;
-        progression(node, x, axis, (end - size) as i64, size, 1)
+        strided_slice(node, x, axis, (end - size) as i64, size, 1)
     };
     sizes.into_iter().map(part).collect()
 }
@@ -58,7 +58,7 @@ pub(super) fn slice(node: &mut Node) -> Result<Value> {
             (start, start - end.max(-1).min(length - 1))
         };
         let count = (distance.max(0) as u64).div_ceil(step.unsigned_abs());
-        x = progression(node, x, axis, start, count as usize, step)?;
+        x = strided_slice(node, x, axis, start, count as usize, step)?;
     }
     Ok(x)
 }
@@ -71,14 +71,14 @@ pub(super) fn gather(node: &mut Node) -> Result<Value> {
     let positions = integers(&indices)?.into_iter().map(from_front).collect::<Result<Vec<_>>>()?;
     let step = if let [first, second, ..] = *positions { second - first } else { 1 };
     let picked = if positions.windows(2).all(|pair| pair[1] - pair[0] == step) {
-        progression(node, x, axis, positions.first().copied().unwrap_or(0), positions.len(), step)?
+        strided_slice(node, x, axis, positions.first().copied().unwrap_or(0), positions.len(), step)?
     } else {
         lookup(node, x, axis, positions.len(), |at| positions[at])?
     };
     node.graph.reshape(picked, &[&dims[..axis], indices.dims(), &dims[axis + 1..]].concat())
 }
 
-/// Along the other axes the indices may be shorter than the data, whose first part is then read.
+/// Along the other axes the indices may be shorter than the data, which is then cut to their length.
 pub(super) fn gather_elements(node: &mut Node) -> Result<Value> {
     let (mut x, indices) = (node.operand(0)?, node.operand(1)?);
     let (axis, dims, wanted) = (node.axis(x, 0)?, node.dims(x), node.dims(indices));
@@ -100,7 +100,7 @@ pub(super) fn tile(node: &mut Node) -> Result<Value> {
     resample(node, x, tables, 0.0)
 }
 
-/// Where a position outside `0..length` reads from, for a `length` of at least 1.
+/// A padding mode: maps a position and an axis length of at least 1 to the position in `0..length` that is read.
 type Border = fn(i64, i64) -> i64;
 
 pub(super) fn pad(node: &mut Node) -> Result<Value> {
@@ -122,7 +122,7 @@ pub(super) fn pad(node: &mut Node) -> Result<Value> {
         let padded = usize::try_from(i128::from(before) + i128::from(length) + i128::from(after));
         let padded =
             padded.map_err(|_| error!(Invalid, "the pads {before} and {after} do not fit {length}"))?;
-        // A negative pad crops, and the border is that of what is kept.
+        // A negative pad crops the axis first, and the padding mode then applies to what is left.
         let (cropped, kept) =
             (before.min(0), length.saturating_add(before.min(0)).saturating_add(after.min(0)));
         ensure!(border.is_none() || kept > 0 || padded == 0, "axis {axis} has no elements to pad with");
@@ -142,14 +142,21 @@ fn pad_value(node: &Node, x: Value) -> Result<f32> {
     node.check_same_type(node.optional(2).into_iter().chain([x]))?;
     let value = node.known(2)?.and_then(|tensor| tensor.values().next());
     let value = value.unwrap_or(node.float("value", 0.0)?.into());
-    if !node.dtype(x).is_float() && value.abs() > f64::from(1 << 24) {
-        return Err(error!(Unsupported, "padding with an integer beyond 2^24 is not supported"));
-    }
+    let is_exact = node.dtype(x).is_float() || value.abs() <= f64::from(1 << 24);
+    supported!(is_exact, "padding with an integer beyond 2^24 is not supported");
     Ok(value as f32)
 }
 
-/// `count` positions along an axis, `step` apart. They all lie inside it.
-fn progression(node: &mut Node, x: Value, axis: usize, start: i64, count: usize, step: i64) -> Result<Value> {
+/// Takes `count` positions along an axis, `step` apart, all of which must be in range. Strides cannot be negative, so
+/// a backward slice is a lookup.
+fn strided_slice(
+    node: &mut Node,
+    x: Value,
+    axis: usize,
+    start: i64,
+    count: usize,
+    step: i64,
+) -> Result<Value> {
     let step = if count > 1 { step } else { 1 };
     if step < 1 {
         lookup(node, x, axis, count, |at| start + at as i64 * step)
@@ -173,7 +180,7 @@ fn lookup(
     resample(node, x, tables, 0.0)
 }
 
-/// A table of `count` positions, each a copy of the one that `source` gives.
+/// An index table for an axis of `count` positions, in which position `i` copies position `source(i)`.
 pub(super) fn table(node: &Node, count: usize, source: impl Fn(usize) -> i64) -> Result<Taps> {
     node.context.budget.spend(count)?;
     let indices: Result<Vec<i32>, _> = (0..count).map(|at| source(at).try_into()).collect();

@@ -1,4 +1,4 @@
-//! The table that resizes one axis: where each position of the result lies in the source, and what it reads there.
+//! The indices and filter weights with which `Resize` interpolates along one axis.
 
 use crate::error::Result;
 use crate::op::Taps;
@@ -23,7 +23,7 @@ pub(super) enum Rounding {
     PreferCeil,
     Floor,
     Ceil,
-    /// The unwritten rule of opset 10, as ONNX Runtime has it: up when shrinking, and down otherwise.
+    /// Opset 10 specifies no rounding. ONNX Runtime rounds up when downscaling, and down otherwise.
     Legacy,
 }
 
@@ -35,7 +35,7 @@ pub(super) enum Filter {
     Cubic { a: f64 },
 }
 
-/// What is the same for all axes.
+/// The attributes of a `Resize`, which apply to all axes.
 pub(super) struct Interpolation {
     pub coordinates: Coordinates,
     pub filter: Filter,
@@ -43,8 +43,8 @@ pub(super) struct Interpolation {
     pub exclude_outside: bool,
 }
 
-/// How one axis changes.
-pub(super) struct Stretch {
+/// The old and new length of one axis.
+pub(super) struct AxisResize {
     pub from: usize,
     pub to: usize,
     /// `from` times the scale, before it was rounded to `to`.
@@ -53,7 +53,7 @@ pub(super) struct Stretch {
     pub region: [f64; 2],
 }
 
-impl Stretch {
+impl AxisResize {
     fn scale(&self) -> f64 {
         self.exact_to / self.from as f64
     }
@@ -61,17 +61,17 @@ impl Stretch {
 
 impl Interpolation {
     /// The number of source positions that each position of the result reads.
-    pub fn taps(&self, axis: &Stretch) -> usize {
+    pub fn taps(&self, axis: &AxisResize) -> usize {
         let radius = match self.filter {
             Filter::Nearest(_) => return 1,
             Filter::Linear => 1.0,
             Filter::Cubic { .. } => 2.0,
         };
-        (2.0 * (radius / self.sharpness(axis)).ceil()) as usize
+        (2.0 * (radius / self.filter_scale(axis)).ceil()) as usize
     }
 
     /// The table, or `None` if the axis is copied as it is.
-    pub fn table(&self, axis: &Stretch) -> Result<Option<Taps>> {
+    pub fn table(&self, axis: &AxisResize) -> Result<Option<Taps>> {
         if axis.from == axis.to && (0..axis.to).all(|at| self.position(axis, at) == at as f64) {
             return Ok(None);
         }
@@ -85,7 +85,7 @@ impl Interpolation {
             let neighbours = || (0..taps).map(|tap| first + tap as f64);
             let weight = |index: f64| match self.exclude_outside && !(0.0..=last).contains(&index) {
                 true => 0.0,
-                false => self.weight((index - position) * self.sharpness(axis)),
+                false => self.weight((index - position) * self.filter_scale(axis)),
             };
             if self.coordinates == Coordinates::TfCropAndResize && !(0.0..=last).contains(&position) {
                 // An index outside the source reads the extrapolation value.
@@ -103,7 +103,7 @@ impl Interpolation {
     }
 
     /// Where position `at` of the result lies in the source. Dividing last keeps whole and half positions exact.
-    fn position(&self, axis: &Stretch, at: usize) -> f64 {
+    fn position(&self, axis: &AxisResize, at: usize) -> f64 {
         let (at, from, to) = (at as f64, axis.from as f64, axis.exact_to);
         let [start, end] = axis.region;
         let centre = (at + 0.5) * from / to;
@@ -119,12 +119,12 @@ impl Interpolation {
         }
     }
 
-    /// Antialiasing widens the filter by as much as the axis shrinks.
-    fn sharpness(&self, axis: &Stretch) -> f64 {
+    /// The factor on distances from the centre of the filter. Antialiasing widens the filter as much as the axis shrinks.
+    fn filter_scale(&self, axis: &AxisResize) -> f64 {
         if self.antialias { axis.scale().min(1.0) } else { 1.0 }
     }
 
-    /// The filter's height at a distance from its centre.
+    /// The filter's weight at a distance from its centre.
     fn weight(&self, distance: f64) -> f64 {
         match (self.filter, distance.abs()) {
             (Filter::Linear, d @ ..1.0) => 1.0 - d,
@@ -135,8 +135,8 @@ impl Interpolation {
     }
 }
 
-fn round(position: f64, rounding: Rounding, axis: &Stretch) -> f64 {
-    // Scales are `f32`, so a position that is meant to be whole, as with a third, is whole only in `f32`.
+fn round(position: f64, rounding: Rounding, axis: &AxisResize) -> f64 {
+    // Scales are `f32`, so with a scale such as 1/3 a position comes out as an integer only if it is rounded to `f32`.
     let position = f64::from(position as f32);
     match rounding {
         Rounding::PreferFloor => (position - 0.5).ceil(),

@@ -1,4 +1,4 @@
-//! The table of operators. Each is one function that reads a node and adds to the graph.
+//! The table of supported operators. Each has an import function, which reads a node and adds to the graph.
 
 mod activation;
 mod arithmetic;
@@ -24,35 +24,27 @@ use crate::error::{Result, error};
 use crate::graph::Value;
 use crate::op::{Binary, Reduction, Unary};
 
-/// Opset 7 brought NumPy's broadcasting. A later one than the last may give an operator another meaning.
+/// The supported opsets. Those before 7 lack NumPy's broadcasting, and a newer one may change an operator's meaning.
 const OPSETS: RangeInclusive<i64> = 7..=28;
 
+type ImportFunction = dyn Fn(&mut Node) -> Result<Vec<Value>>;
+
 /// How to import one kind of node.
-#[derive(Clone, Copy)]
 pub(super) struct Operator {
-    function: Function,
+    pub import: Box<ImportFunction>,
     /// The operands from this position on must be known at import.
-    first_known: usize,
+    pub first_known: usize,
     /// Of the operands from this position on, only the type and the shape are read.
-    first_unread: usize,
+    pub first_unread: usize,
 }
 
-#[derive(Clone, Copy)]
-enum Function {
-    OneResult(fn(&mut Node) -> Result<Value>),
-    SeveralResults(fn(&mut Node) -> Result<Vec<Value>>),
+/// An operator with one output.
+fn one(import: fn(&mut Node) -> Result<Value>) -> Operator {
+    several(move |node| Ok(vec![import(node)?]))
 }
 
-fn one(function: fn(&mut Node) -> Result<Value>) -> Operator {
-    Operator { function: Function::OneResult(function), first_known: usize::MAX, first_unread: usize::MAX }
-}
-
-fn several(function: fn(&mut Node) -> Result<Vec<Value>>) -> Operator {
-    Operator {
-        function: Function::SeveralResults(function),
-        first_known: usize::MAX,
-        first_unread: usize::MAX,
-    }
+fn several(import: impl Fn(&mut Node) -> Result<Vec<Value>> + 'static) -> Operator {
+    Operator { import: Box::new(import), first_known: usize::MAX, first_unread: usize::MAX }
 }
 
 impl Operator {
@@ -63,26 +55,11 @@ impl Operator {
     fn unread_from(self, first_unread: usize) -> Self {
         Self { first_unread, ..self }
     }
-
-    pub fn needs_at_import(&self, position: usize) -> bool {
-        position >= self.first_known
-    }
-
-    pub fn reads_elements(&self, position: usize) -> bool {
-        position < self.first_unread
-    }
-
-    pub fn import(&self, node: &mut Node) -> Result<Vec<Value>> {
-        match self.function {
-            Function::OneResult(function) => Ok(vec![function(node)?]),
-            Function::SeveralResults(function) => function(node),
-        }
-    }
 }
 
 fn standard(op_type: &str) -> Option<Operator> {
     Some(match op_type {
-        "Abs" => one(|node| activation::signed(node, Unary::Abs)),
+        "Abs" => one(|node| activation::unary_of_any_type(node, Unary::Abs)),
         "Add" => one(|node| arithmetic::binary(node, Binary::Add)),
         "And" => one(|node| arithmetic::binary(node, Binary::And)),
         "AveragePool" => one(|node| window::average_pool(node, node.floats(0)?, false)),
@@ -142,7 +119,7 @@ fn standard(op_type: &str) -> Option<Operator> {
         "Mish" => one(activation::mish),
         "Mod" => one(arithmetic::modulo),
         "Mul" => one(|node| arithmetic::binary(node, Binary::Mul)),
-        "Neg" => one(|node| activation::signed(node, Unary::Neg)),
+        "Neg" => one(|node| activation::unary_of_any_type(node, Unary::Neg)),
         "Not" => one(arithmetic::not),
         "Or" => one(|node| arithmetic::binary(node, Binary::Or)),
         "PRelu" => one(activation::prelu),
@@ -160,7 +137,7 @@ fn standard(op_type: &str) -> Option<Operator> {
         "ReduceMin" => one(|node| reduce::plain(node, Reduction::Min, node.operand(0)?)).known_from(1),
         "ReduceSum" => one(|node| reduce::plain(node, Reduction::Sum, node.operand(0)?)).known_from(1),
         "ReduceSumSquare" => one(|node| reduce::sum_of_squares(node, node.operand(0)?)).known_from(1),
-        "Relu" => one(|node| activation::signed(node, Unary::Relu)),
+        "Relu" => one(|node| activation::unary_of_any_type(node, Unary::Relu)),
         "Reshape" => one(shape::reshape).known_from(1),
         "Resize" | "Upsample" => one(resize::resize).known_from(1),
         "Round" => one(|node| activation::unary(node, Unary::Round)),
@@ -233,11 +210,12 @@ fn full_name(node: &proto::Node) -> String {
     format!("{}{}", domain.escape_debug(), node.op_type.escape_debug())
 }
 
-pub(super) fn find(node: &proto::Node) -> Result<Operator> {
-    lookup(node).ok_or_else(|| error!(Unsupported, "the operator {} is not supported", full_name(node)))
+/// The operator of a node that [`refuse_unsupported`] has let through.
+pub(super) fn find(node: &proto::Node) -> Operator {
+    lookup(node).expect("unsupported operators are refused when a model is opened")
 }
 
-/// Lists every unsupported operator at once, so that nobody has to find them one at a time.
+/// Fails with one message that lists every unsupported operator.
 pub(super) fn refuse_unsupported(nodes: &[proto::Node]) -> Result<()> {
     let mut counts = BTreeMap::<String, usize>::new();
     for node in nodes.iter().filter(|node| lookup(node).is_none()) {

@@ -1,25 +1,22 @@
 //! Normalizations and softmax.
 
-use super::arithmetic::{chain, combine, convert, step};
+use super::arithmetic::{chain, combine, convert};
 use super::reduce::{image_axes, over};
 use super::shape::{as_matrix, with_axes};
-use crate::error::{Result, error};
+use crate::error::{Result, supported};
 use crate::graph::Value;
 use crate::onnx::node::Node;
-use crate::op::{Binary, Normalization, Op, PostOp, Reduction, Term, Unary};
+use crate::op::{Binary, Normalization, Op, PostOp, Reduction, Term, Unary, step};
 use crate::tensor::DType;
 
 const DEFAULT_EPSILON: f32 = 1e-5;
 
 pub(super) fn batch(node: &mut Node) -> Result<Value> {
     node.ignore(&["momentum"]);
-    // Before opset 14, it is further outputs that ask for training.
-    if node.flag("training_mode")? || node.outputs().iter().skip(1).any(|name| !name.is_empty()) {
-        return Err(error!(Unsupported, "training mode is not supported"));
-    }
-    if node.int("spatial")? == Some(0) {
-        return Err(error!(Unsupported, "statistics for each pixel are not supported"));
-    }
+    // Before opset 14, a model asks for training mode by naming the outputs of the running statistics.
+    let has_statistics_outputs = node.outputs().iter().skip(1).any(|name| !name.is_empty());
+    supported!(!node.flag("training_mode")? && !has_statistics_outputs, "training mode is not supported");
+    supported!(node.int("spatial")? != Some(0), "statistics for each pixel are not supported");
     let [scale, bias, mean, variance] = [1, 2, 3, 4].map(|position| node.required_known(position));
     let epsilon = node.float("epsilon", DEFAULT_EPSILON)?;
     // A vector is a batch of items with one channel each.
@@ -54,9 +51,7 @@ pub(super) fn rms(node: &mut Node) -> Result<Value> {
 }
 
 fn normalized_axes(node: &Node) -> Result<(Value, Vec<usize>)> {
-    if node.int("stash_type")?.is_some_and(|code| code != 1) {
-        return Err(error!(Unsupported, "a stash_type other than float is not supported"));
-    }
+    supported!(node.int("stash_type")?.unwrap_or(1) == 1, "a stash_type other than float is not supported");
     let x = node.floats(0)?;
     Ok((x, (node.axis(x, -1)?..node.rank(x)).collect()))
 }
@@ -83,7 +78,7 @@ fn norm(
     convert(node, result, node.dtype(scale))
 }
 
-/// The mean and the deviation's inverse, as `f32`. They cost nothing unless the model reads them.
+/// The optional outputs `Mean` and `InvStdDev`, as `f32`. Their nodes are dropped unless the model reads them.
 fn statistics(node: &mut Node, x: Value, axes: &[usize]) -> Result<[Value; 2]> {
     let wide = convert(node, x, DType::F32)?;
     let mean = over(node, Reduction::Mean, wide, axes)?;
@@ -107,7 +102,7 @@ fn default_axis(node: &Node) -> i64 {
     if node.context.opset < 13 { 1 } else { -1 }
 }
 
-/// Not the logarithm of a softmax, which would be infinite wherever that underflows.
+/// Computes `x - max - log(sum(exp(x - max)))`. The logarithm of a softmax would be infinite where that underflows.
 pub(super) fn log_softmax(node: &mut Node) -> Result<Value> {
     along_axis(node, node.floats(0)?, node.context.opset, default_axis(node), |node, x, axis| {
         let wide = convert(node, x, DType::F32)?;
@@ -121,7 +116,7 @@ pub(super) fn log_softmax(node: &mut Node) -> Result<Value> {
     })
 }
 
-/// Since opset 13 the `axis` is one axis. Before, it is the first of all the remaining ones, taken together.
+/// Applies `normalize` along `axis`. Before opset 13, that axis and all later ones are flattened into one.
 fn along_axis(
     node: &mut Node,
     x: Value,

@@ -1,5 +1,5 @@
-//! Operators that carry their own scales. Each is written out as dequantizes, a float operator and a quantize,
-//! so that one set of rules fuses both spellings.
+//! The operator form of quantized models (QOperator). Each node is imported in the QDQ form, as dequantizes, a
+//! float operator and a quantize, so that one set of rules fuses both.
 
 use super::arithmetic::{self, combine, convert};
 use super::quantize::Parameters;
@@ -10,17 +10,18 @@ use crate::onnx::node::Node;
 use crate::op::{Binary, Reduction};
 use crate::tensor::{DType, Tensor, broadcast_dims};
 
-/// The real values of the operand at `position`, which its scales and zero points follow.
-fn real(node: &mut Node, position: usize, axis: i64) -> Result<Value> {
+/// Dequantizes the operand at `position`. The next two operands are its scale and its zero point.
+fn dequantized(node: &mut Node, position: usize, axis: i64) -> Result<Value> {
     Parameters::at(node, position + 1, axis)?.dequantize(node, node.operand(position)?)
 }
 
-/// Rounds by the scale at `position` and the zero point after it, without which the type is that of operand `like`.
-fn rounded(node: &mut Node, result: Value, position: usize, like: usize) -> Result<Value> {
+/// Quantizes with the scale at `position` and the zero point after it. Without a zero point, the result has the type
+/// of operand `like`.
+fn quantized(node: &mut Node, result: Value, position: usize, like: usize) -> Result<Value> {
     Parameters::at(node, position, 1)?.quantize(node, result, node.dtype(node.operand(like)?))
 }
 
-/// The real values of a product's optional `s32` bias, which is in units of both factors' scales together.
+/// Dequantizes a product's optional `s32` bias, whose scale is the input's scale times the weights'.
 fn bias(node: &mut Node, position: usize) -> Result<Option<Value>> {
     let Some(bias) = node.optional(position) else { return Ok(None) };
     ensure!(node.dtype(bias) == DType::S32, "the bias is {}, not s32", node.dtype(bias));
@@ -46,27 +47,27 @@ fn channels_first(
 }
 
 pub(super) fn conv(node: &mut Node) -> Result<Value> {
-    let (x, weights, bias) = (real(node, 0, 1)?, real(node, 3, 0)?, bias(node, 8)?);
+    let (x, weights, bias) = (dequantized(node, 0, 1)?, dequantized(node, 3, 0)?, bias(node, 8)?);
     let result = channels_first(node, x, |node, x| product::convolve(node, x, weights, bias))?;
-    rounded(node, result, 6, 0)
+    quantized(node, result, 6, 0)
 }
 
 pub(super) fn matmul(node: &mut Node) -> Result<Value> {
-    let (a, b) = (real(node, 0, -2)?, real(node, 3, -1)?);
+    let (a, b) = (dequantized(node, 0, -2)?, dequantized(node, 3, -1)?);
     let result = product::matmul(node, a, b)?;
-    rounded(node, result, 6, 0)
+    quantized(node, result, 6, 0)
 }
 
 /// Unlike `Gemm`'s, its `alpha` scales the bias too. Without an output zero point it gives floats, which ONNX
 /// Runtime still divides by the output scale if there is one.
 pub(super) fn gemm(node: &mut Node) -> Result<Value> {
     let (rows, columns) = (node.flag("transA")?.into(), (!node.flag("transB")?).into());
-    let (factors, bias) = ([real(node, 0, rows)?, real(node, 3, columns)?], bias(node, 6)?);
+    let (factors, bias) = ([dequantized(node, 0, rows)?, dequantized(node, 3, columns)?], bias(node, 6)?);
     let result = product::general_product(node, factors, bias, [node.float("alpha", 1.0)?; 2])?;
     match (node.optional(7), node.optional(8)) {
         (None, None) => Ok(result),
         (Some(scale), None) => combine(node, Binary::Div, result, scale),
-        (Some(_), Some(_)) => rounded(node, result, 7, 0),
+        (Some(_), Some(_)) => quantized(node, result, 7, 0),
         (None, zero_point) => {
             let scale = node.graph.constant(Tensor::new(&[], &[1.0_f32])?)?;
             Parameters { scale, zero_point, axis: 1 }.quantize(node, result, DType::U8)
@@ -75,15 +76,15 @@ pub(super) fn gemm(node: &mut Node) -> Result<Value> {
 }
 
 pub(super) fn unary(node: &mut Node, apply: impl FnOnce(&mut Node, Value) -> Result<Value>) -> Result<Value> {
-    let x = real(node, 0, 1)?;
+    let x = dequantized(node, 0, 1)?;
     let result = apply(node, x)?;
-    rounded(node, result, 3, 0)
+    quantized(node, result, 3, 0)
 }
 
 pub(super) fn binary(node: &mut Node, function: Binary) -> Result<Value> {
-    let (a, b) = (real(node, 0, 1)?, real(node, 3, 1)?);
+    let (a, b) = (dequantized(node, 0, 1)?, dequantized(node, 3, 1)?);
     let result = combine(node, function, a, b)?;
-    rounded(node, result, 6, 0)
+    quantized(node, result, 6, 0)
 }
 
 pub(super) fn average_pool(node: &mut Node) -> Result<Value> {
@@ -101,13 +102,13 @@ pub(super) fn softmax(node: &mut Node) -> Result<Value> {
 
 pub(super) fn concat(node: &mut Node) -> Result<Value> {
     let positions = (2..node.operand_count().max(3)).step_by(3);
-    let parts = positions.map(|position| real(node, position, 1)).collect::<Result<Vec<_>>>()?;
+    let parts = positions.map(|position| dequantized(node, position, 1)).collect::<Result<Vec<_>>>()?;
     let result = index::concat(node, &parts)?;
-    rounded(node, result, 0, 2)
+    quantized(node, result, 0, 2)
 }
 
 pub(super) fn select(node: &mut Node) -> Result<Value> {
-    let (if_true, if_false) = (real(node, 1, 1)?, real(node, 4, 1)?);
+    let (if_true, if_false) = (dequantized(node, 1, 1)?, dequantized(node, 4, 1)?);
     let result = arithmetic::select(node, if_true, if_false)?;
-    rounded(node, result, 7, 1)
+    quantized(node, result, 7, 1)
 }

@@ -1,12 +1,12 @@
 //! Convolutions and matrix products.
 
-use super::arithmetic::{chain, combine, step};
+use super::arithmetic::{chain, combine};
 use super::shape::{with_axes, without_axes};
 use super::window::{as_image, window, with_rank_of};
 use crate::error::{Result, ensure, error};
 use crate::graph::Value;
 use crate::onnx::node::Node;
-use crate::op::{Binary, Conv, MatMul, Op, Operand, Window};
+use crate::op::{Binary, Conv, MatMul, Op, Operand, Window, step};
 use crate::tensor::{DType, Tensor, TensorDesc};
 
 pub(super) fn conv(node: &mut Node) -> Result<Value> {
@@ -20,15 +20,16 @@ pub(super) fn convolve(node: &mut Node, x: Value, weights: Value, bias: Option<V
     })
 }
 
-/// Its `s32` sums would not survive a pass through `f32`, so it is an integer product from the start.
+/// Imported directly as an integer product, since `f32` cannot hold every `s32` sum exactly.
 pub(super) fn conv_integer(node: &mut Node) -> Result<Value> {
     in_two_dimensions(node, node.operand(0)?, node.operand(1)?, |node, [x, weights], window, groups| {
-        let (src, weights) = (centred(node, x, 2, 1)?, centred(node, weights, 3, 0)?);
+        let (src, weights) = (with_zero_point(node, x, 2, 1)?, with_zero_point(node, weights, 3, 0)?);
         let conv = Conv { src, weights, bias: None, window, groups };
         sums(node, &conv.result_dims()?, Op::Conv(conv))
     })
 }
 
+/// Calls `convolve` with 4-D operands, the window and the group count. A 1-D convolution gets a height of 1.
 pub(super) fn in_two_dimensions(
     node: &mut Node,
     x: Value,
@@ -53,13 +54,17 @@ pub(super) fn matmul(node: &mut Node, a: Value, b: Value) -> Result<Value> {
 pub(super) fn matmul_integer(node: &mut Node) -> Result<Value> {
     on_matrices(node, node.operand(0)?, node.operand(1)?, |node, a, b| {
         let (rows, columns) = (node.rank(a) - 2, node.rank(b) - 1);
-        let matmul =
-            MatMul { src: centred(node, a, 2, rows)?, weights: centred(node, b, 3, columns)?, bias: None };
+        let matmul = MatMul {
+            src: with_zero_point(node, a, 2, rows)?,
+            weights: with_zero_point(node, b, 3, columns)?,
+            bias: None,
+        };
         sums(node, &matmul.result_dims()?, Op::MatMul(matmul))
     })
 }
 
-/// A vector is a row on the left and a column on the right, and the result loses that axis again.
+/// Applies NumPy's rule for vectors: one on the left is a row, one on the right is a column, and the result drops
+/// the added axis.
 fn on_matrices(
     node: &mut Node,
     a: Value,
@@ -76,8 +81,9 @@ fn on_matrices(
     without_axes(node, product, &added)
 }
 
-/// 8-bit integers less the zero points in an optional operand, which may lie along `axis`.
-fn centred(node: &mut Node, x: Value, zero_point: usize, axis: usize) -> Result<Operand> {
+/// `x` as an 8-bit operand with a scale of 1. Its zero points are the optional operand at the position `zero_point`,
+/// and may vary along `axis`.
+fn with_zero_point(node: &mut Node, x: Value, zero_point: usize, axis: usize) -> Result<Operand> {
     let zero_point = node.optional(zero_point);
     ensure!(node.dtype(x).is_int8(), "it multiplies 8-bit integers, not {}", node.dtype(x));
     node.check_same_type(zero_point.into_iter().chain([x]))?;
@@ -109,7 +115,7 @@ pub(super) fn general_product(
     if let Some(c) = c {
         node.desc(c).broadcast_to(&dims).map_err(|error| error.context("C"))?;
     }
-    // A bias is added before anything scales the product.
+    // `C` can be the product's bias only if `alpha` is 1, since `alpha` would scale a bias too.
     let is_bias =
         |&c: &Value| alpha == 1.0 && [&[dims[1]][..], &[1, dims[1]]].contains(&node.dims(c).as_slice());
     if let Some(c) = c.filter(is_bias) {

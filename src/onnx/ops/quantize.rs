@@ -2,7 +2,7 @@
 
 use super::arithmetic::convert;
 use super::shape::with_axes;
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, ensure, supported};
 use crate::graph::Value;
 use crate::onnx::node::{self, Node};
 use crate::onnx::tensors;
@@ -14,7 +14,7 @@ use crate::tensor::DType;
 pub(super) struct Parameters {
     pub scale: Value,
     pub zero_point: Option<Value>,
-    /// What a list of them lies along. Exporters also write it for single values, where it may not exist.
+    /// The axis of per-axis parameters. It is ignored for a single value, where exporters may write an invalid one.
     pub axis: i64,
 }
 
@@ -49,9 +49,7 @@ impl Parameters {
     /// Rounds `x` to the zero point's type, or to `default` without a zero point.
     pub fn quantize(self, node: &mut Node, x: Value, default: DType) -> Result<Value> {
         let dtype = self.zero_point.map_or(default, |zero_point| node.dtype(zero_point));
-        if !dtype.is_int8() {
-            return Err(error!(Unsupported, "quantizing to {dtype} is not supported"));
-        }
+        supported!(dtype.is_int8(), "quantizing to {dtype} is not supported");
         let quantization = self.quantization(node, x)?;
         node.graph.quantize(x, dtype, quantization)
     }
@@ -93,9 +91,7 @@ fn in_blocks(
     }
     let (axis, dims) = (node::axis(parameters.axis, node.rank(x))?, node.dims(x));
     let block = block.min(dims[axis]).max(1);
-    if dims[axis] % block != 0 {
-        return Err(error!(Unsupported, "a last block that is cut short is not supported"));
-    }
+    supported!(dims[axis] % block == 0, "a partial last block is not supported");
     ensure!(parameters.values().all(|value| node.rank(value) == dims.len()), "its inputs differ in rank");
     let blocks =
         node.graph.reshape(x, &[&dims[..axis], &[dims[axis] / block, block], &dims[axis + 1..]].concat())?;
@@ -105,7 +101,7 @@ fn in_blocks(
     node.graph.reshape(result, &dims)
 }
 
-/// Spreads `u8` over the range of the elements and 0. Gives the elements, the scale and the zero point.
+/// Returns the quantized elements, the scale and the zero point. ONNX wants the last two as scalars.
 pub(super) fn dynamic(node: &mut Node) -> Result<Vec<Value>> {
     let [stored, scale, zero_point] = node.graph.quantize_dynamically(node.floats(0)?)?;
     Ok(vec![stored, node.graph.reshape(scale, &[])?, node.graph.reshape(zero_point, &[])?])

@@ -1,8 +1,8 @@
-//! `Resize`, and its forerunner `Upsample`.
+//! `Resize`, and its predecessor `Upsample`.
 
 use super::index;
-use super::interpolation::{Coordinates, Filter, Interpolation, Rounding, Stretch};
-use crate::error::{Result, ensure, error};
+use super::interpolation::{AxisResize, Coordinates, Filter, Interpolation, Rounding};
+use crate::error::{Result, ensure, error, supported};
 use crate::graph::Value;
 use crate::onnx::node::{self, Node};
 use crate::onnx::proto::AttributeKind;
@@ -12,28 +12,27 @@ use crate::tensor::Tensor;
 /// Positions are rounded as `f32`, which holds every integer up to here.
 const MAX_LENGTH: usize = 1 << 24;
 
-/// Picks, of two scales, the one that all axes share.
+/// `keep_aspect_ratio_policy`: reduces the scales of the axes to one that they all use.
 type AspectPolicy = Option<fn(f64, f64) -> f64>;
 
 pub(super) fn resize(node: &mut Node) -> Result<Value> {
     let (x, how) = (node.operand(0)?, interpolation(node)?);
     let (dims, dtype) = (node.dims(x), node.dtype(x));
-    if !(dtype.is_float() || dtype.is_int8() || matches!(how.filter, Filter::Nearest(_))) {
-        return Err(error!(Unsupported, "interpolating {dtype} is not supported"));
-    }
+    let only_copies = matches!(how.filter, Filter::Nearest(_));
+    supported!(dtype.is_float() || dtype.is_int8() || only_copies, "interpolating {dtype} is not supported");
     let axes = node::axes(node.ints("axes")?, dims.len())?;
     let from: Vec<usize> = axes.iter().map(|&axis| dims[axis]).collect();
     let mut tables = vec![None; dims.len()];
-    for (axis, stretch) in axes.into_iter().zip(stretches(node, &from, &how)?) {
-        let Stretch { from, to, .. } = stretch;
+    for (axis, resize) in axes.into_iter().zip(axis_resizes(node, &from, &how)?) {
+        let AxisResize { from, to, .. } = resize;
         ensure!(from > 0 || to == 0, "axis {axis} is empty, and cannot become {to} long");
-        if from > 0 && (from != to || stretch.exact_to != to as f64 || stretch.region != [0.0, 1.0]) {
+        if from > 0 && (from != to || resize.exact_to != to as f64 || resize.region != [0.0, 1.0]) {
             ensure!(
                 from.max(to) <= MAX_LENGTH,
                 "axis {axis} goes from {from} to {to}; the limit is {MAX_LENGTH}"
             );
-            node.context.budget.spend(to.saturating_mul(how.taps(&stretch)))?;
-            tables[axis] = how.table(&stretch)?;
+            node.context.budget.spend(to.saturating_mul(how.taps(&resize)))?;
+            tables[axis] = how.table(&resize)?;
         }
     }
     index::resample(node, x, tables, node.float("extrapolation_value", 0.0)?)
@@ -73,7 +72,7 @@ fn interpolation(node: &Node) -> Result<Interpolation> {
 }
 
 /// How each of the resized axes, whose lengths are `from`, changes.
-fn stretches(node: &Node, from: &[usize], how: &Interpolation) -> Result<Vec<Stretch>> {
+fn axis_resizes(node: &Node, from: &[usize], how: &Interpolation) -> Result<Vec<AxisResize>> {
     // Opset 11 has no optional operands here, and takes empty tensors in their place.
     let given = |position| Ok(node.known(position)?.filter(|tensor| !tensor.desc().is_empty()));
     let [region, scales, sizes]: [Result<Option<Tensor>>; 3] = match node.context.opset {
@@ -95,13 +94,13 @@ fn stretches(node: &Node, from: &[usize], how: &Interpolation) -> Result<Vec<Str
         None => [vec![0.0; count], vec![1.0; count]].concat(),
     };
     ensure!(region.len() == 2 * count, "the roi has {} values for {count} axes", region.len());
-    let stretch = |(at, (to, exact_to))| Stretch {
+    let resize = |(at, (to, exact_to))| AxisResize {
         from: from[at],
         to,
         exact_to,
         region: [region[at], region[at + count]],
     };
-    Ok(to.into_iter().enumerate().map(stretch).collect())
+    Ok(to.into_iter().enumerate().map(resize).collect())
 }
 
 fn legacy_scales(node: &Node) -> Result<Tensor> {
@@ -117,7 +116,7 @@ fn scaled(from: &[usize], scales: &Tensor) -> Result<Vec<(usize, f64)>> {
     let length = |(&from, scale): (&usize, f64)| {
         ensure!(scale > 0.0 && scale.is_finite(), "a scale is {scale}");
         let exact = from as f64 * scale;
-        // In `f32`, as the scale is: 0.7 of 10 is 7.
+        // The product is rounded to `f32` first, so that a scale of 0.7 turns 10 into 7 and not 6.
         Ok((if scale == 1.0 { from } else { exact as f32 as usize }, exact))
     };
     from.iter().zip(scales.values()).map(length).collect()

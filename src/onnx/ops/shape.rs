@@ -6,7 +6,7 @@ use crate::onnx::node::{self, Node};
 use crate::onnx::tensors::lengths;
 use crate::tensor::{MAX_RANK, broadcast_dims};
 
-/// A list with an entry for each axis of a tensor.
+/// Reads operand 1, a list of at most one entry for each axis. Older opsets give it as the attribute `name`.
 fn shape_operand(node: &Node, name: &str) -> Result<Vec<i64>> {
     let list = node.required_list(name, 1)?;
     ensure!(list.len() <= MAX_RANK, "its {name:?} has {} entries; the limit is {MAX_RANK} axes", list.len());
@@ -38,7 +38,7 @@ pub(super) fn flatten(node: &mut Node) -> Result<Value> {
     as_matrix(node, x, if axis == rank as i64 { rank } else { node::axis(axis, rank)? })
 }
 
-/// The axes before `axis` as rows, and the rest as columns.
+/// Flattens the axes before `axis` into rows, and the rest into columns.
 pub(super) fn as_matrix(node: &mut Node, x: Value, axis: usize) -> Result<Value> {
     let dims = node.dims(x);
     node.graph.reshape(x, &[dims[..axis].iter().product(), dims[axis..].iter().product()])
@@ -71,7 +71,7 @@ pub(super) fn unsqueeze(node: &mut Node) -> Result<Value> {
     with_axes(node, x, &axes)
 }
 
-/// Adds axes of length 1, which are in ascending order and count in the result.
+/// Adds axes of length 1, at the given positions of the result, which must be ascending.
 pub(super) fn with_axes(node: &mut Node, x: Value, axes: &[usize]) -> Result<Value> {
     let mut dims = node.dims(x);
     axes.iter().for_each(|&axis| dims.insert(axis, 1));
@@ -113,7 +113,7 @@ pub(super) fn space_to_depth(node: &mut Node) -> Result<Value> {
     shuffle(node, x, [batch, channels, rows, block, columns, block], order, joined)
 }
 
-/// The image, its shape, the side of a block, and whether depth runs through each channel's block in turn.
+/// Returns the image, its shape, the block size, and whether the mode is `CRD` (channel first).
 fn blocked_image(node: &Node) -> Result<(Value, [usize; 4], usize, bool)> {
     let (x, block) = (node.operand(0)?, node.required_int("blocksize")?);
     ensure!((1..1 << 31).contains(&block), "the block size is {block}");

@@ -11,13 +11,13 @@ use crate::op::{Pooling, Window};
 enum AutoPad {
     NotSet,
     Valid,
-    /// As much as gives one window for each stride. An odd pixel goes to the end, or to the start.
+    /// Pads so that the output length is `ceil(length / stride)`. Odd padding puts its extra pixel first or last.
     Same {
         odd_first: bool,
     },
 }
 
-/// A tensor of one or two spatial axes as one of two: a signal is an image of one row.
+/// Returns `x` as `[N, C, H, W]`. A tensor with one spatial axis gets a height of 1.
 pub(super) fn as_image(node: &mut Node, x: Value) -> Result<Value> {
     match node.rank(x) {
         4 => Ok(x),
@@ -32,7 +32,7 @@ pub(super) fn with_rank_of(node: &mut Node, result: Value, x: Value) -> Result<V
     if node.rank(x) == 3 { without_axes(node, result, &[2]) } else { Ok(result) }
 }
 
-/// The window that slides over [`as_image`] of `x`. A convolution's `kernel` is that of its weights.
+/// Reads the window's attributes, for [`as_image`] of `x`. `kernel` is the default for `kernel_shape`.
 pub(super) fn window(node: &Node, x: Value, kernel: Option<&[usize]>) -> Result<Window> {
     let image = &node.dims(x)[2..];
     let count = image.len();
@@ -66,7 +66,7 @@ pub(super) fn window(node: &Node, x: Value, kernel: Option<&[usize]>) -> Result<
             for (axis, length) in both(image, 1).into_iter().enumerate() {
                 let stride = window.stride[axis].max(1);
                 let last_start = length.saturating_sub(1) / stride * stride;
-                let total = last_start.saturating_add(reach(&window, axis)).saturating_sub(length);
+                let total = last_start.saturating_add(window.reach(axis)).saturating_sub(length);
                 window.pad_before[axis] = if odd_first { total.div_ceil(2) } else { total / 2 };
                 window.pad_after[axis] = total - window.pad_before[axis];
             }
@@ -75,13 +75,8 @@ pub(super) fn window(node: &Node, x: Value, kernel: Option<&[usize]>) -> Result<
     Ok(window)
 }
 
-/// [`Window::reach`], for sizes that have not been checked yet.
-pub(super) fn reach(window: &Window, axis: usize) -> usize {
-    window.kernel[axis].saturating_sub(1).saturating_mul(window.dilation[axis]).saturating_add(1)
-}
-
 pub(super) fn max_pool(node: &mut Node) -> Result<Value> {
-    // It concerns only the output of indices.
+    // This attribute applies only to the `Indices` output, which is not supported.
     node.ignore(&["storage_order"]);
     let x = node.operand(0)?;
     pool(node, Pooling::Max, if node.dtype(x).is_int8() { x } else { node.floats(0)? }, false)
@@ -98,7 +93,7 @@ fn pool(node: &mut Node, kind: Pooling, x: Value, overhang_is_padding: bool) -> 
     let (image, ceil) = (as_image(node, x)?, node.flag("ceil_mode")?);
     let mut window = window(node, x, None)?;
     for (axis, &length) in node.dims(image)[2..].iter().enumerate().filter(|_| ceil) {
-        let (reach, stride) = (reach(&window, axis), window.stride[axis].max(1));
+        let (reach, stride) = (window.reach(axis), window.stride[axis].max(1));
         let image_end = length.saturating_add(window.pad_before[axis]);
         let padded = image_end.saturating_add(window.pad_after[axis]);
         let last_start = padded.saturating_sub(reach).div_ceil(stride).saturating_mul(stride);
@@ -112,7 +107,7 @@ fn pool(node: &mut Node, kind: Pooling, x: Value, overhang_is_padding: bool) -> 
             // The only window is larger than the padded image, so it keeps just the taps that lie inside.
             window.kernel[axis] = padded.div_ceil(window.dilation[axis]);
             window.stride[axis] = padded;
-            window.pad_after[axis] = self::reach(&window, axis).saturating_sub(image_end);
+            window.pad_after[axis] = window.reach(axis).saturating_sub(image_end);
         }
     }
     let kind =

@@ -1,17 +1,17 @@
-//! `KEY=VALUE` words, and the operands that they make of the usual ones.
+//! The `KEY=VALUE` attributes of a text, and how they override the default operands.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::str::FromStr;
 
 use super::chain::named;
+use super::defaults::{self, Defaults, PLACEHOLDER, Role};
 use super::shape::{number, parse_dims};
-use super::usual::{self, PENDING};
 use crate::error::{Result, ensure, error};
 use crate::op::{Operand, Param, Quantization, Source};
 use crate::tensor::{DType, Quant, TensorDesc};
 
-/// Names of orders of axes, beside oneDNN's tags.
+/// Other names for two of oneDNN's layout tags.
 pub(super) const LAYOUTS: [(&str, &str); 2] = [("nchw", "abcd"), ("nhwc", "acdb")];
 
 /// The attributes that have not been read yet.
@@ -24,13 +24,13 @@ impl Attributes {
         Ok(())
     }
 
-    /// Reads an attribute, if it is there.
+    /// Consumes and parses an attribute, if it is there.
     pub(super) fn take<T>(&mut self, key: &str, read: impl FnOnce(&str) -> Result<T>) -> Result<Option<T>> {
         let value = self.0.remove(key);
         value.map(|value| read(&value).map_err(|error| error.context(format!("{key}={value}")))).transpose()
     }
 
-    /// Whether the attribute is `none`, which reads it.
+    /// Consumes the attribute if its value is `none`, and returns whether it was.
     pub(super) fn take_none(&mut self, key: &str) -> bool {
         self.0.get(key).is_some_and(|value| value == "none") && self.0.remove(key).is_some()
     }
@@ -45,30 +45,35 @@ impl Attributes {
         })
     }
 
-    pub(super) fn finish(self) -> Result<()> {
-        self.0
-            .keys()
-            .next()
-            .map_or(Ok(()), |key| Err(error!(Invalid, "this problem has no attribute {key:?}")))
+    /// Reads the attribute `kind`, whose default is the first of the `kinds`.
+    pub(super) fn kind<T: Copy>(&mut self, kinds: &[(&str, T)]) -> Result<T> {
+        Ok(self.choice("kind", kinds)?.unwrap_or(kinds[0].1))
     }
 
-    /// The operand called `role`, whose type and shape are `dtype` and `dims` unless attributes say otherwise.
+    /// Fails if an attribute was never read.
+    pub(super) fn finish(self) -> Result<()> {
+        let Some(key) = self.0.keys().next() else { return Ok(()) };
+        Err(error!(Invalid, "this problem has no attribute {key:?}"))
+    }
+
+    /// The default operand for `role` and `dims`, as changed by the attributes that start with `name`.
     pub(super) fn operand(
         &mut self,
-        role: &str,
-        dtype: DType,
+        defaults: Defaults,
+        name: &str,
+        role: Role,
         dims: &[usize],
-        usual: impl FnOnce(DType, &[usize]) -> Result<Operand>,
     ) -> Result<Operand> {
-        let dtype = self.take(&format!("{role}.type"), str::parse)?.unwrap_or(dtype);
-        let dims = self.take(&format!("{role}.shape"), parse_dims)?.unwrap_or_else(|| dims.to_vec());
-        let mut operand = self.stored(role, usual(dtype, &dims).map_err(|error| error.context(role))?)?;
-        if self.take_none(&format!("{role}.scale")) {
+        let dtype = self.take(&format!("{name}.type"), str::parse)?.unwrap_or(defaults.dtype(role));
+        let dims = self.take(&format!("{name}.shape"), parse_dims)?.unwrap_or_else(|| dims.to_vec());
+        let default = defaults.operand(role, dtype, &dims).map_err(|error| error.context(name))?;
+        let mut operand = self.stored(name, default)?;
+        if self.take_none(&format!("{name}.scale")) {
             operand.quantization = None;
             return Ok(operand);
         }
-        let scale = self.parameter(&format!("{role}.scale"), DType::F32, &dims, operand.scale())?;
-        let zero_point = self.parameter(&format!("{role}.zp"), dtype, &dims, operand.zero_point())?;
+        let scale = self.parameter(&format!("{name}.scale"), DType::F32, &dims, operand.scale())?;
+        let zero_point = self.parameter(&format!("{name}.zp"), dtype, &dims, operand.zero_point())?;
         if scale.is_some() || zero_point.is_some() {
             operand.quantization = Some(Quantization {
                 scale: scale.unwrap_or_else(|| operand.scale().clone()),
@@ -78,25 +83,25 @@ impl Attributes {
         Ok(operand)
     }
 
-    pub(super) fn quant(&mut self, role: &str, usual: Quant) -> Result<Quant> {
+    pub(super) fn quant(&mut self, name: &str, default: Quant) -> Result<Quant> {
         Ok(Quant::new(
-            self.take(&format!("{role}.scale"), number)?.unwrap_or(usual.scale),
-            self.take(&format!("{role}.zp"), number)?.unwrap_or(usual.zero_point),
+            self.take(&format!("{name}.scale"), number)?.unwrap_or(default.scale),
+            self.take(&format!("{name}.zp"), number)?.unwrap_or(default.zero_point),
         ))
     }
 
-    /// Applies the attributes that say where a tensor's elements are.
-    fn stored(&mut self, role: &str, usual: Operand) -> Result<Operand> {
-        let (dtype, dims) = (usual.dtype(), usual.dims());
-        let dense = self.take(&format!("{role}.layout"), |tag| dense_layout(dtype, dims, tag))?;
+    /// Applies the attributes for a tensor's layout, its alignment, and whether it is a constant.
+    fn stored(&mut self, name: &str, default: Operand) -> Result<Operand> {
+        let (dtype, dims) = (default.dtype(), default.dims());
+        let dense = self.take(&format!("{name}.layout"), |tag| dense_layout(dtype, dims, tag))?;
         let strides = |text: &str| TensorDesc::strided(dtype, dims, &parse_dims(text)?);
-        let strided = self.take(&format!("{role}.strides"), strides)?;
-        ensure!(dense.is_none() || strided.is_none(), "{role} has both a layout and strides");
-        let desc = dense.or(strided).unwrap_or(usual.desc);
-        let alignment = self.take(&format!("{role}.align"), number)?.unwrap_or(desc.alignment());
-        let label = self.choice(&format!("{role}.data"), &[("const", PENDING), ("input", 0)])?;
-        let source = label.map_or(usual.source, Source::Input);
-        Ok(Operand { desc: desc.aligned_to(alignment), source, quantization: usual.quantization })
+        let strided = self.take(&format!("{name}.strides"), strides)?;
+        ensure!(dense.is_none() || strided.is_none(), "{name} has both a layout and strides");
+        let desc = dense.or(strided).unwrap_or(default.desc);
+        let alignment = self.take(&format!("{name}.align"), number)?.unwrap_or(desc.alignment());
+        let label = self.choice(&format!("{name}.data"), &[("const", PLACEHOLDER), ("input", 0)])?;
+        let source = label.map_or(default.source, Source::Input);
+        Ok(Operand { desc: desc.aligned_to(alignment), source, quantization: default.quantization })
     }
 
     /// The scale or zero point of an operand of the shape `dims`, unless it is fixed and not given.
@@ -105,18 +110,18 @@ impl Attributes {
         key: &str,
         dtype: DType,
         dims: &[usize],
-        usual: &Param<T>,
+        default: &Param<T>,
     ) -> Result<Option<Param<T>>> {
         let given = self.take(key, |text| match text.strip_prefix("per:") {
             None => number(text).map(Param::Fixed),
-            Some("tensor") => usual::parameter(dtype, dims, &[]).map(Param::from),
+            Some("tensor") => defaults::parameter(dtype, dims, &[]).map(Param::from),
             Some(axes) => {
                 let axes = axes.split(':').map(number).collect::<Result<Vec<usize>>>()?;
                 ensure!(axes.iter().all(|&axis| axis < dims.len()), "the shape {dims:?} has no such axis");
-                usual::parameter(dtype, dims, &axes).map(Param::from)
+                defaults::parameter(dtype, dims, &axes).map(Param::from)
             }
         })?;
-        match given.as_ref().unwrap_or(usual) {
+        match given.as_ref().unwrap_or(default) {
             Param::Fixed(_) => Ok(given),
             Param::Tensor(tensor) => Ok(Some(self.stored(key, Operand::clone(tensor))?.into())),
         }

@@ -2,9 +2,8 @@
 
 use std::mem::discriminant;
 
-use super::print::Detail;
-use super::shape::number;
-use super::usual::{RESULT_SCALE, RESULT_ZERO_POINT};
+use super::defaults::{RESULT_SCALE, RESULT_ZERO_POINT};
+use super::shape::{Detail, number};
 use crate::error::{Result, ensure, error};
 use crate::op::{Binary, Gate, Operand, PostOp, Term, Ternary, Unary};
 use crate::tensor::{DType, Quant, TensorDesc};
@@ -64,7 +63,7 @@ const TERNARY: [(&str, Ternary); 2] = [("where", Ternary::Where), ("lerp", Terna
 
 const SUM: &str = "sum";
 
-/// Follows an activation to make it a gate.
+/// The suffix that turns an activation into a gate, as in `silu_and_mul`.
 const GATE: &str = "_and_mul";
 
 /// Other names for whole steps.
@@ -92,8 +91,8 @@ impl PostOp {
         }
     }
 
-    /// The terms that it has when none are given. Those that are given replace the last of these.
-    fn usual_terms(&self) -> &'static [&'static str] {
+    /// The default terms. Terms that are written out replace the last of these.
+    fn default_terms(&self) -> &'static [&'static str] {
         match self {
             Self::Unary(..) => &["x"],
             Self::Binary(..) => &["x", "arg"],
@@ -134,7 +133,10 @@ fn print_step(post_op: &PostOp, detail: Detail) -> String {
         Term::Destination(_) => "old".into(),
     });
     words.extend(
-        terms.zip(post_op.usual_terms()).skip_while(|(term, usual)| term == *usual).map(|(term, _)| term),
+        terms
+            .zip(post_op.default_terms())
+            .skip_while(|(term, default)| term == *default)
+            .map(|(term, _)| term),
     );
     words.join(":")
 }
@@ -148,7 +150,7 @@ fn floats(function: &mut Unary) -> Vec<&mut f32> {
     }
 }
 
-/// The steps. Their tensors, and the quantization of the destination's old value, are placeholders.
+/// Parses a chain. Its tensors, and the quantization of the destination's old value, are placeholders.
 pub(crate) fn parse(text: &str) -> Result<Vec<PostOp>> {
     // A plus before a digit belongs to a number, such as C's 1e+09.
     let joins = text.match_indices('+').map(|(at, _)| at);
@@ -159,18 +161,23 @@ pub(crate) fn parse(text: &str) -> Result<Vec<PostOp>> {
 }
 
 /// A gate's rounding and its activation.
-pub(super) type GateSteps = (Option<Unary>, Unary);
+pub(crate) type GateSteps = (Option<Unary>, Unary);
+
+/// Parses a gate's steps, without the suffix that marks them in a chain.
+pub(crate) fn parse_gate(text: &str) -> Result<GateSteps> {
+    match parse(text)?[..] {
+        [PostOp::Unary(activation, Term::Previous)] => Ok((None, activation)),
+        [PostOp::Unary(rounding, Term::Previous), PostOp::Unary(activation, Term::Previous)] => {
+            Ok((Some(rounding), activation))
+        }
+        _ => Err(error!(Invalid, "a gate is one unary function, perhaps after a rounding")),
+    }
+}
 
 /// The gate that a chain starts with, if it has one, and the steps after that.
 pub(super) fn parse_gated(text: &str) -> Result<(Option<GateSteps>, Vec<PostOp>)> {
     let Some((start, rest)) = text.split_once(GATE) else { return Ok((None, parse(text)?)) };
-    let gate = match parse(start)?[..] {
-        [PostOp::Unary(activation, Term::Previous)] => (None, activation),
-        [PostOp::Unary(rounding, Term::Previous), PostOp::Unary(activation, Term::Previous)] => {
-            (Some(rounding), activation)
-        }
-        _ => return Err(error!(Invalid, "a gate is a function of one value, after at most a rounding")),
-    };
+    let gate = parse_gate(start)?;
     ensure!(rest.is_empty() || rest.starts_with('+'), "unexpected {rest:?} after {GATE}");
     Ok((Some(gate), rest.strip_prefix('+').map_or(Ok(Vec::new()), parse)?))
 }
@@ -196,10 +203,10 @@ fn parse_step(text: &str) -> Result<PostOp> {
             [&UNARY.map(|f| f.0)[..], &BINARY.map(|f| f.0), &TERNARY.map(|f| f.0), &ALIASES.map(|f| f.0)];
         return Err(error!(Invalid, "unknown function; there are {}", names.concat().join(", ")));
     };
-    let (given, usual): (Vec<_>, _) = (words.collect(), post_op.usual_terms());
-    ensure!(given.len() <= usual.len(), "it takes {} term(s), not {}", usual.len(), given.len());
+    let (given, default): (Vec<_>, _) = (words.collect(), post_op.default_terms());
+    ensure!(given.len() <= default.len(), "it takes {} term(s), not {}", default.len(), given.len());
     for (term, word) in
-        post_op.terms_mut().iter_mut().zip(usual[..usual.len() - given.len()].iter().chain(&given))
+        post_op.terms_mut().iter_mut().zip(default[..default.len() - given.len()].iter().chain(&given))
     {
         *term = parse_term(word)?;
     }

@@ -1,23 +1,23 @@
 //! The one text form of a problem: `OP SHAPE TYPES [CHAIN] [ATTRIBUTE=VALUE ...]`.
 //!
-//! The short form stands for the operands that [`usual`] describes, and attributes spell what differs from them.
-//! It keeps everything but the data of constants, which parsing makes up. docs/problems.md is its manual.
+//! Operands have the [`defaults`] unless attributes override them. The text keeps everything but the data of
+//! constants, which parsing fills with seeded random values. docs/problems.md is its manual.
 
 mod attributes;
 pub(super) mod chain;
+mod defaults;
 mod parse;
 mod print;
 mod random;
 mod shape;
 #[cfg(test)]
 mod tests;
-mod usual;
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::str::FromStr;
 
-use self::print::Detail;
+use self::shape::Detail;
 use super::{Op, Operand, PostOp, Problem};
 use crate::error::{Error, Result};
 use crate::tensor::Tensor;
@@ -46,7 +46,7 @@ impl Problem {
         random::inputs(self, seed)
     }
 
-    /// Every tensor that it holds.
+    /// Every constant tensor that it holds.
     pub(crate) fn constants(&self) -> impl Iterator<Item = &Tensor> {
         let operands = self.op().operands().into_iter().chain(self.chain_operands()).chain([self.dst()]);
         let operands = operands.flat_map(|operand| operand.params().chain([operand]));

@@ -1,9 +1,9 @@
-//! From text to the parts of a problem. Nothing large is allocated here.
+//! Parses a problem's text. Constants stay placeholders, so nothing large is allocated here.
 
 use super::attributes::Attributes;
 use super::chain::{self, GateSteps};
+use super::defaults::{self, Defaults, Family, OPS, Role};
 use super::shape::{Image, number, parse_dims};
-use super::usual::{self, Family, Usual};
 use crate::error::{Error, Result, ensure, error};
 use crate::op::check::concat_dims;
 use crate::op::{
@@ -11,20 +11,6 @@ use crate::op::{
     Reduction, Term, Window, gather_dims,
 };
 use crate::tensor::DType;
-
-const OPS: [(&str, Family); 11] = [
-    ("conv", Family::Conv),
-    ("linear", Family::Linear),
-    ("attention", Family::Attention),
-    ("pointwise", Family::Pointwise),
-    ("pool", Family::Pool),
-    ("softmax", Family::Softmax),
-    ("reduce", Family::Other),
-    ("norm", Family::Other),
-    ("gather", Family::Other),
-    ("concat", Family::Other),
-    ("resample", Family::Other),
-];
 
 pub(super) const POOLINGS: [(&str, Pooling); 3] = [
     ("max", Pooling::Max),
@@ -39,11 +25,11 @@ pub(super) const NORMALIZATIONS: [(&str, Normalization); 2] =
     [("layer", Normalization::Layer), ("rms", Normalization::Rms)];
 
 /// The parts of a problem, without the data of its constants.
-pub(super) struct Draft {
+pub(super) struct Parsed {
     pub op: Op,
     pub post_ops: Vec<PostOp>,
     pub dst: Operand,
-    /// For each axis of a resampling.
+    /// The kind of table for each axis of a resampling.
     pub tables: Vec<Table>,
 }
 
@@ -55,7 +41,7 @@ pub(super) enum Table {
     Weighted(usize),
 }
 
-pub(super) fn problem(text: &str) -> Result<Draft> {
+pub(super) fn problem(text: &str) -> Result<Parsed> {
     let (mut words, mut attributes) = (Vec::new(), Attributes::default());
     for word in text.split_whitespace() {
         ensure!(word != ">", "this is a sequence; give its problems one by one");
@@ -72,7 +58,7 @@ pub(super) fn problem(text: &str) -> Result<Draft> {
     };
     ensure!(chains.len() <= 1, "unexpected {:?}; post-ops are joined by +", chains[1]);
 
-    let (name, (gate, mut post_ops)) = match chain::named(&OPS, head) {
+    let (name, (gate, mut post_ops)) = match Family::named(head) {
         Some(_) => (head, chains.first().map_or(Ok((None, Vec::new())), |text| chain::parse_gated(text))?),
         None => {
             let ops = OPS.map(|op| op.0).join(", ");
@@ -87,33 +73,28 @@ pub(super) fn problem(text: &str) -> Result<Draft> {
     let steps = post_ops.len();
     ensure!(steps <= MAX_POST_OPS, "the chain has {steps} post-ops; the limit is {MAX_POST_OPS}");
 
-    let family = chain::named(&OPS, name).unwrap_or(Family::Pointwise);
+    let family = Family::named(name).unwrap_or(Family::Pointwise);
     let channels_last = attributes.choice("layout", &[("nchw", false), ("nhwc", true)])?;
+    let channels_last = channels_last.unwrap_or(family.is_channels_last());
     let (src, weights, dst) = parse_types(types, family, post_ops.last())?;
-    let usual = Usual {
-        family,
-        src,
-        weights,
-        dst,
-        channels_last: channels_last.unwrap_or(family.is_channels_last()),
-    };
-    let mut parser = Parser { attributes, usual, tables: Vec::new() };
+    let defaults = Defaults { family, src, weights, dst, channels_last };
+    let mut parser = Parser { attributes, defaults, tables: Vec::new() };
     let shaped = match gate {
         Some(steps) => parser.gate(name, shape, steps),
         None => parser.op(name, shape),
     };
     let (op, dims) = shaped.map_err(|error| error.context(format!("{name} {shape}")))?;
-    let dst = parser.attributes.operand("dst", dst, &dims, |dtype, dims| usual.result(dtype, dims))?;
-    parser.terms(&mut post_ops, &dst)?;
+    let dst = parser.operand("dst", Role::Result, &dims)?;
+    parser.terms(defaults.terms("arg", &post_ops), &mut post_ops, &dst)?;
     parser.attributes.finish()?;
-    Ok(Draft { op, post_ops, dst, tables: parser.tables })
+    Ok(Parsed { op, post_ops, dst, tables: parser.tables })
 }
 
 /// The types of the source, the weights and the result.
 fn parse_types(text: &str, family: Family, last: Option<&PostOp>) -> Result<(DType, DType, DType)> {
     match text.split(':').map(str::parse).collect::<Result<Vec<DType>>>()?[..] {
-        [src] => Ok((src, usual::weights_type(src), usual::result_type(src, last))),
-        [src, dst] => Ok((src, usual::weights_type(src), dst)),
+        [src] => Ok((src, defaults::weights_type(src), defaults::result_type(src, last))),
+        [src, dst] => Ok((src, defaults::weights_type(src), dst)),
         [src, weights, dst] if family.is_product() => Ok((src, weights, dst)),
         _ => {
             Err(error!(Invalid, "the types {text:?} are not SRC, SRC:DST or, for a product, SRC:WEIGHTS:DST"))
@@ -129,7 +110,7 @@ fn two_shapes(text: &str) -> Result<(Vec<usize>, Vec<usize>)> {
 
 struct Parser {
     attributes: Attributes,
-    usual: Usual,
+    defaults: Defaults,
     tables: Vec<Table>,
 }
 
@@ -147,34 +128,34 @@ impl Parser {
             "resample" => self.resample(shape),
             "reduce" => {
                 let (src, dst) = two_shapes(shape)?;
-                let kind = self.attributes.choice("kind", &REDUCTIONS)?.unwrap_or(Reduction::Mean);
-                Ok((Op::Reduce { src: self.source("src", &src)?, kind }, dst))
+                let kind = self.attributes.kind(&REDUCTIONS)?;
+                Ok((Op::Reduce { src: self.source(&src)?, kind }, dst))
             }
             "gather" => self.gather(shape),
             "norm" => {
                 let dims = parse_dims(shape)?;
-                let kind = self.attributes.choice("kind", &NORMALIZATIONS)?.unwrap_or(Normalization::Layer);
-                let epsilon = self.attributes.take("epsilon", number)?.unwrap_or(usual::EPSILON);
-                Ok((Op::Norm { src: self.source("src", &dims)?, kind, epsilon }, dims))
+                let kind = self.attributes.kind(&NORMALIZATIONS)?;
+                let epsilon = self.attributes.take("epsilon", number)?.unwrap_or(defaults::EPSILON);
+                Ok((Op::Norm { src: self.source(&dims)?, kind, epsilon }, dims))
             }
             "softmax" => {
                 let dims = parse_dims(shape)?;
                 let axis = self.attributes.take("axis", number)?.unwrap_or(dims.len().saturating_sub(1));
-                Ok((Op::Softmax { src: self.source("src", &dims)?, axis }, dims))
+                Ok((Op::Softmax { src: self.source(&dims)?, axis }, dims))
             }
             _ => {
                 let dims = parse_dims(shape)?;
-                Ok((Op::Pointwise { src: self.source("src", &dims)? }, dims))
+                Ok((Op::Pointwise { src: self.source(&dims)? }, dims))
             }
         }
     }
 
-    /// The shape of a tensor is the result's, and those of a product are its operands'.
+    /// A pointwise gate's `shape` is its result's, whose rows are half the source's. A product's is its operands'.
     fn gate(&mut self, name: &str, shape: &str, (rounding, activation): GateSteps) -> Result<Shaped> {
-        let op = if self.usual.family == Family::Pointwise {
+        let op = if self.defaults.family == Family::Pointwise {
             let mut dims = parse_dims(shape)?;
             dims.iter_mut().rev().take(1).for_each(|columns| *columns = columns.saturating_mul(2));
-            Op::Pointwise { src: self.source("src", &dims)? }
+            Op::Pointwise { src: self.source(&dims)? }
         } else {
             self.op(name, shape)?.0
         };
@@ -183,19 +164,18 @@ impl Parser {
         Ok((Op::Gate(gate), dims))
     }
 
-    fn source(&mut self, role: &str, dims: &[usize]) -> Result<Operand> {
-        let usual = self.usual;
-        self.attributes.operand(role, usual.src, dims, |dtype, dims| usual.source(dtype, dims))
+    fn operand(&mut self, name: &str, role: Role, dims: &[usize]) -> Result<Operand> {
+        self.attributes.operand(self.defaults, name, role, dims)
+    }
+
+    fn source(&mut self, dims: &[usize]) -> Result<Operand> {
+        self.operand("src", Role::Source, dims)
     }
 
     fn weights_and_bias(&mut self, dims: &[usize], outputs: usize) -> Result<(Operand, Option<Operand>)> {
-        let usual = self.usual;
-        let weights =
-            self.attributes.operand("wei", usual.weights, dims, |dtype, dims| usual.weights(dtype, dims))?;
-        if self.attributes.take_none("bias") {
-            return Ok((weights, None));
-        }
-        Ok((weights, Some(self.attributes.operand("bias", usual.bias_type(), &[outputs], Usual::bias)?)))
+        let (weights, has_bias) =
+            (self.operand("wei", Role::Weights, dims)?, !self.attributes.take_none("bias"));
+        Ok((weights, has_bias.then(|| self.operand("bias", Role::Bias, &[outputs])).transpose()?))
     }
 
     /// The source and the window.
@@ -203,7 +183,7 @@ impl Parser {
         let pair =
             |text: &str| parse_dims(text)?.try_into().map_err(|_| error!(Invalid, "it must be BOTTOMxRIGHT"));
         let pad_after = self.attributes.take("pad_after", pair)?.unwrap_or(image.window.pad_after);
-        let src = self.source("src", &[image.batch, image.channels, image.input[0], image.input[1]])?;
+        let src = self.source(&[image.batch, image.channels, image.input[0], image.input[1]])?;
         Ok((src, Window { pad_after, ..image.window }))
     }
 
@@ -220,7 +200,7 @@ impl Parser {
     fn linear(&mut self, shape: &str) -> Result<Shaped> {
         let (src, weights) = two_shapes(shape)?;
         let (weights, bias) = self.weights_and_bias(&weights, weights.last().copied().unwrap_or(1))?;
-        let matmul = MatMul { src: self.source("src", &src)?, weights, bias };
+        let matmul = MatMul { src: self.source(&src)?, weights, bias };
         let dims = matmul.result_dims()?;
         Ok((Op::MatMul(matmul), dims))
     }
@@ -230,25 +210,17 @@ impl Parser {
         let [query, key, value] = &shapes[..] else {
             return Err(error!(Invalid, "it takes three shapes, joined by :"));
         };
-        let usual = self.usual;
         let mut attention = Attention {
-            query: self.source("src", query)?,
-            key: self.attributes.operand("key", usual.src, key, |dtype, dims| usual.key(dtype, dims))?,
-            value: self.source("value", value)?,
+            query: self.source(query)?,
+            key: self.operand("key", Role::Key, key)?,
+            value: self.operand("value", Role::Source, value)?,
             scores: self.attributes.take("scores", chain::parse)?.unwrap_or_default(),
             probabilities: self.attributes.take("probabilities", chain::parse)?.unwrap_or_default(),
         };
-        let (matrix, dims, mut masks) = (attention.matrix()?, attention.result_dims()?, 0);
-        for post_op in attention.scores.iter_mut().chain(&mut attention.probabilities) {
-            for position in 0..post_op.terms().len() {
-                let (role, dtype) = (format!("mask{masks}"), usual.mask_type(post_op, position));
-                if let Term::Tensor(mask) = &mut post_op.terms_mut()[position] {
-                    let usual = |dtype, dims: &[usize]| usual.argument(dtype, dims);
-                    **mask = self.attributes.operand(&role, dtype, matrix.dims(), usual)?;
-                    masks += 1;
-                }
-            }
-        }
+        let (matrix, dims) = (attention.matrix()?, attention.result_dims()?);
+        let names = self.defaults.masks(&attention);
+        let chains = attention.scores.iter_mut().chain(&mut attention.probabilities);
+        self.terms(names, chains, &matrix.into())?;
         Ok((Op::Attention(attention), dims))
     }
 
@@ -256,14 +228,14 @@ impl Parser {
         let image @ Image { batch, channels, output: [rows, columns], .. } = shape.parse()?;
         ensure!(image.groups == 1 && image.output_channels.is_none(), "a pooling has no g and no oc");
         let (src, window) = self.image(&image)?;
-        let kind = self.attributes.choice("kind", &POOLINGS)?.unwrap_or(Pooling::Max);
+        let kind = self.attributes.kind(&POOLINGS)?;
         Ok((Op::Pool { src, kind, window }, vec![batch, channels, rows, columns]))
     }
 
     fn gather(&mut self, shape: &str) -> Result<Shaped> {
         let (src, indices) = two_shapes(shape)?;
-        let src = self.source("src", &src)?;
-        let indices = self.attributes.operand("idx", DType::S64, &indices, usual::indices)?;
+        let src = self.source(&src)?;
+        let indices = self.operand("idx", Role::Indices, &indices)?;
         let axis = self.attributes.take("axis", number)?.unwrap_or(0);
         let dims = gather_dims(&src, &indices, axis)?;
         Ok((Op::Gather { src, indices, axis }, dims))
@@ -272,16 +244,14 @@ impl Parser {
     fn concat(&mut self, shapes: &str) -> Result<Shaped> {
         let count = shapes.split(':').count();
         ensure!(count <= MAX_OPERANDS, "it reads {count} tensors; the limit is {MAX_OPERANDS}");
-        let sources = shapes.split(':').enumerate();
-        let sources =
-            sources.map(|(position, shape)| self.source(&format!("src{position}"), &parse_dims(shape)?));
-        let sources = sources.collect::<Result<Vec<_>>>()?;
+        let source = |(at, shape)| self.operand(&format!("src{at}"), Role::Source, &parse_dims(shape)?);
+        let sources = shapes.split(':').enumerate().map(source).collect::<Result<Vec<_>>>()?;
         let axis = self.attributes.take("axis", number)?.unwrap_or(0);
         let dims = concat_dims(&sources, axis)?;
         Ok((Op::Concat { sources, axis }, dims))
     }
 
-    /// The tables are left to be made with the other constants.
+    /// The tables stay empty here. `random` makes them along with the other constants.
     fn resample(&mut self, shape: &str) -> Result<Shaped> {
         let (src, dst) = two_shapes(shape)?;
         let table = |word: &str| match word {
@@ -290,34 +260,29 @@ impl Parser {
             taps => number(taps).map(Table::Weighted),
         };
         let tables = self.attributes.take("taps", |text| text.split(':').map(table).collect())?;
-        self.tables = tables.unwrap_or_else(|| usual_tables(&src, &dst));
+        self.tables = tables.unwrap_or_else(|| default_tables(&src, &dst));
         ensure!(
             src.len() == dst.len() && self.tables.len() == dst.len(),
             "the shapes and the taps differ in rank"
         );
         let fill = self.attributes.take("fill", number)?.unwrap_or(0.0);
-        Ok((Op::Resample { src: self.source("src", &src)?, axes: Vec::new(), fill }, dst))
+        Ok((Op::Resample { src: self.source(&src)?, axes: Vec::new(), fill }, dst))
     }
 
-    /// Replaces the placeholders in the chain.
-    fn terms(&mut self, post_ops: &mut [PostOp], dst: &Operand) -> Result<()> {
-        let (usual, mut arguments, mut olds) = (self.usual, 0, 0);
-        for post_op in post_ops {
-            for position in 0..post_op.terms().len() {
-                let dtype = usual.argument_type(post_op, position);
-                match &mut post_op.terms_mut()[position] {
-                    Term::Tensor(operand) => {
-                        let (role, usual) =
-                            (format!("arg{arguments}"), |dtype, dims: &[usize]| usual.argument(dtype, dims));
-                        **operand = self.attributes.operand(&role, dtype, dst.dims(), usual)?;
-                        arguments += 1;
-                    }
-                    Term::Destination(quant) => {
-                        *quant = self.attributes.quant(&format!("old{olds}"), usual::old_quant(dst))?;
-                        olds += 1;
-                    }
-                    _ => {}
+    /// Fills in the placeholders among a chain's terms, which have these `names` and roles.
+    fn terms<'a>(
+        &mut self,
+        names: Vec<(String, Role)>,
+        chain: impl IntoIterator<Item = &'a mut PostOp>,
+        dst: &Operand,
+    ) -> Result<()> {
+        for ((name, role), term) in names.into_iter().zip(chain.into_iter().flat_map(PostOp::terms_mut)) {
+            match term {
+                Term::Tensor(operand) => **operand = self.operand(&name, role, dst.dims())?,
+                Term::Destination(quant) => {
+                    *quant = self.attributes.quant(&name, defaults::old_quant(dst))?
                 }
+                _ => {}
             }
         }
         Ok(())
@@ -325,6 +290,6 @@ impl Parser {
 }
 
 /// An axis whose length changes has a table of indices.
-pub(super) fn usual_tables(src: &[usize], dst: &[usize]) -> Vec<Table> {
+pub(super) fn default_tables(src: &[usize], dst: &[usize]) -> Vec<Table> {
     src.iter().zip(dst).map(|(from, to)| if from == to { Table::None } else { Table::Index }).collect()
 }

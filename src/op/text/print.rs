@@ -1,71 +1,48 @@
-//! From a problem to its shortest text.
+//! Prints a problem, with attributes only for what differs from the defaults.
 
 use std::fmt::Display;
 
 use super::attributes::LAYOUTS;
 use super::chain::{self, name_in};
-use super::parse::{NORMALIZATIONS, POOLINGS, REDUCTIONS, Table, usual_tables};
-use super::shape::{Image, print_dims};
-use super::usual::{self, Family, PENDING, Usual};
-use crate::error::Result;
-use crate::op::{
-    Attention, Normalization, Op, Operand, Param, Pooling, Problem, Reduction, Source, Taps, Term, Window,
-};
-use crate::tensor::{DType, TensorDesc};
-
-/// How much is said of numbers.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Detail {
-    Values,
-    /// Nothing of a float, and of a zero point only whether it is 0.
-    Structure,
-}
-
-impl Detail {
-    pub(super) fn float(self, value: f32) -> String {
-        match self {
-            // `Debug` gives the shortest digits that read back the same, with an exponent where that is shorter.
-            Self::Values => format!("{value:?}").trim_end_matches(".0").into(),
-            Self::Structure => "_".into(),
-        }
-    }
-
-    pub(super) fn zero_point(self, value: i32) -> String {
-        if self == Self::Values || value == 0 { value.to_string() } else { "_".into() }
-    }
-}
+use super::defaults::{self, Defaults, Family, PLACEHOLDER, Role};
+use super::parse::{NORMALIZATIONS, POOLINGS, REDUCTIONS, Table, default_tables};
+use super::shape::{Detail, Image, print_dims};
+use crate::op::{Attention, Op, Operand, Param, PostOp, Problem, Source, Taps, Term, Window};
+use crate::tensor::TensorDesc;
 
 pub(super) fn problem(problem: &Problem, detail: Detail) -> String {
-    let (op, dst, family) = (problem.op(), problem.dst(), Family::of(problem.op()));
+    let (op, dst, name) = (problem.op(), problem.dst(), problem.op().ungated().name().to_owned());
+    let family = Family::named(&name).expect("every operation has a family");
     let src = op.operands()[0].dtype();
-    let weights = op.ungated().product().map_or(usual::weights_type(src), |(_, weights, _)| weights.dtype());
-    // A result with one channel or one pixel has both layouts, and then the source decides.
+    let weights =
+        op.ungated().product().map_or(defaults::weights_type(src), |(_, weights, _)| weights.dtype());
+    // A result with one channel or one pixel is both NCHW and NHWC. The source then decides the layout.
     let images =
         [dst, op.operands()[0]].into_iter().map(|operand| operand.desc).filter(|desc| desc.rank() == 4);
-    let telling = images.into_iter().find(|desc| desc.is_channels_last() != desc.is_row_major());
-    let channels_last = telling.map_or(family.is_channels_last(), |desc| desc.is_channels_last());
-    let usual = Usual { family, src, weights, dst: dst.dtype(), channels_last };
+    let unambiguous = images.into_iter().find(|desc| desc.is_channels_last() != desc.is_row_major());
+    let channels_last = unambiguous.map_or(family.is_channels_last(), |desc| desc.is_channels_last());
+    let defaults = Defaults { family, src, weights, dst: dst.dtype(), channels_last };
 
-    let mut printer = Printer { usual, detail, attributes: Vec::new() };
+    let mut printer = Printer { defaults, detail, attributes: Vec::new() };
     let layout = |channels_last: bool| LAYOUTS[usize::from(channels_last)].0;
-    printer.differing("layout", layout(channels_last), layout(family.is_channels_last()));
+    printer.unless_default("layout", layout(channels_last), layout(family.is_channels_last()));
     let shape = printer.op(op, dst.dims());
-    printer.terms(problem);
-    printer.operand("dst", dst, usual.dst, dst.dims(), |dtype, dims| usual.result(dtype, dims));
+    printer.terms(defaults.terms("arg", problem.post_ops()), problem.post_ops(), dst);
+    printer.operand("dst", Role::Result, dst, dst.dims());
     if detail == Detail::Structure && problem.computes_in_integers() {
-        // The values that are left out have a say in this.
+        // Whether a chain computes in integers depends on its scalars, which a signature hides.
         printer.attribute("arithmetic", "integer");
     }
 
-    let types = if weights != usual::weights_type(src) {
-        format!("{src}:{weights}:{}", usual.dst)
-    } else if family.is_product() || usual.dst != usual::result_type(src, problem.post_ops().last()) {
-        format!("{src}:{}", usual.dst)
+    let types = if weights != defaults::weights_type(src) {
+        format!("{src}:{weights}:{}", defaults.dst)
+    } else if family.is_product() || defaults.dst != defaults::result_type(src, problem.post_ops().last()) {
+        format!("{src}:{}", defaults.dst)
     } else {
         src.to_string()
     };
     let gate = if let Op::Gate(gate) = op { Some(gate) } else { None };
-    let (name, chain) = (op.ungated().name().to_owned(), chain::print(gate, problem.post_ops(), detail));
+    let chain = chain::print(gate, problem.post_ops(), detail);
     let words = match family {
         _ if chain.is_empty() => vec![name, shape, types],
         Family::Pointwise => vec![chain, shape, types],
@@ -75,7 +52,7 @@ pub(super) fn problem(problem: &Problem, detail: Detail) -> String {
 }
 
 struct Printer {
-    usual: Usual,
+    defaults: Defaults,
     detail: Detail,
     attributes: Vec<String>,
 }
@@ -85,15 +62,24 @@ impl Printer {
         self.attributes.push(format!("{key}={value}"));
     }
 
-    fn differing<T: PartialEq + Display>(&mut self, key: impl Display, value: T, usual: T) {
-        if value != usual {
+    fn unless_default<T: PartialEq + Display>(&mut self, key: impl Display, value: T, default: T) {
+        if value != default {
             self.attribute(key, value);
         }
     }
 
-    /// Gives the shape, and notes the attributes of the operation and its operands.
+    /// Adds the attribute `kind`, whose default is the first of the `kinds`.
+    fn kind<T>(&mut self, kinds: &[(&'static str, T)], kind: &T) {
+        self.unless_default("kind", name_in(kinds, kind), kinds[0].0);
+    }
+
+    fn float(&mut self, key: impl Display, value: f32, default: f32) {
+        self.unless_default(key, self.detail.float(value), self.detail.float(default));
+    }
+
+    /// Returns the shape, and adds the attributes of the operation and its operands.
     fn op(&mut self, op: &Op, dst: &[usize]) -> String {
-        let (usual, operands) = (self.usual, op.operands());
+        let (defaults, operands) = (self.defaults, op.operands());
         let shapes =
             |shapes: &[&[usize]]| shapes.iter().map(|dims| print_dims(dims)).collect::<Vec<_>>().join(":");
         let src = operands[0].dims();
@@ -107,74 +93,65 @@ impl Printer {
             Op::Pointwise { .. } => print_dims(dst),
             Op::Gate(gate) => {
                 let shape = self.op(&gate.op, src);
-                return if usual.family == Family::Pointwise { print_dims(dst) } else { shape };
+                return if defaults.family == Family::Pointwise { print_dims(dst) } else { shape };
             }
             Op::Pool { kind, window, .. } => {
-                self.differing("kind", name_in(&POOLINGS, kind), name_in(&POOLINGS, &Pooling::Max));
+                self.kind(&POOLINGS, kind);
                 self.image(src, dst, *window, None)
             }
             Op::Reduce { kind, .. } => {
-                self.differing("kind", name_in(&REDUCTIONS, kind), name_in(&REDUCTIONS, &Reduction::Mean));
+                self.kind(&REDUCTIONS, kind);
                 shapes(&[src, dst])
             }
             Op::Softmax { axis, .. } => {
-                self.differing("axis", *axis, src.len() - 1);
+                self.unless_default("axis", *axis, src.len() - 1);
                 print_dims(dst)
             }
             Op::Norm { kind, epsilon, .. } => {
-                let [kind, usual] = [*kind, Normalization::Layer].map(|kind| name_in(&NORMALIZATIONS, &kind));
-                self.differing("kind", kind, usual);
-                self.differing("epsilon", self.detail.float(*epsilon), self.detail.float(usual::EPSILON));
+                self.kind(&NORMALIZATIONS, kind);
+                self.float("epsilon", *epsilon, defaults::EPSILON);
                 print_dims(dst)
             }
             Op::Gather { indices, axis, .. } => {
-                self.differing("axis", *axis, 0);
-                self.operand("idx", indices, DType::S64, indices.dims(), usual::indices);
+                self.unless_default("axis", *axis, 0);
+                self.operand("idx", Role::Indices, indices, indices.dims());
                 shapes(&[src, indices.dims()])
             }
             Op::Concat { sources, axis } => {
-                self.differing("axis", *axis, 0);
+                self.unless_default("axis", *axis, 0);
                 for (position, source) in sources.iter().enumerate() {
-                    self.source(&format!("src{position}"), source, source.dims());
+                    self.operand(&format!("src{position}"), Role::Source, source, source.dims());
                 }
                 return shapes(&sources.iter().map(Operand::dims).collect::<Vec<_>>());
             }
             Op::Resample { axes, fill, .. } => {
                 let tables: Vec<_> = axes.iter().map(|taps| table(taps.as_ref())).collect();
-                self.differing("taps", print_tables(&tables), print_tables(&usual_tables(src, dst)));
-                self.differing("fill", self.detail.float(*fill), self.detail.float(0.0));
+                self.unless_default("taps", print_tables(&tables), print_tables(&default_tables(src, dst)));
+                self.float("fill", *fill, 0.0);
                 shapes(&[src, dst])
             }
         };
-        self.source("src", operands[0], if usual.family == Family::Pointwise { dst } else { src });
+        let dims = if defaults.family == Family::Pointwise { dst } else { src };
+        self.operand("src", Role::Source, operands[0], dims);
         if let Some((_, weights, bias)) = op.product() {
-            self.operand("wei", weights, usual.weights, weights.dims(), |dtype, dims| {
-                usual.weights(dtype, dims)
-            });
+            self.operand("wei", Role::Weights, weights, weights.dims());
             match bias {
-                Some(bias) => self.operand("bias", bias, usual.bias_type(), bias.dims(), Usual::bias),
+                Some(bias) => self.operand("bias", Role::Bias, bias, bias.dims()),
                 None => self.attribute("bias", "none"),
             }
         }
         shape
     }
 
-    /// Notes all but the query, which is the source.
+    /// Adds the attributes of everything but the query, which is printed as `src`.
     fn attention(&mut self, attention: &Attention) {
-        let (usual, Attention { key, value, scores, probabilities, .. }) = (self.usual, attention);
-        self.differing("scores", chain::print(None, scores, self.detail), String::new());
-        self.differing("probabilities", chain::print(None, probabilities, self.detail), String::new());
-        self.operand("key", key, usual.src, key.dims(), |dtype, dims| usual.key(dtype, dims));
-        self.source("value", value, value.dims());
-        let (matrix, mut masks) = (attention.matrix().expect("the problem was checked"), 0);
-        for post_op in scores.iter().chain(probabilities) {
-            for (position, term) in post_op.terms().iter().enumerate() {
-                let Term::Tensor(mask) = term else { continue };
-                let (role, dtype) = (format!("mask{masks}"), usual.mask_type(post_op, position));
-                self.operand(&role, mask, dtype, matrix.dims(), |dtype, dims| usual.argument(dtype, dims));
-                masks += 1;
-            }
-        }
+        let Attention { key, value, scores, probabilities, .. } = attention;
+        self.unless_default("scores", chain::print(None, scores, self.detail), String::new());
+        self.unless_default("probabilities", chain::print(None, probabilities, self.detail), String::new());
+        self.operand("key", Role::Key, key, key.dims());
+        self.operand("value", Role::Source, value, value.dims());
+        let matrix = attention.matrix().expect("the problem was checked");
+        self.terms(self.defaults.masks(attention), scores.iter().chain(probabilities), &matrix.into());
     }
 
     /// A pooling has no `groups`.
@@ -188,89 +165,64 @@ impl Printer {
             output: [dst[2], dst[3]],
             window,
         };
-        self.differing("pad_after", print_dims(&window.pad_after), print_dims(&image.implied_pad_after()));
+        let implied = image.implied_pad_after();
+        self.unless_default("pad_after", print_dims(&window.pad_after), print_dims(&implied));
         image.to_string()
     }
 
-    fn source(&mut self, role: &str, source: &Operand, dims: &[usize]) {
-        let usual = self.usual;
-        self.operand(role, source, usual.src, dims, |dtype, dims| usual.source(dtype, dims));
-    }
-
-    fn terms(&mut self, problem: &Problem) {
-        let (usual, detail, dst, mut arguments, mut olds) = (self.usual, self.detail, problem.dst(), 0, 0);
-        for post_op in problem.post_ops() {
-            for (position, term) in post_op.terms().iter().enumerate() {
-                match term {
-                    Term::Tensor(operand) => {
-                        let (role, dtype) =
-                            (format!("arg{arguments}"), usual.argument_type(post_op, position));
-                        self.operand(&role, operand, dtype, dst.dims(), |dtype, dims| {
-                            usual.argument(dtype, dims)
-                        });
-                        arguments += 1;
-                    }
-                    Term::Destination(quant) => {
-                        let both = [*quant, usual::old_quant(dst)];
-                        let [scale, usual_scale] = both.map(|quant| detail.float(quant.scale));
-                        let [zero, usual_zero] = both.map(|quant| detail.zero_point(quant.zero_point));
-                        self.differing(format_args!("old{olds}.scale"), scale, usual_scale);
-                        self.differing(format_args!("old{olds}.zp"), zero, usual_zero);
-                        olds += 1;
-                    }
-                    _ => {}
-                }
+    /// Adds the attributes of a chain's terms, which have these `names` and roles.
+    fn terms<'a>(
+        &mut self,
+        names: Vec<(String, Role)>,
+        chain: impl IntoIterator<Item = &'a PostOp>,
+        dst: &Operand,
+    ) {
+        for ((name, role), term) in names.into_iter().zip(chain.into_iter().flat_map(PostOp::terms)) {
+            if let Term::Tensor(operand) = term {
+                self.operand(&name, role, operand, dst.dims());
+            } else if let Term::Destination(quant) = term {
+                let default = defaults::old_quant(dst);
+                self.float(format_args!("{name}.scale"), quant.scale, default.scale);
+                let [zero, default] = [*quant, default].map(|quant| self.detail.zero_point(quant.zero_point));
+                self.unless_default(format_args!("{name}.zp"), zero, default);
             }
         }
     }
 
     /// The counterpart of [`Attributes::operand`](super::attributes::Attributes::operand).
-    fn operand(
-        &mut self,
-        role: &str,
-        operand: &Operand,
-        dtype: DType,
-        dims: &[usize],
-        usual: impl FnOnce(DType, &[usize]) -> Result<Operand>,
-    ) {
-        self.differing(format_args!("{role}.type"), operand.dtype(), dtype);
-        self.differing(format_args!("{role}.shape"), print_dims(operand.dims()), print_dims(dims));
-        // Only scales that overflow the limit on sizes can fail, and then the attributes spell everything out.
-        let usual = usual(operand.dtype(), operand.dims()).unwrap_or(Operand::new(operand.desc));
-        self.stored(role, operand, &usual);
+    fn operand(&mut self, name: &str, role: Role, operand: &Operand, default_dims: &[usize]) {
+        let (detail, dtype, dims) = (self.detail, operand.dtype(), operand.dims());
+        self.unless_default(format_args!("{name}.type"), dtype, self.defaults.dtype(role));
+        self.unless_default(format_args!("{name}.shape"), print_dims(dims), print_dims(default_dims));
+        // This fails only if the default scales would pass the limit on sizes. Every attribute is then printed.
+        let default = self.defaults.operand(role, dtype, dims).unwrap_or(Operand::new(operand.desc));
+        self.stored(name, operand, &default);
 
-        let (detail, dims, scale_key) = (self.detail, operand.dims(), format!("{role}.scale"));
-        match (&operand.quantization, &usual.quantization) {
-            (None, None) => return,
-            (None, Some(_)) => return self.attribute(scale_key, "none"),
-            (Some(_), None) => self.parameter(&scale_key, dims, operand.scale(), None, |x| detail.float(x)),
-            _ => self.parameter(&scale_key, dims, operand.scale(), Some(usual.scale()), |x| detail.float(x)),
+        let default_scale = default.quantization.as_ref().map(|quantization| &quantization.scale);
+        let (scale, zp) = (format!("{name}.scale"), format!("{name}.zp"));
+        if let Some(own) = &operand.quantization {
+            self.parameter(&scale, dims, &own.scale, default_scale, |x| detail.float(x));
+            self.parameter(&zp, dims, &own.zero_point, Some(default.zero_point()), |x| detail.zero_point(x));
+        } else if default_scale.is_some() {
+            self.attribute(scale, "none");
         }
-        let zero_point = |x| detail.zero_point(x);
-        self.parameter(
-            &format!("{role}.zp"),
-            dims,
-            operand.zero_point(),
-            Some(usual.zero_point()),
-            zero_point,
-        );
     }
 
-    /// Notes where a tensor's elements are.
-    fn stored(&mut self, role: &str, operand: &Operand, usual: &Operand) {
+    /// Adds the attributes for a tensor's layout, its alignment, and whether it is a constant.
+    fn stored(&mut self, name: &str, operand: &Operand, default: &Operand) {
         let desc = operand.desc;
-        if !desc.same_layout(&usual.desc) {
+        if !desc.same_layout(&default.desc) {
             match layout_tag(&desc) {
-                Some(tag) => self.attribute(format_args!("{role}.layout"), tag),
-                None => self.attribute(format_args!("{role}.strides"), print_dims(desc.strides())),
+                Some(tag) => self.attribute(format_args!("{name}.layout"), tag),
+                None => self.attribute(format_args!("{name}.strides"), print_dims(desc.strides())),
             }
         }
-        self.differing(format_args!("{role}.align"), desc.alignment(), usual.desc.alignment());
+        self.unless_default(format_args!("{name}.align"), desc.alignment(), default.desc.alignment());
         let data = |operand: &Operand| match operand.source {
-            Source::Constant(_) | Source::Input(PENDING) => "const",
+            Source::Constant(_) | Source::Input(PLACEHOLDER) => "const",
             Source::Input(_) => "input",
         };
-        self.differing(format_args!("{role}.data"), data(operand), data(usual));
+        self.unless_default(format_args!("{name}.data"), data(operand), data(default));
     }
 
     fn parameter<T: Copy>(
@@ -278,7 +230,7 @@ impl Printer {
         key: &str,
         dims: &[usize],
         param: &Param<T>,
-        usual: Option<&Param<T>>,
+        default: Option<&Param<T>>,
         fixed: impl Fn(T) -> String,
     ) {
         let axes =
@@ -290,16 +242,16 @@ impl Printer {
                 axes(tensor).iter().fold("per".into(), |text, axis| format!("{text}:{axis}"))
             }
         };
-        self.differing(key, spell(param), usual.map(spell).unwrap_or_default());
+        self.unless_default(key, spell(param), default.map(spell).unwrap_or_default());
         if let Some(tensor) = param.tensor()
-            && let Ok(usual) = usual::parameter(tensor.dtype(), dims, &axes(tensor))
+            && let Ok(default) = defaults::parameter(tensor.dtype(), dims, &axes(tensor))
         {
-            self.stored(key, tensor, &usual);
+            self.stored(key, tensor, &default);
         }
     }
 }
 
-/// The order of the axes in memory, if that is all there is to the layout.
+/// The layout tag of a dense tensor. Any other tensor has none, and is printed with its strides.
 fn layout_tag(desc: &TensorDesc) -> Option<String> {
     let rank = desc.rank();
     let channels_last = (0..rank).filter(|&axis| axis != 1).chain((rank > 1).then_some(1)).collect();

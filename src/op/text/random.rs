@@ -1,40 +1,40 @@
-//! Seeded values for a problem's tensors, of a size that suits each one's part in it.
+//! Seeded random values for a problem's tensors, with magnitudes that suit each tensor's role.
 
 use fastrand::Rng;
 use rayon::prelude::*;
 
-use super::parse::{Draft, Table};
-use super::usual::{PENDING, RESULT_SCALE, SOURCE_SCALE};
+use super::defaults::{PLACEHOLDER, RESULT_SCALE, SOURCE_SCALE};
+use super::parse::{Parsed, Table};
 use crate::error::{Result, ensure};
 use crate::op::{Op, Operand, PostOp, Problem, Source, Taps, tensors_mut};
 use crate::tensor::{DType, Tensor, TensorDesc};
 
-/// The most bytes that a few words of text can ask for.
+/// Limits on random data, since a short text can describe tensors of any size.
 const MAX_CONSTANT_BYTES: u64 = 1 << 31;
 const MAX_INPUT_BYTES: u64 = 1 << 35;
 
 /// The standard deviation of a full-range 8-bit value.
 const INT8_DEVIATION: f64 = 73.9;
 
-/// What a tensor's values are like. 8-bit values always cover their range.
+/// The distribution of a tensor's values. 8-bit values always cover their whole range.
 #[derive(Clone, Copy)]
-enum Spread {
-    /// Evenly within this distance of 0. Wide integers have every magnitude instead.
+enum Distribution {
+    /// Uniform within this distance of 0, except that `s32` and `s64` values have a uniform bit length.
     Data(f64),
-    /// Evenly within this distance of 0.
+    /// Uniform within this distance of 0.
     Within(f64),
-    /// Positive, and within a quarter of this.
+    /// Uniform between 0.75 and 1.25 times this.
     Near(f64),
 }
 
-pub(super) fn constants(Draft { mut op, mut post_ops, mut dst, tables }: Draft) -> Result<Problem> {
+pub(super) fn constants(Parsed { mut op, mut post_ops, mut dst, tables }: Parsed) -> Result<Problem> {
     // A resampling cannot be checked without its tables.
     if tables.is_empty() {
         Problem::new(op.clone(), post_ops.clone(), dst.clone())?;
     }
     let mut descs = Vec::new();
     visit(&mut op, &mut post_ops, &mut dst, |operand, _| {
-        descs.extend((operand.source == Source::Input(PENDING)).then_some(operand.desc));
+        descs.extend((operand.source == Source::Input(PLACEHOLDER)).then_some(operand.desc));
         Ok(())
     })?;
     for (table, &length) in tables.iter().zip(dst.dims()) {
@@ -47,9 +47,9 @@ pub(super) fn constants(Draft { mut op, mut post_ops, mut dst, tables }: Draft) 
         let sizes = tables.iter().zip(src.dims()).zip(dst.dims());
         *axes = sizes.map(|((table, &from), &to)| table.taps(from, to, &mut rng)).collect::<Result<_>>()?;
     }
-    visit(&mut op, &mut post_ops, &mut dst, |operand, spread| {
-        if operand.source == Source::Input(PENDING) {
-            operand.source = Source::Constant(tensor(operand.desc, spread, rng.u64(..))?);
+    visit(&mut op, &mut post_ops, &mut dst, |operand, distribution| {
+        if operand.source == Source::Input(PLACEHOLDER) {
+            operand.source = Source::Constant(tensor(operand.desc, distribution, rng.u64(..))?);
         }
         Ok(())
     })?;
@@ -62,9 +62,9 @@ pub(super) fn inputs(problem: &Problem, seed: u64) -> Result<Vec<Tensor>> {
     let (mut rng, mut inputs) = (Rng::with_seed(!seed), Vec::new());
     let (mut op, mut post_ops, mut dst) =
         (problem.op().clone(), problem.post_ops().to_vec(), problem.dst().clone());
-    visit(&mut op, &mut post_ops, &mut dst, |operand, spread| {
+    visit(&mut op, &mut post_ops, &mut dst, |operand, distribution| {
         if operand.as_constant().is_none() {
-            inputs.push(tensor(operand.desc, spread, rng.u64(..))?);
+            inputs.push(tensor(operand.desc, distribution, rng.u64(..))?);
         }
         Ok(())
     })?;
@@ -87,10 +87,10 @@ fn visit(
     op: &mut Op,
     post_ops: &mut [PostOp],
     dst: &mut Operand,
-    mut each: impl FnMut(&mut Operand, Spread) -> Result<()>,
+    mut each: impl FnMut(&mut Operand, Distribution) -> Result<()>,
 ) -> Result<()> {
-    let activation = (Spread::Data(4.0), f64::from(SOURCE_SCALE));
-    // The spread of each operand's values, and its typical scale.
+    let activation = (Distribution::Data(4.0), f64::from(SOURCE_SCALE));
+    // The distribution of each operand's values, and its typical scale.
     let mut parts = Vec::new();
     if let Some((_, weights, bias)) = op.ungated().product() {
         let summed = match (&*op, weights.dims()) {
@@ -101,12 +101,12 @@ fn visit(
         let sum =
             if op.ungated().is_integer_product() { INT8_DEVIATION * INT8_DEVIATION * growth } else { 4.0 };
         let is_integer = bias.is_some_and(|bias| !bias.dtype().is_float());
-        let bias = (Spread::Within(if is_integer { sum } else { 1.0 }), 1.0 / sum);
-        parts = vec![activation, (Spread::Within(1.0 / growth), 1.0 / (INT8_DEVIATION * growth)), bias];
+        let bias = (Distribution::Within(if is_integer { sum } else { 1.0 }), 1.0 / sum);
+        parts = vec![activation, (Distribution::Within(1.0 / growth), 1.0 / (INT8_DEVIATION * growth)), bias];
     }
     if let Op::Gather { src, axis, .. } = op {
-        // Rounding may reach the limit itself.
-        parts = vec![activation, (Spread::Within(src.dims()[*axis] as f64 - 1.0), 1.0)];
+        // One less than the length, because rounding an index to an integer may reach the bound.
+        parts = vec![activation, (Distribution::Within(src.dims()[*axis] as f64 - 1.0), 1.0)];
     }
     let terms = tensors_mut(post_ops);
     let operands = op.operands_mut().into_iter().zip(parts.into_iter().chain(std::iter::repeat(activation)));
@@ -116,14 +116,17 @@ fn visit(
         values.map_or(Ok(()), |values| each(operand, values))?;
         for param in operand.params_mut() {
             let is_scale = param.dtype() == DType::F32;
-            each(param, if is_scale { Spread::Near(scale) } else { Spread::Within(INT8_DEVIATION) })?;
+            each(
+                param,
+                if is_scale { Distribution::Near(scale) } else { Distribution::Within(INT8_DEVIATION) },
+            )?;
         }
     }
     Ok(())
 }
 
 /// The gaps of a strided tensor get values too.
-fn tensor(desc: TensorDesc, spread: Spread, seed: u64) -> Result<Tensor> {
+fn tensor(desc: TensorDesc, distribution: Distribution, seed: u64) -> Result<Tensor> {
     const CHUNK_BYTES: usize = 1 << 16;
     let (mut tensor, dtype) = (Tensor::zeros(desc)?, desc.dtype());
     tensor.bytes_mut().par_chunks_mut(CHUNK_BYTES).enumerate().for_each(|(chunk, bytes)| {
@@ -132,16 +135,16 @@ fn tensor(desc: TensorDesc, spread: Spread, seed: u64) -> Result<Tensor> {
             return rng.fill(bytes);
         }
         for element in bytes.chunks_mut(dtype.size()) {
-            match (dtype, spread) {
+            match (dtype, distribution) {
                 (DType::Bool, _) => element[0] = rng.bool().into(),
-                (DType::S32 | DType::S64, Spread::Data(_)) => {
+                (DType::S32 | DType::S64, Distribution::Data(_)) => {
                     let value = rng.i64(..) >> (64 - rng.usize(1..=8 * dtype.size()));
                     element.copy_from_slice(&value.to_le_bytes()[..dtype.size()]);
                 }
-                (_, Spread::Data(limit) | Spread::Within(limit)) => {
+                (_, Distribution::Data(limit) | Distribution::Within(limit)) => {
                     dtype.store(limit * (2.0 * rng.f64() - 1.0), element);
                 }
-                (_, Spread::Near(typical)) => dtype.store(typical * (0.75 + rng.f64() / 2.0), element),
+                (_, Distribution::Near(typical)) => dtype.store(typical * (0.75 + rng.f64() / 2.0), element),
             }
         }
     });
@@ -152,12 +155,12 @@ impl Tensor {
     /// Seeded values, like those of a problem's source.
     pub(crate) fn random(desc: TensorDesc, seed: u64) -> Result<Self> {
         check_size("inputs", &[desc], MAX_INPUT_BYTES)?;
-        tensor(desc, Spread::Data(4.0), seed)
+        tensor(desc, Distribution::Data(4.0), seed)
     }
 }
 
 impl Table {
-    /// That of the indices, for a result of this length.
+    /// The type and shape of the indices, for a result of this length.
     fn desc(self, length: usize) -> Result<Option<TensorDesc>> {
         let taps = match self {
             Self::None => return Ok(None),
@@ -167,11 +170,12 @@ impl Table {
         TensorDesc::new(DType::S32, &[length, taps]).map(Some)
     }
 
-    /// Taps around the matching position of the source, as a resize has, which stray past its ends.
+    /// Random taps near the corresponding source position, as in a resize. Some fall outside the source, to read `fill`.
     fn taps(self, from: usize, to: usize, rng: &mut Rng) -> Result<Option<Taps>> {
         let Some(desc) = self.desc(to)? else { return Ok(None) };
         let taps = desc.dims()[1];
-        let weights = tensor(desc.with_dtype(DType::F32), Spread::Near(1.0 / taps as f64), rng.u64(..))?;
+        let weights =
+            tensor(desc.with_dtype(DType::F32), Distribution::Near(1.0 / taps as f64), rng.u64(..))?;
         let position = |at: usize| (at / taps) as f64 * from as f64 / to as f64 + f64::from(rng.i8(-1..=1));
         let indices = Tensor::from_values(desc, (0..desc.len()).map(position))?;
         Ok(Some(Taps { indices, weights: (self != Self::Index).then_some(weights) }))

@@ -1,4 +1,4 @@
-//! Shapes as text: `2x3x4`, and oneDNN's notation for images and their windows, `mb1ic3oc6ih8oh6kh3`.
+//! Numbers and shapes as text: `2x3x4`, and oneDNN's notation for images and their windows, `mb1ic3oc6ih8oh6kh3`.
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
@@ -9,6 +9,28 @@ use crate::op::Window;
 
 /// The shape without axes.
 const SCALAR: &str = "scalar";
+
+/// Whether numbers are printed, or replaced by `_` as in a signature.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Detail {
+    Values,
+    /// Hides every float, and every zero point but 0.
+    Structure,
+}
+
+impl Detail {
+    pub(super) fn float(self, value: f32) -> String {
+        match self {
+            // `Debug` gives the shortest digits that read back the same, with an exponent where that is shorter.
+            Self::Values => format!("{value:?}").trim_end_matches(".0").into(),
+            Self::Structure => "_".into(),
+        }
+    }
+
+    pub(super) fn zero_point(self, value: i32) -> String {
+        if self == Self::Values || value == 0 { value.to_string() } else { "_".into() }
+    }
+}
 
 pub(super) fn number<T: FromStr<Err: Display>>(text: &str) -> Result<T> {
     text.parse().map_err(|cause| error!(Invalid, "cannot read the number {text:?}: {cause}"))
@@ -44,15 +66,14 @@ const AXES: [char; 2] = ['h', 'w'];
 const NOTHING: [Option<usize>; 6] = [None; 6];
 
 impl Image {
-    /// The padding on both sides together that the last window needs. The sizes are not yet known to be sane.
+    /// The total padding that the last window needs. It saturates, since the sizes have not been checked yet.
     fn needed_padding(&self, axis: usize) -> usize {
-        let window = &self.window;
-        let last_start = self.output[axis].saturating_sub(1).saturating_mul(window.stride[axis]);
-        let last_tap = window.kernel[axis].saturating_sub(1).saturating_mul(window.dilation[axis]);
-        last_start.saturating_add(last_tap).saturating_add(1).saturating_sub(self.input[axis])
+        let last_start = self.output[axis].saturating_sub(1).saturating_mul(self.window.stride[axis]);
+        last_start.saturating_add(self.window.reach(axis)).saturating_sub(self.input[axis])
     }
 
-    /// The notation has no padding at the end. It is that at the start if the output agrees, or else the least.
+    /// The padding at the end, which oneDNN's notation leaves out. It equals the padding at the start if that gives
+    /// the output size, and is otherwise the least that does.
     pub(super) fn implied_pad_after(&self) -> [usize; 2] {
         [0, 1].map(|axis| {
             let before = self.window.pad_before[axis];
@@ -62,7 +83,7 @@ impl Image {
         })
     }
 
-    /// The sizes along an axis in the order of [`SIZES`], without those that need not be said.
+    /// The sizes along an axis in the order of [`SIZES`], with `None` for those that have their default.
     fn sizes(&self, axis: usize) -> [Option<usize>; 6] {
         let Window { kernel, stride, dilation, pad_before, .. } = self.window;
         [

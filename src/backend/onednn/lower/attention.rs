@@ -21,7 +21,7 @@ impl Lowering<'_> {
             // On the processor, a loop over scores that are in the cache is faster than a matmul's post-ops.
             let scores: Vec<_> = attention.scores.iter().map(without_division).collect();
             let fused = if self.engine.is_asynchronous { scores.len() } else { 0 };
-            let ((fused, rest), comparison) = (scores.split_at(fused), Op::MatMul(attention.comparison()));
+            let ((fused, rest), comparison) = (scores.split_at(fused), Op::MatMul(attention.score_product()));
             self.scoped(|this| this.product(&comparison, false, Tail::real(fused, &matrix)))?;
             self.scoped(|this| {
                 this.pointwise(&matrix, Tail::real(rest, &matrix))?;
@@ -29,6 +29,6 @@ impl Lowering<'_> {
                 this.pointwise(&matrix, Tail::real(&attention.probabilities, &matrix))
             })?;
         }
-        self.product(&Op::MatMul(attention.weighing(matrix)), false, tail)
+        self.product(&Op::MatMul(attention.value_product(matrix)), false, tail)
     }
 }

@@ -1,8 +1,8 @@
-//! Chains on their own, gates, and the functions that have a method.
+//! Layers that are only a pointwise chain or a gate, and [`Layer`]'s methods for pointwise functions.
 
-use super::{Layer, sealed};
+use super::layer::{Layer, sealed};
 use crate::error::{Result, error};
-use crate::op::{Binary, Gate, MatMul, Op, Operand, PostOp, Problem, Term, Ternary, Unary};
+use crate::op::{Binary, Gate, MatMul, Op, Operand, PostOp, Problem, Term, Ternary, Unary, tensors};
 use crate::tensor::{DType, TensorDesc, broadcast_dims};
 
 /// Starts a chain of pointwise functions of `input`, which runs as one kernel. Its tensors broadcast by NumPy's rule.
@@ -59,11 +59,11 @@ pub fn gelu_tanh_and_mul(input: impl Into<Operand>) -> Layer<Gate> {
 pub struct Elementwise(Operand);
 
 impl sealed::Start for Elementwise {
-    /// It lies in memory as the first tensor of its shape does.
-    fn usual_result(&self, dtype: DType, chain: &[PostOp]) -> Result<TensorDesc> {
-        let tensors = || [&self.0].into_iter().chain(chain.iter().flat_map(PostOp::terms).filter_map(tensor));
-        let dims = tensors().try_fold(Vec::new(), |dims, operand| broadcast_dims(&dims, operand.dims()))?;
-        match tensors().find(|operand| operand.dims() == dims && operand.desc.is_writable()) {
+    /// The result has the layout of the first tensor that has its shape.
+    fn default_result(&self, dtype: DType, chain: &[PostOp]) -> Result<TensorDesc> {
+        let operands = || [&self.0].into_iter().chain(tensors(chain));
+        let dims = operands().try_fold(Vec::new(), |dims, operand| broadcast_dims(&dims, operand.dims()))?;
+        match operands().find(|operand| operand.dims() == dims && operand.desc.is_writable()) {
             Some(model) => TensorDesc::dense(dtype, &dims, model.desc.memory_order().into_iter()),
             None => TensorDesc::new(dtype, &dims),
         }
@@ -75,7 +75,7 @@ impl sealed::Start for Elementwise {
 }
 
 impl sealed::Start for Gate {
-    fn usual_result(&self, dtype: DType, _: &[PostOp]) -> Result<TensorDesc> {
+    fn default_result(&self, dtype: DType, _: &[PostOp]) -> Result<TensorDesc> {
         TensorDesc::new(dtype, &self.result_dims().map_err(|error| error.context("gate"))?)
     }
 
@@ -104,7 +104,7 @@ impl<Kind: sealed::Gateable> Layer<Kind> {
     /// # Ok::<(), qfuse::Error>(())
     /// ```
     pub fn gate(self, activation: Unary) -> Layer<Gate> {
-        let (rounding, mistake) = match self.post_ops[..] {
+        let (rounding, deferred_error) = match self.post_ops[..] {
             [] => (None, None),
             [PostOp::Unary(rounding @ (Unary::Narrow(_) | Unary::Requantize(..)), Term::Previous)] => {
                 (Some(rounding), None)
@@ -112,7 +112,7 @@ impl<Kind: sealed::Gateable> Layer<Kind> {
             [.., ref last] => (None, Some(error!(Invalid, "the gate must come before {}", last.name()))),
         };
         let start = Gate { op: Box::new(self.start.into_op()), rounding, activation };
-        Layer { start, post_ops: Vec::new(), output: self.output, mistake }
+        Layer { start, post_ops: Vec::new(), output: self.output, deferred_error }
     }
 }
 
@@ -167,16 +167,12 @@ impl<Kind: sealed::Start> Layer<Kind> {
     }
 }
 
-fn tensor(term: &Term) -> Option<&Operand> {
-    if let Term::Tensor(operand) = term { Some(operand) } else { None }
-}
-
-/// `None` stands for real values that ask for no particular float type.
+/// The type that an operand contributes to promotion. A quantized one has none, and adopts that of a float.
 fn own_type(operand: &Operand) -> Option<DType> {
     operand.quantization.is_none().then_some(operand.dtype())
 }
 
-/// The type of a step's value, from those of the values before it.
+/// The promoted type of a step's value, given the types of the values before it.
 fn step_type(post_op: &PostOp, earlier: &[Option<DType>]) -> Option<DType> {
     let terms = match post_op {
         PostOp::Binary(function, _) if function.is_predicate() => return Some(DType::Bool),
@@ -186,7 +182,7 @@ fn step_type(post_op: &PostOp, earlier: &[Option<DType>]) -> Option<DType> {
     let types = terms.iter().filter_map(|term| match term {
         Term::Previous => earlier.last().copied(),
         Term::Earlier(steps) => earlier.get(*steps).copied(),
-        _ => tensor(term).map(own_type),
+        _ => term.tensor().map(own_type),
     });
     let types: Vec<_> = types.collect();
     let widest = types.iter().flatten().copied().reduce(promoted)?;

@@ -1,10 +1,8 @@
-//! Operators, described in a few lines.
+//! [`Layer`], the builder of single problems, and the convolutions and linear layers that start one.
 
-mod elementwise;
-
-pub use elementwise::{Elementwise, elementwise, gelu_and_mul, gelu_tanh_and_mul, silu_and_mul};
-
-use super::{Binary, Conv, MatMul, Op, Operand, Param, PostOp, Problem, Quantization, Term, Unary, Window};
+use super::{
+    Binary, Conv, MatMul, Op, Operand, Param, PostOp, Problem, Quantization, Term, Unary, Window, step,
+};
 use crate::error::{Error, Result};
 use crate::tensor::{DType, Quant, TensorDesc};
 
@@ -71,7 +69,7 @@ pub fn qlinear(input: impl Into<Operand>, weights: impl Into<Operand>) -> Layer<
     Layer::new(MatMul { src: input.into(), weights: weights.into(), bias: None })
 }
 
-/// An operator that is being described. [`output`](Self::output) checks it and ends it.
+/// The builder of one [`Problem`]. [`output`](Self::output) checks it and returns the problem.
 ///
 /// Post-ops apply in the order of the calls. Scales are 1 and zero points 0 until they are set. Each is a number, a
 /// constant with one value for each channel or row, or a tensor as [`Param::Tensor`] describes. The tensors that are
@@ -79,19 +77,19 @@ pub fn qlinear(input: impl Into<Operand>, weights: impl Into<Operand>) -> Layer<
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Layer<Kind> {
-    start: Kind,
-    post_ops: Vec<PostOp>,
-    output: Option<Quantization>,
-    /// A call that was out of order.
-    mistake: Option<Error>,
+    pub(super) start: Kind,
+    pub(super) post_ops: Vec<PostOp>,
+    pub(super) output: Option<Quantization>,
+    /// The error of a call that was out of order, which `output` returns.
+    pub(super) deferred_error: Option<Error>,
 }
 
-mod sealed {
+pub(super) mod sealed {
     use super::{DType, Op, Operand, PostOp, Result, TensorDesc};
 
-    /// What comes before the chain.
+    /// A layer's main operation.
     pub trait Start: Clone {
-        fn usual_result(&self, dtype: DType, chain: &[PostOp]) -> Result<TensorDesc>;
+        fn default_result(&self, dtype: DType, chain: &[PostOp]) -> Result<TensorDesc>;
         fn into_op(self) -> Op;
     }
 
@@ -114,7 +112,7 @@ impl sealed::Product for Conv {
 }
 
 impl sealed::Start for Conv {
-    fn usual_result(&self, dtype: DType, _: &[PostOp]) -> Result<TensorDesc> {
+    fn default_result(&self, dtype: DType, _: &[PostOp]) -> Result<TensorDesc> {
         let dims = self.result_dims().map_err(|error| error.context("conv"))?;
         let is_nchw = self.src.desc.is_row_major() && !self.src.desc.is_channels_last();
         if is_nchw { TensorDesc::new(dtype, &dims) } else { TensorDesc::channels_last(dtype, &dims) }
@@ -134,7 +132,7 @@ impl sealed::Product for MatMul {
 }
 
 impl sealed::Start for MatMul {
-    fn usual_result(&self, dtype: DType, _: &[PostOp]) -> Result<TensorDesc> {
+    fn default_result(&self, dtype: DType, _: &[PostOp]) -> Result<TensorDesc> {
         TensorDesc::new(dtype, &self.result_dims().map_err(|error| error.context("linear"))?)
     }
 
@@ -213,8 +211,8 @@ impl<Kind: sealed::Product> Layer<Kind> {
 }
 
 impl<Kind: sealed::Start> Layer<Kind> {
-    fn new(start: Kind) -> Self {
-        Self { start, post_ops: Vec::new(), output: None, mistake: None }
+    pub(super) fn new(start: Kind) -> Self {
+        Self { start, post_ops: Vec::new(), output: None, deferred_error: None }
     }
 
     /// Applies a [`Unary`] function, or any other [`PostOp`].
@@ -225,7 +223,7 @@ impl<Kind: sealed::Start> Layer<Kind> {
 
     /// Applies `function(value, other)`. `other` is a number, or a tensor of any layout that broadcasts to the result.
     pub fn with(self, function: Binary, other: impl Into<Term>) -> Self {
-        self.then(PostOp::Binary(function, [Term::Previous, other.into()]))
+        self.then(step(function, other))
     }
 
     /// Applies `max(value, 0)`.
@@ -265,17 +263,18 @@ impl<Kind: sealed::Start> Layer<Kind> {
     }
 
     /// The problem with a dense result of this type; `S32` gives a product's exact sums. A convolution's result is
-    /// channels-last, unless its input can only be read as NCHW. A chain's lies as its first tensor of that shape does.
+    /// channels-last, unless its input can only be read as NCHW. A pointwise result has the layout of the first
+    /// tensor that has its shape.
     ///
-    /// Whatever is unsound in the description is refused here, with its cause.
+    /// An invalid description fails here, with its cause.
     pub fn output(self, dtype: DType) -> Result<Problem> {
-        let desc = self.start.usual_result(dtype, &self.post_ops)?;
+        let desc = self.start.default_result(dtype, &self.post_ops)?;
         self.output_as(desc)
     }
 
     /// As [`output`](Self::output), with a result of any layout and alignment.
     pub fn output_as(self, desc: TensorDesc) -> Result<Problem> {
-        self.mistake.map_or(Ok(()), Err)?;
+        self.deferred_error.map_or(Ok(()), Err)?;
         let dst = Operand { quantization: self.output, ..Operand::new(desc) };
         Problem::new(self.start.into_op(), self.post_ops, dst)
     }
@@ -287,7 +286,8 @@ fn quantization(slot: &mut Option<Quantization>) -> &mut Quantization {
     slot.get_or_insert_with(|| Quant::IDENTITY.into())
 }
 
-/// Lays a constant list along an axis of `operand`. Anything else is left for [`Problem::new`] to judge.
+/// Reshapes a constant vector of scales or zero points so that it varies along one axis of `operand`, counted from
+/// the last. Any other parameter is returned unchanged, for [`Problem::new`] to check.
 fn along<T: Copy>(param: Param<T>, operand: &TensorDesc, from_end: usize) -> Param<T> {
     let list = param.tensor().and_then(Operand::as_constant).filter(|list| list.dims().len() == 1);
     let laid = list.and_then(|list| {
