@@ -1,4 +1,4 @@
-//! Holds a rewritten graph to the one that was written, on the reference.
+//! Checks a rewritten graph against the original, on the reference.
 
 use super::Fused;
 use crate::backend::reference::{self, Envelope, Mismatch};
@@ -8,41 +8,34 @@ use crate::op::{Op, Problem};
 use crate::tensor::{DType, Tensor};
 
 impl Fused {
-    /// Runs the rewritten graph on the reference and gives its outputs, which is how to test a rule.
+    /// Runs the rewritten graph on the reference and returns its outputs. Use it to test a rule.
     ///
-    /// It fails, and names the place, if a node or an output is outside what the numerics allow the original.
-    /// The mixed float mode adds roundings between nodes, so there only the nodes are held to it.
+    /// The error names the first node or output that is outside the bounds of the original. Narrow floats add roundings
+    /// between nodes, so with them the outputs are not checked end to end.
     pub fn check(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         let outputs = self.graph.evaluate(inputs.iter().cloned(), |value, node, read| {
             let exact: Vec<_> = read.iter().map(Envelope::exact).collect();
-            let result = envelope(node, &exact)?.center().clone();
+            let result = node_intervals(node, &exact)?.center().clone();
             let Expected { allowed, overflow } = self.expected(value, exact)?;
             let verdict = overflow.and_then(|()| allowed.check(&result));
             verdict.map(|()| result).map_err(|mismatch| error!(Invalid, "node {:?}: {mismatch}", node.name()))
         })?;
-        if self.is_mixed {
-            return Ok(outputs);
-        }
-        let ports = self.graph.outputs().iter().zip(&outputs);
-        for ((port, result), allowed) in ports.zip(envelopes(&self.original, inputs)?) {
-            allowed
-                .check(result)
-                .map_err(|mismatch| error!(Invalid, "output {:?}: {mismatch}", port.name))?;
+        if self.float == DType::F32 {
+            let allowed = output_intervals(&self.original, inputs.iter().map(Envelope::exact).collect())?;
+            for ((port, result), allowed) in self.graph.outputs().iter().zip(&outputs).zip(allowed) {
+                allowed.check(result).map_err(|wrong| error!(Invalid, "output {:?}: {wrong}", port.name))?;
+            }
         }
         Ok(outputs)
     }
 
-    /// What the numerics allow for a node of the rewritten graph, going by the original nodes that it replaced.
+    /// Evaluates the original nodes that a rewritten node replaced, on that node's inputs.
     pub(crate) fn expected(&self, value: Value, inputs: Vec<Envelope>) -> Result<Expected> {
-        let (node, written) = (&self.graph[value], &self.original[self.origin(value).value]);
-        let is_narrowed = node.problem().is_some()
-            && written.dtype() == DType::F32
-            && node.dtype().is_float()
-            && node.dtype() != DType::F32;
-        let original = self.as_written_to(value, if is_narrowed { DType::F32 } else { node.dtype() })?;
-        let result =
-            original.evaluate(inputs.into_iter(), |_, node, read| envelope(node, &read))?.swap_remove(0);
-        if !is_narrowed {
+        let (node, written) = (&self.graph[value], self.original[self.origin(value).value].dtype());
+        let is_narrowed = node.problem().is_some() && written == DType::F32 && node.dtype() == self.float;
+        let original = self.as_written_to(value, if is_narrowed { written } else { node.dtype() })?;
+        let result = output_intervals(&original, inputs)?.swap_remove(0);
+        if result.center().dtype() == node.dtype() {
             return Ok(Expected { allowed: result, overflow: Ok(()) });
         }
         let src = node.desc().with_dtype(DType::F32).into();
@@ -52,19 +45,19 @@ impl Fused {
     }
 }
 
-/// What the original nodes say about one node of the rewritten graph.
+/// The reference's verdict on one node of the rewritten graph.
 pub(crate) struct Expected {
     /// The results that a device may store.
     pub allowed: Envelope,
-    /// An error if the original's result is finite where the narrowed type makes it infinite. No device is then right.
+    /// An error if narrowing turns a finite result into infinity, in which case every device is wrong.
     pub overflow: Result<(), Mismatch>,
 }
 
-fn envelopes(graph: &Graph, inputs: &[Tensor]) -> Result<Vec<Envelope>> {
-    graph.evaluate(inputs.iter().map(Envelope::exact), |_, node, read| envelope(node, &read))
+fn output_intervals(graph: &Graph, inputs: Vec<Envelope>) -> Result<Vec<Envelope>> {
+    graph.evaluate(inputs.into_iter(), |_, node, read| node_intervals(node, &read))
 }
 
-fn envelope(node: &Node, read: &[Envelope]) -> Result<Envelope> {
+fn node_intervals(node: &Node, read: &[Envelope]) -> Result<Envelope> {
     match node.kind() {
         NodeKind::Compute(problem) => reference::envelope(problem, read, None),
         NodeKind::View(view) => read[0].rearranged(|tensor| view.apply(tensor)),

@@ -1,40 +1,30 @@
-//! The only code that applies patches.
+//! Applies rules to a graph until none matches. Rules only return patches; this is what applies them.
 
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 
 use super::{Declined, Fused, Miss, Origin, Rule, pattern};
 use crate::error::{Result, ensure};
-use crate::graph::{Draft, Edit, Graph, Meaning, NodeRef, Patch, Value};
+use crate::graph::{Draft, Graph, NodeRef, Patch, Provenance, Value};
+use crate::tensor::DType;
 
-/// The built-in rules stay far below this, since most of them lengthen or shorten a chain.
+/// Catches a rule that loops. The built-in rules stay far below it, since a chain has at most 128 steps.
 const MAX_REWRITES_OF_A_NODE: usize = 1000;
 
-pub(super) struct Driver<'a> {
-    original: &'a Graph,
+pub(super) struct Driver {
     draft: Draft,
     verifies_each_rewrite: bool,
-    /// Nodes of the original keep their values, so only added ones are here.
-    origins: HashMap<Value, Origin>,
-    twins: HashMap<Value, Value>,
+    duplicates: HashMap<Value, Value>,
     declined: Vec<Declined>,
     attempts: usize,
 }
 
-impl<'a> Driver<'a> {
-    pub fn new(original: &'a Graph, verifies_each_rewrite: bool) -> Self {
-        let (origins, twins, declined) = Default::default();
-        Self {
-            original,
-            draft: Draft::new(original),
-            verifies_each_rewrite,
-            origins,
-            twins,
-            declined,
-            attempts: 0,
-        }
+impl Driver {
+    pub fn new(original: &Graph, verifies_each_rewrite: bool) -> Self {
+        let (duplicates, declined, attempts) = Default::default();
+        Self { draft: Draft::new(original), verifies_each_rewrite, duplicates, declined, attempts }
     }
 
-    /// Rewrites until no rule has a patch. A node is seen once, and again only when its surroundings change.
+    /// Rewrites until no rule returns a patch. A node is revisited only when it or a neighbour changes.
     pub fn run(&mut self, rules: &[Rule]) -> Result<()> {
         let mut queue: VecDeque<_> = self.draft.nodes().map(NodeRef::value).collect();
         let mut queued: HashSet<_> = queue.iter().copied().collect();
@@ -72,7 +62,7 @@ impl<'a> Driver<'a> {
         for rule in rules {
             self.attempts += 1;
             for path in pattern::paths(&rule.pattern, node) {
-                match (rule.rewrite)(&path).and_then(|patch| contained(&self.draft, patch)) {
+                match (rule.rewrite)(&path).and_then(|patch| self_contained(&self.draft, patch)) {
                     Ok(patch) => return Some((rule, patch)),
                     Err(Miss::Declined(reason)) if !rule.is_quiet => {
                         reasons.push(Declined { node: node.name().into(), rule: rule.name.clone(), reason });
@@ -85,58 +75,63 @@ impl<'a> Driver<'a> {
     }
 
     fn apply(&mut self, patch: Patch) -> Result<Vec<Value>> {
-        if let Some((_, meaning)) = &patch.added {
-            let origin = match meaning.clone() {
-                Meaning::Quantized(value, quant) => Origin { quant: Some(quant), ..self.origin(value) },
-                Meaning::BehindView(value, view) => {
-                    let mut origin = self.origin(value);
-                    origin.views.insert(0, view);
-                    origin
-                }
-            };
-            self.origins.insert(self.draft.next_value(), origin);
-        }
-        if let Edit::Merge(pairs) = &patch.edit {
-            self.twins.extend(pairs.iter().copied());
-        }
-        let changed = self.draft.apply(patch)?;
+        self.duplicates.extend(patch.duplicates.iter().copied());
+        let changed = patch.apply(&mut self.draft)?;
         if self.verifies_each_rewrite {
             self.draft.to_graph()?;
         }
         Ok(changed)
     }
 
-    fn origin(&self, value: Value) -> Origin {
-        self.origins.get(&value).cloned().unwrap_or(Origin { value, quant: None, views: Vec::new() })
+    /// Follows the provenance of added nodes back to a value of the original graph.
+    fn origin(&self, mut value: Value) -> Origin {
+        let (mut quant, mut views) = (None, Vec::new());
+        while let Some(provenance) = self.draft.provenance(value) {
+            match provenance {
+                Provenance::Quantized(older, own) => (value, quant) = (*older, quant.or(Some(*own))),
+                Provenance::BehindView(older, view) => {
+                    views.push(view.clone());
+                    value = *older;
+                }
+                Provenance::Concatenated(parts, _) => value = parts[0],
+            }
+        }
+        Origin { value, quant, views }
     }
 
-    pub fn finish(mut self) -> Result<Fused> {
+    pub fn finish(mut self, original: Graph) -> Result<Fused> {
         let (graph, values) = self.draft.to_graph()?;
-        let origins = values.into_iter().map(|value| self.origin(value)).collect();
+        let renamed: HashMap<_, _> =
+            values.iter().zip(graph.nodes()).map(|(old, (new, _))| (*old, new)).collect();
+        let concatenation = |value: &Value| match self.draft.provenance(*value)? {
+            Provenance::Concatenated(parts, weights) => {
+                Some((renamed[value], (parts.iter().map(|part| renamed[part]).collect(), weights.clone())))
+            }
+            _ => None,
+        };
         let mut seen = HashSet::new();
         self.declined.retain(|each| seen.insert((each.node.clone(), each.reason.clone())));
         Ok(Fused {
+            origins: values.iter().map(|&value| self.origin(value)).collect(),
+            concatenations: values.iter().filter_map(concatenation).collect(),
             graph,
-            origins,
-            original: self.original.clone(),
+            original,
             declined: self.declined,
-            twins: self.twins,
-            parts: HashMap::new(),
-            joined_weights: Vec::new(),
-            is_mixed: false,
-            narrowed_probabilities: HashMap::new(),
+            duplicates: self.duplicates,
+            float: DType::F32,
             attempts: self.attempts,
         })
     }
 }
 
 /// Declines a patch that absorbs a value which is needed outside of it.
-fn contained(draft: &Draft, patch: Patch) -> Result<Patch, Miss> {
+fn self_contained(draft: &Draft, patch: Patch) -> Result<Patch, Miss> {
+    let targets = || patch.targets().filter_map(|value| draft.get(value));
+    let is_inside = |value| patch.targets().any(|target| target == value) || patch.absorbed.contains(&value);
     for node in patch.absorbed.iter().filter_map(|&value| draft.get(value)) {
-        let is_inside = |value| value == patch.target || patch.absorbed.contains(&value);
         let need = match node.readers().find(|reader| !is_inside(reader.value())) {
             _ if node.is_output() => "an output of the model".into(),
-            Some(reader) if draft.get(patch.target).is_some_and(|target| target.name() == reader.name()) => {
+            Some(reader) if targets().any(|target| target.name() == reader.name()) => {
                 "read by another step of the same node".into()
             }
             Some(reader) => format!("read by {:?}", reader.name()),

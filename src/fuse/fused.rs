@@ -1,4 +1,4 @@
-//! The result of fusion, and the way back from it to the graph as written.
+//! The result of fusion, and the map from its nodes back to the original graph.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fmt;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::error::{Result, ensure};
 use crate::graph::{Builder, Graph, NodeKind, Value, ViewOp};
-use crate::op::{Op, Operand};
+use crate::op::{Op, Operand, Problem, Unary};
 use crate::tensor::{DType, Quant, Tensor, TensorDesc};
 
 /// A rewritten graph, with what was left unfused and where each node came from.
@@ -17,16 +17,13 @@ pub struct Fused {
     pub(super) original: Graph,
     /// One for each node of `graph`.
     pub(super) origins: Vec<Origin>,
-    /// Original nodes that were equal to another, and that other.
-    pub(super) twins: HashMap<Value, Value>,
-    /// Products of `graph` that stand for several, and the slice that holds each of those.
-    pub(super) parts: HashMap<Value, Vec<Value>>,
-    /// Their weights. While this holds them, fusing the same model again finds them.
-    pub(super) joined_weights: Vec<Arc<Tensor>>,
-    /// Whether floats between kernels are stored narrower than they were written.
-    pub(super) is_mixed: bool,
-    /// The attentions that the mixed float mode has round their probabilities, and the type.
-    pub(super) narrowed_probabilities: HashMap<Value, DType>,
+    /// Maps each original node that was removed as a duplicate to the equal node that was kept.
+    pub(super) duplicates: HashMap<Value, Value>,
+    /// For each merged projection, the slices that hold the original products, and the joined weights. Holding the
+    /// weights lets another shape of the same model reuse them.
+    pub(super) concatenations: HashMap<Value, (Vec<Value>, Arc<Tensor>)>,
+    /// The type that `F32` activations are stored in.
+    pub(super) float: DType,
     pub(super) attempts: usize,
 }
 
@@ -38,22 +35,22 @@ pub struct Declined {
     pub node: String,
     /// The name of the rule that matched it.
     pub rule: String,
-    /// Why.
+    /// Why the rule was not applied.
     pub reason: String,
 }
 
 /// The original value that a value of the fused graph holds.
 ///
-/// Their types differ where a quantization moved, where 8-bit values changed their sign, and in the mixed float mode.
+/// Their types differ where a quantization moved, where `S8` and `U8` were swapped, and where floats were narrowed.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Origin {
     /// A value of [`Fused::original`].
     pub value: Value,
-    /// With this, the fused value is the original one, quantized; a change between `S8` and `U8` has a scale of 1.
-    /// Without it, the fused value is the original one, cast.
+    /// If set, the fused value is the original one quantized this way; a swap of `S8` and `U8` has a scale of 1.
+    /// Otherwise it is the original one, cast.
     pub quant: Option<Quant>,
-    /// The reshapes, transposes and expansions that the original value comes after, and the fused one before.
+    /// The reshapes, transposes and expansions that turn the fused value into the original one, in order.
     pub views: Vec<ViewOp>,
 }
 
@@ -68,32 +65,30 @@ impl Fused {
         &self.original
     }
 
-    /// The fusions that were not made.
+    /// The fusions that were not made, each with its reason.
     pub fn declined(&self) -> &[Declined] {
         &self.declined
     }
 
-    /// How many times a rule was tried on a node: a measure of the work that no clock disturbs.
+    /// How many times a rule was tried on a node. Unlike a time, this measure of the fuser's work is deterministic.
     pub fn attempts(&self) -> usize {
         self.attempts
     }
 
-    /// What a value of the rewritten graph holds. Of merged projections, it is the first; each slice has its own.
+    /// What a value of the rewritten graph holds. Merged projections report the first; each slice has its own origin.
     pub fn origin(&self, value: Value) -> &Origin {
         &self.origins[value.index()]
     }
 
     /// The original nodes that a node of the rewritten graph stands for, in their order.
     ///
-    /// They are all that lie between the origins of its inputs and its own, so a dequantize may be part of several.
+    /// These are all the nodes between the origins of its inputs and its own, so several may share a dequantize.
     pub fn replaced(&self, value: Value) -> Vec<Value> {
         let given: BTreeSet<_> =
             self.graph[value].inputs().iter().map(|&input| self.origin(input).value).collect();
-        let mut stack: Vec<_> = self.parts(value).iter().map(|&part| self.origin(part).value).collect();
+        let parts = if self.is_part(value) { Vec::new() } else { self.parts(value) };
+        let mut stack: Vec<_> = parts.iter().map(|&part| self.origin(part).value).collect();
         let mut found = BTreeSet::new();
-        if self.is_part(value) {
-            stack.clear();
-        }
         while let Some(next) = stack.pop() {
             if !given.contains(&next) && found.insert(next) {
                 stack.extend(self.original_inputs(next));
@@ -125,7 +120,7 @@ impl Fused {
             let (stored, origin) = (self.graph[input].desc(), self.origin(input));
             let given = builder.input(position.to_string(), stored.dtype(), stored.dims())?;
             let written = self.decode(&mut builder, given, origin)?;
-            // Of two copies of one value, the one that lost nothing stands for it.
+            // If two inputs hold the same original value, prefer the one that needed no conversion.
             if written == given || !copies.contains_key(&origin.value) {
                 copies.insert(origin.value, written);
             }
@@ -133,7 +128,8 @@ impl Fused {
         let originals = self.replaced(value);
         let is_product =
             |each: &&Value| self.original[**each].problem().is_some_and(|it| it.op().product().is_some());
-        let narrowed = originals.iter().rfind(is_product).zip(self.narrowed_probabilities.get(&value));
+        // Narrow floats also round an attention's probabilities, which are the source of its second product.
+        let reads_narrowed = originals.iter().rfind(is_product).filter(|_| self.narrows_probabilities(value));
         for &original in &originals {
             let replaced = &self.original[original];
             ensure!(
@@ -143,8 +139,8 @@ impl Fused {
                 replaced.name()
             );
             let mut inputs: Vec<_> = self.original_inputs(original).map(|input| copies[&input]).collect();
-            if let Some((_, &dtype)) = narrowed.filter(|(weighing, _)| **weighing == original) {
-                let (wide, narrow) = (builder.node(inputs[0])?.dtype(), builder.cast(inputs[0], dtype)?);
+            if reads_narrowed == Some(&original) {
+                let (wide, narrow) = (builder.node(inputs[0])?.dtype(), builder.cast(inputs[0], self.float)?);
                 inputs[0] = builder.cast(narrow, wide)?;
             }
             copies.insert(original, builder.copy(replaced, inputs));
@@ -173,24 +169,31 @@ impl Fused {
         format!("digraph {{\n{}{}}}\n", cluster("before", &self.original), cluster("after", &self.graph))
     }
 
-    /// The original value, from the `stored` one of the rewritten graph.
+    /// Adds the nodes that recover the original value from the `stored` one of the rewritten graph.
     fn decode(&self, builder: &mut Builder, stored: Value, origin: &Origin) -> Result<Value> {
         let viewed = origin.views.iter().try_fold(stored, |value, view| builder.view(value, view.clone()))?;
         let src = with_quant(builder.operand(viewed)?, origin.quant);
         convert(builder, viewed, src, (*self.original[origin.value].desc()).into())
     }
 
-    /// The slices of merged projections, or else the value itself.
+    /// The slices of `value` if it is a merged projection, and otherwise `value` itself.
     fn parts(&self, value: Value) -> Vec<Value> {
-        self.parts.get(&value).cloned().unwrap_or_else(|| vec![value])
+        self.concatenations.get(&value).map_or_else(|| vec![value], |(parts, _)| parts.clone())
+    }
+
+    fn narrows_probabilities(&self, value: Value) -> bool {
+        let Some(Op::Attention(attention)) = self.graph[value].problem().map(Problem::op) else {
+            return false;
+        };
+        attention.probabilities.last() == Some(&Unary::Narrow(self.float).into())
     }
 
     fn is_part(&self, value: Value) -> bool {
-        self.graph[value].inputs().first().is_some_and(|whole| self.parts.contains_key(whole))
+        self.graph[value].inputs().first().is_some_and(|whole| self.concatenations.contains_key(whole))
     }
 
     fn original_inputs(&self, value: Value) -> impl Iterator<Item = Value> {
-        self.original[value].inputs().iter().map(|input| *self.twins.get(input).unwrap_or(input))
+        self.original[value].inputs().iter().map(|input| *self.duplicates.get(input).unwrap_or(input))
     }
 }
 
@@ -198,12 +201,12 @@ fn with_quant(operand: Operand, quant: Option<Quant>) -> Operand {
     Operand { quantization: quant.map(Into::into), ..operand }
 }
 
-/// The value that the rewritten graph stores as `desc`, from the `written` one of the original.
+/// The inverse of [`Fused::decode`]: adds the nodes that turn the `written` original value into the stored `desc`.
 fn encode(builder: &mut Builder, written: Value, origin: &Origin, desc: &TensorDesc) -> Result<Value> {
     let (mut dims, mut inverses) = (*desc, Vec::new());
     for view in &origin.views {
         if let ViewOp::Expand(_) = view {
-            // Any one of the repeats is the value.
+            // An expansion is undone by taking the first of its repeats.
             let cut = |(axis, &len): (usize, &usize)| ViewOp::Slice { axis, start: 0, len, step: 1 };
             inverses.extend(dims.dims().iter().enumerate().map(cut));
         }
@@ -214,7 +217,7 @@ fn encode(builder: &mut Builder, written: Value, origin: &Origin, desc: &TensorD
     convert(builder, unviewed, builder.operand(unviewed)?, with_quant((*desc).into(), origin.quant))
 }
 
-/// `value`, which `src` reads, stored as `dst`.
+/// Converts `value`, read as `src`, to the type and quantization of `dst`.
 fn convert(builder: &mut Builder, value: Value, src: Operand, dst: Operand) -> Result<Value> {
     if src.dtype() == dst.dtype() && src.quantization == dst.quantization {
         return Ok(value);

@@ -1,15 +1,14 @@
 //! Rewrites a graph as exporters write it into few, fused problems.
 //!
 //! A [`Rule`] is a name, a [`Pattern`] and a few lines that return a patch or a reason to decline. A [`Fuser`] runs
-//! the rules, and gives the new graph with its way back to the old one. Fusion keeps a graph's meaning: every
-//! rounding in the model is still made.
+//! the rules, and returns the new graph with a map back to the old one. Fusion keeps a graph's meaning: every rounding
+//! in the model is still made.
 
 mod check;
 mod driver;
 mod fused;
 mod pattern;
 mod precision;
-mod projections;
 mod retype;
 mod rule;
 mod rules;
@@ -44,7 +43,7 @@ impl Default for Fuser {
 }
 
 impl Fuser {
-    /// Every built-in rule.
+    /// A fuser with every built-in rule.
     pub fn new() -> Self {
         Self {
             own_rules: Vec::new(),
@@ -91,17 +90,17 @@ impl Fuser {
         Self { activation_type: Some(Arc::new(prefer)), ..self }
     }
 
-    /// The baseline, with these options.
+    /// The unfused baseline, with this fuser's other options.
     pub(crate) fn without_chains(self) -> Self {
         Self { fuses_chains: false, ..self }
     }
 
-    /// Its float type and the names of the added rules, which decide what a graph becomes.
+    /// The float type and the names of the added rules, as part of a tuning cache's key.
     pub(crate) fn settings(&self) -> String {
         self.own_rules.iter().fold(self.float.to_string(), |text, rule| format!("{text}, {}", rule.name))
     }
 
-    /// False for the baseline.
+    /// False for the unfused baseline.
     pub(crate) fn fuses_chains(&self) -> bool {
         self.fuses_chains
     }
@@ -111,14 +110,15 @@ impl Fuser {
         ensure!(self.float.is_float(), "{} is not a float type", self.float);
         let graph = retype::widen_squares(graph)?;
         let mut driver = Driver::new(&graph, self.verifies_each_rewrite);
-        driver.run(&rules::deduplication())?;
+        // Equal nodes merge before anything else changes them, so that the map back to the original stays exact.
+        driver.run(&[rules::merge_quantizes()])?;
         for stage in rules::stages(self.fuses_chains) {
             driver.run(&[self.own_rules.clone(), stage].concat())?;
         }
-        let mut fused = driver.finish()?;
         if self.fuses_chains {
-            projections::merge(&mut fused)?;
+            driver.run(&[rules::merge_projections()])?;
         }
+        let mut fused = driver.finish(graph)?;
         if let Some(prefer) = &self.activation_type {
             retype::shift_signs(&mut fused, &**prefer)?;
         }

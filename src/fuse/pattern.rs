@@ -1,4 +1,4 @@
-//! Tests of one node. A rule's pattern is a few of them, along a path of the graph.
+//! Predicates on one node. A rule's pattern is a list of them, matched along a path of the graph.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use crate::graph::NodeRef;
 use crate::op::{Op, Operand, PostOp, Problem, Unary};
 use crate::tensor::DType;
 
-/// A test of one node.
+/// A predicate on one node.
 #[derive(Clone)]
 pub struct Pattern(Arc<dyn Fn(NodeRef<'_>) -> bool + Send + Sync>);
 
@@ -46,7 +46,12 @@ impl Pattern {
         Self::problem(|problem| problem.op().product().is_some())
     }
 
-    /// A node that is only a chain, which may be empty.
+    /// A matrix product, with any chain.
+    pub(crate) fn matmul() -> Self {
+        Self::problem(|problem| matches!(problem.op(), Op::MatMul(_)))
+    }
+
+    /// A pointwise node. Its chain may be empty.
     pub fn pointwise() -> Self {
         Self::problem(|problem| matches!(problem.op(), Op::Pointwise { .. }))
     }
@@ -95,7 +100,7 @@ impl Pattern {
 
 /// Every path that ends at `last` and passes `patterns`, upstream first.
 ///
-/// Fusing a producer saves storing its value, so the widest comes first, and among equals the latest.
+/// Fusing a producer saves storing its value, so the producer with the widest type comes first, then the latest.
 pub(super) fn paths<'g>(patterns: &[Pattern], last: NodeRef<'g>) -> Vec<Vec<NodeRef<'g>>> {
     let Some((_, upstream)) = patterns.split_last().filter(|(pattern, _)| pattern.matches(last)) else {
         return Vec::new();
@@ -111,7 +116,7 @@ pub(super) fn paths<'g>(patterns: &[Pattern], last: NodeRef<'g>) -> Vec<Vec<Node
     found
 }
 
-/// The source of a problem that only stores it another way.
+/// The source of a problem that only converts: a quantize, a dequantize, a requantize or a cast.
 pub(super) fn converted(problem: &Problem) -> Option<&Operand> {
     match problem.op() {
         Op::Pointwise { src } if problem.post_ops().is_empty() && src.dims() == problem.dst().dims() => {

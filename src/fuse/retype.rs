@@ -1,11 +1,10 @@
-//! Changes the type in which values between kernels are stored, for the writer and all readers at once.
-
-use std::borrow::Cow;
+//! Changes the type in which values are stored between kernels. These are passes and not rules, because a patch keeps
+//! its target's type, and here a writer and all its readers must change at once.
 
 use super::{Fused, precision};
 use crate::error::Result;
 use crate::graph::{Computation, Graph, Node, NodeKind, Value};
-use crate::op::{Op, Operand, Param, Pooling, PostOp, Unary};
+use crate::op::{Op, Operand, Param, Pooling, PostOp, Source, Unary};
 use crate::tensor::{DType, Quant};
 
 /// How a kernel reads a value.
@@ -13,11 +12,11 @@ enum Read<'g> {
     ProductSource(&'g Operand),
     Weights,
     Other(&'g Operand),
-    /// As a bias, scales or zero points, or by the caller: the type is not ours to choose.
+    /// As a bias, scales, zero points or a mask, or as an output of the graph. The type must not change.
     Pinned,
 }
 
-/// A new type, and what it adds to stored integers.
+/// A value's new type, and the amount added to its stored integers and to its zero point.
 #[derive(Clone, Copy)]
 struct Change {
     dtype: DType,
@@ -26,22 +25,21 @@ struct Change {
 
 /// Stores `F32` activations as `dtype`. Single numbers stay, since they cost nothing and are often scales.
 pub(super) fn narrow_floats(fused: &mut Fused, dtype: DType) -> Result<()> {
-    fused.is_mixed = true;
     let wide = precision::non_activations(&fused.original);
-    let (narrowed, _) = retype(&fused.graph, |value, dst, reads| {
+    (fused.graph, _) = retype(&fused.graph, |value, dst, reads| {
         let is_activation = dst.desc.len() > 1 && !wide.contains(fused.origin(value).value);
         (dst.dtype() == DType::F32 && is_activation && is_free(reads)).then_some(Change { dtype, shift: 0 })
     })?;
-    let before = std::mem::replace(&mut fused.graph, narrowed);
-    narrow_probabilities(fused, &before)
+    fused.float = dtype;
+    Ok(())
 }
 
 /// Stores a 16-bit model's squares and their sums as `F32`, since `F16` overflows at the square of 256.
 /// A cast that the model spells out keeps its type.
-pub(super) fn widen_squares(graph: &Graph) -> Result<Cow<'_, Graph>> {
+pub(super) fn widen_squares(graph: &Graph) -> Result<Graph> {
     let is_half = |dtype| matches!(dtype, DType::F16 | DType::BF16);
     if !graph.nodes().any(|(_, node)| is_half(node.dtype())) {
-        return Ok(Cow::Borrowed(graph));
+        return Ok(graph.clone());
     }
     let squares = precision::summed_squares(graph);
     let (widened, _) = retype(graph, |value, dst, reads| {
@@ -49,30 +47,11 @@ pub(super) fn widen_squares(graph: &Graph) -> Result<Cow<'_, Graph>> {
         (is_half(dst.dtype()) && is_square && is_free(reads))
             .then_some(Change { dtype: DType::F32, shift: 0 })
     })?;
-    Ok(Cow::Owned(widened))
+    Ok(widened)
 }
 
 fn is_free(reads: &[Read<'_>]) -> bool {
     !reads.iter().any(|read| matches!(read, Read::Pinned))
-}
-
-/// An attention whose values were narrowed rounds its probabilities alike, as a softmax that stored them would.
-fn narrow_probabilities(fused: &mut Fused, before: &Graph) -> Result<()> {
-    let mut nodes: Vec<Node> = fused.graph.nodes().map(|(_, node)| node.clone()).collect();
-    for (value, problem) in before.problems() {
-        let (Op::Attention(wide), node) = (problem.op(), &mut nodes[value.index()]) else { continue };
-        let Some(mut computation) = node.computation() else { continue };
-        let Op::Attention(attention) = &mut computation.op else { continue };
-        let dtype = attention.value.dtype();
-        let is_rounded = matches!(wide.probabilities.last(), Some(PostOp::Unary(Unary::Requantize(..), _)));
-        if dtype != wide.value.dtype() && !is_rounded {
-            attention.probabilities.push(Unary::Narrow(dtype).into());
-            *node = Node::compute(node.name(), computation)?;
-            fused.narrowed_probabilities.insert(value, dtype);
-        }
-    }
-    fused.graph = fused.graph.with_nodes(nodes)?;
-    Ok(())
 }
 
 /// Moves a value between `S8` and `U8` when all the products that take it as their source prefer that.
@@ -100,8 +79,8 @@ pub(super) fn shift_signs(fused: &mut Fused, prefer: &dyn Fn(DType, i32) -> DTyp
     Ok(())
 }
 
-/// Asks `choose` about each kernel's result and all its reads, through whatever passes it on unchanged.
-/// Returns the new graph, and the change made to each value.
+/// Changes the type of each kernel's result as `choose` decides, given all the reads of it, including those through
+/// views and max pools. Returns the new graph, and the change made to each value.
 fn retype(
     graph: &Graph,
     choose: impl Fn(Value, &Operand, &[Read<'_>]) -> Option<Change>,
@@ -124,14 +103,14 @@ fn retype(
                 let input = node.inputs()[0];
                 Node::view(node.name(), view.clone(), input, nodes[input.index()].desc())?
             }
-            (_, Some(computation)) => Node::compute(node.name(), changed(computation, value, change))?,
+            (_, Some(computation)) => Node::compute(node.name(), retyped(computation, value, change))?,
             _ => node.clone(),
         });
     }
     Ok((graph.with_nodes(nodes)?, graph.nodes().map(|(value, _)| change(value)).collect()))
 }
 
-/// Whether the node gives some of its input's stored values, and would do so in either 8-bit type.
+/// Whether the node only copies stored values and works the same in any type: a view, or a max pool of plain bytes.
 fn passes_through(node: &Node) -> bool {
     let Some(problem) = node.problem() else { return node.as_view().is_some() };
     let Op::Pool { src, kind: Pooling::Max, .. } = problem.op() else { return false };
@@ -150,7 +129,7 @@ fn reads_by_writer<'g>(graph: &'g Graph, writers: &[Value]) -> Vec<Vec<Read<'g>>
     for (value, problem) in graph.problems().filter(|&(value, _)| !passes_through(&graph[value])) {
         let mut roles: Vec<_> = problem.inputs().iter().map(|_| Read::Pinned).collect();
         let mut assign = |operand: &'g Operand, role: fn(&'g Operand) -> Read<'g>| {
-            if let crate::op::Source::Input(position) = operand.source {
+            if let Source::Input(position) = operand.source {
                 roles[position] = role(operand);
             }
         };
@@ -158,7 +137,7 @@ fn reads_by_writer<'g>(graph: &'g Graph, writers: &[Value]) -> Vec<Vec<Read<'g>>
             assign(src, Read::ProductSource);
             assign(weights, |_| Read::Weights);
         } else if let Op::Attention(attention) = problem.op() {
-            // Its masks keep their type, since `F16` would make the lowest float infinite.
+            // Masks keep their type, since `F16` would make the lowest float infinite.
             for factor in [&attention.query, &attention.key, &attention.value] {
                 assign(factor, Read::Other);
             }
@@ -171,7 +150,7 @@ fn reads_by_writer<'g>(graph: &'g Graph, writers: &[Value]) -> Vec<Vec<Read<'g>>
     reads
 }
 
-fn changed(
+fn retyped(
     mut computation: Computation,
     own: Value,
     change: impl Fn(Value) -> Option<Change>,
@@ -183,6 +162,14 @@ fn changed(
             *zero += shift;
         }
     };
+    // An attention whose values are narrowed rounds its probabilities to that type, as a softmax that stored them would.
+    if let Op::Attention(attention) = &mut computation.op
+        && let Some(Change { dtype: dtype @ (DType::F16 | DType::BF16), .. }) =
+            Value::read_by(&attention.value).and_then(&change)
+        && !matches!(attention.probabilities.last(), Some(PostOp::Unary(Unary::Requantize(..), _)))
+    {
+        attention.probabilities.push(Unary::Narrow(dtype).into());
+    }
     computation.operands_mut().for_each(|operand| update(operand, Value::read_by(operand)));
     update(&mut computation.dst, Some(own));
     computation

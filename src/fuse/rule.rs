@@ -4,26 +4,26 @@ use super::Pattern;
 use crate::error::Error;
 use crate::graph::{NodeRef, Patch};
 
-/// What a rule makes of the nodes that its pattern matched.
+/// What a rule returns for the nodes that its pattern matched.
 pub type Outcome = Result<Patch, Miss>;
 
 /// Why a rule gave no patch.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Miss {
-    /// On a closer look, the rule is not about these nodes. Nobody is told.
+    /// The rule does not apply to these nodes. Nothing is reported.
     Unrelated,
     /// A user would expect this fusion, and is told why it was not made.
     Declined(String),
 }
 
 impl Miss {
-    /// `Unrelated`, unless the condition holds.
+    /// Returns `Err(Unrelated)` unless the condition holds.
     pub fn unless(condition: bool) -> Result<(), Self> {
         if condition { Ok(()) } else { Err(Self::Unrelated) }
     }
 }
 
-/// A problem that cannot be made is a reason to decline.
+/// If the rewritten problem is invalid, the rule declines with that error as its reason.
 impl From<Error> for Miss {
     fn from(error: Error) -> Self {
         Self::Declined(error.to_string())
@@ -62,7 +62,7 @@ impl Rule {
         Self { name: name.into(), pattern: pattern.into(), rewrite, is_quiet: false }
     }
 
-    /// Keeps its reasons to decline from users, for a rule whose misses are ordinary.
+    /// Hides the rule's reasons for declining from users. Use it for a rule that is expected to miss often.
     #[must_use]
     pub fn quiet(self) -> Self {
         Self { is_quiet: true, ..self }

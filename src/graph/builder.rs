@@ -53,7 +53,7 @@ impl Builder {
         Ok(value)
     }
 
-    /// A tensor known in advance. Nodes that read it hold it themselves, and a view of it is another constant.
+    /// A tensor known in advance. A problem that reads it holds it directly, and a view of it is another constant.
     pub fn constant(&mut self, tensor: Tensor) -> Result<Value> {
         self.add("constant", |_, name| Node::constant(name, tensor))
     }
@@ -71,7 +71,7 @@ impl Builder {
         Ok(self.graph)
     }
 
-    /// The node that gives a value: its type, its shape, and its tensor if it is a constant.
+    /// The node that produces a value, with its type, its shape, and its tensor if it is a constant.
     pub fn node(&self, value: Value) -> Result<&Node> {
         self.graph.nodes.get(value.0).ok_or_else(|| error!(Invalid, "{value} belongs to another graph"))
     }
@@ -83,7 +83,7 @@ impl Builder {
 
     /// The quantization of a tensor of `rank` axes, from values that are constants or come with each run.
     ///
-    /// Each holds one element, or lies along `axis`, or has that rank itself and broadcasts to the tensor.
+    /// The scale and the zero point each hold one element, or lie along `axis`, or have that rank and broadcast.
     pub fn quantization(
         &mut self,
         rank: usize,
@@ -185,7 +185,7 @@ impl Builder {
         })
     }
 
-    /// A node of another graph, reading `inputs` in place of its own.
+    /// Copies a node of another graph, which then reads `inputs` in place of its own.
     pub(crate) fn copy(&mut self, node: &Node, inputs: Vec<Value>) -> Value {
         self.push(Node { inputs, ..node.clone() })
     }
@@ -197,7 +197,7 @@ impl Builder {
     ) -> Result<Value> {
         self.add(what, |this, name| {
             let mut computation = make(this)?;
-            // The shapes of the scales and zero points are checked before any of them becomes a number.
+            // Check first, so that misshapen scales and zero points are refused even if their values are all equal.
             let node = Node::compute(name, computation.clone())?;
             ensure!(node.inputs.iter().all(|&input| this.node(input).is_ok()), "it reads another graph");
             node.verify(|input| &this.graph[input])?;

@@ -7,7 +7,7 @@ use crate::tensor::Tensor;
 /// positions among inputs, so they keep their meaning when they move from one computation to another.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Computation {
-    /// What gives each element its first value.
+    /// The operation before the chain.
     pub op: Op,
     /// The chain.
     pub post_ops: Vec<PostOp>,
@@ -16,7 +16,7 @@ pub struct Computation {
 }
 
 impl Computation {
-    /// Puts the parts together.
+    /// Groups the parts. They are checked when they become a node.
     pub fn new(op: Op, post_ops: Vec<PostOp>, dst: Operand) -> Self {
         Self { op, post_ops, dst }
     }

@@ -1,14 +1,16 @@
 //! A graph while it is being rewritten.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
-use super::{Edit, Graph, Node, NodeKind, Patch, Port, Value};
+use super::{Graph, Node, NodeKind, Port, Value, ViewOp};
 use crate::error::{Result, ensure};
 use crate::op::Operand;
+use crate::tensor::{Quant, Tensor};
 
-/// A graph that takes patches, each in time that grows with the edges it touches.
+/// An editable graph. Each edit takes time in proportion to the edges that it touches.
 ///
-/// Nodes keep their values, new ones get the next, and a node goes as soon as nothing needs it.
+/// Nodes keep their values, an added node gets the next unused one, and a node is removed once nothing reads it.
 pub(crate) struct Draft {
     slots: Vec<Slot>,
     inputs: Vec<Port>,
@@ -21,9 +23,22 @@ struct Slot {
     readers: BTreeSet<Value>,
     /// Positions among the graph's outputs.
     outputs: Vec<usize>,
+    /// `None` for a node of the original graph.
+    provenance: Option<Provenance>,
 }
 
-/// A node of a graph that is being rewritten, with the way to its neighbours.
+/// How the value of a node that a patch added relates to older values.
+#[derive(Clone, Debug)]
+pub(crate) enum Provenance {
+    /// It is this value, quantized.
+    Quantized(Value, Quant),
+    /// Applying the view to it gives this value.
+    BehindView(Value, ViewOp),
+    /// It is these products side by side. The joined weights stay cached for as long as the `Arc` is held.
+    Concatenated(Vec<Value>, Arc<Tensor>),
+}
+
+/// A node of a graph that is being rewritten, with access to its producers and readers.
 #[derive(Clone, Copy)]
 pub struct NodeRef<'g> {
     draft: &'g Draft,
@@ -34,7 +49,7 @@ impl Draft {
     pub fn new(graph: &Graph) -> Self {
         let mut draft =
             Self { slots: Vec::new(), inputs: graph.inputs.clone(), outputs: graph.outputs.clone() };
-        graph.nodes.iter().for_each(|node| draft.push(node.clone()));
+        graph.nodes.iter().for_each(|node| draft.push(node.clone(), None));
         for (position, port) in graph.outputs.iter().enumerate() {
             draft.slots[port.value.0].outputs.push(position);
         }
@@ -42,7 +57,7 @@ impl Draft {
         draft
     }
 
-    /// The node, unless it has gone.
+    /// The node, unless it has been removed.
     pub fn get(&self, value: Value) -> Option<NodeRef<'_>> {
         self.slots.get(value.0)?.is_live.then_some(NodeRef { draft: self, value })
     }
@@ -52,76 +67,32 @@ impl Draft {
         (0..self.slots.len()).filter_map(|index| self.get(Value(index)))
     }
 
+    /// The provenance of a node that a patch added, even if it has since been removed.
+    pub fn provenance(&self, value: Value) -> Option<&Provenance> {
+        self.slots[value.0].provenance.as_ref()
+    }
+
     /// The value that the next added node will have.
     pub fn next_value(&self) -> Value {
         Value(self.slots.len())
     }
 
-    /// Applies a patch, or refuses it whole. Returns the nodes whose surroundings changed, upstream first.
-    pub fn apply(&mut self, patch: Patch) -> Result<Vec<Value>> {
-        self.check(&patch)?;
-        let Patch { target, edit, added, .. } = patch;
-        let mut changed = Vec::new();
-        if let Some((node, _)) = added {
-            changed.push(Value(self.slots.len()));
-            self.push(node);
-        }
-        let unread = match edit {
-            Edit::Replace(node) => {
-                changed.push(target);
-                changed.extend(&self.slots[target.0].readers);
-                self.put(target, *node)
-            }
-            Edit::Bypass(source) => {
-                changed.extend(self.redirect(target, source));
-                vec![target]
-            }
-            Edit::Merge(pairs) => {
-                changed.extend(pairs.iter().flat_map(|&(twin, kept)| self.redirect(twin, kept)));
-                pairs.into_iter().map(|(twin, _)| twin).collect()
-            }
-        };
-        // A value that is down to one reader may now fuse with it.
-        for survivor in self.release(unread) {
-            let readers = &self.slots[survivor.0].readers;
-            changed.extend(readers.first().filter(|_| readers.len() == 1));
-        }
-        Ok(changed)
-    }
-
-    fn check(&self, Patch { target, edit, added, .. }: &Patch) -> Result<()> {
-        let added = added.as_ref().map(|(node, _)| node);
-        let find = |value: Value| {
-            self.get(value).map(|node| node.node()).or(added.filter(|_| value.0 == self.slots.len()))
-        };
-        let (new, sources) = match edit {
-            Edit::Replace(node) => (Some(&**node), node.inputs.as_slice()),
-            Edit::Bypass(source) => (None, std::slice::from_ref(source)),
-            Edit::Merge(_) => return Ok(()),
-        };
-        let exists = |value: &Value| value != target && find(*value).is_some();
-        ensure!(
-            self.get(*target).is_some() && sources.iter().all(exists),
-            "it names a value that is not there"
-        );
-        let old = &self.slots[target.0].node;
-        ensure!(old.kind != NodeKind::Input, "it replaces an input");
-        let node = |value| find(value).unwrap_or(old);
-        let desc = new.unwrap_or_else(|| node(sources[0])).desc;
-        ensure!(desc.same_layout(&old.desc), "it turns {} into {desc}", old.desc);
-        added.into_iter().chain(new).try_for_each(|each| each.verify(node))
-    }
-
-    fn push(&mut self, node: Node) {
+    pub(super) fn push(&mut self, node: Node, provenance: Option<Provenance>) {
         let value = Value(self.slots.len());
         for input in &node.inputs {
             self.slots[input.0].readers.insert(value);
         }
-        self.slots.push(Slot { node, is_live: true, readers: BTreeSet::new(), outputs: Vec::new() });
+        self.slots.push(Slot {
+            node,
+            is_live: true,
+            readers: BTreeSet::new(),
+            outputs: Vec::new(),
+            provenance,
+        });
     }
 
     /// Swaps a node for another, unchecked, and returns what the old one read.
-    fn put(&mut self, value: Value, node: Node) -> Vec<Value> {
+    pub(super) fn put(&mut self, value: Value, node: Node) -> Vec<Value> {
         let old = std::mem::replace(&mut self.slots[value.0].node, node).inputs;
         for input in &old {
             self.slots[input.0].readers.remove(&value);
@@ -133,7 +104,7 @@ impl Draft {
     }
 
     /// Has everything that reads `from` read `to`, and returns those readers.
-    fn redirect(&mut self, from: Value, to: Value) -> BTreeSet<Value> {
+    pub(super) fn redirect(&mut self, from: Value, to: Value) -> BTreeSet<Value> {
         let readers = std::mem::take(&mut self.slots[from.0].readers);
         for reader in &readers {
             let inputs = self.slots[reader.0].node.inputs.iter_mut();
@@ -147,23 +118,23 @@ impl Draft {
         readers
     }
 
-    /// Removes the candidates that nothing needs, then what only they needed. Returns those that stay.
-    fn release(&mut self, mut candidates: Vec<Value>) -> Vec<Value> {
+    /// Removes the candidates that nothing reads, then whatever only they read. Returns the visited nodes that stay.
+    pub(super) fn release(&mut self, mut candidates: Vec<Value>) -> Vec<Value> {
         let mut survivors = Vec::new();
         while let Some(value) = candidates.pop() {
             let slot = &mut self.slots[value.0];
             if !slot.readers.is_empty() || !slot.outputs.is_empty() || slot.node.kind == NodeKind::Input {
                 survivors.push(value);
             } else if std::mem::take(&mut slot.is_live) {
-                let hollow =
+                let tombstone =
                     Node { name: String::new(), kind: NodeKind::Input, inputs: Vec::new(), ..slot.node };
-                candidates.extend(self.put(value, hollow));
+                candidates.extend(self.put(value, tombstone));
             }
         }
         survivors
     }
 
-    /// The verified graph, and for each of its nodes the value that it has here.
+    /// The verified graph in topological order, and for each of its nodes the value that it has in the draft.
     pub fn to_graph(&self) -> Result<(Graph, Vec<Value>)> {
         let (mut order, mut renamed) = (Vec::new(), vec![None; self.slots.len()]);
         let mut entered = vec![false; self.slots.len()];
@@ -235,6 +206,11 @@ impl<'g> NodeRef<'g> {
     /// The value that the node added by the next patch will have.
     pub(crate) fn next_value(self) -> Value {
         self.draft.next_value()
+    }
+
+    /// Whether a patch added it as the concatenation of several products.
+    pub(crate) fn is_concatenation(self) -> bool {
+        matches!(self.slot().provenance, Some(Provenance::Concatenated(..)))
     }
 
     fn slot(self) -> &'g Slot {

@@ -1,10 +1,10 @@
 //! The builder's method for each operation.
 
 use super::{Builder, Computation, Value, ViewOp};
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, ensure};
 use crate::op::{
     Binary, Conv, MatMul, Normalization, Op, Operand, Pooling, PostOp, Reduction, Taps, Term, Ternary, Unary,
-    Window, gather_dims,
+    Window, concat_dims, gather_dims, image_dims,
 };
 use crate::tensor::{DType, Tensor, TensorDesc, broadcast_dims};
 
@@ -64,7 +64,7 @@ impl Builder {
             let operands = values.iter().map(|&value| this.operand(value)).collect::<Result<Vec<_>>>()?;
             let dims =
                 operands.iter().try_fold(Vec::new(), |dims, each| broadcast_dims(&dims, each.dims()))?;
-            // Kernels stream their source, so it is the largest tensor that comes with the run.
+            // Kernels stream their source and broadcast the rest, so the source is the largest non-constant tensor.
             let weight = |&at: &usize| (operands[at].as_constant().is_none(), operands[at].desc.len());
             let main = (0..N).rev().max_by_key(weight).unwrap_or(0);
             let terms = std::array::from_fn(|at| match values[at] == values[main] {
@@ -90,18 +90,11 @@ impl Builder {
         })
     }
 
-    /// A pooling of `[N, C, H, W]`. With `ceil`, a last window that starts in the image and passes the padding counts.
+    /// A pooling of `[N, C, H, W]`. `ceil` is ONNX's `ceil_mode`: it adds a last window that overhangs the padding.
     pub fn pool(&mut self, kind: Pooling, x: Value, window: Window, ceil: bool) -> Result<Value> {
         self.add_computation("pool", |this| {
             let src = this.operand(x)?;
-            let &[batch, channels, height, width] = src.dims() else {
-                return Err(error!(
-                    Invalid,
-                    "the shape of the source is {:?}; it must have 4 axes",
-                    src.dims()
-                ));
-            };
-            let (image, dtype) = ([height, width], src.dtype());
+            let ([batch, channels, image @ ..], dtype) = (image_dims("source", &src)?, src.dtype());
             let whole = window.output_size(image)?;
             let [rows, columns] = [0, 1].map(|axis| {
                 let image_end = window.pad_before[axis] + image[axis];
@@ -143,7 +136,7 @@ impl Builder {
         })
     }
 
-    /// The slices of `x` at `indices` along an axis, whose place the axes of `indices` take, as NumPy's `take`.
+    /// NumPy's `take`: the slices of `x` at `indices` along an axis, which the axes of `indices` replace.
     pub fn gather(&mut self, x: Value, indices: Value, axis: usize) -> Result<Value> {
         let (dims, picked) = (self.node(x)?.dims().to_vec(), self.node(indices)?.dims().to_vec());
         ensure!(axis < dims.len(), "the shape {dims:?} has no axis {axis}");
@@ -173,11 +166,7 @@ impl Builder {
         }
         self.add_computation("concat", |this| {
             let sources = values.iter().map(|&value| this.operand(value)).collect::<Result<Vec<_>>>()?;
-            let first = sources.first().ok_or_else(|| error!(Invalid, "there is nothing to join"))?;
-            let (dtype, mut dims) = (first.dtype(), first.dims().to_vec());
-            if let Some(joined) = dims.get_mut(axis) {
-                *joined = sources.iter().filter_map(|source| source.dims().get(axis)).sum();
-            }
+            let (dims, dtype) = (concat_dims(&sources, axis)?, sources[0].dtype());
             unchained(Op::Concat { sources, axis }, dtype, &dims)
         })
     }

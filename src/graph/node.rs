@@ -1,7 +1,7 @@
 use std::fmt;
 
 use super::{Computation, ViewOp};
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::op::{Operand, Problem, Source};
 use crate::tensor::{DType, Tensor, TensorDesc};
 
@@ -38,9 +38,9 @@ impl fmt::Display for Value {
 /// How a node gets its value.
 #[derive(Clone, Debug, PartialEq)]
 pub enum NodeKind {
-    /// Each run is given it.
+    /// The caller supplies it at each run.
     Input,
-    /// It is known in advance, in any layout. Problems hold their constants, so after fusion only outputs are these.
+    /// It is known in advance, in any layout. Problems hold their own constants, so after fusion only an output is one.
     Constant(Tensor),
     /// A kernel computes it. The problem's inputs are the node's, in order; they and its result are row-major.
     Compute(Problem),
@@ -151,8 +151,29 @@ impl Node {
         Some(computation)
     }
 
-    /// An operand that reads this node, which is `value`. It holds the tensor of a constant.
+    /// An operand that reads this node, whose value is `value`. For a constant, the operand holds the tensor itself.
     pub(super) fn operand(&self, value: Value) -> Operand {
         self.as_constant().map_or_else(|| value.operand(self.desc), |tensor| tensor.clone().into())
+    }
+
+    /// Checks that its operands have the types and shapes of the nodes that it reads.
+    pub(super) fn verify<'g>(&self, node: impl Fn(Value) -> &'g Self) -> Result<()> {
+        match &self.kind {
+            NodeKind::Input | NodeKind::Constant(_) => {}
+            NodeKind::Compute(problem) => {
+                ensure!(self.desc.is_row_major(), "its result, {}, is not row-major", self.desc);
+                ensure!(!problem.reads_destination(), "a node has no destination to read before it runs");
+                for (&input, read) in self.inputs.iter().zip(problem.inputs()) {
+                    let Self { name, desc, .. } = node(input);
+                    ensure!(desc.same_layout(read), "it reads {name:?} as {read}, but that is {desc}");
+                }
+            }
+            NodeKind::View(view) => {
+                let src = &node(self.inputs[0]).desc;
+                let fits = src.dtype() == self.dtype() && view.result_dims(src)? == self.dims();
+                ensure!(fits, "a {} of {src} does not give {}", view.name(), self.desc);
+            }
+        }
+        Ok(())
     }
 }

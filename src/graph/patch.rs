@@ -1,43 +1,37 @@
-//! Edits as values.
+//! Changes to a graph, described as values, and their application to a [`Draft`].
 
-use super::{Computation, Node, NodeRef, Value, ViewOp};
-use crate::error::Result;
-use crate::tensor::Quant;
+use super::{Computation, Draft, Node, NodeKind, NodeRef, Provenance, Value};
+use crate::error::{Result, ensure, error};
 
-/// A change to one node of a graph, which keeps that node's value. Making one changes nothing.
+/// A change to a graph that keeps the value of every node it touches. Making one changes nothing.
 #[derive(Clone, Debug)]
 pub struct Patch {
-    pub(crate) target: Value,
-    pub(crate) edit: Edit,
-    /// A node that is added before the target, and what it holds.
-    pub(crate) added: Option<(Node, Meaning)>,
-    /// Nodes whose work has moved into the target.
+    /// The target nodes, and what becomes of each.
+    edits: Vec<(Value, Edit)>,
+    /// A new node for the targets to read.
+    added: Option<(Node, Provenance)>,
+    /// Nodes whose work has moved into a target.
     pub(crate) absorbed: Vec<Value>,
+    /// Targets that were equal to another node, each with that node.
+    pub(crate) duplicates: Vec<(Value, Value)>,
 }
 
 #[derive(Clone, Debug)]
-pub(crate) enum Edit {
+enum Edit {
     /// The target becomes this node.
     Replace(Box<Node>),
-    /// The target's readers read this value, which the target is computed from.
+    /// The target's readers read this value instead.
     Bypass(Value),
-    /// Of each pair of equal nodes, the first gives way to the second. The target stays.
-    Merge(Vec<(Value, Value)>),
-}
-
-/// What an added node holds.
-#[derive(Clone, Debug)]
-pub(crate) enum Meaning {
-    /// This value, quantized.
-    Quantized(Value, Quant),
-    /// What this view turns into this value.
-    BehindView(Value, ViewOp),
 }
 
 impl Patch {
+    pub(crate) fn empty() -> Self {
+        Self { edits: Vec::new(), added: None, absorbed: Vec::new(), duplicates: Vec::new() }
+    }
+
     /// Puts a node of the same type and shape in the place of `target`.
     pub fn replace(target: NodeRef<'_>, node: Node) -> Self {
-        Self::new(target, Edit::Replace(Box::new(node)))
+        Self::empty().replacing(target, node)
     }
 
     /// Has `target` compute its value another way.
@@ -45,13 +39,18 @@ impl Patch {
         Ok(Self::replace(target, Node::compute(target.name(), computation)?))
     }
 
-    /// Removes `target`, which changes nothing: its readers read `source`, a node that it is computed from.
+    /// Removes a `target` whose value equals that of `source`, a node upstream of it. Its readers read `source`.
     pub fn bypass(target: NodeRef<'_>, source: NodeRef<'_>) -> Self {
-        Self::new(target, Edit::Bypass(source.value()))
+        Self { edits: vec![(target.value(), Edit::Bypass(source.value()))], ..Self::empty() }
     }
 
-    /// Says that the target now does the work of `node` too, so that the patch is declined if anything else needs
-    /// that node's value.
+    /// Removes the first of each pair of equal nodes, and gives its readers to the second.
+    pub(crate) fn deduplicate(duplicates: Vec<(Value, Value)>) -> Self {
+        let edits = duplicates.iter().map(|&(duplicate, kept)| (duplicate, Edit::Bypass(kept))).collect();
+        Self { edits, duplicates, ..Self::empty() }
+    }
+
+    /// Declares that the target now does the work of `node` too. The patch is declined if anything else reads `node`.
     #[must_use]
     pub fn absorbing(mut self, node: NodeRef<'_>) -> Self {
         self.absorbed.push(node.value());
@@ -59,12 +58,67 @@ impl Patch {
     }
 
     /// Adds a node, whose value is [`NodeRef::next_value`].
-    #[must_use]
-    pub(crate) fn adding(self, node: Node, meaning: Meaning) -> Self {
-        Self { added: Some((node, meaning)), ..self }
+    pub(crate) fn adding(self, node: Node, provenance: Provenance) -> Self {
+        Self { added: Some((node, provenance)), ..self }
     }
 
-    pub(crate) fn new(target: NodeRef<'_>, edit: Edit) -> Self {
-        Self { target: target.value(), edit, added: None, absorbed: Vec::new() }
+    /// Replaces one more node.
+    pub(crate) fn replacing(mut self, target: NodeRef<'_>, node: Node) -> Self {
+        self.edits.push((target.value(), Edit::Replace(Box::new(node))));
+        self
+    }
+
+    /// The nodes that it replaces or removes.
+    pub(crate) fn targets(&self) -> impl Iterator<Item = Value> {
+        self.edits.iter().map(|(target, _)| *target)
+    }
+
+    /// Applies all of the patch, or none if it is invalid. Returns the nodes whose neighbours changed, upstream first.
+    pub(crate) fn apply(self, draft: &mut Draft) -> Result<Vec<Value>> {
+        self.edits.iter().try_for_each(|(target, edit)| self.check(draft, *target, edit))?;
+        let (mut changed, mut unread) = (Vec::new(), Vec::new());
+        if let Some((node, provenance)) = self.added {
+            changed.push(draft.next_value());
+            draft.push(node, Some(provenance));
+        }
+        for (target, edit) in self.edits {
+            match edit {
+                Edit::Replace(node) => {
+                    changed.push(target);
+                    changed
+                        .extend(draft.get(target).into_iter().flat_map(NodeRef::readers).map(NodeRef::value));
+                    unread.extend(draft.put(target, *node));
+                }
+                Edit::Bypass(source) => {
+                    changed.extend(draft.redirect(target, source));
+                    unread.push(target);
+                }
+            }
+        }
+        // A value that is down to one reader may now fuse with it.
+        for survivor in draft.release(unread).into_iter().filter_map(|value| draft.get(value)) {
+            changed.extend(
+                survivor.readers().next().filter(|_| survivor.readers().len() == 1).map(NodeRef::value),
+            );
+        }
+        Ok(changed)
+    }
+
+    fn check(&self, draft: &Draft, target: Value, edit: &Edit) -> Result<()> {
+        let added = self.added.as_ref().map(|(node, _)| node);
+        let find =
+            |value| draft.get(value).map(NodeRef::node).or(added.filter(|_| value == draft.next_value()));
+        let (new, sources) = match edit {
+            Edit::Replace(node) => (Some(&**node), node.inputs.as_slice()),
+            Edit::Bypass(source) => (None, std::slice::from_ref(source)),
+        };
+        let old =
+            find(target).filter(|_| sources.iter().all(|&value| value != target && find(value).is_some()));
+        let old = old.ok_or_else(|| error!(Invalid, "it names a value that is not in the graph"))?;
+        ensure!(old.kind != NodeKind::Input, "it replaces an input");
+        let node = |value| find(value).unwrap_or(old);
+        let desc = new.unwrap_or_else(|| node(sources[0])).desc;
+        ensure!(desc.same_layout(&old.desc), "it turns {} into {desc}", old.desc);
+        added.into_iter().chain(new).try_for_each(|each| each.verify(node))
     }
 }

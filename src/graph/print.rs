@@ -56,7 +56,7 @@ impl Graph {
         dot
     }
 
-    /// The nodes, without the constants that only live on inside problems.
+    /// The nodes to print: all but the constants that no node or output refers to.
     fn shown(&self) -> impl Iterator<Item = (Value, &Node)> {
         let mut is_read = vec![false; self.nodes.len()];
         let read = self.nodes.iter().flat_map(|node| &node.inputs);

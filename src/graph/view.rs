@@ -34,7 +34,7 @@ impl ViewOp {
         }
     }
 
-    /// The shape that it gives a `src`, if it fits one.
+    /// The shape of the view of `src`, or an error if the view does not apply to it.
     pub(crate) fn result_dims(&self, src: &TensorDesc) -> Result<Vec<usize>> {
         let dims = src.dims();
         match *self {
@@ -69,9 +69,9 @@ impl ViewOp {
         }
     }
 
-    /// The result as a view of memory laid out as `src`, and the bytes from the first element of `src` to its own.
+    /// The view's layout over memory laid out as `src`, and the offset of its first element in bytes.
     ///
-    /// `None` if it does not fit `src`, or is a reshape that the strides of `src` do not allow.
+    /// `None` if the view does not apply to `src`, or is a reshape that the strides of `src` cannot express.
     pub fn layout(&self, src: &TensorDesc) -> Option<(TensorDesc, usize)> {
         let dims = self.result_dims(src).ok()?;
         match *self {

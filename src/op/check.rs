@@ -155,7 +155,7 @@ fn shapes(op: &Op, dst: &[usize]) -> Result<()> {
     Ok(())
 }
 
-fn image_dims(name: &str, operand: &Operand) -> Result<[usize; 4]> {
+pub(crate) fn image_dims(name: &str, operand: &Operand) -> Result<[usize; 4]> {
     let dims = operand.dims();
     dims.try_into().map_err(|_| error!(Invalid, "the shape of the {name} is {dims:?}; it must have 4 axes"))
 }
@@ -222,7 +222,7 @@ fn pool_dims(src: &Operand, window: &Window, dst: &[usize]) -> Result<Vec<usize>
     Ok(vec![batch, channels, rows, columns])
 }
 
-pub(super) fn concat_dims(sources: &[Operand], axis: usize) -> Result<Vec<usize>> {
+pub(crate) fn concat_dims(sources: &[Operand], axis: usize) -> Result<Vec<usize>> {
     let first = sources.first().ok_or_else(|| error!(Invalid, "there is nothing to join"))?.dims();
     ensure!(axis < first.len(), "the shape {first:?} has no axis {axis}");
     let mut joined = first.to_vec();

@@ -1,4 +1,4 @@
-//! Each spelling of attention becomes one step with the same values.
+//! Each way in which exporters write attention becomes one step with the same values.
 
 use qfuse::DType::{Bool, F16, F32, S8, U8};
 use qfuse::fuse::Fuser;
@@ -153,7 +153,7 @@ fn every_rounding_is_kept() {
 }
 
 #[test]
-fn the_mixed_mode_narrows_the_probabilities_but_not_the_mask() {
+fn narrow_floats_round_the_probabilities_but_not_the_mask() {
     let mut net = Net::new(1);
     let computed = |net: &mut Net, x| {
         let mask = net.given(padding(1.0));

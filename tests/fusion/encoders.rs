@@ -141,3 +141,23 @@ fn merged_projections_round_ties_to_even() -> Result<()> {
     assert_eq!(checked.values(0), [0.0, 0.0, 2.0, 2.0, 2.0, 2.0, 0.0, 0.0]);
     Ok(())
 }
+
+#[test]
+fn each_group_of_alike_projections_is_merged() -> Result<()> {
+    let mut net = Net::new(6);
+    let x = net.integer_input(&[3, 8]);
+    let mut outputs = Vec::new();
+    for roundings in [1, 2, 1, 2, 2] {
+        let product = net.dense(x, 4);
+        let rounded = (0..roundings).fold(product, |y, _| {
+            let shifted = net.with_number(Binary::Add, y, 0.3);
+            net.rounded(shifted)
+        });
+        outputs.push(net.softmax(rounded, 1)?);
+    }
+    let checked = net.fuse(&outputs);
+    let products =
+        checked.fused.graph().problems().filter(|(_, problem)| matches!(problem.op(), Op::MatMul(_)));
+    assert_eq!(products.map(|(_, problem)| problem.dst().dims()[1]).collect::<Vec<_>>(), [8, 12]);
+    Ok(())
+}

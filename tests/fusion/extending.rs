@@ -1,4 +1,4 @@
-//! An engine's own rules, sound and unsound.
+//! Rules that a user adds, both correct and faulty.
 
 use qfuse::fuse::{Fuser, Miss, Outcome, Pattern, Rule};
 use qfuse::graph::{Computation, NodeRef, Patch, Value};

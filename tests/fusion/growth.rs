@@ -30,7 +30,7 @@ fn wide_fan(nodes: usize) -> Graph {
     net.graph(&outputs)
 }
 
-/// A quantize has a long way to rise.
+/// The quantize must move up through every view.
 fn many_views(nodes: usize) -> Graph {
     let mut net = Net::new(0);
     let x = net.float_input(&[2, 3]);

@@ -1,4 +1,4 @@
-//! A terse way to write graphs with seeded contents, and to read what became of them.
+//! Helpers that build graphs with seeded contents, fuse them, and describe the result.
 
 use std::ops::{Deref, DerefMut};
 
@@ -7,7 +7,7 @@ use qfuse::graph::{Builder, Graph, Value};
 use qfuse::op::{Binary, Quantization, Unary, Window};
 use qfuse::{DType, Element, Problem, Quant, Tensor, TensorDesc};
 
-/// Covers the values that `Net`'s layers give. Not a power of two, so that the arithmetic has to round.
+/// A quantization that covers the results of `Net`'s layers. It is not a power of two, so the arithmetic rounds.
 pub const STEP: Quant = Quant::new(0.037, 3);
 
 pub struct Net {
@@ -143,7 +143,7 @@ impl Net {
         self.fuse_with(Fuser::new(), outputs)
     }
 
-    /// Fuses, and holds every node and output to the graph as written.
+    /// Fuses, and checks every node and output against the original graph.
     pub fn fuse_with(&self, fuser: Fuser, outputs: &[Value]) -> Checked {
         let fused = fuser.verifying_each_rewrite().fuse(&self.graph(outputs)).unwrap();
         match fused.check(&self.inputs) {

@@ -1,4 +1,4 @@
-//! Whole networks, narrow enough for the reference, in the spellings that exporters use.
+//! Whole networks, small enough for the reference, with quantizes placed as each exporter places them.
 
 use qfuse::DType::S8;
 use qfuse::Quant;
@@ -9,9 +9,9 @@ use crate::net::{Checked, Net, window};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Spelling {
-    /// A rounding after everything, and relu as the range of the next one.
+    /// A quantize and a dequantize after every operation. A relu is implied by the range of the quantize after it.
     Everywhere,
-    /// As that, with a quantize and a dequantize for each reader.
+    /// The same, with a separate quantize and dequantize for each reader.
     PairForEachReader,
     /// Roundings only before products: none between conv and add, and the max pool in floats.
     BeforeProducts,

@@ -1,4 +1,4 @@
-//! The unfused baseline, the mixed float mode, the choice of sign, and the map back to the original.
+//! The unfused baseline, narrow floats, the choice between s8 and u8, and the map back to the original.
 
 use qfuse::DType::{self, BF16, F32, S8, U8};
 use qfuse::Quant;
@@ -38,7 +38,7 @@ fn unfused_is_the_same_product_then_a_kernel_for_each_function() {
 }
 
 #[test]
-fn the_mixed_mode_narrows_only_what_lies_between_kernels() {
+fn narrow_floats_lie_only_between_kernels() {
     let mut net = Net::new(2);
     let x = net.integer_input(&[2, 8]);
     let y = net.dense(x, 8);

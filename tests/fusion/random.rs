@@ -1,4 +1,4 @@
-//! Seeded random quantized graphs, fused in every mode and held to the graph as written.
+//! Seeded random quantized graphs, fused in every mode and checked against the original graph.
 //!
 //! `QFUSE_RANDOM_GRAPHS` sets how many.
 

@@ -1,17 +1,17 @@
-//! Finds silu, hardswish and gelu where a chain spells them out.
+//! Recognizes silu, hardswish and gelu where a chain computes them from simpler functions.
 //!
-//! Exporters order and group the arithmetic in many ways, so steps are compared by their algebra, not their shape.
-//! A rounding between the steps has no algebra, which keeps such a chain as it is.
+//! Exporters order and group the arithmetic in many ways, so the steps are evaluated symbolically and the results
+//! compared. A rounding between the steps has no symbolic form, so such a chain is left as it is.
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
-use super::{computation, problem};
+use super::inspect::{computation, problem};
 use crate::fuse::{Miss, Pattern, Rule};
 use crate::graph::Patch;
 use crate::op::{Binary, PostOp, Term, Unary};
 
-/// No spelling takes more steps.
-const LONGEST_SPELLING: usize = 12;
+/// No exporter takes more steps than this for one activation.
+const MAX_STEPS: usize = 12;
 
 /// The coefficients of 1, x, x^2 and x^3.
 type Polynomial = [f64; 4];
@@ -66,10 +66,10 @@ fn is_gate(function: Unary) -> bool {
     ACTIVATIONS.iter().any(|(_, form)| form.gate.is_some_and(|(gate, _)| gate == function))
 }
 
-/// The first step that is an activation of the value after `x` steps, and that activation.
+/// Finds the first step whose value is a known activation of the value after `x` steps, and returns both.
 fn activation_of(chain: &[PostOp], x: usize) -> Option<(usize, PostOp)> {
     let mut forms = vec![Some(Form::polynomial(X))];
-    for (step, post_op) in chain.iter().enumerate().skip(x).take(LONGEST_SPELLING) {
+    for (step, post_op) in chain.iter().enumerate().skip(x).take(MAX_STEPS) {
         let form = Form::of(post_op, |term| match *term {
             Term::Scalar(value) => Some(Form::number(value.into())),
             _ => forms[steps_before(term, step)?.checked_sub(x)?],

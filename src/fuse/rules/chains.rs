@@ -1,16 +1,15 @@
-//! Pointwise work joins the kernel before it, so that the value between them stays in registers.
+//! Fuses pointwise nodes into the kernel before them, so that the value between them stays in registers.
 //!
 //! A pointwise graph that forks and meets again needs no rule of its own: its branches join their reader one by
 //! one, until that is the only reader of the fork.
 
-use super::constants::in_integers;
-use super::{computation, problem};
+use super::inspect::{computation, in_integers, problem};
 use crate::fuse::{Miss, Outcome, Pattern, Rule};
 use crate::graph::{Computation, Node, NodeRef, Patch, Value};
 use crate::op::{Binary, Op, Operand, Param, PostOp, Term, Unary};
 use crate::tensor::DType;
 
-/// Pointwise work after a product: the fusion that users look for, so its misses are reported.
+/// Fuses pointwise work into a product. Users look for this fusion, so its misses are reported.
 pub(super) fn post_op() -> Rule {
     Rule::new("post-op", [Pattern::product(), Pattern::pointwise()], absorb)
 }
@@ -19,17 +18,17 @@ pub(super) fn pointwise_run() -> Rule {
     Rule::new("pointwise-run", [Pattern::pointwise(), Pattern::pointwise()], absorb).quiet()
 }
 
-/// Pointwise work after a pool, a reduction, a softmax, a concat or a resampling.
+/// Fuses pointwise work into a pool, a reduction, a softmax, a norm, a concat or a resampling.
 pub(super) fn trailing_chain() -> Rule {
     Rule::new("trailing-chain", [neither_product_nor_pointwise(), Pattern::pointwise()], absorb).quiet()
 }
 
-/// The unfused mode's pools, reductions and the like still write integers.
+/// Fuses only a quantize, so that pools, reductions and the like write integers in the unfused baseline too.
 pub(super) fn quantize_alone() -> Rule {
     Rule::new("quantize-result", [neither_product_nor_pointwise(), Pattern::quantize()], absorb).quiet()
 }
 
-/// Pointwise work that another operation's chain reads moves into that chain.
+/// Moves a pointwise node into the chain that reads it as a post-op's other operand.
 pub(super) fn inline_term() -> Rule {
     let pattern = [Pattern::pointwise(), Pattern::compute().except(Pattern::pointwise())];
     let rule = Rule::new("inline-term", pattern, |[producer, node]| {
@@ -57,7 +56,7 @@ fn absorb([producer, node]: [NodeRef<'_>; 2]) -> Outcome {
 }
 
 fn replace(node: NodeRef<'_>, producer: NodeRef<'_>, joined: Node) -> Outcome {
-    // A kernel has one arithmetic, and floats do not hold every integer.
+    // A kernel computes wholly in integers or wholly in floats, and floats do not hold every integer.
     Miss::unless([&*node, &*producer].map(in_integers) == [in_integers(&joined); 2])?;
     Ok(Patch::replace(node, joined).absorbing(producer))
 }
@@ -80,7 +79,8 @@ pub(super) fn join(producer: NodeRef<'_>, node: NodeRef<'_>) -> Result<Computati
     Ok(Computation::new(op, chain.0, second.dst))
 }
 
-/// How `node` reads `producer`, if that is element for element, in one way, and only through these operands.
+/// The operand through which `node` reads `producer`. It must not broadcast, and every read must be among `operands`
+/// and have the same quantization.
 fn only_read<'g>(
     producer: NodeRef<'_>,
     node: NodeRef<'_>,
@@ -107,7 +107,7 @@ pub(super) fn not_fused(producer: NodeRef<'_>, why: impl std::fmt::Display) -> M
     Miss::Declined(format!("not fused into {:?}: {why}", producer.name()))
 }
 
-/// A chain that is being put together.
+/// A chain under construction.
 #[derive(Default)]
 pub(super) struct Chain(pub Vec<PostOp>);
 
@@ -127,7 +127,7 @@ impl Chain {
         self.last()
     }
 
-    /// Adds a chain that started from `first`, with its other terms passed through `map`, and gives its value.
+    /// Appends a chain whose initial value is `first`, passing its other terms through `map`. Returns its last value.
     fn append(&mut self, post_ops: Vec<PostOp>, first: Term, map: impl Fn(Term) -> Term) -> Term {
         let mut values = vec![first];
         for (step, mut post_op) in post_ops.into_iter().enumerate() {
@@ -143,7 +143,7 @@ impl Chain {
         values.swap_remove(values.len() - 1)
     }
 
-    /// Does to `value` what storing it as the result of `producer` and loading it as `read` would do.
+    /// Appends the rounding that `value` would get from being stored by `producer` and then loaded as `read`.
     pub(super) fn store_and_read(
         &mut self,
         value: Term,

@@ -1,19 +1,17 @@
-//! Work that can be done before any run.
+//! Constant folding.
 
 use super::conversions::gather;
-use super::{computation, problem};
+use super::inspect::{computation, in_integers, number, problem};
 use crate::backend::reference;
-use crate::error::Result;
 use crate::fuse::pattern::dequantized;
 use crate::fuse::{Miss, Outcome, Pattern, Rule};
 use crate::graph::{Node, NodeRef, Patch, Value};
-use crate::op::{Op, Operand, PostOp, Problem, Term};
-use crate::tensor::{DType, TensorDesc};
+use crate::op::{Operand, PostOp, Term};
 
 /// How many more elements a folded constant may have than those it is made from, as by broadcasting or padding.
 const MAX_GROWTH: usize = 1 << 26;
 
-/// A node that reads a constant holds it, so that a back end can pack it.
+/// Moves a constant into the problem that reads it, so that a back end can pack it.
 pub(super) fn inline() -> Rule {
     Rule::new("inline-constant", [Pattern::constant(), Pattern::compute()], |[constant, node]| {
         let mut computation = computation(node)?;
@@ -38,7 +36,7 @@ pub(super) fn fold() -> Rule {
     Rule::new("fold-constant", [without_inputs()], evaluate)
 }
 
-/// Leaves the dequantizes that a product or a gather may yet read as integers.
+/// Folds constants, except for dequantizes whose integers a product or a gather may still read directly.
 pub(super) fn fold_all_but_weights() -> Rule {
     let may_read_integers = Pattern::product().or(Pattern::view()).or(gather());
     let weights = Pattern::new(move |node| {
@@ -64,7 +62,7 @@ fn evaluate([node]: [NodeRef<'_>; 1]) -> Outcome {
     Ok(Patch::replace(node, Node::constant(node.name(), reference::evaluate(problem, &[])?)?))
 }
 
-/// A constant of one element becomes a number in the kernel.
+/// Turns a constant of one element into an immediate value in the kernel.
 pub(super) fn scalar() -> Rule {
     let has_one = Pattern::problem(|problem| problem.chain_operands().any(|each| number(each).is_some()));
     Rule::new("scalar", [has_one], |[node]| {
@@ -74,34 +72,9 @@ pub(super) fn scalar() -> Rule {
                 *term = number(operand).map_or_else(|| term.clone(), Term::Scalar);
             }
         }
-        // A whole float may be all that keeps a chain from integer arithmetic.
+        // A scalar has no type, so replacing a float tensor of 2.0 could switch the chain to integer arithmetic.
         let new = Node::compute(node.name(), computation)?;
         Miss::unless(in_integers(&new) == in_integers(&node))?;
         Ok(Patch::replace(node, new))
     })
-}
-
-pub(super) fn in_integers(node: &Node) -> bool {
-    node.problem().is_some_and(Problem::computes_in_integers)
-}
-
-/// The value of a constant of one element, if `f32` holds it exactly.
-pub(super) fn number(operand: &Operand) -> Option<f32> {
-    const EXACT_INTEGERS: f32 = (1 << f32::MANTISSA_DIGITS) as f32;
-    let value = *real_values(Some(operand).filter(|operand| operand.desc.len() == 1)?)?.first()?;
-    (!operand.is_plain_integer() || value.abs() < EXACT_INTEGERS).then_some(value)
-}
-
-/// What a kernel would read from an operand, if all of it is known in advance.
-pub(in crate::fuse) fn real_values(operand: &Operand) -> Option<Vec<f32>> {
-    let tensor = operand.as_constant()?;
-    if operand.quantization.is_none() {
-        return Some(tensor.values().map(|value| value as f32).collect());
-    }
-    let dequantize = || -> Result<_> {
-        let dst = TensorDesc::new(DType::F32, operand.dims())?;
-        let problem = Problem::new(Op::Pointwise { src: operand.clone() }, Vec::new(), dst.into())?;
-        reference::evaluate(&problem, &[])?.to_vec()
-    };
-    dequantize().ok()
 }

@@ -2,15 +2,15 @@
 
 use std::collections::HashMap;
 
-use super::{computation, problem};
+use super::inspect::{computation, problem, source};
 use crate::fuse::pattern::converted;
 use crate::fuse::{Miss, Pattern, Rule};
-use crate::graph::{Edit, Node, NodeRef, Patch, Value};
+use crate::graph::{Node, Patch, Value};
 use crate::op::{Op, Operand};
 use crate::tensor::Quant;
 
 /// Equal quantizes of one value become one.
-pub(super) fn merge_quantizes() -> Rule {
+pub(in crate::fuse) fn merge_quantizes() -> Rule {
     let quantize = Pattern::quantize();
     Rule::new("merge-quantizes", [Pattern::new(|node| node.readers().len() > 1)], move |[node]| {
         let (mut first, mut pairs) = (HashMap::new(), Vec::new());
@@ -23,11 +23,11 @@ pub(super) fn merge_quantizes() -> Rule {
             }
         }
         Miss::unless(!pairs.is_empty())?;
-        Ok(Patch::new(node, Edit::Merge(pairs)))
+        Ok(Patch::deduplicate(pairs))
     })
 }
 
-/// A conversion that stores what it read goes away.
+/// Removes a conversion that stores exactly the values that it reads.
 pub(super) fn drop_identity() -> Rule {
     Rule::new("drop-identity", [Pattern::problem(|problem| converted(problem).is_some())], |[node]| {
         let (src, dst) = (source(node)?, problem(node)?.dst());
@@ -40,13 +40,13 @@ pub(super) fn drop_identity() -> Rule {
     })
 }
 
-/// A node reads the integers behind a dequantize. Each reader does so for itself, at no cost.
+/// Has a node read the integers before a dequantize, and dequantize them as it loads.
 ///
-/// The two sides of a product go together or not at all, which is another rule's business.
+/// A product's two factors must change together, so they are left to `integer-product`.
 pub(super) fn dequantize_into_operand() -> Rule {
     Rule::new("dequantize-into-operand", [Pattern::dequantize(), Pattern::compute()], |[dequantize, node]| {
         let integers = source(dequantize)?;
-        // Other constants are folded, but a table is large and little of it is read.
+        // A dequantized constant is folded instead, unless it is an embedding table, which is large and sparsely read.
         Miss::unless(!dequantize.inputs().is_empty() || matches!(problem(node)?.op(), Op::Gather { .. }))?;
         let mut computation = computation(node)?;
         let multiplied = if computation.op.product().is_some() { computation.op.operands().len() } else { 0 };
@@ -62,7 +62,7 @@ pub(super) fn gather() -> Pattern {
     Pattern::problem(|problem| matches!(problem.op(), Op::Gather { .. }))
 }
 
-/// Dequantizing what was gathered is gathering from a quantized table, which a chain can follow.
+/// Rewrites `dequantize(gather(table))` as a gather from a quantized table, into which a chain can then fuse.
 pub(super) fn dequantize_into_gather() -> Rule {
     let rule = Rule::new("dequantize-into-gather", [gather(), Pattern::dequantize()], |[gather, node]| {
         let quant = source(node)?.fixed_quant().ok_or(Miss::Unrelated)?;
@@ -75,14 +75,6 @@ pub(super) fn dequantize_into_gather() -> Rule {
         Ok(Patch::replace(node, Node::compute(gather.name(), computation)?).absorbing(gather))
     });
     rule.quiet()
-}
-
-/// The source of a pointwise node.
-pub(super) fn source(node: NodeRef<'_>) -> Result<Operand, Miss> {
-    match computation(node)?.op {
-        Op::Pointwise { src } => Ok(src),
-        _ => Err(Miss::Unrelated),
-    }
 }
 
 /// The one scale and zero point of an 8-bit operand, if quantizing its real values gives back the stored ones.

@@ -1,8 +1,7 @@
 //! Products whose source was quantized as the model ran.
 
-use super::computation;
+use super::inspect::{Argument, arguments, computation};
 use super::products::parts;
-use super::written::{Side, sides};
 use crate::fuse::pattern::converted;
 use crate::fuse::{Miss, Pattern, Rule};
 use crate::graph::{Node, NodeRef, Patch};
@@ -16,7 +15,7 @@ pub(super) fn dynamic_scale() -> Rule {
         converted(problem).is_some_and(|src| src.is_plain_integer()) && problem.dst().dtype() == DType::F32
     });
     let rule = Rule::new("dynamic-scale", [sums, cast, Pattern::pointwise()], |[product, cast, node]| {
-        let factor = sides(node, Binary::Mul, |a, b| {
+        let factor = arguments(node, Binary::Mul, |a, b| {
             b.node().filter(|_| a.node().map(NodeRef::value) == Some(cast.value()))
         });
         let (scale, constants) = factor.and_then(split_factor).ok_or(Miss::Unrelated)?;
@@ -40,10 +39,10 @@ pub(super) fn dynamic_scale() -> Rule {
 
 /// The node that a factor depends on, and the constants that it is multiplied by.
 fn split_factor(factor: NodeRef<'_>) -> Option<(NodeRef<'_>, Option<Term>)> {
-    let split = sides(factor, Binary::Mul, |scale, constants| match constants {
-        Side::Number(number) => Some((scale.node()?, Some(Term::Scalar(*number)))),
-        Side::Constant(operand) => Some((scale.node()?, Some(Term::Tensor(operand.clone())))),
-        Side::Node(_) => None,
+    let split = arguments(factor, Binary::Mul, |scale, constants| match constants {
+        Argument::Number(number) => Some((scale.node()?, Some(Term::Scalar(*number)))),
+        Argument::Constant(operand) => Some((scale.node()?, Some(Term::Tensor(operand.clone())))),
+        Argument::Node(_) => None,
     });
     Some(split.unwrap_or((factor, None))).filter(|(scale, _)| scale.desc().len() == 1)
 }

@@ -16,7 +16,7 @@ const SAFE_SCALES: Range<f64> = f32::MIN_POSITIVE as f64..f32::MAX as f64 / u32:
 ///
 /// Cancellation is judged over all channels together. A few channels of any batch norm cancel by chance, and their
 /// error is still small beside the tensor's values.
-pub(in crate::fuse) fn can_fold_addends(channels: impl Iterator<Item = [f64; 2]>) -> bool {
+pub(super) fn can_fold_addends(channels: impl Iterator<Item = [f64; 2]>) -> bool {
     let (mut largest_term, mut largest_sum) = (0_f64, 0_f64);
     for [a, b] in channels {
         if !(is_small_addend(a) && is_small_addend(b)) {
@@ -29,7 +29,7 @@ pub(in crate::fuse) fn can_fold_addends(channels: impl Iterator<Item = [f64; 2]>
 }
 
 /// Whether `(x * scale + bias) * factor` may become `x * (scale * factor) + bias * factor`.
-pub(in crate::fuse) fn can_fold_factor([scale, bias]: [f64; 2], factor: f64) -> bool {
+pub(super) fn can_fold_factor([scale, bias]: [f64; 2], factor: f64) -> bool {
     let is_safe = |value: f64| SAFE_SCALES.contains(&value.abs());
     is_safe(factor) && is_small_addend(bias) && (scale == 0.0 || (is_safe(scale) && is_safe(scale * factor)))
 }

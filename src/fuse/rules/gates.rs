@@ -1,14 +1,14 @@
-//! A linear layer whose halves meet again in a gate becomes two, so that the gate can join the chain of one.
+//! Splits a linear layer whose halves meet in a gate, as in SwiGLU, so that the gate can fuse into one half.
 //!
 //! A plan then offers the pair to the device as a sequence, as it does when the model holds them as two products.
 
-use super::computation;
+use super::inspect::computation;
 use crate::fuse::{Miss, Outcome, Pattern, Rule};
 use crate::graph::{Computation, Node, NodeRef, Patch, ViewOp};
-use crate::op::{Op, Operand, Source, tensors_mut};
+use crate::op::{Operand, Source, tensors_mut};
 use crate::tensor::TensorDesc;
 
-/// One half becomes a product of its own, which leaves the other to [`slice_of_linear`].
+/// Makes one half a product of its own. That leaves the other half to [`slice_of_linear`].
 pub(super) fn gated_linear() -> Rule {
     Rule::new("gated-linear", [linear(), columns(), Pattern::pointwise()], |[linear, half, gate]| {
         let is_half = |reader: NodeRef<'_>| {
@@ -21,7 +21,7 @@ pub(super) fn gated_linear() -> Rule {
     })
 }
 
-/// A linear layer computes only the columns that are read.
+/// Shrinks a linear layer to the columns that its only reader slices out.
 pub(super) fn slice_of_linear() -> Rule {
     let read_once = Pattern::new(|node| node.readers().len() == 1);
     Rule::new("slice-of-linear", [linear().and(read_once), columns()], |[linear, slice]| {
@@ -30,8 +30,7 @@ pub(super) fn slice_of_linear() -> Rule {
 }
 
 fn linear() -> Pattern {
-    Pattern::problem(|problem| matches!(problem.op(), Op::MatMul(_)))
-        .except(Pattern::new(|node| node.is_output()))
+    Pattern::matmul().except(Pattern::new(|node| node.is_output()))
 }
 
 /// A slice of the last axis.
@@ -50,7 +49,7 @@ fn sliced(linear: NodeRef<'_>, slice: NodeRef<'_>) -> Outcome {
         };
         let whole = tensor.as_constant().ok_or(Miss::Unrelated)?;
         let part = ViewOp::Slice { axis, start, len, step }.apply(whole)?;
-        // Without the gaps, which would keep all of the other columns in memory.
+        // A dense copy, since a strided view would keep all of the other columns in memory.
         let part = part.to_layout(TensorDesc::dense(
             part.dtype(),
             part.dims(),

@@ -1,14 +1,14 @@
-//! Exporters spread a padding mask over all queries before they are done computing it, which takes memory and time
-//! with the square of the sequence. Here it keeps its own size, and a view repeats it.
+//! Keeps a padding mask small. Exporters expand it over all queries before they finish computing it, which takes time
+//! and memory quadratic in the sequence length.
 
 use super::attention::leads_to_softmax;
-use super::computation;
+use super::inspect::computation;
 use crate::fuse::{Miss, Pattern, Rule};
-use crate::graph::{Meaning, Node, NodeRef, Patch, ViewOp};
+use crate::graph::{Node, NodeRef, Patch, Provenance, ViewOp};
 use crate::op::Operand;
 use crate::tensor::{Tensor, TensorDesc, broadcast_dims};
 
-/// Pointwise work whose operands all repeat along an axis is done once along it.
+/// Computes a pointwise node once along an axis on which all its operands repeat, and expands the result.
 pub(super) fn expand_mask_last() -> Rule {
     let mask =
         Pattern::pointwise().and(Pattern::new(|node| !node.inputs().is_empty() && leads_to_softmax(node)));
@@ -24,12 +24,12 @@ pub(super) fn expand_mask_last() -> Rule {
         small.dst.desc = TensorDesc::new(node.dtype(), &dims)?;
         let (small, expand) = (Node::compute(node.name(), small)?, ViewOp::Expand(node.dims().to_vec()));
         let repeated = Node::view(node.name(), expand.clone(), node.next_value(), small.desc())?;
-        Ok(Patch::replace(node, repeated).adding(small, Meaning::BehindView(node.value(), expand)))
+        Ok(Patch::replace(node, repeated).adding(small, Provenance::BehindView(node.value(), expand)))
     });
     rule.quiet()
 }
 
-/// What an operand is an expansion of, or the one value of a constant that has no other.
+/// The operand before it was expanded, or a scalar for a constant whose elements are all equal.
 fn without_repeats(node: NodeRef<'_>, operand: &Operand) -> Option<Operand> {
     if let Some(tensor) = operand.as_constant() {
         let mut elements = tensor.bytes().chunks(tensor.dtype().size());

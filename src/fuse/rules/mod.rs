@@ -6,34 +6,30 @@ mod chains;
 mod constants;
 mod conversions;
 mod dynamic;
-pub(super) mod folding;
+mod folding;
 mod gates;
+mod inspect;
 mod masks;
 mod movement;
 mod norms;
 mod products;
-mod written;
+mod projections;
 
-pub(super) use constants::real_values;
+pub(super) use conversions::merge_quantizes;
+pub(super) use projections::merge_projections;
 
-use super::{Miss, Rule};
-use crate::graph::{Computation, NodeRef};
-use crate::op::Problem;
+use super::Rule;
 
-/// Equal nodes merge while they are still as written, so that the map back to the original stays exact.
-pub(super) fn deduplication() -> Vec<Rule> {
-    vec![conversions::merge_quantizes()]
-}
-
-/// Each stage runs until it has nothing left to do. Within one, an earlier rule is tried first.
+/// Each stage runs to a fixed point. Within a stage, the rules are tried in order.
 pub(super) fn stages(fuses_chains: bool) -> [Vec<Rule>; 4] {
     let early_folding = || vec![constants::inline(), constants::view(), constants::fold_all_but_weights()];
     let late_folding = vec![constants::inline(), constants::view(), constants::fold(), constants::scalar()];
 
-    // These read the nodes as they are written.
-    let spellings = vec![norms::name_norm(), dynamic::dynamic_scale(), conversions::dequantize_into_gather()];
-    // Quantizes rise before dequantizes sink, or the two would pass each other.
-    let rise =
+    // These match subgraphs of single functions, so they must run before any chains form.
+    let composites =
+        vec![norms::name_norm(), dynamic::dynamic_scale(), conversions::dequantize_into_gather()];
+    // Quantizes move up a stage before dequantizes move down. Otherwise the two would swap places at a view.
+    let hoisting =
         vec![movement::quantize_above_view(), attention::transpose_of_matrices(), masks::expand_mask_last()];
     let read_integers = vec![
         conversions::drop_identity(),
@@ -62,17 +58,9 @@ pub(super) fn stages(fuses_chains: bool) -> [Vec<Rule>; 4] {
     let if_fusing = |rule| Vec::from_iter(fuses_chains.then_some(rule));
     let write_integers = vec![products::integer_bias(), movement::quantize_above_selection()];
     [
-        [early_folding(), spellings, rise].concat(),
+        [early_folding(), composites, hoisting].concat(),
         [early_folding(), read_integers, if_fusing(attention::scale_after_product())].concat(),
         [late_folding, fusion, write_integers].concat(),
         [vec![movement::plain_max_pool()], if_fusing(attention::attention())].concat(),
     ]
-}
-
-fn problem(node: NodeRef<'_>) -> Result<&Problem, Miss> {
-    node.node().problem().ok_or(Miss::Unrelated)
-}
-
-fn computation(node: NodeRef<'_>) -> Result<Computation, Miss> {
-    node.computation().ok_or(Miss::Unrelated)
 }

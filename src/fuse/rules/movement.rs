@@ -1,21 +1,20 @@
 //! Keeps values in 8 bits while they are only moved or chosen from: through views, max pools, concats and pads.
 
 use super::chains::not_fused;
-use super::constants::real_values;
-use super::conversions::{round_trip_quant, source};
-use super::{computation, problem};
+use super::conversions::round_trip_quant;
+use super::inspect::{computation, problem, real_values, source};
 use crate::error::Result;
 use crate::fuse::{Miss, Pattern, Rule};
-use crate::graph::{Computation, Meaning, Node, NodeKind, NodeRef, Patch, Value, ViewOp};
+use crate::graph::{Computation, Node, NodeKind, NodeRef, Patch, Provenance, Value, ViewOp};
 use crate::op::{Binary, Op, Operand, Pooling, PostOp, Problem, Reduction, Term, Unary};
 use crate::tensor::{DType, Quant, Tensor, TensorDesc};
 
-/// `quantize(view(x))` is `view(quantize(x))`, which the producer of `x` can take.
+/// Rewrites `quantize(view(x))` as `view(quantize(x))`, so that the quantize can fuse into the producer of `x`.
 pub(super) fn quantize_above_view() -> Rule {
     let pattern = [Pattern::any(), Pattern::view(), Pattern::quantize()];
     let rule = Rule::new("quantize-above-view", pattern, |[x, view, quantize]| {
         let quant = round_trip_quant(problem(quantize)?.dst()).ok_or(Miss::Unrelated)?;
-        // Rounding what a slice leaves out is free only inside a kernel that runs anyway.
+        // Above a slice there are more elements to quantize, which is free only if the quantize then fuses.
         let is_only_use = x.readers().len() == 1 && !x.is_output() && *x.kind() != NodeKind::Input;
         Miss::unless(view.desc().len() >= x.desc().len() || is_only_use)?;
         let dst = quantized(x.dims(), quantize.dtype(), quant)?;
@@ -23,13 +22,13 @@ pub(super) fn quantize_above_view() -> Rule {
         let indexing = view.as_view().ok_or(Miss::Unrelated)?.clone();
         let lowered = Node::view(view.name(), indexing, x.next_value(), raised.desc())?;
         Ok(Patch::replace(quantize, lowered)
-            .adding(raised, Meaning::Quantized(x.value(), quant))
+            .adding(raised, Provenance::Quantized(x.value(), quant))
             .absorbing(view))
     });
     rule.quiet()
 }
 
-/// `view(dequantize(x))` is `dequantize(view(x))`, which the view's readers can take.
+/// Rewrites `view(dequantize(x))` as `dequantize(view(x))`, so that the view's readers can read the integers.
 pub(super) fn dequantize_below_view() -> Rule {
     Rule::new("dequantize-below-view", [Pattern::dequantize(), Pattern::view()], |[dequantize, view]| {
         let src = source(dequantize)?;
@@ -38,7 +37,7 @@ pub(super) fn dequantize_below_view() -> Rule {
         let raised = Node::view(view.name(), indexing, x.value(), x.desc())?;
         let read = view.next_value().operand(*raised.desc()).quantized(quant);
         let lowered = Node::compute(dequantize.name(), Computation::conversion(read, (*view.desc()).into()))?;
-        Ok(Patch::replace(view, lowered).adding(raised, Meaning::Quantized(view.value(), quant)))
+        Ok(Patch::replace(view, lowered).adding(raised, Provenance::Quantized(view.value(), quant)))
     })
 }
 
@@ -59,7 +58,7 @@ pub(super) fn view_of_weights() -> Rule {
     })
 }
 
-/// Pointwise work rises above a reshape or a transpose, to join the kernel behind it.
+/// Moves pointwise work above a reshape or a transpose, so that it can fuse into the kernel before the view.
 pub(super) fn chain_above_view() -> Rule {
     Rule::new("chain-above-view", [Pattern::view(), Pattern::pointwise()], |[view, node]| {
         let kernel = kernel_behind(view).filter(|_| view.dims() == node.dims()).ok_or(Miss::Unrelated)?;
@@ -81,15 +80,16 @@ pub(super) fn chain_above_view() -> Rule {
         raised.dst.desc = TensorDesc::new(node.dtype(), x.dims())?;
         let raised = Node::compute(node.name(), raised)?;
         let lowered = Node::view(view.name(), indexing.clone(), node.next_value(), raised.desc())?;
-        Ok(Patch::replace(node, lowered).adding(raised, Meaning::BehindView(node.value(), indexing.clone())))
+        Ok(Patch::replace(node, lowered)
+            .adding(raised, Provenance::BehindView(node.value(), indexing.clone())))
     })
 }
 
-/// The kernel whose result reaches only the reader of `view`, through a few views.
+/// The kernel that produces `view` through a few views, if nothing else reads any value on the way.
 fn kernel_behind(view: NodeRef<'_>) -> Option<NodeRef<'_>> {
-    // Without a limit, each function in a long run of views and functions would rise through all views before it.
-    const MOST_VIEWS: usize = 3;
-    let upstream = std::iter::successors(Some(view), |node| node.producers().next()).take(MOST_VIEWS + 1);
+    // Without a limit, a long run of alternating views and functions would take quadratic time.
+    const MAX_VIEWS: usize = 3;
+    let upstream = std::iter::successors(Some(view), |node| node.producers().next()).take(MAX_VIEWS + 1);
     let mut private = upstream.take_while(|node| node.readers().len() == 1 && !node.is_output());
     private.find(|node| node.as_view().is_none()).filter(|node| node.problem().is_some())
 }
@@ -104,12 +104,12 @@ fn moved_above(view: NodeRef<'_>, x: NodeRef<'_>, inverse: &ViewOp, read: &Opera
             Some(read.clone()).filter(|read| read.desc.len() == 1 && read.desc.rank() <= x.desc().rank())?
         }
     };
-    // A constant that stops repeating along an axis would be read in full by every run.
+    // Decline if the constant would grow, since every run would then read it in full.
     (moved.desc.len() <= read.desc.len())
         .then(|| Operand { quantization: read.quantization.clone(), ..moved })
 }
 
-/// The view of a constant that broadcasts to `dims`, with length 1 wherever it still repeats.
+/// Applies a view to a constant broadcast to `dims`, and shrinks the axes along which it still repeats to length 1.
 fn view_of_broadcast(view: &ViewOp, param: &Tensor, dims: &[usize]) -> Result<Tensor> {
     let viewed = view.apply(&param.viewed_as(param.desc().broadcast_to(dims)?)?)?;
     let dims: Vec<_> =
@@ -117,7 +117,7 @@ fn view_of_broadcast(view: &ViewOp, param: &Tensor, dims: &[usize]) -> Result<Te
     viewed.viewed_as(TensorDesc::strided(param.dtype(), &dims, viewed.desc().strides())?)?.to_row_major()
 }
 
-/// An operation whose every element is one of its sources' or its fill, so that it commutes with rounding.
+/// An operation that only selects among its sources' elements and its fill, and so commutes with quantization.
 fn selection() -> Pattern {
     Pattern::problem(|problem| {
         let selects = match problem.op() {
@@ -135,13 +135,13 @@ fn compares(op: &Op) -> bool {
     )
 }
 
-/// The producer of what a quantizing selection reads rounds it already, and stores a quarter of the bytes.
+/// Moves a selection's quantize into the producer of its source, which then stores a quarter of the bytes.
 pub(super) fn quantize_above_selection() -> Rule {
     let rule =
         Rule::new("quantize-above-selection", [Pattern::compute(), selection()], |[producer, node]| {
             let (mut raised, mut computation) = (computation(producer)?, computation(node)?);
             let quant = round_trip_quant(&computation.dst).ok_or(Miss::Unrelated)?;
-            // NaN wins a comparison, and the zero point that it rounds to may not.
+            // NaN wins a max or a min, but once quantized it is the zero point, which may lose.
             Miss::unless(producer.dtype() == DType::F32)?;
             Miss::unless(!compares(&computation.op) || is_never_nan(problem(producer)?))?;
             raised.dst = quantized(producer.dims(), node.dtype(), quant)?;
@@ -149,14 +149,14 @@ pub(super) fn quantize_above_selection() -> Rule {
             let reads =
                 computation.operands_mut().filter(|read| Value::read_by(read) == Some(producer.value()));
             Miss::unless(reads.map(|read| *read = integers.clone()).count() > 0)?;
-            let meaning = Meaning::Quantized(producer.value(), quant);
+            let provenance = Provenance::Quantized(producer.value(), quant);
             let patch = Patch::recompute(node, computation)?.absorbing(producer);
-            Ok(patch.adding(Node::compute(producer.name(), raised)?, meaning))
+            Ok(patch.adding(Node::compute(producer.name(), raised)?, provenance))
         });
     rule.quiet()
 }
 
-/// Whether a problem reads only finite values and has no function that can leave them.
+/// Whether a problem reads only finite values, and has no function that turns those into NaN or infinity.
 fn is_never_nan(problem: &Problem) -> bool {
     let is_finite = |operand: &Operand| match operand.dtype().is_float() {
         true => real_values(operand).is_some_and(|values| values.iter().all(|value| value.is_finite())),
@@ -177,7 +177,7 @@ fn is_never_nan(problem: &Problem) -> bool {
         && !matches!(problem.op(), Op::Resample { fill, .. } if !fill.is_finite())
 }
 
-/// A selection among equally quantized integers writes integers, when a reader has a use for them.
+/// Moves a dequantize below a selection whose sources share one quantization, if a reader can use the integers.
 pub(super) fn dequantize_below_selection() -> Rule {
     let wants_integers = Pattern::product().or(Pattern::view()).or(selection());
     Rule::new("dequantize-below-selection", [selection()], move |[node]| {
@@ -191,17 +191,17 @@ pub(super) fn dequantize_below_selection() -> Rule {
         if let Op::Resample { fill, .. } = raised.op {
             Miss::unless(quant.dequantize(quant.quantize(fill, dtype)) == fill)?;
         }
-        // A window that holds only padding gives minus infinity.
+        // A dilated window may hold only padding. That gives minus infinity, which no integer stands for.
         Miss::unless(!matches!(&raised.op, Op::Pool { window, .. } if window.dilation != [1; 2]))?;
         Miss::unless(!compares(&raised.op) || !sources[0].desc.is_empty())?;
         raised.dst = quantized(node.dims(), dtype, quant)?;
         let read = node.next_value().operand(raised.dst.desc).quantized(quant);
         let patch = Patch::recompute(node, Computation::conversion(read, (*node.desc()).into()))?;
-        Ok(patch.adding(Node::compute(node.name(), raised)?, Meaning::Quantized(node.value(), quant)))
+        Ok(patch.adding(Node::compute(node.name(), raised)?, Provenance::Quantized(node.value(), quant)))
     })
 }
 
-/// A max pool that writes the quantization it reads compares the stored integers.
+/// Drops the quantization from a max pool whose source and result share it, so that it compares stored integers.
 pub(super) fn plain_max_pool() -> Rule {
     Rule::new("plain-max-pool", [selection()], |[node]| {
         let mut computation = computation(node)?;

@@ -1,17 +1,17 @@
-//! Finds layer norm and RMS norm where a model spells them out.
+//! Recognizes layer norm and RMS norm where a model computes them from simpler operations.
 
-use super::written::{argument, sides};
+use super::inspect::{argument, arguments};
 use crate::fuse::{Miss, Pattern, Rule};
 use crate::graph::{Computation, NodeRef, Patch};
 use crate::op::{Binary, Normalization, Op, Reduction, Unary};
 use crate::tensor::DType;
 
-/// `x / sqrt(mean(x^2) + epsilon)`, where `x` may be `y - mean(y)`. The gain and the bias then join its chain.
+/// Matches `x / sqrt(mean(x^2) + epsilon)`, where `x` may be `y - mean(y)`. The gain and bias fuse later.
 pub(super) fn name_norm() -> Rule {
     Rule::new("name-norm", [Pattern::pointwise()], |[node]| {
         let (x, deviation) = quotient(node).ok_or(Miss::Unrelated)?;
         let (squared, epsilon) = root_mean_square(deviation).ok_or(Miss::Unrelated)?;
-        // Some exporters subtract the mean twice over, once for each use.
+        // Some exporters compute `y - mean(y)` twice, once for each use.
         let (src, kind) = match (uncentred(x), uncentred(squared)) {
             (Some(y), Some(same)) if y.value() == same.value() => (y, Normalization::Layer),
             _ if x.value() == squared.value() => (x, Normalization::Rms),
@@ -25,35 +25,35 @@ pub(super) fn name_norm() -> Rule {
 
 /// The dividend and the divisor of `a / b` or `a * (1 / b)`.
 fn quotient(node: NodeRef<'_>) -> Option<(NodeRef<'_>, NodeRef<'_>)> {
-    let inverted = |node| sides(node, Binary::Div, |one, b| b.node().filter(|_| one.number() == Some(1.0)));
-    sides(node, Binary::Div, |a, b| a.node().zip(b.node()))
-        .or_else(|| sides(node, Binary::Mul, |a, inverse| a.node().zip(inverted(inverse.node()?))))
+    let inverted =
+        |node| arguments(node, Binary::Div, |one, b| b.node().filter(|_| one.number() == Some(1.0)));
+    arguments(node, Binary::Div, |a, b| a.node().zip(b.node()))
+        .or_else(|| arguments(node, Binary::Mul, |a, inverse| a.node().zip(inverted(inverse.node()?))))
 }
 
 /// The `x` and the `epsilon` of `sqrt(mean(x^2) + epsilon)`.
 fn root_mean_square(node: NodeRef<'_>) -> Option<(NodeRef<'_>, f32)> {
     let sum = argument(node, Unary::Sqrt)?;
     let (squares, epsilon) =
-        sides(sum, Binary::Add, |mean, epsilon| averaged(mean.node()?).zip(epsilon.number()))?;
-    let x = sides(squares, Binary::Pow, |x, two| x.node().filter(|_| two.number() == Some(2.0))).or_else(
-        || {
-            sides(squares, Binary::Mul, |a, b| {
+        arguments(sum, Binary::Add, |mean, epsilon| averaged(mean.node()?).zip(epsilon.number()))?;
+    let x = arguments(squares, Binary::Pow, |x, two| x.node().filter(|_| two.number() == Some(2.0)))
+        .or_else(|| {
+            arguments(squares, Binary::Mul, |a, b| {
                 a.node().filter(|a| b.node().is_some_and(|b| a.value() == b.value()))
             })
-        },
-    )?;
+        })?;
     (squares.dims() == x.dims()).then_some((x, epsilon))
 }
 
 /// The `y` of `y - mean(y)`.
 fn uncentred(node: NodeRef<'_>) -> Option<NodeRef<'_>> {
-    sides(node, Binary::Sub, |y, mean| {
+    arguments(node, Binary::Sub, |y, mean| {
         let (y, same) = y.node().zip(averaged(mean.node()?))?;
         (y.value() == same.value()).then_some(y)
     })
 }
 
-/// What the node takes the mean of, along the last axis alone.
+/// The node's source, if the node is a mean along the last axis alone.
 fn averaged(node: NodeRef<'_>) -> Option<NodeRef<'_>> {
     let problem = node.problem().filter(|problem| problem.post_ops().is_empty())?;
     let Op::Reduce { src, kind: Reduction::Mean } = problem.op() else { return None };

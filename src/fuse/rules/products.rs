@@ -1,17 +1,15 @@
 //! Convolutions and matrix products: integer sums, scales and biases.
 
 use super::chains::join;
-use super::constants::real_values;
-use super::conversions::source;
 use super::folding::{can_fold_addends, can_fold_factor};
-use super::{computation, problem};
+use super::inspect::{applied_to_previous, computation, problem, real_values, source};
 use crate::fuse::pattern::{converted, dequantized};
 use crate::fuse::{Miss, Outcome, Pattern, Rule};
 use crate::graph::{Computation, Node, NodeRef, Patch, Value};
 use crate::op::{Binary, Conv, MatMul, Op, Operand, Param, PostOp, Quantization, Term};
 use crate::tensor::{DType, Tensor};
 
-/// A product of two dequantized tensors multiplies their integers.
+/// Turns a float product of two dequantized tensors into an integer product.
 pub(super) fn integer_product() -> Rule {
     let float_product = Pattern::product().except(Pattern::problem(|each| each.op().is_integer_product()));
     Rule::new("integer-product", [float_product], |[node]| {
@@ -25,14 +23,15 @@ pub(super) fn integer_product() -> Rule {
             [_, Ok(_)] => return Err(in_floats("only its weights are quantized, and not its input")),
             _ => return Err(Miss::Unrelated),
         };
-        // An integer product would add these to its sums, before the scales.
+        // An integer product would add a plain integer bias before it applies the scales, and not after.
         Miss::unless(!bias.as_ref().is_some_and(Operand::is_plain_integer))?;
         Patch::recompute(node, computation)
             .map_err(|error| in_floats(&format!("integer sums rule it out ({error})")))
     })
 }
 
-/// The 8-bit operand whose real values `operand` holds. Failing that, a reason, if it does come from one.
+/// The 8-bit operand that `operand` is dequantized from. The error holds a reason if there is one but it cannot be
+/// used.
 fn integers_behind(node: NodeRef<'_>, operand: &Operand) -> Result<Operand, Option<String>> {
     if operand.dtype().is_int8() {
         return Ok(operand.clone());
@@ -48,26 +47,30 @@ fn integers_behind(node: NodeRef<'_>, operand: &Operand) -> Result<Operand, Opti
         .then(|| format!("{:?} rounds its dequantized values to {}", producer.name(), producer.dtype())))
 }
 
-/// A constant factor for each output channel goes into the weights' scales: Gemm's alpha, a batch norm's scale, the
+/// Folds a constant factor for each output channel into the weights' scales: Gemm's alpha, a batch norm's scale, or the
 /// multiply after a `ConvInteger`.
 pub(super) fn fold_scale() -> Rule {
-    Rule::new("fold-scale", [chained_product()], |[node]| {
-        Ok(Patch::recompute(node, scaled(computation(node)?)?)?)
-    })
+    fold_first_step("fold-scale", scaled)
 }
 
-/// A constant added to each output channel goes into the bias.
+/// Folds a constant added to each output channel into the bias.
 pub(super) fn fold_bias() -> Rule {
-    Rule::new("fold-bias", [chained_product()], |[node]| {
-        Ok(Patch::recompute(node, biased(computation(node)?)?)?)
-    })
+    fold_first_step("fold-bias", biased)
 }
 
-/// The unfused mode's product takes what leaves it without a chain, so that it is the same kernel as the fused one.
+fn fold_first_step(name: &str, fold: fn(Computation) -> Result<Computation, Miss>) -> Rule {
+    let has_chain = Pattern::product().and(Pattern::problem(|problem| !problem.post_ops().is_empty()));
+    Rule::new(name, [has_chain], move |[node]| Ok(Patch::recompute(node, fold(computation(node)?)?)?))
+}
+
+/// For the unfused baseline: absorbs a pointwise node only if all of it folds into the scales and the bias, so that the
+/// product's operands are the same as when fused.
 pub(super) fn scale_and_bias_alone() -> Rule {
     let rule = Rule::new("scale-and-bias", [Pattern::product(), Pattern::pointwise()], |[product, node]| {
         Miss::unless(node.dtype() == DType::F32)?;
-        let mut joined = join(product, node)?;
+        // Passing through a node normalizes the chain, so that each step reads `Previous`.
+        let mut joined =
+            Node::compute(product.name(), join(product, node)?)?.computation().ok_or(Miss::Unrelated)?;
         while !joined.post_ops.is_empty() {
             joined = scaled(joined.clone()).or_else(|_| biased(joined))?;
         }
@@ -76,7 +79,7 @@ pub(super) fn scale_and_bias_alone() -> Rule {
     rule.quiet()
 }
 
-/// `S32` constants added to each channel of exact sums are their bias.
+/// Turns `S32` constants added to each channel of integer sums into the product's bias.
 pub(super) fn integer_bias() -> Rule {
     let sums = Pattern::problem(|problem| problem.yields_sums());
     Rule::new("integer-bias", [sums, Pattern::pointwise()], add_to_sums).quiet()
@@ -84,27 +87,18 @@ pub(super) fn integer_bias() -> Rule {
 
 fn add_to_sums([product, add]: [NodeRef<'_>; 2]) -> Outcome {
     let (mut sums, chain) = (computation(product)?, computation(add)?.post_ops);
-    let [
-        PostOp::Binary(
-            Binary::Add,
-            [Term::Previous, Term::Tensor(addend)] | [Term::Tensor(addend), Term::Previous],
-        ),
-    ] = chain.as_slice()
-    else {
+    let [step] = chain.as_slice() else { return Err(Miss::Unrelated) };
+    let Some((Binary::Add, Term::Tensor(addend))) = applied_to_previous(step) else {
         return Err(Miss::Unrelated);
     };
     let is_exact = problem(add)?.computes_in_integers() && addend.dtype() == DType::S32;
     let reads_sums = Value::read_by(&source(add)?) == Some(product.value()) && add.desc() == product.desc();
     let channels = Channels::of(&sums);
-    Miss::unless(is_exact && reads_sums && channels.fit(addend.dims(), channels.axis_from_end))?;
+    Miss::unless(is_exact && reads_sums && channels.is_only_axis(addend.dims(), channels.axis_from_end))?;
     let values = addend.as_constant().ok_or(Miss::Unrelated)?.to_vec::<i32>()?;
     let (_, _, bias @ None) = parts(&mut sums.op)? else { return Err(Miss::Unrelated) };
-    *bias = Some(Tensor::new(&[channels.count], &channels.spread(&values))?.into());
+    *bias = Some(Tensor::new(&[channels.count], &channels.broadcast(&values))?.into());
     Ok(Patch::replace(add, Node::compute(product.name(), sums)?).absorbing(product))
-}
-
-fn chained_product() -> Pattern {
-    Pattern::problem(|problem| problem.op().product().is_some() && !problem.post_ops().is_empty())
 }
 
 fn scaled(mut computation: Computation) -> Result<Computation, Miss> {
@@ -118,7 +112,7 @@ fn scaled(mut computation: Computation) -> Result<Computation, Miss> {
     let axis_from_end = if matches!(computation.op, Op::Conv(_)) { 4 } else { 1 };
     let (src, weights, bias) = parts(&mut computation.op)?;
     let scales = match weights.scale() {
-        Param::Fixed(scale) => channels.spread(&[*scale]),
+        Param::Fixed(scale) => channels.broadcast(&[*scale]),
         Param::Tensor(scales) => channels.values(scales, axis_from_end)?,
     };
     // A plain integer bias is scaled with the sums.
@@ -131,7 +125,7 @@ fn scaled(mut computation: Computation) -> Result<Computation, Miss> {
     }
     let times_factors = |values: &[f32]| values.iter().zip(&factors).map(|(a, b)| a * b).collect::<Vec<_>>();
     if let Some(bias) = bias {
-        *bias = finite_bias(&times_factors(&addends))?;
+        *bias = Tensor::new(&[channels.count], &times_factors(&addends))?.into();
     }
     let scales = times_factors(&scales);
     let mut dims = vec![1; weights.desc.rank()];
@@ -154,36 +148,23 @@ fn biased(mut computation: Computation) -> Result<Computation, Miss> {
     let old = channels.bias(bias.as_ref())?;
     Miss::unless(can_fold_addends(old.iter().zip(&addends).map(|(&a, &b)| [a.into(), b.into()])))?;
     let sums: Vec<_> = old.iter().zip(addends).map(|(old, addend)| old + addend).collect();
-    *bias = Some(finite_bias(&sums)?);
+    *bias = Some(Tensor::new(&[channels.count], &sums)?.into());
     Ok(computation)
-}
-
-fn finite_bias(values: &[f32]) -> Result<Operand, Miss> {
-    Miss::unless(values.iter().all(|value| value.is_finite()))?;
-    Ok(Tensor::new(&[values.len()], values)?.into())
 }
 
 /// Removes a first step of the form `product (function) constant`, and gives the constant for each channel.
 fn take_first_step(computation: &mut Computation, channels: Channels) -> Result<(Binary, Vec<f32>), Miss> {
-    let Some(PostOp::Binary(function, terms)) = computation.post_ops.first() else {
-        return Err(Miss::Unrelated);
-    };
-    let (function, constant) = match (*function, terms) {
-        (function, [Term::Previous | Term::Earlier(0), constant])
-        | (function @ (Binary::Add | Binary::Mul), [constant, Term::Previous | Term::Earlier(0)]) => {
-            (function, constant)
-        }
-        _ => return Err(Miss::Unrelated),
-    };
+    let (function, constant) =
+        computation.post_ops.first().and_then(applied_to_previous).ok_or(Miss::Unrelated)?;
     let values = match constant {
-        Term::Scalar(value) => channels.spread(&[*value]),
+        Term::Scalar(value) => channels.broadcast(&[*value]),
         Term::Tensor(operand) => channels.values(operand, channels.axis_from_end)?,
         _ => return Err(Miss::Unrelated),
     };
     computation.post_ops.remove(0);
     for term in computation.post_ops.iter_mut().flat_map(PostOp::terms_mut) {
         if let Term::Earlier(steps) = term {
-            // A later step that reads the bare product still needs it.
+            // The fold is impossible if a later step reads the product's value from before this step.
             *steps = steps.checked_sub(1).ok_or(Miss::Unrelated)?;
         }
     }
@@ -205,15 +186,15 @@ impl Channels {
         Self { count: dims[dims.len() - axis_from_end], axis_from_end }
     }
 
-    /// Whether a shape varies along no other axis than this one.
-    fn fit(self, dims: &[usize], axis_from_end: usize) -> bool {
+    /// Whether `dims` has length 1 along every axis but the given one.
+    fn is_only_axis(self, dims: &[usize], axis_from_end: usize) -> bool {
         self.count > 0 && dims.iter().rev().zip(1..).all(|(&dim, back)| dim == 1 || back == axis_from_end)
     }
 
     /// A constant's value for each channel, if it varies only along their axis.
     fn values(self, operand: &Operand, axis_from_end: usize) -> Result<Vec<f32>, Miss> {
-        Miss::unless(self.fit(operand.dims(), axis_from_end))?;
-        Ok(self.spread(&real_values(operand).ok_or(Miss::Unrelated)?))
+        Miss::unless(self.is_only_axis(operand.dims(), axis_from_end))?;
+        Ok(self.broadcast(&real_values(operand).ok_or(Miss::Unrelated)?))
     }
 
     /// The real bias of each channel, which is 0 if there is none.
@@ -221,8 +202,8 @@ impl Channels {
         bias.map_or_else(|| Ok(vec![0.0; self.count]), |bias| self.values(bias, 1))
     }
 
-    /// One value for each channel, from that many or from one for all.
-    fn spread<T: Copy>(self, values: &[T]) -> Vec<T> {
+    /// Repeats a single value for every channel. A value for each channel is kept as it is.
+    fn broadcast<T: Copy>(self, values: &[T]) -> Vec<T> {
         values.iter().copied().cycle().take(self.count).collect()
     }
 }

@@ -1,115 +1,89 @@
-//! Linear layers that read the same source become one wider product, which their readers slice.
+//! Merges linear layers that read the same source, such as attention's Q, K and V projections, into one wider product.
 //!
-//! Each keeps its own roundings. What differs between them is scales and offsets, and those can differ by column.
+//! Each keeps its own roundings. They differ only in scales and offsets, which the wide product holds for each column.
 
-use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use super::Fused;
-use super::rules::folding::{can_fold_addends, can_fold_factor};
-use super::rules::real_values;
+use super::folding::{can_fold_addends, can_fold_factor};
+use super::inspect::{applied_to_previous, real_values};
 use crate::error::Result;
-use crate::graph::{Builder, Computation, Node, NodeKind, Value};
+use crate::fuse::{Miss, Pattern, Rule};
+use crate::graph::{Computation, Node, NodeRef, Patch, Provenance, Value, ViewOp};
 use crate::op::{Binary, MatMul, Op, Operand, Param, PostOp, Quantization, Term, Unary};
 use crate::tensor::{DType, Identity, Memo, Quant, Tensor, TensorDesc};
 
-/// `factor * x + offset`, for each column.
+/// The `[factor, offset]` of `factor * x + offset`, for each column.
 type Affine = Vec<[f64; 2]>;
 
 /// An integer product with constant weights whose chain is only roundings, scales and offsets.
-struct Projection {
-    value: Value,
+struct Projection<'g> {
+    node: NodeRef<'g>,
     src: Operand,
     /// `[K, N]`.
     weights: Tensor,
     zero_point: i32,
-    /// The first is the weights' scales and the bias. Each other follows a rounding to whole numbers.
+    /// The first stage holds the weights' scales and the bias. Each later one follows a rounding to whole numbers.
     stages: Vec<Affine>,
-    /// The types whose ranges those roundings saturate at.
+    /// For each of those roundings, the type at whose range it saturates.
     roundings: Vec<DType>,
-    dtype: DType,
 }
 
-pub(super) fn merge(fused: &mut Fused) -> Result<()> {
-    let graph = &fused.graph;
-    let (mut builder, mut origins, mut moved) = (Builder::new(), Vec::new(), HashMap::new());
-    let groups = groups(fused);
-    if groups.is_empty() {
-        return Ok(());
-    }
-    for (value, node) in graph.nodes() {
-        if let Some(group) = groups.get(&value) {
-            let weights = joined_weights(group)?;
-            let mut computation = side_by_side(group, Tensor::clone(&weights))?;
-            fused.joined_weights.push(weights);
-            computation.for_each_read(|read| {
-                if let Some(old) = Value::read_by(read) {
-                    read.source = Value::operand(moved[&old], read.desc).source;
-                }
-            });
-            let whole =
-                builder.name(node.name()).compute(computation.op, computation.post_ops, computation.dst)?;
-            origins.push(fused.origin(value).clone());
-            let (axis, mut start) = (node.desc().rank() - 1, 0);
-            for member in group.iter().map(|member| member.value) {
-                let columns = graph[member].dims()[axis];
-                let part = builder.name(graph[member].name()).slice(whole, axis, start, columns, 1)?;
-                origins.push(fused.origins[member.index()].clone());
-                fused.parts.entry(whole).or_default().push(part);
-                moved.insert(member, part);
-                start += columns;
+/// Matches the shared source, and merges one group of its readers at a time.
+pub(in crate::fuse) fn merge_projections() -> Rule {
+    let rule = Rule::new("merge-projections", [Pattern::new(|node| node.readers().len() > 1)], |[source]| {
+        let mut candidates: Vec<_> =
+            source.readers().filter_map(|node| Projection::of(node, source)).collect();
+        while let Some(first) = candidates.first().map(Projection::key) {
+            let group: Vec<_> = candidates.extract_if(.., |each| each.key() == first).collect();
+            if group.len() > 1 {
+                return Ok(merge(&group)?);
             }
-        } else if !moved.contains_key(&value) {
-            let copy = match node.kind() {
-                NodeKind::Input => builder.input(node.name(), node.dtype(), node.dims())?,
-                _ => builder.copy(node, node.inputs().iter().map(|input| moved[input]).collect()),
-            };
-            origins.push(fused.origin(value).clone());
-            moved.insert(value, copy);
         }
-    }
-    graph.outputs().iter().try_for_each(|port| builder.output(&port.name, moved[&port.value]))?;
-    (fused.graph, fused.origins) = (builder.finish()?, origins);
-    Ok(())
+        Err(Miss::Unrelated)
+    });
+    rule.quiet()
 }
 
-/// The projections that can be one, by the first of each group. An output is left to write its own memory.
-fn groups(Fused { graph, .. }: &Fused) -> HashMap<Value, Vec<Projection>> {
-    let mut by_inputs = BTreeMap::<_, Vec<_>>::new();
-    let mut is_output = vec![false; graph.nodes().len()];
-    graph.outputs().iter().for_each(|port| is_output[port.value.index()] = true);
-    for (value, problem) in graph.problems() {
-        if matches!(problem.op(), Op::MatMul(_)) && !is_output[value.index()] {
-            by_inputs.entry(graph[value].inputs()).or_default().push(value);
-        }
+/// Adds the wide product, and replaces each projection by a slice of its columns.
+fn merge(group: &[Projection<'_>]) -> Result<Patch> {
+    let (first, weights) = (group[0].node, joined_weights(group)?);
+    let wide = Node::compute(first.name(), wide_product(group, Tensor::clone(&weights))?)?;
+    let (mut patch, axis, mut start) = (Patch::empty(), first.dims().len() - 1, 0);
+    for &Projection { node, .. } in group {
+        let slice = ViewOp::Slice { axis, start, len: node.dims()[axis], step: 1 };
+        patch = patch.replacing(node, Node::view(node.name(), slice, first.next_value(), wide.desc())?);
+        start += node.dims()[axis];
     }
-    let mut alike = HashMap::<_, Vec<_>>::new();
-    let sharing = by_inputs.into_values().filter(|values| values.len() > 1).flatten();
-    for each in sharing.filter_map(|value| Projection::of(value, &graph[value])) {
-        let types = [each.weights.dtype(), each.dtype];
-        alike
-            .entry((format!("{:?}", each.src), each.zero_point, types, each.roundings.clone()))
-            .or_default()
-            .push(each);
-    }
-    alike.into_values().filter(|group| group.len() > 1).map(|group| (group[0].value, group)).collect()
+    Ok(patch.adding(
+        wide,
+        Provenance::Concatenated(group.iter().map(|each| each.node.value()).collect(), weights),
+    ))
 }
 
-impl Projection {
-    fn of(value: Value, node: &Node) -> Option<Self> {
-        node.problem()
-            .filter(|problem| problem.op().is_integer_product() && !problem.dst().desc.is_empty())?;
+impl<'g> Projection<'g> {
+    /// Projections can merge if their keys are equal.
+    fn key(&self) -> (Operand, i32, [DType; 2], Vec<DType>) {
+        (self.src.clone(), self.zero_point, [self.weights.dtype(), self.node.dtype()], self.roundings.clone())
+    }
+
+    /// The node as a projection of `source`. An output is left alone, since it writes straight to the caller's memory.
+    fn of(node: NodeRef<'g>, source: NodeRef<'_>) -> Option<Self> {
+        if !node.problem()?.op().is_integer_product()
+            || node.desc().is_empty()
+            || node.is_output()
+            || node.is_concatenation()
+        {
+            return None;
+        }
         let Computation { op: Op::MatMul(MatMul { src, weights, bias }), post_ops, dst } =
             node.computation()?
         else {
             return None;
         };
         let [(1..), columns] = *weights.dims() else { return None };
-        let is_known = |operand: &Operand| operand.as_constant().is_some();
-        if is_known(&src)
-            || src.params().any(is_known)
-            || bias.as_ref().is_some_and(Operand::is_plain_integer)
-        {
+        let has_constant_params = src.params().any(|param| param.as_constant().is_some());
+        let has_integer_bias = bias.as_ref().is_some_and(Operand::is_plain_integer);
+        if Value::read_by(&src) != Some(source.value()) || has_constant_params || has_integer_bias {
             return None;
         }
         let scales = match weights.scale() {
@@ -117,27 +91,22 @@ impl Projection {
             Param::Tensor(scales) => Term::Tensor(scales.clone()),
         };
         let mut projection = Self {
-            value,
+            node,
             src,
             weights: weights.as_constant()?.clone(),
             zero_point: weights.zero_point().fixed()?,
             stages: vec![vec![[1.0, 0.0]; columns]],
             roundings: Vec::new(),
-            dtype: dst.dtype(),
         };
         projection.fold(Binary::Mul, &scales)?;
         projection.fold(Binary::Add, &bias.map_or(Term::Scalar(0.0), Term::from))?;
         for post_op in &post_ops {
-            match post_op {
-                PostOp::Unary(Unary::Requantize(dtype, quant), Term::Previous) => {
-                    projection.round(*dtype, *quant)?
+            match (post_op, applied_to_previous(post_op)) {
+                (PostOp::Unary(Unary::Requantize(dtype, quant), Term::Previous), _) => {
+                    projection.round(*dtype, *quant)
                 }
-                PostOp::Binary(function, [Term::Previous, constant])
-                | PostOp::Binary(function @ (Binary::Add | Binary::Mul), [constant, Term::Previous]) => {
-                    projection.fold(*function, constant)?;
-                }
-                _ => return None,
-            }
+                (_, step) => step.and_then(|(function, constant)| projection.fold(function, constant)),
+            }?;
         }
         if !dst.dtype().is_float() {
             let quant = dst.quantization.as_ref().and(dst.fixed_quant())?;
@@ -183,15 +152,16 @@ impl Projection {
         Some(())
     }
 
-    /// Adds a quantize and a dequantize.
+    /// Adds a quantize and a dequantize, as a rounding between two stages.
     ///
-    /// Adding an odd zero point before rounding would send ties to the odd side, so such columns are mirrored within
-    /// the type's range, where the zero point is even.
+    /// The zero point is added before the rounding, where an odd one would send ties to the odd side. Such columns are
+    /// negated and shifted within the type's range, which makes the zero point even.
     fn round(&mut self, dtype: DType, Quant { scale, zero_point }: Quant) -> Option<()> {
         let ends = if dtype == DType::S8 { -1 } else { 255 };
         let (scale, shift) =
             if zero_point % 2 == 0 { (scale, zero_point) } else { (-scale, ends - zero_point) };
-        // A much larger shift would cost bits, and a scale that comes with the run may bring a NaN.
+        // A shift far above the zero point would lose precision. A run-time scale may give NaN, which must become the
+        // zero point.
         if shift.abs() > 2 * zero_point.abs() || self.src.scale().fixed().is_none() {
             return None;
         }
@@ -202,8 +172,9 @@ impl Projection {
     }
 }
 
-/// Graphs of one model get the same tensor, so that their plans can share what they pack.
-fn joined_weights(group: &[Projection]) -> Result<Arc<Tensor>> {
+/// Concatenates the weights' columns. The result is cached, so that plans of one model for several shapes get the same
+/// tensor and share its packed form.
+fn joined_weights(group: &[Projection<'_>]) -> Result<Arc<Tensor>> {
     static JOINED: Memo<Vec<Identity>, Tensor> = Memo::new();
     JOINED.get_or_make(group.iter().map(|each| each.weights.identity()).collect(), || {
         let parts = group.iter().map(|each| each.weights.to_row_major()).collect::<Result<Vec<_>>>()?;
@@ -220,7 +191,8 @@ fn joined_weights(group: &[Projection]) -> Result<Arc<Tensor>> {
     })
 }
 
-fn side_by_side(group: &[Projection], weights: Tensor) -> Result<Computation> {
+/// One product that computes all of the group, with a table of factors and a table of offsets for each stage.
+fn wide_product(group: &[Projection<'_>], weights: Tensor) -> Result<Computation> {
     let (first, columns) = (&group[0], weights.dims()[1]);
     let table = |stage: usize, which: usize, dims: &[usize]| {
         let values = group.iter().flat_map(|each| &each.stages[stage]).map(|column| column[which]);
@@ -238,7 +210,7 @@ fn side_by_side(group: &[Projection], weights: Tensor) -> Result<Computation> {
         Quantization { scale: table(0, 0, &[1, columns])?.into(), zero_point: first.zero_point.into() };
     let weights = Operand::constant(weights).quantized(quantization);
     let matmul = MatMul { src: first.src.clone(), weights, bias: Some(table(0, 1, &[columns])?.into()) };
-    let dst = Operand::new(TensorDesc::new(first.dtype, &matmul.result_dims()?)?);
-    let dst = if first.dtype.is_float() { dst } else { dst.quantized(Quant::IDENTITY) };
+    let dst = Operand::new(TensorDesc::new(first.node.dtype(), &matmul.result_dims()?)?);
+    let dst = if first.node.dtype().is_float() { dst } else { dst.quantized(Quant::IDENTITY) };
     Ok(Computation::new(Op::MatMul(matmul), post_ops, dst))
 }
