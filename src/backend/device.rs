@@ -6,9 +6,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Backend, Bounds, Buffer, Config, Location, Prepared, Stream, Suitability, gate};
+use super::{Backend, Buffer, Location, Stream, Suitability};
 use crate::error::{Error, ErrorKind, Result, error};
-use crate::op::{Problem, Sequence};
 use crate::tensor::{DType, Tensor, TensorDesc};
 
 /// A family of devices.
@@ -62,7 +61,7 @@ impl FromStr for DeviceKind {
 #[derive(Clone)]
 pub struct Device {
     kind: DeviceKind,
-    backend: Arc<dyn Backend>,
+    pub(super) backend: Arc<dyn Backend>,
     tuning_folder: Option<Arc<Path>>,
 }
 
@@ -196,54 +195,14 @@ impl Device {
     pub fn upload(&self, tensor: &Tensor) -> Result<Buffer> {
         let (buffer, queue) = (self.zeros(*tensor.desc())?, self.backend.queue()?);
         // SAFETY: the buffer is new, and as long as the tensor.
-        unsafe { queue.upload(buffer.view().address, tensor.bytes())? };
+        unsafe { queue.upload(buffer.view().start, tensor.bytes())? };
         queue.wait()?;
         Ok(buffer)
-    }
-
-    /// The ways in which this device can run a problem, the likely fastest first, or the reason why it has none.
-    pub fn configurations(&self, problem: &Problem, bounds: &Bounds) -> Result<Vec<Config>> {
-        if problem.dst().desc.is_empty() {
-            return Ok(vec![Config::plain("none")]);
-        }
-        match problem.halves()? {
-            Some(halves) => gate::configurations(&*self.backend, &halves, bounds),
-            None => self.backend.configurations(problem, bounds),
-        }
-    }
-
-    /// As [`prepare`](Self::prepare), with one of the problem's [`configurations`](Self::configurations).
-    pub fn prepare_with(&self, problem: &Problem, config: &Config) -> Result<Prepared> {
-        let prepare = || match problem.halves()? {
-            Some(halves) => gate::prepare(&*self.backend, halves, config),
-            None => self.backend.prepare(problem, config),
-        };
-        let kernel = (!problem.dst().desc.is_empty()).then(prepare).transpose()?;
-        Ok(Prepared::new(problem.clone(), config.clone(), self.clone(), kernel))
     }
 
     /// See [`Backend::longest_sequence`].
     pub(crate) fn longest_sequence(&self) -> usize {
         self.backend.longest_sequence()
-    }
-
-    /// See [`Backend::sequence_configurations`].
-    pub(crate) fn sequence_configurations(
-        &self,
-        sequence: &Sequence,
-        bounds: &Bounds,
-    ) -> Result<Vec<Config>> {
-        if sequence.inputs.len() > super::prepared::MAX_INPUTS {
-            return Err(error!(Unsupported, "the sequence reads {} tensors", sequence.inputs.len()));
-        }
-        self.backend.sequence_configurations(sequence, bounds)
-    }
-
-    /// Compiles a sequence into one kernel, which [`Prepared::run_keeping`] runs.
-    pub(crate) fn prepare_sequence(&self, sequence: &Sequence, config: &Config) -> Result<Prepared> {
-        let kernel = self.backend.prepare_sequence(sequence, config)?;
-        Ok(Prepared::new(sequence.last().clone(), config.clone(), self.clone(), Some(kernel))
-            .ending(sequence))
     }
 
     /// See [`Backend::kernel_source`].

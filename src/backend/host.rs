@@ -3,7 +3,7 @@
 use std::alloc::{self, Layout};
 use std::ptr::{self, NonNull};
 
-use super::{Allocation, Queue};
+use super::{Allocation, DevicePtr, Queue};
 use crate::error::{Result, error};
 
 const CACHE_LINE: usize = 64;
@@ -21,8 +21,8 @@ unsafe impl Sync for HostMemory {}
 impl HostMemory {
     pub(super) fn zeroed(bytes: usize) -> Result<Self> {
         let refusal = || error!(OutOfMemory, "no host memory for {bytes} bytes");
-        // Asked for an alignment, the allocator would write the zeros itself, also to pages that no run touches.
-        // So `address` rounds up instead, into a spare line.
+        // An aligned `alloc_zeroed` writes the zeros itself, which commits pages that no run may touch. So we allocate
+        // a spare cache line, and `start` rounds up into it.
         let layout = Layout::array::<u8>(bytes.saturating_add(CACHE_LINE)).map_err(|_| refusal())?;
         // SAFETY: the layout is not empty.
         let start = NonNull::new(unsafe { alloc::alloc_zeroed(layout) }).ok_or_else(refusal)?;
@@ -31,8 +31,8 @@ impl HostMemory {
 }
 
 impl Allocation for HostMemory {
-    fn address(&self) -> usize {
-        (self.start.as_ptr() as usize).next_multiple_of(CACHE_LINE)
+    fn start(&self) -> DevicePtr {
+        DevicePtr::flat((self.start.as_ptr() as usize).next_multiple_of(CACHE_LINE))
     }
 }
 
@@ -47,15 +47,15 @@ impl Drop for HostMemory {
 pub(super) struct HostQueue;
 
 impl Queue for HostQueue {
-    unsafe fn upload(&self, to: usize, from: &[u8]) -> Result<()> {
+    unsafe fn upload(&self, to: DevicePtr, from: &[u8]) -> Result<()> {
         // SAFETY: the caller vouches for `to`.
-        unsafe { ptr::copy(from.as_ptr(), to as *mut u8, from.len()) };
+        unsafe { ptr::copy(from.as_ptr(), to.address() as *mut u8, from.len()) };
         Ok(())
     }
 
-    unsafe fn download(&self, to: &mut [u8], from: usize) -> Result<()> {
+    unsafe fn download(&self, to: &mut [u8], from: DevicePtr) -> Result<()> {
         // SAFETY: the caller vouches for `from`.
-        unsafe { ptr::copy(from as *const u8, to.as_mut_ptr(), to.len()) };
+        unsafe { ptr::copy(from.address() as *const u8, to.as_mut_ptr(), to.len()) };
         Ok(())
     }
 

@@ -2,9 +2,8 @@
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::ops::Range;
 
-use super::{Allocation, Device, Location};
+use super::{Allocation, Device, DevicePtr, Location};
 use crate::error::{Result, ensure};
 use crate::tensor::{DType, Element, Tensor, TensorDesc};
 
@@ -20,7 +19,7 @@ pub struct Buffer {
 pub struct View<'a> {
     pub(super) desc: TensorDesc,
     pub(super) location: Location,
-    pub(super) address: usize,
+    pub(super) start: DevicePtr,
     borrow: PhantomData<&'a [u8]>,
 }
 
@@ -31,7 +30,7 @@ pub struct ViewMut<'a>(pub(super) View<'a>);
 /// What is left to read of a view while a part of it is written.
 pub(crate) struct Remainder<'a> {
     whole: View<'a>,
-    written: Vec<Range<usize>>,
+    written: Vec<Span>,
 }
 
 impl Buffer {
@@ -46,7 +45,7 @@ impl Buffer {
 
     /// Borrows it for reading.
     pub fn view(&self) -> View<'_> {
-        View::at(self.location, self.memory.address(), self.desc)
+        View::at(self.location, self.memory.start(), self.desc)
     }
 
     /// Borrows it for writing.
@@ -64,25 +63,29 @@ impl fmt::Debug for Buffer {
 impl Tensor {
     /// Borrows it for reading by the CPU or the reference device.
     pub fn view(&self) -> View<'_> {
-        View::at(Location::Host, self.bytes().as_ptr() as usize, *self.desc())
+        View::at(Location::Host, DevicePtr::flat(self.bytes().as_ptr() as usize), *self.desc())
     }
 
     /// Borrows it for writing by the CPU or the reference device.
     pub fn view_mut(&mut self) -> ViewMut<'_> {
-        ViewMut(View::at(Location::Host, self.bytes_mut().as_mut_ptr() as usize, *self.desc()))
+        ViewMut(View::at(
+            Location::Host,
+            DevicePtr::flat(self.bytes_mut().as_mut_ptr() as usize),
+            *self.desc(),
+        ))
     }
 }
 
 impl<'a> View<'a> {
-    fn at(location: Location, address: usize, desc: TensorDesc) -> Self {
-        Self { desc, location, address, borrow: PhantomData }
+    fn at(location: Location, start: DevicePtr, desc: TensorDesc) -> Self {
+        Self { desc, location, start, borrow: PhantomData }
     }
 
     fn of_elements<T: Element>(start: *const T, len: usize, desc: TensorDesc) -> Result<Self> {
         let stored = if desc.dtype() == DType::Bool { DType::U8 } else { desc.dtype() };
         ensure!(stored == T::DTYPE, "the slice holds {}, not {}", T::DTYPE, desc.dtype());
         ensure!(desc.span_bytes() <= len * size_of::<T>(), "{desc} does not fit in {len} elements");
-        Ok(Self::at(Location::Host, start as usize, desc))
+        Ok(Self::at(Location::Host, DevicePtr::flat(start as usize), desc))
     }
 
     /// Host memory, for the CPU or the reference device.
@@ -98,12 +101,12 @@ impl<'a> View<'a> {
     /// queued on them is done.
     pub unsafe fn from_raw(device: &Device, start: *const u8, desc: TensorDesc) -> Result<Self> {
         device.location().check_address(start as usize, &desc)?;
-        Ok(Self::at(device.location(), start as usize, desc))
+        Ok(Self::at(device.location(), DevicePtr::flat(start as usize), desc))
     }
 
     /// The address of the first element, on the view's device.
     pub fn as_ptr(&self) -> *const u8 {
-        self.address as *const u8
+        self.start.address() as *const u8
     }
 
     /// The type, shape and layout.
@@ -120,16 +123,24 @@ impl<'a> View<'a> {
             "{desc} at byte {offset} does not fit in {}",
             self.desc
         );
-        Ok(Self { desc, address: self.address + offset, ..self })
+        Ok(Self { desc, start: self.start + offset, ..self })
     }
 
-    pub(super) fn span(&self) -> Range<usize> {
-        self.address..self.address + self.desc.span_bytes()
+    pub(super) fn span(&self) -> Span {
+        Span { start: self.start, end: self.start + self.desc.span_bytes() }
     }
 }
 
-pub(super) fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
-    a.start.max(b.start) < a.end.min(b.end)
+/// The bytes from a tensor's first element to the end of its last.
+pub(super) struct Span {
+    start: DevicePtr,
+    end: DevicePtr,
+}
+
+impl Span {
+    pub(super) fn overlaps(&self, other: &Self) -> bool {
+        self.start.max(other.start) < self.end.min(other.end)
+    }
 }
 
 /// Refuses written views that overlap any other, as views of raw pointers can.
@@ -145,10 +156,11 @@ pub(crate) fn check_apart(
         Some(_) => "the workspace".into(),
     };
     let views = inputs.iter().chain(outputs.iter().chain([workspace]).map(|view| &view.0));
-    let mut spans: Vec<_> = views.map(View::span).enumerate().filter(|(_, span)| !span.is_empty()).collect();
+    let mut spans: Vec<_> =
+        views.map(View::span).enumerate().filter(|(_, span)| span.start < span.end).collect();
     spans.sort_unstable_by_key(|(_, span)| span.start);
     // The furthest end so far and its view's number, among all views and among the written ones.
-    let (mut any, mut written) = ((0, 0), (0, 0));
+    let (mut any, mut written) = ((DevicePtr::flat(0), 0), (DevicePtr::flat(0), 0));
     for (number, span) in spans {
         let is_written = number >= inputs.len();
         let (end, other) = if is_written { any } else { written };
@@ -179,7 +191,7 @@ impl<'a> ViewMut<'a> {
 
     /// The address of the first element, on the view's device.
     pub fn as_mut_ptr(&mut self) -> *mut u8 {
-        self.0.address as *mut u8
+        self.0.start.address() as *mut u8
     }
 
     /// The type, shape and layout.
@@ -223,7 +235,7 @@ impl<'a> ViewMut<'a> {
 impl<'a> Remainder<'a> {
     /// Another part to write.
     pub(crate) fn take(&mut self, offset: usize, desc: TensorDesc) -> Result<ViewMut<'a>> {
-        let part = View { address: self.part(offset, desc)?.address, desc, ..self.whole };
+        let part = View { start: self.part(offset, desc)?.start, desc, ..self.whole };
         self.written.push(part.span());
         Ok(ViewMut(part))
     }
@@ -231,7 +243,7 @@ impl<'a> Remainder<'a> {
     pub(crate) fn part(&self, offset: usize, desc: TensorDesc) -> Result<View<'_>> {
         let part = self.whole.part(offset, desc)?;
         ensure!(
-            !self.written.iter().any(|written| overlap(&part.span(), written)),
+            !self.written.iter().any(|written| part.span().overlaps(written)),
             "{desc} at byte {offset} overlaps the part being written"
         );
         Ok(part)

@@ -5,7 +5,6 @@ mod config;
 mod cuda;
 mod device;
 mod dlpack;
-mod gate;
 mod host;
 mod memory;
 mod onednn;
@@ -25,15 +24,13 @@ pub use device::{Device, DeviceKind};
 pub use dlpack::DlTensor;
 pub(crate) use memory::check_apart;
 pub use memory::{Buffer, View, ViewMut};
-#[cfg(feature = "capi")]
-pub(crate) use prepared::MAX_INPUTS;
 pub use prepared::Prepared;
 pub use reference::Mismatch;
 pub use stream::Stream;
 pub(crate) use verbose::is_verbose;
 
 use crate::error::{Error, Result, ensure, error};
-use crate::op::{Problem, Sequence};
+use crate::op::Sequence;
 use crate::tensor::{DType, TensorDesc};
 
 /// Where an address is valid.
@@ -67,6 +64,35 @@ impl fmt::Display for Location {
             Self::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
             Self::Intel => f.write_str("intel"),
         }
+    }
+}
+
+/// A position in device memory. Positions are ordered by buffer first, so ranges in different buffers never intersect.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct DevicePtr {
+    /// The back end's name for a buffer, such as a `VkBuffer`. Buffers do not overlap, and their starts suit any
+    /// alignment. Where memory is one flat address space, as on the host and in CUDA, that space is the buffer 0.
+    pub buffer: u64,
+    /// In bytes.
+    pub offset: usize,
+}
+
+impl DevicePtr {
+    pub(crate) fn flat(address: usize) -> Self {
+        Self { buffer: 0, offset: address }
+    }
+
+    /// Meaningful only in a flat address space, or where a buffer is named by its address.
+    pub(crate) fn address(self) -> usize {
+        self.buffer as usize + self.offset
+    }
+}
+
+impl std::ops::Add<usize> for DevicePtr {
+    type Output = Self;
+
+    fn add(self, bytes: usize) -> Self {
+        Self { offset: self.offset + bytes, ..self }
     }
 }
 
@@ -110,27 +136,16 @@ pub(crate) trait Backend: Send + Sync {
         Err(error!(Invalid, "only a cuda device can borrow a CUDA stream"))
     }
 
-    /// The ways to run a problem that has elements, the likely fastest first. Never empty: an `Unsupported`
-    /// error says why there is none.
-    fn configurations(&self, problem: &Problem, bounds: &Bounds) -> Result<Vec<Config>>;
+    /// The ways to run a sequence as one kernel, the likely fastest first. The list is never empty: an `Unsupported` error
+    /// says why there is none, and a longer sequence's problems then run one by one.
+    fn configurations(&self, sequence: &Sequence, bounds: &Bounds) -> Result<Vec<Config>>;
 
     /// Compiles the kernel and packs the constants. `config` may come from a file, so it is checked.
-    fn prepare(&self, problem: &Problem, config: &Config) -> Result<Box<dyn Kernel>>;
+    fn prepare(&self, sequence: &Sequence, config: &Config) -> Result<Box<dyn Kernel>>;
 
-    /// The most problems that it may take as one kernel.
+    /// No sequence with more problems than this is offered to it.
     fn longest_sequence(&self) -> usize {
         1
-    }
-
-    /// As [`configurations`](Self::configurations), for one kernel that runs a whole sequence. An `Unsupported`
-    /// error declines it, and its problems run one by one.
-    fn sequence_configurations(&self, _sequence: &Sequence, _bounds: &Bounds) -> Result<Vec<Config>> {
-        Err(error!(Unsupported, "this device runs one problem at a time"))
-    }
-
-    /// As [`prepare`](Self::prepare), with one of the sequence's configurations.
-    fn prepare_sequence(&self, _sequence: &Sequence, config: &Config) -> Result<Box<dyn Kernel>> {
-        Err(error!(Invalid, "{config} runs no sequence on this device"))
     }
 
     /// The 8-bit type in which products read such an activation fastest. A plan that owns the tensor stores it
@@ -142,7 +157,7 @@ pub(crate) trait Backend: Send + Sync {
 
 /// Device memory. Dropping it waits for queued work that may use it.
 pub(crate) trait Allocation: Send + Sync {
-    fn address(&self) -> usize;
+    fn start(&self) -> DevicePtr;
 }
 
 /// Work that runs in the order given.
@@ -150,14 +165,14 @@ pub(crate) trait Queue: Any + Send {
     /// Copies to the device after the queued work, and returns when `from` has been read.
     ///
     /// # Safety
-    /// `to` is the address of `from.len()` writable bytes on this device.
-    unsafe fn upload(&self, to: usize, from: &[u8]) -> Result<()>;
+    /// `to` is the start of `from.len()` writable bytes on this device.
+    unsafe fn upload(&self, to: DevicePtr, from: &[u8]) -> Result<()>;
 
     /// Waits for the queued work, then copies from the device.
     ///
     /// # Safety
-    /// `from` is the address of `to.len()` bytes on this device.
-    unsafe fn download(&self, to: &mut [u8], from: usize) -> Result<()>;
+    /// `from` is the start of `to.len()` bytes on this device.
+    unsafe fn download(&self, to: &mut [u8], from: DevicePtr) -> Result<()>;
 
     /// Waits for the queued work, and reports its faults.
     fn wait(&self) -> Result<()>;
@@ -215,20 +230,31 @@ pub(crate) trait Kernel: Send + Sync {
     /// Queues the work. It does not compile, allocate or wait.
     ///
     /// # Safety
-    /// `queue` is this device's. Each address is that of a tensor laid out as the problem says, and the
+    /// `queue` is this device's. Each binding is a tensor laid out as the sequence says, and the
     /// destination and the workspace overlap nothing else.
-    unsafe fn launch(&self, queue: &dyn Queue, addresses: &Addresses<'_>) -> Result<()>;
+    unsafe fn launch(&self, queue: &dyn Queue, bindings: &Bindings<'_>) -> Result<()>;
 }
 
 /// The memory of one launch.
-pub(crate) struct Addresses<'a> {
-    /// Indexed by `Source::Input`.
-    pub inputs: &'a [usize],
-    pub dst: usize,
-    /// A sequence's earlier results that are stored too.
-    pub kept: &'a [usize],
+#[derive(Clone, Copy)]
+pub(crate) struct Bindings<'a> {
+    /// The sequence's input at a position.
+    pub input: &'a (dyn Fn(usize) -> DevicePtr + Sync),
+    /// The earlier result at a position in [`Sequence::kept`].
+    pub kept: &'a (dyn Fn(usize) -> DevicePtr + Sync),
+    pub dst: DevicePtr,
     /// Aligned to [`WORKSPACE_ALIGNMENT`].
-    pub workspace: usize,
+    pub workspace: DevicePtr,
+}
+
+impl Bindings<'_> {
+    pub(crate) fn input(&self, position: usize) -> DevicePtr {
+        (self.input)(position)
+    }
+
+    pub(crate) fn kept(&self, position: usize) -> DevicePtr {
+        (self.kept)(position)
+    }
 }
 
 pub(crate) const WORKSPACE_ALIGNMENT: usize = 256;

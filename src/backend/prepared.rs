@@ -1,49 +1,124 @@
+//! Preparing a problem, or a sequence of them, and the checks before each run.
+
 use std::fmt::{self, Display};
 use std::time::Duration;
 
-use super::memory::overlap;
 use super::{
-    Addresses, Buffer, Config, Device, Kernel, Location, Stream, View, ViewMut, WORKSPACE_ALIGNMENT, verbose,
+    Bindings, Bounds, Buffer, Config, Device, DevicePtr, Kernel, Location, Stream, View, ViewMut,
+    WORKSPACE_ALIGNMENT, verbose,
 };
 use crate::error::{Result, ensure, error};
-use crate::op::{MAX_OPERANDS, Problem, Sequence};
+use crate::op::{Expansion, Link, Problem, Sequence};
 use crate::tensor::{DType, TensorDesc};
-
-/// Each operand, and the destination, may bring scales and zero points. No sequence has more.
-pub(crate) const MAX_INPUTS: usize = 3 * (MAX_OPERANDS + 1);
 
 /// A problem compiled and packed for one device. It never changes, so threads can share it.
 pub struct Prepared {
-    problem: Problem,
-    /// What the kernel runs, if the problem is only its last member.
-    sequence: Option<Sequence>,
+    sequence: Sequence,
     config: Config,
     device: Device,
-    /// A result without elements needs none.
-    kernel: Option<Box<dyn Kernel>>,
+    /// Usually one. A result without elements needs none, and a gate needs two where the device cannot join its products.
+    launches: Vec<Launch>,
+    /// The start of the workspace, where the first of two launches leaves its result.
+    intermediate_bytes: usize,
+}
+
+struct Launch {
+    kernel: Box<dyn Kernel>,
+    /// For each of the kernel's inputs, what it lies in and at what offset in bytes.
+    reads: Vec<(Link, usize)>,
+}
+
+impl Device {
+    /// The ways in which this device can run a problem, the likely fastest first, or the reason why it has none.
+    pub fn configurations(&self, problem: &Problem, bounds: &Bounds) -> Result<Vec<Config>> {
+        self.sequence_configurations(&Sequence::of(problem), bounds)
+    }
+
+    /// As [`prepare`](Self::prepare), with one of the problem's [`configurations`](Self::configurations).
+    pub fn prepare_with(&self, problem: &Problem, config: &Config) -> Result<Prepared> {
+        self.prepare_sequence(Sequence::of(problem), config)
+    }
+
+    /// Where the device cannot join a gate's products, the gate has the configurations of the second.
+    pub(crate) fn sequence_configurations(
+        &self,
+        sequence: &Sequence,
+        bounds: &Bounds,
+    ) -> Result<Vec<Config>> {
+        if sequence.only().is_some_and(|problem| problem.dst().desc.is_empty()) {
+            return Ok(vec![Config::plain("none")]);
+        }
+        let Some(Expansion { sequence, .. }) = expansion(sequence)? else {
+            return self.offers(sequence, bounds);
+        };
+        self.offers(&sequence, bounds).or_else(|_| self.offers(&Sequence::of(sequence.last()), bounds))
+    }
+
+    /// The back end's configurations of one kernel for the whole sequence.
+    fn offers(&self, sequence: &Sequence, bounds: &Bounds) -> Result<Vec<Config>> {
+        let runs_alone = |problem: &Problem| problem.reads_destination() || problem.dst().desc.is_empty();
+        let length = sequence.members.len();
+        if length > self.longest_sequence() || (length > 1 && sequence.problems().any(runs_alone)) {
+            return Err(error!(Unsupported, "these {length} problems cannot be one kernel"));
+        }
+        self.backend.configurations(sequence, bounds)
+    }
+
+    pub(crate) fn prepare_sequence(&self, sequence: Sequence, config: &Config) -> Result<Prepared> {
+        let (launches, intermediate_bytes) = if sequence.last().dst().desc.is_empty() {
+            (Vec::new(), 0)
+        } else if let Some(expansion) = expansion(&sequence)? {
+            self.prepare_expansion(expansion, config)?
+        } else {
+            let reads = (0..sequence.inputs.len()).map(|position| (Link::Input(position), 0)).collect();
+            (vec![Launch { kernel: self.backend.prepare(&sequence, config)?, reads }], 0)
+        };
+        Ok(Prepared { sequence, config: config.clone(), device: self.clone(), launches, intermediate_bytes })
+    }
+
+    /// The launches, and the bytes of the result between them.
+    fn prepare_expansion(&self, expansion: Expansion, config: &Config) -> Result<(Vec<Launch>, usize)> {
+        let Expansion { sequence, parts } = expansion;
+        let launch = |sequence: &Sequence, config: &Config, links: &[Link]| -> Result<Launch> {
+            let read = |&link: &Link| match link {
+                Link::Input(part) => (Link::Input(parts[part].input), parts[part].offset),
+                Link::Result(_) => (link, 0),
+            };
+            Ok(Launch {
+                kernel: self.backend.prepare(sequence, config)?,
+                reads: links.iter().map(read).collect(),
+            })
+        };
+        // A back end accepts any legal configuration that is asked for by name, so the default bounds decide whether
+        // joining is worthwhile.
+        let (named, default) = (config.as_bounds(), Bounds::default());
+        let is_declined = || [&default, &named].iter().any(|bounds| self.offers(&sequence, bounds).is_err());
+        match &sequence.members[..] {
+            [only] => Ok((vec![launch(&Sequence::of(&only.problem), config, &only.reads)?], 0)),
+            [first, second] if is_declined() => {
+                let alone = Sequence::of(&first.problem);
+                let ranked = self.offers(&alone, &named).or_else(|_| self.offers(&alone, &default))?;
+                let launches = vec![
+                    launch(&alone, &ranked[0].with_fit(config.fit()), &first.reads)?,
+                    launch(&Sequence::of(&second.problem), config, &second.reads)?,
+                ];
+                Ok((launches, first.problem.dst().desc.span_bytes().next_multiple_of(WORKSPACE_ALIGNMENT)))
+            }
+            _ => {
+                Ok((vec![launch(&sequence, config, &Vec::from_iter((0..parts.len()).map(Link::Input)))?], 0))
+            }
+        }
+    }
+}
+
+fn expansion(sequence: &Sequence) -> Result<Option<Expansion>> {
+    sequence.only().map_or(Ok(None), Problem::expand_gate)
 }
 
 impl Prepared {
-    pub(super) fn new(
-        problem: Problem,
-        config: Config,
-        device: Device,
-        kernel: Option<Box<dyn Kernel>>,
-    ) -> Self {
-        Self { problem, sequence: None, config, device, kernel }
-    }
-
-    pub(super) fn ending(self, sequence: &Sequence) -> Self {
-        Self { sequence: Some(sequence.clone()), ..self }
-    }
-
     /// What it computes.
     pub fn problem(&self) -> &Problem {
-        &self.problem
-    }
-
-    pub(super) fn sequence(&self) -> Option<&Sequence> {
-        self.sequence.as_ref()
+        self.sequence.last()
     }
 
     /// The configuration that it was built with.
@@ -53,27 +128,29 @@ impl Prepared {
 
     /// The name of the code that runs.
     pub fn implementation(&self) -> String {
-        self.kernel.as_ref().map_or_else(|| "none".into(), |kernel| kernel.implementation())
+        let names = self.kernels().map(Kernel::implementation);
+        names.reduce(|first, second| format!("{first} then {second}")).unwrap_or_else(|| "none".into())
+    }
+
+    pub(crate) fn kernels(&self) -> impl DoubleEndedIterator<Item = &(dyn Kernel + 'static)> {
+        self.launches.iter().map(|launch| &*launch.kernel)
     }
 
     /// See [`Kernel::spills`].
     pub(crate) fn spills(&self) -> bool {
-        self.kernel.as_ref().is_some_and(|kernel| kernel.spills())
-    }
-
-    /// See [`Kernel::falls_back_to_host`].
-    pub(crate) fn falls_back_to_host(&self) -> bool {
-        self.kernel.as_ref().is_some_and(|kernel| kernel.falls_back_to_host())
+        self.kernels().any(Kernel::spills)
     }
 
     /// See [`Kernel::listing`].
     pub(crate) fn listing(&self, stem: &str) -> Result<Vec<(String, String)>> {
-        self.kernel.as_ref().map_or(Ok(Vec::new()), |kernel| kernel.listing(stem))
+        let kernels = self.kernels().rev().zip(["", "-first"]);
+        let listings = kernels.map(|(kernel, suffix)| kernel.listing(&format!("{stem}{suffix}")));
+        Ok(listings.collect::<Result<Vec<_>>>()?.concat())
     }
 
     /// The scratch memory that a run needs, at any alignment. Runs that may overlap need one each.
     pub fn workspace_bytes(&self) -> usize {
-        match self.kernel.as_ref().map_or(0, |kernel| kernel.workspace_bytes()) {
+        match self.intermediate_bytes + self.kernels().map(Kernel::workspace_bytes).max().unwrap_or(0) {
             0 => 0,
             bytes => bytes + WORKSPACE_ALIGNMENT,
         }
@@ -97,67 +174,59 @@ impl Prepared {
         self.run_keeping(stream, inputs, &mut [], dst, workspace)
     }
 
-    /// As [`run`](Self::run). A sequence also writes the earlier results that it keeps.
+    /// As [`run`](Self::run), with a view for each earlier result that the sequence keeps. Those are not checked for
+    /// overlap, since only a plan has them, and it splits them off its arena.
     pub(crate) fn run_keeping(
         &self,
         stream: &Stream,
         inputs: &[View<'_>],
         kept: &mut [ViewMut<'_>],
-        dst: ViewMut<'_>,
-        workspace: ViewMut<'_>,
+        ViewMut(dst): ViewMut<'_>,
+        ViewMut(workspace): ViewMut<'_>,
     ) -> Result<()> {
-        let (dst, workspace) = (dst.0, workspace.0);
-        let expected = self.sequence.as_ref().map_or(self.problem.inputs(), |sequence| &sequence.inputs);
+        let (expected, kept) = (&self.sequence.inputs, &*kept);
         ensure!(stream.location == self.device.location(), "the stream belongs to another device");
         ensure!(inputs.len() == expected.len(), "{} inputs were given for {}", inputs.len(), expected.len());
-        check_view(stream, "the destination", &dst, &self.problem.dst().desc)?;
+        check_view(stream, "the destination", &dst, &self.problem().dst().desc)?;
         self.check_workspace(stream, &workspace, &dst)?;
-        let mut addresses = [0; MAX_INPUTS];
+        let written = [("destination", dst.span()), ("workspace", workspace.span())];
         for (position, (input, desc)) in inputs.iter().zip(expected).enumerate() {
             check_view(stream, format_args!("input {position}"), input, desc)?;
-            for (name, written) in [("destination", &dst), ("workspace", &workspace)] {
-                ensure!(!overlap(&input.span(), &written.span()), "input {position} overlaps the {name}");
+            for (name, span) in &written {
+                ensure!(!input.span().overlaps(span), "input {position} overlaps the {name}");
             }
-            addresses[position] = input.address;
         }
-        let kept = self.kept_addresses(stream, kept)?;
-        let Some(kernel) = &self.kernel else { return Ok(()) };
-        let addresses = Addresses {
-            inputs: &addresses[..inputs.len()],
-            dst: dst.address,
-            kept: &kept,
-            workspace: workspace.address.next_multiple_of(WORKSPACE_ALIGNMENT),
-        };
-        // SAFETY: the checks above are the kernel's conditions.
-        let launch = || unsafe { kernel.launch(&*stream.queue, &addresses) };
-        if !verbose::is_verbose() {
-            return launch();
+        for (position, desc) in self.sequence.kept_results().enumerate() {
+            check_view(stream, "a kept result", &kept[position].0, &desc)?;
         }
-        // A wait would break the caller's capture.
-        let time = if stream.queue.is_recording()? {
-            launch().map(|()| Duration::ZERO)
-        } else {
-            stream.time(launch)
-        };
-        verbose::log(self.device.kind(), self, time?);
-        Ok(())
-    }
 
-    /// Only a plan has these views, and it borrows them apart from everything else.
-    fn kept_addresses(&self, stream: &Stream, kept: &[ViewMut<'_>]) -> Result<Vec<usize>> {
-        let Some(expected) = self.sequence.as_ref().map(Sequence::kept_results) else {
-            return Ok(Vec::new());
+        let intermediate = DevicePtr {
+            offset: workspace.start.offset.next_multiple_of(WORKSPACE_ALIGNMENT),
+            ..workspace.start
         };
-        ensure!(
-            kept.len() == expected.len(),
-            "{} kept results were given for {}",
-            kept.len(),
-            expected.len()
-        );
-        let address = |(view, desc): (&ViewMut<'_>, _)| {
-            check_view(stream, "a kept result", &view.0, &desc).map(|()| view.0.address)
+        let launch_all = || {
+            self.launches.iter().enumerate().try_for_each(|(index, Launch { kernel, reads })| {
+                let bindings = Bindings {
+                    input: &|position| match reads[position] {
+                        (Link::Input(input), offset) => inputs[input].start + offset,
+                        (Link::Result(_), offset) => intermediate + offset,
+                    },
+                    kept: &|position| kept[position].0.start,
+                    dst: if index + 1 == self.launches.len() { dst.start } else { intermediate },
+                    workspace: intermediate + self.intermediate_bytes,
+                };
+                // SAFETY: the checks above are the kernel's conditions.
+                unsafe { kernel.launch(&*stream.queue, &bindings) }
+            })
         };
-        kept.iter().zip(expected).map(address).collect()
+        if !verbose::is_verbose() || self.launches.is_empty() {
+            return launch_all();
+        }
+        // Timing waits, which would break the caller's capture.
+        let is_captured = stream.queue.is_recording()?;
+        let time = if is_captured { launch_all().map(|()| Duration::ZERO) } else { stream.time(launch_all) };
+        verbose::log(self.device.kind().name(), &self.sequence, &self.implementation(), &self.config, time?);
+        Ok(())
     }
 
     fn check_workspace(&self, stream: &Stream, workspace: &View<'_>, dst: &View<'_>) -> Result<()> {
@@ -166,7 +235,7 @@ impl Prepared {
             stream.check_location("the workspace", workspace)?;
             ensure!(given >= needed, "the workspace has {given} bytes; it needs {needed}");
             ensure!(given == workspace.desc.len() * workspace.desc.dtype().size(), "the workspace has gaps");
-            ensure!(!overlap(&workspace.span(), &dst.span()), "the workspace overlaps the destination");
+            ensure!(!workspace.span().overlaps(&dst.span()), "the workspace overlaps the destination");
         }
         Ok(())
     }
@@ -177,13 +246,11 @@ fn check_view(stream: &Stream, name: impl Display, view: &View<'_>, expected: &T
     ensure!(view.desc.same_layout(expected), "{name} is {}, but {expected} was described", view.desc);
     let alignment =
         if view.location == Location::Host { expected.dtype().size() } else { expected.alignment() };
-    if expected.is_empty() || view.address.is_multiple_of(alignment) {
-        return Ok(());
-    }
-    Err(error!(
-        Invalid,
+    ensure!(
+        expected.is_empty() || view.start.offset.is_multiple_of(alignment),
         "{name} is not aligned to {alignment} bytes; `aligned_to` describes a lower alignment"
-    ))
+    );
+    Ok(())
 }
 
 impl fmt::Debug for Prepared {

@@ -28,7 +28,7 @@ impl Stream {
         self.check_location("the source", &from)?;
         let mut tensor = Tensor::zeros(from.desc)?;
         // SAFETY: the view is on this device, and as long as the tensor.
-        unsafe { self.queue.download(tensor.bytes_mut(), from.address)? };
+        unsafe { self.queue.download(tensor.bytes_mut(), from.start)? };
         Ok(tensor)
     }
 
@@ -36,14 +36,14 @@ impl Stream {
     pub fn write(&self, from: &[u8], to: ViewMut<'_>) -> Result<()> {
         self.check_bytes("the destination", &to.0, from.len())?;
         // SAFETY: the view is exclusive, on this device, and that long.
-        unsafe { self.queue.upload(to.0.address, from) }
+        unsafe { self.queue.upload(to.0.start, from) }
     }
 
     /// Waits for the queued work, then copies the bytes of `from` to the host.
     pub fn read(&self, from: View<'_>, to: &mut [u8]) -> Result<()> {
         self.check_bytes("the source", &from, to.len())?;
         // SAFETY: the view is on this device, and that long.
-        unsafe { self.queue.download(to, from.address) }
+        unsafe { self.queue.download(to, from.start) }
     }
 
     fn check_bytes(&self, name: &str, view: &View<'_>, bytes: usize) -> Result<()> {

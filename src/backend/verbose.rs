@@ -4,7 +4,7 @@ use std::io::Write;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use super::{DeviceKind, Prepared};
+use super::Config;
 use crate::op::Sequence;
 
 /// Whether each run waits for its kernel and logs it, which work that is being recorded cannot do.
@@ -15,21 +15,21 @@ pub(crate) fn is_verbose() -> bool {
     *IS_VERBOSE
 }
 
-pub(super) fn log(device: DeviceKind, prepared: &Prepared, time: Duration) {
-    let (problem, op) = (prepared.problem(), prepared.problem().op());
+pub(super) fn log(device: &str, sequence: &Sequence, implementation: &str, config: &Config, time: Duration) {
+    let (problem, op) = (sequence.last(), sequence.last().op());
     let roles = if op.ungated().product().is_some() { &["src", "wei", "bia"][..] } else { &["src"] };
     let operands = roles.iter().cycle().zip(op.operands()).chain([(&"dst", problem.dst())]);
     let types: Vec<_> = operands.map(|(role, operand)| format!("{role}_{}", operand.dtype())).collect();
     let post_ops = problem.post_op_names().join("+");
     let fields = [
-        device.name(),
+        device,
         op.name(),
-        &prepared.implementation(),
+        implementation,
         "forward_inference",
         &types.join(" "),
         &if post_ops.is_empty() { post_ops } else { format!("attr-post-ops:{post_ops}") },
-        &prepared.config().to_string(),
-        &prepared.sequence().map_or_else(|| problem.to_string(), Sequence::to_string),
+        &config.to_string(),
+        &sequence.to_string(),
         &format!("{:.6}", time.as_secs_f64() * 1e3),
     ];
     let line = format!("qfuse_verbose,exec,{}\n", fields.map(|field| field.replace(',', ";")).join(","));

@@ -10,8 +10,12 @@ use super::boundary::{
 };
 use super::status::{guard, qfuse_status};
 use super::tensor::{bytes_desc, host_bytes};
-use crate::backend::{Buffer, Device, DeviceKind, MAX_INPUTS, Stream, View, ViewMut};
+use crate::backend::{Buffer, Device, DeviceKind, Stream, View, ViewMut};
 use crate::error::{Result, ensure};
+use crate::op::MAX_OPERANDS;
+
+/// Each operand, and the destination, may bring scales and zero points.
+const MAX_INPUTS: usize = 3 * (MAX_OPERANDS + 1);
 
 /// A family of devices.
 #[derive(Clone, Copy)]

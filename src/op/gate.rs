@@ -1,4 +1,4 @@
-//! Gates, and the plain problems that they stand for. Back ends see only those.
+//! Gated linear units. A gate expands to a sequence of plain problems, and back ends see only those.
 
 use super::{Binary, Link, Member, Op, Operand, PostOp, Problem, Sequence, Source, Term, Unary};
 use crate::error::{Result, ensure, error};
@@ -9,17 +9,16 @@ use crate::tensor::{DType, Tensor, TensorDesc};
 pub struct Gate {
     /// An [`Op::MatMul`], or an [`Op::Pointwise`] whose source is floats or quantized.
     pub op: Box<Op>,
-    /// A [`Unary::Narrow`] or a [`Unary::Requantize`] that a product's columns go through first, as if they were stored.
+    /// A [`Unary::Narrow`] or a [`Unary::Requantize`] that a product's result goes through first, as if it were stored.
     pub rounding: Option<Unary>,
     /// What the first half goes through.
     pub activation: Unary,
 }
 
-/// A problem with a gate, as a chain that reads both halves of a tensor or as two products.
-pub(crate) struct Halves {
-    /// The last one writes the destination.
-    pub members: Vec<Member>,
-    /// What each [`Link::Input`] is.
+/// What a problem with a gate expands to: one pointwise chain that reads both halves of a tensor, or two products.
+pub(crate) struct Expansion {
+    pub sequence: Sequence,
+    /// Where each of the sequence's inputs is among the problem's.
     pub parts: Vec<Part>,
 }
 
@@ -28,9 +27,9 @@ pub(crate) struct Halves {
 pub(crate) struct Part {
     pub input: usize,
     half: Option<Half>,
-    /// The bytes from the input's first element to its own.
+    /// In bytes, from the start of the input.
     pub offset: usize,
-    pub desc: TensorDesc,
+    desc: TensorDesc,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -39,7 +38,7 @@ enum Half {
     Second,
 }
 
-/// Labels the first product's result among the parts.
+/// While a member is built, `Source::Input` holds a position among the parts, or this for the first product's result.
 const FIRST_RESULT: usize = usize::MAX;
 
 impl Gate {
@@ -77,22 +76,22 @@ impl Gate {
 
 impl Problem {
     /// The plain problems that it stands for, if it has a gate. Its result must have elements.
-    pub(crate) fn halves(&self) -> Result<Option<Halves>> {
+    pub(crate) fn expand_gate(&self) -> Result<Option<Expansion>> {
         let Op::Gate(gate @ Gate { op, rounding, activation }) = self.op() else { return Ok(None) };
-        let mut halves = Halves { members: Vec::new(), parts: Vec::new() };
+        let mut expansion = Expansion { sequence: Sequence::default(), parts: Vec::new() };
         let times = |other| PostOp::Binary(Binary::Mul, [Term::Previous, other]);
         let (op, mut chain) = if let Op::Pointwise { src } = &**op {
-            let first = halves.read(src, Some(Half::First))?;
-            let second = halves.read(src, Some(Half::Second))?;
+            let first = expansion.read(src, Some(Half::First))?;
+            let second = expansion.read(src, Some(Half::Second))?;
             (Op::Pointwise { src: first }, vec![(*activation).into(), times(second.into())])
         } else {
-            let (first, columns) = (halves.product(op, Half::First)?, gate.columns(self.dst().dims())?);
-            halves.push(first, Vec::new(), columns.clone())?;
+            let (first, columns) = (expansion.product(op, Half::First)?, gate.columns(self.dst().dims())?);
+            expansion.push(first, Vec::new(), columns.clone())?;
             let first = Operand { source: Source::Input(FIRST_RESULT), ..columns };
             let mut chain = Vec::from_iter(rounding.map(PostOp::from));
             let second = Term::Earlier(chain.len());
             chain.extend([PostOp::Unary(*activation, first.into()), times(second)]);
-            (halves.product(op, Half::Second)?, chain)
+            (expansion.product(op, Half::Second)?, chain)
         };
 
         let gate_steps = chain.len();
@@ -100,36 +99,23 @@ impl Problem {
         for term in chain[gate_steps..].iter_mut().flat_map(PostOp::terms_mut) {
             match term {
                 Term::Earlier(steps) => *steps += gate_steps,
-                Term::Tensor(operand) => **operand = halves.read(operand, None)?,
+                Term::Tensor(operand) => **operand = expansion.read(operand, None)?,
                 _ => {}
             }
         }
         let mut dst = self.dst().clone();
-        dst.params_mut().try_for_each(|param| halves.relabel(param, None))?;
-        halves.push(op, chain, dst)?;
-        Ok(Some(halves))
+        dst.params_mut().try_for_each(|param| expansion.relabel(param, None))?;
+        expansion.push(op, chain, dst)?;
+        expansion.sequence.inputs = expansion.parts.iter().map(|part| part.desc).collect();
+        Ok(Some(expansion))
     }
 }
 
-impl Halves {
-    /// The problem that writes the destination.
-    pub(crate) fn last(&self) -> &Problem {
-        &self.members[self.members.len() - 1].problem
-    }
-
-    /// The members, if a device may take them as one kernel.
-    pub(crate) fn sequence(&self) -> Option<Sequence> {
-        (self.members.len() > 1 && !self.last().reads_destination()).then(|| Sequence {
-            members: self.members.clone(),
-            inputs: self.parts.iter().map(|part| part.desc).collect(),
-            kept: Vec::new(),
-        })
-    }
-
+impl Expansion {
     fn push(&mut self, op: Op, chain: Vec<PostOp>, dst: Operand) -> Result<()> {
         let (problem, labels) = Problem::with_labels(op, chain, dst)?;
         let link = |label| if label == FIRST_RESULT { Link::Result(0) } else { Link::Input(label) };
-        self.members.push(Member { problem, reads: labels.into_iter().map(link).collect() });
+        self.sequence.members.push(Member { problem, reads: labels.into_iter().map(link).collect() });
         Ok(())
     }
 
@@ -142,7 +128,7 @@ impl Halves {
         Ok(op)
     }
 
-    /// An operand, or half of it, whose labels are positions among the parts.
+    /// An operand, or half of each of its rows, with its scales and zero points. Run-time tensors become parts.
     fn read(&mut self, whole: &Operand, half: Option<Half>) -> Result<Operand> {
         let mut operand = whole.clone();
         self.relabel(&mut operand, half)?;
@@ -180,7 +166,7 @@ impl Part {
 }
 
 impl Half {
-    /// This half of each row, and the bytes before it.
+    /// The layout of this half of each row, and its offset in bytes.
     fn of_layout(self, whole: &TensorDesc) -> Result<(TensorDesc, usize)> {
         let (mut dims, last) = (whole.dims().to_vec(), whole.rank() - 1);
         dims[last] /= 2;

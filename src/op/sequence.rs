@@ -1,4 +1,4 @@
-//! Consecutive problems that a back end may run as one kernel, so that the values between them stay on the chip.
+//! The work of one kernel: one problem, or several consecutive ones whose intermediate results can stay on the chip.
 
 use std::fmt;
 
@@ -7,8 +7,9 @@ use crate::tensor::TensorDesc;
 
 /// Problems, in the order in which they would run. It means exactly what they mean one by one.
 ///
-/// The last member's result is the destination. No member reads its own destination, and each has elements.
-#[derive(Clone, Debug)]
+/// The last member's result is the destination. A back end is given only members whose results have elements, and only a
+/// lone member may read its own destination.
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Sequence {
     pub members: Vec<Member>,
     /// The tensors that each run is given, each once.
@@ -34,7 +35,7 @@ pub(crate) enum Link {
 }
 
 impl Sequence {
-    /// A problem alone. No back end is offered a sequence so short.
+    /// A problem alone.
     pub(crate) fn of(problem: &Problem) -> Self {
         let member = Member {
             problem: problem.clone(),
@@ -43,8 +44,22 @@ impl Sequence {
         Self { members: vec![member], inputs: problem.inputs().to_vec(), kept: Vec::new() }
     }
 
-    /// As [`Problem::signature`], with what each member reads and which results are kept.
+    /// The problem, if there is just one.
+    pub(crate) fn only(&self) -> Option<&Problem> {
+        (self.members.len() == 1).then(|| self.last())
+    }
+
+    /// The position of the member that stands for them all in reports: the last product, or else the first member.
+    pub(crate) fn main_member(&self) -> usize {
+        self.members.iter().rposition(|member| member.problem.op().product().is_some()).unwrap_or(0)
+    }
+
+    /// The key of its tuning results: the [`Problem::signature`] of each member. If there are several, each is followed
+    /// by what it reads and whether it is kept.
     pub(crate) fn signature(&self) -> String {
+        if let Some(problem) = self.only() {
+            return problem.signature();
+        }
         let link = |link: &Link| match link {
             Link::Input(position) => format!("in{position}"),
             Link::Result(member) => format!("r{member}"),
@@ -71,7 +86,7 @@ impl Sequence {
         self.kept.iter().map(|&member| self.members[member].problem.dst().desc)
     }
 
-    /// The second of two problems, if it only works on each float of the first's result, which is kept too.
+    /// The second of two problems, if it is a pointwise chain on the first's float result, and that result is kept too.
     pub(crate) fn follower(&self) -> Option<&Problem> {
         let [_, Member { problem, reads }] = &self.members[..] else { return None };
         let Op::Pointwise { src } = problem.op() else { return None };

@@ -27,7 +27,7 @@ impl Group {
     fn configurations(&self, device: &Device, schedule: &Schedule, bounds: &Bounds) -> Result<Vec<Config>> {
         let mut ranked = self.task(schedule).configurations(device, bounds)?;
         for task in self.steps[1..].iter().map(|&step| &schedule.tasks[step]) {
-            if task.problems().into_iter().any(has_offset_weights) {
+            if task.sequence.problems().any(has_offset_weights) {
                 let own: HashSet<_> = task.configurations(device, bounds)?.into_iter().collect();
                 ranked.retain(|config| own.contains(config));
             }

@@ -5,22 +5,23 @@ use crate::tensor::TensorDesc;
 
 /// The bytes in a problem's operands and its result, each counted once: the least that a kernel moves.
 pub fn bytes(problem: &Problem) -> usize {
-    let passes_over_result = 1 + usize::from(problem.reads_destination());
-    let inputs: usize = problem.inputs().iter().map(stored_bytes).sum();
-    inputs + constant_bytes(problem) + passes_over_result * stored_bytes(&problem.dst().desc)
-        - unread_bytes(problem)
+    sequence_bytes(&Sequence::of(problem))
+}
+
+/// As [`bytes`], without the results that stay inside the kernel.
+pub(crate) fn sequence_bytes(sequence: &Sequence) -> usize {
+    let last = sequence.last();
+    let results = std::iter::repeat_n(last.dst().desc, 1 + usize::from(last.reads_destination()));
+    let tensors = sequence.inputs.iter().copied().chain(sequence.kept_results()).chain(results);
+    let all: usize =
+        tensors.map(|desc| stored_bytes(&desc)).chain(sequence.problems().map(constant_bytes)).sum();
+    all.saturating_sub(sequence.problems().map(unread_bytes).sum())
 }
 
 /// A gather reads no more of its table than it gives.
 fn unread_bytes(problem: &Problem) -> usize {
     let Op::Gather { src, .. } = problem.op() else { return 0 };
     stored_bytes(&src.desc).saturating_sub(problem.dst().desc.len() * src.dtype().size())
-}
-
-pub(super) fn sequence_bytes(sequence: &Sequence) -> usize {
-    let tensors =
-        sequence.inputs.iter().copied().chain(sequence.kept_results()).chain([sequence.last().dst().desc]);
-    tensors.map(|desc| stored_bytes(&desc)).chain(sequence.problems().map(constant_bytes)).sum()
 }
 
 /// The arithmetic in a problem: a multiplication and an addition for each term of a product, and otherwise one

@@ -1,6 +1,6 @@
 //! Joins consecutive tasks into one wherever the device takes them as a [`Sequence`].
 
-use super::schedule::{Joined, Place, Purpose, Schedule, Task};
+use super::schedule::{Place, Purpose, Schedule, Task};
 use crate::graph::Graph;
 use crate::op::{Link, Member, Sequence};
 
@@ -40,7 +40,7 @@ fn readers(tasks: &[Task], temporaries: usize) -> Vec<Vec<usize>> {
 /// Moves a product whose result only one other product's chain reads, as a projection shortcut's is, to just before it.
 fn addends_last(tasks: Vec<Task>, temporaries: usize) -> Vec<Task> {
     let readers = readers(&tasks, temporaries);
-    let is_product = |task: &Task| task.problem.op().product().is_some();
+    let is_product = |task: &Task| task.problem().op().product().is_some();
     let only_reader = |task: &Task| match readers[task.write.temporary().filter(|_| is_product(task))?][..] {
         [reader] if is_product(&tasks[reader]) && tasks[reader].reads[0].storage != task.write.storage => {
             Some(reader)
@@ -60,11 +60,8 @@ fn addends_last(tasks: Vec<Task>, temporaries: usize) -> Vec<Task> {
 /// The tasks as one, if a sequence can say what they do.
 fn as_one(tasks: &[Task], graph: &Graph, is_read_later: impl Fn(usize) -> bool) -> Option<Task> {
     let (mut members, mut values, mut reads) = (Vec::new(), Vec::new(), Vec::<Place>::new());
-    for Task { node, problem, reads: own_reads, .. } in tasks {
-        let Some((_, Purpose::Computes(value))) = *node else { return None };
-        if problem.dst().desc.is_empty() || problem.reads_destination() {
-            return None;
-        }
+    for task in tasks {
+        let &[value] = task.values() else { return None };
         let link = |(read, input): (&Place, _)| match tasks
             .iter()
             .position(|task| task.write.storage == read.storage)
@@ -76,20 +73,23 @@ fn as_one(tasks: &[Task], graph: &Graph, is_read_later: impl Fn(usize) -> bool) 
                 reads.len() - 1
             }))),
         };
-        let links = own_reads.iter().zip(graph[value].inputs()).map(link).collect::<Option<_>>()?;
-        members.push(Member { problem: problem.clone(), reads: links });
+        let links = task.reads.iter().zip(graph[value].inputs()).map(link).collect::<Option<_>>()?;
+        members.push(Member { problem: task.problem().clone(), reads: links });
         values.push(value);
     }
     let (last, earlier) = tasks.split_last()?;
     let temporaries: Vec<_> = earlier.iter().map(|task| task.write.temporary()).collect::<Option<_>>()?;
     let kept: Vec<_> = (0..earlier.len()).filter(|&member| is_read_later(temporaries[member])).collect();
-    let main = tasks.iter().rfind(|task| task.problem.op().product().is_some()).unwrap_or(&tasks[0]);
-    let joined = Joined {
-        values,
-        kept: kept.iter().map(|&member| earlier[member].write).collect(),
-        sequence: Sequence { members, inputs: reads.iter().map(|read| read.desc).collect(), kept },
-    };
-    Some(Task { reads, write: last.write, joined: Some(joined), ..main.clone() })
+    let kept_places = kept.iter().map(|&member| earlier[member].write).collect();
+    let sequence = Sequence { members, inputs: reads.iter().map(|read| read.desc).collect(), kept };
+    let name = graph[values[sequence.main_member()]].name().into();
+    Some(Task {
+        node: Some((name, Purpose::Computes(values))),
+        sequence,
+        reads,
+        kept: kept_places,
+        write: last.write,
+    })
 }
 
 #[cfg(test)]
@@ -129,7 +129,7 @@ mod tests {
     fn a_kept_result_is_verified() -> Result<()> {
         let mut faulty = runner(&residual_network()?, 3, true, Fuser::new())?;
         let findings = faulty.verify(&faulty.plan().random_inputs(0)?, &|_, _| {})?;
-        let keeper = faulty.plan().steps().iter().position(|step| !step.task.kept().is_empty());
+        let keeper = faulty.plan().steps().iter().position(|step| !step.task.kept.is_empty());
         assert!(keeper.is_some() && findings[0].step == keeper, "{findings:#?}");
         Ok(())
     }
@@ -156,7 +156,7 @@ mod tests {
         builder.output("y", sum)?;
         let mut joined = runner(&builder.finish()?, 2, false, Fuser::new())?;
         assert_eq!(Vec::from_iter(joined.plan().steps().iter().map(Step::node)), ["second", "third"]);
-        assert!(joined.plan().steps().iter().all(|step| step.task.kept().is_empty()));
+        assert!(joined.plan().steps().iter().all(|step| step.task.kept.is_empty()));
         assert!(joined.verify(&joined.plan().random_inputs(0)?, &|_, _| {})?.is_empty());
         Ok(())
     }

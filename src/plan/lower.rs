@@ -110,7 +110,7 @@ impl<'a> Lowering<'a> {
         });
         parts.dst.desc = write.desc;
         let problem = Problem::new(parts.op, parts.post_ops, parts.dst)?;
-        let node = Some((node.name().into(), Purpose::Computes(value)));
+        let node = Some((node.name().into(), Purpose::Computes(vec![value])));
         self.schedule.push(Task::new(node, problem, reads, write));
         Ok(write)
     }

@@ -1,7 +1,7 @@
 //! Which device a model should run on when the user has named none.
 
 use super::{Options, Plan};
-use crate::backend::{Device, Prepared};
+use crate::backend::{Device, Kernel, Prepared};
 use crate::error::{Error, Result, error};
 use crate::graph::Graph;
 use crate::op::Problem;
@@ -30,7 +30,8 @@ impl Device {
 
 /// Refuses kernels that mostly run on the host, or that often return to it.
 fn check_stays_on_device<'a>(kernels: impl IntoIterator<Item = &'a Prepared>) -> Result<()> {
-    let on_host: Vec<bool> = kernels.into_iter().map(Prepared::falls_back_to_host).collect();
+    let on_host: Vec<bool> =
+        kernels.into_iter().flat_map(Prepared::kernels).map(Kernel::falls_back_to_host).collect();
     let (host_steps, steps) = (on_host.iter().filter(|&&is_host| is_host).count(), on_host.len());
     let returns = on_host.windows(2).filter(|pair| pair == &[false, true]).count();
     if returns > MAX_RETURNS_TO_HOST || 2 * host_steps > steps {

@@ -38,12 +38,12 @@ impl Step {
     /// What it computes, in the layouts that the plan chose. Of several [`problems`](Self::problems), it is the
     /// last product, or else the first.
     pub fn problem(&self) -> &Problem {
-        &self.task.problem
+        self.task.problem()
     }
 
     /// Every problem that the kernel runs, in order: more than one where the device fuses across layers.
     pub fn problems(&self) -> Vec<&Problem> {
-        self.task.problems()
+        self.task.sequence.problems().collect()
     }
 
     /// The type, shape and layout of its last result.
@@ -53,7 +53,7 @@ impl Step {
 
     /// As [`cost::bytes`], without the results that stay inside the kernel.
     pub fn bytes(&self) -> usize {
-        self.task.bytes()
+        cost::sequence_bytes(&self.task.sequence)
     }
 
     /// The configuration that was chosen.
@@ -135,7 +135,7 @@ impl Program {
             .steps
             .last()
             .into_iter()
-            .flat_map(|step| step.task.kept())
+            .flat_map(|step| &step.task.kept)
             .filter_map(|place| Some((place.temporary()?, place.desc)));
         kept.map(|(index, desc)| workspace.view().part(self.arena.offsets[index], desc)).collect()
     }
@@ -202,7 +202,7 @@ impl Program {
             let index = place.temporary().expect("only a last result can be an output");
             arena.take(self.arena.offsets[index], place.desc)
         };
-        let mut kept: Vec<_> = task.kept().iter().map(keep).collect::<Result<_>>()?;
+        let mut kept: Vec<_> = task.kept.iter().map(keep).collect::<Result<_>>()?;
         let view = |place: &Place| match place.storage {
             Storage::Temporary(index) => arena.part(self.arena.offsets[index] + place.offset, place.desc),
             Storage::Input(index) => place.within(inputs[index]),

@@ -79,6 +79,6 @@ impl Plan {
 
 /// What a task is in the model, whatever its shapes: its node, and the names of its operations.
 fn role(task: &Task) -> (Option<String>, Vec<&'static str>) {
-    let operations = task.problems().into_iter().map(|problem| problem.op().name());
+    let operations = task.sequence.problems().map(|problem| problem.op().name());
     (task.node.as_ref().map(|(name, _)| name.clone()), operations.collect())
 }

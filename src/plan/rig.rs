@@ -11,7 +11,6 @@ use super::schedule::Schedule;
 use super::verify::soiled;
 use crate::backend::{Buffer, Config, Device, DeviceKind, Stream};
 use crate::error::Result;
-use crate::op::Problem;
 use crate::tensor::{DType, Tensor, TensorDesc};
 
 /// A little over twice the L2 of an H100: a launch finds nothing that its last turn left in the cache.
@@ -83,13 +82,8 @@ pub(super) fn copies(
     let copy = || {
         // Weights that the copies shared would stay in the cache.
         let mut own = schedule.clone();
-        for task in &mut own.tasks {
-            let members = task.joined.iter_mut().flat_map(|joined| &mut joined.sequence.members);
-            members
-                .map(|member| &mut member.problem)
-                .chain([&mut task.problem])
-                .for_each(Problem::unshare_constants);
-        }
+        let members = own.tasks.iter_mut().flat_map(|task| &mut task.sequence.members);
+        members.for_each(|member| member.problem.unshare_constants());
         Program::prepare(device, &own, configs, &|_, _| {})
     };
     // The first compiles the kernels, which the others then find in the cache.

@@ -1,7 +1,7 @@
 //! What a plan will run, before any kernel is chosen: problems in order, and where each reads and writes.
 
+use super::Port;
 use super::arena::Lifetime;
-use super::{Port, cost};
 use crate::backend::{Bounds, Config, Device, Prepared, View};
 use crate::error::{Error, Result};
 use crate::graph::Value;
@@ -27,10 +27,10 @@ pub(super) struct Place {
 }
 
 /// Why a task is there.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Purpose {
-    /// It is a node of the fused graph.
-    Computes(Value),
+    /// Its members compute these values of the fused graph.
+    Computes(Vec<Value>),
     /// It moves a value of the fused graph to another layout or place.
     Reorders(Value),
 }
@@ -38,24 +38,14 @@ pub(super) enum Purpose {
 /// One kernel's work.
 #[derive(Clone, Debug)]
 pub(super) struct Task {
-    /// The node's name and the task's purpose, unless the schedule is a lone problem's.
+    /// The name of the main member's node, and the task's purpose. A schedule that has no graph has neither.
     pub node: Option<(String, Purpose)>,
-    pub problem: Problem,
-    /// One for each input of the problem, or of the sequence.
-    pub reads: Vec<Place>,
-    pub write: Place,
-    /// The sequence that it runs, of which `node` and `problem` are then only the main member's.
-    pub joined: Option<Joined>,
-}
-
-/// Several nodes in one task.
-#[derive(Clone, Debug)]
-pub(super) struct Joined {
     pub sequence: Sequence,
-    /// What each member computes.
-    pub values: Vec<Value>,
-    /// A temporary for each earlier result that is stored.
+    /// One for each input of the sequence.
+    pub reads: Vec<Place>,
+    /// A temporary for each earlier result that the sequence keeps.
     pub kept: Vec<Place>,
+    pub write: Place,
 }
 
 #[derive(Clone, Default)]
@@ -83,22 +73,17 @@ impl Schedule {
         }
     }
 
-    /// One task of another schedule, alone.
-    pub(super) fn of_task(task: &Task) -> Self {
-        let Some(mut joined) = task.joined.clone() else { return Self::of_problem(&task.problem) };
-        let mut schedule = Self::with_ports(&joined.sequence.inputs, task.write.desc);
-        joined.kept.iter_mut().for_each(|place| *place = schedule.temporary(place.desc));
-        let (reads, write) = (schedule.input_places(), Place::whole(Storage::Output(0), task.write.desc));
-        schedule.push(Task { joined: Some(joined), ..Task::new(None, task.problem.clone(), reads, write) });
+    /// The sequence as its only task.
+    pub(super) fn of_sequence(sequence: Sequence) -> Self {
+        let mut schedule = Self::with_ports(&sequence.inputs, sequence.last().dst().desc);
+        let kept = sequence.kept_results().map(|desc| schedule.temporary(desc)).collect();
+        let write = Place::whole(Storage::Output(0), sequence.last().dst().desc);
+        schedule.push(Task { node: None, sequence, reads: schedule.input_places(), kept, write });
         schedule
     }
 
-    /// The problem as one task.
     pub(super) fn of_problem(problem: &Problem) -> Self {
-        let mut schedule = Self::with_ports_of(problem);
-        let write = Place::whole(Storage::Output(0), problem.dst().desc);
-        schedule.push(Task::new(None, problem.clone(), schedule.input_places(), write));
-        schedule
+        Self::of_sequence(Sequence::of(problem))
     }
 
     pub(super) fn input_places(&self) -> Vec<Place> {
@@ -130,7 +115,7 @@ impl Schedule {
             for read in &mut task.reads {
                 read.storage = read.temporary().map_or(read.storage, |index| renamed[index]);
             }
-            for write in task.joined.iter_mut().flat_map(|joined| &mut joined.kept).chain([&mut task.write]) {
+            for write in task.kept.iter_mut().chain([&mut task.write]) {
                 if let Some(index) = write.temporary() {
                     *write = self.temporary(write.desc);
                     renamed[index] = write.storage;
@@ -165,49 +150,30 @@ impl Task {
         reads: Vec<Place>,
         write: Place,
     ) -> Self {
-        Self { node, problem, reads, write, joined: None }
+        Self { node, sequence: Sequence::of(&problem), reads, kept: Vec::new(), write }
     }
 
-    /// All that it computes, in order.
-    pub(super) fn problems(&self) -> Vec<&Problem> {
-        self.joined.as_ref().map_or(vec![&self.problem], |joined| joined.sequence.problems().collect())
+    /// The problem that stands for the task in reports.
+    pub(super) fn problem(&self) -> &Problem {
+        &self.sequence.members[self.sequence.main_member()].problem
     }
 
-    pub(super) fn sequence(&self) -> Sequence {
-        self.joined.as_ref().map_or_else(|| Sequence::of(&self.problem), |joined| joined.sequence.clone())
+    /// The value of the fused graph that each member computes. A reorder has none.
+    pub(super) fn values(&self) -> &[Value] {
+        if let Some((_, Purpose::Computes(values))) = &self.node { values } else { &[] }
     }
 
     pub(super) fn signature(&self) -> String {
-        self.joined.as_ref().map_or_else(|| self.problem.signature(), |joined| joined.sequence.signature())
-    }
-
-    /// As [`cost::bytes`], without the results that stay inside the kernel.
-    pub(super) fn bytes(&self) -> usize {
-        self.joined
-            .as_ref()
-            .map_or_else(|| cost::bytes(&self.problem), |joined| cost::sequence_bytes(&joined.sequence))
-    }
-
-    /// Where it stores results other than the last.
-    pub(super) fn kept(&self) -> &[Place] {
-        self.joined.as_ref().map_or(&[], |joined| &joined.kept)
+        self.sequence.signature()
     }
 
     /// The ways in which the device can run it, the likely fastest first.
     pub(super) fn configurations(&self, device: &Device, bounds: &Bounds) -> Result<Vec<Config>> {
-        let ranked = match &self.joined {
-            Some(joined) => device.sequence_configurations(&joined.sequence, bounds),
-            None => device.configurations(&self.problem, bounds),
-        };
-        ranked.map_err(|error| self.blame(error))
+        device.sequence_configurations(&self.sequence, bounds).map_err(|error| self.blame(error))
     }
 
     pub(super) fn prepare(&self, device: &Device, config: &Config) -> Result<Prepared> {
-        let prepared = match &self.joined {
-            Some(joined) => device.prepare_sequence(&joined.sequence, config),
-            None => device.prepare_with(&self.problem, config),
-        };
-        prepared.map_err(|error| self.blame(error))
+        device.prepare_sequence(self.sequence.clone(), config).map_err(|error| self.blame(error))
     }
 
     /// Names the node in an error.

@@ -17,10 +17,9 @@ use std::sync::Arc;
 
 pub(super) use self::runtime::found_elsewhere;
 use self::runtime::{CudaKernel, CudaQueue, DeviceMemory, Gpu};
-use self::templates::Work;
 use super::{Allocation, Backend, Bounds, Config, Kernel, Location, Queue, Suitability};
 use crate::error::Result;
-use crate::op::{Problem, Sequence};
+use crate::op::Sequence;
 use crate::tensor::DType;
 
 /// What a template needs to know of a GPU.
@@ -51,14 +50,6 @@ struct Cuda(&'static Gpu);
 
 pub(super) fn open(ordinal: usize) -> Result<Arc<dyn Backend>> {
     Ok(Arc::new(Cuda(Gpu::get(ordinal)?)))
-}
-
-impl Cuda {
-    fn load(&self, work: &impl Work, config: &Config) -> Result<Box<dyn Kernel>> {
-        let program =
-            templates::build_fitting(work, &self.0.target, config, |exact| self.0.has_loaded(exact))?;
-        Ok(Box::new(CudaKernel::load(self.0, program)?))
-    }
 }
 
 impl Backend for Cuda {
@@ -95,24 +86,18 @@ impl Backend for Cuda {
         Ok(Box::new(unsafe { CudaQueue::borrowed(self.0, stream)? }))
     }
 
-    fn configurations(&self, problem: &Problem, bounds: &Bounds) -> Result<Vec<Config>> {
-        templates::configurations(problem, &self.0.target, bounds)
+    fn configurations(&self, sequence: &Sequence, bounds: &Bounds) -> Result<Vec<Config>> {
+        templates::configurations(sequence, &self.0.target, bounds)
     }
 
-    fn prepare(&self, problem: &Problem, config: &Config) -> Result<Box<dyn Kernel>> {
-        self.load(problem, config)
+    fn prepare(&self, sequence: &Sequence, config: &Config) -> Result<Box<dyn Kernel>> {
+        let program =
+            templates::build_fitting(sequence, &self.0.target, config, |exact| self.0.has_loaded(exact))?;
+        Ok(Box::new(CudaKernel::load(self.0, program)?))
     }
 
     fn longest_sequence(&self) -> usize {
         templates::LONGEST_SEQUENCE
-    }
-
-    fn sequence_configurations(&self, sequence: &Sequence, bounds: &Bounds) -> Result<Vec<Config>> {
-        templates::configurations(sequence, &self.0.target, bounds)
-    }
-
-    fn prepare_sequence(&self, sequence: &Sequence, config: &Config) -> Result<Box<dyn Kernel>> {
-        self.load(sequence, config)
     }
 
     fn activation_type(&self, dtype: DType, zero_point: i32) -> DType {

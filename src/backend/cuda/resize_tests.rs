@@ -3,12 +3,12 @@
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 
-use super::templates::{self, Work};
+use super::templates;
 use super::tests::{A100, H100};
 use super::{Target, activation_type};
 use crate::backend::host::{HostMemory, HostQueue};
 use crate::backend::{
-    Addresses, Allocation, Backend, Bounds, Config, Device, DeviceKind, Fit, Kernel, Location, Queue,
+    Allocation, Backend, Bindings, Bounds, Config, Device, DeviceKind, Fit, Kernel, Location, Queue,
 };
 use crate::error::{Result, error};
 use crate::graph::{Builder, Graph, Value};
@@ -23,16 +23,6 @@ type Sources = Arc<Mutex<HashSet<String>>>;
 struct Offline(Target, Sources);
 
 struct Unloaded(super::program::Program);
-
-impl Offline {
-    fn build(&self, work: &impl Work, config: &Config) -> Result<Box<dyn Kernel>> {
-        let sources = || self.1.lock().unwrap();
-        let program =
-            templates::build_fitting(work, &self.0, config, |exact| sources().contains(&exact.source()))?;
-        sources().insert(program.source());
-        Ok(Box::new(Unloaded(program)))
-    }
-}
 
 impl Backend for Offline {
     fn description(&self) -> String {
@@ -55,24 +45,20 @@ impl Backend for Offline {
         Ok(Box::new(HostQueue))
     }
 
-    fn configurations(&self, problem: &Problem, bounds: &Bounds) -> Result<Vec<Config>> {
-        templates::configurations(problem, &self.0, bounds)
+    fn configurations(&self, sequence: &Sequence, bounds: &Bounds) -> Result<Vec<Config>> {
+        templates::configurations(sequence, &self.0, bounds)
     }
 
-    fn prepare(&self, problem: &Problem, config: &Config) -> Result<Box<dyn Kernel>> {
-        self.build(problem, config)
+    fn prepare(&self, sequence: &Sequence, config: &Config) -> Result<Box<dyn Kernel>> {
+        let sources = || self.1.lock().unwrap();
+        let program =
+            templates::build_fitting(sequence, &self.0, config, |exact| sources().contains(&exact.source()))?;
+        sources().insert(program.source());
+        Ok(Box::new(Unloaded(program)))
     }
 
     fn longest_sequence(&self) -> usize {
         templates::LONGEST_SEQUENCE
-    }
-
-    fn sequence_configurations(&self, sequence: &Sequence, bounds: &Bounds) -> Result<Vec<Config>> {
-        templates::configurations(sequence, &self.0, bounds)
-    }
-
-    fn prepare_sequence(&self, sequence: &Sequence, config: &Config) -> Result<Box<dyn Kernel>> {
-        self.build(sequence, config)
     }
 
     fn activation_type(&self, dtype: DType, zero_point: i32) -> DType {
@@ -85,7 +71,7 @@ impl Kernel for Unloaded {
         self.0.implementation.clone()
     }
 
-    unsafe fn launch(&self, _: &dyn Queue, _: &Addresses<'_>) -> Result<()> {
+    unsafe fn launch(&self, _: &dyn Queue, _: &Bindings<'_>) -> Result<()> {
         Err(error!(Unavailable, "there is no GPU"))
     }
 }
@@ -138,9 +124,11 @@ fn a_depthwise_kernel_serves_any_batch_and_length() -> Result<()> {
         format!("conv g64mb{batch}ic64oc64ih1oh1kh1iw{length}ow{length}kw15pw7 u8:u8 dst.layout=nchw").parse()
     };
     let first: Problem = layer([64, 4000])?;
-    let config = templates::configurations(&first, &H100, &Bounds::default())?[0].with_fit(Fit::General);
-    let source =
-        |problem: &Problem| templates::build(problem, &H100, &config).map(|program| program.source());
+    let config = templates::configurations(&Sequence::of(&first), &H100, &Bounds::default())?[0]
+        .with_fit(Fit::General);
+    let source = |problem: &Problem| {
+        templates::build(&Sequence::of(problem), &H100, &config).map(|program| program.source())
+    };
     for shape in [[1, 77], [3, 2]] {
         assert_eq!(source(&layer(shape)?)?, source(&first)?);
     }

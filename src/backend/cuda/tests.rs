@@ -6,7 +6,6 @@ use rayon::prelude::*;
 
 use super::program::{Address, Deferred};
 use super::runtime::{Nvrtc, Version};
-use super::templates::Work;
 use super::{Target, templates};
 use crate::backend::{Bounds, Config, Fit};
 use crate::graph::Builder;
@@ -85,30 +84,22 @@ fn ranged(producer: &Problem) -> crate::Result<Sequence> {
 
 /// Each of a line's configurations, with its source and its shared bytes.
 fn kernels(line: &str, target: &Target) -> crate::Result<Vec<(Config, String, usize)>> {
-    fn of(
-        work: &(impl Work + Sync),
-        target: &Target,
-        choice: &[&str],
-    ) -> crate::Result<Vec<(Config, String, usize)>> {
-        let mut configs = templates::configurations(work, target, &bounds(choice))?;
-        configs.truncate(if choice.contains(&"every") { usize::MAX } else { 1 });
-        let fit = if choice.contains(&"general") { Fit::General } else { Fit::Exact };
-        let build = |config: Config| {
-            let program = templates::build(work, target, &config.with_fit(fit))?;
-            Ok((config, program.source(), program.shared_bytes))
-        };
-        configs.into_par_iter().map(build).collect()
-    }
     let (problems, choice) = line.split_once('|').unwrap_or((line, ""));
     let (texts, choice) =
         (Vec::from_iter(problems.split('>').map(str::trim)), Vec::from_iter(choice.split_whitespace()));
-    match texts[..] {
-        [only] => of(&only.parse::<Problem>()?, target, &choice),
-        [producer, "range"] => of(&ranged(&producer.parse()?)?, target, &choice),
-        _ => {
-            of(&pipeline(&texts.into_iter().map(str::parse).collect::<Result<Vec<_>, _>>()?), target, &choice)
-        }
-    }
+    let sequence = match texts[..] {
+        [only] => Sequence::of(&only.parse()?),
+        [producer, "range"] => ranged(&producer.parse()?)?,
+        _ => pipeline(&texts.into_iter().map(str::parse).collect::<Result<Vec<_>, _>>()?),
+    };
+    let mut configs = templates::configurations(&sequence, target, &bounds(&choice))?;
+    configs.truncate(if choice.contains(&"every") { usize::MAX } else { 1 });
+    let fit = if choice.contains(&"general") { Fit::General } else { Fit::Exact };
+    let build = |config: Config| {
+        let program = templates::build(&sequence, target, &config.with_fit(fit))?;
+        Ok((config, program.source(), program.shared_bytes))
+    };
+    configs.into_par_iter().map(build).collect()
 }
 
 fn compile(
@@ -173,11 +164,15 @@ fn another_row_count_shares_the_packed_weights() -> crate::Result<()> {
     unshared.unshare_constants();
     let rescaled = Problem::new(layer.op().clone(), vec![Unary::Neg.into()], layer.dst().clone())?;
     for target in [H100, A100] {
-        let config = templates::configurations(&layer, &target, &Bounds::default())?.swap_remove(0);
+        let config =
+            templates::configurations(&Sequence::of(&layer), &target, &Bounds::default())?.swap_remove(0);
         let packed = |problem: &Problem, ordinal| {
             let target = Target { ordinal, ..target };
-            let mut deferred =
-                templates::build(problem, &target, &config).unwrap().arguments.deferred.into_iter();
+            let mut deferred = templates::build(&Sequence::of(problem), &target, &config)
+                .unwrap()
+                .arguments
+                .deferred
+                .into_iter();
             deferred.find_map(|(_, value)| {
                 if let Deferred::Pointer(Address::Packed(packed)) = value { Some(packed) } else { None }
             })

@@ -62,7 +62,7 @@ impl Call {
         let memory = |Argument { number, layout, binding }: &Argument| {
             let address = match binding {
                 Binding::Slot(_) => 0,
-                Binding::Owned(constant) => constant.address(),
+                Binding::Owned(constant) => constant.start().address(),
             };
             Ok((*number, Memory::at(engine, layout, address)?))
         };

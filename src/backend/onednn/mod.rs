@@ -21,7 +21,7 @@ use self::sycl::{SyclMemory, SyclQueue};
 use super::host::{HostMemory, HostQueue};
 use super::{Allocation, Backend, Bounds, Config, Kernel, Location, Queue, Suitability};
 use crate::error::{Result, error};
-use crate::op::{Problem, Sequence};
+use crate::op::Sequence;
 use crate::tensor::DType;
 
 /// The processor, with this many threads or with OpenMP's usual number.
@@ -74,7 +74,12 @@ impl Backend for OneDnn {
         })
     }
 
-    fn configurations(&self, problem: &Problem, bounds: &Bounds) -> Result<Vec<Config>> {
+    fn configurations(&self, sequence: &Sequence, bounds: &Bounds) -> Result<Vec<Config>> {
+        let Some(problem) = sequence.only() else {
+            let template = sequence_template(sequence).filter(|name| bounds.allows_template(name));
+            let none = || error!(Unsupported, "oneDNN has no allowed template that joins these problems");
+            return Ok(vec![Config::plain(template.ok_or_else(none)?)]);
+        };
         let templates = Template::suited_to(problem, &self.engine);
         // One that may be very slow is offered only to whoever asks for it by name.
         let asked_for = |template: &&Template| {
@@ -90,7 +95,16 @@ impl Backend for OneDnn {
         Ok(configs)
     }
 
-    fn prepare(&self, problem: &Problem, config: &Config) -> Result<Box<dyn Kernel>> {
+    fn prepare(&self, sequence: &Sequence, config: &Config) -> Result<Box<dyn Kernel>> {
+        let Some(problem) = sequence.only() else {
+            if sequence_template(sequence).is_none_or(|name| *config != Config::plain(name)) {
+                return Err(error!(Invalid, "oneDNN cannot run this sequence as `{config}`"));
+            }
+            return Ok(match sequence.dynamically_quantized() {
+                Some(src) => Box::new(Range::new(src, self.engine.threads)),
+                None => Box::new(lower::normed(self, sequence)?),
+            });
+        };
         let templates = Template::suited_to(problem, &self.engine);
         let template = templates.into_iter().find(|template| Config::plain(template.name()) == *config);
         let template =
@@ -100,27 +114,6 @@ impl Backend for OneDnn {
 
     fn longest_sequence(&self) -> usize {
         if self.engine.is_asynchronous { 1 } else { 4 }
-    }
-
-    fn sequence_configurations(&self, sequence: &Sequence, bounds: &Bounds) -> Result<Vec<Config>> {
-        let template = sequence_template(sequence).filter(|name| bounds.allows_template(name));
-        let none = || {
-            error!(
-                Unsupported,
-                "the processor joins only a norm with its reader, and the steps that find a range"
-            )
-        };
-        Ok(vec![Config::plain(template.ok_or_else(none)?)])
-    }
-
-    fn prepare_sequence(&self, sequence: &Sequence, config: &Config) -> Result<Box<dyn Kernel>> {
-        if sequence_template(sequence).is_none_or(|name| *config != Config::plain(name)) {
-            return Err(error!(Invalid, "oneDNN cannot run this sequence as `{config}`"));
-        }
-        Ok(match sequence.dynamically_quantized() {
-            Some(src) => Box::new(Range::new(src, self.engine.threads)),
-            None => Box::new(lower::normed(self, sequence)?),
-        })
     }
 
     fn activation_type(&self, dtype: DType, _zero_point: i32) -> DType {

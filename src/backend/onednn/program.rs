@@ -7,7 +7,7 @@ use super::api::{Engine, Mapping, Threads};
 use super::call::Call;
 use super::loops::{Frame, Lookup, Loop, Scan};
 use super::staging::{self, Staging};
-use crate::backend::{Addresses, Kernel, Queue};
+use crate::backend::{Bindings, Kernel, Queue};
 use crate::error::Result;
 use crate::op::{Operand, Source};
 
@@ -159,12 +159,12 @@ impl Kernel for Program {
         self.workspace_bytes
     }
 
-    unsafe fn launch(&self, queue: &dyn Queue, addresses: &Addresses<'_>) -> Result<()> {
+    unsafe fn launch(&self, queue: &dyn Queue, bindings: &Bindings<'_>) -> Result<()> {
         let locate = |slot| match slot {
-            Slot::Input { position, offset } => addresses.inputs[position] + offset,
-            Slot::Kept { position, offset } => addresses.kept[position] + offset,
-            Slot::Destination(offset) => addresses.dst + offset,
-            Slot::Workspace(offset) => addresses.workspace + offset,
+            Slot::Input { position, offset } => bindings.input(position).address() + offset,
+            Slot::Kept { position, offset } => bindings.kept(position).address() + offset,
+            Slot::Destination(offset) => bindings.dst.address() + offset,
+            Slot::Workspace(offset) => bindings.workspace.address() + offset,
         };
         // SAFETY: the conditions are this function's own.
         unsafe { self.run_at(queue, &locate) }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use super::api::Threads;
 use super::program::{Program, Slot};
 use crate::backend::host::HostQueue;
-use crate::backend::{Addresses, Kernel, Queue};
+use crate::backend::{Bindings, Kernel, Queue};
 use crate::error::Result;
 use crate::op::Source;
 
@@ -45,20 +45,19 @@ impl Series {
 
     /// # Safety
     /// As for [`Kernel::launch`], and nothing else uses this round's part of the destination.
-    unsafe fn run(&self, addresses: &Addresses<'_>, round: usize) -> Result<()> {
-        let Addresses { inputs, dst, workspace, .. } = *addresses;
+    unsafe fn run(&self, bindings: &Bindings<'_>, round: usize) -> Result<()> {
         let locate = |slot| match slot {
             Slot::Input { position, offset } => {
                 let track: &Track = &self.inputs[position];
                 let whole = match &track.source {
                     Source::Constant(tensor) => tensor.bytes().as_ptr() as usize,
-                    Source::Input(position) => inputs[*position],
+                    Source::Input(position) => bindings.input(*position).address(),
                 };
                 whole + self.offset(track, round) + offset
             }
             Slot::Kept { .. } => unreachable!("no sequence runs in rounds"),
-            Slot::Destination(offset) => dst + self.offset(&self.dst, round) + offset,
-            Slot::Workspace(offset) => workspace + offset,
+            Slot::Destination(offset) => bindings.dst.address() + self.offset(&self.dst, round) + offset,
+            Slot::Workspace(offset) => bindings.workspace.address() + offset,
         };
         // SAFETY: the conditions are this function's own, and each track stays inside its tensor.
         unsafe { self.program.run_at(&HostQueue, &locate) }
@@ -103,13 +102,13 @@ impl Kernel for Rounds {
         self.worker_count() * self.bytes_per_worker()
     }
 
-    unsafe fn launch(&self, _: &dyn Queue, addresses: &Addresses<'_>) -> Result<()> {
+    unsafe fn launch(&self, _: &dyn Queue, bindings: &Bindings<'_>) -> Result<()> {
         let (next, failure) = (AtomicUsize::new(0), OnceLock::new());
         self.workers.share(self.worker_count(), 1, &|worker| {
-            let workspace = addresses.workspace + worker.start * self.bytes_per_worker();
+            let workspace = bindings.workspace + worker.start * self.bytes_per_worker();
             while let Some((series, round)) = self.find(next.fetch_add(1, Ordering::Relaxed)) {
                 // SAFETY: the conditions are this function's own, and the round and the scratch are one worker's.
-                if let Err(error) = unsafe { series.run(&Addresses { workspace, ..*addresses }, round) } {
+                if let Err(error) = unsafe { series.run(&Bindings { workspace, ..*bindings }, round) } {
                     failure.get_or_init(|| error);
                 }
             }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use super::api::{Engine, Mapping, Memory, Stream};
 use super::call::Lease;
-use crate::backend::{Allocation, Queue};
+use crate::backend::{Allocation, DevicePtr, Queue};
 use crate::error::Result;
 
 /// A queue waits when this many primitives are in flight, which bounds the memory objects that it keeps alive.
@@ -51,8 +51,8 @@ impl SyclMemory {
 }
 
 impl Allocation for SyclMemory {
-    fn address(&self) -> usize {
-        self.address
+    fn start(&self) -> DevicePtr {
+        DevicePtr::flat(self.address)
     }
 }
 
@@ -115,19 +115,23 @@ impl SyclQueue {
 }
 
 impl Queue for SyclQueue {
-    unsafe fn upload(&self, to: usize, from: &[u8]) -> Result<()> {
+    unsafe fn upload(&self, to: DevicePtr, from: &[u8]) -> Result<()> {
         self.wait()?;
         // SAFETY: the caller vouches for `to`, and the queue is idle.
         unsafe {
-            with_mapped(&self.engine, to, from.len(), |host| ptr::copy(from.as_ptr(), host, from.len()))
+            with_mapped(&self.engine, to.address(), from.len(), |host| {
+                ptr::copy(from.as_ptr(), host, from.len())
+            })
         }
     }
 
-    unsafe fn download(&self, to: &mut [u8], from: usize) -> Result<()> {
+    unsafe fn download(&self, to: &mut [u8], from: DevicePtr) -> Result<()> {
         self.wait()?;
         // SAFETY: the caller vouches for `from`, and the queue is idle.
         unsafe {
-            with_mapped(&self.engine, from, to.len(), |host| ptr::copy(host, to.as_mut_ptr(), to.len()))
+            with_mapped(&self.engine, from.address(), to.len(), |host| {
+                ptr::copy(host, to.as_mut_ptr(), to.len())
+            })
         }
     }
 

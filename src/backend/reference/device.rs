@@ -4,9 +4,9 @@ use std::ptr;
 
 use super::{Envelope, envelope};
 use crate::backend::host::{HostMemory, HostQueue};
-use crate::backend::{Addresses, Allocation, Backend, Bounds, Config, Kernel, Location, Queue};
+use crate::backend::{Allocation, Backend, Bindings, Bounds, Config, Kernel, Location, Queue};
 use crate::error::{Result, ensure, error};
-use crate::op::Problem;
+use crate::op::{Problem, Sequence};
 use crate::tensor::{Tensor, TensorDesc};
 
 const TEMPLATE: &str = "reference";
@@ -30,16 +30,16 @@ impl Backend for Reference {
         Ok(Box::new(HostQueue))
     }
 
-    fn configurations(&self, _: &Problem, bounds: &Bounds) -> Result<Vec<Config>> {
+    fn configurations(&self, _: &Sequence, bounds: &Bounds) -> Result<Vec<Config>> {
         match bounds.allows_template(TEMPLATE) {
             true => Ok(vec![Config::plain(TEMPLATE)]),
             false => Err(error!(Unsupported, "the reference's only template is {TEMPLATE:?}")),
         }
     }
 
-    fn prepare(&self, problem: &Problem, config: &Config) -> Result<Box<dyn Kernel>> {
+    fn prepare(&self, sequence: &Sequence, config: &Config) -> Result<Box<dyn Kernel>> {
         ensure!(config.template() == TEMPLATE, "{config} is not a configuration of the reference");
-        Ok(Box::new(Evaluation(problem.clone())))
+        Ok(Box::new(Evaluation(sequence.last().clone())))
     }
 }
 
@@ -51,17 +51,18 @@ impl Kernel for Evaluation {
         TEMPLATE.into()
     }
 
-    unsafe fn launch(&self, _: &dyn Queue, addresses: &Addresses<'_>) -> Result<()> {
+    unsafe fn launch(&self, _: &dyn Queue, bindings: &Bindings<'_>) -> Result<()> {
         let (problem, dst) = (&self.0, &self.0.dst().desc);
-        let inputs = problem.inputs().iter().zip(addresses.inputs);
+        let inputs = problem.inputs().iter().zip((0..).map(|position| bindings.input(position).address()));
         // SAFETY: the caller vouches for each address.
-        let inputs = inputs.map(|(desc, &address)| Ok(Envelope::exact(&unsafe { read(desc, address)? })));
+        let inputs = inputs.map(|(desc, address)| Ok(Envelope::exact(&unsafe { read(desc, address)? })));
         // SAFETY: as above.
-        let before = problem.reads_destination().then(|| unsafe { read(dst, addresses.dst) }).transpose()?;
+        let before =
+            problem.reads_destination().then(|| unsafe { read(dst, bindings.dst.address()) }).transpose()?;
         let result = envelope(problem, &inputs.collect::<Result<Vec<_>>>()?, before.as_ref())?;
         let result = result.center();
         // SAFETY: as above, and the result is a new tensor of the destination's shape.
-        unsafe { copy(result.desc(), result.bytes().as_ptr(), dst, addresses.dst as *mut u8) };
+        unsafe { copy(result.desc(), result.bytes().as_ptr(), dst, bindings.dst.address() as *mut u8) };
         Ok(())
     }
 }

@@ -34,7 +34,7 @@ use self::product::Product;
 use self::reader::Reader;
 use self::real::Real;
 use crate::error::{Result, ensure};
-use crate::op::{Binary, Link, Member, Op, Problem, Ternary, Unary};
+use crate::op::{Binary, Expansion, Link, Member, Op, Problem, Ternary, Unary};
 use crate::tensor::Tensor;
 
 /// A number that is known to lie between two bounds.
@@ -93,9 +93,9 @@ pub(crate) fn envelope(
     if problem.dst().desc.is_empty() {
         return Ok(Envelope::exact(&Tensor::zeros(problem.dst().desc)?));
     }
-    if let Some(halves) = problem.halves()? {
-        let part = |at: usize| inputs[halves.parts[at].input].rearranged(|whole| halves.parts[at].of(whole));
-        return one_by_one(&halves.members, part, destination_before);
+    if let Some(Expansion { sequence, parts }) = problem.expand_gate()? {
+        let part = |at: usize| inputs[parts[at].input].rearranged(|whole| parts[at].of(whole));
+        return one_by_one(&sequence.members, part, destination_before);
     }
     if let Op::Attention(attention) = problem.op() {
         let input = |position: usize| Ok(inputs[position].clone());

@@ -6,7 +6,9 @@ use std::time::Duration;
 use super::device::Reference;
 use super::sequences::Joining;
 use crate::backend::host::HostQueue;
-use crate::backend::{Addresses, Allocation, Backend, Bounds, Config, Kernel, Knob, Location, Queue, Space};
+use crate::backend::{
+    Allocation, Backend, Bindings, Bounds, Config, DevicePtr, Kernel, Knob, Location, Queue, Space,
+};
 use crate::error::{Result, error};
 use crate::op::{Problem, Sequence};
 
@@ -75,18 +77,6 @@ impl Scripted {
     fn space(&self) -> Space<'static, 2> {
         Space::new("scripted", [Knob::new("x", self.values), Knob::new("y", self.values)])
     }
-
-    fn actor(&self, work: &Sequence, config: &Config) -> Result<Box<dyn Kernel>> {
-        let knobs = self.space().named_setting(config)?;
-        self.space().check(knobs)?;
-        let cue = Cue { problems: work.problems().cloned().collect(), knobs, follows_another: false };
-        std::thread::sleep(self.compile_time);
-        if let Act::FailsToCompile = (self.script)(&cue) {
-            return Err(error!(Device, "it does not compile"));
-        }
-        let honest = Joining { longest: work.members.len(), forgets_kept_results: false };
-        Ok(Box::new(Actor { device: self.clone(), cue, honest: honest.prepare_sequence(work, config)? }))
-    }
 }
 
 impl Backend for Scripted {
@@ -114,36 +104,36 @@ impl Backend for Scripted {
         Ok(Box::new(self.clone()))
     }
 
-    fn configurations(&self, _: &Problem, bounds: &Bounds) -> Result<Vec<Config>> {
+    fn configurations(&self, _: &Sequence, bounds: &Bounds) -> Result<Vec<Config>> {
         let space = self.space();
         Ok(space.enumerate(bounds)?.into_iter().map(|setting| space.config(setting)).collect())
     }
 
-    fn prepare(&self, problem: &Problem, config: &Config) -> Result<Box<dyn Kernel>> {
-        self.actor(&Sequence::of(problem), config)
+    fn prepare(&self, work: &Sequence, config: &Config) -> Result<Box<dyn Kernel>> {
+        let knobs = self.space().named_setting(config)?;
+        self.space().check(knobs)?;
+        let cue = Cue { problems: work.problems().cloned().collect(), knobs, follows_another: false };
+        std::thread::sleep(self.compile_time);
+        if let Act::FailsToCompile = (self.script)(&cue) {
+            return Err(error!(Device, "it does not compile"));
+        }
+        let honest = Joining { longest: work.members.len(), forgets_kept_results: false };
+        Ok(Box::new(Actor { device: self.clone(), cue, honest: honest.prepare(work, config)? }))
     }
 
     fn longest_sequence(&self) -> usize {
         self.longest_sequence
     }
-
-    fn sequence_configurations(&self, sequence: &Sequence, bounds: &Bounds) -> Result<Vec<Config>> {
-        self.configurations(sequence.last(), bounds)
-    }
-
-    fn prepare_sequence(&self, sequence: &Sequence, config: &Config) -> Result<Box<dyn Kernel>> {
-        self.actor(sequence, config)
-    }
 }
 
 impl Queue for Scripted {
-    unsafe fn upload(&self, to: usize, from: &[u8]) -> Result<()> {
+    unsafe fn upload(&self, to: DevicePtr, from: &[u8]) -> Result<()> {
         self.clock.lock().unwrap().microseconds += self.microseconds_a_copy;
         // SAFETY: the conditions are the same.
         unsafe { HostQueue.upload(to, from) }
     }
 
-    unsafe fn download(&self, to: &mut [u8], from: usize) -> Result<()> {
+    unsafe fn download(&self, to: &mut [u8], from: DevicePtr) -> Result<()> {
         self.clock.lock().unwrap().microseconds += self.microseconds_a_copy;
         // SAFETY: the conditions are the same.
         unsafe { HostQueue.download(to, from) }
@@ -179,7 +169,7 @@ impl Kernel for Actor {
         matches!((self.device.script)(&self.cue), Act::Spills)
     }
 
-    unsafe fn launch(&self, queue: &dyn Queue, addresses: &Addresses<'_>) -> Result<()> {
+    unsafe fn launch(&self, queue: &dyn Queue, bindings: &Bindings<'_>) -> Result<()> {
         let (mut clock, op) = (self.device.clock.lock().unwrap(), self.cue.problems[0].op().name());
         let follows_another = clock.last_op.replace(op).is_some_and(|last| last != op);
         let act = (self.device.script)(&Cue { follows_another, ..self.cue.clone() });
@@ -193,6 +183,6 @@ impl Kernel for Actor {
             return Ok(());
         }
         // SAFETY: the conditions are the same.
-        unsafe { self.honest.launch(queue, addresses) }
+        unsafe { self.honest.launch(queue, bindings) }
     }
 }

@@ -2,7 +2,7 @@
 
 use super::device::{Evaluation, Reference};
 use crate::backend::host::HostMemory;
-use crate::backend::{Addresses, Allocation, Backend, Bounds, Config, Kernel, Location, Queue};
+use crate::backend::{Allocation, Backend, Bindings, Bounds, Config, DevicePtr, Kernel, Location, Queue};
 use crate::error::Result;
 use crate::op::{Link, Problem, Sequence};
 
@@ -23,32 +23,33 @@ impl Backend for Joining {
     }
 
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Allocation>> {
-        Reference.allocate(bytes)
+        Ok(Box::new(NamedBuffer(HostMemory::zeroed(bytes)?)))
     }
 
     fn queue(&self) -> Result<Box<dyn Queue>> {
         Reference.queue()
     }
 
-    fn configurations(&self, problem: &Problem, bounds: &Bounds) -> Result<Vec<Config>> {
-        Reference.configurations(problem, bounds)
-    }
-
-    fn prepare(&self, problem: &Problem, config: &Config) -> Result<Box<dyn Kernel>> {
-        Reference.prepare(problem, config)
-    }
-
     fn longest_sequence(&self) -> usize {
         self.longest
     }
 
-    fn sequence_configurations(&self, sequence: &Sequence, bounds: &Bounds) -> Result<Vec<Config>> {
-        Reference.configurations(sequence.last(), bounds)
+    fn configurations(&self, sequence: &Sequence, bounds: &Bounds) -> Result<Vec<Config>> {
+        Reference.configurations(sequence, bounds)
     }
 
-    fn prepare_sequence(&self, sequence: &Sequence, _: &Config) -> Result<Box<dyn Kernel>> {
+    fn prepare(&self, sequence: &Sequence, _: &Config) -> Result<Box<dyn Kernel>> {
         let kept = if self.forgets_kept_results { Vec::new() } else { sequence.kept.clone() };
         Ok(Box::new(OneByOne(Sequence { kept, ..sequence.clone() })))
+    }
+}
+
+/// Memory that is a buffer of its own, as on a device without a flat address space.
+struct NamedBuffer(HostMemory);
+
+impl Allocation for NamedBuffer {
+    fn start(&self) -> DevicePtr {
+        DevicePtr { buffer: self.0.start().address() as u64, offset: 0 }
     }
 }
 
@@ -59,21 +60,21 @@ impl Kernel for OneByOne {
         "one by one".into()
     }
 
-    unsafe fn launch(&self, queue: &dyn Queue, addresses: &Addresses<'_>) -> Result<()> {
+    unsafe fn launch(&self, queue: &dyn Queue, bindings: &Bindings<'_>) -> Result<()> {
         let Sequence { members, kept, .. } = &self.0;
         let memory = |problem: &Problem| HostMemory::zeroed(problem.dst().desc.span_bytes());
         let private: Vec<_> = self.0.problems().map(memory).collect::<Result<_>>()?;
-        let address = |link| match link {
-            Link::Input(position) => addresses.inputs[position],
-            Link::Result(member) if member + 1 == members.len() => addresses.dst,
+        let locate = |link| match link {
+            Link::Input(position) => bindings.input(position),
+            Link::Result(member) if member + 1 == members.len() => bindings.dst,
             Link::Result(member) => {
-                kept.binary_search(&member).map_or(private[member].address(), |at| addresses.kept[at])
+                kept.binary_search(&member).map_or(private[member].start(), |at| bindings.kept(at))
             }
         };
         members.iter().enumerate().try_for_each(|(index, member)| {
-            let inputs: Vec<_> = member.reads.iter().copied().map(address).collect();
-            let own = Addresses { inputs: &inputs, dst: address(Link::Result(index)), ..*addresses };
-            // SAFETY: each address is the caller's, or of private memory as large as its result.
+            let input = &|position: usize| locate(member.reads[position]);
+            let own = Bindings { input, dst: locate(Link::Result(index)), ..*bindings };
+            // SAFETY: each binding is the caller's, or of private memory as large as its result.
             unsafe { Evaluation(member.problem.clone()).launch(queue, &own) }
         })
     }

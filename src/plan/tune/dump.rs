@@ -95,7 +95,7 @@ impl Tuning {
         }))?;
         let mut files: BTreeMap<_, _> = listings.into_iter().flatten().collect();
         let problems = groups.iter().enumerate().flat_map(|(index, group)| {
-            let problems = group.task(&schedule).problems().into_iter();
+            let problems = group.task(&schedule).sequence.problems();
             problems.map(move |problem| format!("{problem}  # kernel{index}\n"))
         });
         files.insert("problems.txt".into(), problems.collect());

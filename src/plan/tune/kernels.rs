@@ -40,8 +40,9 @@ impl Contest {
         kind: Kind,
         search: Search,
     ) -> Result<Self> {
-        let (schedule, judge) = (Schedule::of_task(task), Judge::new(task.sequence())?);
-        let cold = cold_sets(device, task.bytes());
+        let (schedule, judge) =
+            (Schedule::of_sequence(task.sequence.clone()), Judge::new(task.sequence.clone())?);
+        let cold = cold_sets(device, crate::plan::cost::sequence_bytes(&task.sequence));
         let rig =
             Rig::new(device, &schedule, &judge.inputs, if kind == Kind::Step { cold.min(2) } else { cold })?;
         Ok(Self { device: device.clone(), schedule, count, rig, judge, search, measured: 0 })

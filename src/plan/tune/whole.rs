@@ -188,7 +188,7 @@ impl<'a> Whole<'a> {
         };
         let groups = choice::groups(&self.schedule).into_iter();
         let (sequences, lone): (Vec<_>, Vec<_>) =
-            groups.partition(|group| group.task(&self.schedule).joined.is_some());
+            groups.partition(|group| group.task(&self.schedule).sequence.only().is_none());
         if !sequences.is_empty() && !deadline.has_passed() {
             // This compiles at once what the trials would compile one after another.
             let _ = joining_only(

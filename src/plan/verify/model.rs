@@ -73,18 +73,9 @@ fn order(plan: &Plan) -> Vec<Value> {
         }
         order.extend(new);
     };
-    plan.steps().iter().for_each(|step| place(&computed(step)));
+    plan.steps().iter().for_each(|step| place(step.task.values()));
     graph.nodes().for_each(|(value, _)| place(&[value]));
     order
-}
-
-/// The values that a step computes, the last of which is its destination.
-fn computed(step: &Step) -> Vec<Value> {
-    match (&step.task.joined, &step.task.node) {
-        (Some(joined), _) => joined.values.clone(),
-        (None, Some((_, Purpose::Computes(value)))) => vec![*value],
-        _ => Vec::new(),
-    }
 }
 
 /// A value of the fused graph, twice over. It is known once its step has run, unless the step keeps it to itself.
@@ -133,7 +124,7 @@ impl<'a> Walk<'a> {
         let values = plan.fused().graph().nodes().len();
         let (mut writers, mut reorders) = (vec![None; values], vec![Vec::new(); values]);
         for (index, step) in plan.steps().iter().enumerate() {
-            if let Some(value) = computed(step).last() {
+            if let Some(value) = step.task.values().last() {
                 writers[value.index()] = Some(index);
             } else if let Some((_, Purpose::Reorders(value))) = step.task.node {
                 reorders[value.index()].push(index);
@@ -169,14 +160,14 @@ impl<'a> Walk<'a> {
     /// Checks the step that computes the waiting nodes. Inside a sequence, each member passes its latitude on.
     fn step(&mut self, index: usize) -> Result<()> {
         let (step, members) = (&self.plan.steps()[index], std::mem::take(&mut self.waiting));
-        let sequence = step.task.joined.as_ref().map(|joined| &joined.sequence);
+        let sequence = &step.task.sequence;
         let (mut inputs, mut expected) = (BTreeMap::new(), Vec::<Envelope>::new());
         for (member, Waiting { value, read, .. }) in members.iter().enumerate() {
-            let link =
-                |position| sequence.map_or(Link::Input(position), |all| all.members[member].reads[position]);
-            let envelopes = read.iter().enumerate().map(|(position, traces)| match link(position) {
-                Link::Input(input) => Envelope::exact(inputs.entry(input).or_insert(traces).reference()),
-                Link::Result(earlier) => expected[earlier].clone(),
+            let envelopes = read.iter().enumerate().map(|(position, traces)| {
+                match sequence.members[member].reads[position] {
+                    Link::Input(input) => Envelope::exact(inputs.entry(input).or_insert(traces).reference()),
+                    Link::Result(earlier) => expected[earlier].clone(),
+                }
             });
             let original = self.plan.fused().expected(*value, envelopes.collect())?;
             self.report(Some(index), self.place(*value), original.overflow);
@@ -184,7 +175,7 @@ impl<'a> Walk<'a> {
         }
         let from_reference = self.run(step, inputs.values().map(|traces| traces.reference()))?;
         let from_device = self.run(step, inputs.values().map(|traces| traces.device()))?;
-        let stored = sequence.iter().flat_map(|all| all.kept.iter().copied()).chain([members.len() - 1]);
+        let stored = sequence.kept.iter().copied().chain([members.len() - 1]);
         for (member, (result, device)) in stored.zip(from_reference.iter().zip(from_device)) {
             self.check(Some(index), members[member].value, &expected[member], result)?;
             members[member].result.0.get_or_init(|| [expected[member].center().clone(), device]);
@@ -222,7 +213,7 @@ impl<'a> Walk<'a> {
         let upload = |(input, read): (&Tensor, &Place)| device.upload(&input.to_layout(read.desc)?);
         let inputs: Vec<_> = inputs.zip(&task.reads).map(upload).collect::<Result<_>>()?;
         let mut kept: Vec<_> =
-            task.kept().iter().map(|place| soiled(device, place.desc)).collect::<Result<_>>()?;
+            task.kept.iter().map(|place| soiled(device, place.desc)).collect::<Result<_>>()?;
         let mut dst = soiled(device, task.write.desc)?;
         let mut workspace = soiled(device, TensorDesc::new(DType::U8, &[prepared.workspace_bytes()])?)?;
         let views: Vec<_> = inputs.iter().map(Buffer::view).collect();

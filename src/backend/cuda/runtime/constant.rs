@@ -4,7 +4,6 @@ use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::{DeviceMemory, Gpu};
-use crate::backend::Allocation;
 use crate::error::Result;
 use crate::tensor::{Identity, Memo, Tensor};
 
@@ -30,10 +29,10 @@ impl Constant {
     pub(super) fn address(&self, gpu: &'static Gpu) -> Result<usize> {
         let mut residence = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let memory = match &*residence {
-            Residence::Device(memory) => return Ok(memory.address()),
+            Residence::Device(memory) => return Ok(memory.address),
             Residence::Host(tensor) => DeviceMemory::copy_of(gpu, tensor.bytes())?,
         };
-        let address = memory.address();
+        let address = memory.address;
         *residence = Residence::Device(memory);
         Ok(address)
     }

@@ -10,7 +10,7 @@ use super::nvrtc::Compiled;
 use super::sources::SOURCES;
 use super::{Constant, CudaQueue, Gpu, Version};
 use crate::backend::cuda::program::{Address, Deferred, Program, TensorMap};
-use crate::backend::{Addresses, Kernel, Queue};
+use crate::backend::{Bindings, Kernel, Queue};
 use crate::error::{Result, error};
 
 /// What every driver takes as a kernel's arguments.
@@ -63,11 +63,11 @@ impl Memory {
         })
     }
 
-    fn address(&self, addresses: &Addresses<'_>) -> usize {
+    fn address(&self, bindings: &Bindings<'_>) -> usize {
         match self {
-            Self::Input(position) => addresses.inputs[*position],
-            Self::Destination => addresses.dst,
-            Self::Kept(position) => addresses.kept[*position],
+            Self::Input(position) => bindings.input(*position).address(),
+            Self::Destination => bindings.dst.address(),
+            Self::Kept(position) => bindings.kept(*position).address(),
             Self::Nowhere => 0,
             Self::Constant { address, .. } => *address,
         }
@@ -125,7 +125,7 @@ impl Kernel for CudaKernel {
         Ok(templates.chain(own.map(|(extension, text)| (format!("{stem}.{extension}"), text))).collect())
     }
 
-    unsafe fn launch(&self, queue: &dyn Queue, addresses: &Addresses<'_>) -> Result<()> {
+    unsafe fn launch(&self, queue: &dyn Queue, bindings: &Bindings<'_>) -> Result<()> {
         const PROGRAMMATIC_STREAM_SERIALIZATION: LaunchAttribute =
             LaunchAttribute { id: 6, value: [1, 0, 0, 0, 0, 0, 0, 0] };
         let (queue, _context) = (CudaQueue::of(queue)?, self.gpu.enter()?);
@@ -141,9 +141,9 @@ impl Kernel for CudaKernel {
         let backwards = queue.next_is_backwards();
         for (offset, patch) in &self.patches {
             match patch {
-                Patch::Pointer(memory) => put(*offset, &memory.address(addresses).to_le_bytes()),
+                Patch::Pointer(memory) => put(*offset, &memory.address(bindings).to_le_bytes()),
                 Patch::TensorMap(memory, map) => {
-                    put(*offset, bytemuck::bytes_of(&map.encode(self.gpu, memory.address(addresses))?.0));
+                    put(*offset, bytemuck::bytes_of(&map.encode(self.gpu, memory.address(bindings))?.0));
                 }
                 Patch::IndexFault => put(*offset, &queue.signals.index_fault.to_le_bytes()),
                 Patch::Tallies => put(*offset, &queue.signals.tallies.to_le_bytes()),

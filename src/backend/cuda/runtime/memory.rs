@@ -1,11 +1,11 @@
 use super::Gpu;
 use super::driver::{PER_THREAD_STREAM, call};
-use crate::backend::Allocation;
+use crate::backend::{Allocation, DevicePtr};
 use crate::error::Result;
 
 pub(in crate::backend::cuda) struct DeviceMemory {
     gpu: &'static Gpu,
-    address: usize,
+    pub(super) address: usize,
 }
 
 impl DeviceMemory {
@@ -38,8 +38,8 @@ impl DeviceMemory {
 }
 
 impl Allocation for DeviceMemory {
-    fn address(&self) -> usize {
-        self.address
+    fn start(&self) -> DevicePtr {
+        DevicePtr::flat(self.address)
     }
 }
 

@@ -8,7 +8,7 @@ use super::Gpu;
 use super::context::Busy;
 use super::driver::{Handle, call};
 use super::signals::Signals;
-use crate::backend::{Queue, Recording};
+use crate::backend::{DevicePtr, Queue, Recording};
 use crate::error::{Result, ensure, error};
 
 type Destructor = unsafe extern "C" fn(Handle) -> i32;
@@ -112,17 +112,21 @@ impl CudaQueue {
 }
 
 impl Queue for CudaQueue {
-    unsafe fn upload(&self, to: usize, from: &[u8]) -> Result<()> {
+    unsafe fn upload(&self, to: DevicePtr, from: &[u8]) -> Result<()> {
         let (gpu, _context) = (self.stream.gpu, self.stream.gpu.enter()?);
         // SAFETY: the caller vouches for `to`, and `from` outlives the wait.
-        unsafe { call!(gpu.driver, cuMemcpyHtoDAsync_v2(to, from.as_ptr(), from.len(), self.handle()))? };
+        unsafe {
+            call!(gpu.driver, cuMemcpyHtoDAsync_v2(to.address(), from.as_ptr(), from.len(), self.handle()))?
+        };
         self.wait()
     }
 
-    unsafe fn download(&self, to: &mut [u8], from: usize) -> Result<()> {
+    unsafe fn download(&self, to: &mut [u8], from: DevicePtr) -> Result<()> {
         let (gpu, _context) = (self.stream.gpu, self.stream.gpu.enter()?);
         // SAFETY: the caller vouches for `from`, and `to` outlives the wait.
-        unsafe { call!(gpu.driver, cuMemcpyDtoHAsync_v2(to.as_mut_ptr(), from, to.len(), self.handle()))? };
+        unsafe {
+            call!(gpu.driver, cuMemcpyDtoHAsync_v2(to.as_mut_ptr(), from.address(), to.len(), self.handle()))?
+        };
         self.wait()
     }
 

@@ -10,7 +10,6 @@ use std::thread::{self, ThreadId};
 use super::Gpu;
 use super::driver::{Handle, PER_THREAD_STREAM, call};
 use super::memory::DeviceMemory;
-use crate::backend::Allocation;
 use crate::error::{Result, ensure};
 
 const TALLIES_BYTES: usize = 16;
@@ -48,7 +47,7 @@ impl SignalPool {
         }
         self.spare.extend((0..BATCH).map(|slot| Signals {
             index_fault: faults + slot * size_of::<u32>(),
-            tallies: tallies.address() + slot * TALLIES_BYTES,
+            tallies: tallies.address + slot * TALLIES_BYTES,
         }));
         self.tallies.push(tallies);
         Ok(())

@@ -27,63 +27,54 @@ use crate::error::{ErrorKind, Result, error};
 use crate::op::{Problem, Sequence};
 
 /// Every template. Where several take a problem, an earlier one is the likely faster.
-const TEMPLATES: &[Entry<Problem>] = &[
-    Entry::of::<_, depthwise::Depthwise>(),
-    Entry::of::<_, stem::Stem>(),
-    Entry::of::<_, wgmma::Wgmma>(),
-    Entry::of::<_, mma::Mma>(),
-    Entry::of::<_, attention::Attention>(),
-    Entry::of::<_, pointwise::Pointwise>(),
-    Entry::of::<_, pool::Pool>(),
-    Entry::of::<_, reduce::Reduce>(),
-    Entry::of::<_, softmax::Softmax>(),
-    Entry::of::<_, norm::Norm>(),
-    Entry::of::<_, gather::Gather>(),
-    Entry::of::<_, concat::Concat>(),
-    Entry::of::<_, resample::Resample>(),
-    Entry::of::<_, float_product::FloatProduct>(),
-];
-
-/// Every template that runs several problems as one kernel. Each offers only what it runs faster than they run apart.
-const SEQUENCE_TEMPLATES: &[Entry<Sequence>] = &[
-    Entry::of::<_, stem::StemWgmma>(),
-    Entry::of::<_, stem::Stem>(),
-    Entry::of::<_, wgmma::Wgmma>(),
-    Entry::of::<_, norm::Norm>(),
-    Entry::of::<_, range::Range>(),
-    Entry::of::<_, Ranged<wgmma::Wgmma>>(),
-    Entry::of::<_, Ranged<attention::Attention>>(),
-    Entry::of::<_, Ranged<norm::Norm>>(),
+const TEMPLATES: &[Entry] = &[
+    Entry::of::<_, Problem, depthwise::Depthwise>(),
+    Entry::of::<_, Problem, stem::Stem>(),
+    Entry::of::<_, Problem, wgmma::Wgmma>(),
+    Entry::of::<_, Problem, mma::Mma>(),
+    Entry::of::<_, Problem, attention::Attention>(),
+    Entry::of::<_, Problem, pointwise::Pointwise>(),
+    Entry::of::<_, Problem, pool::Pool>(),
+    Entry::of::<_, Problem, reduce::Reduce>(),
+    Entry::of::<_, Problem, softmax::Softmax>(),
+    Entry::of::<_, Problem, norm::Norm>(),
+    Entry::of::<_, Problem, gather::Gather>(),
+    Entry::of::<_, Problem, concat::Concat>(),
+    Entry::of::<_, Problem, resample::Resample>(),
+    Entry::of::<_, Problem, float_product::FloatProduct>(),
+    // These offer only the sequences that they run faster as one kernel than apart.
+    Entry::of::<_, Sequence, stem::StemWgmma>(),
+    Entry::of::<_, Sequence, stem::Stem>(),
+    Entry::of::<_, Sequence, wgmma::Wgmma>(),
+    Entry::of::<_, Sequence, norm::Norm>(),
+    Entry::of::<_, Sequence, range::Range>(),
+    Entry::of::<_, Sequence, Ranged<wgmma::Wgmma>>(),
+    Entry::of::<_, Sequence, Ranged<attention::Attention>>(),
+    Entry::of::<_, Sequence, Ranged<norm::Norm>>(),
 ];
 
 /// The most problems that any of them takes.
 pub(super) const LONGEST_SEQUENCE: usize = 4;
 
-/// What a kernel runs: a problem or a sequence.
-pub(super) trait Work: Sized + 'static {
-    const TEMPLATES: &'static [Entry<Self>];
-
-    fn name(&self) -> &'static str;
+/// What a template takes: a lone [`Problem`], or a [`Sequence`] of several.
+pub(super) trait Work: 'static {
+    fn of(sequence: &Sequence) -> Option<&Self>;
 }
 
 impl Work for Problem {
-    const TEMPLATES: &'static [Entry<Self>] = TEMPLATES;
-
-    fn name(&self) -> &'static str {
-        self.op().name()
+    fn of(sequence: &Sequence) -> Option<&Self> {
+        sequence.only()
     }
 }
 
 impl Work for Sequence {
-    const TEMPLATES: &'static [Entry<Self>] = SEQUENCE_TEMPLATES;
-
-    fn name(&self) -> &'static str {
-        "sequence"
+    fn of(sequence: &Sequence) -> Option<&Self> {
+        sequence.only().is_none().then_some(sequence)
     }
 }
 
 /// A kernel in csrc/cuda, with its knobs.
-trait Template<const KNOBS: usize, W = Problem> {
+trait Template<const KNOBS: usize, W: Work = Problem> {
     const NAME: &'static str;
 
     /// What it has learnt of a problem that it takes.
@@ -91,6 +82,12 @@ trait Template<const KNOBS: usize, W = Problem> {
 
     /// `None` for another kind of operation, and an `Unsupported` error for one of its kind that it cannot run.
     fn accept<'a>(work: &'a W, target: &Target) -> Result<Option<Self::Job<'a>>>;
+
+    fn job<'a>(sequence: &'a Sequence, target: &Target) -> Result<Option<Self::Job<'a>>> {
+        W::of(sequence)
+            .map_or(Ok(None), |work| Self::accept(work, target))
+            .map_err(|error| error.context(Self::NAME))
+    }
 
     fn space<'a>(job: &'a Self::Job<'_>) -> Space<'a, KNOBS>;
 
@@ -104,18 +101,18 @@ trait Template<const KNOBS: usize, W = Problem> {
 }
 
 /// A [`Template`] without its types.
-pub(super) struct Entry<W> {
+struct Entry {
     name: &'static str,
-    configurations: fn(&W, &Target, &Bounds) -> Result<Vec<Config>>,
-    build: fn(&W, &Target, &Config) -> Result<Option<Program>>,
+    configurations: fn(&Sequence, &Target, &Bounds) -> Result<Vec<Config>>,
+    build: fn(&Sequence, &Target, &Config) -> Result<Option<Program>>,
 }
 
-impl<W: Work> Entry<W> {
-    const fn of<const KNOBS: usize, T: Template<KNOBS, W>>() -> Self {
+impl Entry {
+    const fn of<const KNOBS: usize, W: Work, T: Template<KNOBS, W>>() -> Self {
         Self {
             name: T::NAME,
-            configurations: |work, target, bounds| {
-                let Some(job) = T::accept(work, target).map_err(|error| error.context(T::NAME))? else {
+            configurations: |sequence, target, bounds| {
+                let Some(job) = T::job(sequence, target)? else {
                     return Ok(Vec::new());
                 };
                 let space = T::space(&job);
@@ -124,8 +121,8 @@ impl<W: Work> Entry<W> {
                 ranked.sort_by(|a, b| a.0.total_cmp(&b.0));
                 Ok(ranked.into_iter().map(|(_, setting)| space.config(setting)).collect())
             },
-            build: |work, target, config| {
-                let Some(mut job) = T::accept(work, target).map_err(|error| error.context(T::NAME))? else {
+            build: |sequence, target, config| {
+                let Some(mut job) = T::job(sequence, target)? else {
                     return Ok(None);
                 };
                 let mut setting = T::space(&job).named_setting(config)?;
@@ -139,10 +136,10 @@ impl<W: Work> Entry<W> {
     }
 }
 
-pub(super) fn configurations<W: Work>(work: &W, target: &Target, bounds: &Bounds) -> Result<Vec<Config>> {
+pub(super) fn configurations(sequence: &Sequence, target: &Target, bounds: &Bounds) -> Result<Vec<Config>> {
     let (mut configs, mut reasons) = (Vec::new(), Vec::new());
-    for template in W::TEMPLATES.iter().filter(|template| bounds.allows_template(template.name)) {
-        match (template.configurations)(work, target, bounds) {
+    for template in TEMPLATES.iter().filter(|template| bounds.allows_template(template.name)) {
+        match (template.configurations)(sequence, target, bounds) {
             Ok(found) => configs.extend(found),
             Err(reason) if reason.kind() == ErrorKind::Unsupported => reasons.push(format!("; {reason}")),
             Err(fault) => return Err(fault),
@@ -152,7 +149,7 @@ pub(super) fn configurations<W: Work>(work: &W, target: &Target, bounds: &Bounds
         return Err(error!(
             Unsupported,
             "no allowed CUDA template takes this {}{}",
-            work.name(),
+            kind_of(sequence),
             reasons.concat()
         ));
     }
@@ -160,19 +157,24 @@ pub(super) fn configurations<W: Work>(work: &W, target: &Target, bounds: &Bounds
 }
 
 /// The program in the form that the configuration's [`Fit`] asks for.
-pub(super) fn build_fitting<W: Work>(
-    work: &W,
+pub(super) fn build_fitting(
+    sequence: &Sequence,
     target: &Target,
     config: &Config,
     is_compiled: impl Fn(&Program) -> bool,
 ) -> Result<Program> {
-    let exact = (config.fit() == Fit::Compiled).then(|| build(work, target, &config.with_fit(Fit::Exact)));
-    exact.and_then(Result::ok).filter(is_compiled).map_or_else(|| build(work, target, config), Ok)
+    let exact =
+        (config.fit() == Fit::Compiled).then(|| build(sequence, target, &config.with_fit(Fit::Exact)));
+    exact.and_then(Result::ok).filter(is_compiled).map_or_else(|| build(sequence, target, config), Ok)
 }
 
-pub(super) fn build<W: Work>(work: &W, target: &Target, config: &Config) -> Result<Program> {
+pub(super) fn build(sequence: &Sequence, target: &Target, config: &Config) -> Result<Program> {
     let name = config.template();
-    let mut named = W::TEMPLATES.iter().filter(|template| template.name == name);
-    let built = named.find_map(|template| (template.build)(work, target, config).transpose());
-    built.unwrap_or_else(|| Err(error!(Invalid, "no CUDA template {name:?} runs this {}", work.name())))
+    let mut named = TEMPLATES.iter().filter(|template| template.name == name);
+    let built = named.find_map(|template| (template.build)(sequence, target, config).transpose());
+    built.unwrap_or_else(|| Err(error!(Invalid, "no CUDA template {name:?} runs this {}", kind_of(sequence))))
+}
+
+fn kind_of(sequence: &Sequence) -> &'static str {
+    sequence.only().map_or("sequence", |problem| problem.op().name())
 }

@@ -27,7 +27,7 @@ pub(super) struct Job<'a> {
 }
 
 /// What the template takes: a norm, and perhaps a pointwise problem that reads it.
-pub(super) trait Normed {
+pub(super) trait Normed: super::Work {
     fn job(&self, target: &Target) -> Result<Option<Job<'_>>>;
 }
 

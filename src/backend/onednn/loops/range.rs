@@ -6,7 +6,7 @@ use super::lane::Lane;
 use super::walk::Walk;
 use super::{BLOCK, Frame, GRAIN, blocks, vectorised};
 use crate::backend::onednn::api::Threads;
-use crate::backend::{Addresses, Kernel, Queue};
+use crate::backend::{Bindings, Kernel, Queue};
 use crate::error::Result;
 use crate::op::Operand;
 use crate::tensor::{DType, Quant};
@@ -33,8 +33,8 @@ impl Kernel for Range {
         "loop:range".into()
     }
 
-    unsafe fn launch(&self, _: &dyn Queue, addresses: &Addresses<'_>) -> Result<()> {
-        let frame = Frame { threads: self.threads, address_of: &|input| addresses.inputs[input] };
+    unsafe fn launch(&self, _: &dyn Queue, bindings: &Bindings<'_>) -> Result<()> {
+        let frame = Frame { threads: self.threads, address_of: &|input| bindings.input(input).address() };
         let extremes = Extremes::new();
         self.threads.share(self.len, GRAIN, &|elements| {
             let (mut values, mut own) = ([0.0; BLOCK], extremes.part());
@@ -46,7 +46,7 @@ impl Kernel for Range {
             }
         });
         // SAFETY: the caller vouches for both results.
-        unsafe { extremes.store([addresses.kept[0], addresses.dst]) };
+        unsafe { extremes.store([bindings.kept(0).address(), bindings.dst.address()]) };
         Ok(())
     }
 }

@@ -185,7 +185,7 @@ impl Lowering<'_> {
             Source::Constant(tensor) => {
                 let memory = self.allocate(tensor.bytes().len())?;
                 // SAFETY: the memory is new, and longer than the tensor.
-                unsafe { self.backend.queue()?.upload(memory.address(), tensor.bytes())? };
+                unsafe { self.backend.queue()?.upload(memory.start(), tensor.bytes())? };
                 Ok(Binding::Owned(memory))
             }
         }

@@ -230,7 +230,7 @@ impl<'a> Job<'a> {
 const NAME: &str = "stem";
 
 /// What the template takes: a convolution alone, or in a sequence.
-pub(super) trait HasStem {
+pub(super) trait HasStem: super::Work {
     fn job(&self, target: &Target) -> Result<Option<Job<'_>>>;
 }
 

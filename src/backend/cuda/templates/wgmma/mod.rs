@@ -69,7 +69,7 @@ const PREFERENCES: [Rule; 2] = [
 pub(super) struct Wgmma;
 
 /// What the kernel runs: a product, or up to three.
-pub(super) trait HasProducts {
+pub(super) trait HasProducts: super::Work {
     fn job(&self, target: &Target) -> Result<Option<Job<'_>>>;
 }
 
