@@ -55,7 +55,7 @@ impl Config {
         find_knob(&self.knobs, name).copied()
     }
 
-    /// The bounds that allow nothing else.
+    /// Bounds that allow only this configuration.
     pub(crate) fn as_bounds(&self) -> Bounds {
         let template = Bounds::default().template(&self.template);
         self.knobs.iter().fold(template, |bounds, (name, &value)| bounds.knob(name, value..=value))
@@ -67,7 +67,7 @@ impl Config {
     }
 }
 
-/// The fit says how it is compiled, not which configuration it is.
+/// Equality ignores the fit, which says only how a configuration is compiled.
 impl PartialEq for Config {
     fn eq(&self, other: &Self) -> bool {
         (&self.template, &self.knobs) == (&other.template, &other.knobs)
@@ -113,7 +113,7 @@ pub(crate) type Pins = BTreeMap<String, Config>;
 pub struct Bounds {
     template: Option<String>,
     knobs: BTreeMap<String, RangeInclusive<u32>>,
-    /// A schedule's, which leave a plan no choice.
+    /// Configurations fixed by `--schedule`. They override every other bound.
     #[serde(skip)]
     pins: Option<Pins>,
 }
@@ -169,7 +169,7 @@ pub(crate) struct Knob {
     pub name: &'static str,
     /// Every value that the template can express.
     pub values: &'static [u32],
-    /// Those worth trying, unless [`Bounds`] say otherwise.
+    /// The range that is searched unless [`Bounds`] give another.
     pub usual: RangeInclusive<u32>,
 }
 
@@ -205,7 +205,8 @@ impl<'a, const KNOBS: usize> Space<'a, KNOBS> {
         self
     }
 
-    /// Adds one that only spares the search slow settings. A setting that is asked for by itself may break it.
+    /// Adds a soft constraint, which only prunes slow settings from the search. It is ignored when the bounds name the
+    /// template and fix every knob.
     pub(crate) fn prefer(mut self, rule: &'static str, holds: impl Fn([u32; KNOBS]) -> bool + 'a) -> Self {
         self.constraints.push(Constraint { rule, holds: Box::new(holds), is_needed: false });
         self
@@ -216,7 +217,7 @@ impl<'a, const KNOBS: usize> Space<'a, KNOBS> {
         self.constraints.iter().position(|each| (each.is_needed || !is_asked_for) && !(each.holds)(setting))
     }
 
-    /// Every legal setting of the knobs, or the bound or constraint that left none.
+    /// Every legal setting of the knobs. If there is none, the error names the bound or the constraint that is to blame.
     pub(crate) fn enumerate(&self, bounds: &Bounds) -> Result<Vec<[u32; KNOBS]>> {
         let template = self.template;
         let mut choices = Vec::new();
@@ -256,7 +257,7 @@ impl<'a, const KNOBS: usize> Space<'a, KNOBS> {
         Config { knobs, ..Config::plain(self.template) }
     }
 
-    /// The values in `config`, if each is one of its knob's.
+    /// The setting that `config` names. It is an error if a knob is missing, or has a value that the template lacks.
     pub(crate) fn named_setting(&self, config: &Config) -> Result<[u32; KNOBS]> {
         let mut setting = [0; KNOBS];
         for (slot, Knob { name, values, .. }) in setting.iter_mut().zip(&self.knobs) {
@@ -278,7 +279,7 @@ impl<'a, const KNOBS: usize> Space<'a, KNOBS> {
     }
 }
 
-/// Visits every way to set the last `choices.len()` knobs.
+/// Visits the Cartesian product of `choices`, which are the values of the last `choices.len()` knobs.
 fn for_each_setting<const KNOBS: usize>(
     choices: &[Vec<u32>],
     setting: &mut [u32; KNOBS],

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::marker::PhantomData;
 
-use super::{Allocation, Device, DevicePtr, Location};
+use super::{Allocation, DevicePtr, Location};
 use crate::error::{Result, ensure};
 use crate::tensor::{DType, Element, Tensor, TensorDesc};
 
@@ -20,6 +20,8 @@ pub struct View<'a> {
     pub(super) desc: TensorDesc,
     pub(super) location: Location,
     pub(super) start: DevicePtr,
+    /// Whether it was given as a GPU pointer that the CUDA driver does not know. Only a capture can use it.
+    pub(super) is_unregistered: bool,
     borrow: PhantomData<&'a [u8]>,
 }
 
@@ -27,7 +29,7 @@ pub struct View<'a> {
 #[derive(Debug)]
 pub struct ViewMut<'a>(pub(super) View<'a>);
 
-/// What is left to read of a view while a part of it is written.
+/// The parts of a view that may still be read while other parts are borrowed for writing.
 pub(crate) struct Remainder<'a> {
     whole: View<'a>,
     written: Vec<Span>,
@@ -77,8 +79,8 @@ impl Tensor {
 }
 
 impl<'a> View<'a> {
-    fn at(location: Location, start: DevicePtr, desc: TensorDesc) -> Self {
-        Self { desc, location, start, borrow: PhantomData }
+    pub(super) fn at(location: Location, start: DevicePtr, desc: TensorDesc) -> Self {
+        Self { desc, location, start, is_unregistered: false, borrow: PhantomData }
     }
 
     fn of_elements<T: Element>(start: *const T, len: usize, desc: TensorDesc) -> Result<Self> {
@@ -91,17 +93,6 @@ impl<'a> View<'a> {
     /// Host memory, for the CPU or the reference device.
     pub fn from_slice<T: Element>(elements: &'a [T], desc: TensorDesc) -> Result<Self> {
         Self::of_elements(elements.as_ptr(), elements.len(), desc)
-    }
-
-    /// Memory that the caller owns on `device`. A null pointer is refused, and once a CUDA device is open, so is
-    /// one that the driver knows to be on another device.
-    ///
-    /// # Safety
-    /// `start` points to `desc.span_bytes()` bytes that stay valid, and that nothing else writes, until the work
-    /// queued on them is done.
-    pub unsafe fn from_raw(device: &Device, start: *const u8, desc: TensorDesc) -> Result<Self> {
-        device.location().check_address(start as usize, &desc)?;
-        Ok(Self::at(device.location(), DevicePtr::flat(start as usize), desc))
     }
 
     /// The address of the first element, on the view's device.
@@ -159,7 +150,8 @@ pub(crate) fn check_apart(
     let mut spans: Vec<_> =
         views.map(View::span).enumerate().filter(|(_, span)| span.start < span.end).collect();
     spans.sort_unstable_by_key(|(_, span)| span.start);
-    // The furthest end so far and its view's number, among all views and among the written ones.
+    // A sweep in order of address. We track the furthest end so far, with its view's number, once among all views and
+    // once among the written ones.
     let (mut any, mut written) = ((DevicePtr::flat(0), 0), (DevicePtr::flat(0), 0));
     for (number, span) in spans {
         let is_written = number >= inputs.len();
@@ -177,16 +169,6 @@ impl<'a> ViewMut<'a> {
     /// Host memory, for the CPU or the reference device.
     pub fn from_slice<T: Element>(elements: &'a mut [T], desc: TensorDesc) -> Result<Self> {
         View::of_elements(elements.as_mut_ptr(), elements.len(), desc).map(Self)
-    }
-
-    /// Memory that the caller owns on `device`, checked as by [`View::from_raw`].
-    ///
-    /// # Safety
-    /// `start` points to `desc.span_bytes()` bytes that stay valid, and that nothing else reads or writes, until
-    /// the work queued on them is done.
-    pub unsafe fn from_raw(device: &Device, start: *mut u8, desc: TensorDesc) -> Result<Self> {
-        // SAFETY: this function's conditions are stronger.
-        unsafe { View::from_raw(device, start, desc) }.map(Self)
     }
 
     /// The address of the first element, on the view's device.
@@ -214,32 +196,27 @@ impl<'a> ViewMut<'a> {
         self.0.part(offset, desc).map(Self)
     }
 
-    /// The bytes before `middle`, and those from there on.
+    /// Splits it into two views of bytes, at the offset `middle`.
     pub(crate) fn split_at(self, middle: usize) -> Result<(Self, Self)> {
         let bytes = |offset, len| self.0.part(offset, TensorDesc::new(DType::U8, &[len])?).map(Self);
         Ok((bytes(0, middle)?, bytes(middle, self.0.desc.span_bytes() - middle)?))
     }
 
-    /// All of it to read, for a step that writes elsewhere.
-    pub(crate) fn unwritten(self) -> Remainder<'a> {
+    /// Starts to divide it among the tensors of one step. Nothing is borrowed for writing yet.
+    pub(crate) fn divide(self) -> Remainder<'a> {
         Remainder { whole: self.0, written: Vec::new() }
-    }
-
-    /// A part to write, and the rest to read: how one arena serves every tensor of a step.
-    pub(crate) fn split(self, offset: usize, desc: TensorDesc) -> Result<(Self, Remainder<'a>)> {
-        let mut rest = self.unwritten();
-        Ok((rest.take(offset, desc)?, rest))
     }
 }
 
 impl<'a> Remainder<'a> {
-    /// Another part to write.
+    /// Borrows a part for writing.
     pub(crate) fn take(&mut self, offset: usize, desc: TensorDesc) -> Result<ViewMut<'a>> {
         let part = View { start: self.part(offset, desc)?.start, desc, ..self.whole };
         self.written.push(part.span());
         Ok(ViewMut(part))
     }
 
+    /// Borrows a part for reading.
     pub(crate) fn part(&self, offset: usize, desc: TensorDesc) -> Result<View<'_>> {
         let part = self.whole.part(offset, desc)?;
         ensure!(

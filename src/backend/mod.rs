@@ -1,10 +1,10 @@
 //! How to compute it: one trait, and the safe types that users reach it through.
 #![allow(unsafe_code)]
 
+mod borrow;
 mod config;
 mod cuda;
 mod device;
-mod dlpack;
 mod host;
 mod memory;
 mod onednn;
@@ -18,10 +18,10 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub use borrow::DlTensor;
 pub use config::{Bounds, Config};
 pub(crate) use config::{Fit, Knob, Pins, Space};
 pub use device::{Device, DeviceKind};
-pub use dlpack::DlTensor;
 pub(crate) use memory::check_apart;
 pub use memory::{Buffer, View, ViewMut};
 pub use prepared::Prepared;
@@ -29,9 +29,9 @@ pub use reference::Mismatch;
 pub use stream::Stream;
 pub(crate) use verbose::is_verbose;
 
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{Error, Result, error};
 use crate::op::Sequence;
-use crate::tensor::{DType, TensorDesc};
+use crate::tensor::DType;
 
 /// Where an address is valid.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,19 +42,6 @@ pub(crate) enum Location {
     Cuda(usize),
     /// An asynchronous oneDNN engine.
     Intel,
-}
-
-impl Location {
-    /// Refuses a caller's memory that is null, or that is known to be somewhere else.
-    pub(crate) fn check_address(self, address: usize, desc: &TensorDesc) -> Result<()> {
-        if !desc.is_empty() {
-            ensure!(address != 0, "the pointer is null");
-            ensure!(address.checked_add(desc.span_bytes()).is_some(), "{desc} passes the end of memory");
-            let actual = cuda::found_elsewhere(address, self).unwrap_or(self);
-            ensure!(actual == self, "it is in {actual} memory, not in {self} memory");
-        }
-        Ok(())
-    }
 }
 
 impl fmt::Display for Location {

@@ -1,3 +1,5 @@
+//! A queue of work on a device, and copies to and from the host.
+
 use std::time::Duration;
 
 use super::{Location, Queue, Recording, View, ViewMut};
@@ -58,7 +60,7 @@ impl Stream {
         self.queue.time(&mut work)
     }
 
-    /// Records what `work` queues, where the device can. Elsewhere `work` is not called.
+    /// Captures what `work` queues, for replay. A device that has no such graphs gives `None` and does not call `work`.
     pub(crate) fn record(&self, mut work: impl FnMut() -> Result<()>) -> Result<Option<Box<dyn Recording>>> {
         self.queue.record(&mut work)
     }
@@ -68,12 +70,9 @@ impl Stream {
     }
 
     pub(super) fn check_location(&self, name: impl std::fmt::Display, view: &View<'_>) -> Result<()> {
-        ensure!(
-            view.location == self.location,
-            "{name} is in {} memory, but the device works on {} memory",
-            view.location,
-            self.location
-        );
+        let (own, is_pageable) = (self.location, view.is_unregistered && !self.queue.is_recording()?);
+        let actual = if is_pageable { Location::Host } else { view.location };
+        ensure!(actual == own, "{name} is in {actual} memory, but the device works on {own} memory");
         Ok(())
     }
 }

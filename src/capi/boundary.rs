@@ -1,17 +1,19 @@
 //! Reads and writes what C passes: pointers, strings, enums, structs that can grow, and handles.
 
-use std::ffi::{CStr, CString, c_char, c_int};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::mem::{self, MaybeUninit};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{ptr, slice};
 
 use super::status::{guard, qfuse_status};
+use crate::backend::{Location, View};
 use crate::error::{Result, ensure, error};
+use crate::tensor::{DType, TensorDesc};
 
-/// A larger `struct_size` was never set.
+/// A larger `struct_size` is taken to be uninitialised.
 const MAX_STRUCT_BYTES: usize = 4096;
 
-/// A longer list has a count that was never set.
+/// A larger count of elements is taken to be uninitialised.
 const MAX_COUNT: usize = 1 << 20;
 
 fn check_pointer<T>(name: &str, pointer: *const T) -> Result<()> {
@@ -24,7 +26,7 @@ pub(super) unsafe fn reference<'a, T>(name: &str, pointer: *const T) -> Result<&
     check_pointer(name, pointer).map(|()| &*pointer)
 }
 
-/// Where a result goes.
+/// An out-parameter.
 pub(super) unsafe fn out<'a, T>(name: &str, pointer: *mut T) -> Result<&'a mut MaybeUninit<T>> {
     check_pointer(name, pointer).map(|()| &mut *pointer.cast())
 }
@@ -43,9 +45,15 @@ pub(super) unsafe fn text<'a>(name: &str, start: *const c_char) -> Result<&'a st
     CStr::from_ptr(start).to_str().map_err(|_| error!(Invalid, "{name} is not UTF-8"))
 }
 
-/// A name from a model may hold a NUL, which is spelled out.
-pub(super) fn c_string(text: impl AsRef<str>) -> CString {
-    CString::new(text.as_ref().replace('\0', "\\0")).expect("no NUL is left")
+pub(super) fn bytes_desc(bytes: usize) -> Result<TensorDesc> {
+    TensorDesc::new(DType::U8, &[bytes])
+}
+
+/// A range of the caller's host memory, which is neither null nor known to be on a GPU.
+pub(super) unsafe fn host_bytes(start: *const c_void, bytes: usize) -> Result<*mut [u8]> {
+    View::from_raw_in(Location::Host, start.cast(), bytes_desc(bytes)?)?;
+    let start = if bytes == 0 { ptr::dangling_mut() } else { start.cast_mut().cast() };
+    Ok(ptr::slice_from_raw_parts_mut(start, bytes))
 }
 
 /// What an enum's value means. C may have stored any number in it, which is why it arrives as `MaybeUninit`.
@@ -76,7 +84,7 @@ unsafe fn struct_size<T: Growable>(name: &str, start: *const T) -> Result<usize>
     Ok(size)
 }
 
-/// Fields that the caller's version lacks are 0. Fields that ours lacks must be.
+/// Copies the caller's struct. Fields that its version lacks become 0, and fields that our version lacks must be 0.
 pub(super) unsafe fn read<T: Growable>(name: &str, start: *const T) -> Result<T> {
     let size = struct_size(name, start)?;
     let (known, mut value) = (size.min(size_of::<T>()), mem::zeroed::<T>());
@@ -92,7 +100,7 @@ pub(super) unsafe fn read_options<T: Growable>(start: *const T) -> Result<T> {
     if start.is_null() { Ok(mem::zeroed()) } else { read("options", start) }
 }
 
-/// The elements are as far apart as the caller's version of the struct is long.
+/// Copies an array, whose stride is the caller's `struct_size`.
 pub(super) unsafe fn read_list<T: Growable>(name: &str, start: *const T, count: usize) -> Result<Vec<T>> {
     let element = |at: usize| {
         let (name, size) = (format!("{name}[{at}]"), struct_size(name, start)?);
@@ -131,7 +139,7 @@ pub(super) unsafe fn destroy<T>(handle: *mut T) {
     });
 }
 
-/// A call that panicked has been reported, and has left nothing half changed.
+/// Ignores poisoning: the panic has been reported as a status, and these locks guard nothing that it could leave invalid.
 pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -6,10 +6,9 @@ use std::sync::Mutex;
 
 use self::qfuse_device_kind::*;
 use super::boundary::{
-    Growable, c_string, create, destroy, lock, meaning, out, read_options, reference, write,
+    Growable, bytes_desc, create, destroy, host_bytes, lock, meaning, out, read_options, reference, write,
 };
-use super::status::{guard, qfuse_status};
-use super::tensor::{bytes_desc, host_bytes};
+use super::status::{c_string, guard, qfuse_status};
 use crate::backend::{Buffer, Device, DeviceKind, Stream, View, ViewMut};
 use crate::error::{Result, ensure};
 use crate::op::MAX_OPERANDS;
@@ -78,11 +77,11 @@ pub struct qfuse_device {
 /// A device's queue of work, which runs in order. Threads that share one take turns.
 pub struct qfuse_stream {
     pub(super) device: Device,
-    pub(super) turn: Mutex<Turn>,
+    pub(super) state: Mutex<StreamState>,
 }
 
-/// What a call has to itself while it uses a stream.
-pub(super) struct Turn {
+/// What a call locks while it uses a stream.
+pub(super) struct StreamState {
     pub stream: Stream,
     /// Room for an operator's inputs, so that a run allocates nothing.
     pub inputs: Vec<View<'static>>,
@@ -92,7 +91,7 @@ impl qfuse_stream {
     fn new(device: &Device, stream: Stream) -> Self {
         Self {
             device: device.clone(),
-            turn: Mutex::new(Turn { stream, inputs: Vec::with_capacity(MAX_INPUTS) }),
+            state: Mutex::new(StreamState { stream, inputs: Vec::with_capacity(MAX_INPUTS) }),
         }
     }
 }
@@ -178,7 +177,7 @@ pub unsafe extern "C" fn qfuse_stream_borrow_cuda(
 /// Waits for the queued work, and reports its faults.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn qfuse_stream_wait(stream: *const qfuse_stream) -> qfuse_status {
-    guard(|| lock(&reference("stream", stream)?.turn).stream.wait())
+    guard(|| lock(&reference("stream", stream)?.state).stream.wait())
 }
 
 /// Copies from the host to the device after the queued work, and returns when `from` has been read.
@@ -192,7 +191,7 @@ pub unsafe extern "C" fn qfuse_stream_upload(
     guard(|| {
         let stream = reference("stream", stream)?;
         let (on_device, on_host) = ends(&stream.device, ("to", to), ("from", from), bytes)?;
-        lock(&stream.turn).stream.write(&*on_host, on_device)
+        lock(&stream.state).stream.write(&*on_host, on_device)
     })
 }
 
@@ -207,7 +206,7 @@ pub unsafe extern "C" fn qfuse_stream_download(
     guard(|| {
         let stream = reference("stream", stream)?;
         let (on_device, on_host) = ends(&stream.device, ("from", from), ("to", to), bytes)?;
-        lock(&stream.turn).stream.read(on_device.view(), &mut *on_host)
+        lock(&stream.state).stream.read(on_device.view(), &mut *on_host)
     })
 }
 

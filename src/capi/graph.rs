@@ -6,16 +6,16 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::Mutex;
 
 use self::qfuse_view::*;
-use super::boundary::{Growable, create, destroy, list, lock, meaning, out, read, reference, text};
-use super::operation::{Reader, qfuse_operand, qfuse_operation};
+use super::boundary::{
+    Growable, create, destroy, host_bytes, list, lock, meaning, out, read, reference, text,
+};
+use super::operation::{qfuse_operand, qfuse_operation, qfuse_value};
+use super::reader::Reader;
 use super::status::{guard, qfuse_status};
-use super::tensor::{host_bytes, qfuse_tensor};
+use super::tensor::qfuse_tensor;
 use crate::error::{Result, ensure, error};
 use crate::graph::{Builder, Computation, Graph, Value, ViewOp};
 use crate::onnx;
-
-/// A tensor in one graph. 0 is none.
-pub type qfuse_value = u32;
 
 /// Another way to index a value, and the numbers that it takes.
 #[derive(Clone, Copy)]

@@ -8,8 +8,8 @@
 mod boundary;
 mod device;
 mod graph;
-mod op;
 mod operation;
 mod program;
+mod reader;
 mod status;
 mod tensor;

@@ -3,13 +3,50 @@
 use std::ffi::c_char;
 use std::mem::{MaybeUninit, offset_of};
 
-use super::boundary::{Growable, read, read_list, text};
-use super::graph::qfuse_value;
-use super::op::{op, qfuse_op};
+use super::boundary::Growable;
 use super::tensor::qfuse_tensor;
-use crate::error::{Result, ensure, error};
-use crate::graph::Computation;
-use crate::op::{Operand, Param, PostOp, Quantization, Term, parse_chain, tensors_mut};
+
+/// A tensor in one graph. 0 is none.
+pub type qfuse_value = u32;
+
+/// What gives each element of the result its first value, and the operands that it takes.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub enum qfuse_op {
+    /// A source [N, C, H, W], weights [O, C / groups, KH, KW], and perhaps a bias [O].
+    QFUSE_CONV = 1,
+    /// A source [.., M, K], weights [K, N] or [.., K, N], and perhaps a bias [N].
+    QFUSE_LINEAR = 2,
+    /// A source that broadcasts to the result. Without post-ops this quantizes, dequantizes, casts or reorders.
+    QFUSE_POINTWISE = 3,
+    /// A source [N, C, H, W], as for the next two.
+    QFUSE_POOL_MAX = 4,
+    QFUSE_POOL_AVERAGE = 5,
+    QFUSE_POOL_AVERAGE_WITH_PADDING = 6,
+    /// A source that is reduced over the axes where the result has length 1, as for the next three.
+    QFUSE_REDUCE_MEAN = 7,
+    QFUSE_REDUCE_SUM = 8,
+    QFUSE_REDUCE_MAX = 9,
+    QFUSE_REDUCE_MIN = 10,
+    /// A source, and an `axis`.
+    QFUSE_SOFTMAX = 11,
+    /// Any number of sources, joined along `axis`.
+    QFUSE_CONCAT = 12,
+    /// A source whose last axis is normalized with `epsilon`, as for the next. A gain and a bias are "mul+add".
+    QFUSE_LAYER_NORM = 13,
+    QFUSE_RMS_NORM = 14,
+    /// A source, and s32 or s64 indices into its `axis`. Both have the result's rank, and broadcast along the other
+    /// axes: an embedding is a table [1, V, H] with indices [B, S, 1] into axis 1. A negative index counts from the
+    /// end. One outside the axis fails the run, or on a GPU the stream's next wait.
+    QFUSE_GATHER = 15,
+    /// A query [.., Q, D], a key [.., D, K] and a value [.., K, E], then the tensors that `scores` and
+    /// `probabilities` read, which broadcast to [.., Q, K]. Nothing but `scores` scales the scores.
+    QFUSE_ATTENTION = 16,
+    /// A source, then for `axis` and any axes after it in turn, constant s32 indices [length, taps] and perhaps f32
+    /// weights of that shape. Position i is the sum over t of weights[i, t] * source[indices[i, t]]. Without weights
+    /// there is one tap. This resizes, pads, tiles and reverses.
+    QFUSE_RESAMPLE = 17,
+}
 
 /// What stored integers mean: real = (stored - zero_point) * scale.
 #[repr(C)]
@@ -81,77 +118,4 @@ unsafe impl Growable for qfuse_operand {}
 // SAFETY: as above.
 unsafe impl Growable for qfuse_operation {
     const FIRST_SIZE: usize = offset_of!(Self, scores);
-}
-
-/// Reads an operation. `variable` gives the unquantized operand for one that is not a constant.
-pub(super) struct Reader<'a> {
-    pub variable: &'a dyn Fn(&qfuse_operand) -> Result<Operand>,
-}
-
-impl Reader<'_> {
-    pub(super) unsafe fn operation(&self, operation: *const qfuse_operation) -> Result<Computation> {
-        let operation = read("operation", operation)?;
-        let op = op(&operation, self.operands("operands", operation.operands, operation.operand_count)?)?;
-        let result = read("result", operation.result)?;
-        let dst = result.tensor.desc().and_then(|desc| self.quantized(desc.into(), result.quantization));
-        let dst = dst.map_err(|error| error.context("result"))?;
-        Ok(Computation::new(op, self.post_ops(&operation, &dst)?, dst))
-    }
-
-    unsafe fn post_ops(&self, operation: &qfuse_operation, dst: &Operand) -> Result<Vec<PostOp>> {
-        let mut post_ops = chain("post_ops", operation.post_ops)?;
-        let arguments = self.operands("arguments", operation.arguments, operation.argument_count)?;
-        let read = tensors_mut(&mut post_ops).count();
-        ensure!(read == arguments.len(), "post_ops reads {read} argument(s), not {}", arguments.len());
-        tensors_mut(&mut post_ops).zip(arguments).for_each(|(place, argument)| *place = argument);
-        for term in post_ops.iter_mut().flat_map(PostOp::terms_mut) {
-            if let Term::Destination(quant) = term {
-                let old = self.quantized(dst.clone(), operation.old_quantization)?.fixed_quant();
-                *quant = old.ok_or_else(|| error!(Invalid, "a sum takes one scale and one zero point"))?;
-            }
-        }
-        Ok(post_ops)
-    }
-
-    unsafe fn operands(&self, name: &str, start: *const qfuse_operand, count: usize) -> Result<Vec<Operand>> {
-        let operand = |(at, given): (usize, &qfuse_operand)| {
-            let operand = self.unquantized(given).and_then(|plain| self.quantized(plain, given.quantization));
-            operand.map_err(|error| error.context(format!("{name}[{at}]")))
-        };
-        read_list(name, start, count)?.iter().enumerate().map(operand).collect()
-    }
-
-    unsafe fn unquantized(&self, given: &qfuse_operand) -> Result<Operand> {
-        if given.is_constant == 0 {
-            return (self.variable)(given);
-        }
-        ensure!(given.value == 0, "a constant cannot also read a value");
-        given.tensor.to_constant().map(Operand::constant)
-    }
-
-    unsafe fn quantized(&self, operand: Operand, given: *const qfuse_quantization) -> Result<Operand> {
-        if given.is_null() {
-            return Ok(operand);
-        }
-        let given = read("quantization", given)?;
-        Ok(operand.quantized(Quantization {
-            scale: self.param("scales", given.scales, given.scale)?,
-            zero_point: self.param("zero_points", given.zero_points, given.zero_point)?,
-        }))
-    }
-
-    unsafe fn param<T>(&self, name: &str, tensor: *const qfuse_operand, fixed: T) -> Result<Param<T>> {
-        if tensor.is_null() {
-            return Ok(Param::Fixed(fixed));
-        }
-        let given = read(name, tensor)?;
-        ensure!(given.quantization.is_null(), "{name} cannot be quantized themselves");
-        self.unquantized(&given).map(Param::from).map_err(|error| error.context(name))
-    }
-}
-
-/// A null or empty text has no steps.
-pub(super) unsafe fn chain(name: &str, start: *const c_char) -> Result<Vec<PostOp>> {
-    let steps = if start.is_null() { "" } else { text(name, start)? };
-    if steps.is_empty() { Ok(Vec::new()) } else { parse_chain(steps).map_err(|error| error.context(name)) }
 }

@@ -6,13 +6,14 @@ use std::slice;
 use std::time::Duration;
 
 use super::boundary::{
-    Growable, c_string, create, destroy, list, lock, meaning, read_options, reference, write,
+    Growable, bytes_desc, create, destroy, list, lock, meaning, read_options, reference, write,
 };
-use super::device::{Turn, qfuse_device, qfuse_stream};
+use super::device::{StreamState, qfuse_device, qfuse_stream};
 use super::graph::qfuse_graph;
-use super::operation::{Reader, qfuse_operand, qfuse_operation};
-use super::status::{guard, qfuse_status};
-use super::tensor::{DTYPES, bytes_desc, qfuse_dtype, qfuse_tensor};
+use super::operation::{qfuse_operand, qfuse_operation};
+use super::reader::Reader;
+use super::status::{c_string, guard, qfuse_status};
+use super::tensor::{DTYPES, qfuse_dtype, qfuse_tensor};
 use crate::backend::{Device, Prepared, ViewMut};
 use crate::error::{Result, ensure, error};
 use crate::fuse::Fuser;
@@ -44,7 +45,7 @@ impl qfuse_program_options {
             return Ok(());
         }
         let tuner = Tuner { options: options.clone(), budget: Some(budget), again: false };
-        // The cache is how the findings reach the program.
+        // The program reads the results from the tuning cache, so they must have been saved.
         match tuner.tune(slice::from_ref(device), subject)?.unsaved() {
             Some(cause) => Err(cause.clone().context("the tuning results were not saved")),
             None => Ok(()),
@@ -246,7 +247,7 @@ pub unsafe extern "C" fn qfuse_program_run(
         let workspace = ViewMut::from_raw(device, workspace.cast(), bytes_desc(needed)?);
         let workspace = workspace.map_err(|error| error.context("the workspace"))?;
 
-        let Turn { stream, inputs: views } = &mut *lock(&reference("stream", stream)?.turn);
+        let StreamState { stream, inputs: views } = &mut *lock(&reference("stream", stream)?.state);
         views.clear();
         for (at, input) in inputs.iter().enumerate() {
             views.push(input.view(device).map_err(|error| error.context(format!("input {at}")))?);

@@ -5,7 +5,6 @@ use std::ffi::{CString, c_char};
 use std::panic::{self, AssertUnwindSafe};
 
 use self::qfuse_status::*;
-use super::boundary::c_string;
 use crate::error::{ErrorKind, Result};
 
 /// The outcome of a call. `qfuse_last_error` gives the cause of a failure.
@@ -56,6 +55,11 @@ pub(super) fn guard(body: impl FnOnce() -> Result<()>) -> qfuse_status {
     // A thread that is ending has nowhere to keep it.
     LAST_ERROR.try_with(|last| last.replace(c_string(message))).ok();
     status
+}
+
+/// A NUL, which a name from a model may hold, is written as `\0`.
+pub(super) fn c_string(text: impl AsRef<str>) -> CString {
+    CString::new(text.as_ref().replace('\0', "\\0")).expect("no NUL is left")
 }
 
 fn status_of(kind: ErrorKind) -> qfuse_status {

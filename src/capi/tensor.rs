@@ -6,7 +6,7 @@ use std::ptr;
 
 use self::qfuse_dtype::*;
 use self::qfuse_layout::*;
-use super::boundary::{meaning, out, reference};
+use super::boundary::{host_bytes, meaning, out, reference};
 use super::device::qfuse_device;
 use super::status::{guard, qfuse_status};
 use crate::backend::{Device, DlTensor, Location, View, ViewMut};
@@ -133,17 +133,6 @@ impl qfuse_tensor {
         let desc = self.fitting_desc()?.aligned_to(0);
         Tensor::from_bytes(desc, &*host_bytes(self.data, desc.span_bytes())?)
     }
-}
-
-pub(super) fn bytes_desc(bytes: usize) -> Result<TensorDesc> {
-    TensorDesc::new(DType::U8, &[bytes])
-}
-
-/// A range of the caller's host memory, which is neither null nor known to be on a GPU.
-pub(super) fn host_bytes(start: *const c_void, bytes: usize) -> Result<*mut [u8]> {
-    Location::Host.check_address(start as usize, &bytes_desc(bytes)?)?;
-    let start = if bytes == 0 { ptr::dangling_mut() } else { start.cast_mut().cast() };
-    Ok(ptr::slice_from_raw_parts_mut(start, bytes))
 }
 
 /// Describes the `DLTensor` that `dl_tensor` points to, and borrows its memory. It must be on `device`, or on the

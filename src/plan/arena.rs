@@ -22,8 +22,10 @@ pub(super) struct Arena {
 }
 
 impl Arena {
-    /// Tensors take turns in slots. Each gets the smallest free slot that fits it, or else the largest, which grows:
-    /// offsets are settled last, so growing leaves no gap behind. They come in the order in which they are written.
+    /// A greedy best-fit allocation. `lifetimes` are in the order in which the tensors are written.
+    ///
+    /// Each tensor gets the smallest free slot that fits it. If none fits, the largest free slot is enlarged, and if none
+    /// is free, one is added. Offsets are assigned at the end, so enlarging a slot leaves no gap.
     pub(super) fn new(lifetimes: &[Lifetime]) -> Self {
         let (mut sizes, mut free, mut taken) = (Vec::new(), BTreeSet::new(), BinaryHeap::new());
         let take_slot = |&Lifetime { bytes, first, last }: &Lifetime| {

@@ -1,10 +1,11 @@
-//! Joins consecutive tasks into one wherever the device takes them as a [`Sequence`].
+//! Groups consecutive tasks into [`Sequence`]s. Whether a group becomes one kernel is for the back end to say.
 
 use super::schedule::{Place, Purpose, Schedule, Task};
 use crate::graph::Graph;
 use crate::op::{Link, Member, Sequence};
 
-/// From the first task on, joins the longest run that the device `takes`. Results that only the run reads get no memory.
+/// Greedily, from the first task on, joins the longest run of tasks that the device `takes`. A result that is read only
+/// inside its run gets no memory.
 pub(super) fn join(
     mut schedule: Schedule,
     graph: &Graph,
@@ -28,7 +29,7 @@ pub(super) fn join(
     schedule.with_tasks(joined)
 }
 
-/// For each temporary, the position of the task of each read, in rising order.
+/// For each temporary, the positions of the tasks that read it, in rising order and once for each read.
 fn readers(tasks: &[Task], temporaries: usize) -> Vec<Vec<usize>> {
     let mut readers = vec![Vec::new(); temporaries];
     for (position, task) in tasks.iter().enumerate() {
@@ -37,7 +38,8 @@ fn readers(tasks: &[Task], temporaries: usize) -> Vec<Vec<usize>> {
     readers
 }
 
-/// Moves a product whose result only one other product's chain reads, as a projection shortcut's is, to just before it.
+/// If a product's result is read only by the post-ops of another product, moves it to just before that one, so that the
+/// two can be joined. ResNet's projection shortcuts are the usual case.
 fn addends_last(tasks: Vec<Task>, temporaries: usize) -> Vec<Task> {
     let readers = readers(&tasks, temporaries);
     let is_product = |task: &Task| task.problem().op().product().is_some();
@@ -47,7 +49,7 @@ fn addends_last(tasks: Vec<Task>, temporaries: usize) -> Vec<Task> {
         }
         _ => None,
     };
-    // A task goes wherever its reader goes, and the sort leaves the tasks that meet there in their order.
+    // A moved task takes its reader's sort key, and the stable sort keeps it in front of the reader.
     let mut targets: Vec<usize> = (0..tasks.len()).collect();
     for (position, task) in tasks.iter().enumerate().rev() {
         targets[position] = only_reader(task).map_or(position, |reader| targets[reader]);
@@ -57,7 +59,8 @@ fn addends_last(tasks: Vec<Task>, temporaries: usize) -> Vec<Task> {
     moved.into_iter().map(|(_, task)| task).collect()
 }
 
-/// The tasks as one, if a sequence can say what they do.
+/// Merges the tasks into one. It fails if one is a reorder, writes an output before the last does, or reads a view of
+/// another's result.
 fn as_one(tasks: &[Task], graph: &Graph, is_read_later: impl Fn(usize) -> bool) -> Option<Task> {
     let (mut members, mut values, mut reads) = (Vec::new(), Vec::new(), Vec::<Place>::new());
     for task in tasks {
@@ -66,7 +69,6 @@ fn as_one(tasks: &[Task], graph: &Graph, is_read_later: impl Fn(usize) -> bool) 
             .iter()
             .position(|task| task.write.storage == read.storage)
         {
-            // A view of a result is not the result.
             Some(writer) => (values.get(writer) == Some(input)).then_some(Link::Result(writer)),
             None => Some(Link::Input(reads.iter().position(|known| known == read).unwrap_or_else(|| {
                 reads.push(*read);

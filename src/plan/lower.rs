@@ -14,7 +14,7 @@ pub(super) fn lower(graph: &Graph) -> Result<Schedule> {
         lowering.places.push(place.map_err(|error| error.context(format_args!("node {:?}", node.name())))?);
     }
     for (index, port) in graph.outputs().iter().enumerate() {
-        // An input, a constant, a view, or a value that is also another output.
+        // It was not computed in place if it is an input, a constant, a view, or also another output.
         if lowering.places[port.value.index()].storage != Storage::Output(index) {
             lowering.reorder(port.value, Place::whole(Storage::Output(index), *graph[port.value].desc()))?;
         }
@@ -22,12 +22,13 @@ pub(super) fn lower(graph: &Graph) -> Result<Schedule> {
     Ok(lowering.schedule)
 }
 
-/// What later nodes and the caller want of a value.
+/// How the caller and later nodes use a value, which decides its layout and its place.
 #[derive(Clone, Copy, Default)]
-struct Demand {
+struct Usage {
+    /// Its position among the graph's inputs, if it is one.
     input: usize,
     output: Option<usize>,
-    /// A window slides over it, or it is added to the result of one.
+    /// Whether a convolution or a pooling reads or writes it. A residual that one adds counts too.
     is_image: bool,
     /// A transpose that reads it.
     transposed_by: Option<Value>,
@@ -35,7 +36,7 @@ struct Demand {
 
 struct Lowering<'a> {
     graph: &'a Graph,
-    demands: Vec<Demand>,
+    usages: Vec<Usage>,
     /// One for each node so far.
     places: Vec<Place>,
     schedule: Schedule,
@@ -43,21 +44,21 @@ struct Lowering<'a> {
 
 impl<'a> Lowering<'a> {
     fn new(graph: &'a Graph) -> Self {
-        let mut demands = vec![Demand::default(); graph.nodes().len()];
+        let mut usages = vec![Usage::default(); graph.nodes().len()];
         for (index, port) in graph.inputs().iter().enumerate() {
-            demands[port.value.index()].input = index;
+            usages[port.value.index()].input = index;
         }
         for (index, port) in graph.outputs().iter().enumerate() {
-            demands[port.value.index()].output.get_or_insert(index);
+            usages[port.value.index()].output.get_or_insert(index);
         }
         for (value, problem) in graph.problems().filter(|(_, problem)| slides_a_window(problem)) {
             for &read in graph[value].inputs().iter().chain([&value]) {
-                demands[read.index()].is_image |= graph[read].desc().rank() == problem.dst().desc.rank();
+                usages[read.index()].is_image |= graph[read].desc().rank() == problem.dst().desc.rank();
             }
         }
         for (value, node) in graph.nodes() {
             if let Some(ViewOp::Transpose(_)) = node.as_view() {
-                demands[node.inputs()[0].index()].transposed_by = Some(value);
+                usages[node.inputs()[0].index()].transposed_by = Some(value);
             }
         }
         let port = |port: &graph::Port| Port { name: port.name.clone(), desc: *graph[port.value].desc() };
@@ -65,7 +66,7 @@ impl<'a> Lowering<'a> {
             [graph.inputs(), graph.outputs()].map(|ports| ports.iter().map(port).collect());
         Self {
             graph,
-            demands,
+            usages,
             places: Vec::new(),
             schedule: Schedule { inputs, outputs, ..Schedule::default() },
         }
@@ -74,7 +75,7 @@ impl<'a> Lowering<'a> {
     fn place(&mut self, value: Value, node: &Node) -> Result<Place> {
         match node.kind() {
             NodeKind::Input => {
-                Ok(Place::whole(Storage::Input(self.demands[value.index()].input), *node.desc()))
+                Ok(Place::whole(Storage::Input(self.usages[value.index()].input), *node.desc()))
             }
             NodeKind::Constant(tensor) => {
                 self.schedule.constants.push(tensor.to_row_major()?);
@@ -126,13 +127,14 @@ impl<'a> Lowering<'a> {
 
     /// An output is written straight into the caller's memory.
     fn destination(&mut self, value: Value, row_major: TensorDesc, preferred: TensorDesc) -> Place {
-        match self.demands[value.index()].output {
+        match self.usages[value.index()].output {
             Some(index) => Place::whole(Storage::Output(index), row_major),
             None => self.schedule.temporary(preferred),
         }
     }
 
-    /// Images are channels-last and matrices row-major. Any other result lies as its main input does.
+    /// Images are channels-last and matrices row-major. Any other result follows the memory order of its first input
+    /// that is not broadcast.
     fn layout(&self, value: Value, problem: &Problem, reads: &[Place]) -> Result<TensorDesc> {
         let (dtype, dims) = (problem.dst().dtype(), problem.dst().dims());
         let orders_every_axis = |desc: &&TensorDesc| {
@@ -141,10 +143,10 @@ impl<'a> Lowering<'a> {
         };
         let main_input = reads.iter().map(|read| &read.desc).find(orders_every_axis);
         match (problem.op(), main_input) {
-            _ if self.demands[value.index()].is_image => TensorDesc::channels_last(dtype, dims),
+            _ if self.usages[value.index()].is_image => TensorDesc::channels_last(dtype, dims),
             (Op::Attention(_), _) => {
-                match self.demands[value.index()].transposed_by.and_then(|by| self.graph[by].as_view()) {
-                    // It lies as the transpose that joins its heads will have it, so that nothing is copied.
+                match self.usages[value.index()].transposed_by.and_then(|by| self.graph[by].as_view()) {
+                    // Writing in the order of the transpose that merges the heads makes that transpose a free view.
                     Some(ViewOp::Transpose(order)) => TensorDesc::dense(dtype, dims, order.iter().copied()),
                     _ => TensorDesc::new(dtype, dims),
                 }

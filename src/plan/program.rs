@@ -116,7 +116,7 @@ impl Program {
         })
     }
 
-    /// The same, with some of the steps in another configuration.
+    /// A copy in which `steps` are prepared in another configuration.
     pub(super) fn with_config(&self, steps: &[usize], config: &Config) -> Result<Self> {
         let prepared = earliest_error(
             steps.par_iter().map(|&step| self.steps[step].task.prepare(&self.device, config)),
@@ -129,7 +129,7 @@ impl Program {
         Ok(changed)
     }
 
-    /// Where the last step leaves its results other than the last.
+    /// Views of the intermediate results that the last step keeps in the workspace.
     pub(super) fn last_kept<'a>(&self, workspace: &'a Buffer) -> Result<Vec<View<'a>>> {
         let kept = self
             .steps
@@ -182,19 +182,18 @@ impl Program {
         arena: ViewMut<'_>,
         scratch: ViewMut<'_>,
     ) -> Result<()> {
-        // The one place that is written is borrowed apart from all that may be read.
-        let (dst, mut arena, before, after): (_, _, &[ViewMut<'_>], &[ViewMut<'_>]) = match task.write.storage
-        {
+        // The destination is split off first, so that the inputs cannot alias it.
+        let mut arena = arena.divide();
+        let (dst, before, after): (_, &[ViewMut<'_>], &[ViewMut<'_>]) = match task.write.storage {
             Storage::Temporary(index) => {
-                let (dst, rest) = arena.split(self.arena.offsets[index], task.write.desc)?;
-                (dst, rest, outputs, &[])
+                (arena.take(self.arena.offsets[index], task.write.desc)?, outputs, &[])
             }
             Storage::Output(index) => {
                 let (before, rest) = outputs.split_at_mut(index);
                 let (output, after) = rest.split_at_mut(1);
                 let (whole, desc) = (output[0].reborrow(), task.write.desc);
                 let dst = if whole.desc().same_layout(&desc) { whole } else { whole.part(0, desc)? };
-                (dst, arena.unwritten(), before, after)
+                (dst, before, after)
             }
             Storage::Input(_) | Storage::Constant(_) => unreachable!("no task writes an input or a constant"),
         };

@@ -16,8 +16,8 @@ pub(super) fn inputs(graph: &Graph, seed: u64) -> Result<Vec<Tensor>> {
     graph.inputs().iter().map(input).collect()
 }
 
-/// What each value's integers must stay below: an axis's length if they index it, and 2 if they are a mask, which
-/// is taken to be whatever becomes a float or a truth.
+/// An exclusive upper bound for each integer value, propagated backwards from its uses. Indices stay below the length of
+/// their axis. Integers that are converted to floats or booleans are taken to be a mask, and stay below 2.
 fn limits(graph: &Graph) -> Vec<Option<usize>> {
     let mut limits = vec![None; graph.nodes().len()];
     for (value, node) in graph.nodes().rev() {
@@ -31,14 +31,14 @@ fn limits(graph: &Graph) -> Vec<Option<usize>> {
             bound(node.inputs().first().copied(), own);
             continue;
         };
-        let stays_whole = problem.computes_in_integers() && node.dtype() != DType::Bool;
+        let stays_integer = problem.computes_in_integers() && node.dtype() != DType::Bool;
         let mut read = problem.op().operands();
         if let Op::Gather { src, axis, .. } = problem.op() {
             bound(read.pop().and_then(|indices| node.input_of(indices)), Some(src.dims()[*axis]));
         }
         for operand in read.into_iter().chain(problem.chain_operands()).filter(|each| each.is_plain_integer())
         {
-            bound(node.input_of(operand), if stays_whole { own } else { Some(2) });
+            bound(node.input_of(operand), if stays_integer { own } else { Some(2) });
         }
     }
     limits

@@ -77,7 +77,7 @@ impl Plan {
     }
 }
 
-/// What a task is in the model, whatever its shapes: its node, and the names of its operations.
+/// Identifies a task across plans of one model at different shapes, by its node's name and its operations.
 fn role(task: &Task) -> (Option<String>, Vec<&'static str>) {
     let operations = task.sequence.problems().map(|problem| problem.op().name());
     (task.node.as_ref().map(|(name, _)| name.clone()), operations.collect())

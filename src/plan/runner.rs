@@ -100,7 +100,7 @@ impl Ports {
     }
 }
 
-/// The verbose log waits for each kernel in turn, which a recording cannot do.
+/// Captures `work` for replay, except under `QFUSE_VERBOSE`, whose log must wait for each kernel.
 pub(super) fn record(
     stream: &Stream,
     work: impl FnMut() -> Result<()>,

@@ -59,7 +59,7 @@ pub(super) struct Schedule {
 }
 
 impl Schedule {
-    /// No tasks yet, and the problem's inputs and result as its own.
+    /// An empty schedule whose ports are the problem's inputs and result.
     pub(super) fn with_ports_of(problem: &Problem) -> Self {
         Self::with_ports(problem.inputs(), problem.dst().desc)
     }
@@ -91,7 +91,7 @@ impl Schedule {
         self.inputs.iter().enumerate().map(place).collect()
     }
 
-    /// Room in the arena for the next task to write.
+    /// Adds a temporary, which the next task to be pushed will write.
     pub(super) fn temporary(&mut self, desc: TensorDesc) -> Place {
         let now = self.tasks.len();
         self.lifetimes.push(Lifetime { bytes: desc.span_bytes(), first: now, last: now });
@@ -107,7 +107,8 @@ impl Schedule {
         self.tasks.push(task);
     }
 
-    /// The same values, computed by other tasks. Only the temporaries that those write are left.
+    /// Replaces the tasks with others that compute the same outputs. Temporaries are renumbered, their lifetimes are
+    /// computed again, and those that no task writes are dropped.
     pub(super) fn with_tasks(mut self, tasks: Vec<Task>) -> Self {
         let mut renamed = vec![Storage::Temporary(usize::MAX); self.lifetimes.len()];
         (self.tasks, self.lifetimes) = (Vec::new(), Vec::new());
@@ -137,7 +138,7 @@ impl Place {
         if let Storage::Temporary(index) = self.storage { Some(index) } else { None }
     }
 
-    /// This place in the view of its whole storage, which may have gaps only if it is the place itself.
+    /// The view of this place, given the view of its storage. A storage with gaps can only be used whole.
     pub(super) fn within<'a>(&self, whole: View<'a>) -> Result<View<'a>> {
         if self.desc.same_layout(whole.desc()) { Ok(whole) } else { whole.part(self.offset, self.desc) }
     }

@@ -116,7 +116,7 @@ fn cuda_and_host_pointers_are_told_apart() {
     // SAFETY: every pointer is to 64 bytes, and no view is used.
     let view = |device: &Device, start: *const u8| unsafe { View::from_raw(device, start, bytes(64)) };
     // This thread has no current context yet.
-    assert_refused(view(&gpu, on_host.as_ptr()), "in host memory, not in cuda:0 memory");
+    assert_refused(gpu.stream().unwrap().download(view(&gpu, on_host.as_ptr()).unwrap()), "in host memory");
     assert_refused(view(&cpu, on_gpu.view().as_ptr()), "in cuda:0 memory, not in host memory");
     view(&gpu, on_gpu.view().as_ptr()).unwrap();
     view(&cpu, on_host.as_ptr()).unwrap();

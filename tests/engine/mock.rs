@@ -5,10 +5,11 @@ use std::process::Command;
 use std::{env, fs, thread};
 
 use qfuse::plan::{Options, Plan, Runner};
-use qfuse::{Device, DeviceKind, onnx};
+use qfuse::{Device, DeviceKind, View, onnx};
 use tempfile::TempDir;
 
-use crate::support::{BLOCK, Memory, c_compiler, in_own_process, output, prepare};
+use crate::driver::{driver, engine_stream};
+use crate::support::{BLOCK, Memory, assert_refused, c_compiler, in_own_process, output, prepare};
 
 /// A driver, a GPU and an empty cache. Versions are written as CUDA writes them: 12020 is 12.2.
 struct Machine {
@@ -174,6 +175,32 @@ fn an_old_driver_captures_no_dependent_launch() {
 #[test]
 fn a_newer_driver_captures_dependent_launches() {
     on_hopper(12030, |device| check_launches(&device, "capture dependent"));
+}
+
+#[test]
+fn a_pointer_that_the_driver_does_not_know_serves_only_in_a_capture() {
+    on_hopper(13000, |device| {
+        let (relu, raw) = (prepare(&device, "relu 64 f32"), engine_stream());
+        let mut memory = Memory::new(&device, &relu, 0);
+        // SAFETY: the stream and the input outlive their uses. The mock's driver knows no pointer.
+        let (stream, input) = unsafe {
+            let own = memory.inputs[0].view();
+            (
+                device.borrow_cuda_stream(raw).unwrap(),
+                View::from_raw(&device, own.as_ptr(), *own.desc()).unwrap(),
+            )
+        };
+        let mut run = || relu.run(&stream, &[input], memory.result.view_mut(), memory.workspace.view_mut());
+        assert_refused(run(), "input 0 is in host memory");
+        // SAFETY: the signatures are those of cuda.h.
+        unsafe {
+            driver!(cuStreamBeginCapture_v2(raw, 0_u32));
+            run().unwrap();
+            driver!(cuStreamEndCapture(raw, &mut 0_usize));
+        }
+        let calls = Calls::take();
+        assert_eq!((calls.count("launch"), calls.count("capture")), (0, 1));
+    });
 }
 
 #[test]

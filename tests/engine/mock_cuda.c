@@ -134,6 +134,7 @@ int nvrtcGetCUBIN(size_t program, char *cubin) { return strcpy(cubin, TEXT(NVRTC
 #define SUCCEEDS(function) \
     int function(void) { return 0; }
 SUCCEEDS(cuInit)
+SUCCEEDS(cuCtxSetCurrent)
 SUCCEEDS(cuCtxPushCurrent_v2)
 SUCCEEDS(cuCtxPopCurrent_v2)
 SUCCEEDS(cuPointerGetAttributes)

@@ -9,42 +9,20 @@ mod program;
 mod resize_tests;
 mod runtime;
 mod source;
+mod target;
 mod templates;
 #[cfg(test)]
 mod tests;
 
 use std::sync::Arc;
 
-pub(super) use self::runtime::found_elsewhere;
+pub(super) use self::runtime::locate;
 use self::runtime::{CudaKernel, CudaQueue, DeviceMemory, Gpu};
+use self::target::Target;
 use super::{Allocation, Backend, Bounds, Config, Kernel, Location, Queue, Suitability};
 use crate::error::Result;
 use crate::op::Sequence;
 use crate::tensor::DType;
-
-/// What a template needs to know of a GPU.
-#[derive(Clone, Copy, Debug)]
-struct Target {
-    /// Which of the machine's GPUs it is. Each has its own copy of the constants.
-    ordinal: usize,
-    /// 90 for compute capability 9.0.
-    architecture: u32,
-    multiprocessors: usize,
-    /// The most shared memory that one block can have.
-    shared_bytes: usize,
-    /// Whether the Hopper kernels, which use wgmma and TMA, can be compiled and run.
-    has_wgmma: bool,
-}
-
-impl Target {
-    /// About how many such blocks share a multiprocessor. `registers` are each thread's.
-    fn resident_blocks(&self, threads: usize, registers: usize, shared_bytes: usize) -> usize {
-        const RESERVED_BYTES: usize = 1024;
-        let by_registers = 65_536 / (threads * registers.next_multiple_of(8));
-        let by_memory = (self.shared_bytes + RESERVED_BYTES) / (shared_bytes + RESERVED_BYTES);
-        by_registers.min(by_memory).clamp(1, 16)
-    }
-}
 
 struct Cuda(&'static Gpu);
 
@@ -91,8 +69,9 @@ impl Backend for Cuda {
     }
 
     fn prepare(&self, sequence: &Sequence, config: &Config) -> Result<Box<dyn Kernel>> {
-        let program =
-            templates::build_fitting(sequence, &self.0.target, config, |exact| self.0.has_loaded(exact))?;
+        let program = templates::build_fitting(sequence, &self.0.target, config, |exact| {
+            self.0.has_loaded(&exact.source())
+        })?;
         Ok(Box::new(CudaKernel::load(self.0, program)?))
     }
 
@@ -105,7 +84,7 @@ impl Backend for Cuda {
     }
 }
 
-/// A zero point of 0 needs no correction, and zero bytes are then the right padding.
+/// Prefers the type in which the zero point is 0: the accumulators then need no correction, and padding is zero bytes.
 fn activation_type(dtype: DType, zero_point: i32) -> DType {
     match (dtype, zero_point) {
         (DType::S8, -128) => DType::U8,

@@ -1,6 +1,6 @@
 //! Compiled kernels, kept on disk so that a second run needs the driver alone.
 //!
-//! An entry is `kernels/<hash of sources and options>/<NVRTC version>`, and holds a cubin after its SHA-256.
+//! An entry is the file `kernels/<hash of sources and options>/<NVRTC version>`. It holds a cubin's SHA-256, then the cubin.
 
 use std::fs;
 use std::io::{self, Write};

@@ -20,7 +20,7 @@ impl Constant {
         Self(Mutex::new(Residence::Host(tensor)))
     }
 
-    /// The one that stands for this tensor and its clones on one GPU.
+    /// The one constant that this tensor and its clones share on a GPU.
     pub(super) fn shared(gpu: &Gpu, tensor: Tensor) -> Result<Arc<Self>> {
         static SHARED: Memo<(usize, Identity), Constant> = Memo::new();
         SHARED.get_or_make((gpu.target.ordinal, tensor.identity()), || Ok(Self::new(tensor)))
@@ -41,7 +41,7 @@ impl Constant {
 /// Weights in the layout of a template.
 pub(in crate::backend::cuda) struct Packed {
     pub weights: Constant,
-    /// What each column's sums start at, if the layout does not hold that.
+    /// The initial value of each column's accumulator, if the packed layout does not include it.
     pub corrections: Vec<i32>,
 }
 

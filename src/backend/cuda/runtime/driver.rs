@@ -11,7 +11,7 @@ use crate::error::{Error, ErrorKind, Result, error};
 #[repr(transparent)]
 pub(super) struct Handle(pub usize);
 
-/// The calling thread's own stream, which does not wait for the others.
+/// `CU_STREAM_PER_THREAD`, which does not wait for other threads' streams.
 pub(super) const PER_THREAD_STREAM: Handle = Handle(2);
 
 #[repr(C)]

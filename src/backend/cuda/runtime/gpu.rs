@@ -11,7 +11,6 @@ use super::driver::{Driver, call};
 use super::modules::{Module, ModuleCache};
 use super::signals::SignalPool;
 use crate::backend::cuda::Target;
-use crate::backend::cuda::program::Program;
 use crate::error::{Result, ensure, error};
 
 const OLDEST_ARCHITECTURE: u32 = 80;
@@ -107,15 +106,14 @@ impl Gpu {
         self.context.enter()
     }
 
-    pub(in crate::backend::cuda) fn has_loaded(&self, program: &Program) -> bool {
-        self.modules.contains(&program.source())
+    pub(in crate::backend::cuda) fn has_loaded(&self, source: &str) -> bool {
+        self.modules.contains(source)
     }
 
-    /// A program's module, which is compiled and loaded unless it already is.
-    pub(super) fn module(&'static self, program: &Program) -> Result<Arc<Module>> {
-        let (source, name) = (program.source(), program.kernel_name());
-        self.modules.get_or_load(&source, || {
-            Module::load(&self.context, &self.compiler.cubin(&source)?, name, self.target.shared_bytes)
+    /// The module of the kernel `name`, which is compiled and loaded unless it already is.
+    pub(super) fn module(&'static self, source: &str, name: &str) -> Result<Arc<Module>> {
+        self.modules.get_or_load(source, || {
+            Module::load(&self.context, &self.compiler.cubin(source)?, name, self.target.shared_bytes)
         })
     }
 }

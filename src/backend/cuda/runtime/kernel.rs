@@ -82,7 +82,8 @@ impl CudaKernel {
         }
         let blocks = i32::try_from(program.blocks)
             .map_err(|_| error!(Unsupported, "it needs {} blocks; the limit is 2^31", program.blocks))?;
-        let (module, source) = (gpu.module(&program)?, program.source());
+        let source = program.source();
+        let module = gpu.module(&source, program.kernel_name())?;
         let patch = |value| match value {
             Deferred::Pointer(address) => Memory::new(gpu, address).map(Patch::Pointer),
             Deferred::TensorMap(address, map) => {

@@ -17,7 +17,7 @@ mod tensor_map;
 
 #[cfg(test)]
 pub(super) use nvrtc::Nvrtc;
-pub(in crate::backend) use pointer::found_elsewhere;
+pub(in crate::backend) use pointer::locate;
 pub(super) use {constant::Constant, constant::Packed};
 pub(super) use {gpu::Gpu, kernel::CudaKernel, memory::DeviceMemory, queue::CudaQueue};
 

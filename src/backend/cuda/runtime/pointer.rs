@@ -3,56 +3,30 @@
 use super::driver::Driver;
 use crate::backend::Location;
 
-/// Where `address` is, if it is known not to be of use in `expected`. Nothing is known before a GPU has been
-/// opened: this is no reason to start the driver.
-pub(in crate::backend) fn found_elsewhere(address: usize, expected: Location) -> Option<Location> {
+/// Where `address` is, or `expected` if it is managed memory or if no GPU has been opened.
+///
+/// `None` means that the driver does not know it. That is so of pageable host memory, and also of what a CUDA graph
+/// allocates while it is being captured.
+pub(in crate::backend) fn locate(address: usize, expected: Location) -> Option<Location> {
     const MEMORY_TYPE: u32 = 2;
     const IS_MANAGED: u32 = 8;
     const DEVICE_ORDINAL: u32 = 9;
-    const NOT_THE_DRIVERS: u32 = 0;
+    const UNREGISTERED: u32 = 0;
     const DEVICE_MEMORY: u32 = 2;
 
-    let driver = Driver::started().filter(|_| expected != Location::Intel)?;
-    let (mut memory_type, mut is_managed, mut ordinal) = (0, 0, 0);
-    let questions = [MEMORY_TYPE, IS_MANAGED, DEVICE_ORDINAL];
-    let answers = [&raw mut memory_type, &raw mut is_managed, &raw mut ordinal];
-    // SAFETY: each answer has at most four bytes.
-    let status = unsafe { (driver.cuPointerGetAttributes)(3, questions.as_ptr(), answers.as_ptr(), address) };
-    let actual = match memory_type {
-        _ if status != 0 || is_managed != 0 => expected,
-        DEVICE_MEMORY => Location::Cuda(ordinal as usize),
-        // Nor does the driver own up to what a graph allocates while it is being captured.
-        NOT_THE_DRIVERS if expected != Location::Host && !host_can_read(address) => expected,
-        _ => Location::Host,
+    let Some(driver) = Driver::started().filter(|_| matches!(expected, Location::Host | Location::Cuda(_)))
+    else {
+        return Some(expected);
     };
-    (actual != expected).then_some(actual)
-}
-
-/// The kernel answers a write from unreadable memory with an error, where a load would end the process.
-#[cfg(unix)]
-fn host_can_read(address: usize) -> bool {
-    use std::ffi::c_int;
-    use std::os::fd::AsRawFd;
-
-    unsafe extern "C" {
-        fn write(file: c_int, from: *const u8, bytes: usize) -> isize;
-    }
-    // SAFETY: the pipe is open at both ends, and has room.
-    std::io::pipe()
-        .is_ok_and(|(_reader, writer)| unsafe { write(writer.as_raw_fd(), address as *const u8, 1) } == 1)
-}
-
-#[cfg(not(unix))]
-fn host_can_read(_address: usize) -> bool {
-    false
-}
-
-#[cfg(all(test, unix))]
-mod tests {
-    #[test]
-    fn only_mapped_memory_can_be_read() {
-        let byte = 0_u8;
-        assert!(super::host_can_read(&raw const byte as usize));
-        assert!(!super::host_can_read(16));
+    let (mut memory_type, mut is_managed, mut ordinal) = (0, 0, 0);
+    let attributes = [MEMORY_TYPE, IS_MANAGED, DEVICE_ORDINAL];
+    let values = [&raw mut memory_type, &raw mut is_managed, &raw mut ordinal];
+    // SAFETY: each value has at most four bytes.
+    let status = unsafe { (driver.cuPointerGetAttributes)(3, attributes.as_ptr(), values.as_ptr(), address) };
+    match memory_type {
+        _ if status != 0 || is_managed != 0 => Some(expected),
+        UNREGISTERED => None,
+        DEVICE_MEMORY => Some(Location::Cuda(ordinal as usize)),
+        _ => Some(Location::Host),
     }
 }

@@ -13,7 +13,7 @@ use crate::error::{Result, ensure, error};
 
 type Destructor = unsafe extern "C" fn(Handle) -> i32;
 
-/// A stream, event or graph of ours.
+/// A stream, event or graph, which is destroyed when this is dropped.
 struct Owned {
     gpu: &'static Gpu,
     handle: Handle,
@@ -52,7 +52,7 @@ impl CudaQueue {
         // SAFETY: the pointer is to a local.
         let create = |stream: &mut Handle| unsafe { call!(gpu.driver, cuStreamCreate(stream, NON_BLOCKING)) };
         let queue = Self::on(Owned::new(gpu, gpu.driver.cuStreamDestroy_v2, create)?)?;
-        // An earlier stream may have had the same handle.
+        // A destroyed stream may have had the same handle, and left its fault flag set.
         queue.signals.take_fault();
         Ok(queue)
     }

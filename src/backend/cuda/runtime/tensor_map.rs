@@ -1,4 +1,4 @@
-//! Descriptors for the tensor memory accelerator.
+//! TMA tensor maps.
 
 use super::driver::call;
 use super::{Gpu, Version};

@@ -17,12 +17,14 @@ mod reducer;
 mod resample;
 mod softmax;
 mod stem;
+mod template;
 mod wgmma;
 
 use self::range::Ranged;
+use self::template::{Entry, Template, Work};
 use super::Target;
 use super::program::Program;
-use crate::backend::{Bounds, Config, Fit, Space};
+use crate::backend::{Bounds, Config, Fit};
 use crate::error::{ErrorKind, Result, error};
 use crate::op::{Problem, Sequence};
 
@@ -56,86 +58,6 @@ const TEMPLATES: &[Entry] = &[
 /// The most problems that any of them takes.
 pub(super) const LONGEST_SEQUENCE: usize = 4;
 
-/// What a template takes: a lone [`Problem`], or a [`Sequence`] of several.
-pub(super) trait Work: 'static {
-    fn of(sequence: &Sequence) -> Option<&Self>;
-}
-
-impl Work for Problem {
-    fn of(sequence: &Sequence) -> Option<&Self> {
-        sequence.only()
-    }
-}
-
-impl Work for Sequence {
-    fn of(sequence: &Sequence) -> Option<&Self> {
-        sequence.only().is_none().then_some(sequence)
-    }
-}
-
-/// A kernel in csrc/cuda, with its knobs.
-trait Template<const KNOBS: usize, W: Work = Problem> {
-    const NAME: &'static str;
-
-    /// What it has learnt of a problem that it takes.
-    type Job<'a>;
-
-    /// `None` for another kind of operation, and an `Unsupported` error for one of its kind that it cannot run.
-    fn accept<'a>(work: &'a W, target: &Target) -> Result<Option<Self::Job<'a>>>;
-
-    fn job<'a>(sequence: &'a Sequence, target: &Target) -> Result<Option<Self::Job<'a>>> {
-        W::of(sequence)
-            .map_or(Ok(None), |work| Self::accept(work, target))
-            .map_err(|error| error.context(Self::NAME))
-    }
-
-    fn space<'a>(job: &'a Self::Job<'_>) -> Space<'a, KNOBS>;
-
-    /// Lower for a setting that is likely faster.
-    fn cost(job: &Self::Job<'_>, setting: [u32; KNOBS]) -> f64;
-
-    /// Takes out of the code whatever depends on the batch size and the sequence length. See [`Fit::General`].
-    fn generalize(_job: &mut Self::Job<'_>, _setting: &mut [u32; KNOBS]) {}
-
-    fn build(job: &Self::Job<'_>, setting: [u32; KNOBS]) -> Result<Program>;
-}
-
-/// A [`Template`] without its types.
-struct Entry {
-    name: &'static str,
-    configurations: fn(&Sequence, &Target, &Bounds) -> Result<Vec<Config>>,
-    build: fn(&Sequence, &Target, &Config) -> Result<Option<Program>>,
-}
-
-impl Entry {
-    const fn of<const KNOBS: usize, W: Work, T: Template<KNOBS, W>>() -> Self {
-        Self {
-            name: T::NAME,
-            configurations: |sequence, target, bounds| {
-                let Some(job) = T::job(sequence, target)? else {
-                    return Ok(Vec::new());
-                };
-                let space = T::space(&job);
-                let settings = space.enumerate(bounds)?.into_iter();
-                let mut ranked: Vec<_> = settings.map(|setting| (T::cost(&job, setting), setting)).collect();
-                ranked.sort_by(|a, b| a.0.total_cmp(&b.0));
-                Ok(ranked.into_iter().map(|(_, setting)| space.config(setting)).collect())
-            },
-            build: |sequence, target, config| {
-                let Some(mut job) = T::job(sequence, target)? else {
-                    return Ok(None);
-                };
-                let mut setting = T::space(&job).named_setting(config)?;
-                if config.fit() != Fit::Exact {
-                    T::generalize(&mut job, &mut setting);
-                }
-                T::space(&job).check(setting)?;
-                T::build(&job, setting).map(Some)
-            },
-        }
-    }
-}
-
 pub(super) fn configurations(sequence: &Sequence, target: &Target, bounds: &Bounds) -> Result<Vec<Config>> {
     let (mut configs, mut reasons) = (Vec::new(), Vec::new());
     for template in TEMPLATES.iter().filter(|template| bounds.allows_template(template.name)) {
@@ -146,12 +68,8 @@ pub(super) fn configurations(sequence: &Sequence, target: &Target, bounds: &Boun
         }
     }
     if configs.is_empty() {
-        return Err(error!(
-            Unsupported,
-            "no allowed CUDA template takes this {}{}",
-            kind_of(sequence),
-            reasons.concat()
-        ));
+        let (kind, reasons) = (kind_of(sequence), reasons.concat());
+        return Err(error!(Unsupported, "no allowed CUDA template takes this {kind}{reasons}"));
     }
     Ok(configs)
 }

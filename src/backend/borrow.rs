@@ -1,9 +1,9 @@
-//! Tensors that other frameworks hand over as DLPack describes them.
+//! Views of the caller's memory, from raw pointers and from DLPack tensors.
 
 use std::ffi::c_void;
 use std::slice;
 
-use super::{Device, Location, View, ViewMut};
+use super::{Device, DevicePtr, Location, View, ViewMut, cuda};
 use crate::error::{Result, ensure, error};
 use crate::tensor::{DType, MAX_RANK, TensorDesc};
 
@@ -81,7 +81,7 @@ impl DlTensor {
         })
     }
 
-    /// The first element, if the tensor says that it can be reached from `wanted`.
+    /// The address of the first element. It is an error unless the tensor's device type makes it usable in `wanted`.
     pub(crate) fn start_in(&self, wanted: Location) -> Result<*mut u8> {
         let actual = match self.device_type {
             1 | 3 => Location::Host,
@@ -97,6 +97,34 @@ impl DlTensor {
 }
 
 impl View<'_> {
+    /// Memory that the caller owns on `device`. A null pointer is refused, and once a CUDA device is open, so is
+    /// one that the driver knows to be on another device. Pageable host memory that is given for a GPU is refused when
+    /// it is used, except in a capture, where it cannot be told from the graph's own allocations.
+    ///
+    /// # Safety
+    /// `start` points to `desc.span_bytes()` bytes that stay valid, and that nothing else writes, until the work
+    /// queued on them is done.
+    pub unsafe fn from_raw(device: &Device, start: *const u8, desc: TensorDesc) -> Result<Self> {
+        // SAFETY: the conditions are this function's own.
+        unsafe { Self::from_raw_in(device.location(), start, desc) }
+    }
+
+    /// # Safety
+    /// As for [`from_raw`](Self::from_raw).
+    pub(crate) unsafe fn from_raw_in(location: Location, start: *const u8, desc: TensorDesc) -> Result<Self> {
+        let (address, mut found) = (start as usize, Some(location));
+        if !desc.is_empty() {
+            ensure!(address != 0, "the pointer is null");
+            ensure!(address.checked_add(desc.span_bytes()).is_some(), "{desc} passes the end of memory");
+            found = cuda::locate(address, location);
+        }
+        let actual = found.unwrap_or(location);
+        ensure!(actual == location, "it is in {actual} memory, not in {location} memory");
+        let mut view = Self::at(location, DevicePtr::flat(address), desc);
+        view.is_unregistered = found.is_none() && location != Location::Host;
+        Ok(view)
+    }
+
     /// Borrows a DLPack tensor, which must be on `device`.
     ///
     /// # Safety
@@ -108,6 +136,16 @@ impl View<'_> {
 }
 
 impl ViewMut<'_> {
+    /// Memory that the caller owns on `device`, checked as by [`View::from_raw`].
+    ///
+    /// # Safety
+    /// `start` points to `desc.span_bytes()` bytes that stay valid, and that nothing else reads or writes, until
+    /// the work queued on them is done.
+    pub unsafe fn from_raw(device: &Device, start: *mut u8, desc: TensorDesc) -> Result<Self> {
+        // SAFETY: this function's conditions are stronger.
+        unsafe { View::from_raw(device, start, desc) }.map(Self)
+    }
+
     /// Borrows a DLPack tensor, which must be on `device`.
     ///
     /// # Safety

@@ -1,53 +1,17 @@
-//! The ops that start an operation, and how each takes its operands.
+//! Turns a `qfuse_operation` into an op, its post-ops and its result.
 
-use self::qfuse_op::*;
-use super::boundary::{meaning, text};
-use super::operation::{chain, qfuse_operation};
+use std::ffi::c_char;
+
+use super::boundary::{meaning, read, read_list, text};
+use super::operation::qfuse_op::{self, *};
+use super::operation::{qfuse_operand, qfuse_operation, qfuse_quantization};
 use crate::error::{Result, ensure, error};
+use crate::graph::Computation;
 use crate::op::{
-    Attention, Conv, Gate, MatMul, Normalization, Op, Operand, Pooling, Reduction, Taps, Window, parse_gate,
-    tensors_mut,
+    Attention, Conv, Gate, MatMul, Normalization, Op, Operand, Param, Pooling, PostOp, Quantization,
+    Reduction, Taps, Term, Window, parse_chain, parse_gate, tensors_mut,
 };
 use crate::tensor::DType;
-
-/// What gives each element of the result its first value, and the operands that it takes.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub enum qfuse_op {
-    /// A source [N, C, H, W], weights [O, C / groups, KH, KW], and perhaps a bias [O].
-    QFUSE_CONV = 1,
-    /// A source [.., M, K], weights [K, N] or [.., K, N], and perhaps a bias [N].
-    QFUSE_LINEAR = 2,
-    /// A source that broadcasts to the result. Without post-ops this quantizes, dequantizes, casts or reorders.
-    QFUSE_POINTWISE = 3,
-    /// A source [N, C, H, W], as for the next two.
-    QFUSE_POOL_MAX = 4,
-    QFUSE_POOL_AVERAGE = 5,
-    QFUSE_POOL_AVERAGE_WITH_PADDING = 6,
-    /// A source that is reduced over the axes where the result has length 1, as for the next three.
-    QFUSE_REDUCE_MEAN = 7,
-    QFUSE_REDUCE_SUM = 8,
-    QFUSE_REDUCE_MAX = 9,
-    QFUSE_REDUCE_MIN = 10,
-    /// A source, and an `axis`.
-    QFUSE_SOFTMAX = 11,
-    /// Any number of sources, joined along `axis`.
-    QFUSE_CONCAT = 12,
-    /// A source whose last axis is normalized with `epsilon`, as for the next. A gain and a bias are "mul+add".
-    QFUSE_LAYER_NORM = 13,
-    QFUSE_RMS_NORM = 14,
-    /// A source, and s32 or s64 indices into its `axis`. Both have the result's rank, and broadcast along the other
-    /// axes: an embedding is a table [1, V, H] with indices [B, S, 1] into axis 1. A negative index counts from the
-    /// end. One outside the axis fails the run, or on a GPU the stream's next wait.
-    QFUSE_GATHER = 15,
-    /// A query [.., Q, D], a key [.., D, K] and a value [.., K, E], then the tensors that `scores` and
-    /// `probabilities` read, which broadcast to [.., Q, K]. Nothing but `scores` scales the scores.
-    QFUSE_ATTENTION = 16,
-    /// A source, then for `axis` and any axes after it in turn, constant s32 indices [length, taps] and perhaps f32
-    /// weights of that shape. Position i is the sum over t of weights[i, t] * source[indices[i, t]]. Without weights
-    /// there is one tap. This resizes, pads, tiles and reverses.
-    QFUSE_RESAMPLE = 17,
-}
 
 #[derive(Clone, Copy)]
 enum Kind {
@@ -84,7 +48,80 @@ const KINDS: [(qfuse_op, Kind); 17] = [
     (QFUSE_RESAMPLE, Kind::Resample),
 ];
 
-pub(super) unsafe fn op(operation: &qfuse_operation, operands: Vec<Operand>) -> Result<Op> {
+/// Reads an operation. `variable` gives the unquantized operand for one that is not a constant.
+pub(super) struct Reader<'a> {
+    pub variable: &'a dyn Fn(&qfuse_operand) -> Result<Operand>,
+}
+
+impl Reader<'_> {
+    pub(super) unsafe fn operation(&self, operation: *const qfuse_operation) -> Result<Computation> {
+        let operation = read("operation", operation)?;
+        let op = op(&operation, self.operands("operands", operation.operands, operation.operand_count)?)?;
+        let result = read("result", operation.result)?;
+        let dst = result.tensor.desc().and_then(|desc| self.quantized(desc.into(), result.quantization));
+        let dst = dst.map_err(|error| error.context("result"))?;
+        Ok(Computation::new(op, self.post_ops(&operation, &dst)?, dst))
+    }
+
+    unsafe fn post_ops(&self, operation: &qfuse_operation, dst: &Operand) -> Result<Vec<PostOp>> {
+        let mut post_ops = chain("post_ops", operation.post_ops)?;
+        let arguments = self.operands("arguments", operation.arguments, operation.argument_count)?;
+        let read = tensors_mut(&mut post_ops).count();
+        ensure!(read == arguments.len(), "post_ops reads {read} argument(s), not {}", arguments.len());
+        tensors_mut(&mut post_ops).zip(arguments).for_each(|(place, argument)| *place = argument);
+        for term in post_ops.iter_mut().flat_map(PostOp::terms_mut) {
+            if let Term::Destination(quant) = term {
+                let old = self.quantized(dst.clone(), operation.old_quantization)?.fixed_quant();
+                *quant = old.ok_or_else(|| error!(Invalid, "a sum takes one scale and one zero point"))?;
+            }
+        }
+        Ok(post_ops)
+    }
+
+    unsafe fn operands(&self, name: &str, start: *const qfuse_operand, count: usize) -> Result<Vec<Operand>> {
+        let operand = |(at, given): (usize, &qfuse_operand)| {
+            let operand = self.unquantized(given).and_then(|plain| self.quantized(plain, given.quantization));
+            operand.map_err(|error| error.context(format!("{name}[{at}]")))
+        };
+        read_list(name, start, count)?.iter().enumerate().map(operand).collect()
+    }
+
+    unsafe fn unquantized(&self, given: &qfuse_operand) -> Result<Operand> {
+        if given.is_constant == 0 {
+            return (self.variable)(given);
+        }
+        ensure!(given.value == 0, "a constant cannot also read a value");
+        given.tensor.to_constant().map(Operand::constant)
+    }
+
+    unsafe fn quantized(&self, operand: Operand, given: *const qfuse_quantization) -> Result<Operand> {
+        if given.is_null() {
+            return Ok(operand);
+        }
+        let given = read("quantization", given)?;
+        Ok(operand.quantized(Quantization {
+            scale: self.param("scales", given.scales, given.scale)?,
+            zero_point: self.param("zero_points", given.zero_points, given.zero_point)?,
+        }))
+    }
+
+    unsafe fn param<T>(&self, name: &str, tensor: *const qfuse_operand, fixed: T) -> Result<Param<T>> {
+        if tensor.is_null() {
+            return Ok(Param::Fixed(fixed));
+        }
+        let given = read(name, tensor)?;
+        ensure!(given.quantization.is_null(), "{name} cannot be quantized themselves");
+        self.unquantized(&given).map(Param::from).map_err(|error| error.context(name))
+    }
+}
+
+/// A null or empty text has no steps.
+unsafe fn chain(name: &str, start: *const c_char) -> Result<Vec<PostOp>> {
+    let steps = if start.is_null() { "" } else { text(name, start)? };
+    if steps.is_empty() { Ok(Vec::new()) } else { parse_chain(steps).map_err(|error| error.context(name)) }
+}
+
+unsafe fn op(operation: &qfuse_operation, operands: Vec<Operand>) -> Result<Op> {
     let &qfuse_operation { kernel, stride, dilation, pad_before, pad_after, groups, axis, .. } = operation;
     let [stride, dilation] = [stride, dilation].map(|pair| pair.map(|size| size.max(1)));
     let window = Window { kernel, stride, dilation, pad_before, pad_after };
@@ -135,7 +172,7 @@ pub(super) unsafe fn op(operation: &qfuse_operation, operands: Vec<Operand>) -> 
     Ok(Op::Gate(Gate { op: Box::new(op), rounding, activation }))
 }
 
-/// For each of so many axes, its table. Those in `tables` start at the axis `first`.
+/// A resampling's taps for each of `rank` axes. `tables` holds those of the axis `first` and of any that follow it.
 fn taps(tables: impl Iterator<Item = Operand>, first: usize, rank: usize) -> Result<Vec<Option<Taps>>> {
     ensure!(first < rank, "the source has no axis {first}");
     let mut axes: Vec<Option<Taps>> = vec![None; first];
