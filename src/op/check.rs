@@ -1,4 +1,4 @@
-//! Everything that makes a problem unsound is refused here, so that back ends can trust what they get.
+//! Validates a problem when it is made, so that back ends can trust what they get.
 
 use std::ops::Range;
 
@@ -83,7 +83,8 @@ fn operand(operand: &Operand) -> Result<()> {
         );
         self::operand(tensor)?;
     }
-    // Each rewrite checks the scales again, so they are first read as they lie in memory.
+    // This runs after every rewrite, so a fast pass over the raw bytes comes first. Only if that finds a value that is
+    // not finite, which may lie in a gap between elements, are the elements read one by one.
     let constant = operand.scale().tensor().and_then(Operand::as_constant);
     let is_plainly_finite = constant.is_some_and(|scales| {
         bytemuck::cast_slice(scales.bytes()).iter().fold(true, |all, scale: &f32| all & scale.is_finite())
@@ -110,7 +111,7 @@ fn destination(problem: &Problem) -> Result<()> {
     ensure!(dst.desc.is_writable(), "elements of {} share an address", dst.desc);
     if dst.quantization.is_some() {
         Quant::IDENTITY.check_as_target(dst.dtype())?;
-        // The weights of a dead layer or channel are zeros with a scale of 0. They quantize to the zero point, as NaN does.
+        // A dead layer or channel has weights of 0 and a scale of 0. Those quantize to the zero point, as NaN does.
         let quantizes_constants = matches!(problem.op(), Op::Pointwise { .. }) && problem.inputs().is_empty();
         known_values(dst.scale())
             .filter(|&scale| scale != 0.0 || !quantizes_constants)

@@ -8,7 +8,7 @@ use super::Timer;
 use super::program::Program;
 use super::runner::Ports;
 use super::schedule::Schedule;
-use super::verify::soiled;
+use super::verify::poisoned;
 use crate::backend::{Buffer, Config, Device, DeviceKind, Stream};
 use crate::error::Result;
 use crate::tensor::{DType, Tensor, TensorDesc};
@@ -46,9 +46,9 @@ impl Rig {
         let (device, ports) = (&program.device, &mut self.sets.borrow_mut()[0]);
         for output in &mut ports.outputs {
             *output =
-                before.map_or_else(|| soiled(device, *output.desc()), |before| device.upload(before))?;
+                before.map_or_else(|| poisoned(device, *output.desc()), |before| device.upload(before))?;
         }
-        let mut workspace = soiled(device, TensorDesc::new(DType::U8, &[program.workspace_bytes()])?)?;
+        let mut workspace = poisoned(device, TensorDesc::new(DType::U8, &[program.workspace_bytes()])?)?;
         ports.run(program, program.all_steps(), &self.stream, &mut workspace)?;
         let stored = program.last_kept(&workspace)?.into_iter().chain(ports.outputs.iter().map(Buffer::view));
         stored.map(|view| self.stream.download(view)).collect()

@@ -6,7 +6,7 @@
 use rayon::prelude::*;
 
 use super::slab::{Slab, independent_axis};
-use crate::backend::reference::{self, Envelope, Mismatch};
+use crate::backend::reference::{self, IntervalTensor, Mismatch};
 use crate::error::Result;
 use crate::op::{Link, Op, Problem, Sequence};
 use crate::tensor::Tensor;
@@ -30,7 +30,7 @@ pub(crate) struct Judge {
     pub destination_before: Tensor,
     /// The axis that slabs are cut along, its length and their thickness, unless the reference can afford it all.
     cut: Option<(usize, usize, usize)>,
-    expected: Vec<(Option<Slab>, Vec<Envelope>)>,
+    expected: Vec<(Option<Slab>, Vec<IntervalTensor>)>,
     baseline: Option<Vec<Tensor>>,
 }
 
@@ -81,12 +81,11 @@ impl Judge {
         for slab in slabs {
             let known = self.expected.iter().position(|(known, _)| known == slab);
             if known.is_none() {
-                self.expected.push((slab.clone(), self.envelopes(slab.as_ref())?));
+                self.expected.push((slab.clone(), self.intervals(slab.as_ref())?));
             }
-            let (_, envelopes) = &self.expected[known.unwrap_or(self.expected.len() - 1)];
-            for (envelope, result) in envelopes.iter().zip(results) {
-                if let Err(mismatch) = envelope.check(&part(slab.as_ref(), result, envelope.center().dims())?)
-                {
+            let (_, intervals) = &self.expected[known.unwrap_or(self.expected.len() - 1)];
+            for (allowed, result) in intervals.iter().zip(results) {
+                if let Err(mismatch) = allowed.check(&part(slab.as_ref(), result, allowed.center().dims())?) {
                     return Ok(Some(mismatch));
                 }
             }
@@ -94,13 +93,13 @@ impl Judge {
         Ok(None)
     }
 
-    fn envelopes(&self, slab: Option<&Slab>) -> Result<Vec<Envelope>> {
-        let mut results: Vec<Envelope> = Vec::new();
+    fn intervals(&self, slab: Option<&Slab>) -> Result<Vec<IntervalTensor>> {
+        let mut results: Vec<IntervalTensor> = Vec::new();
         for member in &self.work.members {
             let problem = slab.map_or(Ok(member.problem.clone()), |slab| slab.of_problem(&member.problem))?;
             let inputs = member.reads.iter().zip(problem.inputs()).map(|(link, desc)| match *link {
                 Link::Input(position) => {
-                    Ok(Envelope::exact(&part(slab, &self.inputs[position], desc.dims())?))
+                    Ok(IntervalTensor::exact(&part(slab, &self.inputs[position], desc.dims())?))
                 }
                 Link::Result(member) => Ok(results[member].clone()),
             });
@@ -108,7 +107,7 @@ impl Judge {
             let before = problem
                 .reads_destination()
                 .then(|| part(slab, &self.destination_before, problem.dst().dims()));
-            results.push(reference::envelope(&problem, &inputs, before.transpose()?.as_ref())?);
+            results.push(reference::intervals(&problem, &inputs, before.transpose()?.as_ref())?);
         }
         let stored = self.work.kept.iter().copied().chain([results.len() - 1]);
         Ok(stored.map(|member| results[member].clone()).collect())
@@ -165,8 +164,8 @@ mod tests {
     fn frugal(text: &str) -> Result<(Judge, Tensor)> {
         let problem: Problem = text.parse()?;
         let judge = Judge::affording(Sequence::of(&problem), 1)?;
-        let inputs: Vec<_> = judge.inputs.iter().map(Envelope::exact).collect();
-        let whole = reference::envelope(&problem, &inputs, Some(&judge.destination_before))?;
+        let inputs: Vec<_> = judge.inputs.iter().map(IntervalTensor::exact).collect();
+        let whole = reference::intervals(&problem, &inputs, Some(&judge.destination_before))?;
         assert!(judge.cut.is_some(), "{text}");
         Ok((judge, whole.center().to_layout(problem.dst().desc)?))
     }

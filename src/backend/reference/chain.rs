@@ -1,12 +1,12 @@
-//! The post-ops and the store.
+//! Applies a problem's post-ops to each element, and stores the result.
 
-use super::reader::{Encoding, Reader};
-use super::{Envelope, Value};
+use super::IntervalTensor;
+use super::reader::{Arithmetic, Encoding, Reader};
 use crate::error::{Result, error};
 use crate::op::{Binary, Operand, PostOp, Problem, Term};
 use crate::tensor::Tensor;
 
-/// A [`Term`] with its elements.
+/// A [`Term`], resolved to the data that it reads.
 enum Argument {
     /// The value after this many steps.
     Step(usize),
@@ -14,19 +14,19 @@ enum Argument {
     Tensor(Box<Reader>),
 }
 
-fn is_one_value(arguments: &[Argument]) -> bool {
-    matches!(arguments, [Argument::Step(a), Argument::Step(b)] if a == b)
-}
-
 pub(super) struct Chain<'a> {
     problem: &'a Problem,
-    /// For each post-op.
+    /// The arguments of each post-op.
     arguments: Vec<Vec<Argument>>,
     dst: Encoding,
 }
 
 impl<'a> Chain<'a> {
-    pub(super) fn new(problem: &'a Problem, inputs: &[Envelope], before: Option<&Tensor>) -> Result<Self> {
+    pub(super) fn new(
+        problem: &'a Problem,
+        inputs: &[IntervalTensor],
+        before: Option<&Tensor>,
+    ) -> Result<Self> {
         let tensor = |operand: &Operand| Argument::Tensor(Box::new(Reader::new(operand, inputs)));
         let argument = |step: usize, term: &Term| match term {
             Term::Previous => Ok(Argument::Step(step)),
@@ -44,9 +44,12 @@ impl<'a> Chain<'a> {
         Ok(Self { problem, arguments, dst: Encoding::new(problem.dst(), inputs) })
     }
 
-    /// The result, given the value that the operation has at each index.
-    pub(super) fn after<V: Value>(&self, first: impl Fn(&[usize]) -> V + Sync) -> Result<Envelope> {
-        Envelope::tabulate(self.dst.dtype, self.problem.dst().dims(), |values: &mut Vec<V>, index| {
+    /// Applies the chain after the operation, whose value at each index is given by `first`.
+    pub(super) fn after<V: Arithmetic>(
+        &self,
+        first: impl Fn(&[usize]) -> V + Sync,
+    ) -> Result<IntervalTensor> {
+        IntervalTensor::tabulate(self.dst.dtype, self.problem.dst().dims(), |values: &mut Vec<V>, index| {
             values.clear();
             values.push(first(index));
             for (post_op, arguments) in self.problem.post_ops().iter().zip(&self.arguments) {
@@ -57,7 +60,7 @@ impl<'a> Chain<'a> {
                 };
                 values.push(match *post_op {
                     PostOp::Unary(function, _) => V::unary(function, term(0)),
-                    PostOp::Binary(Binary::Ne, _) if is_one_value(arguments) => term(0).is_nan(),
+                    PostOp::Binary(Binary::Ne, _) if matches!(arguments[..], [Argument::Step(a), Argument::Step(b)] if a == b) => term(0).is_nan(),
                     PostOp::Binary(function, _) => V::binary(function, term(0), term(1)),
                     PostOp::Ternary(function, _) => V::ternary(function, term(0), term(1), term(2)),
                 });

@@ -2,7 +2,7 @@
 
 use std::ptr;
 
-use super::{Envelope, envelope};
+use super::{IntervalTensor, intervals};
 use crate::backend::host::{HostMemory, HostQueue};
 use crate::backend::{Allocation, Backend, Bindings, Bounds, Config, Kernel, Location, Queue};
 use crate::error::{Result, ensure, error};
@@ -43,7 +43,7 @@ impl Backend for Reference {
     }
 }
 
-/// Unlike a real kernel, it allocates as it runs.
+/// A kernel that evaluates its problem on the reference. Unlike a real kernel, it allocates as it runs.
 pub(super) struct Evaluation(pub Problem);
 
 impl Kernel for Evaluation {
@@ -55,11 +55,12 @@ impl Kernel for Evaluation {
         let (problem, dst) = (&self.0, &self.0.dst().desc);
         let inputs = problem.inputs().iter().zip((0..).map(|position| bindings.input(position).address()));
         // SAFETY: the caller vouches for each address.
-        let inputs = inputs.map(|(desc, address)| Ok(Envelope::exact(&unsafe { read(desc, address)? })));
+        let inputs =
+            inputs.map(|(desc, address)| Ok(IntervalTensor::exact(&unsafe { read(desc, address)? })));
         // SAFETY: as above.
         let before =
             problem.reads_destination().then(|| unsafe { read(dst, bindings.dst.address()) }).transpose()?;
-        let result = envelope(problem, &inputs.collect::<Result<Vec<_>>>()?, before.as_ref())?;
+        let result = intervals(problem, &inputs.collect::<Result<Vec<_>>>()?, before.as_ref())?;
         let result = result.center();
         // SAFETY: as above, and the result is a new tensor of the destination's shape.
         unsafe { copy(result.desc(), result.bytes().as_ptr(), dst, bindings.dst.address() as *mut u8) };

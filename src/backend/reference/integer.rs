@@ -1,19 +1,19 @@
-//! Wrapping 64-bit arithmetic, which leaves a device no latitude.
+//! Wrapping 64-bit arithmetic, which a device must reproduce exactly.
 //!
-//! Bounds differ only where an input's do, after a rounding in an earlier problem.
+//! An interval has a width only if an input's has, after a rounding near a tie in an earlier problem.
 
-use super::reader::{Encoding, Reader, load_integer};
-use super::{Interval, Value};
+use super::interval::{Interval, load_integer};
+use super::reader::{Arithmetic, Encoding, Reader};
 use crate::op::{Binary, Ternary, Unary};
 use crate::tensor::DType;
 
 pub(super) type Integer = Interval<i64>;
 
 impl Integer {
-    /// The least interval around `center` that holds `values`, or every integer if they are too many to list.
+    /// The least interval that holds `center` and `values`, or all integers if an argument is too wide to enumerate.
     fn spanning(center: i64, arguments: &[Self], values: impl Iterator<Item = i64>) -> Self {
-        const MOST_LISTED: u64 = 16;
-        if arguments.iter().any(|argument| argument.high.abs_diff(argument.low) >= MOST_LISTED) {
+        const MAX_ENUMERATED: u64 = 16;
+        if arguments.iter().any(|argument| argument.high.abs_diff(argument.low) >= MAX_ENUMERATED) {
             return Self { low: i64::MIN, center, high: i64::MAX };
         }
         values.fold(Self::exact(center), |all, x| Self { low: all.low.min(x), center, high: all.high.max(x) })
@@ -24,7 +24,7 @@ impl Integer {
     }
 }
 
-impl Value for Integer {
+impl Arithmetic for Integer {
     fn number(value: f32) -> Self {
         Self::exact(value as i64)
     }

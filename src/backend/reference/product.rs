@@ -1,17 +1,18 @@
-//! The value of a convolution or a matrix product: its sums, how far they may be off, its scales and its bias.
+//! A convolution or a matrix product: its accumulators, their error bounds, its scales and its bias.
 
+use super::accumulate::Layouts;
+use super::index::{Index, offset};
 use super::integer::Integer;
-use super::reader::{Index, Reader, offset};
+use super::interval::{Interval, IntervalTensor};
+use super::reader::{Arithmetic, Reader};
 use super::real::{ARITHMETIC, Real};
-use super::sums::Layouts;
-use super::{Envelope, Interval, Value};
 use crate::error::Result;
 use crate::op::{Binary, Op, Problem};
 
-enum Sums {
-    /// Of stored values less their zero points.
+enum Accumulators {
+    /// Sums of products of stored values less their zero points.
     Integer(Vec<i32>),
-    /// Of real values.
+    /// Sums of products of real values.
     Float(Vec<f64>),
 }
 
@@ -23,14 +24,14 @@ pub(super) struct Product {
     has_integer_bias: bool,
     is_conv: bool,
     layouts: Layouts,
-    sums: Sums,
-    /// A sum's radius is the total of its entries in these.
+    sums: Accumulators,
+    /// Bounds on each sum's error, from the source and from the weights. They add up to its interval's radius.
     radii: Vec<Vec<f32>>,
 }
 
 impl Product {
     /// Computes the sums, if the problem is a product.
-    pub(super) fn new(problem: &Problem, inputs: &[Envelope]) -> Result<Option<Self>> {
+    pub(super) fn new(problem: &Problem, inputs: &[IntervalTensor]) -> Result<Option<Self>> {
         let op = problem.op();
         let Some((src, weights, bias)) = op.product() else { return Ok(None) };
         let (src, weights) = (Reader::new(src, inputs), Reader::new(weights, inputs));
@@ -43,10 +44,12 @@ impl Product {
         };
         let (x, w) = (|index: &[usize]| factor(&src, index), |index: &[usize]| factor(&weights, index));
         let sums = match in_integers {
-            true => {
-                Sums::Integer(layouts.multiply(op, |at| x(at).center as i16, |at| w(at).center as i16)?)
-            }
-            false => Sums::Float(layouts.multiply::<f64>(
+            true => Accumulators::Integer(layouts.multiply(
+                op,
+                |at| x(at).center as i16,
+                |at| w(at).center as i16,
+            )?),
+            false => Accumulators::Float(layouts.multiply::<f64>(
                 op,
                 |at| x(at).center.into(),
                 |at| w(at).center.into(),
@@ -54,8 +57,8 @@ impl Product {
         };
 
         let is_exact = |operand: &Reader| {
-            let steps_are = operand.stored.is_exact() && operand.encoding.zero_point.is_exact();
-            steps_are && (in_integers || operand.encoding.is_plain)
+            let stored_is_exact = operand.stored.is_exact() && operand.encoding.zero_point.is_exact();
+            stored_is_exact && (in_integers || operand.encoding.is_plain)
         };
         let mut radii = Vec::new();
         if !in_integers || !is_exact(&src) {
@@ -95,8 +98,8 @@ impl Product {
     pub(super) fn real(&self, index: &[usize]) -> Real {
         let bias = self.bias.as_ref().map(|bias| Real::read(bias, &[self.channel(index)]));
         let value = match self.sums {
-            Sums::Integer(_) => self.scaled(index, bias.filter(|_| self.has_integer_bias)),
-            Sums::Float(_) => {
+            Accumulators::Integer(_) => self.scaled(index, bias.filter(|_| self.has_integer_bias)),
+            Accumulators::Float(_) => {
                 let (center, radius) = self.sum(index);
                 // A device may start its sum from the bias, and then rounds at that size with every term.
                 let start = bias.map_or(0.0, |bias| ARITHMETIC * bias.magnitude());
@@ -121,12 +124,12 @@ impl Product {
         Real::binary(Binary::Mul, sum, scale)
     }
 
-    /// The center and the radius.
+    /// The center and the radius of the sum at `index`.
     fn sum(&self, index: &[usize]) -> (f64, f64) {
         let at = offset(&self.layouts.sums, index);
         let center = match &self.sums {
-            Sums::Integer(sums) => sums[at].into(),
-            Sums::Float(sums) => sums[at],
+            Accumulators::Integer(sums) => sums[at].into(),
+            Accumulators::Float(sums) => sums[at],
         };
         (center, self.radii.iter().map(|radii| f64::from(radii[at])).sum())
     }

@@ -1,103 +1,33 @@
-//! Operands, read one element at a time at a logical index.
+//! Reads operands one element at a time, into the arithmetic that a problem is computed in.
 
-use std::ops::{Deref, DerefMut};
+use super::interval::{Interval, IntervalTensor};
+use crate::op::{Binary, Operand, Param, Source, Ternary, Unary};
+use crate::tensor::{DType, Quant};
 
-use super::{Envelope, Interval};
-use crate::op::{Operand, Param, Source};
-use crate::tensor::{DType, MAX_RANK, Quant, TensorDesc};
-
-/// A position along each axis.
-#[derive(Clone, Copy)]
-pub(super) struct Index {
-    positions: [usize; MAX_RANK],
-    rank: usize,
-}
-
-impl Index {
-    pub(super) fn new(positions: &[usize]) -> Self {
-        let mut index = Self { positions: [0; MAX_RANK], rank: positions.len() };
-        index.copy_from_slice(positions);
-        index
+/// The interval arithmetic that a problem is computed in: `f32`, or wrapping 64-bit integers.
+pub(super) trait Arithmetic: Copy + Send + Sync {
+    fn number(value: f32) -> Self;
+    fn read(operand: &Reader, index: &[usize]) -> Self;
+    fn unary(function: Unary, x: Self) -> Self;
+    fn binary(function: Binary, a: Self, b: Self) -> Self;
+    fn ternary(function: Ternary, a: Self, b: Self, c: Self) -> Self;
+    /// `x != x`. It needs its own method, because comparing two overlapping intervals cannot rule out "unequal".
+    fn is_nan(self) -> Self {
+        Self::number(0.0)
     }
-
-    /// The index of the element that comes at `position` when the last axis is the fastest.
-    pub(super) fn nth(dims: &[usize], mut position: usize) -> Self {
-        let mut index = Self::new(dims);
-        for (slot, dim) in index.iter_mut().zip(dims).rev() {
-            (*slot, position) = (position % dim, position / dim);
-        }
-        index
-    }
-
-    /// Every index of a shape, the last axis the fastest.
-    pub(super) fn all(dims: &[usize]) -> impl Iterator<Item = Self> {
-        let mut next = Self { positions: [0; MAX_RANK], rank: dims.len() };
-        (0..dims.iter().product()).map(move |_: usize| {
-            let index = next;
-            next.advance(dims);
-            index
-        })
-    }
-
-    #[inline]
-    pub(super) fn advance(&mut self, dims: &[usize]) {
-        for axis in (0..self.rank).rev() {
-            self.positions[axis] += 1;
-            if self.positions[axis] < dims[axis] {
-                return;
-            }
-            self.positions[axis] = 0;
-        }
-    }
-
-    pub(super) fn with(mut self, axis: usize, position: usize) -> Self {
-        self.positions[axis] = position;
-        self
-    }
-}
-
-impl Deref for Index {
-    type Target = [usize];
-
-    fn deref(&self) -> &[usize] {
-        &self.positions[..self.rank]
-    }
-}
-
-impl DerefMut for Index {
-    fn deref_mut(&mut self) -> &mut [usize] {
-        &mut self.positions[..self.rank]
-    }
-}
-
-/// Where an element lies. An axis of length 1 has no stride and missing axes are skipped, so this broadcasts.
-#[inline]
-pub(super) fn offset(desc: &TensorDesc, index: &[usize]) -> usize {
-    let (strides, mut offset) = (desc.strides(), 0);
-    let skipped = index.len() - strides.len();
-    for axis in 0..strides.len() {
-        offset += index[skipped + axis] * strides[axis];
-    }
-    offset
-}
-
-/// An integer element, without the detour through `f64` that would round a large `s64`.
-#[inline]
-pub(super) fn load_integer(dtype: DType, bytes: &[u8]) -> i64 {
-    match dtype {
-        DType::S64 => bytemuck::pod_read_unaligned(&bytes[..8]),
-        _ => dtype.load(bytes) as i64,
-    }
+    fn sum(terms: impl Iterator<Item = Self>) -> Self;
+    /// Rounds the value as `dst` stores it at `index`, and returns the little-endian bytes.
+    fn stored(self, dst: &Encoding, index: &[usize]) -> Interval<[u8; 8]>;
 }
 
 /// A scale or a zero point.
 pub(super) enum Parameter {
     Fixed(f64),
-    Tensor(Box<Envelope>),
+    Tensor(Box<IntervalTensor>),
 }
 
 impl Parameter {
-    fn new<T: Copy + Into<f64>>(param: &Param<T>, inputs: &[Envelope]) -> Self {
+    fn new<T: Copy + Into<f64>>(param: &Param<T>, inputs: &[IntervalTensor]) -> Self {
         match param {
             Param::Fixed(value) => Self::Fixed((*value).into()),
             Param::Tensor(operand) => Self::Tensor(Box::new(elements(operand, inputs))),
@@ -108,12 +38,12 @@ impl Parameter {
     pub(super) fn at(&self, index: &[usize]) -> Interval<f64> {
         match self {
             Self::Fixed(value) => Interval::exact(*value),
-            Self::Tensor(envelope) => envelope.at(index, DType::load),
+            Self::Tensor(values) => values.at(index, DType::load),
         }
     }
 
     pub(super) fn is_exact(&self) -> bool {
-        !matches!(self, Self::Tensor(envelope) if !envelope.is_exact())
+        !matches!(self, Self::Tensor(values) if !values.is_exact())
     }
 }
 
@@ -122,12 +52,12 @@ pub(super) struct Encoding {
     pub dtype: DType,
     pub scale: Parameter,
     pub zero_point: Parameter,
-    /// Whether stored values are the real ones.
+    /// Whether the scale is 1 and the zero point 0.
     pub is_plain: bool,
 }
 
 impl Encoding {
-    pub(super) fn new(operand: &Operand, inputs: &[Envelope]) -> Self {
+    pub(super) fn new(operand: &Operand, inputs: &[IntervalTensor]) -> Self {
         Self {
             dtype: operand.dtype(),
             scale: Parameter::new(operand.scale(), inputs),
@@ -139,12 +69,12 @@ impl Encoding {
 
 /// An operand with its elements.
 pub(super) struct Reader {
-    pub stored: Envelope,
+    pub stored: IntervalTensor,
     pub encoding: Encoding,
 }
 
 impl Reader {
-    pub(super) fn new(operand: &Operand, inputs: &[Envelope]) -> Self {
+    pub(super) fn new(operand: &Operand, inputs: &[IntervalTensor]) -> Self {
         Self { stored: elements(operand, inputs), encoding: Encoding::new(operand, inputs) }
     }
 
@@ -164,9 +94,9 @@ impl Reader {
     }
 }
 
-fn elements(operand: &Operand, inputs: &[Envelope]) -> Envelope {
+fn elements(operand: &Operand, inputs: &[IntervalTensor]) -> IntervalTensor {
     match &operand.source {
-        Source::Constant(tensor) => Envelope::exact(tensor),
+        Source::Constant(tensor) => IntervalTensor::exact(tensor),
         Source::Input(position) => inputs[*position].clone(),
     }
 }

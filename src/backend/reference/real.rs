@@ -1,10 +1,10 @@
-//! `f32` arithmetic on intervals: all of the latitude that a device has is granted here.
+//! `f32` interval arithmetic. Every tolerance that docs/numerics.md gives a device is defined here.
 //!
 //! A device may fold consecutive scales and offsets, fuse a multiply with an add, and multiply by a reciprocal.
 //! So each operation that rounds widens its bounds in proportion to its largest term, not to its result.
 
-use super::reader::{Encoding, Reader};
-use super::{Interval, Value};
+use super::interval::Interval;
+use super::reader::{Arithmetic, Encoding, Reader};
 use crate::op::{Binary, Ternary, Unary};
 use crate::tensor::DType;
 
@@ -37,7 +37,7 @@ impl Real {
         self.low <= value && value <= self.high
     }
 
-    /// The value within the bounds that is nearest to `target`.
+    /// Clamps `target` to the bounds.
     fn nearest(self, target: f32) -> f32 {
         Binary::Min.apply(self.low.max(target), self.high)
     }
@@ -67,7 +67,7 @@ impl Real {
         if magnitude == 0.0 {
             return self;
         }
-        // A bound that overflowed must not take the other one with it: masks are as low as floats go.
+        // The slack stays finite, so that the lowest float, as in a mask, keeps a finite upper bound.
         let slack = (relative * magnitude.min(f32::MAX)).clamp(f32::MIN_POSITIVE, f32::MAX);
         Self { low: self.low - slack, high: self.high + slack, ..self }
     }
@@ -89,8 +89,8 @@ impl Real {
 
     /// A sum of `count` terms, known to within `radius`, that a device adds in `f32` in any order.
     ///
-    /// The errors of partial sums that cancel are the caller's to put in `radius`. Those of partial sums that
-    /// grow add up like a random walk.
+    /// The caller includes in `radius` the error of partial sums that cancel. The error of those that grow is added
+    /// here, as a random walk: in proportion to the square root of `count`.
     pub(super) fn accumulated(center: f64, radius: f64, count: usize) -> Self {
         let radius = radius + f64::from(ARITHMETIC) * (count as f64).sqrt() * center.abs();
         match radius.is_finite() {
@@ -105,8 +105,8 @@ impl Real {
         Self::corners(steps, scale, |a, b| a * b).widened(ARITHMETIC, largest)
     }
 
-    /// The stored integer. Before it rounds, a device may add the zero point, counted from the middle of the type
-    /// or from either end: s8 and u8 stand in for each other.
+    /// Quantizes to the stored integer. A device may add the zero point before it rounds, and may have moved that zero
+    /// point by 128 to swap s8 and u8, so the bounds allow for a term of that size.
     fn quantized(self, dtype: DType, scale: Self, zero_point: Self) -> Self {
         let steps = Self::corners(self, scale, |a, b| a / b);
         let steps = steps.widened(ARITHMETIC, steps.magnitude() + zero_point.magnitude().max(HALF_RANGE));
@@ -130,7 +130,7 @@ impl Real {
     }
 }
 
-/// Where a function that falls and then rises is least.
+/// The position of the minimum, for a function that is not monotonic.
 fn turning_point(function: Unary) -> Option<f32> {
     match function {
         Unary::Abs | Unary::LeakyRelu { .. } => Some(0.0),
@@ -148,7 +148,7 @@ fn exponential_error(x: f32) -> f32 {
     TRANSCENDENTAL + f32::EPSILON * x.abs().min(OVERFLOWS)
 }
 
-impl Value for Real {
+impl Arithmetic for Real {
     fn number(value: f32) -> Self {
         Self::exact(value)
     }

@@ -1,8 +1,8 @@
 //! The bounds are tight: faults of the size that real kernels have are caught.
 
 use super::*;
-use crate::op::{Conv, Op, Operand, PostOp};
-use crate::tensor::{DType, Quant, TensorDesc};
+use crate::op::{Conv, Op, Operand, PostOp, Problem, Unary};
+use crate::tensor::{DType, Quant, Tensor, TensorDesc};
 
 const CONV: &str = "conv mb1ic16oc8ih9oh9kh3ph1";
 
@@ -10,17 +10,17 @@ fn parse(text: &str) -> Problem {
     text.parse().unwrap()
 }
 
-fn exact(tensors: &[Tensor]) -> Vec<Envelope> {
-    tensors.iter().map(Envelope::exact).collect()
+fn exact(tensors: &[Tensor]) -> Vec<IntervalTensor> {
+    tensors.iter().map(IntervalTensor::exact).collect()
 }
 
 /// How many elements could be one step higher or lower without being caught.
-fn ambiguous(envelope: &Envelope) -> usize {
-    let elements = reader::Index::all(envelope.center().dims()).map(|index| envelope.at(&index, DType::load));
+fn ambiguous(allowed: &IntervalTensor) -> usize {
+    let elements = index::Index::all(allowed.center().dims()).map(|index| allowed.at(&index, DType::load));
     elements.filter(|element| element.low != element.high).count()
 }
 
-/// What the check of `right` says of the result of `wrong`, which takes the same inputs.
+/// Checks the result of `wrong`, which takes the same inputs, against the bounds of `right`.
 fn verdict(right: &Problem, wrong: &Problem) -> Result<(), Mismatch> {
     let inputs = right.random_inputs(1).unwrap();
     right.check(&inputs, None, &evaluate(wrong, &inputs).unwrap()).unwrap()
@@ -30,8 +30,8 @@ fn verdict(right: &Problem, wrong: &Problem) -> Result<(), Mismatch> {
 fn hardly_any_element_has_two_answers() {
     for chain in ["add+relu", "requantize:s8:0.0293:11+add+relu", "gelu", "silu+mul", "hardswish"] {
         let problem = parse(&format!("{CONV} s8:s8 {chain}"));
-        let envelope = envelope(&problem, &exact(&problem.random_inputs(1).unwrap()), None).unwrap();
-        assert!(ambiguous(&envelope) <= 2, "{chain}: {} of 648", ambiguous(&envelope));
+        let allowed = intervals(&problem, &exact(&problem.random_inputs(1).unwrap()), None).unwrap();
+        assert!(ambiguous(&allowed) <= 2, "{chain}: {} of 648", ambiguous(&allowed));
     }
 }
 
@@ -61,9 +61,9 @@ fn a_border_of_stored_zeros_is_caught() {
     let inputs = right.random_inputs(1).unwrap();
     let padded = TensorDesc::new(DType::S8, &[1, 16, 11, 11]).unwrap();
     let with_border = |border: f64| {
-        let pixels = reader::Index::all(padded.dims()).map(|index| match *index {
+        let pixels = index::Index::all(padded.dims()).map(|index| match *index {
             [n, c, y @ 1..=9, x @ 1..=9] => {
-                Envelope::exact(&inputs[0]).at(&[n, c, y - 1, x - 1], DType::load).center
+                IntervalTensor::exact(&inputs[0]).at(&[n, c, y - 1, x - 1], DType::load).center
             }
             _ => border,
         });
@@ -104,12 +104,12 @@ fn large_integers_are_compared_exactly() {
 }
 
 #[test]
-fn envelopes_chain_through_a_layer_as_it_is_written() {
+fn intervals_chain_through_a_layer_as_it_is_written() {
     let fused = parse(&format!("{CONV} s8:s8 relu"));
     let (Op::Conv(conv), inputs) = (fused.op(), fused.random_inputs(1).unwrap()) else { unreachable!() };
     let float = |dims: &[usize]| Operand::new(TensorDesc::new(DType::F32, dims).unwrap());
-    let run = |op, post_ops: Vec<PostOp>, dst, inputs: &[Envelope]| {
-        envelope(&Problem::new(op, post_ops, dst).unwrap(), inputs, None).unwrap()
+    let run = |op, post_ops: Vec<PostOp>, dst, inputs: &[IntervalTensor]| {
+        intervals(&Problem::new(op, post_ops, dst).unwrap(), inputs, None).unwrap()
     };
     let src = run(Op::Pointwise { src: conv.src.clone() }, vec![], float(conv.src.dims()), &exact(&inputs));
     let weights = run(Op::Pointwise { src: conv.weights.clone() }, vec![], float(conv.weights.dims()), &[]);
@@ -133,10 +133,11 @@ fn envelopes_chain_through_a_layer_as_it_is_written() {
 #[test]
 fn a_tie_in_one_problem_widens_only_the_sums_that_read_it() {
     let real = Tensor::new(&[2, 2], &[0.25_f32, 0.1, 0.2, 0.1]).unwrap();
-    let src = envelope(&parse("pointwise 2x2 f32:s8 dst.scale=0.1 dst.zp=0"), &exact(&[real]), None).unwrap();
-    let weights = Envelope::exact(&Tensor::new(&[2, 1], &[10_i8, 1]).unwrap());
+    let src =
+        intervals(&parse("pointwise 2x2 f32:s8 dst.scale=0.1 dst.zp=0"), &exact(&[real]), None).unwrap();
+    let weights = IntervalTensor::exact(&Tensor::new(&[2, 1], &[10_i8, 1]).unwrap());
     let product = parse("linear 2x2:2x1 s8:s32 src.zp=0 wei.data=input bias=none");
-    let sums = envelope(&product, &[src, weights], None).unwrap();
+    let sums = intervals(&product, &[src, weights], None).unwrap();
     let passes = |result: [i32; 2]| sums.check(&Tensor::new(&[2, 1], &result).unwrap()).is_ok();
     assert_eq!([[21, 21], [31, 21], [32, 21], [21, 22]].map(passes), [true, true, false, false]);
 }

@@ -1,12 +1,12 @@
-//! A plan, step by step.
+//! Verifies a plan, one step at a time and then as a whole.
 
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::rc::Rc;
 
-use super::soiled;
-use crate::backend::reference::{Envelope, Mismatch};
+use super::poisoned;
+use crate::backend::reference::{IntervalTensor, Mismatch};
 use crate::backend::{Buffer, Stream};
 use crate::error::Result;
 use crate::graph::{Node, NodeKind, Value};
@@ -19,7 +19,7 @@ use crate::tensor::{DType, Tensor, TensorDesc};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Finding {
-    /// The position among [`Plan::steps`]. A view, a folded constant and an output of the whole run have none.
+    /// The position among [`Plan::steps`]. `None` for a view, a folded constant or an output of the whole run.
     pub step: Option<usize>,
     /// The node or the output, in words.
     pub place: String,
@@ -35,28 +35,29 @@ impl fmt::Display for Finding {
 }
 
 impl Runner {
-    /// Checks the plan on `inputs`, and gives all that is wrong.
+    /// Checks the plan on `inputs`, and returns every mismatch.
     ///
-    /// Each step is fed the reference's values, and compared with the nodes that it replaced, evaluated one by one
-    /// as they were written: so a wrong rule is found as a wrong kernel is, and roundings do not pile up. Then a
-    /// whole run, with its shared memory and its recording, must give exactly what the steps give one at a time.
+    /// Each step runs on the reference's values and is compared with the original nodes that it replaced. A wrong rule
+    /// is therefore found just as a wrong kernel is, and rounding errors do not accumulate. Then a whole run, with its
+    /// reused buffers and its replay, must equal the steps run one at a time.
     pub fn verify(&mut self, inputs: &[Tensor], progress: Progress<'_>) -> Result<Vec<Finding>> {
         let whole_run = self.run(inputs)?;
         let plan = self.plan();
         let graph = plan.fused().graph();
-        let mut walk = Walk::new(plan)?;
-        let given = inputs.iter().map(|input| Traces::known(input.clone(), input.clone()));
+        let mut checker = Checker::new(plan)?;
+        let given = inputs.iter().map(|input| Results::known(input.clone(), input.clone()));
         let mut done = 0..;
         let outputs = graph.evaluate_in_order(order(plan).into_iter(), given, |value, node, read| {
             progress(done.next().unwrap_or(0), graph.nodes().len());
-            walk.node(value, node, read)
+            checker
+                .node(value, node, read)
                 .map_err(|error| error.context(format_args!("node {:?}", node.name())))
         })?;
-        for ((port, traces), result) in plan.outputs().iter().zip(outputs).zip(whole_run) {
+        for ((port, results), result) in plan.outputs().iter().zip(outputs).zip(whole_run) {
             let place = format!("output {:?} of a whole run, beside the steps run one at a time", port.name);
-            walk.report(None, place, Envelope::exact(traces.device()).check(&result));
+            checker.report(None, place, IntervalTensor::exact(results.device()).check(&result));
         }
-        Ok(walk.findings)
+        Ok(checker.findings)
     }
 }
 
@@ -78,11 +79,12 @@ fn order(plan: &Plan) -> Vec<Value> {
     order
 }
 
-/// A value of the fused graph, twice over. It is known once its step has run, unless the step keeps it to itself.
+/// A value of the fused graph, as the reference and as the device compute it. It is set when its step has run, and
+/// never for an intermediate result that a sequence does not store.
 #[derive(Clone, Default)]
-struct Traces(Rc<OnceCell<[Tensor; 2]>>);
+struct Results(Rc<OnceCell<[Tensor; 2]>>);
 
-impl Traces {
+impl Results {
     fn known(reference: Tensor, device: Tensor) -> Self {
         Self(Rc::new([reference, device].into()))
     }
@@ -103,23 +105,23 @@ impl Traces {
 }
 
 /// A node whose step has yet to run.
-struct Waiting {
+struct Pending {
     value: Value,
-    read: Vec<Traces>,
-    result: Traces,
+    read: Vec<Results>,
+    result: Results,
 }
 
-struct Walk<'a> {
+struct Checker<'a> {
     plan: &'a Plan,
     stream: Stream,
     /// For each value, the step whose destination it is, and the steps that reorder it.
     writers: Vec<Option<usize>>,
     reorders: Vec<Vec<usize>>,
-    waiting: Vec<Waiting>,
+    pending: Vec<Pending>,
     findings: Vec<Finding>,
 }
 
-impl<'a> Walk<'a> {
+impl<'a> Checker<'a> {
     fn new(plan: &'a Plan) -> Result<Self> {
         let values = plan.fused().graph().nodes().len();
         let (mut writers, mut reorders) = (vec![None; values], vec![Vec::new(); values]);
@@ -135,46 +137,49 @@ impl<'a> Walk<'a> {
             stream: plan.device().stream()?,
             writers,
             reorders,
-            waiting: Vec::new(),
+            pending: Vec::new(),
             findings: Vec::new(),
         })
     }
 
-    fn node(&mut self, value: Value, node: &Node, read: Vec<Traces>) -> Result<Traces> {
-        let result = Traces::default();
+    fn node(&mut self, value: Value, node: &Node, read: Vec<Results>) -> Result<Results> {
+        let result = Results::default();
         let (from_reference, device) = match node.kind() {
             NodeKind::View(view) => (view.apply(read[0].reference())?, view.apply(read[0].device())?),
             NodeKind::Constant(tensor) => (tensor.clone(), tensor.clone()),
             NodeKind::Input => unreachable!("an input is given"),
             NodeKind::Compute(_) => {
-                self.waiting.push(Waiting { value, read, result: result.clone() });
+                self.pending.push(Pending { value, read, result: result.clone() });
                 return self.writers[value.index()].map_or(Ok(()), |step| self.step(step)).map(|()| result);
             }
         };
-        let references: Vec<_> = read.iter().map(|traces| Envelope::exact(traces.reference())).collect();
+        let references: Vec<_> =
+            read.iter().map(|results| IntervalTensor::exact(results.reference())).collect();
         let expected = self.plan.fused().expected(value, references)?.allowed;
         self.check(None, value, &expected, &from_reference)?;
-        Ok(Traces::known(expected.center().clone(), device))
+        Ok(Results::known(expected.center().clone(), device))
     }
 
-    /// Checks the step that computes the waiting nodes. Inside a sequence, each member passes its latitude on.
+    /// Checks the step that computes the pending nodes. Within a sequence, a member reads the earlier ones' intervals.
     fn step(&mut self, index: usize) -> Result<()> {
-        let (step, members) = (&self.plan.steps()[index], std::mem::take(&mut self.waiting));
+        let (step, members) = (&self.plan.steps()[index], std::mem::take(&mut self.pending));
         let sequence = &step.task.sequence;
-        let (mut inputs, mut expected) = (BTreeMap::new(), Vec::<Envelope>::new());
-        for (member, Waiting { value, read, .. }) in members.iter().enumerate() {
-            let envelopes = read.iter().enumerate().map(|(position, traces)| {
+        let (mut inputs, mut expected) = (BTreeMap::new(), Vec::<IntervalTensor>::new());
+        for (member, Pending { value, read, .. }) in members.iter().enumerate() {
+            let intervals = read.iter().enumerate().map(|(position, results)| {
                 match sequence.members[member].reads[position] {
-                    Link::Input(input) => Envelope::exact(inputs.entry(input).or_insert(traces).reference()),
+                    Link::Input(input) => {
+                        IntervalTensor::exact(inputs.entry(input).or_insert(results).reference())
+                    }
                     Link::Result(earlier) => expected[earlier].clone(),
                 }
             });
-            let original = self.plan.fused().expected(*value, envelopes.collect())?;
+            let original = self.plan.fused().expected(*value, intervals.collect())?;
             self.report(Some(index), self.place(*value), original.overflow);
             expected.push(original.allowed);
         }
-        let from_reference = self.run(step, inputs.values().map(|traces| traces.reference()))?;
-        let from_device = self.run(step, inputs.values().map(|traces| traces.device()))?;
+        let from_reference = self.run(step, inputs.values().map(|results| results.reference()))?;
+        let from_device = self.run(step, inputs.values().map(|results| results.device()))?;
         let stored = sequence.kept.iter().copied().chain([members.len() - 1]);
         for (member, (result, device)) in stored.zip(from_reference.iter().zip(from_device)) {
             self.check(Some(index), members[member].value, &expected[member], result)?;
@@ -188,7 +193,7 @@ impl<'a> Walk<'a> {
         &mut self,
         step: Option<usize>,
         value: Value,
-        expected: &Envelope,
+        expected: &IntervalTensor,
         result: &Tensor,
     ) -> Result<()> {
         self.report(step, self.place(value), expected.check(result));
@@ -197,13 +202,13 @@ impl<'a> Walk<'a> {
             self.report(
                 Some(reorder),
                 self.place(value),
-                Envelope::exact(expected.center()).check(&copies[0]),
+                IntervalTensor::exact(expected.center()).check(&copies[0]),
             );
         }
         Ok(())
     }
 
-    /// Runs one step alone, in memory of its own, and gives all that it stores.
+    /// Runs one step alone in fresh buffers, and returns every result that it stores.
     fn run<'t>(
         &self,
         Step { task, prepared }: &Step,
@@ -213,9 +218,9 @@ impl<'a> Walk<'a> {
         let upload = |(input, read): (&Tensor, &Place)| device.upload(&input.to_layout(read.desc)?);
         let inputs: Vec<_> = inputs.zip(&task.reads).map(upload).collect::<Result<_>>()?;
         let mut kept: Vec<_> =
-            task.kept.iter().map(|place| soiled(device, place.desc)).collect::<Result<_>>()?;
-        let mut dst = soiled(device, task.write.desc)?;
-        let mut workspace = soiled(device, TensorDesc::new(DType::U8, &[prepared.workspace_bytes()])?)?;
+            task.kept.iter().map(|place| poisoned(device, place.desc)).collect::<Result<_>>()?;
+        let mut dst = poisoned(device, task.write.desc)?;
+        let mut workspace = poisoned(device, TensorDesc::new(DType::U8, &[prepared.workspace_bytes()])?)?;
         let views: Vec<_> = inputs.iter().map(Buffer::view).collect();
         let mut kept_views: Vec<_> = kept.iter_mut().map(Buffer::view_mut).collect();
         prepared.run_keeping(&self.stream, &views, &mut kept_views, dst.view_mut(), workspace.view_mut())?;

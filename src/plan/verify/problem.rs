@@ -1,9 +1,8 @@
-//! One problem on random operands.
+//! Verifies one problem on random operands.
 
 use rayon::prelude::*;
 
-use super::soiled;
-use crate::backend::reference::{self, Envelope, Mismatch};
+use crate::backend::reference::{self, IntervalTensor, Mismatch};
 use crate::backend::{Bounds, Buffer, Config, Device, Stream};
 use crate::error::Result;
 use crate::op::Problem;
@@ -22,7 +21,7 @@ pub struct Verifier {
     stream: Stream,
     inputs: Vec<Buffer>,
     destination_before: Tensor,
-    expected: Envelope,
+    expected: IntervalTensor,
 }
 
 impl Verifier {
@@ -30,28 +29,28 @@ impl Verifier {
     pub fn new(device: &Device, problem: &Problem) -> Result<Self> {
         let inputs = problem.random_inputs(0)?;
         let destination_before = Tensor::random(problem.dst().desc, 1)?;
-        let exact: Vec<_> = inputs.iter().map(Envelope::exact).collect();
+        let exact: Vec<_> = inputs.iter().map(IntervalTensor::exact).collect();
         Ok(Self {
             device: device.clone(),
             problem: problem.clone(),
             stream: device.stream()?,
             inputs: inputs.iter().map(|input| device.upload(input)).collect::<Result<_>>()?,
-            expected: reference::envelope(problem, &exact, Some(&destination_before))?,
+            expected: reference::intervals(problem, &exact, Some(&destination_before))?,
             destination_before,
         })
     }
 
-    /// The problem as one kernel, in the configuration that a plan would choose.
+    /// Checks the problem as one kernel, in the configuration that a plan would choose.
     pub fn fused(&self, bounds: &Bounds) -> Result<Option<Mismatch>> {
         self.chosen(&Schedule::of_problem(&self.problem), bounds)
     }
 
-    /// The kernels of [`Bench::unfused`](crate::plan::Bench::unfused).
+    /// Checks the kernels of [`Bench::unfused`](crate::plan::Bench::unfused).
     pub fn unfused(&self, bounds: &Bounds) -> Result<Option<Mismatch>> {
         self.chosen(&unfused(&self.problem)?, bounds)
     }
 
-    /// Each of the configurations. They are compiled in parallel and run one at a time.
+    /// Checks each configuration. They are compiled in parallel and run one at a time.
     pub fn configurations(
         &self,
         configs: &[Config],
@@ -77,7 +76,8 @@ impl Verifier {
     fn check(&self, program: &Program) -> Result<Option<Mismatch>> {
         let inputs: Vec<_> = self.inputs.iter().map(Buffer::view).collect();
         let mut dst = self.device.upload(&self.destination_before)?;
-        let mut workspace = soiled(&self.device, TensorDesc::new(DType::U8, &[program.workspace_bytes()])?)?;
+        let mut workspace =
+            poisoned(&self.device, TensorDesc::new(DType::U8, &[program.workspace_bytes()])?)?;
         program.run(
             program.all_steps(),
             &self.stream,
@@ -87,4 +87,11 @@ impl Verifier {
         )?;
         Ok(self.expected.check(&self.stream.download(dst.view())?).err())
     }
+}
+
+/// A buffer of 0xff bytes, which are NaN as floats. It exposes a kernel that reads before it writes, or never writes.
+pub(in crate::plan) fn poisoned(device: &Device, desc: TensorDesc) -> Result<Buffer> {
+    let mut tensor = Tensor::zeros(desc)?;
+    tensor.bytes_mut().fill(0xff);
+    device.upload(&tensor)
 }

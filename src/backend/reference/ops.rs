@@ -1,9 +1,10 @@
-//! The operations that multiply no two tensors: each element gathers a few of the source's.
+//! Every operation but the products: pointwise sources, pools, reductions, normalizations and data movement.
 
 use rayon::prelude::*;
 
-use super::reader::{Index, Reader, load_integer, offset};
-use super::{Envelope, Value};
+use super::index::{Index, offset};
+use super::interval::{IntervalTensor, load_integer};
+use super::reader::{Arithmetic, Reader};
 use crate::error::Result;
 use crate::op::{
     Binary, Normalization, Op, Pooling, Problem, Reduction, Taps, Unary, Window, gather_position,
@@ -13,7 +14,10 @@ use crate::tensor::{DType, TensorDesc};
 /// The operation's value at an index of the result.
 type Values<'a, V> = Box<dyn Fn(&[usize]) -> V + Sync + 'a>;
 
-pub(super) fn values<'a, V: Value + 'a>(problem: &'a Problem, inputs: &[Envelope]) -> Result<Values<'a, V>> {
+pub(super) fn values<'a, V: Arithmetic + 'a>(
+    problem: &'a Problem,
+    inputs: &[IntervalTensor],
+) -> Result<Values<'a, V>> {
     let mut sources: Vec<_> = problem.op().operands().iter().map(|src| Reader::new(src, inputs)).collect();
     if let Op::Concat { axis, .. } = *problem.op() {
         return Ok(Box::new(move |index| concat(&sources, axis, index)));
@@ -29,7 +33,7 @@ pub(super) fn values<'a, V: Value + 'a>(problem: &'a Problem, inputs: &[Envelope
         }
         Op::Softmax { axis, .. } => softmax(src, *axis)?,
         Op::Norm { kind, epsilon, .. } => norm(src, *kind, *epsilon)?,
-        Op::Gather { axis, .. } => lookup(src, &sources[0], *axis)?,
+        Op::Gather { axis, .. } => gather(src, &sources[0], *axis)?,
         Op::Resample { axes, fill, .. } => {
             Box::new(move |index| resample(&src, axes, V::number(*fill), Index::new(index)))
         }
@@ -40,7 +44,7 @@ pub(super) fn values<'a, V: Value + 'a>(problem: &'a Problem, inputs: &[Envelope
     })
 }
 
-fn concat<V: Value>(sources: &[Reader], axis: usize, index: &[usize]) -> V {
+fn concat<V: Arithmetic>(sources: &[Reader], axis: usize, index: &[usize]) -> V {
     let (mut source, mut position) = (0, index[axis]);
     while position >= sources[source].dims()[axis] {
         position -= sources[source].dims()[axis];
@@ -49,15 +53,15 @@ fn concat<V: Value>(sources: &[Reader], axis: usize, index: &[usize]) -> V {
     V::read(&sources[source], &Index::new(index).with(axis, position))
 }
 
-fn largest<V: Value>(values: impl Iterator<Item = V>) -> V {
+fn largest<V: Arithmetic>(values: impl Iterator<Item = V>) -> V {
     values.fold(V::number(f32::NEG_INFINITY), |a, b| V::binary(Binary::Max, a, b))
 }
 
-fn mean<V: Value>(values: impl Iterator<Item = V>, count: usize) -> V {
+fn mean<V: Arithmetic>(values: impl Iterator<Item = V>, count: usize) -> V {
     V::binary(Binary::Div, V::sum(values), V::number(count as f32))
 }
 
-fn pool<V: Value>(src: &Reader, kind: Pooling, window: &Window, index: &[usize]) -> V {
+fn pool<V: Arithmetic>(src: &Reader, kind: Pooling, window: &Window, index: &[usize]) -> V {
     let image = &src.dims()[2..];
     // Positions in the padded image.
     let taps = |axis: usize| {
@@ -79,8 +83,8 @@ fn pool<V: Value>(src: &Reader, kind: Pooling, window: &Window, index: &[usize])
     }
 }
 
-/// `reduced` is the shape of the elements that make one value.
-fn reduce<V: Value>(src: &Reader, kind: Reduction, reduced: &[usize], index: &[usize]) -> V {
+/// `reduced` is the shape of the block of elements that is reduced to one value.
+fn reduce<V: Arithmetic>(src: &Reader, kind: Reduction, reduced: &[usize], index: &[usize]) -> V {
     let values = Index::all(reduced).map(|mut at| {
         at.iter_mut().zip(index).for_each(|(at, start)| *at += start);
         V::read(src, &at)
@@ -93,54 +97,53 @@ fn reduce<V: Value>(src: &Reader, kind: Reduction, reduced: &[usize], index: &[u
     }
 }
 
-fn softmax<'a, V: Value + 'a>(src: Reader, axis: usize) -> Result<Values<'a, V>> {
-    let exponential = |x: V, peak: V| V::unary(Unary::Exp, V::binary(Binary::Sub, x, peak));
-    let lanes = TensorDesc::new(DType::U8, &Index::new(src.dims()).with(axis, 1))?;
-    let peaks_and_totals: Vec<(V, V)> = (0..lanes.len())
-        .into_par_iter()
-        .map(|lane| {
-            let start = Index::nth(lanes.dims(), lane);
-            let values = (0..src.dims()[axis]).map(|at| V::read(&src, &start.with(axis, at)));
-            let peak = largest(values.clone());
-            (peak, V::sum(values.map(|x| exponential(x, peak))))
-        })
-        .collect();
-    Ok(Box::new(move |index| {
-        let (peak, total) = peaks_and_totals[offset(&lanes, index)];
-        V::binary(Binary::Div, exponential(V::read(&src, index), peak), total)
-    }))
+/// A normalization along `axis`. `summarize` reduces each row to its statistics, and `apply` maps each element.
+fn normalize<'a, V: Arithmetic + 'a, S: Copy + Send + Sync + 'a>(
+    src: Reader,
+    axis: usize,
+    summarize: impl Fn(&[V]) -> S + Sync,
+    apply: impl Fn(V, S) -> V + Sync + 'a,
+) -> Result<Values<'a, V>> {
+    let rows = TensorDesc::new(DType::U8, &Index::new(src.dims()).with(axis, 1))?;
+    let row =
+        |start: Index| Vec::from_iter((0..src.dims()[axis]).map(|at| V::read(&src, &start.with(axis, at))));
+    let statistics: Vec<_> =
+        (0..rows.len()).into_par_iter().map(|at| summarize(&row(Index::nth(rows.dims(), at)))).collect();
+    Ok(Box::new(move |index| apply(V::read(&src, index), statistics[offset(&rows, index)])))
 }
 
-fn norm<'a, V: Value + 'a>(src: Reader, kind: Normalization, epsilon: f32) -> Result<Values<'a, V>> {
+fn softmax<'a, V: Arithmetic + 'a>(src: Reader, axis: usize) -> Result<Values<'a, V>> {
+    let exp = |x: V, max: V| V::unary(Unary::Exp, V::binary(Binary::Sub, x, max));
+    let summarize = |row: &[V]| {
+        let max = largest(row.iter().copied());
+        (max, V::sum(row.iter().map(|&x| exp(x, max))))
+    };
+    normalize(src, axis, summarize, move |x, (max, total)| V::binary(Binary::Div, exp(x, max), total))
+}
+
+fn norm<'a, V: Arithmetic + 'a>(src: Reader, kind: Normalization, epsilon: f32) -> Result<Values<'a, V>> {
     let centred = |x: V, mean: Option<V>| mean.map_or(x, |mean| V::binary(Binary::Sub, x, mean));
+    let summarize = |row: &[V]| {
+        let average = (kind == Normalization::Layer).then(|| mean(row.iter().copied(), row.len()));
+        let squares = row.iter().map(|&x| centred(x, average)).map(|x| V::binary(Binary::Mul, x, x));
+        let variance = mean(squares, row.len());
+        (average, V::unary(Unary::Sqrt, V::binary(Binary::Add, variance, V::number(epsilon))))
+    };
     let axis = src.dims().len() - 1;
-    let (length, rows) =
-        (src.dims()[axis], TensorDesc::new(DType::U8, &Index::new(src.dims()).with(axis, 1))?);
-    let means_and_deviations: Vec<(Option<V>, V)> = (0..rows.len())
-        .into_par_iter()
-        .map(|row| {
-            let start = Index::nth(rows.dims(), row);
-            let values = (0..length).map(|at| V::read(&src, &start.with(axis, at)));
-            let middle = (kind == Normalization::Layer).then(|| mean(values.clone(), length));
-            let squares = values.map(|x| centred(x, middle)).map(|x| V::binary(Binary::Mul, x, x));
-            (middle, V::unary(Unary::Sqrt, V::binary(Binary::Add, mean(squares, length), V::number(epsilon))))
-        })
-        .collect();
-    Ok(Box::new(move |index| {
-        let (mean, deviation) = means_and_deviations[offset(&rows, index)];
-        V::binary(Binary::Div, centred(V::read(&src, index), mean), deviation)
-    }))
+    normalize(src, axis, summarize, move |x, (mean, deviation)| {
+        V::binary(Binary::Div, centred(x, mean), deviation)
+    })
 }
 
-fn lookup<'a, V: Value + 'a>(src: Reader, indices: &Reader, axis: usize) -> Result<Values<'a, V>> {
+fn gather<'a, V: Arithmetic + 'a>(src: Reader, indices: &Reader, axis: usize) -> Result<Values<'a, V>> {
     let desc = TensorDesc::new(DType::U8, indices.dims())?;
     let position = |at: Index| gather_position(indices.stored.at(&at, load_integer).center, src.dims()[axis]);
     let positions = Index::all(indices.dims()).map(position).collect::<Result<Vec<_>>>()?;
     Ok(Box::new(move |index| V::read(&src, &Index::new(index).with(axis, positions[offset(&desc, index)]))))
 }
 
-/// Along the axes before `axes`' end, `index` is the result's. Along the rest it is already the source's.
-fn resample<V: Value>(src: &Reader, axes: &[Option<Taps>], fill: V, index: Index) -> V {
+/// Resamples the last of `axes` and recurses on the others. Past `axes`, `index` is already a position in the source.
+fn resample<V: Arithmetic>(src: &Reader, axes: &[Option<Taps>], fill: V, index: Index) -> V {
     let Some((last, earlier)) = axes.split_last() else {
         let is_inside = index.iter().zip(src.dims()).all(|(at, dim)| at < dim);
         return if is_inside { V::read(src, &index) } else { fill };

@@ -1,4 +1,4 @@
-//! The sums of a convolution or a matrix product, over any kind of number.
+//! The main loop of a convolution or a matrix product, over any kind of number.
 //!
 //! Both operands are first laid out so that each sum is one dot product of two contiguous slices.
 
@@ -7,7 +7,7 @@ use std::ops::{AddAssign, Mul};
 
 use rayon::prelude::*;
 
-use super::reader::{Index, offset};
+use super::index::{Index, offset};
 use crate::error::{Result, error};
 use crate::op::{Conv, Op, Problem};
 use crate::tensor::{DType, TensorDesc};
@@ -15,7 +15,7 @@ use crate::tensor::{DType, TensorDesc};
 /// The rows that share one pass over the weights.
 const TILE_ROWS: usize = 16;
 
-/// What is multiplied.
+/// An element type of the two operands, with the type that its products accumulate in.
 pub(super) trait Factor: bytemuck::Pod + Send + Sync {
     type Sum: bytemuck::Pod + Send;
 
@@ -67,12 +67,12 @@ where
     lanes.into_iter().chain(a_rest.iter().zip(b_rest).map(|(&a, &b)| a * b)).sum()
 }
 
-/// Where the elements of the dense copies of the operands, and the sums, lie.
+/// The layouts of the packed operands and of the sums. Only their shapes and strides matter, not their types.
 pub(super) struct Layouts {
     pub src: TensorDesc,
     pub weights: TensorDesc,
     pub sums: TensorDesc,
-    /// The terms of each sum.
+    /// The number of terms in each sum: a GEMM's K.
     pub depth: usize,
 }
 
@@ -101,7 +101,7 @@ impl Layouts {
         src: impl Fn(&[usize]) -> T + Sync,
         weights: impl Fn(&[usize]) -> T + Sync,
     ) -> Result<Vec<T::Sum>> {
-        let (src, weights) = (lay_out(&self.src, src)?, lay_out(&self.weights, weights)?);
+        let (src, weights) = (pack(&self.src, src)?, pack(&self.weights, weights)?);
         let mut sums = zeros(self.sums.len())?;
         match op {
             _ if self.depth == 0 => {}
@@ -126,7 +126,7 @@ impl Layouts {
         });
     }
 
-    /// The group's channels under each tap of the window of `pixel`, which is `[image, row, column]`.
+    /// One row of im2col: the group's channels under each tap of the window at `pixel`, `[image, row, column]`.
     fn copy_patch<T: Factor>(&self, conv: &Conv, src: &[T], group: usize, pixel: &[usize], patch: &mut [T]) {
         let (window, channels) = (&conv.window, self.weights.dims()[1]);
         let position = |axis: usize, tap: usize| {
@@ -172,8 +172,8 @@ fn zeros<T: bytemuck::Pod>(len: usize) -> Result<Vec<T>> {
         .map_err(|()| error!(OutOfMemory, "no host memory for {len} sums or factors"))
 }
 
-/// The elements of a dense layout, in the order of memory.
-fn lay_out<T: Factor>(layout: &TensorDesc, element: impl Fn(&[usize]) -> T + Sync) -> Result<Vec<T>> {
+/// Packs the elements into a dense layout.
+fn pack<T: Factor>(layout: &TensorDesc, element: impl Fn(&[usize]) -> T + Sync) -> Result<Vec<T>> {
     const CHUNK: usize = 4096;
     let order = layout.memory_order();
     let (in_memory, mut elements) = (layout.permuted(&order)?, zeros(layout.len())?);

@@ -1,24 +1,41 @@
-//! A tensor of bounds, and the check of a result against it.
+//! Intervals, tensors of them, and the check of a device's result against such a tensor.
 
 use std::fmt::Display;
 
 use rayon::prelude::*;
 
-use super::Interval;
-use super::reader::{Index, load_integer, offset};
+use super::index::{Index, offset};
 use crate::error::Result;
 use crate::tensor::{DType, Tensor, TensorDesc};
 
 /// The elements that one thread takes at a time.
 const CHUNK: usize = 4096;
 
-/// For each element, the stored value that the reference gives and the least and the greatest that are allowed.
+/// The reference's value for a number, and the bounds within which a device's value must lie.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Interval<T> {
+    pub low: T,
+    pub center: T,
+    pub high: T,
+}
+
+impl<T: Copy> Interval<T> {
+    pub fn exact(value: T) -> Self {
+        Self { low: value, center: value, high: value }
+    }
+
+    pub fn map<U>(self, function: impl Fn(T) -> U) -> Interval<U> {
+        Interval { low: function(self.low), center: function(self.center), high: function(self.high) }
+    }
+}
+
+/// An [`Interval`] of stored values for each element of a tensor.
 ///
 /// Bounds of NaN allow only NaN. Bounds of both infinities allow anything, NaN included.
 #[derive(Clone, Debug)]
-pub(crate) struct Envelope {
+pub(crate) struct IntervalTensor {
     center: Tensor,
-    /// Laid out as the center. Absent when nothing but the center is allowed.
+    /// The lower and upper bounds, laid out as `center`. `None` if every element must equal its center.
     bounds: Option<[Tensor; 2]>,
 }
 
@@ -27,13 +44,13 @@ pub(crate) struct Envelope {
 #[error("{0}")]
 pub struct Mismatch(String);
 
-impl Envelope {
+impl IntervalTensor {
     /// Allows only this tensor.
     pub(crate) fn exact(tensor: &Tensor) -> Self {
         Self { center: tensor.clone(), bounds: None }
     }
 
-    /// A row-major envelope, from the little-endian bytes of each element. Each thread has its own `Scratch`.
+    /// Builds a row-major tensor in parallel, from each element's little-endian bytes. `Scratch` is per thread.
     pub(super) fn tabulate<Scratch: Default>(
         dtype: DType,
         dims: &[usize],
@@ -61,7 +78,7 @@ impl Envelope {
         &self.center
     }
 
-    /// The envelope of a reshape, a transpose, a slice, or whatever else `view` does without looking at values.
+    /// Applies `view` to the center and the bounds. It must only move elements, as a reshape or a slice does.
     pub(crate) fn rearranged(&self, view: impl Fn(&Tensor) -> Result<Tensor>) -> Result<Self> {
         let bounds = self.bounds.as_ref().map(|[low, high]| Result::<_>::Ok([view(low)?, view(high)?]));
         Ok(Self { center: view(&self.center)?, bounds: bounds.transpose()? })
@@ -71,7 +88,7 @@ impl Envelope {
         self.bounds.is_none()
     }
 
-    /// The element at `index`, which is broadcast to, as `load` reads it.
+    /// The element at `index`, decoded by `load`. The tensor is broadcast to the index's shape.
     #[inline]
     pub(super) fn at<T: Copy>(&self, index: &[usize], load: impl Fn(DType, &[u8]) -> T) -> Interval<T> {
         let (dtype, start) = (self.center.dtype(), offset(self.center.desc(), index));
@@ -138,5 +155,14 @@ impl Envelope {
             "{count} of {len} elements are wrong; the first, at {:?}, is {found}, not {center} ({low} to {high})",
             &*index
         )))
+    }
+}
+
+/// Loads an integer element exactly. Passing through `f64` would round a large `s64`.
+#[inline]
+pub(super) fn load_integer(dtype: DType, bytes: &[u8]) -> i64 {
+    match dtype {
+        DType::S64 => bytemuck::pod_read_unaligned(&bytes[..8]),
+        _ => dtype.load(bytes) as i64,
     }
 }
