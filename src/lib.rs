@@ -6,6 +6,8 @@ mod backend;
 mod capi;
 mod codegen;
 mod error;
+#[doc(hidden)]
+pub mod files;
 pub mod fuse;
 pub mod graph;
 pub mod onnx;

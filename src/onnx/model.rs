@@ -1,6 +1,6 @@
 //! A decoded model file.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -80,6 +80,17 @@ impl Model {
     /// The inputs that the model declares. Initializers are constants, even where they are listed as inputs.
     pub fn inputs(&self) -> &[Input] {
         &self.inputs
+    }
+
+    /// The files that hold the model's external data.
+    pub fn external_files(&self) -> Vec<PathBuf> {
+        let attributes = self.graph.node.iter().flat_map(|node| &node.attribute);
+        let tensors =
+            self.graph.initializer.iter().chain(attributes.filter_map(|each| each.tensor.as_deref()));
+        let entries =
+            tensors.flat_map(|tensor| &tensor.external_data).filter(|entry| entry.key == "location");
+        let files = entries.filter_map(|entry| Some(self.path.as_ref()?.with_file_name(&entry.value)));
+        BTreeSet::from_iter(files).into_iter().collect()
     }
 
     /// Binds the dynamic shapes and builds the graph.

@@ -4,6 +4,7 @@ mod arrays;
 mod commands;
 mod encoders;
 mod errors;
+mod files;
 mod plans;
 mod shortcuts;
 mod stems;

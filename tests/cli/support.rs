@@ -112,17 +112,31 @@ pub fn npz(compression: CompressionMethod, arrays: &[(&str, Vec<u8>)]) -> Vec<u8
     archive.finish().unwrap().into_inner()
 }
 
-/// An ONNX model in which the node `name` applies `op` to `x`, of the shape `[rows, 3]`, and gives `y`.
-pub fn one_node_model(op: &str, name: &str, element_type: u8) -> Vec<u8> {
-    let field = |number: u8, bytes: &[u8]| {
-        let mut encoded = vec![number << 3 | 2];
-        prost::encode_length_delimiter(bytes.len(), &mut encoded).unwrap();
-        [&encoded, bytes].concat()
-    };
+/// A length-delimited protobuf field.
+pub fn field(number: u8, bytes: &[u8]) -> Vec<u8> {
+    let mut encoded = vec![number << 3 | 2];
+    prost::encode_length_delimiter(bytes.len(), &mut encoded).unwrap();
+    [&encoded, bytes].concat()
+}
+
+/// The declaration of a graph's input or output, of the shape `[rows, 3]`.
+pub fn value_info(name: &str, element_type: u8) -> Vec<u8> {
     let shape = [field(1, &field(2, b"rows")), field(1, &[1 << 3, 3])].concat();
     let tensor = field(1, &[vec![1 << 3, element_type], field(2, &shape)].concat());
-    let value = |name: &[u8]| [field(1, name), field(2, &tensor)].concat();
+    [field(1, name.as_bytes()), field(2, &tensor)].concat()
+}
+
+/// An ONNX model whose graph has these fields.
+pub fn model_of(graph: &[Vec<u8>]) -> Vec<u8> {
+    [vec![1 << 3, 8], field(7, &graph.concat()), field(8, &[2 << 3, 17])].concat()
+}
+
+/// An ONNX model in which the node `name` applies `op` to `x`, of the shape `[rows, 3]`, and gives `y`.
+pub fn one_node_model(op: &str, name: &str, element_type: u8) -> Vec<u8> {
     let node = [field(1, b"x"), field(2, b"y"), field(3, name.as_bytes()), field(4, op.as_bytes())].concat();
-    let graph = [field(1, &node), field(11, &value(b"x")), field(12, &value(b"y"))].concat();
-    [vec![1 << 3, 8], field(7, &graph), field(8, &[2 << 3, 17])].concat()
+    model_of(&[
+        field(1, &node),
+        field(11, &value_info("x", element_type)),
+        field(12, &value_info("y", element_type)),
+    ])
 }

@@ -263,6 +263,11 @@ impl Setup {
         plan::Options { fuser, bounds: self.bounds(), ..plan::Options::default() }
     }
 
+    /// The files that these options make a command read.
+    pub fn files(&self) -> Vec<PathBuf> {
+        self.inputs.iter().chain(&self.schedule).cloned().collect()
+    }
+
     pub fn bounds(&self) -> Bounds {
         if let Some(replay) = &self.replay {
             return replay.bounds();

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -16,8 +17,23 @@ macro_rules! say {
 }
 pub(crate) use say;
 
-/// A reader that has left, as `head` does, is no failure, and the exit status still tells the outcome.
+/// Whether each standard stream carries the bytes of an output file, which any text would corrupt.
+static STDOUT_RESERVED: AtomicBool = AtomicBool::new(false);
+static STDERR_RESERVED: AtomicBool = AtomicBool::new(false);
+
+/// Sends results to stderr if stdout is reserved, and keeps all but errors out of a reserved stderr.
+pub fn reserve_streams(stdout: bool, stderr: bool) {
+    STDOUT_RESERVED.fetch_or(stdout, Relaxed);
+    STDERR_RESERVED.fetch_or(stderr, Relaxed);
+}
+
+/// Prints a line of the result. A closed pipe, as `head` leaves, is not an error, so the exit status still tells the
+/// command's outcome.
 pub fn print(line: impl Display) -> Result<()> {
+    if STDOUT_RESERVED.load(Relaxed) {
+        inform(line);
+        return Ok(());
+    }
     match writeln!(io::stdout(), "{}", harmless(line)) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(invalid(error).context("standard output")),
         _ => Ok(()),
@@ -25,7 +41,13 @@ pub fn print(line: impl Display) -> Result<()> {
 }
 
 pub fn note(line: impl Display) {
-    complain(format_args!("note: {line}"));
+    inform(format_args!("note: {line}"));
+}
+
+fn inform(line: impl Display) {
+    if !STDERR_RESERVED.load(Relaxed) {
+        complain(line);
+    }
 }
 
 pub fn complain(line: impl Display) {

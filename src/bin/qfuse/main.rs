@@ -8,6 +8,7 @@ mod devices;
 mod explain;
 mod model;
 mod npz;
+mod output;
 mod run;
 mod subject;
 mod tune;

@@ -1,7 +1,7 @@
 //! A model file and its inputs, as the options describe them.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use qfuse::graph::Graph;
 use qfuse::plan::tune::Subject;
@@ -16,6 +16,8 @@ use crate::npz::Npz;
 pub struct Model {
     name: String,
     graph: Graph,
+    /// The model, its external data, and the files that the options name.
+    files: Vec<PathBuf>,
     /// By name, unless the inputs are to be random.
     given: Option<BTreeMap<String, Tensor>>,
 }
@@ -45,7 +47,12 @@ impl Model {
         for name in &imported.baked_inputs {
             note(format_args!("the input {name:?} is needed at import, so its value is compiled in"));
         }
-        Ok(Self { name: path.display().to_string(), graph: imported.graph, given })
+        let files = [vec![path.into()], model.external_files(), setup.files()].concat();
+        Ok(Self { name: path.display().to_string(), graph: imported.graph, files, given })
+    }
+
+    pub fn files(&self) -> &[PathBuf] {
+        &self.files
     }
 
     pub fn name(&self) -> &str {

@@ -1,8 +1,9 @@
 //! NumPy's `.npz` files: named arrays in a zip archive.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File};
-use std::io::{self, BufReader, Cursor, Read, Seek, Write};
+use std::fs::File;
+use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
+use std::mem::ManuallyDrop;
 use std::path::Path;
 
 use npyz::{AutoSerialize, Deserialize, NpyFile, Order, TypeChar, WriterBuilder};
@@ -12,6 +13,10 @@ use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
 use crate::invalid;
 
+/// A zip entry's name has at most 65,535 bytes, of which `.npy` takes four.
+const MAX_NAME_BYTES: usize = u16::MAX as usize - ".npy".len();
+const BUFFER_BYTES: usize = 1 << 16;
+
 /// An archive whose arrays are read on demand, so that those which nobody asks for may hold anything.
 pub struct Npz<R> {
     archive: ZipArchive<R>,
@@ -19,12 +24,29 @@ pub struct Npz<R> {
 
 impl Npz<BufReader<File>> {
     pub fn open(path: &Path) -> Result<Self> {
-        Self::new(BufReader::new(File::open(path).map_err(invalid)?))
+        let mut file = File::open(path).map_err(invalid)?;
+        if !path.is_file() {
+            // A zip archive is read from its end, which a pipe does not allow.
+            let mut copy = tempfile::tempfile().map_err(invalid)?;
+            let mut start = Vec::new();
+            (&file).take(6).read_to_end(&mut start).map_err(invalid)?;
+            let rest = if start.starts_with(b"PK") { u64::MAX } else { 0 };
+            io::copy(&mut start.chain(file.take(rest)), &mut copy).map_err(invalid)?;
+            file = copy;
+        }
+        Self::new(BufReader::with_capacity(BUFFER_BYTES, file))
     }
 }
 
 impl<R: Read + Seek> Npz<R> {
-    pub fn new(reader: R) -> Result<Self> {
+    pub fn new(mut reader: R) -> Result<Self> {
+        let mut magic = [0; 6];
+        if reader.rewind().and_then(|()| reader.read_exact(&mut magic)).is_ok() && magic == *b"\x93NUMPY" {
+            return Err(invalid(
+                "it is an .npy file, whose one array has no name; \
+                 save an .npz file with np.savez(path, input_name=array)",
+            ));
+        }
         let refusal = |cause| invalid(format_args!("it is cut off, or not an .npz file ({cause})"));
         Ok(Self { archive: ZipArchive::new(reader).map_err(refusal)? })
     }
@@ -36,15 +58,20 @@ impl<R: Read + Seek> Npz<R> {
     /// An array as `dtype`. Floats convert among each other, and so do integers whose values fit.
     pub fn tensor(&mut self, name: &str, dtype: DType) -> Result<Tensor> {
         let entry = self.archive.by_name(&format!("{name}.npy")).map_err(invalid);
-        let tensor =
-            entry.and_then(|entry| decode(Array::new(&mut BufReader::new(entry)).map_err(invalid)?, dtype));
+        let tensor = entry.and_then(|entry| {
+            let (stored_bytes, mut reader) = (entry.size(), BufReader::with_capacity(BUFFER_BYTES, entry));
+            let tensor = decode(Array::new(&mut reader).map_err(invalid)?, stored_bytes, dtype)?;
+            // The archive compares its checksum when an entry has been read to the end.
+            io::copy(&mut reader, &mut io::sink()).map_err(damaged)?;
+            Ok(tensor)
+        });
         tensor.map_err(|error| error.context(format_args!("array {name:?}")))
     }
 }
 
 type Array<'a> = NpyFile<&'a mut dyn Read>;
 
-fn decode(array: Array<'_>, dtype: DType) -> Result<Tensor> {
+fn decode(array: Array<'_>, stored_bytes: u64, dtype: DType) -> Result<Tensor> {
     // An array in Fortran order is its transpose in C order.
     let mut axes: Vec<usize> = (0..array.shape().len()).collect();
     if array.order() == Order::Fortran {
@@ -54,9 +81,12 @@ fn decode(array: Array<'_>, dtype: DType) -> Result<Tensor> {
     let desc = TensorDesc::new(dtype, &dims)?;
     let mismatch = invalid(format_args!("it holds {}, but the model expects {dtype}", array.dtype().descr()));
     let npyz::DType::Plain(stored) = array.dtype() else { return Err(mismatch) };
+    if (desc.len() as u64).saturating_mul(stored.size_field()) > stored_bytes {
+        return Err(damaged(format_args!("{stored_bytes} bytes cannot hold the shape {:?}", array.shape())));
+    }
     let is_integer = !dtype.is_float() && dtype != DType::Bool;
     let tensor = match (stored.type_char(), stored.size_field()) {
-        (TypeChar::Float, 4) if dtype == DType::F32 => Tensor::new(&dims, &elements::<f32>(array)?),
+        (TypeChar::Float, 4) if dtype == DType::F32 => copied(array, desc, Ok::<f32, _>),
         (TypeChar::Float, 2) if dtype.is_float() => converted::<f16>(array, desc),
         (TypeChar::Float, 4) if dtype.is_float() => converted::<f32>(array, desc),
         (TypeChar::Float, 8) if dtype.is_float() => converted::<f64>(array, desc),
@@ -74,90 +104,100 @@ fn decode(array: Array<'_>, dtype: DType) -> Result<Tensor> {
     tensor.viewed_as(desc.permuted(&axes)?)?.to_row_major()
 }
 
-/// Memory grows with the elements that are really there, whatever the header declares.
-fn elements<T: Deserialize>(array: Array<'_>) -> Result<Vec<T>> {
-    let (header, reader) = (array.header().clone(), array.into_inner());
-    let mut read = || {
-        let elements = NpyFile::with_header(header.clone(), &mut *reader).into_vec()?;
-        // The archive compares its checksum when an entry has been read to the end.
-        io::copy(reader, &mut io::sink())?;
-        io::Result::Ok(elements)
-    };
-    read().map_err(|cause| invalid(format_args!("its data is cut off or damaged ({cause})")))
+fn damaged(cause: impl std::fmt::Display) -> qfuse::Error {
+    invalid(format_args!("its data is cut off or damaged ({cause})"))
 }
 
+/// Reads the elements straight into the tensor, so that no second copy of them is held.
+fn copied<T: Deserialize, E: Element>(
+    array: Array<'_>,
+    desc: TensorDesc,
+    convert: impl Fn(T) -> Result<E>,
+) -> Result<Tensor> {
+    let mut tensor = Tensor::zeros(desc)?;
+    let slots: &mut [E] = bytemuck::cast_slice_mut(tensor.bytes_mut());
+    for (slot, element) in slots.iter_mut().zip(array.data::<T>().map_err(invalid)?) {
+        *slot = convert(element.map_err(damaged)?)?;
+    }
+    Ok(tensor)
+}
+
+/// As [`copied`], rounding each element to the tensor's type.
 fn converted<T: Deserialize + Into<f64>>(array: Array<'_>, desc: TensorDesc) -> Result<Tensor> {
-    Tensor::from_values(desc, elements::<T>(array)?.into_iter().map(T::into))
+    let (elements, mut failure) = (array.data::<T>().map_err(invalid)?, None);
+    let values = elements.map_while(|element| element.map_err(|cause| failure = Some(cause)).ok());
+    let tensor = Tensor::from_values(desc, values.map(T::into));
+    failure.map_or(tensor, |cause| Err(damaged(cause)))
 }
 
 fn integers<T: Deserialize + Into<i128>>(array: Array<'_>, desc: TensorDesc) -> Result<Tensor> {
-    fn fitted<E: Element + TryFrom<i128>>(
-        dims: &[usize],
-        values: impl Iterator<Item = i128>,
-    ) -> Result<Tensor> {
-        let misfit = |value| invalid(format_args!("{value} does not fit in the model's {}", E::DTYPE));
-        let elements = values.map(|value| E::try_from(value).map_err(|_| misfit(value)));
-        Tensor::new(dims, &elements.collect::<Result<Vec<E>>>()?)
+    fn fitted<E: Element + TryFrom<i128>>(value: impl Into<i128>) -> Result<E> {
+        let value = value.into();
+        E::try_from(value)
+            .map_err(|_| invalid(format_args!("{value} does not fit in the model's {}", E::DTYPE)))
     }
-    let values = elements::<T>(array)?.into_iter().map(T::into);
     match desc.dtype() {
-        DType::S8 => fitted::<i8>(desc.dims(), values),
-        DType::U8 => fitted::<u8>(desc.dims(), values),
-        DType::S32 => fitted::<i32>(desc.dims(), values),
-        _ => fitted::<i64>(desc.dims(), values),
+        DType::S8 => copied::<T, i8>(array, desc, fitted),
+        DType::U8 => copied::<T, u8>(array, desc, fitted),
+        DType::S32 => copied::<T, i32>(array, desc, fitted),
+        _ => copied::<T, i64>(array, desc, fitted),
     }
 }
 
-/// Writes the arrays. A file that is already at `path` is replaced whole, or not at all.
-pub fn save(path: &Path, arrays: &BTreeMap<&str, Tensor>) -> Result<()> {
-    let mut archive = ZipWriter::new(Cursor::new(Vec::new()));
-    // NumPy, too, stores its arrays uncompressed and with 64-bit sizes.
-    let options = SimpleFileOptions::default().compression_method(CompressionMethod::Stored).large_file(true);
-    for (name, tensor) in arrays {
-        archive.start_file(format!("{name}.npy"), options).map_err(invalid)?;
-        encode(tensor, &mut archive)?;
-    }
-    replace(path, archive.finish().map_err(invalid)?.get_ref()).map_err(invalid)
+/// Refuses an output's name that NumPy could not read back.
+pub fn check_name(name: &str) -> Result<()> {
+    let fault = match name.len() {
+        length if length > MAX_NAME_BYTES => {
+            format!("has {length} bytes; the limit in an .npz file is {MAX_NAME_BYTES}")
+        }
+        _ if name.contains('\0') => "has a NUL character, which ends a name in an .npz file".into(),
+        _ => return Ok(()),
+    };
+    Err(invalid(format_args!("the name of the output {:?} {fault}", format!("{name:.40}"))))
 }
 
-fn encode(tensor: &Tensor, to: impl Write) -> Result<()> {
-    fn write<T: AutoSerialize>(dims: &[usize], elements: Vec<T>, to: impl Write) -> io::Result<()> {
-        let shape: Vec<u64> = dims.iter().map(|&dim| dim as u64).collect();
+/// Streams row-major arrays into `file`. Their names have passed [`check_name`].
+pub fn save(file: &File, is_seekable: bool, arrays: &BTreeMap<&str, Tensor>) -> io::Result<()> {
+    fn fill(archive: ZipWriter<impl Write + Seek>, arrays: &BTreeMap<&str, Tensor>) -> io::Result<()> {
+        // After a failure, its destructor would try to finish the archive, and print a complaint of its own.
+        let mut archive = ManuallyDrop::new(archive);
+        // NumPy, too, stores its arrays uncompressed and with 64-bit sizes.
+        let options =
+            SimpleFileOptions::default().compression_method(CompressionMethod::Stored).large_file(true);
+        for (name, tensor) in arrays {
+            archive.start_file(format!("{name}.npy"), options)?;
+            encode(tensor, &mut *archive)?;
+        }
+        ManuallyDrop::into_inner(archive).finish()?.flush()
+    }
+    let file = BufWriter::with_capacity(BUFFER_BYTES, file);
+    if is_seekable { fill(ZipWriter::new(file), arrays) } else { fill(ZipWriter::new_stream(file), arrays) }
+}
+
+fn encode(tensor: &Tensor, to: impl Write) -> io::Result<()> {
+    fn write<T: AutoSerialize>(
+        tensor: &Tensor,
+        elements: impl Iterator<Item = T>,
+        to: impl Write,
+    ) -> io::Result<()> {
+        let shape: Vec<u64> = tensor.dims().iter().map(|&dim| dim as u64).collect();
         let options = npyz::WriteOptions::new().default_dtype().shape(&shape);
-        let mut writer = options.writer(io::BufWriter::new(to)).begin_nd()?;
+        let mut writer = options.writer(BufWriter::with_capacity(BUFFER_BYTES, to)).begin_nd()?;
         writer.extend(elements)?;
         writer.finish()
     }
-    let dims = tensor.dims();
-    let written = match tensor.dtype() {
-        DType::S8 => write(dims, tensor.to_vec::<i8>()?, to),
-        DType::U8 => write(dims, tensor.to_vec::<u8>()?, to),
-        DType::S32 => write(dims, tensor.to_vec::<i32>()?, to),
-        DType::S64 => write(dims, tensor.to_vec::<i64>()?, to),
-        DType::F16 => write(dims, tensor.to_vec::<f16>()?, to),
-        DType::F32 => write(dims, tensor.to_vec::<f32>()?, to),
-        DType::Bool => write(dims, tensor.values().map(|value| value != 0.0).collect(), to),
+    fn unchanged<T: AutoSerialize + Element>(tensor: &Tensor, to: impl Write) -> io::Result<()> {
+        write(tensor, bytemuck::cast_slice::<_, T>(tensor.bytes()).iter().copied(), to)
+    }
+    match tensor.dtype() {
+        DType::S8 => unchanged::<i8>(tensor, to),
+        DType::U8 => unchanged::<u8>(tensor, to),
+        DType::S32 => unchanged::<i32>(tensor, to),
+        DType::S64 => unchanged::<i64>(tensor, to),
+        DType::F16 => unchanged::<f16>(tensor, to),
+        DType::F32 => unchanged::<f32>(tensor, to),
+        DType::Bool => write(tensor, tensor.values().map(|value| value != 0.0), to),
         // NumPy has no bf16, and f32 holds each of its values.
-        _ => write(dims, tensor.values().map(|value| value as f32).collect(), to),
-    };
-    written.map_err(invalid)
-}
-
-fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let existing = fs::metadata(path).ok();
-    if existing.as_ref().is_some_and(|existing| !existing.is_file()) {
-        // A rename would put a file in the place of a pipe or a device.
-        return fs::write(path, bytes);
+        _ => write(tensor, tensor.values().map(|value| value as f32), to),
     }
-    let path = if existing.is_some() { fs::canonicalize(path)? } else { std::path::absolute(path)? };
-    let folder = path.parent().unwrap_or(&path);
-    // Made as any new file is, so that it has the usual permissions rather than a temporary file's.
-    let mut file = tempfile::Builder::new().make_in(folder, |path| File::create_new(path))?;
-    if let Some(existing) = existing {
-        file.as_file().set_permissions(existing.permissions())?;
-    }
-    file.write_all(bytes)?;
-    file.as_file().sync_all()?;
-    file.persist(&path)?;
-    Ok(())
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::Arc;
 
 use qfuse::Result;
 use qfuse::plan::Runner;
@@ -10,18 +11,25 @@ use serde_json::json;
 use crate::args::{Common, Setup};
 use crate::console::{self, note, print, say};
 use crate::model::Model;
+use crate::output::Output;
 use crate::{explain, npz};
 
 pub fn run(common: &Common, path: &Path, destination: &Path, setup: &Setup) -> Result<()> {
+    let output = Output::new(destination);
     let model = Model::open(path, setup)?;
+    output.check(model.files())?;
     let (device, fuse) = common.place(&common.open_device()?, model.subject(), setup)?;
-    let mut runner = Runner::new(model.plan(&device, setup, fuse)?)?;
-    let results = runner.run(&model.inputs(runner.plan())?)?;
-    let ports = runner.plan().outputs();
+    let plan = Arc::new(model.plan(&device, setup, fuse)?);
+    let ports = plan.outputs();
+    ports
+        .iter()
+        .try_for_each(|port| npz::check_name(&port.name))
+        .map_err(|error| error.context(model.name()))?;
+    let results = Runner::new(plan.clone())?.run(&model.inputs(&plan)?)?;
     let arrays: BTreeMap<_, _> = ports.iter().map(|port| port.name.as_str()).zip(results).collect();
-    npz::save(destination, &arrays).map_err(|error| error.context(destination.display()))?;
+    output.write(|file, is_seekable| npz::save(file, is_seekable, &arrays))?;
 
-    if setup.inputs.is_none() && !runner.plan().inputs().is_empty() {
+    if setup.inputs.is_none() && !plan.inputs().is_empty() {
         note("the inputs were random; --inputs gives real ones");
     }
     if common.json {

@@ -1,10 +1,9 @@
 //! What `verify`, `bench` and `tune` work on: models, problems, and files of problems.
 
-use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use qfuse::plan::tune;
-use qfuse::{Device, Error, Problem, Result};
+use qfuse::{Device, Error, Problem, Result, files};
 use serde_json::json;
 
 use crate::args::{Common, Setup, Subjects};
@@ -55,6 +54,16 @@ pub fn texts(subjects: &Subjects) -> Result<Vec<String>> {
     Ok(texts)
 }
 
+/// The files that were read to get `subject`.
+pub fn files(subjects: &Subjects, subject: &Subject<'_>) -> Vec<PathBuf> {
+    let lists =
+        subjects.arguments.iter().filter_map(|argument| argument.strip_prefix('@')).map(PathBuf::from);
+    match subject {
+        Subject::Model(model) => lists.chain(model.files().iter().cloned()).collect(),
+        Subject::Problem(..) => lists.chain(subjects.setup.files()).collect(),
+    }
+}
+
 /// A failure among several is reported, and the rest still run.
 pub fn each(
     common: &Common,
@@ -79,8 +88,8 @@ pub fn each(
 }
 
 fn lines(path: &str) -> Result<Vec<String>> {
-    let text = fs::read_to_string(path).map_err(invalid)?;
-    let uncommented = text.trim_start_matches('\u{feff}').lines().filter_map(|line| line.split('#').next());
+    let text = files::read_text(Path::new(path)).map_err(invalid)?;
+    let uncommented = text.split(['\n', '\r']).filter_map(|line| line.split('#').next());
     let lines: Vec<_> = uncommented.map(str::trim).filter(|line| !line.is_empty()).map(Into::into).collect();
     if lines.is_empty() { Err(invalid("it lists no problem")) } else { Ok(lines) }
 }

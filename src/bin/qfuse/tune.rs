@@ -1,6 +1,9 @@
 //! `qfuse tune`.
 
+use std::collections::BTreeMap;
 use std::fs;
+use std::io::Write;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use qfuse::plan::tune::{Aim, Candidate, Timing, Trial, Tuner, Tuning};
@@ -9,6 +12,7 @@ use serde_json::{Value, json};
 
 use crate::args::{AimChoice, Common, Subjects, TuneOptions};
 use crate::console::{self, count, note, print, progress, say, scaled};
+use crate::output::Output;
 use crate::subject::{self, Subject};
 use crate::{Status, invalid};
 
@@ -20,12 +24,19 @@ pub fn tune(common: &Common, subjects: &Subjects, options: &TuneOptions) -> Resu
     if texts.len() > 1 && (options.dump.is_some() || options.plot.is_some()) {
         return Err(invalid("--dump and --plot take one model or problem"));
     }
+    let plot = options.plot.as_deref().map(Output::new);
     let mut devices = Vec::new();
     subject::each(common, &texts, |text| {
         let (start, mut tuned) = (Instant::now(), Vec::new());
         let batches = options.batches.iter().map(|&batch| Some(batch as usize));
         for batch in batches.chain(options.batches.is_empty().then_some(None)) {
             let subject = subject::read(text, subjects, batch)?;
+            // A refusal is most useful before the budget has been spent.
+            let read = subject::files(subjects, &subject);
+            plot.iter().try_for_each(|plot| plot.check(&read))?;
+            for name in ["schedule.json", "problems.txt"] {
+                options.dump.iter().try_for_each(|folder| Output::new(&folder.join(name)).check(&read))?;
+            }
             if devices.is_empty() {
                 devices = common.open_devices()?;
             }
@@ -40,12 +51,24 @@ pub fn tune(common: &Common, subjects: &Subjects, options: &TuneOptions) -> Resu
         let report = Report { text, tunings, best, elapsed: start.elapsed() };
         if common.json { print(report.json(subject)) } else { report.print() }?;
         if let Some(folder) = &options.dump {
-            best.dump(subject.to_tune(), &subjects.setup.options(true).fuser, folder)?;
+            let files = best.dump_files(subject.to_tune(), &subjects.setup.options(true).fuser)?;
+            dump(folder, &files, &subject::files(subjects, subject))?;
         }
-        if let Some(path) = &options.plot {
-            fs::write(path, best.plot()).map_err(|cause| invalid(cause).context(path.display()))?;
+        if let Some(plot) = &plot {
+            plot.write(|mut file, _| file.write_all(best.plot().as_bytes()))?;
         }
         Ok(Status::Success)
+    })
+}
+
+/// Writes the files into `folder`, or none of them if any is refused.
+fn dump(folder: &Path, files: &BTreeMap<String, String>, read: &[PathBuf]) -> Result<()> {
+    files.keys().try_for_each(|name| Output::new(&folder.join(name)).check(read))?;
+    files.iter().try_for_each(|(name, text)| {
+        let path = folder.join(name);
+        let parent = path.parent().unwrap_or(folder);
+        fs::create_dir_all(parent).map_err(|cause| invalid(cause).context(parent.display()))?;
+        Output::new(&path).write(|mut file, _| file.write_all(text.as_bytes()))
     })
 }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::fs;
+use std::io::Write;
 use std::path::Path;
 
 use rayon::prelude::*;
@@ -12,6 +13,7 @@ use super::subject::pins;
 use super::{Choice, Subject, Tuning};
 use crate::backend::{Bounds, DeviceKind};
 use crate::error::{Error, Result, ensure, error};
+use crate::files;
 use crate::fuse::Fuser;
 use crate::plan::schedule::Schedule;
 use crate::plan::unfuse::unfused;
@@ -34,14 +36,14 @@ impl Replay {
         struct Versioned {
             format: u32,
         }
-        let text = fs::read(path).map_err(at(path))?;
-        let Versioned { format } = serde_json::from_slice(&text).map_err(at(path))?;
+        let text = files::read_text(path).map_err(at(path))?;
+        let Versioned { format } = serde_json::from_str(&text).map_err(at(path))?;
         ensure!(
             format == FORMAT,
             "{}: it is of format {format}, and this qfuse reads {FORMAT}",
             path.display()
         );
-        serde_json::from_slice(&text).map_err(at(path))
+        serde_json::from_str(&text).map_err(at(path))
     }
 
     /// The kind of device that it is for.
@@ -75,6 +77,16 @@ impl Tuning {
     /// Writes `schedule.json`, `problems.txt`, and for CUDA each distinct kernel's source and PTX with the templates
     /// that they include. `subject` and `fuser` are those that were tuned.
     pub fn dump(&self, subject: Subject<'_>, fuser: &Fuser, folder: &Path) -> Result<()> {
+        self.dump_files(subject, fuser)?.into_iter().try_for_each(|(name, text)| {
+            let path = folder.join(name);
+            fs::create_dir_all(path.parent().unwrap_or(folder))
+                .and_then(|()| files::write(&path, |file| file.write_all(text.as_bytes())))
+                .map_err(at(&path))
+        })
+    }
+
+    /// The text of each file that [`dump`](Self::dump) writes, by its path within the folder.
+    pub fn dump_files(&self, subject: Subject<'_>, fuser: &Fuser) -> Result<BTreeMap<String, String>> {
         let (device, replay) = (&self.selected().0.device, self.replay());
         let (bounds, fuser) =
             (replay.bounds(), if replay.fused { fuser } else { &fuser.clone().without_chains() });
@@ -101,14 +113,9 @@ impl Tuning {
         files.insert("problems.txt".into(), problems.collect());
         files.insert(
             "schedule.json".into(),
-            serde_json::to_string_pretty(&replay).map_err(at(folder))? + "\n",
+            serde_json::to_string_pretty(&replay).expect("every key is a string") + "\n",
         );
-        files.into_iter().try_for_each(|(name, text)| {
-            let path = folder.join(name);
-            fs::create_dir_all(path.parent().unwrap_or(folder))
-                .and_then(|()| fs::write(&path, text))
-                .map_err(at(&path))
-        })
+        Ok(files)
     }
 }
 
