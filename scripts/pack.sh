@@ -20,7 +20,7 @@ while IFS=$'\t' read -r kind name path; do
     esac
 done < <(sed -n 's/.*"kind":\["\([a-z]*\)".*"name":"\([^"]*\)".*"executable":"\([^"]*\)".*/\1\t\2\t\3/p' <<<"$messages")
 cp -r assets "$stage"
-cp --parents examples/c/*.c tests/engine/*.[ch] "$stage"
+cp --parents --recursive tests/released src/backend/cuda/machine_code.txt examples/c/*.c tests/engine/*.[ch] "$stage"
 cp benches/*.txt "$stage/benches"
 cp "$(cc -print-file-name=libgomp.so.1)" "$stage/lib"
 # The binaries share most of their bytes, which one archive with a large dictionary stores once.

@@ -92,6 +92,11 @@ impl Device {
         Self { kind: DeviceKind::Reference, backend: Arc::new(backend), tuning_folder: None }
     }
 
+    #[cfg(test)]
+    pub(crate) fn posing_as(self, kind: DeviceKind) -> Self {
+        Self { kind, ..self }
+    }
+
     fn opened(kind: DeviceKind, backend: Result<Arc<dyn Backend>>) -> Result<Self> {
         let backend = backend.map_err(|error| error.context(format!("device {kind}")))?;
         Ok(Self { kind, backend, tuning_folder: super::cache_dir().map(|cache| cache.join("tuning").into()) })
@@ -205,9 +210,14 @@ impl Device {
         self.backend.longest_sequence()
     }
 
-    /// See [`Backend::kernel_source`].
-    pub(crate) fn kernel_source(&self) -> Option<String> {
-        self.backend.kernel_source()
+    /// See [`Backend::compiles_kernels`].
+    pub(crate) fn compiles_kernels(&self) -> bool {
+        self.backend.compiles_kernels()
+    }
+
+    /// See [`Backend::revisions`].
+    pub(crate) fn revisions(&self) -> &'static [(&'static str, u32)] {
+        self.backend.revisions()
     }
 
     /// See [`Backend::compiler`].

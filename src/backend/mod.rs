@@ -96,9 +96,14 @@ pub(crate) trait Backend: Send + Sync {
     /// The hardware and the versions of the libraries that drive it, in one line.
     fn description(&self) -> String;
 
-    /// A hash of the source of its kernels, if they are ours.
-    fn kernel_source(&self) -> Option<String> {
-        None
+    /// Whether preparing a kernel compiles it from source.
+    fn compiles_kernels(&self) -> bool {
+        false
+    }
+
+    /// The revision of each template. Raising one makes that template's stored tuning results stale.
+    fn revisions(&self) -> &'static [(&'static str, u32)] {
+        &[]
     }
 
     /// The version of what compiles them, if that is present.

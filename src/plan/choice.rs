@@ -116,7 +116,7 @@ pub(super) fn configs(
 
 /// The ranking, with [`first_unspilled`] in front. A failure is left to whoever prepares that for use.
 pub(super) fn unspilled_first(device: &Device, task: &Task, mut ranked: Vec<Config>) -> Vec<Config> {
-    if ranked.len() > 1 && device.kernel_source().is_some() {
+    if ranked.len() > 1 && device.compiles_kernels() {
         let probe = first_unspilled(&ranked, |config| task.prepare(device, config));
         let at = probe.ok().and_then(|probe| ranked.iter().position(|config| config == probe.config()));
         ranked[..=at.unwrap_or(0)].rotate_right(1);

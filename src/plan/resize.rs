@@ -18,7 +18,7 @@ impl Plan {
     /// a softmax outside attention along the axis that changed.
     pub fn resizable(device: &Device, graph: &Graph, options: &Options<'_>) -> Result<Self> {
         let mut plan = Self::new(device, graph, options)?;
-        if device.kernel_source().is_some() {
+        if device.compiles_kernels() {
             // A step that has no general form is compiled when a shape needs it.
             let general = |step: &Step| step.task.prepare(device, &step.config().with_fit(Fit::General)).ok();
             plan.general_kernels = plan.steps().par_iter().with_max_len(1).filter_map(general).collect();

@@ -9,7 +9,7 @@ mod slab;
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use cache::{Cache, FORMAT, Kind, digest};
+pub(crate) use cache::{Cache, FORMAT, Kind, Loaded, digest};
 pub(crate) use judge::{Judge, Verdict};
 pub(crate) use search::Search;
 pub use search::Trial;
@@ -30,6 +30,19 @@ pub(crate) struct Findings {
 const SPILL_ATTEMPTS: usize = 4;
 
 impl Cache {
+    /// The fastest configuration that a search found, unless its template has changed since.
+    fn winner(&self, kind: Kind, signature: &str) -> Option<Config> {
+        let Loaded { result: Findings { winner, .. }, changes } = self.load(kind, signature)?;
+        changes.spare(&winner).then_some(winner)
+    }
+
+    /// The trials of earlier searches, without those of templates that have changed since.
+    pub(crate) fn trials(&self, kind: Kind, signature: &str) -> Option<Vec<Trial>> {
+        let Loaded { result: Findings { mut trials, .. }, changes } = self.load(kind, signature)?;
+        trials.retain(|trial| changes.spare(&trial.config));
+        Some(trials)
+    }
+
     /// What to pick [from](first_unspilled): `preferred` or a cached winner if the device still lists it, and otherwise
     /// the ranking's leaders.
     pub(crate) fn shortlist(
@@ -38,8 +51,8 @@ impl Cache {
         preferred: Option<&Config>,
         ranked: &[Config],
     ) -> Vec<Config> {
-        let winners = [Kind::Problem, Kind::Step].into_iter().filter_map(|kind| self.load(kind, signature));
-        let mut known = preferred.cloned().into_iter().chain(winners.map(|found: Findings| found.winner));
+        let winners = [Kind::Problem, Kind::Step].into_iter().filter_map(|kind| self.winner(kind, signature));
+        let mut known = preferred.cloned().into_iter().chain(winners);
         let tuned = known.find(|config| ranked.contains(config));
         tuned.map_or_else(|| ranked.iter().take(SPILL_ATTEMPTS).cloned().collect(), |config| vec![config])
     }

@@ -6,6 +6,7 @@ mod encoders;
 mod errors;
 mod files;
 mod plans;
+mod released;
 mod shortcuts;
 mod stems;
 mod support;

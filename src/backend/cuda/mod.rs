@@ -6,7 +6,10 @@
 mod epilogue;
 mod program;
 #[cfg(test)]
+mod release_tests;
+#[cfg(test)]
 mod resize_tests;
+mod revisions;
 mod runtime;
 mod source;
 mod target;
@@ -35,8 +38,12 @@ impl Backend for Cuda {
         self.0.description.clone()
     }
 
-    fn kernel_source(&self) -> Option<String> {
-        Some(self.0.compiler.key(""))
+    fn compiles_kernels(&self) -> bool {
+        true
+    }
+
+    fn revisions(&self) -> &'static [(&'static str, u32)] {
+        revisions::REVISIONS
     }
 
     fn compiler(&self) -> Option<String> {

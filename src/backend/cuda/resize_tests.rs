@@ -20,17 +20,18 @@ use crate::tensor::{DType, Quant, Tensor, TensorDesc};
 type Sources = Arc<Mutex<HashSet<String>>>;
 
 /// The CUDA back end as far as the compiler, whose inputs it collects.
-struct Offline(Target, Sources);
+pub(super) struct Offline(pub Target, pub Sources);
 
 struct Unloaded(super::program::Program);
 
 impl Backend for Offline {
     fn description(&self) -> String {
-        format!("{:?}", self.0)
+        let Target { architecture, multiprocessors, .. } = self.0;
+        format!("Offline (sm_{architecture}, {multiprocessors} multiprocessors), CUDA 13.0")
     }
 
-    fn kernel_source(&self) -> Option<String> {
-        Some(String::new())
+    fn compiles_kernels(&self) -> bool {
+        true
     }
 
     fn location(&self) -> Location {

@@ -83,7 +83,7 @@ fn ranged(producer: &Problem) -> crate::Result<Sequence> {
 }
 
 /// Each of a line's configurations, with its source and its shared bytes.
-fn kernels(line: &str, target: &Target) -> crate::Result<Vec<(Config, String, usize)>> {
+pub(super) fn kernels(line: &str, target: &Target) -> crate::Result<Vec<(Config, String, usize)>> {
     let (problems, choice) = line.split_once('|').unwrap_or((line, ""));
     let (texts, choice) =
         (Vec::from_iter(problems.split('>').map(str::trim)), Vec::from_iter(choice.split_whitespace()));

@@ -48,7 +48,7 @@ pub(crate) struct Clock {
 pub(crate) struct Scripted {
     pub script: fn(&Cue) -> Act,
     pub hardware: &'static str,
-    pub kernel_source: &'static str,
+    pub revisions: &'static [(&'static str, u32)],
     pub compiler: Option<&'static str>,
     /// Those of each knob.
     pub values: &'static [u32],
@@ -64,7 +64,7 @@ impl Scripted {
         Self {
             script,
             hardware: "a stage",
-            kernel_source: "first draft",
+            revisions: &[],
             compiler: Some("1.0"),
             values: &[0, 1, 2],
             longest_sequence: 1,
@@ -84,8 +84,12 @@ impl Backend for Scripted {
         self.hardware.into()
     }
 
-    fn kernel_source(&self) -> Option<String> {
-        Some(self.kernel_source.into())
+    fn compiles_kernels(&self) -> bool {
+        true
+    }
+
+    fn revisions(&self) -> &'static [(&'static str, u32)] {
+        self.revisions
     }
 
     fn compiler(&self) -> Option<String> {

@@ -38,7 +38,7 @@ use super::{Options, Progress};
 use crate::backend::Device;
 use crate::error::{Error, Result, ensure};
 use crate::fuse::Fuser;
-use crate::tune::{Cache, Findings, Kind};
+use crate::tune::{Cache, Kind};
 
 const PROBLEM_BUDGET: Duration = Duration::from_secs(10);
 const GRAPH_BUDGET: Duration = Duration::from_secs(60);
@@ -132,10 +132,7 @@ impl<'a> Tuner<'a> {
                 (Ok(timing), Some(_)) => log.note_saving(cache.store(Kind::Plan, &key, timing)),
                 (Ok(timing), None) => {
                     let trials = |Choice { problem, .. }: &Choice| {
-                        Some((
-                            problem.clone(),
-                            cache.load::<Findings>(subject.kernel_kind(), problem)?.trials,
-                        ))
+                        Some((problem.clone(), cache.trials(subject.kernel_kind(), problem)?))
                     };
                     candidate.trials = timing.steps.iter().filter_map(trials).collect();
                 }
@@ -162,7 +159,7 @@ impl<'a> Tuner<'a> {
             log.tick();
             Ok(Timing { transfer_us: transfer_us.unwrap_or(timing.transfer_us), ..timing })
         };
-        let timing = cache.load(Kind::Plan, &key).filter(|_| !self.again).map_or_else(measure, Ok);
+        let timing = cache.timing(&key).filter(|_| !self.again).map_or_else(measure, Ok);
         let candidate = Candidate {
             device: device.clone(),
             fused: fuser.fuses_chains(),

@@ -7,7 +7,7 @@ use crate::fuse::Fuser;
 use crate::graph::Graph;
 use crate::op::Problem;
 use crate::plan::Options;
-use crate::tune::{Cache, Kind, digest};
+use crate::tune::{Cache, Kind, Loaded, digest};
 
 /// Unfused must be faster by this factor to be selected, since it also takes more memory and more launches.
 const UNFUSED_HANDICAP: f64 = 1.05;
@@ -59,6 +59,14 @@ impl Timing {
     }
 }
 
+impl Cache {
+    /// A whole plan's timing, unless the template of one of its steps has changed since.
+    pub(super) fn timing(&self, key: &str) -> Option<Timing> {
+        let Loaded { result, changes } = self.load::<Timing>(Kind::Plan, key)?;
+        result.steps.iter().all(|step| changes.spare(&step.config)).then_some(result)
+    }
+}
+
 pub(super) fn pins(choices: &[Choice]) -> Pins {
     choices.iter().map(|choice| (choice.problem.clone(), choice.config.clone())).collect()
 }
@@ -72,7 +80,7 @@ impl Subject<'_> {
         let fastest = |device: Device| {
             let cache = Cache::of(&device, &options.bounds);
             let score = |(key, fused): &(String, bool)| {
-                Some((cache.load::<Timing>(Kind::Plan, key)?.score(*fused)?, device.clone(), *fused))
+                Some((cache.timing(key)?.score(*fused)?, device.clone(), *fused))
             };
             keys.iter().filter_map(score).min_by(|a, b| a.0.total_cmp(&b.0))
         };
@@ -87,7 +95,7 @@ impl Subject<'_> {
     /// The configurations that tuning left for it.
     pub(in crate::plan) fn tuned(self, device: &Device, fuser: &Fuser, bounds: &Bounds) -> Option<Pins> {
         device.tuning_folder()?;
-        let timing: Timing = Cache::of(device, bounds).load(Kind::Plan, &self.key(fuser))?;
+        let timing = Cache::of(device, bounds).timing(&self.key(fuser))?;
         timing.budget_s.map(|_| pins(&timing.steps))
     }
 

@@ -281,7 +281,8 @@ fn results_hold_only_for_what_they_were_measured_with() -> Result<()> {
     assert_eq!(chosen(Scripted { compiler: None, ..backend.clone() })?, [2, 1]);
     assert_eq!(chosen(Scripted { compiler: Some("2.0"), ..backend.clone() })?, [0, 0]);
     assert_eq!(chosen(Scripted { hardware: "another stage", ..backend.clone() })?, [0, 0]);
-    assert_eq!(chosen(Scripted { kernel_source: "second draft", ..backend.clone() })?, [0, 0]);
+    assert_eq!(chosen(Scripted { revisions: &[("scripted", 2)], ..backend.clone() })?, [0, 0]);
+    assert_eq!(chosen(Scripted { revisions: &[("scripted", 1), ("other", 2)], ..backend.clone() })?, [2, 1]);
     assert_eq!(chosen(Scripted { values: &[0, 1], ..backend.clone() })?, [0, 0]);
 
     let (device, bounds) = (stage(&folder, &backend), Bounds::default().knob("x", 0..=1));
@@ -292,6 +293,20 @@ fn results_hold_only_for_what_they_were_measured_with() -> Result<()> {
     )?;
     assert_eq!(knobs(&chosen_config(&device, &LAYER.parse()?, &bounds)?), [1, 1]);
     assert_eq!(prepared_knobs(&device, LAYER)?, [2, 1]);
+    Ok(())
+}
+
+#[test]
+fn only_a_changed_template_is_measured_again() -> Result<()> {
+    let folder = scratch();
+    let measured = |revisions| {
+        let device = stage(&folder, &Scripted { revisions, ..Scripted::new(bowl) });
+        patient().tune(&[device], Subject::Graph(&network(2)?)).map(|tuning| tuning.measured())
+    };
+    let afresh = measured(&[])?;
+    assert_eq!(measured(&[("scripted", 1), ("other", 2)])?, 0);
+    assert_eq!(measured(&[("scripted", 2), ("other", 2)])?, afresh);
+    assert_eq!(measured(&[("scripted", 2), ("other", 3)])?, 0);
     Ok(())
 }
 

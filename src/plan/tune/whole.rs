@@ -118,9 +118,9 @@ impl<'a> Whole<'a> {
         let (cache, kind) = (Cache::of(device, bounds), self.kind);
         let (groups, mut contests) = (choice::groups(&self.schedule), Vec::new());
         for (group, ranked) in groups.iter().zip(choice::rankings(device, &self.schedule, &groups, bounds)?) {
-            let earlier = cache.load::<Findings>(kind, &group.signature).filter(|_| !self.tuner.again);
+            let earlier = cache.trials(kind, &group.signature).filter(|_| !self.tuner.again);
             let ranked = choice::unspilled_first(device, group.task(&self.schedule), ranked);
-            let search = Search::new(ranked, earlier.map_or(Vec::new(), |findings| findings.trials));
+            let search = Search::new(ranked, earlier.unwrap_or_default());
             contests.push(Contest::new(device, group.task(&self.schedule), group.steps.len(), kind, search)?);
         }
         kernels::search(&mut contests, deadline.share(0.9), &|| log.tick())?;

@@ -1,0 +1,22 @@
+//! The revision of each kernel template, which decides when stored tuning results go stale.
+
+/// Raise a template's revision when a change may alter which of its configurations is the fastest. Comments and
+/// renamings leave the machine code as it is, and need none. Revision 1 is the code of version 0.1.0.
+pub(super) const REVISIONS: &[(&str, u32)] = &[
+    ("attention", 1),
+    ("concat", 1),
+    ("depthwise", 1),
+    ("float_product", 1),
+    ("gather", 1),
+    ("mma", 1),
+    ("norm", 1),
+    ("pointwise", 1),
+    ("pool", 1),
+    ("range", 1),
+    ("reduce", 1),
+    ("resample", 1),
+    ("softmax", 1),
+    ("stem", 1),
+    ("stem_wgmma", 1),
+    ("wgmma", 1),
+];
