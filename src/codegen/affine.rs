@@ -37,6 +37,14 @@ impl Affine {
         self.as_any_constant().filter(|constant| constant.is_finite())
     }
 
+    /// The position of the load that it is, if nothing has been applied to that.
+    pub(super) fn as_load(&self) -> Option<usize> {
+        match self.terms[..] {
+            [(Value::Load(load), 1.0)] if self.offset == 0.0 && !self.is_clamped() => Some(load),
+            _ => None,
+        }
+    }
+
     pub(super) fn is_clamped(&self) -> bool {
         (self.low, self.high) != (f64::NEG_INFINITY, f64::INFINITY)
     }
@@ -71,6 +79,12 @@ impl Affine {
     pub(super) fn rounds_before_adding(&self, other: &Self) -> bool {
         let cancels = (self.offset + other.offset).abs() < self.offset.abs();
         !self.terms.is_empty() && cancels || self.terms.len() > 1 && !self.never_nan
+    }
+
+    /// A stricter test, for folding any further constant into it. An offset may cancel a value's leading digits or
+    /// round away its last ones, and a product that `factor` would shrink may have overflowed.
+    pub(super) fn must_round_before(&self, factor: f64) -> bool {
+        self.terms.iter().any(|&(_, own)| self.offset != 0.0 || own.abs() > 1.0 && factor.abs() < 1.0)
     }
 
     /// `None` if the sum has no such form, as when a term would have to be added outside a clamp.

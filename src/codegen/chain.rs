@@ -1,7 +1,7 @@
 //! A lowered chain: straight-line code that computes one element of a result.
 
 use crate::op::{Binary, PostOp, Source, Term, Ternary, Unary};
-use crate::tensor::TensorDesc;
+use crate::tensor::{DType, Quant, TensorDesc};
 
 /// The type of every value in a chain.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -12,23 +12,46 @@ pub(crate) enum Arithmetic {
     Integer,
 }
 
+impl Arithmetic {
+    /// The element type that holds its values unchanged.
+    pub fn dtype(self) -> DType {
+        if self == Self::Real { DType::F32 } else { DType::S64 }
+    }
+}
+
+/// Which instructions a chain is lowered to. It depends on what an instruction costs its printer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Dialect {
+    /// For source code that works in registers. Functions are broken into FMAs, minima and maxima, every number is a
+    /// [`Value::Scalar`], and the result is quantized by instructions.
+    Scalar,
+    /// For a printer that makes a pass over many elements for each instruction, and so wants few of them. Functions
+    /// keep their parameters, loads dequantize, and the store quantizes.
+    Vector,
+    /// As `Vector`, for a library that reads a second operand only as it is stored and has no requantization.
+    /// Requantizing is right only for values that are not NaN, which the printer must ensure.
+    PostOps,
+}
+
 /// An argument of an instruction.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Value {
     /// The value after this many instructions. `Computed(0)` is the one that the kernel supplies.
     Computed(usize),
-    /// The element of the tensor at this position in [`Chain::loads`], less its zero point.
+    /// The element of the tensor at this position in [`Chain::loads`], dequantized.
     Load(usize),
     /// The number at this position in [`Chain::scalars`].
     Scalar(usize),
 }
 
-/// What an instruction computes. Parameters such as a slope are arguments, so that code can be reused for other values.
+/// What an instruction computes. The variants from `Fma` on occur only in [`Dialect::Scalar`].
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Function {
     Unary(Unary),
     Binary(Binary),
     Ternary(Ternary),
+    /// `round(a / b) + c`, where a quotient of NaN counts as 0. [`Dialect::Scalar`] spells it out.
+    Quantize,
     /// `a * b + c`.
     Fma,
     /// `a` where it is positive, and `a * b` elsewhere.
@@ -50,6 +73,7 @@ impl Function {
             Self::Unary(function) => PostOp::Unary(function, X).name(),
             Self::Binary(function) => PostOp::Binary(function, [X; 2]).name(),
             Self::Ternary(function) => PostOp::Ternary(function, [X; 3]).name(),
+            Self::Quantize => "quantize",
             Self::Fma => "fma",
             Self::LeakyRelu => "leaky_relu",
             Self::NanToZero => "nan_to_zero",
@@ -79,7 +103,8 @@ pub(crate) struct Load {
     /// Its layout, broadcast to the result's shape.
     pub desc: TensorDesc,
     pub memory: Memory,
-    pub zero_point: i32,
+    /// Its scale is 1 in [`Dialect::Scalar`].
+    pub quant: Quant,
 }
 
 /// The instructions from a kernel's own value to the number that it stores.
@@ -93,6 +118,8 @@ pub(crate) struct Chain {
     pub scalars: Vec<f64>,
     pub result: Value,
     pub dst: TensorDesc,
+    /// What the store quantizes with. It is the identity in [`Dialect::Scalar`].
+    pub dst_quant: Quant,
     /// Whether the store must invert the bits of the rounded result, which is how an odd zero point keeps ties even.
     pub complemented: bool,
     /// The kernel must supply `first_scale * value + first_offset`. They are 1 and 0, except
@@ -102,6 +129,12 @@ pub(crate) struct Chain {
 }
 
 impl Chain {
+    /// How often the store and the instructions from `first` on read a value.
+    pub fn reads_from(&self, first: usize, value: Value) -> usize {
+        let arguments = self.instructions[first..].iter().flat_map(|each| &each.arguments);
+        arguments.chain([&self.result]).filter(|&&read| read == value).count()
+    }
+
     /// The layout of the result, and then that of each load.
     pub fn tensors(&self) -> impl Iterator<Item = &TensorDesc> + Clone {
         [&self.dst].into_iter().chain(self.loads.iter().map(|load| &load.desc))

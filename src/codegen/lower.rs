@@ -4,7 +4,7 @@
 //! needs the number itself. A convolution's `add + relu` into u8 ends up as two FMAs.
 
 use super::affine::Affine;
-use super::chain::{Arithmetic, Chain, Function, Instruction, Load, Memory, Value};
+use super::chain::{Arithmetic, Chain, Dialect, Function, Instruction, Load, Memory, Value};
 use crate::error::Result;
 use crate::op::{Binary, Operand, Param, PostOp, Problem, Term, Unary};
 use crate::tensor::{DType, Quant, TensorDesc};
@@ -21,67 +21,101 @@ const BYTE_UNIT: f64 = 1.0 / (1 << 23) as f64;
 impl Chain {
     /// The chain of a kernel that supplies the operation's result.
     pub fn after_op(problem: &Problem) -> Result<Self> {
-        Lowering::run(problem, false, |_| Ok(Affine::of(FIRST, false)))
+        Lowering::of_problem(problem, false, |_| Ok(Affine::of(FIRST, false)))
     }
 
     /// As [`Self::after_op`], for a kernel whose values are never NaN.
     pub fn after_finite_op(problem: &Problem) -> Result<Self> {
-        Lowering::run(problem, false, |_| Ok(Affine::of(FIRST, true)))
+        Lowering::of_problem(problem, false, |_| Ok(Affine::of(FIRST, true)))
     }
 
     /// The chain of a kernel that supplies nothing: it starts by loading `src`.
     pub fn from_source(problem: &Problem, src: &Operand) -> Result<Self> {
-        Lowering::run(problem, false, |lowering| lowering.read(src))
+        Lowering::of_problem(problem, false, |lowering| lowering.read(src))
     }
 
     /// The chain of an integer product. Its kernel scales and offsets each accumulator anyway, so the chain's first
     /// affine form is left to it. The steps in `before` come ahead of the problem's own post-ops.
     pub fn after_accumulators(problem: &Problem, before: &[(Binary, Operand)]) -> Result<Self> {
-        Lowering::run(problem, true, |lowering| {
+        Lowering::of_problem(problem, true, |lowering| {
             before.iter().try_fold(Affine::of(FIRST, true), |value, (function, operand)| {
                 let other = lowering.read(operand)?;
                 Ok(lowering.binary(*function, value, other))
             })
         })
     }
+
+    /// Any post-ops, in any dialect. They start by loading `src` if it is given, and else from the kernel's value.
+    pub fn new(
+        dialect: Dialect,
+        arithmetic: Arithmetic,
+        src: Option<&Operand>,
+        post_ops: &[PostOp],
+        dst: &Operand,
+    ) -> Result<Self> {
+        let mut lowering = Lowering::new(dialect, arithmetic, dst.desc);
+        let first = src.map_or(Ok(Affine::of(FIRST, false)), |src| lowering.read(src))?;
+        lowering.finish(first, post_ops, dst)
+    }
 }
 
 struct Lowering {
     chain: Chain,
+    dialect: Dialect,
     /// Whether the kernel can still be asked to scale and offset its value.
     can_scale_first: bool,
 }
 
 impl Lowering {
-    fn run(
+    fn new(dialect: Dialect, arithmetic: Arithmetic, dst: TensorDesc) -> Self {
+        let chain = Chain {
+            arithmetic,
+            instructions: Vec::new(),
+            loads: Vec::new(),
+            scalars: Vec::new(),
+            result: FIRST,
+            dst,
+            dst_quant: Quant::IDENTITY,
+            complemented: false,
+            first_scale: 1.0,
+            first_offset: 0.0,
+        };
+        Self { chain, dialect, can_scale_first: false }
+    }
+
+    fn of_problem(
         problem: &Problem,
         can_scale_first: bool,
         start: impl FnOnce(&mut Self) -> Result<Affine>,
     ) -> Result<Chain> {
         let in_integers = problem.computes_in_integers() || problem.yields_sums();
-        let chain = Chain {
-            arithmetic: if in_integers { Arithmetic::Integer } else { Arithmetic::Real },
-            instructions: Vec::new(),
-            loads: Vec::new(),
-            scalars: Vec::new(),
-            result: FIRST,
-            dst: problem.dst().desc,
-            complemented: false,
-            first_scale: 1.0,
-            first_offset: 0.0,
-        };
-        let mut lowering = Self { chain, can_scale_first };
-        let mut values = vec![start(&mut lowering)?];
-        for (step, post_op) in problem.post_ops().iter().enumerate() {
+        let arithmetic = if in_integers { Arithmetic::Integer } else { Arithmetic::Real };
+        let mut lowering =
+            Self { can_scale_first, ..Self::new(Dialect::Scalar, arithmetic, problem.dst().desc) };
+        let first = start(&mut lowering)?;
+        lowering.finish(first, problem.post_ops(), problem.dst())
+    }
+
+    fn finish(mut self, first: Affine, post_ops: &[PostOp], dst: &Operand) -> Result<Chain> {
+        let mut values = vec![first];
+        for (step, post_op) in post_ops.iter().enumerate() {
             let readers = post_op.terms().iter().filter(|term| **term == Term::Previous).count()
-                + problem.terms().filter(|term| **term == Term::Earlier(step)).count();
+                + post_ops
+                    .iter()
+                    .flat_map(PostOp::terms)
+                    .filter(|term| **term == Term::Earlier(step))
+                    .count();
             if readers > 1 {
-                values[step] = lowering.computed(values[step].clone());
+                values[step] = self.computed(values[step].clone());
             }
-            values.push(lowering.post_op(post_op, &values)?);
+            values.push(self.post_op(post_op, &values)?);
         }
-        let result = lowering.stored(values.swap_remove(problem.post_ops().len()), problem.dst())?;
-        Ok(Chain { result, ..lowering.chain })
+        let result = self.stored(values.swap_remove(post_ops.len()), dst)?;
+        Ok(Chain { result, ..self.chain })
+    }
+
+    fn is_scalar(&self) -> bool {
+        self.dialect == Dialect::Scalar
     }
 
     fn in_integers(&self) -> bool {
@@ -94,10 +128,7 @@ impl Lowering {
             Term::Earlier(steps) => Ok(values[*steps].clone()),
             Term::Scalar(value) => Ok(Affine::constant((*value).into())),
             Term::Tensor(operand) => self.read(operand),
-            Term::Destination(Quant { scale, zero_point }) => {
-                let stored = self.load(self.chain.dst, Memory::Destination, *zero_point)?;
-                Ok(self.scaled(stored, (*scale).into()))
-            }
+            Term::Destination(quant) => self.load(self.chain.dst, Memory::Destination, *quant),
         };
         Ok(match post_op {
             PostOp::Unary(function, x) => {
@@ -122,9 +153,15 @@ impl Lowering {
             Unary::Neg => self.scaled(x, -1.0),
             Unary::Clip { low, high } => x.clamped(low.into(), high.into()),
             Unary::Linear { alpha, beta } => self.linear(x, alpha, beta),
-            Unary::HardSigmoid { alpha, beta } => self.linear(x, alpha, beta).clamped(0.0, 1.0),
-            Unary::LeakyRelu { slope } => self.call(Function::LeakyRelu, [x, Affine::constant(slope.into())]),
-            Unary::Requantize(dtype, quant) => self.requantized(x, dtype, quant),
+            Unary::HardSigmoid { alpha, beta } if self.is_scalar() => {
+                self.linear(x, alpha, beta).clamped(0.0, 1.0)
+            }
+            Unary::LeakyRelu { slope } if self.is_scalar() => {
+                self.call(Function::LeakyRelu, [x, Affine::constant(slope.into())])
+            }
+            Unary::Requantize(dtype, quant) if self.dialect != Dialect::Vector => {
+                self.requantized(x, dtype, quant)
+            }
             Unary::Narrow(dtype) if !matches!(dtype, DType::F16 | DType::BF16) => x,
             _ => {
                 let stays_finite =
@@ -137,6 +174,21 @@ impl Lowering {
     fn binary(&mut self, function: Binary, a: Affine, b: Affine) -> Affine {
         match (function, a.as_constant(), b.as_constant()) {
             _ if self.in_integers() => self.call(Function::Binary(function), [a, b]),
+            (_, None, None) if self.dialect == Dialect::PostOps => self.with_stored_operand(function, a, b),
+            (_, None, None) if self.dialect == Dialect::Vector => {
+                self.call(Function::Binary(function), [a, b])
+            }
+            (Binary::Sub, _, Some(offset)) if !self.is_scalar() => {
+                self.binary(Binary::Add, a, Affine::constant(-offset))
+            }
+            // The affine form cannot say that adding 0 turns -0 into 0.
+            (Binary::Add, None, Some(zero @ 0.0)) | (Binary::Add | Binary::Sub, Some(zero @ 0.0), None)
+                if !self.is_scalar() =>
+            {
+                let alpha = if function == Binary::Sub { -1.0 } else { 1.0 };
+                let x = if a.as_constant().is_some() { b } else { a };
+                self.call(Function::Unary(Unary::Linear { alpha, beta: zero as f32 }), [x])
+            }
             (Binary::Add, ..) => self.rounded_sum(a, b),
             (Binary::Sub, ..) => {
                 let negated = self.scaled(b, -1.0);
@@ -150,18 +202,52 @@ impl Lowering {
         }
     }
 
+    /// Puts a load second, and moves its scale and zero point onto the other side where the algebra allows:
+    /// `x + scale * (stored - zero_point)` is `scale * ((x / scale - zero_point) + stored)`.
+    fn with_stored_operand(&mut self, function: Binary, a: Affine, b: Affine) -> Affine {
+        let (function, x, load) = match (function, a.as_load(), b.as_load()) {
+            (_, _, Some(load)) => (function, a, load),
+            (Binary::Add | Binary::Mul | Binary::Min | Binary::Max, Some(load), _) => (function, b, load),
+            (Binary::Sub, Some(load), _) => (Binary::Add, self.scaled(b, -1.0), load),
+            _ => return self.call(Function::Binary(function), [a, b]),
+        };
+        let Load { desc, ref memory, quant } = self.chain.loads[load];
+        let (memory, scale) = (memory.clone(), f64::from(quant.scale));
+        let x = match (function, &memory) {
+            (Binary::Add | Binary::Sub, Memory::Operand(_))
+                if desc.dtype().is_int8() && quant.scale.recip().is_normal() =>
+            {
+                let steps = self.scaled(x, 1.0 / scale);
+                let shift = if function == Binary::Add { -quant.zero_point } else { quant.zero_point };
+                self.rounded_sum(steps, Affine::constant(shift.into()))
+            }
+            (Binary::Mul, _) if quant.zero_point == 0 => x,
+            _ => return self.call(Function::Binary(function), [x, Affine::of(Value::Load(load), false)]),
+        };
+        self.chain.loads.push(Load { desc, memory, quant: Quant::IDENTITY });
+        let stored = Affine::of(Value::Load(self.chain.loads.len() - 1), false);
+        let steps = self.call(Function::Binary(function), [x, stored]);
+        self.scaled(steps, scale)
+    }
+
     fn linear(&mut self, x: Affine, alpha: f32, beta: f32) -> Affine {
         let scaled = self.scaled(x, alpha.into());
         self.rounded_sum(scaled, Affine::constant(beta.into()))
     }
 
     fn scaled(&mut self, x: Affine, factor: f64) -> Affine {
+        let rounds = !self.is_scalar() && factor != 1.0 && x.must_round_before(factor);
+        let x = if rounds { self.computed(x) } else { x };
         x.scaled(factor).unwrap_or_else(|| self.call(MUL, [x, Affine::constant(factor)]))
     }
 
     /// A sum that the model wrote, whose sides keep their own rounding wherever that can matter.
     fn rounded_sum(&mut self, a: Affine, b: Affine) -> Affine {
-        let (a_rounds, b_rounds) = (a.rounds_before_adding(&b), b.rounds_before_adding(&a));
+        let rounds = |x: &Affine, other: &Affine| {
+            x.rounds_before_adding(other)
+                || !self.is_scalar() && other.offset != 0.0 && x.must_round_before(1.0)
+        };
+        let (a_rounds, b_rounds) = (rounds(&a, &b), rounds(&b, &a));
         let [a, b] =
             [(a, a_rounds), (b, b_rounds)].map(|(x, rounds)| if rounds { self.computed(x) } else { x });
         self.sum(a, b)
@@ -187,6 +273,11 @@ impl Lowering {
 
     fn requantized(&mut self, x: Affine, dtype: DType, quant: Quant) -> Affine {
         let (low, high) = step_range(dtype, quant);
+        if self.dialect == Dialect::PostOps {
+            let steps = self.scaled(x, 1.0 / f64::from(quant.scale)).clamped(low, high);
+            let rounded = self.call(Function::Unary(Unary::Round), [steps]);
+            return self.scaled(rounded, quant.scale.into());
+        }
         let steps = self.in_steps(x, quant.scale).saturating_at(low, high);
         // Shifting by an odd number would send ties to the odd side, so the byte counts from the even end of the range.
         let (sign, zero) = if low % 2.0 == 0.0 { (1.0, -low) } else { (-1.0, high) };
@@ -200,6 +291,10 @@ impl Lowering {
     fn stored(&mut self, x: Affine, dst: &Operand) -> Result<Value> {
         let value = match dst.fixed_quant() {
             Some(_) if self.in_integers() || !dst.dtype().is_int8() => x,
+            Some(quant) if !self.is_scalar() => {
+                self.chain.dst_quant = quant;
+                x
+            }
             Some(quant) => {
                 let (low, high) = step_range(dst.dtype(), quant);
                 // The store itself turns NaN into 0.
@@ -218,9 +313,13 @@ impl Lowering {
             }
             None => {
                 let (scale, zero_point) = (self.param(dst.scale())?, self.param(dst.zero_point())?);
-                let steps = self.call(Function::Binary(Binary::Div), [x, scale]);
-                let steps = self.call(Function::NanToZero, [steps]);
-                self.call(Function::RoundAndAdd, [steps, zero_point])
+                if self.is_scalar() {
+                    let steps = self.call(Function::Binary(Binary::Div), [x, scale]);
+                    let steps = self.call(Function::NanToZero, [steps]);
+                    self.call(Function::RoundAndAdd, [steps, zero_point])
+                } else {
+                    self.call(Function::Quantize, [x, scale, zero_point])
+                }
             }
         };
         Ok(self.emit(value))
@@ -228,12 +327,12 @@ impl Lowering {
 
     /// An operand's real values.
     fn read(&mut self, operand: &Operand) -> Result<Affine> {
-        let fixed_zero_point = operand.zero_point().fixed();
-        let mut value =
-            self.load(operand.desc, Memory::Operand(operand.source.clone()), fixed_zero_point.unwrap_or(0))?;
-        if operand.quantization.is_none() {
-            return Ok(value);
+        let memory = Memory::Operand(operand.source.clone());
+        if let Some(quant) = operand.fixed_quant() {
+            return self.load(operand.desc, memory, quant);
         }
+        let fixed_zero_point = operand.zero_point().fixed();
+        let mut value = self.load(operand.desc, memory, Quant::new(1.0, fixed_zero_point.unwrap_or(0)))?;
         if fixed_zero_point.is_none() {
             let zero_point = self.param(operand.zero_point())?;
             value = self.call(Function::Binary(Binary::Sub), [value, zero_point]);
@@ -249,9 +348,12 @@ impl Lowering {
         }
     }
 
-    fn load(&mut self, desc: TensorDesc, memory: Memory, zero_point: i32) -> Result<Affine> {
-        self.chain.loads.push(Load { desc: desc.broadcast_to(self.chain.dst.dims())?, memory, zero_point });
-        Ok(Affine::of(Value::Load(self.chain.loads.len() - 1), !desc.dtype().is_float()))
+    fn load(&mut self, desc: TensorDesc, memory: Memory, mut quant: Quant) -> Result<Affine> {
+        // In registers the scale is free, since it folds into whatever reads the value.
+        let folded_scale = if self.is_scalar() { std::mem::replace(&mut quant.scale, 1.0) } else { 1.0 };
+        self.chain.loads.push(Load { desc: desc.broadcast_to(self.chain.dst.dims())?, memory, quant });
+        let value = Affine::of(Value::Load(self.chain.loads.len() - 1), !desc.dtype().is_float());
+        Ok(self.scaled(value, folded_scale.into()))
     }
 
     fn call<const COUNT: usize>(&mut self, function: Function, arguments: [Affine; COUNT]) -> Affine {
@@ -276,6 +378,10 @@ impl Lowering {
             (self.chain.first_scale, self.chain.first_offset) = (term.1, offset);
             (term.1, offset) = (1.0, 0.0);
         }
+        if !self.is_scalar() {
+            let [term] = terms[..] else { unreachable!("only the scalar dialect folds a sum of two values") };
+            return self.emit_functions(term, offset, [low, high]);
+        }
         // A term that needs no multiplication starts the sum for free.
         terms.sort_by_key(|&(_, factor)| factor != 1.0);
         let mut total = (offset != 0.0).then(|| self.scalar(offset));
@@ -298,6 +404,20 @@ impl Lowering {
             }
         }
         total
+    }
+
+    /// Emits a form of one term as a linear function and then a relu or a clip, leaving out those that do nothing.
+    fn emit_functions(&mut self, (mut x, factor): (Value, f64), offset: f64, bounds: [f64; 2]) -> Value {
+        if (factor, offset) != (1.0, 0.0) {
+            // Adding -0 keeps the sign of a zero.
+            let beta = if offset == 0.0 { -0.0 } else { offset as f32 };
+            x = self.instruction(Function::Unary(Unary::Linear { alpha: factor as f32, beta }), &[x]);
+        }
+        match bounds.map(|bound| bound as f32) {
+            [f32::NEG_INFINITY, f32::INFINITY] => x,
+            [0.0, f32::INFINITY] => self.instruction(Function::Unary(Unary::Relu), &[x]),
+            [low, high] => self.instruction(Function::Unary(Unary::Clip { low, high }), &[x]),
+        }
     }
 
     fn instruction(&mut self, function: Function, arguments: &[Value]) -> Value {

@@ -8,5 +8,5 @@ mod chain;
 mod indexer;
 mod lower;
 
-pub(crate) use chain::{Arithmetic, Chain, Function, Load, Memory, Value};
+pub(crate) use chain::{Arithmetic, Chain, Dialect, Function, Instruction, Load, Memory, Value};
 pub(crate) use indexer::{Axis, Indexer};

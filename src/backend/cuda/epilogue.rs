@@ -148,12 +148,12 @@ impl Epilogue {
     fn append_to(&self, arguments: &mut Arguments) {
         arguments.value(self.rows() as u64).value(self.columns() as u64).extents(&self.indexer.rows);
         arguments.tensor(Address::Destination, self.indexer.strides(&self.chain.dst), 0);
-        for Load { desc, memory, zero_point } in &self.chain.loads {
+        for Load { desc, memory, quant } in &self.chain.loads {
             let address = match memory {
                 Memory::Operand(source) => source.into(),
                 Memory::Destination => Address::Destination,
             };
-            arguments.tensor(address, self.indexer.strides(desc), *zero_point);
+            arguments.tensor(address, self.indexer.strides(desc), quant.zero_point);
         }
         // C++ has no empty arrays.
         for &scalar in if self.chain.scalars.is_empty() { &[0.0][..] } else { &self.chain.scalars } {

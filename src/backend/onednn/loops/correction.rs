@@ -7,7 +7,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Frame, GRAIN, Loop};
+use super::frame::{Frame, GRAIN, Loop};
 use crate::op::{Operand, Window};
 
 /// The output channels of a term: one vector of `i32`.

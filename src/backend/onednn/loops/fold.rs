@@ -3,8 +3,9 @@
 use std::ops::Range;
 use std::slice;
 
+use super::frame::{Frame, GRAIN, Loop};
 use super::lane::Lane;
-use super::{Frame, GRAIN, Loop, vectorised};
+use super::simd::vectorised;
 use crate::op::{Binary, Operand, Reduction};
 use crate::tensor::DType;
 
@@ -182,10 +183,7 @@ impl Fold {
             // SAFETY: each range is one thread's.
             let dst =
                 unsafe { slice::from_raw_parts_mut((dst as *mut T).add(elements.start), elements.len()) };
-            vectorised(
-                #[inline(always)]
-                || self.elements(src, elements, dst),
-            );
+            vectorised!(self.elements(src, elements, dst));
         });
     }
 }

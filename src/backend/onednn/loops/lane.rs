@@ -3,48 +3,31 @@
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
+use super::frame::{BLOCK, Frame};
 use super::math::{self, ROUNDER};
-use super::walk::Walk;
-use super::{BLOCK, Frame, vectorised};
+use super::simd::vectorised;
+use super::strided::Strided;
+use crate::codegen::Function;
 use crate::op::{Binary, Ternary, Unary};
 use crate::tensor::{DType, Quant};
 
-/// What a loop computes in.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(in super::super) enum Arithmetic {
-    /// `f32`. Integers are stored rounded and saturated.
-    Real,
-    /// `i64` that wraps, also when it is stored.
-    Integer,
-}
-
-impl Arithmetic {
-    /// The type that holds its values as they are.
-    pub fn dtype(self) -> DType {
-        match self {
-            Self::Real => DType::F32,
-            Self::Integer => DType::S64,
-        }
-    }
-}
-
+/// `f32`, which is stored in an integer type rounded and saturated, or `i64`, which wraps, also when it is stored.
 pub(super) trait Lane: Copy + Default + Send + Sync + 'static {
     fn number(value: f32) -> Self;
-    fn flipped(self, bits: u32) -> Self;
+    fn xor(self, bits: u32) -> Self;
 
-    /// Reads at most [`BLOCK`] real values. `quant` is the identity unless the tensor has 8 bits.
+    /// Reads and dequantizes at most [`BLOCK`] elements. Only an 8-bit tensor may have a zero point.
     ///
     /// # Safety
     /// The frame has the tensor, and the tensor has these elements.
-    unsafe fn load(from: &Walk, quant: Quant, frame: &Frame<'_>, start: usize, block: &mut [Self]);
+    unsafe fn load(from: &Strided, quant: Quant, frame: &Frame<'_>, start: usize, block: &mut [Self]);
 
     /// # Safety
     /// As for [`load`](Self::load), and no other thread uses these elements.
-    unsafe fn store(to: &Walk, quant: Quant, frame: &Frame<'_>, start: usize, block: &[Self]);
+    unsafe fn store(to: &Strided, quant: Quant, frame: &Frame<'_>, start: usize, block: &[Self]);
 
-    fn unary(function: Unary, x: &mut [Self]);
-    fn binary(function: Binary, a: &mut [Self], b: &[Self]);
-    fn ternary(function: Ternary, a: &mut [Self], b: &[Self], c: &[Self]);
+    /// Replaces `a` with a function of it, and of as many of `b` and `c` as the function takes.
+    fn apply(function: Function, a: &mut [Self], b: &[Self], c: &[Self]);
 }
 
 /// Replaces each value with `function` of it and of the next of `others`.
@@ -54,18 +37,16 @@ fn update<T: Lane, Other>(
     others: impl Iterator<Item = Other>,
     function: impl Fn(T, Other) -> T,
 ) {
-    // Where the compiler sees that a value may stay as it is, it masks the store, which is very slow on AMD.
-    let no_bits = std::hint::black_box(0);
-    vectorised(
-        #[inline(always)]
-        move || {
-            // As a local, its constants are known not to lie among the values.
-            let function = function;
-            for (value, other) in values.iter_mut().zip(others) {
-                *value = function(*value, other).flipped(no_bits);
-            }
-        },
-    );
+    // If the compiler sees that a value may stay unchanged it masks the store, which is very slow on AMD. An XOR
+    // with a zero that it cannot see prevents that.
+    let zero = std::hint::black_box(0);
+    vectorised!({
+        // Moving these into locals tells the compiler that no store changes them.
+        let (function, zero) = (function, zero);
+        for (value, other) in values.iter_mut().zip(others) {
+            *value = function(*value, other).xor(zero);
+        }
+    });
 }
 
 #[inline(always)]
@@ -88,7 +69,7 @@ fn zip_three<T: Lane>(a: &mut [T], b: &[T], c: &[T], function: impl Fn(T, T, T) 
     update(a, b.iter().zip(c), move |a, (b, c)| function(a, *b, *c));
 }
 
-/// A function this long is otherwise called for each element.
+/// As `map` and `zip`, for a long function, which the compiler would otherwise call for each element.
 macro_rules! map_inlined {
     ($x:expr, $function:path) => {
         map(
@@ -124,7 +105,8 @@ macro_rules! specialise {
     };
 }
 
-/// [`Quant::quantize`] less its zero point, before the rounding.
+/// Gives the function from a real value to its saturated distance from the zero point, in steps of the scale.
+/// Rounding that and adding the zero point gives [`Quant::quantize`].
 #[inline(always)]
 fn steps(quant: Quant, dtype: DType) -> impl Fn(f32) -> f32 + Copy {
     let range = dtype.range().expect("only integers are quantized to");
@@ -142,19 +124,19 @@ impl Lane for f32 {
     }
 
     #[inline(always)]
-    fn flipped(self, bits: u32) -> Self {
+    fn xor(self, bits: u32) -> Self {
         f32::from_bits(self.to_bits() ^ bits)
     }
 
-    unsafe fn load(from: &Walk, quant: Quant, frame: &Frame<'_>, start: usize, block: &mut [Self]) {
+    unsafe fn load(from: &Strided, quant: Quant, frame: &Frame<'_>, start: usize, block: &mut [Self]) {
         let real = move |stored: i32| stored.wrapping_sub(quant.zero_point) as f32 * quant.scale;
         // SAFETY: each arm reads the tensor's own type.
         unsafe {
             match from.dtype {
                 DType::S8 => from.read(frame, start, block, move |x: i8| real(x.into())),
                 DType::U8 => from.read(frame, start, block, move |x: u8| real(x.into())),
-                DType::S32 => from.read(frame, start, block, |x: i32| x as f32),
-                DType::S64 => from.read(frame, start, block, |x: i64| x as f32),
+                DType::S32 => from.read(frame, start, block, move |x: i32| x as f32 * quant.scale),
+                DType::S64 => from.read(frame, start, block, move |x: i64| x as f32 * quant.scale),
                 DType::Bool => from.read(frame, start, block, |x: u8| f32::from(x != 0)),
                 DType::BF16 => from.read(frame, start, block, |x: u16| f32::from_bits(u32::from(x) << 16)),
                 DType::F32 => from.read(frame, start, block, |x: f32| x),
@@ -167,7 +149,7 @@ impl Lane for f32 {
         }
     }
 
-    unsafe fn store(to: &Walk, quant: Quant, frame: &Frame<'_>, start: usize, block: &[Self]) {
+    unsafe fn store(to: &Strided, quant: Quant, frame: &Frame<'_>, start: usize, block: &[Self]) {
         // SAFETY: each arm writes the tensor's own type.
         unsafe {
             match to.dtype {
@@ -191,61 +173,65 @@ impl Lane for f32 {
         }
     }
 
-    fn unary(function: Unary, x: &mut [Self]) {
+    fn apply(function: Function, a: &mut [Self], b: &[Self], c: &[Self]) {
         match function {
-            Unary::Exp => map_inlined!(x, math::exp),
-            Unary::Log => map_inlined!(x, math::log),
-            Unary::Erf => map_inlined!(x, math::erf),
-            Unary::Sigmoid => map_inlined!(x, math::sigmoid),
-            Unary::Silu => map_inlined!(x, math::silu),
-            Unary::Tanh => map_inlined!(x, math::tanh),
-            Unary::Gelu => map_inlined!(x, math::gelu),
-            Unary::GeluTanh => map_inlined!(x, math::gelu_tanh),
-            Unary::Requantize(dtype, quant) => {
-                let steps = steps(quant, dtype);
-                map(x, move |x| steps(x).round_ties_even() * quant.scale);
-            }
-            Unary::Narrow(DType::BF16) => map(x, |x| Unary::Narrow(DType::BF16).apply(x)),
-            Unary::Narrow(DType::F16) => {
-                let halves = &mut [f16::ZERO; BLOCK][..x.len()];
-                halves.convert_from_f32_slice(x);
-                halves.convert_to_f32_slice(x);
-            }
-            _ => specialise!(
-                function: Unary [
-                    Relu, Clip { low, high }, LeakyRelu { slope }, HardSigmoid { alpha, beta }, HardSwish,
-                    Linear { alpha, beta }, Neg, Abs, Sqrt, Floor, Ceil, Round, Trunc
-                ],
-                |known| map(x, move |x| known().apply(x))
-            ),
+            Function::Unary(function) => unary(function, a),
+            Function::Binary(function) => binary(function, a, b),
+            Function::Ternary(Ternary::Where) => zip_three(a, b, c, |a, b, c| Ternary::Where.apply(a, b, c)),
+            Function::Ternary(Ternary::Lerp) => zip_three(a, b, c, |a, b, c| Ternary::Lerp.apply(a, b, c)),
+            // A dynamic scale comes from the data, which puts values on ties far more often than chance.
+            // Multiplying by its reciprocal would round those the other way.
+            Function::Quantize => zip_three(a, b, c, |x, scale, zero_point| {
+                let steps = x / scale;
+                (if steps.is_nan() { 0.0 } else { steps }).round_ties_even() + zero_point
+            }),
+            _ => unreachable!("{function:?} is not in the vector dialect"),
         }
     }
+}
 
-    fn binary(function: Binary, a: &mut [Self], b: &[Self]) {
-        let suits_fmod = || {
-            vectorised(
-                #[inline(always)]
-                || a.iter().zip(b).fold(true, |all, (a, b)| all & math::suits_fmod(*a, *b)),
-            )
-        };
-        match function {
-            Binary::Pow => map_inlined!(a, b, math::pow),
-            Binary::Remainder | Binary::FloorDivide | Binary::Fmod if suits_fmod() => specialise!(
-                function: Binary [Remainder, FloorDivide, Fmod],
-                |known| zip(a, b, #[inline(always)] move |a, b| known().given_fmod(a, b, math::fmod(a, b)))
-            ),
-            _ => specialise!(
-                function: Binary [Add, Sub, Mul, Div, Min, Max, Eq, Ne, Gt, Lt, Ge, Le, And, Or],
-                |known| zip(a, b, move |a, b| known().apply(a, b))
-            ),
+fn unary(function: Unary, x: &mut [f32]) {
+    match function {
+        Unary::Exp => map_inlined!(x, math::exp),
+        Unary::Log => map_inlined!(x, math::log),
+        Unary::Erf => map_inlined!(x, math::erf),
+        Unary::Sigmoid => map_inlined!(x, math::sigmoid),
+        Unary::Silu => map_inlined!(x, math::silu),
+        Unary::Tanh => map_inlined!(x, math::tanh),
+        Unary::Gelu => map_inlined!(x, math::gelu),
+        Unary::GeluTanh => map_inlined!(x, math::gelu_tanh),
+        Unary::Requantize(dtype, quant) => {
+            let steps = steps(quant, dtype);
+            map(x, move |x| steps(x).round_ties_even() * quant.scale);
         }
+        Unary::Narrow(DType::BF16) => map(x, |x| Unary::Narrow(DType::BF16).apply(x)),
+        Unary::Narrow(DType::F16) => {
+            let halves = &mut [f16::ZERO; BLOCK][..x.len()];
+            halves.convert_from_f32_slice(x);
+            halves.convert_to_f32_slice(x);
+        }
+        _ => specialise!(
+            function: Unary [
+                Relu, Clip { low, high }, LeakyRelu { slope }, HardSigmoid { alpha, beta }, HardSwish,
+                Linear { alpha, beta }, Abs, Sqrt, Floor, Ceil, Round, Trunc
+            ],
+            |known| map(x, move |x| known().apply(x))
+        ),
     }
+}
 
-    fn ternary(function: Ternary, a: &mut [Self], b: &[Self], c: &[Self]) {
-        match function {
-            Ternary::Where => zip_three(a, b, c, |a, b, c| Ternary::Where.apply(a, b, c)),
-            Ternary::Lerp => zip_three(a, b, c, |a, b, c| Ternary::Lerp.apply(a, b, c)),
-        }
+fn binary(function: Binary, a: &mut [f32], b: &[f32]) {
+    let suits_fmod = || vectorised!(a.iter().zip(b).fold(true, |all, (a, b)| all & math::suits_fmod(*a, *b)));
+    match function {
+        Binary::Pow => map_inlined!(a, b, math::pow),
+        Binary::Remainder | Binary::FloorDivide | Binary::Fmod if suits_fmod() => specialise!(
+            function: Binary [Remainder, FloorDivide, Fmod],
+            |known| zip(a, b, #[inline(always)] move |a, b| known().given_fmod(a, b, math::fmod(a, b)))
+        ),
+        _ => specialise!(
+            function: Binary [Add, Sub, Mul, Div, Min, Max, Eq, Ne, Gt, Lt, Ge, Le, And, Or],
+            |known| zip(a, b, move |a, b| known().apply(a, b))
+        ),
     }
 }
 
@@ -255,11 +241,11 @@ impl Lane for i64 {
     }
 
     #[inline(always)]
-    fn flipped(self, bits: u32) -> Self {
+    fn xor(self, bits: u32) -> Self {
         self ^ i64::from(bits)
     }
 
-    unsafe fn load(from: &Walk, _: Quant, frame: &Frame<'_>, start: usize, block: &mut [Self]) {
+    unsafe fn load(from: &Strided, _: Quant, frame: &Frame<'_>, start: usize, block: &mut [Self]) {
         // SAFETY: each arm reads the tensor's own type.
         unsafe {
             match from.dtype {
@@ -273,7 +259,7 @@ impl Lane for i64 {
         }
     }
 
-    unsafe fn store(to: &Walk, _: Quant, frame: &Frame<'_>, start: usize, block: &[Self]) {
+    unsafe fn store(to: &Strided, _: Quant, frame: &Frame<'_>, start: usize, block: &[Self]) {
         // SAFETY: each arm writes the tensor's own type.
         unsafe {
             match to.dtype {
@@ -286,18 +272,19 @@ impl Lane for i64 {
         }
     }
 
-    fn unary(function: Unary, x: &mut [Self]) {
-        specialise!(function: Unary [Relu, Neg, Abs], |known| map(x, move |x| known().apply_integer(x)));
-    }
-
-    fn binary(function: Binary, a: &mut [Self], b: &[Self]) {
-        specialise!(
-            function: Binary [Add, Sub, Mul, Min, Max, Eq, Ne, Gt, Lt, Ge, Le, And, Or, BitAnd, BitOr, BitXor],
-            |known| zip(a, b, move |a, b| known().apply_integer(a, b))
-        );
-    }
-
-    fn ternary(function: Ternary, a: &mut [Self], b: &[Self], c: &[Self]) {
-        specialise!(function: Ternary [Where], |known| zip_three(a, b, c, move |a, b, c| known().apply_integer(a, b, c)));
+    fn apply(function: Function, a: &mut [Self], b: &[Self], c: &[Self]) {
+        match function {
+            Function::Unary(function) => {
+                specialise!(function: Unary [Relu, Neg, Abs], |known| map(a, move |x| known().apply_integer(x)))
+            }
+            Function::Binary(function) => specialise!(
+                function: Binary [Add, Sub, Mul, Min, Max, Eq, Ne, Gt, Lt, Ge, Le, And, Or, BitAnd, BitOr, BitXor],
+                |known| zip(a, b, move |a, b| known().apply_integer(a, b))
+            ),
+            Function::Ternary(Ternary::Where) => {
+                zip_three(a, b, c, |a, b, c| Ternary::Where.apply_integer(a, b, c))
+            }
+            _ => unreachable!("{function:?} has no integer meaning"),
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ptr;
 
-use super::Frame;
+use super::frame::Frame;
 use crate::error::Result;
 use crate::op::{Operand, gather_position};
 use crate::tensor::TensorDesc;

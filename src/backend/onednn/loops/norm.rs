@@ -3,12 +3,11 @@
 use std::slice;
 
 use super::code::{Code, Registers};
-use super::lane::Arithmetic;
+use super::frame::{Frame, GRAIN, Loop, blocks};
 use super::range::Extremes;
-use super::row::sum;
-use super::{Frame, GRAIN, Loop, blocks, vectorised};
-use crate::error::Result;
-use crate::op::{Normalization, Operand, PostOp, Source};
+use super::simd::{sum, vectorised};
+use crate::codegen::Chain;
+use crate::op::{Normalization, Operand, Source};
 
 pub(in super::super) struct Norm {
     kind: Normalization,
@@ -26,19 +25,19 @@ impl Norm {
     /// `src` is row-major `f32`. Nothing is stored until [`write`](Self::write) says where.
     pub fn new(src: &Operand, kind: Normalization, epsilon: f32) -> Self {
         let rank = src.desc.rank();
-        let mut code = Code::new(src.dims(), (0..rank).collect());
+        let mut code = Code::new((0..rank).collect());
         code.tensors.push(src.clone());
         Self { kind, epsilon, src: src.source.clone(), length: src.dims()[rank - 1], code, range: None }
     }
 
-    /// Stores the chain of the value in `dst`.
-    pub fn write(&mut self, chain: &[PostOp], dst: &Operand) -> Result<()> {
-        self.code.write(chain, dst, Arithmetic::Real)
+    /// Appends a chain of the vector dialect, and its store. The first starts from the normalized value.
+    pub fn write(&mut self, chain: &Chain, dst: &Operand) {
+        self.code.append(chain, &dst.source);
     }
 
-    /// Goes on from a result as it was stored, which is still in the cache.
-    pub fn read_back(&mut self, result: &Operand) -> Result<()> {
-        self.code.read(result)
+    /// Loads a block of floats that was just stored, and so is still in the cache.
+    pub fn read_back(&mut self, result: &Operand) {
+        self.code.read(result);
     }
 
     /// Ends by storing the dynamic scale and zero point of what was [read back](Self::read_back).
@@ -93,26 +92,17 @@ impl Loop for Norm {
 
     unsafe fn run(&self, frame: &Frame<'_>) {
         let (Self { code, length, .. }, src, extremes) = (self, frame.address(&self.src), Extremes::new());
-        frame.threads.share(code.elements() / length, GRAIN / length, &|rows| {
+        frame.threads.share(code.tensors[0].desc.len() / length, GRAIN / length, &|rows| {
             let (mut registers, mut statistics, mut own) = (Registers::new(), (0.0, 0.0), extremes.part());
             for block in blocks(rows.start * length..rows.end * length, code.block_size()) {
                 // SAFETY: each row is one thread's, and the caller vouches for the rest.
                 unsafe {
-                    vectorised(
-                        #[inline(always)]
-                        || {
-                            self.fill(
-                                registers.value(block.len()),
-                                src as *const f32,
-                                block.start,
-                                &mut statistics,
-                            )
-                        },
-                    );
+                    let values = registers.first(block.len());
+                    vectorised!(self.fill(values, src as *const f32, block.start, &mut statistics));
                     registers.run(code, frame, block.clone());
                 }
                 if self.range.is_some() {
-                    own.include(registers.value(block.len()));
+                    own.include(registers.first(block.len()));
                 }
             }
         });

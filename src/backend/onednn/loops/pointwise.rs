@@ -1,55 +1,55 @@
 //! Any chain in one pass over memory.
 
-use std::marker::PhantomData;
-
 use super::code::{Code, Registers};
-use super::lane::{Arithmetic, Lane};
-use super::{Frame, GRAIN, Loop, blocks};
-use crate::error::Result;
-use crate::op::{Operand, PostOp};
+use super::frame::{Frame, GRAIN, Loop, blocks};
+use super::lane::Lane;
+use crate::codegen::{Arithmetic, Chain};
+use crate::op::{Operand, Source};
 
-/// The loop that stores `chain(src)` in `dst`. An `s32` operand must have no zero point.
-pub(in super::super) fn pointwise(
-    src: &Operand,
-    chain: &[PostOp],
-    dst: &Operand,
+pub(in super::super) struct Pointwise {
+    code: Code,
+    elements: usize,
     arithmetic: Arithmetic,
-) -> Result<Box<dyn Loop>> {
-    let mut code = Code::new(dst.dims(), loop_order(src, dst));
-    code.read(src)?;
-    code.write(chain, dst, arithmetic)?;
-    Ok(match arithmetic {
-        Arithmetic::Real => Box::new(Pointwise::<f32>(code, PhantomData)),
-        Arithmetic::Integer => Box::new(Pointwise::<i64>(code, PhantomData)),
-    })
 }
 
-/// The destination's order, unless its rows are too short to be worth a vector and the source's are not.
-fn loop_order(src: &Operand, dst: &Operand) -> Vec<usize> {
-    let row = |order: &[usize]| order.last().map_or(1, |&axis| dst.dims()[axis]);
-    let (read, written) = (src.desc.memory_order(), dst.desc.memory_order());
-    if src.dims() == dst.dims() && row(&written) < 8 && row(&read) > row(&written) { read } else { written }
+impl Pointwise {
+    /// `chain` is of the vector dialect, and starts by loading `src`.
+    pub fn new(src: &Operand, chain: &Chain, dst: &Source) -> Self {
+        // The loop follows the result through memory, unless its rows are shorter than a vector and the source's are not.
+        let row = |order: &[usize]| order.last().map_or(1, |&axis| chain.dst.dims()[axis]);
+        let (read, written) = (src.desc.memory_order(), chain.dst.memory_order());
+        let follows_src = src.dims() == chain.dst.dims() && row(&written) < 8 && row(&read) > row(&written);
+        let mut code = Code::new(if follows_src { read } else { written });
+        code.append(chain, dst);
+        Self { code, elements: chain.dst.len(), arithmetic: chain.arithmetic }
+    }
+
+    /// # Safety
+    /// As for [`Loop::run`].
+    unsafe fn run_on<T: Lane>(&self, frame: &Frame<'_>) {
+        let size = self.code.block_size();
+        frame.threads.share(self.elements.div_ceil(size), GRAIN / size, &|own| {
+            let mut registers = Registers::<T>::new();
+            for block in blocks(own.start * size..self.elements.min(own.end * size), size) {
+                // SAFETY: each block belongs to one thread, and the caller vouches for the rest.
+                unsafe { registers.run(&self.code, frame, block) };
+            }
+        });
+    }
 }
 
-struct Pointwise<T>(Code, PhantomData<T>);
-
-impl<T: Lane> Loop for Pointwise<T> {
+impl Loop for Pointwise {
     fn name(&self) -> &'static str {
         "pointwise"
     }
 
     fn tensors(&self) -> &[Operand] {
-        &self.0.tensors
+        &self.code.tensors
     }
 
     unsafe fn run(&self, frame: &Frame<'_>) {
-        let (len, size) = (self.0.elements(), self.0.block_size());
-        frame.threads.share(len.div_ceil(size), GRAIN / size, &|own| {
-            let mut registers = Registers::<T>::new();
-            for block in blocks(own.start * size..len.min(own.end * size), size) {
-                // SAFETY: each block is one thread's, and the caller vouches for the rest.
-                unsafe { registers.run(&self.0, frame, block) };
-            }
-        });
+        let run = if self.arithmetic == Arithmetic::Real { Self::run_on::<f32> } else { Self::run_on::<i64> };
+        // SAFETY: the conditions are this function's own.
+        unsafe { run(self, frame) }
     }
 }

@@ -2,9 +2,10 @@
 
 use std::sync::atomic::{AtomicI32, AtomicU32, Ordering::Relaxed};
 
+use super::frame::{BLOCK, Frame, GRAIN, blocks};
 use super::lane::Lane;
-use super::walk::Walk;
-use super::{BLOCK, Frame, GRAIN, blocks, vectorised};
+use super::simd::vectorised;
+use super::strided::Strided;
 use crate::backend::onednn::api::Threads;
 use crate::backend::{Bindings, Kernel, Queue};
 use crate::error::Result;
@@ -13,7 +14,7 @@ use crate::tensor::{DType, Quant};
 
 /// Runs a sequence that is [a dynamic quantization's](crate::op::Sequence::dynamically_quantized).
 pub(in super::super) struct Range {
-    walk: Walk,
+    src: Strided,
     len: usize,
     threads: Threads,
 }
@@ -21,7 +22,7 @@ pub(in super::super) struct Range {
 impl Range {
     pub fn new(src: &Operand, threads: Threads) -> Self {
         Self {
-            walk: Walk::new(&src.source, &src.desc, &src.desc.memory_order()),
+            src: Strided::new(&src.source, &src.desc, &src.desc.memory_order()),
             len: src.desc.len(),
             threads,
         }
@@ -41,7 +42,7 @@ impl Kernel for Range {
             for block in blocks(elements, BLOCK) {
                 let values = &mut values[..block.len()];
                 // SAFETY: these are elements of the tensor, and the caller vouches for its address.
-                unsafe { f32::load(&self.walk, Quant::IDENTITY, &frame, block.start, values) };
+                unsafe { f32::load(&self.src, Quant::IDENTITY, &frame, block.start, values) };
                 own.include(values);
             }
         });
@@ -88,10 +89,7 @@ impl Extremes {
 impl PartialExtremes<'_> {
     pub fn include(&mut self, values: &[f32]) {
         let widen = |(low, high): (u32, i32), x: &f32| (low.max(x.to_bits()), high.max(x.to_bits() as i32));
-        self.found = vectorised(
-            #[inline(always)]
-            || values.iter().fold(self.found, widen),
-        );
+        self.found = vectorised!(values.iter().fold(self.found, widen));
     }
 }
 

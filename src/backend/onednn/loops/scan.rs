@@ -2,18 +2,19 @@
 
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use super::frame::{BLOCK, Frame, GRAIN, blocks};
 use super::lane::Lane;
-use super::walk::Walk;
-use super::{BLOCK, Frame, GRAIN, blocks, vectorised};
+use super::simd::vectorised;
+use super::strided::Strided;
 use crate::op::Operand;
 use crate::tensor::Quant;
 
 /// Lowering reckons with run-time floats up to this size when it proves that nothing overflows into a NaN.
-pub(in super::super) const TAME: f32 = 4e9;
+pub(in super::super) const MAX_MAGNITUDE: f32 = 4e9;
 
 pub(in super::super) struct Scan {
     pub tensors: Vec<Operand>,
-    walks: Vec<Walk>,
+    walks: Vec<Strided>,
     limit: f32,
 }
 
@@ -21,12 +22,12 @@ impl Scan {
     pub fn new(tensors: Vec<Operand>) -> Self {
         let walks = tensors
             .iter()
-            .map(|each| Walk::new(&each.source, &each.desc, &each.desc.memory_order()))
+            .map(|each| Strided::new(&each.source, &each.desc, &each.desc.memory_order()))
             .collect();
-        Self { tensors, walks, limit: TAME }
+        Self { tensors, walks, limit: MAX_MAGNITUDE }
     }
 
-    /// With another limit than [`TAME`].
+    /// With another limit than [`MAX_MAGNITUDE`].
     pub fn up_to(self, limit: f32) -> Self {
         Self { limit, ..self }
     }
@@ -53,10 +54,7 @@ impl Scan {
                     let values = &mut values[..block.len()];
                     // SAFETY: these are elements of the tensor, and the caller vouches for its address.
                     unsafe { f32::load(walk, Quant::IDENTITY, frame, block.start, values) };
-                    found = vectorised(
-                        #[inline(always)]
-                        || values.iter().map(|x| x.abs().to_bits()).fold(found, u32::max),
-                    );
+                    found = vectorised!(values.iter().map(|x| x.abs().to_bits()).fold(found, u32::max));
                 }
                 largest.fetch_max(found, Ordering::Relaxed);
             });

@@ -2,9 +2,9 @@
 
 use std::{ptr, slice};
 
+use super::frame::{Frame, GRAIN, Loop};
 use super::math::exp_up_to_zero;
-use super::row::{fold, sum};
-use super::{Frame, GRAIN, Loop, vectorised};
+use super::simd::{fold, sum, vectorised};
 use crate::op::Operand;
 
 pub(in super::super) struct Softmax {
@@ -47,10 +47,7 @@ impl Loop for Softmax {
                     }
                     slice::from_raw_parts_mut(row, length)
                 };
-                vectorised(
-                    #[inline(always)]
-                    || softmax(row),
-                );
+                vectorised!(softmax(row));
             }
         });
     }

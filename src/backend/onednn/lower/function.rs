@@ -8,7 +8,7 @@ use super::links::Canvas;
 use super::pointwise::Rows;
 use super::values::{reshape, scalar, view};
 use super::{Lowering, Tail, share_memory};
-use crate::backend::onednn::api::{Operation, Request, onednn_sys as sys};
+use crate::backend::onednn::api::{Link, Operation, Request, onednn_sys as sys};
 use crate::backend::onednn::loops::Scan;
 use crate::error::Result;
 use crate::op::{Binary, Operand, PostOp, Term, Unary};
@@ -85,6 +85,10 @@ impl Lowering<'_> {
             PostOp::Unary(Unary::Neg, term) => {
                 self.binary(Binary::Mul, [term, &(-1.0).into()], &rows, &canvas)?
             }
+            PostOp::Binary(
+                function @ (Binary::Add | Binary::Sub),
+                [Term::Previous, Term::Tensor(addend)],
+            ) if addend.dtype().is_int8() => self.with_quantized_addend(*function, addend, &rows, &canvas)?,
             PostOp::Binary(function, [a, b]) => self.binary(*function, [a, b], &rows, &canvas)?,
             _ => None,
         };
@@ -96,6 +100,28 @@ impl Lowering<'_> {
         }
         let scan = Scan::new(vec![src.clone()]).up_to(EXP_LIMIT);
         self.guarded_by(scan, primitive, |this| this.host_loop(src, tail).map(|()| true))
+    }
+
+    /// A binary primitive can scale its second source. The zero point becomes an offset in a post-op.
+    fn with_quantized_addend(
+        &self,
+        function: Binary,
+        addend: &Operand,
+        rows: &Rows,
+        canvas: &Canvas<'_>,
+    ) -> Result<Option<Request>> {
+        let (Some(stored), Some(quant)) = (self.fit(addend, canvas), addend.fixed_quant()) else {
+            return Ok(None);
+        };
+        let scale = if function == Binary::Add { quant.scale } else { -quant.scale };
+        let mut request =
+            Request::new(Operation::Binary(sys::dnnl_binary_add), rows.src.clone(), rows.dst.clone());
+        request.add(sys::DNNL_ARG_SRC_1, stored);
+        request.scale(sys::DNNL_ARG_SRC_1, 0, scalar(scale)?);
+        if quant.zero_point != 0 {
+            request.append(Link::Eltwise(sys::dnnl_eltwise_linear, 1.0, -quant.zero_point as f32 * scale));
+        }
+        Ok(Some(request))
     }
 
     fn binary(

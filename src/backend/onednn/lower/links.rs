@@ -1,149 +1,80 @@
-//! A chain as oneDNN's post-ops, and the proof that they give its values.
+//! Prints a [`Chain`] as oneDNN's post-ops, and proves that they give its values.
 //!
-//! oneDNN's clamps, extremes and roundings turn NaN into a number. So we bound the magnitude of each value along
-//! the chain: while it is finite there is no NaN. Run-time floats are taken to be [`TAME`], and watched.
+//! oneDNN's clamps, minima, maxima and roundings turn NaN into a number. So the magnitude of the value is bounded
+//! along the chain, and while that bound is finite there is no NaN. Floats that come with each run are assumed to be
+//! within [`MAX_MAGNITUDE`], which a scan checks before the primitive runs.
 
-use super::function::eltwise_function;
-use super::values::{dense_like, stored, view};
-use super::{Lowering, Template, share_memory};
+use super::function::{binary_primitive, eltwise_function};
+use super::values::{dense_like, loaded, stored, view, without_repeats};
+use super::{Lowering, Tail, Template, share_memory};
 use crate::backend::onednn::api::{Link, onednn_sys as sys};
-use crate::backend::onednn::loops::{TAME, largest_magnitude};
+use crate::backend::onednn::loops::{MAX_MAGNITUDE, largest_magnitude};
+use crate::codegen::{Chain, Dialect, Function, Instruction, Load, Memory, Value};
 use crate::error::Result;
 use crate::op::{Binary, Operand, PostOp, Term, Unary};
-use crate::tensor::{DType, Quant, TensorDesc};
+use crate::tensor::{DType, TensorDesc};
 
-/// Far enough below the largest `f32` for the terms inside a function.
+/// A bound that is far enough below the largest `f32` for the intermediate terms of an activation to stay finite.
 const SAFE_MAGNITUDE: f64 = 1e36;
 
-/// Gives a tensor of the problem's shape the primitive's, if its strides allow.
+/// Converts a tensor from the problem's shape to the primitive's, if its strides allow.
 pub(super) type Reshape<'a> = dyn Fn(&TensorDesc) -> Option<TensorDesc> + 'a;
 
 /// The tensor that a primitive writes.
 pub(super) struct Canvas<'a> {
-    /// In the problem's shape.
+    /// It has the problem's shape.
     pub written: &'a Operand,
     pub reshape: &'a Reshape<'a>,
-    /// Of the primitive's shape.
+    /// The axis of channels in the primitive's shape.
     pub channel_axis: usize,
-}
-
-#[derive(Clone, Default)]
-pub(super) struct Links {
-    pub links: Vec<Link>,
-    /// No value so far is larger, unless this is NaN or beyond [`SAFE_MAGNITUDE`]; then it stays so.
-    magnitude: f64,
-    /// The run-time floats that the bound rests on.
-    watched: Vec<Operand>,
-    /// Whether any link needs the bound.
-    needs_bound: bool,
-    /// Whether a tensor in another layout than the result's is reordered, so that a post-op can read it.
+    /// Whether an operand in another layout is worth a reorder, so that a post-op can read it.
     pub reorders: bool,
 }
 
-impl Links {
-    /// The tensors that must be tame for the links to be right, or `None` if that would not be enough.
-    pub fn conditions(&self) -> Option<Vec<Operand>> {
-        match self.needs_bound {
-            _ if self.links.len() > Link::MAX => None,
-            true => (self.magnitude <= SAFE_MAGNITUDE).then(|| self.watched.clone()),
-            false => Some(Vec::new()),
-        }
-    }
+/// A bound on the magnitude of a primitive's value.
+#[derive(Default)]
+pub(super) struct Bound {
+    /// Once it is NaN or exceeds [`SAFE_MAGNITUDE`] it stays so, because the value may have overflowed.
+    magnitude: f64,
+    /// The run-time floats whose magnitude it assumes.
+    assumed: Vec<Operand>,
+    /// Whether any step would lose a NaN.
+    is_needed: bool,
+}
 
-    /// The value becomes at most `factor * value + offset` in size.
+impl Bound {
+    /// Follows the value through a step that multiplies it by at most `factor`, and then adds at most `offset`.
     pub fn grow(&mut self, factor: f64, offset: f64) {
         if self.magnitude <= SAFE_MAGNITUDE {
             self.magnitude = self.magnitude * factor.abs() + offset.abs();
         }
     }
 
-    /// Notes that the value is rounded to an integer type.
-    pub fn require_bound(&mut self) {
-        self.needs_bound = true;
-    }
-
-    /// Appends `alpha * x + beta`, and folds into it a scale that comes just before.
-    ///
-    /// An offset is never folded, since it may cancel the value's leading digits or round away its last ones, as in
-    /// `(x + 12582912) - 12582912`. Nor is a scale whose own product could overflow or underflow.
-    pub fn linear(&mut self, mut alpha: f32, beta: f32) {
-        let is_bounded = self.magnitude <= SAFE_MAGNITUDE && self.watched.is_empty();
-        self.grow(alpha.into(), beta.into());
-        if let Some(&Link::Eltwise(sys::dnnl_eltwise_linear, scale, 0.0)) = self.links.last()
-            && (scale.abs() <= 1.0 || is_bounded)
-            && [scale, alpha * scale].iter().all(|factor| (1e-18..1e18).contains(&factor.abs()))
-        {
-            self.links.pop();
-            alpha *= scale;
+    /// Gives the post-op for a function of the value, if oneDNN has one.
+    fn eltwise(&mut self, function: Unary) -> Option<Link> {
+        if let Unary::Linear { alpha, beta } = function {
+            self.grow(alpha.into(), beta.into());
+            return Some(Link::Eltwise(sys::dnnl_eltwise_linear, alpha, beta));
         }
-        if (alpha, beta) != (1.0, 0.0) {
-            self.links.push(Link::Eltwise(sys::dnnl_eltwise_linear, alpha, beta));
-        }
-    }
-
-    fn unary(&mut self, function: Unary) -> bool {
-        let eltwise = match function {
-            Unary::Linear { alpha, beta } => {
-                self.linear(alpha, beta);
-                return true;
-            }
-            Unary::Neg => return self.unary(Unary::Linear { alpha: -1.0, beta: 0.0 }),
-            Unary::Narrow(dtype) => return dtype == DType::F32,
-            Unary::Requantize(dtype, Quant { scale, zero_point }) => {
-                let low = (if dtype == DType::S8 { -128 } else { 0 } - zero_point) as f32;
-                self.linear(1.0 / scale, 0.0);
-                let steps = [
-                    Unary::Clip { low, high: low + 255.0 },
-                    Unary::Round,
-                    Unary::Linear { alpha: scale, beta: 0.0 },
-                ];
-                return steps.into_iter().all(|step| self.unary(step));
-            }
-            _ => eltwise_function(function),
-        };
-        let Some((algorithm, alpha, beta)) = eltwise else { return false };
+        let (algorithm, alpha, beta) = eltwise_function(function)?;
         match function {
             Unary::Clip { low, high } => self.grow(1.0, 0_f32.clamp(low, high).into()),
             _ => self.grow(1.0 + f64::from(alpha.abs()), 1.0 + f64::from(beta.abs())),
         }
-        self.require_bound();
-        self.links.push(Link::Eltwise(algorithm, alpha, beta));
-        true
-    }
-
-    fn with_number(&mut self, function: Binary, number: f32) -> bool {
-        !number.is_nan()
-            && self.unary(match function {
-                Binary::Add => Unary::Linear { alpha: 1.0, beta: number },
-                Binary::Sub => Unary::Linear { alpha: 1.0, beta: -number },
-                Binary::Mul => Unary::Linear { alpha: number, beta: 0.0 },
-                Binary::Min => Unary::Clip { low: f32::NEG_INFINITY, high: number },
-                Binary::Max => Unary::Clip { low: number, high: f32::INFINITY },
-                _ => return false,
-            })
-    }
-}
-
-pub(super) fn binary_algorithm(function: Binary) -> Option<sys::dnnl_alg_kind_t> {
-    match function {
-        Binary::Add => Some(sys::dnnl_binary_add),
-        Binary::Sub => Some(sys::dnnl_binary_sub),
-        Binary::Mul => Some(sys::dnnl_binary_mul),
-        Binary::Min => Some(sys::dnnl_binary_min),
-        Binary::Max => Some(sys::dnnl_binary_max),
-        _ => None,
+        self.is_needed = true;
+        Some(Link::Eltwise(algorithm, alpha, beta))
     }
 }
 
 impl Lowering<'_> {
-    /// A bound on the stored values of `operand`, which `links` then rest on.
-    pub(super) fn magnitude(&self, links: &mut Links, operand: &Operand) -> f64 {
+    /// The largest magnitude among the stored values of `operand`. For run-time floats `bound` notes an assumption.
+    pub(super) fn magnitude(&self, bound: &mut Bound, operand: &Operand) -> f64 {
         if let Some(range) = operand.dtype().range() {
             return (range.end() - range.start()) as f64;
         }
         f64::from(largest_magnitude(&self.frame(&|_| 0), operand).unwrap_or_else(|| {
-            links.watched.push(view(operand, operand.desc));
-            TAME
+            bound.assumed.push(stored(operand));
+            MAX_MAGNITUDE
         }))
     }
 
@@ -157,105 +88,128 @@ impl Lowering<'_> {
         }
     }
 
-    /// Appends `chain` to `links`.
-    pub(super) fn link(&mut self, links: &mut Links, chain: &[PostOp], canvas: &Canvas<'_>) -> Result<bool> {
-        for post_op in chain {
-            let (function, other) = match post_op {
-                PostOp::Unary(function, Term::Previous) if links.unary(*function) => continue,
-                PostOp::Binary(function, [Term::Previous, other]) => (*function, other),
-                PostOp::Binary(Binary::Sub, [other, Term::Previous]) => {
-                    links.linear(-1.0, 0.0);
-                    (Binary::Add, other)
-                }
-                // The others that oneDNN has commute.
-                PostOp::Binary(function, [other, Term::Previous]) => (*function, other),
-                _ => return Ok(false),
-            };
-            let is_linked = match other {
-                Term::Scalar(number) => links.with_number(function, *number),
-                Term::Tensor(operand) if share_memory(operand, canvas.written) => {
-                    self.link_sum(links, function, operand)
-                }
-                Term::Tensor(operand) => self.link_tensor(links, function, operand, canvas)?,
-                _ => false,
-            };
-            if !is_linked {
-                return Ok(false);
-            }
-        }
-        Ok(true)
-    }
-
-    fn link_sum(&self, links: &mut Links, function: Binary, before: &Operand) -> bool {
-        let is_first = !links.links.iter().any(|link| matches!(link, Link::Sum(_)));
-        let Some(quant) = before.fixed_quant().filter(|_| function == Binary::Add && is_first) else {
-            return false;
-        };
-        let magnitude = self.magnitude(links, before) * f64::from(quant.scale);
-        links.grow(1.0, magnitude);
-        links.links.push(Link::Sum(quant));
-        true
-    }
-
-    fn link_tensor(
+    /// The post-ops that apply `chain` to a value within `bound`, and the tensors to scan before they may run.
+    /// Quantizing the result is left to the caller. It gives `None` if no post-ops are sure to be right.
+    pub(super) fn post_ops(
         &mut self,
-        links: &mut Links,
-        function: Binary,
-        operand: &Operand,
+        mut bound: Bound,
+        chain: &[PostOp],
         canvas: &Canvas<'_>,
-    ) -> Result<bool> {
-        let Some(algorithm) = binary_algorithm(function) else { return Ok(false) };
-        let suits = |quant: &Quant| match function {
-            _ if *quant == Quant::IDENTITY => true,
-            Binary::Add | Binary::Sub => operand.dtype().is_int8() && (1.0 / quant.scale).is_normal(),
-            _ => function == Binary::Mul && quant.zero_point == 0,
-        };
-        let (quant, mut fitted) = (operand.fixed_quant().filter(suits), self.fit(operand, canvas));
-        let is_whole = operand.desc.len() == canvas.written.desc.len();
-        if links.reorders
-            && quant.is_some()
-            && fitted.is_none()
-            && is_whole
-            && self.is_native(operand.dtype())
-        {
-            let reordered =
-                self.convert(&stored(operand), canvas.written.desc.with_dtype(operand.dtype()))?;
-            fitted = self.fit(&reordered, canvas);
-        }
-        let (Quant { scale, zero_point }, fitted) = match (quant, fitted) {
-            (Some(quant), Some(fitted)) => (quant, fitted),
-            // On the processor, a loop would read it in the time that converting it takes.
-            _ if operand.as_constant().is_none() && !self.engine.is_asynchronous => return Ok(false),
-            _ => {
-                let dims =
-                    [&vec![1; canvas.written.desc.rank() - operand.desc.rank()], operand.dims()].concat();
-                let real = self.convert(operand, dense_like(&canvas.written.desc, DType::F32, &dims)?)?;
-                let Some(fitted) = self.fit(&real, canvas) else { return Ok(false) };
-                (Quant::IDENTITY, fitted)
+    ) -> Result<Option<(Vec<Link>, Vec<Operand>)>> {
+        let mut chain = chain.to_vec();
+        for term in chain.iter_mut().flat_map(PostOp::terms_mut) {
+            let Term::Tensor(operand) = term else { continue };
+            match operand.fixed_quant() {
+                Some(quant) if share_memory(operand, canvas.written) => *term = Term::Destination(quant),
+                Some(_) => {}
+                None => match self.dequantized(operand, canvas)? {
+                    Some(real) => **operand = real,
+                    None => return Ok(None),
+                },
             }
-        };
-
-        // A binary post-op has no scale or zero point, so the value takes on the operand's units for it.
-        if function != Binary::Mul && Quant::new(scale, zero_point) != Quant::IDENTITY {
-            links.linear(1.0 / scale, if function == Binary::Add { -zero_point } else { zero_point } as f32);
-            links.require_bound();
         }
-        match (function, self.magnitude(links, &fitted)) {
-            (Binary::Mul, magnitude) => links.grow(magnitude, 0.0),
-            (_, magnitude) => links.grow(1.0, magnitude),
+        let chain = self.lower_chain(Dialect::PostOps, None, Tail::real(&chain, canvas.written))?;
+        let mut post_ops = Vec::new();
+        for step in 0..chain.instructions.len() {
+            let Some(post_op) = self.post_op(&mut bound, &chain, step, canvas)? else { return Ok(None) };
+            post_ops.push(post_op);
         }
-        links.needs_bound |= matches!(function, Binary::Min | Binary::Max);
-        links.links.push(Link::Binary(algorithm, Box::new(fitted)));
-        links.linear(scale, 0.0);
-        Ok(true)
+        let sums = post_ops.iter().filter(|post_op| matches!(post_op, Link::Sum(_))).count();
+        let fits =
+            chain.result == Value::Computed(post_ops.len()) && post_ops.len() <= Link::MAX && sums <= 1;
+        Ok(match bound.is_needed || canvas.written.dtype().is_int8() {
+            true => (fits && bound.magnitude <= SAFE_MAGNITUDE).then_some((post_ops, bound.assumed)),
+            false => fits.then_some((post_ops, Vec::new())),
+        })
     }
 
-    /// The stored elements of a binary post-op's operand in the primitive's rank, if it reads them fast as they are.
+    /// Prints one instruction, which must read the value of the one before it.
+    fn post_op(
+        &mut self,
+        bound: &mut Bound,
+        chain: &Chain,
+        step: usize,
+        canvas: &Canvas<'_>,
+    ) -> Result<Option<Link>> {
+        let Instruction { function, arguments } = &chain.instructions[step];
+        Ok(match (*function, &arguments[1..]) {
+            _ if arguments[0] != Value::Computed(step) => None,
+            (Function::Unary(function), _) => bound.eltwise(function),
+            // The algebra of scales leaves out very large constants, such as a mask's.
+            (Function::Binary(Binary::Add), &[Value::Scalar(index)]) => {
+                bound.eltwise(Unary::Linear { alpha: 1.0, beta: chain.scalars[index] as f32 })
+            }
+            (Function::Binary(Binary::Mul), &[Value::Scalar(index)]) => {
+                bound.eltwise(Unary::Linear { alpha: chain.scalars[index] as f32, beta: -0.0 })
+            }
+            (Function::Binary(function), &[Value::Load(index)]) => {
+                self.binary_post_op(bound, function, &chain.loads[index], canvas)?
+            }
+            _ => None,
+        })
+    }
+
+    fn binary_post_op(
+        &mut self,
+        bound: &mut Bound,
+        function: Binary,
+        load: &Load,
+        canvas: &Canvas<'_>,
+    ) -> Result<Option<Link>> {
+        let algorithm = match (function, &load.memory) {
+            (Binary::Add, Memory::Destination) => {
+                let magnitude = self.magnitude(bound, canvas.written);
+                bound.grow(1.0, magnitude * f64::from(load.quant.scale));
+                return Ok(Some(Link::Sum(load.quant)));
+            }
+            (_, Memory::Destination) => None,
+            (Binary::Min, _) => Some(sys::dnnl_binary_min),
+            (Binary::Max, _) => Some(sys::dnnl_binary_max),
+            (Binary::Add | Binary::Sub | Binary::Mul, _) => {
+                binary_primitive(function, [(); 2]).map(|found| found.0)
+            }
+            _ => None,
+        };
+        let Some(algorithm) = algorithm else { return Ok(None) };
+        let Some(operand) = self.readable(&loaded(load)?, canvas)? else { return Ok(None) };
+        match (function, self.magnitude(bound, &operand)) {
+            (Binary::Mul, magnitude) => bound.grow(magnitude, 0.0),
+            (_, magnitude) => bound.grow(1.0, magnitude),
+        }
+        // The value was divided by the scale of an 8-bit addend, which could overflow where the sum itself does not.
+        let is_rescaled = function != Binary::Mul && operand.dtype().is_int8();
+        bound.is_needed |= is_rescaled || matches!(function, Binary::Min | Binary::Max);
+        Ok(Some(Link::Binary(algorithm, Box::new(operand))))
+    }
+
+    /// The real values of `operand` where a binary post-op reads them fast: in place, reordered or dequantized.
+    fn readable(&mut self, operand: &Operand, canvas: &Canvas<'_>) -> Result<Option<Operand>> {
+        if operand.quantization.is_none() {
+            if let Some(fitted) = self.fit(operand, canvas) {
+                return Ok(Some(fitted));
+            }
+            if canvas.reorders && operand.dims() == canvas.written.dims() && self.is_native(operand.dtype()) {
+                let reordered = self.convert(operand, canvas.written.desc.with_dtype(operand.dtype()))?;
+                return Ok(self.fit(&reordered, canvas));
+            }
+        }
+        Ok(self.dequantized(operand, canvas)?.and_then(|real| self.fit(&real, canvas)))
+    }
+
+    /// Converts `operand` to `f32` in the result's order of axes. On the processor only constants are converted,
+    /// because a loop runs the whole chain in about the time that a conversion takes.
+    fn dequantized(&mut self, operand: &Operand, canvas: &Canvas<'_>) -> Result<Option<Operand>> {
+        let written = &canvas.written.desc;
+        let dims = [&vec![1; written.rank() - operand.desc.rank()], operand.dims()].concat();
+        let converts = operand.as_constant().is_some() || self.engine.is_asynchronous;
+        converts.then(|| self.convert(operand, dense_like(written, DType::F32, &dims)?)).transpose()
+    }
+
+    /// The stored elements of `operand` in the primitive's shape, if a binary post-op reads them fast as they are.
     pub(super) fn fit(&self, operand: &Operand, canvas: &Canvas<'_>) -> Option<Operand> {
         let spread = (canvas.reshape)(&operand.desc.broadcast_to(canvas.written.dims()).ok()?)?;
-        let dims: Vec<_> = spread.axes().map(|(dim, stride)| if stride == 0 { 1 } else { dim }).collect();
-        let compact = TensorDesc::strided(operand.dtype(), &dims, spread.strides()).ok()?;
-        let is_per_channel = [1, dims[canvas.channel_axis]].contains(&compact.len());
+        let compact = without_repeats(&spread).ok()?;
+        let is_per_channel = [1, compact.dims()[canvas.channel_axis]].contains(&compact.len());
         let is_whole = spread.strides() == (canvas.reshape)(&canvas.written.desc)?.strides();
         let has_type = self.is_native(operand.dtype()) || operand.dtype() == DType::S32;
         let has_layout = compact.is_dense() && (is_per_channel || is_whole || self.engine.is_asynchronous);

@@ -5,8 +5,10 @@ use super::product::prefixed;
 use super::values::{linear, with};
 use super::{Lowering, Tail, Template};
 use crate::backend::onednn::OneDnn;
-use crate::backend::onednn::loops::{Arithmetic, Norm};
+use crate::backend::onednn::loops::Norm;
 use crate::backend::onednn::program::{Program, Slot, Step};
+use crate::codegen::Arithmetic;
+use crate::codegen::Dialect;
 use crate::error::Result;
 use crate::op::{
     Binary, Link, Member, Normalization, Op, Operand, PostOp, Reduction, Sequence, Source, Term, Unary,
@@ -30,12 +32,11 @@ pub(in super::super) fn normed(backend: &OneDnn, sequence: &Sequence) -> Result<
     let mut norm = lowering.norm_loop(&src, kind, epsilon, Tail::real(&chain, &result))?;
     if sequence.follower().is_some() {
         let (result, chain, dst) = lowering.member(&sequence.members[1], Slot::Destination(0));
-        norm.read_back(&result)?;
-        norm.write(&lowering.for_loop(&chain)?, &dst)?;
+        norm.write(&lowering.lower_chain(Dialect::Vector, Some(&result), Tail::real(&chain, &dst))?, &dst);
     } else {
         let (result, _, scale) = lowering.member(&sequence.members[2], kept(1));
         let source = lowering.slot(Slot::Destination(0));
-        norm.read_back(&result)?;
+        norm.read_back(&result);
         norm.gather_range([scale, Operand { source, ..sequence.last().dst().desc.into() }]);
     }
     lowering.program.steps.push(Step::Loop(Box::new(norm)));
@@ -97,7 +98,7 @@ impl Lowering<'_> {
         tail: Tail<'_>,
     ) -> Result<Norm> {
         let mut norm = Norm::new(&self.row_major(src, DType::F32)?, kind, epsilon);
-        norm.write(&self.for_loop(tail.chain)?, tail.dst)?;
+        norm.write(&self.lower_chain(Dialect::Vector, None, tail)?, tail.dst);
         Ok(norm)
     }
 

@@ -2,14 +2,15 @@
 //! a loop.
 
 use super::emit::is_tuned;
-use super::links::{Canvas, Links, Reshape, binary_algorithm};
-use super::values::{exact_for, reshape, scalar, stored, view};
+use super::links::{Bound, Canvas, Reshape};
+use super::product::prefixed;
+use super::values::{exact_for, linear, reshape, scalar, stored, view};
 use super::{Lowering, Tail, Template, share_memory};
 use crate::backend::onednn::api::{Link, Operation, Request, onednn_sys as sys};
-use crate::backend::onednn::loops::{self, Arithmetic};
 use crate::backend::onednn::program::Step;
+use crate::codegen::{Arithmetic, Axis};
 use crate::error::Result;
-use crate::op::{Binary, Operand, PostOp, Term, Ternary, Unary, tensors_mut};
+use crate::op::{Binary, Operand, PostOp, Term, Ternary, Unary};
 use crate::tensor::{DType, Quant, TensorDesc};
 
 /// Several of oneDNN's memory-bound kernels count elements in 32 bits.
@@ -20,20 +21,10 @@ pub(super) const MAX_AXES: usize = 5;
 
 /// The shape of `dst` in its memory order, with neighbouring axes merged wherever all of `read` allow.
 pub(super) fn merged_dims(dst: &TensorDesc, read: &[&Operand]) -> Result<Vec<usize>> {
-    let mut descs =
+    let read =
         read.iter().map(|operand| operand.desc.broadcast_to(dst.dims())).collect::<Result<Vec<_>>>()?;
-    descs.push(*dst);
-    let (mut dims, mut slower) = (Vec::new(), None);
-    for axis in dst.memory_order().into_iter().filter(|&axis| dst.dims()[axis] > 1) {
-        let length = dst.dims()[axis];
-        let continues =
-            |slower: usize| descs.iter().all(|desc| desc.strides()[slower] == desc.strides()[axis] * length);
-        match dims.last_mut() {
-            Some(last) if slower.is_some_and(continues) => *last *= length,
-            _ => dims.push(length),
-        }
-        slower = Some(axis);
-    }
+    let axes = Axis::merged([dst].into_iter().chain(&read), dst.memory_order());
+    let dims = Vec::from_iter(axes.iter().map(|axis| axis.extent));
     // oneDNN's fast kernels need at least two axes.
     Ok([vec![1; 2_usize.saturating_sub(dims.len())], dims].concat())
 }
@@ -62,7 +53,7 @@ pub(super) struct Rows {
 
 impl Rows {
     pub fn canvas<'a>(&'a self, written: &'a Operand) -> Canvas<'a> {
-        Canvas { written, reshape: &self.reshape, channel_axis: self.dst.desc.rank() - 1 }
+        Canvas { written, reshape: &self.reshape, channel_axis: self.dst.desc.rank() - 1, reorders: false }
     }
 }
 
@@ -139,18 +130,9 @@ impl Lowering<'_> {
     }
 
     pub(super) fn host_loop(&mut self, src: &Operand, tail: Tail<'_>) -> Result<()> {
-        let (src, chain) = (self.without_wide_zero_point(src)?, self.for_loop(tail.chain)?);
-        self.program.steps.push(Step::Loop(loops::pointwise(&src, &chain, tail.dst, tail.arithmetic)?));
+        let body = self.pointwise_loop(src, tail)?;
+        self.program.steps.push(Step::Loop(Box::new(body)));
         Ok(())
-    }
-
-    /// The same chain, with the zero point already subtracted from each `s32` tensor, as loops require.
-    pub(super) fn for_loop(&mut self, chain: &[PostOp]) -> Result<Vec<PostOp>> {
-        let mut chain = chain.to_vec();
-        for operand in tensors_mut(&mut chain) {
-            *operand = self.without_wide_zero_point(operand)?;
-        }
-        Ok(chain)
     }
 
     /// Which implementations of a memory-bound primitive to accept. On `cpu` our loops beat oneDNN's reference
@@ -177,39 +159,22 @@ impl Lowering<'_> {
     }
 
     fn pointwise_primitive(&mut self, src: &Operand, tail: Tail<'_>) -> Result<bool> {
-        let Tail { mut chain, dst, .. } = tail;
         let (Some(read_as), Some(written_as), Some(rows)) =
-            (src.fixed_quant(), dst.fixed_quant(), self.rows(src, chain, dst)?)
+            (src.fixed_quant(), tail.dst.fixed_quant(), self.rows(src, tail.chain, tail.dst)?)
         else {
             return Ok(false);
         };
-        let canvas = rows.canvas(dst);
-
-        let mut links = Links::default();
-        let magnitude = self.magnitude(&mut links, src);
-        links.grow(0.0, magnitude);
-        links.linear(read_as.scale, -read_as.zero_point as f32 * read_as.scale);
-        let mut scaled_head = None;
-        if links.links.is_empty()
-            && let Some((function, operand, quant)) = self.quantized_addend(chain, &canvas)
-        {
-            let offset = quant.zero_point as f32 * quant.scale;
-            links.grow(1.0, 255.0 * f64::from(quant.scale));
-            links.linear(1.0, if function == Binary::Add { -offset } else { offset });
-            (scaled_head, chain) =
-                (binary_algorithm(function).map(|algorithm| (algorithm, operand, quant.scale)), &chain[1..]);
-        }
-        if !self.link(&mut links, chain, &canvas)? {
-            return Ok(false);
-        }
-        if dst.dtype().is_int8() {
-            links.linear(1.0 / written_as.scale, written_as.zero_point as f32);
-            links.require_bound();
-        }
-        let Some(watched) = links.conditions() else { return Ok(false) };
-        let Some(request) = self.head(rows.src, rows.dst, scaled_head, &links.links)? else {
+        // The primitive has no scales of its own, so dequantizing and quantizing become post-ops too.
+        let dequantize = vec![linear(1.0, -read_as.zero_point as f32), linear(read_as.scale, 0.0)];
+        let mut chain = prefixed(dequantize, tail.chain);
+        chain.push(linear(written_as.scale.recip(), written_as.zero_point as f32));
+        let mut bound = Bound::default();
+        let magnitude = self.magnitude(&mut bound, src);
+        bound.grow(0.0, magnitude);
+        let Some((post_ops, watched)) = self.post_ops(bound, &chain, &rows.canvas(tail.dst))? else {
             return Ok(false);
         };
+        let Some(request) = self.head(rows.src, rows.dst, &post_ops)? else { return Ok(false) };
         let suits = self.suits_memory_bound();
         self.guarded(
             watched,
@@ -218,52 +183,27 @@ impl Lowering<'_> {
         )
     }
 
-    /// The first step, if it adds or subtracts a quantized tensor. A binary primitive can scale that itself.
-    fn quantized_addend(&self, chain: &[PostOp], canvas: &Canvas<'_>) -> Option<(Binary, Operand, Quant)> {
-        match chain.first()? {
-            PostOp::Binary(
-                function @ (Binary::Add | Binary::Sub),
-                [Term::Previous, Term::Tensor(operand)],
-            ) if operand.dtype().is_int8() && !share_memory(operand, canvas.written) => {
-                Some((*function, self.fit(operand, canvas)?, operand.fixed_quant()?))
-            }
-            _ => None,
-        }
-    }
-
-    /// The primitive that computes `scaled_head`, or else the first post-op, and takes the remaining ones as its own.
-    pub(super) fn head(
-        &self,
-        mut src: Operand,
-        dst: Operand,
-        scaled_head: Option<(sys::dnnl_alg_kind_t, Operand, f32)>,
-        links: &[Link],
-    ) -> Result<Option<Request>> {
-        let (algorithm, other, scale, rest) = match (scaled_head, links) {
-            (Some((algorithm, other, scale)), _) => (algorithm, other, Some(scale), links),
-            (None, &[Link::Eltwise(algorithm, alpha, beta)])
+    /// The primitive that computes the first post-op, and takes the others as its own.
+    pub(super) fn head(&self, mut src: Operand, dst: Operand, links: &[Link]) -> Result<Option<Request>> {
+        let (algorithm, other, rest) = match links {
+            &[Link::Eltwise(algorithm, alpha, beta)]
                 if src.dtype().is_float() && src.desc.same_layout(&dst.desc) =>
             {
                 return Ok(Some(Request::new(Operation::Eltwise(algorithm, alpha, beta), src, dst)));
             }
-            (None, [Link::Binary(algorithm, other), rest @ ..]) => {
-                (*algorithm, (**other).clone(), None, rest)
-            }
-            (None, [Link::Sum(Quant::IDENTITY)]) if src.desc.same_layout(&dst.desc) => {
+            [Link::Binary(algorithm, other), rest @ ..] => (*algorithm, (**other).clone(), rest),
+            [Link::Sum(Quant::IDENTITY)] if src.desc.same_layout(&dst.desc) => {
                 // A binary primitive works in place on its first source.
-                (sys::dnnl_binary_add, std::mem::replace(&mut src, dst.clone()), None, &[][..])
+                (sys::dnnl_binary_add, std::mem::replace(&mut src, dst.clone()), &[][..])
             }
             // An eltwise primitive cannot change the type or take eltwise post-ops, so a multiplication by 1 carries them.
             _ if self.engine.is_asynchronous => {
-                (sys::dnnl_binary_mul, reshape(&scalar(1_f32)?, &vec![1; dst.desc.rank()]), None, links)
+                (sys::dnnl_binary_mul, reshape(&scalar(1_f32)?, &vec![1; dst.desc.rank()]), links)
             }
             _ => return Ok(None),
         };
         let mut request = Request::new(Operation::Binary(algorithm), src, dst);
         request.add(sys::DNNL_ARG_SRC_1, other);
-        if let Some(scale) = scale {
-            request.scale(sys::DNNL_ARG_SRC_1, 0, scalar(scale)?);
-        }
         rest.iter().for_each(|link| request.append(link.clone()));
         Ok(Some(request))
     }

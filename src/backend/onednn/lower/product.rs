@@ -1,11 +1,11 @@
 //! Convolutions and matrix products: one primitive, with the scales, the bias and the chain inside it.
 
 use super::factors::{Factor, Product, Shape};
-use super::links::{Canvas, Links};
+use super::links::{Bound, Canvas};
 use super::values::{param, permute, reshape, scalar, view, with};
 use super::{Lowering, Tail, Template};
 use crate::backend::onednn::api::{Link, Request, onednn_sys as sys};
-use crate::backend::onednn::loops::Arithmetic;
+use crate::codegen::Arithmetic;
 use crate::error::{Result, error};
 use crate::op::{Binary, Op, Operand, PostOp, Term};
 use crate::tensor::{DType, TensorDesc};
@@ -226,39 +226,30 @@ impl Lowering<'_> {
         chain: &[PostOp],
         written: &Operand,
     ) -> Result<Option<(Request, Vec<Operand>)>> {
-        let mut links = Links::default();
-        links.reorders = true;
-        links.grow(0.0, product.depth as f64);
+        let mut bound = Bound::default();
+        bound.grow(0.0, product.depth as f64);
         for factor in [&product.src, &product.weights].into_iter().chain(attributes.scales.iter().flatten()) {
-            let magnitude = self.magnitude(&mut links, factor);
-            links.grow(magnitude, 0.0);
+            let magnitude = self.magnitude(&mut bound, factor);
+            bound.grow(magnitude, 0.0);
         }
-        let bias = attributes.bias.as_ref().map_or(0.0, |bias| self.magnitude(&mut links, bias));
-        links.grow(1.0, bias);
+        let bias = attributes.bias.as_ref().map_or(0.0, |bias| self.magnitude(&mut bound, bias));
+        bound.grow(1.0, bias);
 
-        let canvas =
-            Canvas { written, reshape: &|desc| product.reshape(desc), channel_axis: product.channel_axis() };
-        if !self.link(&mut links, chain, &canvas)? {
-            return Ok(None);
-        }
-        if !product.takes_binary_post_ops() && links.links.iter().any(|link| matches!(link, Link::Binary(..)))
-        {
+        let (reshape, channel_axis) = (&|desc: &TensorDesc| product.reshape(desc), product.channel_axis());
+        let canvas = Canvas { written, reshape, channel_axis, reorders: true };
+        let Some((post_ops, watched)) = self.post_ops(bound, chain, &canvas)? else { return Ok(None) };
+        if !product.takes_binary_post_ops() && post_ops.iter().any(|each| matches!(each, Link::Binary(..))) {
             return Ok(None);
         }
         let mut request = self.product_request(product, attributes, written)?;
-        if written.dtype().is_int8() {
-            links.require_bound();
-        }
         if let Some(quant) = written.fixed_quant().filter(|_| written.quantization.is_some()) {
             request.scale(sys::DNNL_ARG_DST_0, 0, scalar(quant.scale)?);
             if quant.zero_point != 0 {
                 request.zero_point(sys::DNNL_ARG_DST_0, scalar(quant.zero_point)?);
             }
         }
-        Ok(links.conditions().map(|watched| {
-            links.links.into_iter().for_each(|link| request.append(link));
-            (request, watched)
-        }))
+        post_ops.into_iter().for_each(|post_op| request.append(post_op));
+        Ok(Some((request, watched)))
     }
 
     fn product_request(

@@ -1,4 +1,4 @@
-//! A chain as a series of binary and eltwise primitives, which keeps it on an Intel GPU whatever its values are.
+//! Prints a [`Chain`] as a series of binary and eltwise primitives, which keeps it on an Intel GPU for any values.
 //!
 //! The post-ops of a single primitive are right only for finite values, because oneDNN's clamps and activations turn
 //! NaN into a number, and finding a NaN beforehand would need the host. Here each such function is followed by a
@@ -7,13 +7,14 @@
 
 use super::function::{binary_primitive, eltwise_function};
 use super::pointwise::{MAX_AXES, MAX_ELEMENTS, merged_dims};
-use super::values::{dense_like, param, reshape, scalar, view};
+use super::values::{dense_like, loaded, reshape, scalar, view, without_repeats};
 use super::{Lowering, Tail, share_memory};
 use crate::backend::onednn::api::{Link, onednn_sys as sys};
-use crate::backend::onednn::loops::{Arithmetic, largest_magnitude};
+use crate::backend::onednn::loops::largest_magnitude;
+use crate::codegen::{self, Arithmetic, Chain, Dialect, Function, Instruction};
 use crate::error::{Error, ErrorKind, Result, error};
-use crate::op::{Binary, Operand, Param, PostOp, Term, Ternary, Unary};
-use crate::tensor::{DType, Element, TensorDesc, broadcast_dims};
+use crate::op::{Binary, Operand, PostOp, Term, Ternary, Unary};
+use crate::tensor::{DType, Quant, TensorDesc, broadcast_dims};
 
 /// `f32` holds every integer up to this magnitude.
 const MAX_EXACT_INTEGER: f32 = 16_777_216.0;
@@ -42,14 +43,9 @@ fn unsupported() -> Error {
     error!(Unsupported, "oneDNN has no primitive for this step")
 }
 
-/// The same memory with length 1 along each broadcast axis, which is how oneDNN describes broadcasting.
-fn without_repeats(desc: &TensorDesc) -> Result<TensorDesc> {
-    let dims: Vec<_> = desc.axes().map(|(dim, stride)| if stride == 0 { 1 } else { dim }).collect();
-    TensorDesc::strided(desc.dtype(), &dims, desc.strides())
-}
-
 /// The stored elements. oneDNN has no bool, so that type becomes `u8`.
-fn elements(operand: &Operand, desc: TensorDesc) -> Operand {
+fn elements(operand: &Operand) -> Operand {
+    let desc = operand.desc;
     view(operand, if desc.dtype() == DType::Bool { desc.with_dtype(DType::U8) } else { desc })
 }
 
@@ -60,7 +56,8 @@ impl Lowering<'_> {
         if !(is_real || self.is_small_integer_sum(src, tail)) || tail.dst.desc.len() > MAX_ELEMENTS {
             return Ok(false);
         }
-        match self.scoped(|lowering| Series { lowering, result: tail.dst.desc }.chain(src, tail)) {
+        let chain = self.lower_chain(Dialect::Vector, Some(src), tail)?;
+        match self.scoped(|lowering| Series { lowering, result: chain.dst }.chain(&chain, tail.dst)) {
             Err(error) if error.kind() == ErrorKind::Unsupported => Ok(false),
             outcome => outcome.map(|()| true),
         }
@@ -86,51 +83,52 @@ impl Lowering<'_> {
 }
 
 impl Series<'_, '_> {
-    fn chain(&mut self, src: &Operand, Tail { chain, dst, .. }: Tail<'_>) -> Result<()> {
-        let mut values = vec![self.load(src)?];
-        for (step, post_op) in chain.iter().enumerate() {
-            let reads = post_op.terms().iter().filter(|&term| *term == Term::Previous).count();
-            if reads > 1 || chain.iter().flat_map(PostOp::terms).any(|term| *term == Term::Earlier(step)) {
-                values[step] = self.materialize(values[step].clone())?.into();
+    fn chain(&mut self, chain: &Chain, dst: &Operand) -> Result<()> {
+        let mut computed = Vec::new();
+        for Instruction { function, arguments } in &chain.instructions {
+            let mut read = |at: usize| self.read(chain, &computed, arguments[at]);
+            let is_square =
+                matches!(arguments[..], [_, codegen::Value::Scalar(index)] if chain.scalars[index] == 2.0);
+            let x = read(0)?;
+            let mut value =
+                match (*function, &(1..arguments.len()).map(read).collect::<Result<Vec<_>>>()?[..]) {
+                    (Function::Unary(function), _) => self.unary(function, x),
+                    (Function::Binary(Binary::Pow), _) if is_square => {
+                        self.eltwise(x, sys::dnnl_eltwise_square, 0.0, 0.0)
+                    }
+                    (Function::Binary(function), [b]) => self.binary(function, x, b.clone()),
+                    (Function::Ternary(Ternary::Where), [a, b]) => self.select(x, a.clone(), b.clone()),
+                    (Function::Quantize, [scale, zero_point]) => {
+                        let steps = self.binary(Binary::Div, x, scale.clone())?;
+                        let steps = self.rounded(steps)?;
+                        self.binary(Binary::Add, steps, zero_point.clone())
+                    }
+                    _ => Err(unsupported()),
+                }?;
+            if chain.reads_from(0, codegen::Value::Computed(computed.len() + 1)) > 1 {
+                value = self.materialize(value)?.into();
             }
-            let mut read = |term: &Term| match term {
-                Term::Previous => Ok(values[step].clone()),
-                Term::Earlier(earlier) => Ok(values[*earlier].clone()),
-                Term::Scalar(number) => self.number(*number),
-                Term::Tensor(operand) => self.load(operand),
-                Term::Destination(_) => unreachable!("lowering reads the destination as a tensor"),
-            };
-            let value = match post_op {
-                PostOp::Unary(function, x) => read(x).and_then(|x| self.unary(*function, x)),
-                PostOp::Binary(Binary::Pow, [x, Term::Scalar(2.0)]) => {
-                    read(x).and_then(|x| self.eltwise(x, sys::dnnl_eltwise_square, 0.0, 0.0))
-                }
-                PostOp::Binary(function, [a, b]) => {
-                    let (a, b) = (read(a)?, read(b)?);
-                    self.binary(*function, a, b)
-                }
-                PostOp::Ternary(Ternary::Where, [condition, a, b]) => {
-                    let (condition, a, b) = (read(condition)?, read(a)?, read(b)?);
-                    self.select(condition, a, b)
-                }
-                PostOp::Ternary(..) => Err(unsupported()),
-            };
-            values.push(value?);
+            computed.push(value);
         }
-        self.store(values.swap_remove(chain.len()), dst)
+        let result = self.read(chain, &computed, chain.result)?;
+        self.store(result, dst)
+    }
+
+    fn read(&mut self, chain: &Chain, computed: &[Value], value: codegen::Value) -> Result<Value> {
+        match value {
+            codegen::Value::Computed(instructions) => Ok(computed[instructions - 1].clone()),
+            codegen::Value::Scalar(index) => self.number(chain.scalars[index] as f32),
+            codegen::Value::Load(index) => self.load(&loaded(&chain.loads[index])?),
+        }
     }
 
     fn number(&self, number: f32) -> Result<Value> {
         Ok(reshape(&scalar(number)?, &vec![1; self.result.rank()]).into())
     }
 
-    /// The real values of an operand.
+    /// The real values of an operand that has the result's rank, no repeats and a fixed quantization.
     fn load(&mut self, operand: &Operand) -> Result<Value> {
-        // `f32` could round an `s32` before its zero point is subtracted.
-        if operand.dtype() == DType::S32 && *operand.zero_point() != Param::Fixed(0) {
-            return Err(unsupported());
-        }
-        let given = elements(operand, without_repeats(&operand.desc.broadcast_to(self.result.dims())?)?);
+        let given = elements(operand);
         let dense = dense_like(&self.result, DType::F32, given.dims())?;
         let stored = if given.as_constant().is_some() || given.desc.same_layout(&dense) {
             self.lowering.convert(&given, dense)?
@@ -139,17 +137,20 @@ impl Series<'_, '_> {
         };
         match operand.dtype() {
             DType::Bool => self.with_number(Binary::Ne, stored.into(), 0.0),
-            _ => self.dequantize(stored.into(), operand.scale(), operand.zero_point()),
+            _ => self.dequantize(stored.into(), operand.fixed_quant().ok_or_else(unsupported)?),
         }
     }
 
     fn store(&mut self, value: Value, dst: &Operand) -> Result<()> {
         let value = match dst.dtype() {
-            DType::S8 | DType::U8 => self.quantize(value, dst.dtype(), dst.scale(), dst.zero_point())?,
+            DType::S8 | DType::U8 => match dst.fixed_quant() {
+                Some(quant) => self.quantize(value, dst.dtype(), quant)?,
+                None => self.saturated(value, dst.dtype())?,
+            },
             DType::Bool => self.with_number(Binary::Ne, value, 0.0)?,
             _ => value,
         };
-        let (value, dst) = (self.expand(value, dst.dims())?, elements(dst, dst.desc));
+        let (value, dst) = (self.expand(value, dst.dims())?, elements(dst));
         // oneDNN allows only the first source of a primitive to be its destination too.
         let reads_dst = |link: &Link| matches!(link, Link::Binary(_, other) if share_memory(other, &dst));
         let can_write = dst.desc.is_dense() && self.lowering.is_native(dst.dtype());
@@ -160,26 +161,29 @@ impl Series<'_, '_> {
         self.reorder(&real, &dst)
     }
 
-    fn dequantize(&mut self, stored: Value, scale: &Param<f32>, zero_point: &Param<i32>) -> Result<Value> {
-        let steps = self.with_param(Binary::Sub, stored, zero_point, 0)?;
-        self.with_param(Binary::Mul, steps, scale, 1.0)
+    fn dequantize(&mut self, stored: Value, quant: Quant) -> Result<Value> {
+        let steps = self.with_number(Binary::Sub, stored, quant.zero_point as f32)?;
+        self.with_number(Binary::Mul, steps, quant.scale)
     }
 
     /// The stored values of an 8-bit type. NaN becomes the zero point.
-    fn quantize(
-        &mut self,
-        x: Value,
-        dtype: DType,
-        scale: &Param<f32>,
-        zero_point: &Param<i32>,
-    ) -> Result<Value> {
-        let steps = self.with_param(Binary::Div, x, scale, 1.0)?;
+    fn quantize(&mut self, x: Value, dtype: DType, quant: Quant) -> Result<Value> {
+        let steps = self.with_number(Binary::Div, x, quant.scale)?;
+        let steps = self.rounded(steps)?;
+        let stored = self.with_number(Binary::Add, steps, quant.zero_point as f32)?;
+        self.saturated(stored, dtype)
+    }
+
+    /// The nearest whole number of steps from an 8-bit zero point, with 0 for NaN.
+    fn rounded(&mut self, steps: Value) -> Result<Value> {
         let (steps, is_number) = self.with_nan_mask(steps)?;
         // The clamp makes every value finite, NaN included, so that the mask can turn it into 0.
         let steps = self.eltwise(steps, sys::dnnl_eltwise_clip, -255.0, 255.0)?;
         let steps = self.eltwise(steps, sys::dnnl_eltwise_round, 0.0, 0.0)?;
-        let steps = self.binary(Binary::Mul, steps, is_number)?;
-        let stored = self.with_param(Binary::Add, steps, zero_point, 0)?;
+        self.binary(Binary::Mul, steps, is_number)
+    }
+
+    fn saturated(&mut self, stored: Value, dtype: DType) -> Result<Value> {
         let lowest = if dtype == DType::S8 { -128.0 } else { 0.0 };
         self.eltwise(stored, sys::dnnl_eltwise_clip, lowest, lowest + 255.0)
     }
@@ -187,14 +191,12 @@ impl Series<'_, '_> {
     fn unary(&mut self, function: Unary, x: Value) -> Result<Value> {
         match function {
             Unary::Linear { alpha, beta } => self.eltwise(x, sys::dnnl_eltwise_linear, alpha, beta),
-            Unary::Neg => self.with_number(Binary::Mul, x, -1.0),
             Unary::Sqrt => self.eltwise(x, sys::dnnl_eltwise_sqrt, 0.0, 0.0),
             // oneDNN's relu multiplies a negative value by 0, which is NaN for an infinite one.
             Unary::Relu => self.unary(Unary::Clip { low: 0.0, high: f32::INFINITY }, x),
             Unary::Requantize(dtype, quant) => {
-                let (scale, zero_point) = (quant.scale.into(), quant.zero_point.into());
-                let stored = self.quantize(x, dtype, &scale, &zero_point)?;
-                self.dequantize(stored, &scale, &zero_point)
+                let stored = self.quantize(x, dtype, quant)?;
+                self.dequantize(stored, quant)
             }
             Unary::Narrow(dtype) => {
                 let wide = self.materialize(x)?;
@@ -288,26 +290,10 @@ impl Series<'_, '_> {
     }
 
     fn with_number(&mut self, function: Binary, x: Value, number: f32) -> Result<Value> {
-        self.binary(function, x, self.number(number)?)
-    }
-
-    /// Applies a scale or a zero point, unless it is the function's `identity`.
-    fn with_param<T: Element + PartialEq>(
-        &mut self,
-        function: Binary,
-        x: Value,
-        parameter: &Param<T>,
-        identity: T,
-    ) -> Result<Value> {
-        if parameter.fixed() == Some(identity) {
-            return Ok(x);
+        match (function, number) {
+            (Binary::Add | Binary::Sub, 0.0) | (Binary::Mul | Binary::Div, 1.0) => Ok(x),
+            _ => self.binary(function, x, self.number(number)?),
         }
-        let parameter = match parameter {
-            Param::Fixed(_) => reshape(&param(parameter)?, &[]),
-            Param::Tensor(tensor) => (**tensor).clone(),
-        };
-        let parameter = self.load(&parameter)?;
-        self.binary(function, x, parameter)
     }
 
     fn eltwise(&mut self, x: Value, algorithm: sys::dnnl_alg_kind_t, alpha: f32, beta: f32) -> Result<Value> {
@@ -361,7 +347,7 @@ impl Series<'_, '_> {
             let ordered = operand.desc.broadcast_to(dst.dims())?.permuted(&dst.desc.memory_order())?;
             operand.desc = without_repeats(&ordered.reshaped(&dims).ok_or_else(unsupported)?)?;
         }
-        let request = self.lowering.head(src, written, None, &post_ops)?.filter(|_| dims.len() <= MAX_AXES);
+        let request = self.lowering.head(src, written, &post_ops)?.filter(|_| dims.len() <= MAX_AXES);
         self.lowering
             .primitive(&request.ok_or_else(unsupported)?, &|_| true)?
             .then_some(())

@@ -7,7 +7,7 @@ use super::derived::Recipe;
 use super::factors::{Factor, Product, Shape};
 use super::values::{permute, reshape, scalar, view, with};
 use super::{Lowering, Tail};
-use crate::backend::onednn::loops::Arithmetic;
+use crate::codegen::Arithmetic;
 use crate::error::{Result, error};
 use crate::op::{Binary, Operand, Window};
 use crate::tensor::{DType, Element, Tensor, TensorDesc};

@@ -2,10 +2,11 @@
 
 use super::derived::Recipe;
 use super::{Lowering, Tail};
-use crate::backend::onednn::loops::{self, Arithmetic};
+use crate::backend::onednn::loops::{Loop, Pointwise};
+use crate::codegen::{Arithmetic, Chain, Dialect, Load, Memory};
 use crate::error::Result;
-use crate::op::{Binary, Operand, Param, PostOp, Source, Term, Unary};
-use crate::tensor::{DType, Element, Tensor, TensorDesc, broadcast_dims};
+use crate::op::{Binary, Operand, Param, PostOp, Source, Term, Unary, tensors_mut};
+use crate::tensor::{DType, Element, Quant, Tensor, TensorDesc, broadcast_dims};
 
 /// The stored elements of `operand`, read through another description.
 pub(super) fn view(operand: &Operand, desc: TensorDesc) -> Operand {
@@ -25,6 +26,21 @@ pub(super) fn reshape(operand: &Operand, dims: &[usize]) -> Operand {
 
 pub(super) fn permute(operand: &Operand, order: &[usize]) -> Result<Operand> {
     Ok(view(operand, operand.desc.permuted(order)?))
+}
+
+/// The same memory with length 1 along each broadcast axis, which is how oneDNN describes broadcasting.
+pub(super) fn without_repeats(desc: &TensorDesc) -> Result<TensorDesc> {
+    let dims: Vec<_> = desc.axes().map(|(dim, stride)| if stride == 0 { 1 } else { dim }).collect();
+    TensorDesc::strided(desc.dtype(), &dims, desc.strides())
+}
+
+/// The tensor that a chain loads, with the result's rank and without repeats.
+pub(super) fn loaded(Load { desc, memory, quant }: &Load) -> Result<Operand> {
+    let Memory::Operand(source) = memory else {
+        unreachable!("only a sum post-op reads the destination as such")
+    };
+    let quantization = (*quant != Quant::IDENTITY).then(|| (*quant).into());
+    Ok(Operand { desc: without_repeats(desc)?, source: source.clone(), quantization })
 }
 
 pub(super) fn scalar<T: Element>(value: T) -> Result<Operand> {
@@ -80,10 +96,10 @@ impl Lowering<'_> {
         let recipe =
             Recipe::new((&src.quantization, chain, desc, arithmetic)).reading(terms.chain(src.params()));
         self.derived(src, recipe, |this| {
-            let (src, mut tensor) = (this.without_wide_zero_point(src)?, Tensor::zeros(desc)?);
+            let mut tensor = Tensor::zeros(desc)?;
             let address = tensor.bytes_mut().as_mut_ptr() as usize;
             let dst = Operand { desc, source: Source::Input(0), quantization: None };
-            let body = loops::pointwise(&src, chain, &dst, arithmetic)?;
+            let body = this.pointwise_loop(src, Tail { chain, dst: &dst, arithmetic })?;
             // SAFETY: the only slot is the new tensor.
             unsafe { body.run(&this.frame(&move |_| address)) };
             Ok(Operand::constant(tensor))
@@ -114,8 +130,26 @@ impl Lowering<'_> {
         self.convert(operand, TensorDesc::new(dtype, operand.dims())?)
     }
 
+    /// Lowers a tail for a printer. Without `src`, the chain starts from the value of a primitive or a loop.
+    pub(super) fn lower_chain(
+        &mut self,
+        dialect: Dialect,
+        src: Option<&Operand>,
+        tail: Tail<'_>,
+    ) -> Result<Chain> {
+        let (mut src, mut post_ops) = (src.cloned(), tail.chain.to_vec());
+        for operand in tensors_mut(&mut post_ops).chain(&mut src) {
+            *operand = self.without_wide_zero_point(operand)?;
+        }
+        Chain::new(dialect, tail.arithmetic, src.as_ref(), &post_ops, tail.dst)
+    }
+
+    pub(super) fn pointwise_loop(&mut self, src: &Operand, tail: Tail<'_>) -> Result<Pointwise> {
+        Ok(Pointwise::new(src, &self.lower_chain(Dialect::Vector, Some(src), tail)?, &tail.dst.source))
+    }
+
     /// The same real values. An `s32` tensor loses its zero point, which `f32` could not take from it exactly.
-    pub(super) fn without_wide_zero_point(&mut self, operand: &Operand) -> Result<Operand> {
+    fn without_wide_zero_point(&mut self, operand: &Operand) -> Result<Operand> {
         let mut quantization = operand.quantization.clone();
         let Some(each) = quantization
             .as_mut()
