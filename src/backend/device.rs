@@ -6,8 +6,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Backend, Buffer, Location, Stream, Suitability};
+use super::{Backend, Buffer, Config, Location, Stream, Suitability};
 use crate::error::{Error, ErrorKind, Result, error};
+use crate::op::Sequence;
 use crate::tensor::{DType, Tensor, TensorDesc};
 
 /// A family of devices.
@@ -228,6 +229,21 @@ impl Device {
     /// See [`Backend::activation_type`].
     pub(crate) fn activation_type(&self, dtype: DType, zero_point: i32) -> DType {
         self.backend.activation_type(dtype, zero_point)
+    }
+
+    /// See [`Backend::serves_any_image`].
+    pub(crate) fn serves_any_image(&self, sequence: &Sequence, config: &Config) -> bool {
+        self.backend.serves_any_image(sequence, config)
+    }
+
+    /// Whether [`first_suited_to`](Self::first_suited_to) might pass over it.
+    pub(crate) fn depends_on_model(&self) -> bool {
+        !matches!(self.backend.suitability(), Suitability::Always)
+    }
+
+    /// Whether it works on the host's own memory.
+    pub(crate) fn is_host(&self) -> bool {
+        self.location() == Location::Host
     }
 
     pub(crate) fn location(&self) -> Location {

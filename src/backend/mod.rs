@@ -10,6 +10,7 @@ mod memory;
 mod onednn;
 mod prepared;
 pub(crate) mod reference;
+mod staging;
 mod stream;
 mod verbose;
 
@@ -26,6 +27,7 @@ pub(crate) use memory::check_apart;
 pub use memory::{Buffer, View, ViewMut};
 pub use prepared::Prepared;
 pub use reference::Mismatch;
+pub(crate) use staging::{Fence, Staging};
 pub use stream::Stream;
 pub(crate) use verbose::is_verbose;
 
@@ -140,6 +142,11 @@ pub(crate) trait Backend: Send + Sync {
         1
     }
 
+    /// Whether the general form of a configuration's code serves images of any height and width.
+    fn serves_any_image(&self, _sequence: &Sequence, _config: &Config) -> bool {
+        true
+    }
+
     /// The 8-bit type in which products read such an activation fastest. A plan that owns the tensor stores it
     /// so, with its zero point moved by 128.
     fn activation_type(&self, dtype: DType, _zero_point: i32) -> DType {
@@ -187,6 +194,43 @@ pub(crate) trait Queue: Any + Send {
     fn record(&self, _work: &mut dyn FnMut() -> Result<()>) -> Result<Option<Box<dyn Recording>>> {
         Ok(None)
     }
+
+    /// A number that tells this queue from the device's other live ones, where they can run at the same time.
+    fn id(&self) -> usize {
+        0
+    }
+
+    /// A new event, if the device has them. One that was never recorded counts as having happened.
+    fn event(&self) -> Result<Option<Box<dyn Event>>> {
+        Ok(None)
+    }
+
+    /// Page-locked host memory that [`copy`](Self::copy) takes, if the device has such a thing.
+    fn allocate_pinned(&self, _bytes: usize) -> Result<Option<Box<dyn Allocation>>> {
+        Ok(None)
+    }
+
+    /// Queues a copy between device memory and pinned memory.
+    ///
+    /// # Safety
+    /// Both have that many bytes, and the host leaves them alone until the copy is done.
+    unsafe fn copy(&self, _to: DevicePtr, _from: DevicePtr, _bytes: usize) -> Result<()> {
+        Err(error!(Unsupported, "this device has no pinned memory"))
+    }
+}
+
+/// A point in a queue's work.
+pub(crate) trait Event: Send {
+    /// Moves it to the end of the queued work.
+    fn record(&self, queue: &dyn Queue) -> Result<()>;
+
+    fn has_happened(&self) -> bool;
+
+    /// Makes the queue's later work wait for it.
+    fn hold(&self, queue: &dyn Queue) -> Result<()>;
+
+    /// Blocks until it has happened.
+    fn wait(&self) -> Result<()>;
 }
 
 /// Launches that replay as one. Its owner keeps their kernels and buffers alive.

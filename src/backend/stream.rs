@@ -48,7 +48,7 @@ impl Stream {
         unsafe { self.queue.download(to, from.start) }
     }
 
-    fn check_bytes(&self, name: &str, view: &View<'_>, bytes: usize) -> Result<()> {
+    pub(super) fn check_bytes(&self, name: &str, view: &View<'_>, bytes: usize) -> Result<()> {
         self.check_location(name, view)?;
         ensure!(view.desc.is_dense(), "{name} is {}, which has gaps", view.desc);
         ensure!(view.desc.span_bytes() == bytes, "{name} is {}, which is not {bytes} bytes", view.desc);
@@ -63,6 +63,15 @@ impl Stream {
     /// Captures what `work` queues, for replay. A device that has no such graphs gives `None` and does not call `work`.
     pub(crate) fn record(&self, mut work: impl FnMut() -> Result<()>) -> Result<Option<Box<dyn Recording>>> {
         self.queue.record(&mut work)
+    }
+
+    /// Whether work is being recorded rather than run, as in a caller's CUDA capture.
+    pub(crate) fn is_recording(&self) -> Result<bool> {
+        self.queue.is_recording()
+    }
+
+    pub(crate) fn id(&self) -> usize {
+        self.queue.id()
     }
 
     pub(crate) fn replay(&self, recording: &dyn Recording) -> Result<()> {

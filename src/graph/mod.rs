@@ -12,6 +12,7 @@ mod network;
 mod node;
 mod patch;
 mod print;
+mod symbolic;
 mod view;
 
 pub use builder::Builder;
@@ -21,4 +22,5 @@ pub(crate) use draft::{Draft, Provenance};
 pub use network::{Graph, Port};
 pub use node::{Node, NodeKind, Value};
 pub use patch::Patch;
+pub(crate) use symbolic::{Assignment, Known, Length, SymbolicGraph, Variables};
 pub use view::ViewOp;

@@ -1,7 +1,8 @@
 //! Builds a [`Graph`] from a topologically sorted ONNX graph, one node at a time.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
+use super::fold::{self, Budget};
 use super::inputs::Options;
 use super::node::{self, Context, Node, label};
 use super::{ops, proto};
@@ -9,15 +10,53 @@ use crate::error::{Error, Result, ensure, error};
 use crate::graph::{Builder, Draft, Graph, Value};
 use crate::tensor::{Tensor, TensorDesc};
 
-/// Returns the graph, and the names of the inputs that became constants.
+/// What the importer knows of a value.
+#[derive(Clone, PartialEq)]
+pub(super) enum Resolved {
+    Constant(Tensor),
+    Activation(TensorDesc),
+}
+
+/// The reads of constants that become reads of further graph inputs. Each is the reading node's first output, or `None`
+/// for an output of the model, and the constant's name.
+pub(super) type Lifted<'a> = HashSet<(Option<&'a str>, &'a str)>;
+
+pub(super) struct Outcome<'a> {
+    pub graph: Graph,
+    /// The names of the inputs that became constants.
+    pub baked: Vec<String>,
+    /// The values of the lifted constants, which are the graph's last inputs.
+    pub derived: Vec<Tensor>,
+    pub values: HashMap<&'a str, Resolved>,
+}
+
+impl Outcome<'_> {
+    /// What a node of the model was given, for [`alone`].
+    pub fn operands_of(&self, node: &proto::Node, lifted: &Lifted<'_>) -> Result<Vec<Option<Resolved>>> {
+        let operand = |name: &String| match self.values.get(name.as_str()) {
+            Some(Resolved::Constant(tensor)) if is_lifted(lifted, Some(node), name) => {
+                Ok(Some(Resolved::Activation(TensorDesc::new(tensor.dtype(), tensor.dims())?)))
+            }
+            resolved => Ok(resolved.cloned()),
+        };
+        node.input.iter().map(operand).collect()
+    }
+}
+
+fn is_lifted(lifted: &Lifted<'_>, reader: Option<&proto::Node>, name: &str) -> bool {
+    lifted.contains(&(reader.and_then(|node| node.output.first()).map(String::as_str), name))
+}
+
 pub(super) fn graph<'a>(
     stored: &'a proto::Graph,
     inputs: impl Iterator<Item = (&'a str, TensorDesc)>,
     options: &Options,
+    lifted: &Lifted<'_>,
     context: &Context<'_>,
-) -> Result<(Graph, Vec<String>)> {
+) -> Result<Outcome<'a>> {
     let initializers = stored.initializer.iter().map(|tensor| (tensor.name.as_str(), Slot::Stored(tensor)));
-    let mut importer = Importer { builder: Builder::new(), slots: initializers.collect(), context };
+    let mut importer =
+        Importer { builder: Builder::new(), slots: initializers.collect(), derived: Vec::new() };
     let (needed, mut baked) = (needed_at_import(&stored.node), Vec::new());
     for (name, desc) in inputs {
         let value = if let Some(reader) = needed.get(name) {
@@ -32,16 +71,44 @@ pub(super) fn graph<'a>(
         importer.slots.insert(name, Slot::Ready(value));
     }
     for node in &stored.node {
-        importer.node(node)?;
+        importer.node(node, lifted, context)?;
     }
     for output in &stored.output {
-        let value = importer.value(&output.name)?;
+        let value = importer.value(&output.name, is_lifted(lifted, None, &output.name), context)?;
         importer.builder.output(&output.name, value)?;
     }
-    // A draft drops the nodes that folding replaced, and the constants that problems now hold themselves.
-    let (graph, _) = Draft::new(&importer.builder.finish()?).to_graph()?;
+    let values = importer.resolved(|name| needed.contains_key(name))?;
+    let graph = without_dead_nodes(importer.builder)?;
     context.budget.spend_on_later_folding(&graph)?;
-    Ok((graph, baked))
+    let derived = importer.derived.into_iter().map(|(_, _, tensor)| tensor).collect();
+    Ok(Outcome { graph, baked, derived, values })
+}
+
+/// Imports one node as a graph of its own, with an input for each activation and an output for each result.
+pub(super) fn alone(
+    stored: &proto::Node,
+    operands: &[Option<Resolved>],
+    context: &Context<'_>,
+) -> Result<Graph> {
+    let mut builder = Builder::new();
+    builder.name(node::name(stored));
+    let add = |(position, operand): (usize, &Option<Resolved>)| match operand {
+        Some(Resolved::Constant(tensor)) => builder.constant(tensor.clone()).map(Some),
+        Some(Resolved::Activation(desc)) => {
+            builder.input(position.to_string(), desc.dtype(), desc.dims()).map(Some)
+        }
+        None => Ok(None),
+    };
+    let operands = operands.iter().enumerate().map(add).collect::<Result<_>>()?;
+    for (position, result) in results(stored, operands, &mut builder, context)?.into_iter().enumerate() {
+        builder.output(position.to_string(), result)?;
+    }
+    without_dead_nodes(builder)
+}
+
+/// Drops the nodes that folding replaced, and the constants that problems now hold themselves.
+fn without_dead_nodes(builder: Builder) -> Result<Graph> {
+    Ok(Draft::new(&builder.finish()?).to_graph()?.0)
 }
 
 /// What a value name of the ONNX graph refers to.
@@ -57,16 +124,18 @@ enum Slot<'a> {
 struct Importer<'a> {
     builder: Builder,
     slots: HashMap<&'a str, Slot<'a>>,
-    context: &'a Context<'a>,
+    /// Each lifted constant's name, the input that stands for it, and its value.
+    derived: Vec<(&'a str, Value, Tensor)>,
 }
 
 impl<'a> Importer<'a> {
-    fn value(&mut self, name: &'a str) -> Result<Value> {
+    fn value(&mut self, name: &'a str, is_lifted: bool, context: &Context<'_>) -> Result<Value> {
         // Sorting has checked that every name is written before it is read.
         match self.slots[name] {
+            Slot::Ready(value) if is_lifted => self.lift(name, value),
             Slot::Ready(value) => Ok(value),
             Slot::Stored(stored) => {
-                let tensor = self.context.initializer(stored);
+                let tensor = context.initializer(stored);
                 let tensor = tensor.map_err(|error| error.context(format_args!("initializer {name:?}")))?;
                 let value = self.builder.name(name).constant(tensor)?;
                 self.slots.insert(name, Slot::Ready(value));
@@ -78,11 +147,40 @@ impl<'a> Importer<'a> {
         }
     }
 
-    fn node(&mut self, stored: &'a proto::Node) -> Result<()> {
-        let operands =
-            stored.input.iter().map(|name| (!name.is_empty()).then(|| self.value(name)).transpose());
+    fn lift(&mut self, name: &'a str, value: Value) -> Result<Value> {
+        if let Some(&(_, input, _)) = self.derived.iter().find(|(known, ..)| *known == name) {
+            return Ok(input);
+        }
+        // It is no longer a constant if something that it is computed from was lifted.
+        let Some(tensor) = self.builder.node(value)?.as_constant().cloned() else { return Ok(value) };
+        let input = self.builder.input(name, tensor.dtype(), tensor.dims())?;
+        self.derived.push((name, input, tensor));
+        Ok(input)
+    }
+
+    /// What is known of each name. One that `is_needed` at import is computed, even if it was not folded.
+    fn resolved(&self, is_needed: impl Fn(&str) -> bool) -> Result<HashMap<&'a str, Resolved>> {
+        let ready = self.slots.iter().filter_map(|(&name, slot)| match *slot {
+            Slot::Ready(value) => Some((name, value)),
+            _ => None,
+        });
+        let resolve = |(name, value)| {
+            let node = self.builder.node(value)?;
+            let tensor = match node.as_constant() {
+                None if is_needed(name) => fold::known(node, &Budget::new())?,
+                constant => constant.cloned(),
+            };
+            Ok((name, tensor.map_or(Resolved::Activation(*node.desc()), Resolved::Constant)))
+        };
+        ready.map(resolve).collect()
+    }
+
+    fn node(&mut self, stored: &'a proto::Node, lifted: &Lifted<'_>, context: &Context<'_>) -> Result<()> {
+        let mut value = |name: &'a String| self.value(name, is_lifted(lifted, Some(stored), name), context);
+        let operands = stored.input.iter().map(|name| (!name.is_empty()).then(|| value(name)).transpose());
         let operands = operands.collect::<Result<Vec<_>>>()?;
-        let results = self.results(stored, operands).map_err(|error| at_node(&error, stored))?;
+        let results =
+            results(stored, operands, &mut self.builder, context).map_err(|error| at_node(&error, stored))?;
         for (position, name) in stored.output.iter().enumerate().filter(|(_, name)| !name.is_empty()) {
             let slot =
                 results.get(position).map_or(Slot::Unsupported(stored, position), |&at| Slot::Ready(at));
@@ -90,13 +188,18 @@ impl<'a> Importer<'a> {
         }
         Ok(())
     }
+}
 
-    fn results(&mut self, stored: &proto::Node, operands: Vec<Option<Value>>) -> Result<Vec<Value>> {
-        let mut node = Node::new(stored, operands, self.builder.name(node::name(stored)), self.context);
-        let results = (ops::find(stored).import)(&mut node)?;
-        node.check_all_read()?;
-        results.into_iter().map(|result| node.fold(result)).collect()
-    }
+fn results(
+    stored: &proto::Node,
+    operands: Vec<Option<Value>>,
+    builder: &mut Builder,
+    context: &Context<'_>,
+) -> Result<Vec<Value>> {
+    let mut node = Node::new(stored, operands, builder.name(node::name(stored)), context);
+    let results = (ops::find(stored).import)(&mut node)?;
+    node.check_all_read()?;
+    results.into_iter().map(|result| node.fold(result)).collect()
 }
 
 /// Prefixes an error with the node and its operator. The builder's own prefix, which lacks the operator, is removed.
@@ -107,7 +210,7 @@ fn at_node(error: &Error, stored: &proto::Node) -> Error {
 }
 
 /// The names whose elements must be known at import, each with a node that needs them.
-fn needed_at_import(nodes: &[proto::Node]) -> HashMap<&str, &proto::Node> {
+pub(super) fn needed_at_import(nodes: &[proto::Node]) -> HashMap<&str, &proto::Node> {
     let mut needed = HashMap::new();
     for node in nodes.iter().rev() {
         let operator = ops::find(node);

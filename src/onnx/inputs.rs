@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 
 use super::{proto, tensors};
-use crate::error::{Result, ensure, error};
+use crate::error::{Error, Result, ensure, error};
 use crate::tensor::{DType, Tensor, TensorDesc};
 
 /// Binds a model's dynamic shapes, which must be done at import because a graph's shapes are static.
@@ -118,6 +118,17 @@ pub(super) fn bind(inputs: &[Input], options: &Options) -> Result<(Vec<TensorDes
             .map_err(|error| error.context(format_args!("input {:?}", input.name)))
     };
     Ok((inputs.iter().map(desc).collect::<Result<_>>()?, defaulted))
+}
+
+/// Adds to an error the dimensions that became 1 because nothing bound them.
+pub(super) fn blame_defaulted(error: Error, defaulted: &[String]) -> Error {
+    let names: Vec<_> = defaulted.iter().map(|name| name.escape_debug().to_string()).collect();
+    match names.join(", ") {
+        names if names.is_empty() => error,
+        names => {
+            Error::new(error.kind(), format!("{error}; no length was given for {names}, so 1 was assumed"))
+        }
+    }
 }
 
 fn given_shapes<'a>(input: &Input, options: &'a Options) -> impl Iterator<Item = &'a [usize]> + use<'a> {

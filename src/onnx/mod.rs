@@ -21,11 +21,13 @@ mod ops;
 mod order;
 mod proto;
 mod tensors;
+mod trace;
 
 use std::path::Path;
 
 pub use inputs::{Dim, Input, Options};
 pub use model::{Imported, Model};
+pub(crate) use trace::{Bound, Trace};
 
 use crate::error::Result;
 use crate::graph::Graph;

@@ -12,9 +12,11 @@ use super::external::{self, Folder};
 use super::fold::Budget;
 use super::inputs::{self, Input, Options};
 use super::node::{Context, Initializers};
+use super::trace::{Bound, Trace};
 use super::{import, ops, order, proto};
 use crate::error::{Error, Result, ensure, error, supported};
 use crate::graph::Graph;
+use crate::tensor::TensorDesc;
 
 /// Protobuf's own limit. Larger models keep their weights in external data.
 const MAX_FILE_BYTES: u64 = 1 << 31;
@@ -95,22 +97,65 @@ impl Model {
 
     /// Binds the dynamic shapes and builds the graph.
     pub fn import(&self, options: &Options) -> Result<Imported> {
-        let imported = inputs::bind(&self.inputs, options).and_then(|(descs, defaulted_dims)| {
+        let (import::Outcome { graph, baked, .. }, defaulted_dims) =
+            self.import_lifting(options, &Default::default())?;
+        Ok(Imported { graph, defaulted_dims, baked_inputs: baked })
+    }
+
+    /// Also gives the symbolic dimensions that nothing bound. An error names them, since they are its likely cause.
+    fn import_lifting(
+        &self,
+        options: &Options,
+        lifted: &import::Lifted<'_>,
+    ) -> Result<(import::Outcome<'_>, Vec<String>)> {
+        let imported = inputs::bind(&self.inputs, options).and_then(|(descs, defaulted)| {
             let inputs = self.inputs.iter().map(|input| input.name.as_str()).zip(descs);
-            let folder = Folder::of(self.path.as_deref());
-            let context = Context {
-                opset: self.opset,
-                folder,
-                budget: Budget::new(),
-                initializers: &self.initializers,
-            };
-            let (graph, baked_inputs) = import::graph(&self.graph, inputs, options, &context)?;
-            Ok(Imported { graph, defaulted_dims, baked_inputs })
+            match import::graph(&self.graph, inputs, options, lifted, &self.context()) {
+                Ok(outcome) => Ok((outcome, defaulted)),
+                Err(error) => Err(inputs::blame_defaulted(error, &defaulted)),
+            }
         });
         imported.map_err(|error: Error| match &self.path {
             Some(path) => error.context(path.display()),
             None => error,
         })
+    }
+
+    fn context(&self) -> Context<'_> {
+        let folder = Folder::of(self.path.as_deref());
+        Context { opset: self.opset, folder, budget: Budget::new(), initializers: &self.initializers }
+    }
+
+    /// The names of the outputs, in order.
+    pub(crate) fn output_names(&self) -> impl Iterator<Item = &str> {
+        self.graph.output.iter().map(|output| output.name.as_str())
+    }
+
+    /// For each input, whether its value decides a shape or an attribute, so that an import needs it.
+    pub(crate) fn steering_inputs(&self) -> Vec<bool> {
+        let needed = import::needed_at_import(&self.graph.node);
+        self.inputs.iter().map(|input| needed.contains_key(input.name.as_str())).collect()
+    }
+
+    /// Refuses shapes that contradict the declared ones or each other.
+    pub(crate) fn check_shapes(&self, options: &Options) -> Result<()> {
+        inputs::bind(&self.inputs, options).map(drop)
+    }
+
+    /// Imports and compiles the model at two sample shapes. See [`Trace`].
+    pub(crate) fn trace(
+        &self,
+        samples: &[Options; 2],
+        compile: impl Fn(&Graph) -> Result<Graph>,
+    ) -> Result<Option<Trace>> {
+        let import =
+            |sample: usize, lifted: &import::Lifted<'_>| Ok(self.import_lifting(&samples[sample], lifted)?.0);
+        Trace::new(&self.graph, &self.context(), import, compile)
+    }
+
+    /// The compiled graph for these inputs, which leave out the steering ones, unless the trace does not hold for them.
+    pub(crate) fn bind(&self, trace: &Trace, inputs: &[TensorDesc]) -> Option<Bound> {
+        trace.bind(&self.graph, &self.context(), inputs)
     }
 }
 

@@ -51,7 +51,7 @@ pub(super) struct Node {
     pub domain: String,
 }
 
-#[derive(Message)]
+#[derive(Message, PartialEq)]
 pub(super) struct Attribute {
     #[prost(string, tag = "1")]
     pub name: String,
@@ -82,7 +82,7 @@ pub(super) enum AttributeKind {
     Ints = 7,
 }
 
-#[derive(Message)]
+#[derive(Message, PartialEq)]
 pub(super) struct Tensor {
     #[prost(int64, repeated, tag = "1")]
     pub dims: Vec<i64>,
@@ -105,7 +105,7 @@ pub(super) struct Tensor {
     pub is_external: bool,
 }
 
-#[derive(Message)]
+#[derive(Message, PartialEq)]
 pub(super) struct Entry {
     #[prost(string, tag = "1")]
     pub key: String,

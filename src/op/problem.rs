@@ -93,6 +93,15 @@ impl Problem {
         tensors(self.post_ops())
     }
 
+    /// Whether it adds up floats, so that the last bits of its result depend on how a kernel tiles the sum.
+    pub(crate) fn sums_floats(&self) -> bool {
+        match self.op().ungated() {
+            op @ (Op::Conv(_) | Op::MatMul(_)) => !op.is_integer_product(),
+            Op::Reduce { kind, .. } => matches!(kind, Reduction::Mean | Reduction::Sum),
+            op => matches!(op, Op::Attention(_) | Op::Norm { .. } | Op::Softmax { .. }),
+        }
+    }
+
     /// Whether the result depends on what the destination held.
     pub fn reads_destination(&self) -> bool {
         self.terms().any(|term| matches!(term, Term::Destination(_)))

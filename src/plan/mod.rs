@@ -16,6 +16,8 @@ mod arena;
 mod bench;
 mod choice;
 pub mod cost;
+mod dynamic;
+mod executable;
 mod join;
 mod lower;
 mod placement;
@@ -37,6 +39,8 @@ use rayon::iter::ParallelIterator;
 
 pub use bench::Bench;
 pub use choice::chosen_config;
+pub(crate) use dynamic::DynamicPlan;
+pub(crate) use executable::{Executable, Replay};
 pub use program::Step;
 pub use runner::Runner;
 pub use timer::Timer;
@@ -100,7 +104,7 @@ impl Plan {
     /// It uses whatever [tuning](tune) has found for this device.
     pub fn new(device: &Device, graph: &Graph, options: &Options<'_>) -> Result<Self> {
         let Options { fuser, bounds, .. } = options;
-        let tuned = Subject::Graph(graph).tuned(device, fuser, bounds);
+        let tuned = tuned_for(device, graph, options);
         let fused = fuse_for(device, graph, fuser)?;
         let schedule = schedule_of(device, &fused, fuser, bounds, tuned.as_ref())?;
         let shortlists = choice::shortlists(device, &schedule, bounds, tuned.as_ref())?;
@@ -114,6 +118,10 @@ impl Plan {
             program,
             general_kernels: Arc::default(),
         })
+    }
+
+    pub(crate) fn into_executable(self) -> Executable {
+        Executable { inputs: self.inputs, outputs: self.outputs, program: self.program }
     }
 
     /// Where it runs.
@@ -194,7 +202,12 @@ impl fmt::Debug for Plan {
     }
 }
 
-fn fuse_for(device: &Device, graph: &Graph, fuser: &Fuser) -> Result<Fused> {
+/// What tuning has found for this very graph.
+pub(crate) fn tuned_for(device: &Device, graph: &Graph, options: &Options<'_>) -> Option<Pins> {
+    Subject::Graph(graph).tuned(device, &options.fuser, &options.bounds)
+}
+
+pub(crate) fn fuse_for(device: &Device, graph: &Graph, fuser: &Fuser) -> Result<Fused> {
     let reader = device.clone();
     fuser
         .clone()
@@ -230,7 +243,7 @@ fn schedule_joining(
     Ok(join::join(schedule, fused.graph(), device.longest_sequence(), takes))
 }
 
-fn check_ports<'a>(
+pub(crate) fn check_ports<'a>(
     role: &str,
     ports: &[Port],
     given: impl ExactSizeIterator<Item = &'a TensorDesc>,

@@ -4,8 +4,8 @@ use std::collections::{HashMap, HashSet};
 
 use rayon::prelude::*;
 
+use super::dynamic::role;
 use super::program::Program;
-use super::schedule::Task;
 use super::{Options, Plan, Step, fuse_for, schedule_joining};
 use crate::backend::{Bounds, Config, Device, Fit};
 use crate::error::Result;
@@ -75,10 +75,4 @@ impl Plan {
         let general_kernels = self.general_kernels.clone();
         Ok(Self { fused, inputs: schedule.inputs, outputs: schedule.outputs, program, general_kernels })
     }
-}
-
-/// Identifies a task across plans of one model at different shapes, by its node's name and its operations.
-fn role(task: &Task) -> (Option<String>, Vec<&'static str>) {
-    let operations = task.sequence.problems().map(|problem| problem.op().name());
-    (task.node.as_ref().map(|(name, _)| name.clone()), operations.collect())
 }

@@ -84,6 +84,8 @@ int cuMemAlloc_v2(void **memory, size_t bytes) { return posix_memalign(memory, 2
 int cuMemAllocHost_v2(void **memory, size_t bytes) { return *memory = malloc(bytes), 0; }
 int cuMemFree_v2(void *memory) { return release("free", memory); }
 int cuMemsetD8Async(void *to, unsigned char byte, size_t bytes, void *stream) { return memset(to, byte, bytes), 0; }
+int cuMemFreeHost(void *memory) { return free(memory), 0; }
+int cuMemcpyAsync(void *to, const void *from, size_t bytes, void *stream) { return memcpy(to, from, bytes), 0; }
 int cuMemcpyHtoDAsync_v2(void *to, const void *from, size_t bytes, void *stream) { return memcpy(to, from, bytes), 0; }
 int cuMemcpyDtoHAsync_v2(void *to, const void *from, size_t bytes, void *stream) { return memcpy(to, from, bytes), 0; }
 
@@ -144,6 +146,10 @@ SUCCEEDS(cuGraphDestroy)
 SUCCEEDS(cuGraphExecDestroy)
 SUCCEEDS(cuEventCreate)
 SUCCEEDS(cuEventRecord)
+SUCCEEDS(cuEventQuery)
+SUCCEEDS(cuEventSynchronize)
+SUCCEEDS(cuStreamWaitEvent)
+SUCCEEDS(cuThreadExchangeStreamCaptureMode)
 SUCCEEDS(cuEventDestroy_v2)
 SUCCEEDS(cuTensorMapEncodeTiled)
 SUCCEEDS(cuTensorMapEncodeIm2col)

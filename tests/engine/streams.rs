@@ -5,7 +5,7 @@ use std::panic::{self, AssertUnwindSafe};
 use std::ptr;
 
 use qfuse::plan::{Options, Plan, Runner};
-use qfuse::{Device, DeviceKind, Stream, ViewMut, onnx};
+use qfuse::{Device, DeviceKind, Session, Stream, Tensor, ViewMut, onnx};
 
 use crate::driver::{driver, engine_stream};
 use crate::support::{BLOCK, Memory, assert_refused, gpu_turn, in_own_process, prepare};
@@ -126,4 +126,34 @@ fn a_plan_joins_a_cuda_graph_that_owns_its_workspace() {
     });
     launch();
     assert_eq!(stream.download(output.view()).unwrap(), runner.run(&images).unwrap()[0]);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn cuda_captures_of_a_session_outlive_its_other_shapes() {
+    let (_turn, device, raw) = (gpu_turn(), Device::cuda(0).unwrap(), engine_stream());
+    let session =
+        Session::builder().device(device.clone()).cached_shapes(1).open("assets/digits.onnx").unwrap();
+    let images = |batch, seed| {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        Tensor::new(&[batch, 1, 8, 8], &Vec::from_iter((0..64 * batch).map(|_| rng.f32()))).unwrap()
+    };
+    let (stream, mut input) = (borrow(&device, raw).unwrap(), device.upload(&images(4, 0)).unwrap());
+    let shapes = [("image", *input.desc())];
+    session.prepare(&shapes).unwrap();
+    let mut output = device.zeros(session.output_descs(&shapes).unwrap()[0]).unwrap();
+    let launch = capture(raw, &mut || {
+        for _ in 0..4 {
+            session.run_on(&stream, &[("image", input.view())], &mut [output.view_mut()]).unwrap();
+        }
+    });
+    for seed in 1..4 {
+        session.run(&[("image", &images(100 * seed as usize, 0))]).unwrap();
+        stream.upload(&images(4, seed), input.view_mut()).unwrap();
+        launch();
+        assert_eq!(
+            [stream.download(output.view()).unwrap()],
+            *session.run(&[("image", &images(4, seed))]).unwrap()
+        );
+    }
 }

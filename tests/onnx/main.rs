@@ -8,6 +8,7 @@ mod inputs;
 mod operator_form;
 mod operators;
 mod refusals;
+mod session;
 mod wire;
 mod writer;
 

@@ -24,7 +24,7 @@ use self::runtime::{CudaKernel, CudaQueue, DeviceMemory, Gpu};
 use self::target::Target;
 use super::{Allocation, Backend, Bounds, Config, Kernel, Location, Queue, Suitability};
 use crate::error::Result;
-use crate::op::Sequence;
+use crate::op::{Op, Sequence};
 use crate::tensor::DType;
 
 struct Cuda(&'static Gpu);
@@ -84,6 +84,12 @@ impl Backend for Cuda {
 
     fn longest_sequence(&self) -> usize {
         templates::LONGEST_SEQUENCE
+    }
+
+    /// The stems and `wgmma` have a convolution's geometry compiled in.
+    fn serves_any_image(&self, sequence: &Sequence, config: &Config) -> bool {
+        let convolves = sequence.problems().any(|problem| matches!(problem.op(), Op::Conv(_)));
+        !convolves || !matches!(config.template(), "wgmma" | "stem" | "stem_wgmma")
     }
 
     fn activation_type(&self, dtype: DType, zero_point: i32) -> DType {

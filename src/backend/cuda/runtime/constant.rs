@@ -21,9 +21,19 @@ impl Constant {
     }
 
     /// The one constant that this tensor and its clones share on a GPU.
+    ///
+    /// Templates build their small tables anew for each shape. Those are recognised by their bytes, so that a new shape
+    /// allocates nothing.
     pub(super) fn shared(gpu: &Gpu, tensor: Tensor) -> Result<Arc<Self>> {
+        const MAX_TABLE_BYTES: usize = 64 << 10;
+        static TABLES: Memo<(usize, Vec<u8>), Constant> = Memo::new();
         static SHARED: Memo<(usize, Identity), Constant> = Memo::new();
-        SHARED.get_or_make((gpu.target.ordinal, tensor.identity()), || Ok(Self::new(tensor)))
+        match tensor.bytes().len() {
+            ..=MAX_TABLE_BYTES => {
+                TABLES.get_or_make((gpu.target.ordinal, tensor.bytes().to_vec()), || Ok(Self::new(tensor)))
+            }
+            _ => SHARED.get_or_make((gpu.target.ordinal, tensor.identity()), || Ok(Self::new(tensor))),
+        }
     }
 
     pub(super) fn address(&self, gpu: &'static Gpu) -> Result<usize> {

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use super::driver::{Driver, Handle, call};
+use super::driver::{Driver, Handle, RELAXED_CAPTURE, call};
 use crate::error::Result;
 
 /// It is never released.
@@ -22,8 +22,14 @@ pub(super) struct Context {
     capture_lock: Mutex<()>,
 }
 
-/// Keeps a context current on this thread. Dropping it restores the caller's.
-pub(super) struct Current(Option<&'static Driver>);
+/// Keeps a context current on this thread, in the relaxed capture mode. Dropping it restores the caller's context and mode.
+///
+/// In the default mode, allocating on any thread would invalidate a capture that the caller has begun on another.
+pub(super) struct Current {
+    driver: &'static Driver,
+    is_pushed: bool,
+    capture_mode: u32,
+}
 
 /// Says that a queue has work in flight.
 pub(super) struct Busy {
@@ -41,16 +47,16 @@ impl Context {
     }
 
     pub(super) fn enter(&self) -> Result<Current> {
-        let mut current = Handle::default();
+        let (driver, mut current, mut capture_mode) = (self.driver, Handle::default(), RELAXED_CAPTURE);
         // SAFETY: the context is never released.
         unsafe {
             call!(self.driver, cuCtxGetCurrent(&mut current))?;
-            if current == self.handle {
-                return Ok(Current(None));
+            if current != self.handle {
+                call!(driver, cuCtxPushCurrent_v2(self.handle))?;
             }
-            call!(self.driver, cuCtxPushCurrent_v2(self.handle))?;
+            (driver.cuThreadExchangeStreamCaptureMode)(&mut capture_mode);
         }
-        Ok(Current(Some(self.driver)))
+        Ok(Current { driver, is_pushed: current != self.handle, capture_mode })
     }
 
     pub(super) fn busy(&'static self) -> Busy {
@@ -99,9 +105,12 @@ impl Drop for Busy {
 
 impl Drop for Current {
     fn drop(&mut self) {
-        if let Some(driver) = self.0 {
-            // SAFETY: `enter` pushed a context on this thread.
-            unsafe { (driver.cuCtxPopCurrent_v2)(&mut Handle::default()) };
+        // SAFETY: the pointers are to a field and a local, and only a context that `enter` pushed is popped.
+        unsafe {
+            (self.driver.cuThreadExchangeStreamCaptureMode)(&mut self.capture_mode);
+            if self.is_pushed {
+                (self.driver.cuCtxPopCurrent_v2)(&mut Handle::default());
+            }
         }
     }
 }

@@ -14,6 +14,9 @@ pub(super) struct Handle(pub usize);
 /// `CU_STREAM_PER_THREAD`, which does not wait for other threads' streams.
 pub(super) const PER_THREAD_STREAM: Handle = Handle(2);
 
+/// The mode of stream capture in which a thread may go on allocating and waiting, whoever is capturing.
+pub(super) const RELAXED_CAPTURE: u32 = 2;
+
 #[repr(C)]
 pub(super) struct LaunchConfig {
     pub grid: [u32; 3],
@@ -47,6 +50,8 @@ super::function_table!(Driver {
     cuMemFree_v2(usize);
     cuPointerGetAttributes(u32, *const u32, *const *mut u32, usize);
     cuMemAllocHost_v2(*mut usize, usize);
+    cuMemFreeHost(usize);
+    cuMemcpyAsync(usize, usize, usize, Handle);
     cuMemsetD8Async(usize, u8, usize, Handle);
     cuMemcpyHtoDAsync_v2(usize, *const u8, usize, Handle);
     cuMemcpyDtoHAsync_v2(*mut u8, usize, usize, Handle);
@@ -60,6 +65,8 @@ super::function_table!(Driver {
     cuStreamDestroy_v2(Handle);
     cuStreamGetCtx(Handle, *mut Handle);
     cuStreamIsCapturing(Handle, *mut u32);
+    cuStreamWaitEvent(Handle, Handle, u32);
+    cuThreadExchangeStreamCaptureMode(*mut u32);
     cuStreamSynchronize(Handle);
     cuStreamBeginCapture_v2(Handle, u32);
     cuStreamEndCapture(Handle, *mut Handle);
@@ -69,6 +76,8 @@ super::function_table!(Driver {
     cuGraphExecDestroy(Handle);
     cuEventCreate(*mut Handle, u32);
     cuEventRecord(Handle, Handle);
+    cuEventQuery(Handle);
+    cuEventSynchronize(Handle);
     cuEventElapsedTime(*mut f32, Handle, Handle);
     cuEventDestroy_v2(Handle);
     cuTensorMapEncodeTiled(

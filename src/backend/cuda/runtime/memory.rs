@@ -49,3 +49,31 @@ impl Drop for DeviceMemory {
         self.gpu.context.release_when_idle(|driver| unsafe { (driver.cuMemFree_v2)(self.address) });
     }
 }
+
+/// Page-locked host memory, which the GPU copies to and from without the host's help.
+pub(super) struct PinnedMemory {
+    gpu: &'static Gpu,
+    address: usize,
+}
+
+impl PinnedMemory {
+    pub(super) fn new(gpu: &'static Gpu, bytes: usize) -> Result<Self> {
+        let (_context, mut address) = (gpu.enter()?, 0);
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(gpu.driver, cuMemAllocHost_v2(&mut address, bytes))? };
+        Ok(Self { gpu, address })
+    }
+}
+
+impl Allocation for PinnedMemory {
+    fn start(&self) -> DevicePtr {
+        DevicePtr::flat(self.address)
+    }
+}
+
+impl Drop for PinnedMemory {
+    fn drop(&mut self) {
+        // SAFETY: the memory is ours, and no queued copy still uses it.
+        self.gpu.context.release_when_idle(|driver| unsafe { (driver.cuMemFreeHost)(self.address) });
+    }
+}

@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use super::Gpu;
 use super::context::Busy;
-use super::driver::{Handle, call};
+use super::driver::{Handle, RELAXED_CAPTURE, call};
+use super::memory::PinnedMemory;
 use super::signals::Signals;
-use crate::backend::{DevicePtr, Queue, Recording};
+use crate::backend::{Allocation, DevicePtr, Event, Queue, Recording};
 use crate::error::{Result, ensure, error};
 
 type Destructor = unsafe extern "C" fn(Handle) -> i32;
@@ -102,11 +103,11 @@ impl CudaQueue {
         self.backwards.replace(!self.backwards.get())
     }
 
-    fn event(&self) -> Result<Owned> {
+    fn new_event(&self, flags: u32) -> Result<Owned> {
         let gpu = self.stream.gpu;
         // SAFETY: the pointer is to a local.
         Owned::new(gpu, gpu.driver.cuEventDestroy_v2, |event| unsafe {
-            call!(gpu.driver, cuEventCreate(event, 0))
+            call!(gpu.driver, cuEventCreate(event, flags))
         })
     }
 }
@@ -142,7 +143,7 @@ impl Queue for CudaQueue {
 
     fn time(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {
         let (gpu, _context) = (self.stream.gpu, self.stream.gpu.enter()?);
-        let (start, end, mut milliseconds) = (self.event()?, self.event()?, 0.0);
+        let (start, end, mut milliseconds) = (self.new_event(0)?, self.new_event(0)?, 0.0);
         // SAFETY: the stream and the events are alive.
         let mark = |event: &Owned| unsafe { call!(gpu.driver, cuEventRecord(event.handle, self.handle())) };
         mark(&start)?;
@@ -162,12 +163,10 @@ impl Queue for CudaQueue {
     }
 
     fn record(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Option<Box<dyn Recording>>> {
-        /// Other threads may go on allocating while this one captures.
-        const RELAXED: u32 = 2;
         let (gpu, _context) = (self.stream.gpu, self.stream.gpu.enter()?);
         let _no_release = gpu.context.lock_for_capture();
         // SAFETY: the stream is alive.
-        unsafe { call!(gpu.driver, cuStreamBeginCapture_v2(self.handle(), RELAXED))? };
+        unsafe { call!(gpu.driver, cuStreamBeginCapture_v2(self.handle(), RELAXED_CAPTURE))? };
         let queued = work();
         // SAFETY: the stream is capturing. It must stop, even if `work` failed.
         let graph = Owned::new(gpu, gpu.driver.cuGraphDestroy, |graph| unsafe {
@@ -179,6 +178,55 @@ impl Queue for CudaQueue {
             call!(gpu.driver, cuGraphInstantiateWithFlags(executable, graph.handle, 0))
         })?;
         Ok(Some(Box::new(CudaGraph(executable))))
+    }
+
+    fn id(&self) -> usize {
+        self.handle().0
+    }
+
+    fn event(&self) -> Result<Option<Box<dyn Event>>> {
+        const WITHOUT_TIMING: u32 = 2;
+        Ok(Some(Box::new(CudaEvent(self.new_event(WITHOUT_TIMING)?))))
+    }
+
+    fn allocate_pinned(&self, bytes: usize) -> Result<Option<Box<dyn Allocation>>> {
+        Ok(Some(Box::new(PinnedMemory::new(self.stream.gpu, bytes)?)))
+    }
+
+    unsafe fn copy(&self, to: DevicePtr, from: DevicePtr, bytes: usize) -> Result<()> {
+        let (gpu, _context) = (self.stream.gpu, self.stream.gpu.enter()?);
+        // SAFETY: the conditions are this function's own.
+        unsafe { call!(gpu.driver, cuMemcpyAsync(to.address(), from.address(), bytes, self.submit())) }
+    }
+}
+
+struct CudaEvent(Owned);
+
+impl Event for CudaEvent {
+    fn record(&self, queue: &dyn Queue) -> Result<()> {
+        let (gpu, _context, stream) = (self.0.gpu, self.0.gpu.enter()?, CudaQueue::of(queue)?.handle());
+        // SAFETY: the event and the stream are alive.
+        unsafe { call!(gpu.driver, cuEventRecord(self.0.handle, stream)) }
+    }
+
+    fn has_happened(&self) -> bool {
+        // SAFETY: the event is alive.
+        self.0
+            .gpu
+            .enter()
+            .is_ok_and(|_context| unsafe { (self.0.gpu.driver.cuEventQuery)(self.0.handle) } == 0)
+    }
+
+    fn hold(&self, queue: &dyn Queue) -> Result<()> {
+        let (gpu, _context, stream) = (self.0.gpu, self.0.gpu.enter()?, CudaQueue::of(queue)?.handle());
+        // SAFETY: the event and the stream are alive.
+        unsafe { call!(gpu.driver, cuStreamWaitEvent(stream, self.0.handle, 0)) }
+    }
+
+    fn wait(&self) -> Result<()> {
+        let (gpu, _context) = (self.0.gpu, self.0.gpu.enter()?);
+        // SAFETY: the event is alive.
+        unsafe { call!(gpu.driver, cuEventSynchronize(self.0.handle)) }
     }
 }
 

@@ -1,0 +1,126 @@
+//! Kernels that are chosen and compiled once, and then serve a model at any shape.
+
+use std::collections::{HashMap, HashSet};
+
+use super::executable::Executable;
+use super::program::Program;
+use super::schedule::{Schedule, Task};
+use super::{Options, choice, join, lower};
+use crate::backend::{Bounds, Config, Device, Fit, Pins, Prepared};
+use crate::error::{Result, ensure};
+use crate::fuse::Fuser;
+use crate::graph::Graph;
+use crate::op::Problem;
+use crate::tune::first_unspilled;
+
+/// What a task is in the model, whatever its shapes: its main node, and the names of its operations.
+pub(super) type Role = (Option<String>, Vec<&'static str>);
+
+pub(super) fn role(task: &Task) -> Role {
+    let operations = task.sequence.problems().map(|problem| problem.op().name());
+    (task.node.as_ref().map(|(name, _)| name.clone()), operations.collect())
+}
+
+pub(crate) struct DynamicPlan {
+    device: Device,
+    fuser: Fuser,
+    bounds: Bounds,
+    /// Whether the code must also serve images of any size.
+    images_vary: bool,
+    /// The configuration of each step's general kernel.
+    configs: HashMap<Role, Config>,
+    /// These keep the general kernels loaded, and the packed weights on the device.
+    samples: Vec<Executable>,
+}
+
+impl DynamicPlan {
+    /// Chooses kernels for the first of these fused graphs, which differ only in their shapes. The others are bound
+    /// too, so that any variant of the code that they need, as a batch of 1 may, is compiled now.
+    pub fn new(device: &Device, samples: &[Graph], images_vary: bool, options: &Options<'_>) -> Result<Self> {
+        let (fuser, bounds) = (options.fuser.clone(), options.bounds.clone());
+        let (configs, kept) = Default::default();
+        let mut plan = Self { device: device.clone(), fuser, bounds, images_vary, configs, samples: kept };
+        let schedule = plan.schedule(&samples[0], |task| plan.general_configs(task, &plan.bounds).is_ok())?;
+        let program =
+            Program::prepare_by(device, &schedule, options.progress, |_, task| plan.prepare_first(task))?;
+        plan.configs = program.steps.iter().map(|step| (role(&step.task), step.config().clone())).collect();
+        plan.samples.push(Executable::new(schedule, program));
+        for sample in &samples[1..] {
+            plan.samples.extend(plan.bind(sample).ok());
+        }
+        Ok(plan)
+    }
+
+    /// Runs a fused graph on the general kernels. This works out sizes, offsets and launch arguments, and nothing more
+    /// unless a step has no general kernel for these shapes.
+    pub fn bind(&self, graph: &Graph) -> Result<Executable> {
+        let prepare = |schedule: Schedule| {
+            let program =
+                Program::prepare_by(&self.device, &schedule, &|_, _| {}, |_, task| self.prepare(task))?;
+            Ok(Executable::new(schedule, program))
+        };
+        let was_joined = |task: &Task| self.configs.contains_key(&role(task));
+        // Asking the device about each join is slow, so that waits until one of them has failed.
+        self.schedule(graph, was_joined).and_then(prepare).or_else(|_| {
+            let still_joins =
+                |task: &Task| was_joined(task) && self.general_configs(task, &self.bounds).is_ok();
+            prepare(self.schedule(graph, still_joins)?)
+        })
+    }
+
+    /// Compiles the fastest kernels for the shapes of `general`, which [`bind`](Self::bind) made of `graph`.
+    ///
+    /// The results stay the same bit for bit. Integer sums are exact in any order, and a step that sums floats keeps its
+    /// general kernel, since another tiling would round otherwise. It gives up with an error once `is_wanted` is false.
+    pub fn specialize(
+        &self,
+        graph: &Graph,
+        general: &Executable,
+        tuned: Option<&Pins>,
+        is_wanted: &(dyn Fn() -> bool + Sync),
+    ) -> Result<Executable> {
+        let (device, bounds) = (&self.device, &self.bounds);
+        let sums_floats = |task: &Task| task.sequence.problems().any(Problem::sums_floats);
+        let kept: HashSet<_> = general.steps().iter().map(|step| role(&step.task)).collect();
+        let schedule = self.schedule(graph, |task| match sums_floats(task) {
+            true => kept.contains(&role(task)),
+            false => {
+                tuned.is_none_or(|pins| pins.contains_key(&task.signature()))
+                    && task.configurations(device, bounds).is_ok()
+            }
+        })?;
+        let shortlists = choice::shortlists(device, &schedule, bounds, tuned)?;
+        let program = Program::prepare_by(device, &schedule, &|_, _| {}, |step, task| {
+            ensure!(is_wanted(), "the kernels are no longer wanted");
+            match sums_floats(task) {
+                true => self.prepare(task),
+                false => first_unspilled(&shortlists[step], |config| task.prepare(device, config)),
+            }
+        })?;
+        Ok(Executable::new(schedule, program))
+    }
+
+    fn schedule(&self, graph: &Graph, takes: impl Fn(&Task) -> bool) -> Result<Schedule> {
+        let longest = if self.fuser.fuses_chains() { self.device.longest_sequence() } else { 1 };
+        Ok(join::join(lower::lower(graph)?, graph, longest, takes))
+    }
+
+    fn prepare(&self, task: &Task) -> Result<Prepared> {
+        let known = self.configs.get(&role(task)).and_then(|config| task.prepare(&self.device, config).ok());
+        known.map_or_else(|| self.prepare_first(task), Ok)
+    }
+
+    fn prepare_first(&self, task: &Task) -> Result<Prepared> {
+        let within = |bounds: &Bounds| self.general_configs(task, bounds);
+        let ranked = within(&self.bounds).or_else(|_| within(&self.bounds.any_template()))?;
+        first_unspilled(&ranked, |config| task.prepare(&self.device, config))
+    }
+
+    /// The task's configurations in their general form, the likely fastest first.
+    fn general_configs(&self, task: &Task, bounds: &Bounds) -> Result<Vec<Config>> {
+        let mut ranked = task.configurations(&self.device, bounds)?;
+        ranked.retain(|config| !self.images_vary || self.device.serves_any_image(&task.sequence, config));
+        ensure!(!ranked.is_empty(), "no kernel serves images of any size");
+        Ok(ranked.iter().map(|config| config.with_fit(Fit::General)).collect())
+    }
+}

@@ -1,0 +1,11 @@
+//! A model that takes any shape: the shortest way to run one.
+
+mod binding;
+mod cache;
+mod compiler;
+mod handle;
+mod request;
+mod samples;
+mod workspace;
+
+pub use handle::{Session, SessionBuilder};
