@@ -79,3 +79,15 @@ fn freeing_memory_waits_for_the_streams_of_another_device() {
     drop(source);
     assert!(stream.download(result.view()).unwrap().to_vec::<f32>().unwrap() == vec![-1.0; desc.len()]);
 }
+
+/// The `brg_conv` kernels of oneDNN 3.13.2 get these wrong.
+#[test]
+#[ignore = "needs an Intel GPU, or oneDNN's SYCL build"]
+fn strided_convolutions_with_one_column_conform() {
+    let device = open(DeviceKind::Intel);
+    for shape in ["ic8oc16iw4ow1kw3sw3", "ic8oc16iw2ow1kw3sw2pw1", "g11ic11oc22iw4ow1kw3sw3"] {
+        for types in ["u8:f32", "bf16"] {
+            check_on_device(&device, &Trial::random(&format!("conv {shape}mb2ih8oh6kh3 {types}")).unwrap());
+        }
+    }
+}

@@ -226,3 +226,21 @@ impl Mapping {
         unsafe { call!(engine.library, dnnl_memory_unmap_data(handle.raw, self.host_address as *mut c_void)) }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs an Intel GPU, or oneDNN's SYCL build"]
+    fn intel_refuses_a_misaligned_pointer() -> Result<()> {
+        let engine = Engine::intel()?;
+        let (layout, (_owner, address)) = (Layout::bytes_at(&engine, 0, 8)?, Memory::allocate(&engine, 128)?);
+        let mut memory = Memory::at(&engine, &layout, address + 64)?;
+        for refusal in [Memory::at(&engine, &layout, address + 16).err(), memory.move_to(address + 32).err()]
+        {
+            assert!(refusal.is_some_and(|error| error.to_string().contains("aligned to 64 bytes")));
+        }
+        Ok(())
+    }
+}

@@ -122,6 +122,12 @@ impl Product {
         !matches!(self.weights.dims(), [groups, 1, 1, _, _] if !groups.is_multiple_of(16))
     }
 
+    /// Whether this is a convolution with a horizontal stride whose result has one column. In oneDNN 3.13.2, the
+    /// `brg_conv` kernels may then read every row after the first from the wrong place.
+    fn is_one_strided_column(&self) -> bool {
+        matches!(self.operation, Operation::Convolution(window) if window.stride[1] > 1 && self.result.dims()[3] == 1)
+    }
+
     pub fn channel_axis(&self) -> usize {
         if self.is_conv() { 1 } else { self.src.desc.rank() - 1 }
     }
@@ -166,7 +172,8 @@ impl Lowering<'_> {
             let is_depthwise =
                 engine.isa.saturates() && !is_single && product.is_conv() && !name.contains("gemm");
             let is_exact = !product.may_overflow || engine.isa.sums_exactly(name) || is_depthwise;
-            is_exact && (is_tuned(name) || product.allows_reference || is_single)
+            let misreads = name.starts_with("brg_conv") && product.is_one_strided_column();
+            is_exact && !misreads && (is_tuned(name) || product.allows_reference || is_single)
         };
         match request.packs_weights {
             true => self.packing_primitive(product, request, &suits),
