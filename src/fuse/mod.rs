@@ -76,8 +76,8 @@ impl Fuser {
 
     /// Stores the `F32` activations between kernels as `dtype`, a float type.
     ///
-    /// Inputs and outputs keep their types. Unscaled integer sums, scales, masks, masked scores and squares on their way
-    /// into a sum stay `F32`.
+    /// Inputs and outputs keep their types. Unscaled integer sums, scales, masks, masked scores and squares on their
+    /// way into a sum stay `F32`.
     #[must_use]
     pub fn float(self, dtype: DType) -> Self {
         Self { float: dtype, ..self }

@@ -162,7 +162,7 @@ fn retyped(
             *zero += shift;
         }
     };
-    // An attention whose values are narrowed rounds its probabilities to that type, as a softmax that stored them would.
+    // An attention with narrowed values rounds its probabilities to that type, as a softmax that stored them would.
     if let Op::Attention(attention) = &mut computation.op
         && let Some(Change { dtype: dtype @ (DType::F16 | DType::BF16), .. }) =
             Value::read_by(&attention.value).and_then(&change)

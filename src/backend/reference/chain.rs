@@ -58,9 +58,11 @@ impl<'a> Chain<'a> {
                     Argument::Number(value) => V::number(*value),
                     Argument::Tensor(reader) => V::read(reader, index),
                 };
+                let compares_with_itself =
+                    matches!(arguments[..], [Argument::Step(a), Argument::Step(b)] if a == b);
                 values.push(match *post_op {
                     PostOp::Unary(function, _) => V::unary(function, term(0)),
-                    PostOp::Binary(Binary::Ne, _) if matches!(arguments[..], [Argument::Step(a), Argument::Step(b)] if a == b) => term(0).is_nan(),
+                    PostOp::Binary(Binary::Ne, _) if compares_with_itself => term(0).is_nan(),
                     PostOp::Binary(function, _) => V::binary(function, term(0), term(1)),
                     PostOp::Ternary(function, _) => V::ternary(function, term(0), term(1), term(2)),
                 });

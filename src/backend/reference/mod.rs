@@ -27,6 +27,6 @@ pub(crate) use interval::IntervalTensor;
 pub use interval::Mismatch;
 #[cfg(test)]
 pub(crate) use {
-    scripted::{Act, Cue, Scripted},
+    scripted::{Behavior, Launch, Scripted},
     sequences::Joining,
 };

@@ -1,4 +1,4 @@
-//! A reference whose times and faults follow a script, so that tuning is tested without a GPU or a stopwatch.
+//! A mock device whose timings and faults follow a script, so that the tuner is tested without a GPU or a real clock.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -13,12 +13,12 @@ use crate::error::{Result, error};
 use crate::op::{Problem, Sequence};
 
 /// What a launch does.
-pub(crate) enum Act {
-    /// Gives the right result in so many microseconds.
+pub(crate) enum Behavior {
+    /// Computes the right result, and takes this many microseconds.
     Takes(u64),
-    /// Gives a wrong one in 1.
+    /// Computes a wrong result, and takes 1 microsecond.
     Miscalculates,
-    /// Gives the right one in 1, with too few registers.
+    /// Computes the right result in 1 microsecond, but reports that it spills registers.
     Spills,
     FailsToCompile,
     FailsToRun,
@@ -26,8 +26,8 @@ pub(crate) enum Act {
 
 /// A launch, as the script sees it.
 #[derive(Clone)]
-pub(crate) struct Cue {
-    /// One, or those of a sequence.
+pub(crate) struct Launch {
+    /// The problems that the kernel computes.
     pub problems: Vec<Problem>,
     /// The knobs `x` and `y`. Configurations are ranked by `x`, and then by `y`.
     pub knobs: [u32; 2],
@@ -38,7 +38,7 @@ pub(crate) struct Cue {
 #[derive(Default)]
 pub(crate) struct Clock {
     microseconds: u64,
-    /// Nothing is computed meanwhile, since nobody looks.
+    /// While it is set, launches skip their computation, since a timing never reads the results.
     is_timing: bool,
     last_op: Option<&'static str>,
     pub timings: usize,
@@ -46,24 +46,24 @@ pub(crate) struct Clock {
 
 #[derive(Clone)]
 pub(crate) struct Scripted {
-    pub script: fn(&Cue) -> Act,
+    pub script: fn(&Launch) -> Behavior,
     pub hardware: &'static str,
     pub revisions: &'static [(&'static str, u32)],
     pub compiler: Option<&'static str>,
-    /// Those of each knob.
+    /// The values that each knob can take.
     pub values: &'static [u32],
     pub longest_sequence: usize,
     pub microseconds_a_copy: u64,
-    /// Real time, unlike the rest.
+    /// How long `prepare` really sleeps. Every other time is simulated.
     pub compile_time: Duration,
     pub clock: Arc<Mutex<Clock>>,
 }
 
 impl Scripted {
-    pub(crate) fn new(script: fn(&Cue) -> Act) -> Self {
+    pub(crate) fn new(script: fn(&Launch) -> Behavior) -> Self {
         Self {
             script,
-            hardware: "a stage",
+            hardware: "a mock device",
             revisions: &[],
             compiler: Some("1.0"),
             values: &[0, 1, 2],
@@ -116,13 +116,17 @@ impl Backend for Scripted {
     fn prepare(&self, work: &Sequence, config: &Config) -> Result<Box<dyn Kernel>> {
         let knobs = self.space().named_setting(config)?;
         self.space().check(knobs)?;
-        let cue = Cue { problems: work.problems().cloned().collect(), knobs, follows_another: false };
+        let launch = Launch { problems: work.problems().cloned().collect(), knobs, follows_another: false };
         std::thread::sleep(self.compile_time);
-        if let Act::FailsToCompile = (self.script)(&cue) {
+        if let Behavior::FailsToCompile = (self.script)(&launch) {
             return Err(error!(Device, "it does not compile"));
         }
-        let honest = Joining { longest: work.members.len(), forgets_kept_results: false };
-        Ok(Box::new(Actor { device: self.clone(), cue, honest: honest.prepare(work, config)? }))
+        let reference = Joining { longest: work.members.len(), forgets_kept_results: false };
+        Ok(Box::new(ScriptedKernel {
+            device: self.clone(),
+            launch,
+            reference: reference.prepare(work, config)?,
+        }))
     }
 
     fn longest_sequence(&self) -> usize {
@@ -133,13 +137,13 @@ impl Backend for Scripted {
 impl Queue for Scripted {
     unsafe fn upload(&self, to: DevicePtr, from: &[u8]) -> Result<()> {
         self.clock.lock().unwrap().microseconds += self.microseconds_a_copy;
-        // SAFETY: the conditions are the same.
+        // SAFETY: the caller upholds the same contract.
         unsafe { HostQueue.upload(to, from) }
     }
 
     unsafe fn download(&self, to: &mut [u8], from: DevicePtr) -> Result<()> {
         self.clock.lock().unwrap().microseconds += self.microseconds_a_copy;
-        // SAFETY: the conditions are the same.
+        // SAFETY: the caller upholds the same contract.
         unsafe { HostQueue.download(to, from) }
     }
 
@@ -158,35 +162,37 @@ impl Queue for Scripted {
     }
 }
 
-struct Actor {
+struct ScriptedKernel {
     device: Scripted,
-    cue: Cue,
-    honest: Box<dyn Kernel>,
+    launch: Launch,
+    reference: Box<dyn Kernel>,
 }
 
-impl Kernel for Actor {
+impl Kernel for ScriptedKernel {
     fn implementation(&self) -> String {
         "scripted".into()
     }
 
     fn spills(&self) -> bool {
-        matches!((self.device.script)(&self.cue), Act::Spills)
+        matches!((self.device.script)(&self.launch), Behavior::Spills)
     }
 
     unsafe fn launch(&self, queue: &dyn Queue, bindings: &Bindings<'_>) -> Result<()> {
-        let (mut clock, op) = (self.device.clock.lock().unwrap(), self.cue.problems[0].op().name());
+        let (mut clock, op) = (self.device.clock.lock().unwrap(), self.launch.problems[0].op().name());
         let follows_another = clock.last_op.replace(op).is_some_and(|last| last != op);
-        let act = (self.device.script)(&Cue { follows_another, ..self.cue.clone() });
-        clock.microseconds += match act {
-            Act::Takes(microseconds) => microseconds,
-            Act::Miscalculates | Act::Spills => 1,
-            Act::FailsToCompile | Act::FailsToRun => return Err(error!(Device, "it does not launch")),
+        let behavior = (self.device.script)(&Launch { follows_another, ..self.launch.clone() });
+        clock.microseconds += match behavior {
+            Behavior::Takes(microseconds) => microseconds,
+            Behavior::Miscalculates | Behavior::Spills => 1,
+            Behavior::FailsToCompile | Behavior::FailsToRun => {
+                return Err(error!(Device, "it does not launch"));
+            }
         };
         // A miscalculation leaves the destination as it was.
-        if clock.is_timing || matches!(act, Act::Miscalculates) {
+        if clock.is_timing || matches!(behavior, Behavior::Miscalculates) {
             return Ok(());
         }
-        // SAFETY: the conditions are the same.
-        unsafe { self.honest.launch(queue, bindings) }
+        // SAFETY: the caller upholds the same contract.
+        unsafe { self.reference.launch(queue, bindings) }
     }
 }

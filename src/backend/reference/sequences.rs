@@ -1,4 +1,4 @@
-//! A reference that takes sequences, so that plans which join their steps are tested without a GPU.
+//! A mock device that runs a sequence as one kernel, so that plans with sequences are tested without a GPU.
 
 use super::device::{Evaluation, Reference};
 use crate::backend::host::HostMemory;
@@ -6,10 +6,10 @@ use crate::backend::{Allocation, Backend, Bindings, Bounds, Config, DevicePtr, K
 use crate::error::Result;
 use crate::op::{Link, Problem, Sequence};
 
-/// Takes every sequence up to a length.
+/// The reference, accepting every sequence of up to `longest` problems.
 pub(crate) struct Joining {
     pub longest: usize,
-    /// A fault for `verify` to find.
+    /// Injects a fault for `verify` to find: the intermediate results that must be stored are not.
     pub forgets_kept_results: bool,
 }
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use tempfile::TempDir;
 
 use super::*;
-use crate::backend::reference::{Act, Cue, Scripted};
+use crate::backend::reference::{Behavior, Launch, Scripted};
 use crate::graph::{Builder, Graph};
 use crate::op::Op;
 use crate::plan::{Plan, Runner, Step, chosen_config};
@@ -15,8 +15,8 @@ use crate::{Bounds, Config, DType, Problem, Tensor, TensorDesc};
 const LAYER: &str = "linear 2x8:8x4 s8:s8 add+relu";
 
 /// Every kernel is fastest at x = 2 and y = 1, which the ranking does not know.
-fn bowl(&Cue { knobs: [x, y], .. }: &Cue) -> Act {
-    Act::Takes((100 + 10 * (x.abs_diff(2) + y.abs_diff(1))).into())
+fn bowl(&Launch { knobs: [x, y], .. }: &Launch) -> Behavior {
+    Behavior::Takes((100 + 10 * (x.abs_diff(2) + y.abs_diff(1))).into())
 }
 
 fn stage(folder: impl AsRef<Path>, backend: &Scripted) -> Device {
@@ -96,7 +96,9 @@ fn the_fastest_is_found_and_then_used_unasked() -> Result<()> {
 
 #[test]
 fn a_kernel_that_spills_is_a_last_resort() -> Result<()> {
-    let script = |cue: &Cue| if matches!(cue.knobs, [0, 0 | 1] | [2, 1]) { Act::Spills } else { bowl(cue) };
+    let script = |launch: &Launch| {
+        if matches!(launch.knobs, [0, 0 | 1] | [2, 1]) { Behavior::Spills } else { bowl(launch) }
+    };
     let folder = scratch();
     let device = stage(&folder, &Scripted::new(script));
     assert_eq!(prepared_knobs(&device, LAYER)?, [0, 2]);
@@ -105,7 +107,7 @@ fn a_kernel_that_spills_is_a_last_resort() -> Result<()> {
     assert_eq!((tuning.selected().1.untuned_us, tuning.selected().1.us), (Some(130.0), 110.0));
 
     let folder = scratch();
-    let cramped = stage(&folder, &Scripted::new(|_| Act::Spills));
+    let cramped = stage(&folder, &Scripted::new(|_| Behavior::Spills));
     tune(&patient(), &cramped, LAYER)?;
     assert_eq!(prepared_knobs(&cramped, LAYER)?, [0, 0]);
     Ok(())
@@ -113,11 +115,11 @@ fn a_kernel_that_spills_is_a_last_resort() -> Result<()> {
 
 #[test]
 fn wrong_and_failing_candidates_are_reported_and_never_chosen() -> Result<()> {
-    let script = |cue: &Cue| match cue.knobs {
-        [0, 0] | [2, 1] => Act::Miscalculates,
-        [1, 1] => Act::FailsToCompile,
-        [2, 0] => Act::FailsToRun,
-        _ => bowl(cue),
+    let script = |launch: &Launch| match launch.knobs {
+        [0, 0] | [2, 1] => Behavior::Miscalculates,
+        [1, 1] => Behavior::FailsToCompile,
+        [2, 0] => Behavior::FailsToRun,
+        _ => bowl(launch),
     };
     let folder = scratch();
     let device = stage(&folder, &Scripted::new(script));
@@ -138,7 +140,7 @@ fn wrong_and_failing_candidates_are_reported_and_never_chosen() -> Result<()> {
     patient().tune(std::slice::from_ref(&device), Subject::Graph(&network(2)?))?;
     assert_eq!(planned_knobs(&device, &network(2)?, Bounds::default())?, [[2, 2]; 4]);
 
-    let hopeless = Device::of_test(Scripted::new(|_| Act::Miscalculates));
+    let hopeless = Device::of_test(Scripted::new(|_| Behavior::Miscalculates));
     let error = tune(&patient(), &hopeless, LAYER).unwrap_err().to_string();
     assert!(error.contains("no configuration works: wrong result"), "{error}");
     Ok(())
@@ -146,7 +148,8 @@ fn wrong_and_failing_candidates_are_reported_and_never_chosen() -> Result<()> {
 
 #[test]
 fn an_untuned_choice_that_does_not_run_is_tuned_away() -> Result<()> {
-    let script = |cue: &Cue| if cue.knobs == [0, 0] { Act::FailsToCompile } else { bowl(cue) };
+    let script =
+        |launch: &Launch| if launch.knobs == [0, 0] { Behavior::FailsToCompile } else { bowl(launch) };
     let folder = scratch();
     let device = stage(&folder, &Scripted::new(script));
     assert!(prepared_knobs(&device, LAYER).is_err());
@@ -196,7 +199,7 @@ fn transfers_decide_between_devices() -> Result<()> {
     let near = Device::of_test(Scripted {
         hardware: "near",
         microseconds_a_copy: 1,
-        ..Scripted::new(|_| Act::Takes(500))
+        ..Scripted::new(|_| Behavior::Takes(500))
     });
     // Two inputs and a result are copied.
     for (microseconds_a_copy, winner, total_us) in [(100, "far", 400.0), (200, "near", 503.0)] {
@@ -211,7 +214,8 @@ fn transfers_decide_between_devices() -> Result<()> {
 
 #[test]
 fn unfused_is_selected_where_it_is_faster() -> Result<()> {
-    let script = |cue: &Cue| Act::Takes(if cue.problems[0].post_ops().len() > 1 { 500 } else { 10 });
+    let script =
+        |launch: &Launch| Behavior::Takes(if launch.problems[0].post_ops().len() > 1 { 500 } else { 10 });
     let (folder, problem): (_, Problem) = (scratch(), LAYER.parse()?);
     let device = stage(&folder, &Scripted::new(script));
     let preferred =
@@ -224,8 +228,9 @@ fn unfused_is_selected_where_it_is_faster() -> Result<()> {
 
 #[test]
 fn the_aim_decides_among_batch_sizes() -> Result<()> {
-    let device =
-        Device::of_test(Scripted::new(|cue| Act::Takes(100 + cue.problems[0].dst().dims()[0] as u64)));
+    let device = Device::of_test(Scripted::new(|launch| {
+        Behavior::Takes(100 + launch.problems[0].dst().dims()[0] as u64)
+    }));
     let at = |rows| patient().tune(std::slice::from_ref(&device), Subject::Graph(&network(rows)?));
     let tunings = [at(2)?, at(1)?, at(3)?];
     assert_eq!([Aim::Latency, Aim::Throughput].map(|aim| aim.select(&tunings)), [Some(1), Some(2)]);
@@ -234,9 +239,9 @@ fn the_aim_decides_among_batch_sizes() -> Result<()> {
 
 #[test]
 fn a_runner_up_that_suits_its_neighbours_replaces_the_winner() -> Result<()> {
-    let script = |cue: &Cue| match (cue.problems[0].op(), cue.knobs, cue.follows_another) {
-        (Op::MatMul(_), [2, 1] | [1, 1] | [2, 0], true) => Act::Takes(150),
-        _ => bowl(cue),
+    let script = |launch: &Launch| match (launch.problems[0].op(), launch.knobs, launch.follows_another) {
+        (Op::MatMul(_), [2, 1] | [1, 1] | [2, 0], true) => Behavior::Takes(150),
+        _ => bowl(launch),
     };
     let (folder, graph) = (scratch(), network(2)?);
     let device = stage(&folder, &Scripted::new(script));
@@ -256,8 +261,8 @@ fn a_runner_up_that_suits_its_neighbours_replaces_the_winner() -> Result<()> {
 
 #[test]
 fn steps_stay_joined_only_if_that_is_faster() -> Result<()> {
-    let pays: fn(&Cue) -> Act = bowl;
-    let costs = |cue: &Cue| if cue.problems.len() > 1 { Act::Takes(300) } else { bowl(cue) };
+    let pays: fn(&Launch) -> Behavior = bowl;
+    let costs = |launch: &Launch| if launch.problems.len() > 1 { Behavior::Takes(300) } else { bowl(launch) };
     for (script, steps) in [(pays, 2), (costs, 4)] {
         let (folder, graph) = (scratch(), network(2)?);
         let device = stage(&folder, &Scripted { longest_sequence: 2, ..Scripted::new(script) });
@@ -347,7 +352,7 @@ fn a_folder_that_cannot_be_written_stops_nothing() -> Result<()> {
 
 #[test]
 fn the_plot_has_a_mark_for_each_trial() -> Result<()> {
-    let script = |cue: &Cue| if cue.knobs == [1, 0] { Act::FailsToRun } else { bowl(cue) };
+    let script = |launch: &Launch| if launch.knobs == [1, 0] { Behavior::FailsToRun } else { bowl(launch) };
     let svg = tune(&patient(), &Device::of_test(Scripted::new(script)), LAYER)?.plot();
     assert_eq!((svg.matches("<circle").count(), svg.matches("</title></path>").count()), (8, 1));
     let ringed: Vec<_> = svg.lines().filter(|line| line.contains("stroke=\"black\"")).collect();
