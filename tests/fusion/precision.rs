@@ -18,8 +18,7 @@ fn filled(dtype: DType, dims: &[usize], pattern: &[f64]) -> Tensor {
 }
 
 fn runner(net: &Net, fuser: Fuser, y: Value) -> Result<Runner> {
-    let mut options = Options::default();
-    options.fuser = fuser;
+    let options = Options { fuser, ..Options::default() };
     Runner::new(Plan::new(&Device::new(DeviceKind::Cpu)?, &net.graph(&[y]), &options)?)
 }
 
@@ -133,7 +132,7 @@ fn quarters(net: &mut Net, x: Value) -> Result<Value> {
 #[test]
 fn constants_are_not_folded_where_digits_cancel_or_overflow() -> Result<()> {
     use Binary::{Add, Mul, Sub};
-    let cases: [(&[(Binary, f32)], [f64; 2]); 5] = [
+    let cases: [(&[_], _); 5] = [
         (&[(Add, ROUNDER), (Sub, ROUNDER)], [0.0, 2.0]),
         (&[(Add, 0.375), (Add, ROUNDER), (Sub, ROUNDER)], [1.0, 2.0]),
         (&[(Add, ROUNDER), (Mul, 0.5), (Sub, ROUNDER / 2.0)], [0.0, 1.0]),
@@ -153,6 +152,8 @@ fn constants_are_not_folded_where_digits_cancel_or_overflow() -> Result<()> {
         let both = net.concat(&branches, 1)?;
         for fuser in [Fuser::new(), Fuser::unfused()] {
             assert_eq!(net.fuse_with(fuser.clone(), &[branches[0]]).values(0), expected, "{steps:?}");
+            let on_cpu = runner(&net, fuser.clone(), branches[0])?.run(&net.inputs)?;
+            assert_eq!(on_cpu[0].values().collect::<Vec<_>>(), expected, "{steps:?}");
             assert_eq!(net.fuse_with(fuser, &[both]).values(0), expected.repeat(2), "{steps:?}");
         }
     }
