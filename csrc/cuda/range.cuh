@@ -1,11 +1,13 @@
-// The scale and zero point of a dynamic quantization, gathered by whichever kernel has the values in registers.
+// The scale and zero point of a dynamic quantization, gathered by whichever kernel has the values in registers. It is a
+// single-pass grid reduction: each block merges its minimum and maximum into global memory with atomics, and the last
+// one to finish computes the results.
 //
 // The lowest negative float has the greatest bits as an unsigned integer, and the highest positive one as a signed
-// integer. Zero bits are neutral to both, and a NaN wins on the side of its sign.
+// integer. So two integer maxima give the range. Both start from zero bits, and keep a NaN on the side of its sign.
 #pragma once
 #include "epilogue.cuh"
 
-// Of the values that one thread has seen, and 0.
+// The minimum and the maximum of 0 and the values that one thread has seen.
 struct Range {
   u32 low = 0;
   s32 high = 0;
@@ -14,7 +16,7 @@ struct Range {
     low = greatest(low, __float_as_uint(value)), high = greatest(high, __float_as_int(value));
   }
 
-  // As the epilogue's `store`. With GATHERS_RANGE, it adds what is stored and nothing that pads a tile.
+  // Calls the epilogue's `store`. With GATHERS_RANGE it also adds the stored values, but not the padding of a tile.
   template <class Epilogue, class T, int WIDTH>
   DEVICE void store(const Epilogue& epilogue, const typename Epilogue::Row& coord, typename Epilogue::Index column,
                     const Packet<T, WIDTH>& results, int skip = 0) {
@@ -24,7 +26,7 @@ struct Range {
 #pragma unroll
       for (int i = 0; i < run; ++i) add(results.real(first + i, 0));
     });
-    // Otherwise the comparisons move to the kernel's end, and the results wait for them in registers.
+    // This keeps the compiler from deferring the comparisons, which would hold every result in a register until then.
     asm volatile("" : "+r"(low), "+r"(high));
 #endif
   }
@@ -32,36 +34,37 @@ struct Range {
   DEVICE void widen_to_warp() { low = __reduce_max_sync(ALL_LANES, low), high = __reduce_max_sync(ALL_LANES, high); }
 };
 
-// The stream's, and all zeros between kernels.
-struct Tallies {
+// Scratch words in the run's workspace. The host zeroes them before the first kernel of a run that needs them, and each
+// kernel leaves them zeroed for the next. A kernel must call `pdl_wait` before it reports, so that two never overlap.
+struct RangeScratch {
   Range range;
   u32 reports;
 };
 
-// Whoever reports last writes the scale and the zero point.
+// Where a kernel reports its range. Either result may be null, if nothing reads it.
 struct RangeResults {
-  Tallies* tallies;
+  RangeScratch* scratch;
   f32* scale;
   u8* zero_point;
 
-  // For a whole warp, of which each block has `warps` that report.
+  // Every lane of a warp calls this, and `warps` warps of each block do. The last of them writes the results.
   DEVICE void report_warp(Range range, u32 warps) const {
     range.widen_to_warp();
     if (threadIdx.x % WARP != 0) return;
-    Range& all = tallies->range;
+    Range& all = scratch->range;
     atomicMax(&all.low, range.low), atomicMax(&all.high, range.high);
     __threadfence();
     // The count wraps to 0 at the last report.
     u32 last = gridDim.x * warps - 1;
-    if (atomicInc(&tallies->reports, last) != last) return;
+    if (atomicInc(&scratch->reports, last) != last) return;
     __threadfence();
     f32 lowest = __uint_as_float(greatest(atomicExch(&all.low, 0u), 0x80000000u));
     f32 span = __int_as_float(atomicExch(&all.high, 0)) - lowest, step = span == 0 ? 1 : __fdiv_rn(span, 255);
-    *scale = step;
-    *zero_point = u8(push_bytes<u8>(0, __fdiv_rn(-lowest, step), 0));
+    if (scale) *scale = step;
+    if (zero_point) *zero_point = u8(push_bytes<u8>(0, __fdiv_rn(-lowest, step), 0));
   }
 
-  // For a whole block. It takes over the start of the shared memory.
+  // Every thread of a block calls this. It overwrites the start of the dynamic shared memory.
   DEVICE void report_block(Range range) const {
     extern __shared__ uint2 ranges_of_warps[];
     range.widen_to_warp();

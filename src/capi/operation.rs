@@ -46,6 +46,11 @@ pub enum qfuse_op {
     /// weights of that shape. Position i is the sum over t of weights[i, t] * source[indices[i, t]]. Without weights
     /// there is one tap. This resizes, pads, tiles and reverses.
     QFUSE_RESAMPLE = 17,
+    /// A source of floats, as for the next. The result is one f32 in the source's rank: the scale that ONNX's
+    /// DynamicQuantizeLinear chooses for it.
+    QFUSE_DYNAMIC_SCALE = 18,
+    /// The u8 zero point that goes with that scale.
+    QFUSE_DYNAMIC_ZERO_POINT = 19,
 }
 
 /// What stored integers mean: real = (stored - zero_point) * scale.

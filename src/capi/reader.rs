@@ -8,8 +8,8 @@ use super::operation::{qfuse_operand, qfuse_operation, qfuse_quantization};
 use crate::error::{Result, ensure, error};
 use crate::graph::Computation;
 use crate::op::{
-    Attention, Conv, Gate, MatMul, Normalization, Op, Operand, Param, Pooling, PostOp, Quantization,
-    Reduction, Taps, Term, Window, parse_chain, parse_gate, tensors_mut,
+    Attention, Conv, Gate, MatMul, Normalization, Op, Operand, Param, Pooling, PostOp, QuantParameter,
+    Quantization, Reduction, Taps, Term, Window, parse_chain, parse_gate, tensors_mut,
 };
 use crate::tensor::DType;
 
@@ -26,9 +26,10 @@ enum Kind {
     Gather,
     Attention,
     Resample,
+    DynamicQuant(QuantParameter),
 }
 
-const KINDS: [(qfuse_op, Kind); 17] = [
+const KINDS: [(qfuse_op, Kind); 19] = [
     (QFUSE_CONV, Kind::Conv),
     (QFUSE_LINEAR, Kind::Linear),
     (QFUSE_POINTWISE, Kind::Pointwise),
@@ -46,6 +47,8 @@ const KINDS: [(qfuse_op, Kind); 17] = [
     (QFUSE_GATHER, Kind::Gather),
     (QFUSE_ATTENTION, Kind::Attention),
     (QFUSE_RESAMPLE, Kind::Resample),
+    (QFUSE_DYNAMIC_SCALE, Kind::DynamicQuant(QuantParameter::Scale)),
+    (QFUSE_DYNAMIC_ZERO_POINT, Kind::DynamicQuant(QuantParameter::ZeroPoint)),
 ];
 
 /// Reads an operation. `variable` gives the unquantized operand for one that is not a constant.
@@ -140,6 +143,7 @@ unsafe fn op(operation: &qfuse_operation, operands: Vec<Operand>) -> Result<Op> 
         Kind::Pointwise => Op::Pointwise { src: next()? },
         Kind::Pool(kind) => Op::Pool { src: next()?, kind, window },
         Kind::Reduce(kind) => Op::Reduce { src: next()?, kind },
+        Kind::DynamicQuant(kind) => Op::DynamicQuant { src: next()?, kind },
         Kind::Softmax => Op::Softmax { src: next()?, axis },
         Kind::Concat => Op::Concat { sources: operands.by_ref().collect(), axis },
         Kind::Norm(kind) => Op::Norm { src: next()?, kind, epsilon: operation.epsilon },

@@ -2,7 +2,7 @@
 
 use super::{Computation, Graph, Node, NodeKind, Port, Value, ViewOp};
 use crate::error::{Result, ensure, error};
-use crate::op::{Op, Operand, Param, PostOp, Quantization, Reduction, Unary, low_chain, scale_chain};
+use crate::op::{Op, Operand, Param, PostOp, QuantParameter, Quantization};
 use crate::tensor::{DType, Tensor, TensorDesc};
 
 /// Writes a [`Graph`] one operation at a time, as an exporter would: fusion comes later.
@@ -139,17 +139,16 @@ impl Builder {
         while let Some(ViewOp::Reshape(_) | ViewOp::Transpose(_)) = self.node(produced)?.as_view() {
             produced = self.node(produced)?.inputs()[0];
         }
+        if !self.node(produced)?.dtype().is_float() {
+            produced = self.cast(produced, DType::F32)?;
+        }
         let src = self.operand(produced)?;
-        let one = TensorDesc::new(DType::F32, &vec![1; src.desc.rank()])?;
-        let extreme = |kind| Op::Reduce { src: src.clone(), kind };
-        let low = self.compute(extreme(Reduction::Min), low_chain(), one.into())?;
-        let low = self.operand(low)?;
-        let scale = self.compute(extreme(Reduction::Max), scale_chain(low.clone()), one.into())?;
-        let steps = Quantization { scale: self.operand(scale)?.into(), zero_point: Param::Fixed(0) };
-        let byte = Operand::new(one.with_dtype(DType::U8)).quantized(steps);
-        let zero_point = self.compute(Op::Pointwise { src: low }, vec![Unary::Neg.into()], byte)?;
+        let [scale, zero_point] = [QuantParameter::Scale, QuantParameter::ZeroPoint].map(|kind| {
+            let (op, dst) = kind.of(&src)?;
+            self.compute(op, Vec::new(), dst)
+        });
         let ones = ViewOp::Reshape(vec![1; self.node(x)?.desc.rank()]);
-        let (scale, zero_point) = (self.view(scale, ones.clone())?, self.view(zero_point, ones)?);
+        let (scale, zero_point) = (self.view(scale?, ones.clone())?, self.view(zero_point?, ones)?);
         let quantization =
             Quantization { scale: self.operand(scale)?.into(), zero_point: self.operand(zero_point)?.into() };
         Ok([self.quantize(x, DType::U8, quantization)?, scale, zero_point])

@@ -82,9 +82,7 @@ pub(super) fn known(node: &Node, budget: &Budget) -> Result<Option<Tensor>> {
         return Ok(Some(tensor.clone()));
     }
     let problem = node.problem().filter(|problem| problem.inputs().is_empty());
-    let Some((problem, work)) = problem.and_then(|problem| Some((problem, work(problem)?))) else {
-        return Ok(None);
-    };
+    let Some((problem, work)) = problem.zip(problem.and_then(work)) else { return Ok(None) };
     budget.spend(work)?;
     reference::evaluate(problem, &[]).map(Some)
 }

@@ -153,22 +153,13 @@ fn bind_shape<'a>(input: &'a Input, shape: &[usize], lengths: &mut BTreeMap<&'a 
 }
 
 fn refuse_unknown_names(inputs: &[Input], options: &Options) -> Result<()> {
-    let expected = || inputs.iter().map(Input::to_string).collect::<Vec<_>>().join(", ");
     let names: HashSet<&str> = inputs.iter().map(|input| input.name.as_str()).collect();
-    for name in options.shapes.keys().chain(options.values.keys()) {
-        ensure!(
-            names.contains(name.as_str()),
-            "there is no input {name:?}; the model expects {}",
-            expected()
-        );
-    }
     let symbols: HashSet<&str> = inputs.iter().flat_map(Input::symbols).collect();
-    for name in options.dims.keys() {
-        ensure!(
-            symbols.contains(name.as_str()),
-            "there is no symbolic dimension {name:?}; the model expects {}",
-            expected()
-        );
+    let given_inputs = options.shapes.keys().chain(options.values.keys()).map(|name| ("input", name, &names));
+    let given_dims = options.dims.keys().map(|name| ("symbolic dimension", name, &symbols));
+    let expected = || inputs.iter().map(Input::to_string).collect::<Vec<_>>().join(", ");
+    for (what, name, known) in given_inputs.chain(given_dims) {
+        ensure!(known.contains(&**name), "there is no {what} {name:?}; the model expects {}", expected());
     }
     Ok(())
 }

@@ -174,9 +174,8 @@ fn read(path: &Path) -> Result<Vec<u8>> {
 
 fn declared_inputs(graph: &proto::Graph) -> Result<Vec<Input>> {
     let initializers: HashSet<&str> = graph.initializer.iter().map(|tensor| tensor.name.as_str()).collect();
-    let open = graph.input.iter().filter(|info| !initializers.contains(info.name.as_str()));
-    open.map(|info| {
+    let declared = |info: &proto::ValueInfo| {
         Input::declared(info).map_err(|error| error.context(format_args!("input {:?}", info.name)))
-    })
-    .collect()
+    };
+    graph.input.iter().filter(|info| !initializers.contains(info.name.as_str())).map(declared).collect()
 }

@@ -48,6 +48,11 @@ fn check(problem: &Problem) -> Result<()> {
             post_op(&function.into(), 0, dst, false)?;
         }
     }
+    if let Op::DynamicQuant { src, kind } = op {
+        ensure!(src.dtype().is_float(), "the source is {}, not a float type", src.dtype());
+        let is_plain = dst.dtype() == kind.dtype() && dst.quantization.is_none() && steps == 0;
+        ensure!(is_plain, "the result must be unquantized {}, without post-ops", kind.dtype());
+    }
     if let Op::Attention(attention) = op {
         attention.check(problem)?;
     }
@@ -132,6 +137,7 @@ fn shapes(op: &Op, dst: &[usize]) -> Result<()> {
             let kept = |(axis, &dim): (usize, &usize)| if dst.get(axis) == Some(&1) { 1 } else { dim };
             src.dims().iter().enumerate().map(kept).collect()
         }
+        Op::DynamicQuant { src, .. } => vec![1; src.desc.rank()],
         Op::Softmax { src, axis } => {
             ensure!(*axis < src.desc.rank(), "{} has no axis {axis}", src.desc);
             src.dims().to_vec()

@@ -2,8 +2,8 @@
 
 use super::layer::{Layer, sealed};
 use crate::error::{Result, error};
-use crate::op::{Binary, Gate, MatMul, Op, Operand, PostOp, Problem, Term, Ternary, Unary, tensors};
-use crate::tensor::{DType, TensorDesc, broadcast_dims};
+use crate::op::{Binary, Gate, Op, Operand, PostOp, Problem, Term, Ternary, Unary};
+use crate::tensor::DType;
 
 /// Starts a chain of pointwise functions of `input`, which runs as one kernel. Its tensors broadcast by NumPy's rule.
 ///
@@ -23,7 +23,7 @@ use crate::tensor::{DType, TensorDesc, broadcast_dims};
 /// # Ok::<(), qfuse::Error>(())
 /// ```
 pub fn elementwise(input: impl Into<Operand>) -> Layer<Elementwise> {
-    Layer::new(Elementwise(input.into()))
+    Layer::new(Op::Pointwise { src: input.into() })
 }
 
 /// Starts `silu(input[.., :N]) * input[.., N:]`, for an input whose rows are `2N` long.
@@ -56,36 +56,10 @@ pub fn gelu_tanh_and_mul(input: impl Into<Operand>) -> Layer<Gate> {
 
 /// The kind of [`Layer`] that is only a chain.
 #[derive(Clone, Debug)]
-pub struct Elementwise(Operand);
+pub struct Elementwise(());
 
-impl sealed::Start for Elementwise {
-    /// The result has the layout of the first tensor that has its shape.
-    fn default_result(&self, dtype: DType, chain: &[PostOp]) -> Result<TensorDesc> {
-        let operands = || [&self.0].into_iter().chain(tensors(chain));
-        let dims = operands().try_fold(Vec::new(), |dims, operand| broadcast_dims(&dims, operand.dims()))?;
-        match operands().find(|operand| operand.dims() == dims && operand.desc.is_writable()) {
-            Some(model) => TensorDesc::dense(dtype, &dims, model.desc.memory_order().into_iter()),
-            None => TensorDesc::new(dtype, &dims),
-        }
-    }
-
-    fn into_op(self) -> Op {
-        Op::Pointwise { src: self.0 }
-    }
-}
-
-impl sealed::Start for Gate {
-    fn default_result(&self, dtype: DType, _: &[PostOp]) -> Result<TensorDesc> {
-        TensorDesc::new(dtype, &self.result_dims().map_err(|error| error.context("gate"))?)
-    }
-
-    fn into_op(self) -> Op {
-        Op::Gate(self)
-    }
-}
-
+impl sealed::Start for Elementwise {}
 impl sealed::Gateable for Elementwise {}
-impl sealed::Gateable for MatMul {}
 
 impl<Kind: sealed::Gateable> Layer<Kind> {
     /// Multiplies the `activation` of the first half of each row by the second half. It comes before any post-op.
@@ -111,8 +85,9 @@ impl<Kind: sealed::Gateable> Layer<Kind> {
             }
             [.., ref last] => (None, Some(error!(Invalid, "the gate must come before {}", last.name()))),
         };
-        let start = Gate { op: Box::new(self.start.into_op()), rounding, activation };
-        Layer { start, post_ops: Vec::new(), output: self.output, deferred_error }
+        let mut gate = Layer::new(Op::Gate(Gate { op: Box::new(self.op), rounding, activation }));
+        (gate.output, gate.deferred_error) = (self.output, deferred_error);
+        gate
     }
 }
 
@@ -157,9 +132,9 @@ impl<Kind: sealed::Start> Layer<Kind> {
     /// floats are wider than integers. Numbers and quantized tensors take the type of a float beside them, and
     /// where only floats will do and there is none, the type is `F32`.
     pub fn finish(self) -> Result<Problem> {
-        let op = self.start.clone().into_op();
-        let keeps_integers = matches!(op, Op::Pointwise { .. });
-        let mut types = vec![own_type(op.operands()[0]).filter(|dtype| dtype.is_float() || keeps_integers)];
+        let keeps_integers = matches!(self.op, Op::Pointwise { .. });
+        let mut types =
+            vec![own_type(self.op.operands()[0]).filter(|dtype| dtype.is_float() || keeps_integers)];
         for post_op in &self.post_ops {
             types.push(step_type(post_op, &types));
         }

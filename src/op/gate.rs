@@ -1,19 +1,8 @@
 //! Gated linear units. A gate expands to a sequence of plain problems, and back ends see only those.
 
-use super::{Binary, Link, Member, Op, Operand, PostOp, Problem, Sequence, Source, Term, Unary};
+use super::{Binary, Gate, Link, Member, Op, Operand, PostOp, Problem, Sequence, Source, Term, Unary};
 use crate::error::{Result, ensure, error};
 use crate::tensor::{DType, Tensor, TensorDesc};
-
-/// `activation(y[.., :N]) * y[.., N:]`, for an operation `y` whose rows are `2N` long.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Gate {
-    /// An [`Op::MatMul`], or an [`Op::Pointwise`] whose source is floats or quantized.
-    pub op: Box<Op>,
-    /// A [`Unary::Narrow`] or a [`Unary::Requantize`] that a product's result goes through first, as if it were stored.
-    pub rounding: Option<Unary>,
-    /// What the first half goes through.
-    pub activation: Unary,
-}
 
 /// What a problem with a gate expands to: one pointwise chain that reads both halves of a tensor, or two products.
 pub(crate) struct Expansion {

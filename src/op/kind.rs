@@ -1,7 +1,7 @@
 //! The main operation of a problem, which its post-ops follow.
 
-use super::{Gate, Operand, PostOp, Window, tensors, tensors_mut};
-use crate::tensor::Tensor;
+use super::{Operand, PostOp, Unary, Window, tensors, tensors_mut};
+use crate::tensor::{DType, Tensor};
 
 /// The main operation of a problem, whose result the post-ops work on. Quantized operands are dequantized as read.
 #[derive(Clone, Debug, PartialEq)]
@@ -36,6 +36,16 @@ pub enum Op {
         src: Operand,
         /// How the elements are combined.
         kind: Reduction,
+    },
+    /// The scale or the zero point that maps the range of the source's elements and 0 onto `u8`, as ONNX's
+    /// `DynamicQuantizeLinear` chooses them. A device finds both in one pass where they follow each other in a graph.
+    ///
+    /// The result has the source's rank and one element, and takes no post-ops.
+    DynamicQuant {
+        /// Floats of any shape.
+        src: Operand,
+        /// Which of the two is the result.
+        kind: QuantParameter,
     },
     /// The softmax along one axis.
     Softmax {
@@ -126,6 +136,17 @@ pub struct Attention {
     pub probabilities: Vec<PostOp>,
 }
 
+/// `activation(y[.., :N]) * y[.., N:]`, for an operation `y` whose rows are `2N` long.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Gate {
+    /// An [`Op::MatMul`], or an [`Op::Pointwise`] whose source is floats or quantized.
+    pub op: Box<Op>,
+    /// A [`Unary::Narrow`] or a [`Unary::Requantize`] that a product's result goes through first, as if it were stored.
+    pub rounding: Option<Unary>,
+    /// What the first half goes through.
+    pub activation: Unary,
+}
+
 /// How a pooling reduces each window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -150,6 +171,22 @@ pub enum Reduction {
     Max,
     /// The smallest, or NaN if there is one.
     Min,
+}
+
+/// The result of an [`Op::DynamicQuant`]. `low` and `high` are the least and the greatest of the elements and 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum QuantParameter {
+    /// `(high - low) / 255` as `f32`, or 1 if all elements are 0.
+    Scale,
+    /// `-low / scale`, rounded to `u8`.
+    ZeroPoint,
+}
+
+impl QuantParameter {
+    pub(crate) fn dtype(self) -> DType {
+        if self == Self::Scale { DType::F32 } else { DType::U8 }
+    }
 }
 
 /// The kind of a norm.
@@ -189,6 +226,7 @@ macro_rules! operands {
             Op::Pointwise { src }
             | Op::Pool { src, .. }
             | Op::Reduce { src, .. }
+            | Op::DynamicQuant { src, .. }
             | Op::Softmax { src, .. }
             | Op::Norm { src, .. }
             | Op::Resample { src, .. } => vec![src],
@@ -208,6 +246,7 @@ impl Op {
             Self::Gate(_) => "gate",
             Self::Pool { .. } => "pool",
             Self::Reduce { .. } => "reduce",
+            Self::DynamicQuant { .. } => "dynamic_quant",
             Self::Softmax { .. } => "softmax",
             Self::Norm { .. } => "norm",
             Self::Gather { .. } => "gather",
@@ -229,6 +268,15 @@ impl Op {
             }
             _ => None,
         }
+    }
+
+    pub(crate) fn product_mut(&mut self) -> Option<(&mut Operand, &mut Operand, &mut Option<Operand>)> {
+        let (Self::Conv(Conv { src, weights, bias, .. }) | Self::MatMul(MatMul { src, weights, bias })) =
+            self
+        else {
+            return None;
+        };
+        Some((src, weights, bias))
     }
 
     /// Whether this multiplies 8-bit operands into exact integer sums.

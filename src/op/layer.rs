@@ -1,10 +1,13 @@
 //! [`Layer`], the builder of single problems, and the convolutions and linear layers that start one.
 
+use std::marker::PhantomData;
+
 use super::{
-    Binary, Conv, MatMul, Op, Operand, Param, PostOp, Problem, Quantization, Term, Unary, Window, step,
+    Binary, Conv, Gate, MatMul, Op, Operand, Param, PostOp, Problem, Quantization, Term, Unary, Window, step,
+    tensors,
 };
 use crate::error::{Error, Result};
-use crate::tensor::{DType, Quant, TensorDesc};
+use crate::tensor::{DType, Quant, TensorDesc, broadcast_dims};
 
 /// Starts a convolution of `input`, `[N, C, H, W]`, with `weights`, `[O, C / groups, KH, KW]`.
 ///
@@ -38,7 +41,7 @@ pub fn qconv2d(input: impl Into<Operand>, weights: impl Into<Operand>) -> Layer<
     let (src, weights) = (input.into(), weights.into());
     // Weights of another rank are refused with the rest of the description.
     let kernel = weights.dims().last_chunk().copied().unwrap_or([1; 2]);
-    Layer::new(Conv { src, weights, bias: None, window: Window::new(kernel), groups: 1 })
+    Layer::new(Op::Conv(Conv { src, weights, bias: None, window: Window::new(kernel), groups: 1 }))
 }
 
 /// Starts a product of `input`, `[.., M, K]`, and `weights`, `[K, N]` or `[.., K, N]`.
@@ -66,7 +69,7 @@ pub fn qconv2d(input: impl Into<Operand>, weights: impl Into<Operand>) -> Layer<
 /// # Ok::<(), qfuse::Error>(())
 /// ```
 pub fn qlinear(input: impl Into<Operand>, weights: impl Into<Operand>) -> Layer<MatMul> {
-    Layer::new(MatMul { src: input.into(), weights: weights.into(), bias: None })
+    Layer::new(Op::MatMul(MatMul { src: input.into(), weights: weights.into(), bias: None }))
 }
 
 /// The builder of one [`Problem`]. [`output`](Self::output) checks it and returns the problem.
@@ -77,81 +80,44 @@ pub fn qlinear(input: impl Into<Operand>, weights: impl Into<Operand>) -> Layer<
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Layer<Kind> {
-    pub(super) start: Kind,
+    pub(super) op: Op,
+    kind: PhantomData<Kind>,
     pub(super) post_ops: Vec<PostOp>,
     pub(super) output: Option<Quantization>,
     /// The error of a call that was out of order, which `output` returns.
     pub(super) deferred_error: Option<Error>,
 }
 
+/// The kind of a layer decides which methods it has.
 pub(super) mod sealed {
-    use super::{DType, Op, Operand, PostOp, Result, TensorDesc};
-
-    /// A layer's main operation.
-    pub trait Start: Clone {
-        fn default_result(&self, dtype: DType, chain: &[PostOp]) -> Result<TensorDesc>;
-        fn into_op(self) -> Op;
-    }
-
+    pub trait Start {}
     pub trait Gateable: Start {}
-
-    pub trait Product: Start {
-        /// The source, the weights and the bias.
-        fn operands(&mut self) -> (&mut Operand, &mut Operand, &mut Option<Operand>);
-        /// The axis of the weights that the output channels lie along, counted from the last.
-        const CHANNELS_FROM_END: usize;
-    }
+    pub trait Product: Start {}
 }
 
-impl sealed::Product for Conv {
-    const CHANNELS_FROM_END: usize = 3;
-
-    fn operands(&mut self) -> (&mut Operand, &mut Operand, &mut Option<Operand>) {
-        (&mut self.src, &mut self.weights, &mut self.bias)
-    }
-}
-
-impl sealed::Start for Conv {
-    fn default_result(&self, dtype: DType, _: &[PostOp]) -> Result<TensorDesc> {
-        let dims = self.result_dims().map_err(|error| error.context("conv"))?;
-        let is_nchw = self.src.desc.is_row_major() && !self.src.desc.is_channels_last();
-        if is_nchw { TensorDesc::new(dtype, &dims) } else { TensorDesc::channels_last(dtype, &dims) }
-    }
-
-    fn into_op(self) -> Op {
-        Op::Conv(self)
-    }
-}
-
-impl sealed::Product for MatMul {
-    const CHANNELS_FROM_END: usize = 0;
-
-    fn operands(&mut self) -> (&mut Operand, &mut Operand, &mut Option<Operand>) {
-        (&mut self.src, &mut self.weights, &mut self.bias)
-    }
-}
-
-impl sealed::Start for MatMul {
-    fn default_result(&self, dtype: DType, _: &[PostOp]) -> Result<TensorDesc> {
-        TensorDesc::new(dtype, &self.result_dims().map_err(|error| error.context("linear"))?)
-    }
-
-    fn into_op(self) -> Op {
-        Op::MatMul(self)
-    }
-}
+impl sealed::Start for Conv {}
+impl sealed::Start for MatMul {}
+impl sealed::Start for Gate {}
+impl sealed::Product for Conv {}
+impl sealed::Product for MatMul {}
+impl sealed::Gateable for MatMul {}
 
 impl Layer<Conv> {
-    /// The pixels between neighbouring windows, as `[down, across]`.
-    pub fn stride(mut self, stride: [usize; 2]) -> Self {
-        self.start.window.stride = stride;
+    fn with_conv(mut self, change: impl FnOnce(&mut Conv)) -> Self {
+        if let Op::Conv(conv) = &mut self.op {
+            change(conv);
+        }
         self
+    }
+
+    /// The pixels between neighbouring windows, as `[down, across]`.
+    pub fn stride(self, stride: [usize; 2]) -> Self {
+        self.with_conv(|conv| conv.window.stride = stride)
     }
 
     /// The pixels between neighbouring taps; 1 is dense.
-    pub fn dilation(mut self, dilation: [usize; 2]) -> Self {
-        self.start.window.dilation = dilation;
-        self
+    pub fn dilation(self, dilation: [usize; 2]) -> Self {
+        self.with_conv(|conv| conv.window.dilation = dilation)
     }
 
     /// Real zeros on both sides, as `[rows, columns]`.
@@ -160,59 +126,60 @@ impl Layer<Conv> {
     }
 
     /// Real zeros at the `[top, left]` and at the `[bottom, right]`.
-    pub fn uneven_padding(mut self, before: [usize; 2], after: [usize; 2]) -> Self {
-        (self.start.window.pad_before, self.start.window.pad_after) = (before, after);
-        self
+    pub fn uneven_padding(self, before: [usize; 2], after: [usize; 2]) -> Self {
+        self.with_conv(|conv| (conv.window.pad_before, conv.window.pad_after) = (before, after))
     }
 
     /// The number of channel groups; the number of input channels makes it depthwise.
-    pub fn groups(mut self, groups: usize) -> Self {
-        self.start.groups = groups;
-        self
+    pub fn groups(self, groups: usize) -> Self {
+        self.with_conv(|conv| conv.groups = groups)
     }
 }
 
 impl<Kind: sealed::Product> Layer<Kind> {
+    /// The source, the weights and the bias.
+    fn operands(&mut self) -> (&mut Operand, &mut Operand, &mut Option<Operand>) {
+        self.op.product_mut().expect("the layer's kind is a product")
+    }
+
     /// One scale, or for a linear layer one for each row.
     pub fn input_scale(mut self, scale: impl Into<Param<f32>>) -> Self {
-        let (src, ..) = self.start.operands();
+        let (src, ..) = self.operands();
         quantization(&mut src.quantization).scale = along(scale.into(), &src.desc, ROWS_FROM_END);
         self
     }
 
     /// One zero point, or for a linear layer one for each row.
     pub fn input_zero_point(mut self, zero_point: impl Into<Param<i32>>) -> Self {
-        let (src, ..) = self.start.operands();
+        let (src, ..) = self.operands();
         quantization(&mut src.quantization).zero_point = along(zero_point.into(), &src.desc, ROWS_FROM_END);
         self
     }
 
     /// One scale, or one for each output channel.
     pub fn weight_scale(mut self, scale: impl Into<Param<f32>>) -> Self {
-        let (_, weights, _) = self.start.operands();
-        quantization(&mut weights.quantization).scale =
-            along(scale.into(), &weights.desc, Kind::CHANNELS_FROM_END);
+        let (axis, (_, weights, _)) = (channels_from_end(&self.op), self.operands());
+        quantization(&mut weights.quantization).scale = along(scale.into(), &weights.desc, axis);
         self
     }
 
     /// One zero point, or one for each output channel.
     pub fn weight_zero_point(mut self, zero_point: impl Into<Param<i32>>) -> Self {
-        let (_, weights, _) = self.start.operands();
-        let zero_point = along(zero_point.into(), &weights.desc, Kind::CHANNELS_FROM_END);
-        quantization(&mut weights.quantization).zero_point = zero_point;
+        let (axis, (_, weights, _)) = (channels_from_end(&self.op), self.operands());
+        quantization(&mut weights.quantization).zero_point = along(zero_point.into(), &weights.desc, axis);
         self
     }
 
     /// One value for each output channel: floats are added after the scales, and `s32` to the integer sums.
     pub fn bias(mut self, bias: impl Into<Operand>) -> Self {
-        *self.start.operands().2 = Some(bias.into());
+        *self.operands().2 = Some(bias.into());
         self
     }
 }
 
 impl<Kind: sealed::Start> Layer<Kind> {
-    pub(super) fn new(start: Kind) -> Self {
-        Self { start, post_ops: Vec::new(), output: None, deferred_error: None }
+    pub(super) fn new(op: Op) -> Self {
+        Self { op, kind: PhantomData, post_ops: Vec::new(), output: None, deferred_error: None }
     }
 
     /// Applies a [`Unary`] function, or any other [`PostOp`].
@@ -268,19 +235,44 @@ impl<Kind: sealed::Start> Layer<Kind> {
     ///
     /// An invalid description fails here, with its cause.
     pub fn output(self, dtype: DType) -> Result<Problem> {
-        let desc = self.start.default_result(dtype, &self.post_ops)?;
+        let desc = self.default_result(dtype).map_err(|error| error.context(self.op.name()))?;
         self.output_as(desc)
+    }
+
+    fn default_result(&self, dtype: DType) -> Result<TensorDesc> {
+        match &self.op {
+            Op::Conv(conv) if conv.src.desc.is_row_major() && !conv.src.desc.is_channels_last() => {
+                TensorDesc::new(dtype, &conv.result_dims()?)
+            }
+            Op::Conv(conv) => TensorDesc::channels_last(dtype, &conv.result_dims()?),
+            Op::MatMul(matmul) => TensorDesc::new(dtype, &matmul.result_dims()?),
+            Op::Gate(gate) => TensorDesc::new(dtype, &gate.result_dims()?),
+            pointwise => {
+                let operands = || pointwise.operands().into_iter().chain(tensors(&self.post_ops));
+                let dims =
+                    operands().try_fold(Vec::new(), |dims, each| broadcast_dims(&dims, each.dims()))?;
+                match operands().find(|operand| operand.dims() == dims && operand.desc.is_writable()) {
+                    Some(model) => TensorDesc::dense(dtype, &dims, model.desc.memory_order().into_iter()),
+                    None => TensorDesc::new(dtype, &dims),
+                }
+            }
+        }
     }
 
     /// As [`output`](Self::output), with a result of any layout and alignment.
     pub fn output_as(self, desc: TensorDesc) -> Result<Problem> {
         self.deferred_error.map_or(Ok(()), Err)?;
         let dst = Operand { quantization: self.output, ..Operand::new(desc) };
-        Problem::new(self.start.into_op(), self.post_ops, dst)
+        Problem::new(self.op, self.post_ops, dst)
     }
 }
 
 const ROWS_FROM_END: usize = 1;
+
+/// The axis of a product's weights that holds the output channels, counted from the last.
+fn channels_from_end(op: &Op) -> usize {
+    if matches!(op, Op::Conv(_)) { 3 } else { 0 }
+}
 
 fn quantization(slot: &mut Option<Quantization>) -> &mut Quantization {
     slot.get_or_insert_with(|| Quant::IDENTITY.into())

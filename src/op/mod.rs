@@ -19,12 +19,10 @@ mod sequence;
 mod text;
 
 pub(crate) use check::{MAX_OPERANDS, MAX_POST_OPS, concat_dims, gather_dims, gather_position, image_dims};
-pub(crate) use dynamic::{low_chain, scale_chain};
 pub use elementwise::{Elementwise, elementwise, gelu_and_mul, gelu_tanh_and_mul, silu_and_mul};
 pub(crate) use gate::Expansion;
-pub use gate::Gate;
 pub use geometry::Window;
-pub use kind::{Attention, Conv, MatMul, Normalization, Op, Pooling, Reduction, Taps};
+pub use kind::{Attention, Conv, Gate, MatMul, Normalization, Op, Pooling, QuantParameter, Reduction, Taps};
 pub use layer::{Layer, qconv2d, qlinear};
 pub use operand::{Operand, Param, Quantization, Source};
 pub use post_op::{Binary, PostOp, Term, Ternary, Unary};

@@ -8,7 +8,7 @@ use super::earliest_error;
 use super::schedule::{Schedule, Task};
 use crate::backend::{Bounds, Config, Device, Pins};
 use crate::error::{Result, error};
-use crate::op::Problem;
+use crate::op::{Op, Problem};
 use crate::tensor::DType;
 use crate::tune::{Cache, first_unspilled};
 
@@ -69,7 +69,9 @@ pub(super) fn rankings(
 ) -> Result<Vec<Vec<Config>>> {
     let any_template = bounds.any_template();
     let ranked = |group: &Group| {
-        let Some(pins) = bounds.pins() else {
+        // Where version 0.1.0 did not join the steps of a dynamic quantization, its schedules have none for them.
+        let is_range = matches!(group.task(schedule).sequence.last().op(), Op::DynamicQuant { .. });
+        let Some(pins) = bounds.pins().filter(|pins| !is_range || pins.contains_key(&group.signature)) else {
             let within = |bounds| group.configurations(device, schedule, bounds);
             return within(bounds).or_else(|_| within(&any_template));
         };

@@ -41,9 +41,10 @@ pub fn operations(problem: &Problem) -> f64 {
             2.0 * attention.matrix().map_or(0, |matrix| matrix.len()) as f64 * (size + value_size) as f64
         }
         Op::Pool { window, .. } => results * (window.taps() as f64 + post_ops),
-        Op::Reduce { src, .. } | Op::Softmax { src, .. } | Op::Norm { src, .. } => {
-            src.desc.len() as f64 + results * post_ops
-        }
+        Op::Reduce { src, .. }
+        | Op::DynamicQuant { src, .. }
+        | Op::Softmax { src, .. }
+        | Op::Norm { src, .. } => src.desc.len() as f64 + results * post_ops,
         _ => results * post_ops,
     }
 }

@@ -167,8 +167,10 @@ impl Program {
         workspace: ViewMut<'_>,
     ) -> Result<()> {
         let (mut arena, mut scratch) = workspace.split_at(self.arena.bytes)?;
+        let mut zeroed_bytes = 0;
         self.steps[steps].iter().try_for_each(|step| {
-            let queued = self.queue(step, stream, inputs, outputs, arena.reborrow(), scratch.reborrow());
+            let scratch = (scratch.reborrow(), &mut zeroed_bytes);
+            let queued = self.queue(step, stream, inputs, outputs, arena.reborrow(), scratch);
             queued.map_err(|error| step.task.blame(error))
         })
     }
@@ -180,7 +182,7 @@ impl Program {
         inputs: &[View<'_>],
         outputs: &mut [ViewMut<'_>],
         arena: ViewMut<'_>,
-        scratch: ViewMut<'_>,
+        (scratch, zeroed_bytes): (ViewMut<'_>, &mut usize),
     ) -> Result<()> {
         // The destination is split off first, so that the inputs cannot alias it.
         let mut arena = arena.divide();
@@ -211,6 +213,6 @@ impl Program {
             }
         };
         let inputs: Vec<_> = task.reads.iter().map(view).collect::<Result<_>>()?;
-        prepared.run_keeping(stream, &inputs, &mut kept, dst, scratch)
+        prepared.run_keeping(stream, &inputs, &mut kept, dst, scratch, zeroed_bytes)
     }
 }

@@ -32,10 +32,7 @@ impl TensorDesc {
 
     /// A dense tensor whose axis 1 is the fastest: NHWC memory for `[N, C, H, W]`.
     pub fn channels_last(dtype: DType, dims: &[usize]) -> Result<Self> {
-        match dims.len() {
-            0..=2 => Self::new(dtype, dims),
-            rank => Self::dense(dtype, dims, [0].into_iter().chain(2..rank).chain([1])),
-        }
+        Self::dense(dtype, dims, channels_last_order(dims.len()))
     }
 
     /// A tensor with the given strides, in elements. A stride of 0 repeats an element.
@@ -249,6 +246,11 @@ impl TensorDesc {
             offset
         })
     }
+}
+
+/// The axes of a channels-last tensor as they lie in memory, the slowest first.
+pub(crate) fn channels_last_order(rank: usize) -> impl DoubleEndedIterator<Item = usize> {
+    (0..rank).filter(|&axis| axis != 1).chain((rank > 1).then_some(1))
 }
 
 /// The shape that two shapes broadcast to, by NumPy's rule.

@@ -6,8 +6,8 @@ mod host;
 mod memo;
 mod quant;
 
-pub(crate) use desc::broadcast_dims;
 pub use desc::{MAX_RANK, TensorDesc};
+pub(crate) use desc::{broadcast_dims, channels_last_order};
 pub use dtype::{DType, Element};
 pub use host::Tensor;
 pub(crate) use memo::{Identity, Memo};

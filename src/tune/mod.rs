@@ -4,6 +4,7 @@
 
 mod cache;
 mod judge;
+pub(crate) mod migrate;
 mod search;
 mod slab;
 

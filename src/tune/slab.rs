@@ -33,7 +33,7 @@ fn is_independent(problem: &Problem, axis: usize) -> bool {
         Op::Gather { .. } => false,
         Op::Attention(_) => axis + 2 < dims.len(),
         Op::Pointwise { .. } => true,
-        Op::Reduce { src, .. } => src.dims()[axis] == dims[axis],
+        Op::Reduce { src, .. } | Op::DynamicQuant { src, .. } => src.dims()[axis] == dims[axis],
         Op::Softmax { axis: along, .. } | Op::Concat { axis: along, .. } => axis != *along,
         Op::Resample { axes, .. } => axes[axis].is_none(),
     }

@@ -59,6 +59,23 @@ fn dynamic_quantization_is_two_kernels(device: &Device) -> Result<()> {
     Ok(())
 }
 
+/// The second range is narrower than the first, so it would show whatever the first left in the workspace.
+fn ranges_ignore_what_the_workspace_held(device: &Device) -> Result<()> {
+    let runner = runner(device, (DType::F32, &[3]), |builder, x| {
+        let [_, scale, _] = builder.quantize_dynamically(x)?;
+        let steps = builder.binary(Binary::Div, x, scale)?;
+        Ok(builder.quantize_dynamically(steps)?[0])
+    })?;
+    let (plan, stream) = (runner.plan(), device.stream()?);
+    let x = device.upload(&Tensor::new(&[3], &[-110_f32, 400.0, 0.0])?)?;
+    let mut y = device.zeros(plan.outputs()[0].desc)?;
+    let bytes = plan.workspace_bytes();
+    let mut workspace = device.upload(&Tensor::new(&[bytes], &vec![0xf5_u8; bytes])?)?;
+    plan.run(&stream, &[x.view()], &mut [y.view_mut()], workspace.view_mut())?;
+    assert_eq!(stream.download(y.view())?.to_vec::<u8>()?, [0, 255, 55]);
+    Ok(())
+}
+
 /// Every result is 0.25, but a row or a column that only pads a tile would be less than 0 and move the zero point.
 fn padding_is_no_part_of_a_range(device: &Device) -> Result<()> {
     type Producer = fn(&mut Builder, Value) -> Result<Value>;
@@ -100,7 +117,7 @@ fn a_norm_quantizes_its_own_result(device: &Device) -> Result<()> {
     let statically: Rounding = |builder, x| builder.quantize(x, DType::S8, Quant::new(0.013, -5));
     let dynamically: Rounding = |builder, x| Ok(builder.quantize_dynamically(x)?[0]);
     for (dtype, dims) in [(DType::F16, [2, 33, 768]), (DType::F32, [3, 7, 2501]), (DType::F32, [9, 700, 7])] {
-        for (rounding, problems) in [(statically, 2), (dynamically, 4)] {
+        for (rounding, problems) in [(statically, 2), (dynamically, 3)] {
             let mut runner = runner(device, (dtype, &dims), |builder, x| {
                 let gains: Vec<_> = (0..dims[2]).map(|column| (column % 7) as f32 / 4.0 - 0.5).collect();
                 let gain = builder.constant(Tensor::new(&dims[2..], &gains)?)?;
@@ -167,6 +184,7 @@ fn encoder_steps_on_the_cpu() -> Result<()> {
     an_index_out_of_range_is_an_error(&device)?;
     a_resized_plan_outlives_the_first(&device)?;
     padding_is_no_part_of_a_range(&device)?;
+    ranges_ignore_what_the_workspace_held(&device)?;
     a_norm_quantizes_its_own_result(&device)?;
     dynamic_quantization_is_two_kernels(&device)
 }
@@ -179,5 +197,6 @@ fn encoder_steps_on_cuda() -> Result<()> {
     dynamic_quantization_is_two_kernels(&device)?;
     a_resized_plan_outlives_the_first(&device)?;
     padding_is_no_part_of_a_range(&device)?;
+    ranges_ignore_what_the_workspace_held(&device)?;
     a_norm_quantizes_its_own_result(&device)
 }

@@ -52,7 +52,6 @@ fn a_statically_quantized_model() {
 }
 
 #[test]
-#[ignore = "the released signatures of dynamic quantization are not migrated yet"]
 fn a_dynamically_quantized_model() {
     still_applies("dynamic");
 }

@@ -116,6 +116,24 @@ fn cuda_attention() {
 }
 
 #[test]
+fn dynamic_quant_on_the_host() {
+    Suite { judge: naive::judge, ..Suite::new(open(DeviceKind::Reference)) }.run(&generate::dynamic_quants());
+    Suite::new(open(DeviceKind::Cpu)).run(&generate::dynamic_quants());
+}
+
+#[test]
+#[ignore = "needs an Intel GPU, or oneDNN's SYCL build"]
+fn intel_dynamic_quant() {
+    Suite::new(open(DeviceKind::Intel)).run(&generate::dynamic_quants());
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn cuda_dynamic_quant() {
+    Suite { explores: true, ..Suite::new(open(DeviceKind::Cuda)) }.run(&generate::dynamic_quants());
+}
+
+#[test]
 fn every_feature_is_reached() {
     let parse = |text: &String| text.parse().unwrap_or_else(|error| panic!("{text}: {error}"));
     if let Some(path) = std::env::var_os("QFUSE_CONFORMANCE_LIST") {

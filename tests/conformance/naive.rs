@@ -6,8 +6,8 @@ use std::f64::consts::{FRAC_2_PI, SQRT_2};
 
 use approx::relative_eq;
 use qfuse::op::{
-    Attention, Binary, Conv, Normalization, Op, Operand, Param, Pooling, PostOp, Reduction, Source, Taps,
-    Term, Ternary, Unary, Window,
+    Attention, Binary, Conv, Normalization, Op, Operand, Param, Pooling, PostOp, QuantParameter, Reduction,
+    Source, Taps, Term, Ternary, Unary, Window,
 };
 use qfuse::{DType, Quant, Tensor, TensorDesc};
 
@@ -209,6 +209,11 @@ fn first_values(trial: &Trial, op: &Op, at: &[Vec<usize>]) -> Vec<f64> {
                 |other: &Vec<usize>| (0..at.len()).all(|axis| dst[axis] == 1 || other[axis] == at[axis]);
             let all = indices(&src.dims).into_iter().filter(is_mine).map(|other| src.at(&other));
             reduce(*kind, &all.collect::<Vec<_>>())
+        }
+        Op::DynamicQuant { kind, .. } => {
+            let [low, high] = [f64::min, f64::max].map(|pick| src.values.iter().copied().fold(0.0, pick));
+            let scale = if low == high { 1.0 } else { (high - low) / 255.0 };
+            if *kind == QuantParameter::Scale { scale } else { -low / scale }
         }
         Op::Softmax { axis, .. } => {
             src.at(at).exp() / (0..dst[*axis]).map(|other| src.at(&with(at, *axis, other)).exp()).sum::<f64>()

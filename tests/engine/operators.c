@@ -178,17 +178,15 @@ static void images_are_gathered_and_resampled(int is_graph) {
 // The recipe of docs/engines.md. From -2 to 6 a step is 8/255, and 0 is 63.75 steps up.
 static void a_graph_quantizes_dynamically(void) {
     const qfuse_operand number = OPERAND(.tensor = TENSOR(QFUSE_F32, 1, 1, 1, 1));
-    qfuse_operand x = OPERAND(.value = 0), low = x, scale = x, zero = x;
+    qfuse_operand x = OPERAND(.value = 0), scale = x, zero = x;
     qfuse_quantization steps = {sizeof steps, .scales = &scale};
     qfuse_graph *graph;
     qfuse_value y;
     OK(qfuse_graph_create(&graph));
     OK(qfuse_graph_input(graph, "x", &IMAGE.tensor, &x.value));
 #define NODE(value, ...) OK(qfuse_graph_operation(graph, NULL, OPERATION(__VA_ARGS__), &value))
-    NODE(low.value, QFUSE_REDUCE_MIN, &x, 1, "min:0", .result = &number);
-    NODE(scale.value, QFUSE_REDUCE_MAX, &x, 1, "max:0+sub+div:255", &low, 1, .result = &number);
-    NODE(zero.value, QFUSE_POINTWISE, &low, 1, "neg",
-         RESULT(TENSOR(QFUSE_U8, 1, 1, 1, 1), .quantization = &steps));
+    NODE(scale.value, QFUSE_DYNAMIC_SCALE, &x, 1, .result = &number);
+    NODE(zero.value, QFUSE_DYNAMIC_ZERO_POINT, &x, 1, RESULT(.tensor = TENSOR(QFUSE_U8, 1, 1, 1, 1)));
     steps.zero_points = &zero;
     NODE(y, QFUSE_POINTWISE, &x, 1, RESULT(TENSOR(QFUSE_U8, 1, 1, 2, 2), .quantization = &steps));
     OK(qfuse_graph_output(graph, "y", y));

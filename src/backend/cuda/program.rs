@@ -157,8 +157,8 @@ pub(super) enum Deferred {
     Direction,
     /// A pointer to the stream's fault flag. Setting it makes the next wait fail, for an index out of range.
     IndexFault,
-    /// A pointer to a few words of the stream's, which a kernel finds as zeros and must leave so.
-    Tallies,
+    /// A pointer to this many bytes of the workspace. The kernel finds them zeroed, and must leave them so.
+    ZeroedWorkspace(usize),
 }
 
 /// The bytes of a kernel's `Params`, written field by field with C's alignment.
@@ -185,7 +185,7 @@ impl Arguments {
 
     pub(super) fn defer(&mut self, value: Deferred) -> &mut Self {
         let (size, alignment) = match value {
-            Deferred::Pointer(_) | Deferred::IndexFault | Deferred::Tallies => (8, 8),
+            Deferred::Pointer(_) | Deferred::IndexFault | Deferred::ZeroedWorkspace(_) => (8, 8),
             Deferred::TensorMap(..) => (128, 64),
             Deferred::Direction => (4, 4),
         };

@@ -46,7 +46,6 @@ fn a_released_schedule_replays() -> Result<()> {
 }
 
 #[test]
-#[ignore = "the released signatures of dynamic quantization are not migrated yet"]
 fn a_released_schedule_with_dynamic_quantization_replays() -> Result<()> {
     replays("tests/released/dynamic.onnx", "cuda/dynamic.json")
 }

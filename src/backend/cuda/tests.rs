@@ -8,8 +8,7 @@ use super::program::{Address, Deferred};
 use super::runtime::{Nvrtc, Version};
 use super::{Target, templates};
 use crate::backend::{Bounds, Config, Fit};
-use crate::graph::Builder;
-use crate::op::{Link, Member, Op, Problem, Sequence, Unary};
+use crate::op::{Link, Member, Op, Problem, QuantParameter, Sequence, Unary};
 use crate::tensor::{DType, TensorDesc};
 
 pub(super) const H100: Target =
@@ -63,23 +62,19 @@ fn pipeline(problems: &[Problem]) -> Sequence {
     sequence
 }
 
-/// The choice of a dynamic quantization for a problem's result. It is alone if the problem only copies.
+/// The dynamic scale and zero point of a problem's result. A pointwise problem stands for a tensor with no producer.
 fn ranged(producer: &Problem) -> crate::Result<Sequence> {
-    let desc = producer.dst().desc;
-    let (mut sequence, x) = match producer.op() {
-        Op::Pointwise { .. } => {
-            (Sequence { members: Vec::new(), inputs: vec![desc], kept: vec![1] }, Link::Input(0))
+    let (src, read, mut sequence) = match producer.op() {
+        Op::Pointwise { src } => {
+            (src, Link::Input(0), Sequence { inputs: vec![src.desc], ..Sequence::default() })
         }
-        _ => (Sequence { kept: vec![0, 2], ..Sequence::of(producer) }, Link::Result(0)),
+        _ => (producer.dst(), Link::Result(0), Sequence::of(producer)),
     };
-    let mut builder = Builder::new();
-    let input = builder.input("x", desc.dtype(), desc.dims())?;
-    builder.quantize_dynamically(input)?;
-    let [low, scale] = [0, 1].map(|member| Link::Result(sequence.members.len() + member));
-    for ((_, problem), reads) in builder.finish()?.problems().zip([vec![x], vec![x, low], vec![low, scale]]) {
-        sequence.members.push(Member { problem: problem.clone(), reads });
+    for kind in [QuantParameter::Scale, QuantParameter::ZeroPoint] {
+        let (op, dst) = kind.of(src)?;
+        sequence.members.push(Member { problem: Problem::new(op, Vec::new(), dst)?, reads: vec![read] });
     }
-    Ok(sequence)
+    Ok(Sequence { kept: (0..sequence.members.len() - 1).collect(), ..sequence })
 }
 
 /// Each of a line's configurations, with its source and its shared bytes.

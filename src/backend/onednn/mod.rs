@@ -15,7 +15,6 @@ mod sycl;
 use std::sync::Arc;
 
 use self::api::Engine;
-use self::loops::Range;
 use self::lower::{Derivations, Template};
 use self::sycl::{SyclMemory, SyclQueue};
 use super::host::{HostMemory, HostQueue};
@@ -35,11 +34,6 @@ pub(super) fn open_intel() -> Result<Arc<dyn Backend>> {
 
 fn open(engine: Arc<Engine>) -> Arc<dyn Backend> {
     Arc::new(OneDnn { engine, derivations: Derivations::new() })
-}
-
-/// The one template that runs a sequence, if any does.
-fn sequence_template(sequence: &Sequence) -> Option<&'static str> {
-    sequence.dynamically_quantized().map(|_| "range").or(lower::is_normed(sequence).then_some("norm"))
 }
 
 struct OneDnn {
@@ -76,7 +70,8 @@ impl Backend for OneDnn {
 
     fn configurations(&self, sequence: &Sequence, bounds: &Bounds) -> Result<Vec<Config>> {
         let Some(problem) = sequence.only() else {
-            let template = sequence_template(sequence).filter(|name| bounds.allows_template(name));
+            let template =
+                lower::sequence_template(self, sequence).filter(|name| bounds.allows_template(name));
             let none = || error!(Unsupported, "oneDNN has no allowed template that joins these problems");
             return Ok(vec![Config::plain(template.ok_or_else(none)?)]);
         };
@@ -97,13 +92,10 @@ impl Backend for OneDnn {
 
     fn prepare(&self, sequence: &Sequence, config: &Config) -> Result<Box<dyn Kernel>> {
         let Some(problem) = sequence.only() else {
-            if sequence_template(sequence).is_none_or(|name| *config != Config::plain(name)) {
+            if lower::sequence_template(self, sequence).is_none_or(|name| *config != Config::plain(name)) {
                 return Err(error!(Invalid, "oneDNN cannot run this sequence as `{config}`"));
             }
-            return Ok(match sequence.dynamically_quantized() {
-                Some(src) => Box::new(Range::new(src, self.engine.threads)),
-                None => Box::new(lower::normed(self, sequence)?),
-            });
+            return Ok(Box::new(lower::sequence(self, sequence)?));
         };
         let templates = Template::suited_to(problem, &self.engine);
         let template = templates.into_iter().find(|template| Config::plain(template.name()) == *config);
@@ -113,7 +105,7 @@ impl Backend for OneDnn {
     }
 
     fn longest_sequence(&self) -> usize {
-        if self.engine.is_asynchronous { 1 } else { 4 }
+        if self.engine.is_asynchronous { 2 } else { 3 }
     }
 
     fn activation_type(&self, dtype: DType, _zero_point: i32) -> DType {

@@ -7,7 +7,8 @@ use super::interval::{IntervalTensor, load_integer};
 use super::reader::{Arithmetic, Reader};
 use crate::error::Result;
 use crate::op::{
-    Binary, Normalization, Op, Pooling, Problem, Reduction, Taps, Unary, Window, gather_position,
+    Binary, Normalization, Op, Pooling, Problem, QuantParameter, Reduction, Taps, Ternary, Unary, Window,
+    gather_position,
 };
 use crate::tensor::{DType, TensorDesc};
 
@@ -31,6 +32,7 @@ pub(super) fn values<'a, V: Arithmetic + 'a>(
             let reduced: Vec<_> = axes.map(|(&dim, &kept)| if kept == 1 { dim } else { 1 }).collect();
             Box::new(move |index| reduce(&src, *kind, &reduced, index))
         }
+        Op::DynamicQuant { kind, .. } => Box::new(move |index| dynamic_quant(&src, *kind, index)),
         Op::Softmax { axis, .. } => softmax(src, *axis)?,
         Op::Norm { kind, epsilon, .. } => norm(src, *kind, *epsilon)?,
         Op::Gather { axis, .. } => gather(src, &sources[0], *axis)?,
@@ -94,6 +96,18 @@ fn reduce<V: Arithmetic>(src: &Reader, kind: Reduction, reduced: &[usize], index
         Reduction::Sum => V::sum(values),
         Reduction::Max => largest(values),
         Reduction::Min => values.fold(V::number(f32::INFINITY), |a, b| V::binary(Binary::Min, a, b)),
+    }
+}
+
+fn dynamic_quant<V: Arithmetic>(src: &Reader, kind: QuantParameter, index: &[usize]) -> V {
+    let extreme = |kind| reduce(src, kind, src.dims(), index);
+    let low = V::binary(Binary::Min, extreme(Reduction::Min), V::number(0.0));
+    let span = V::binary(Binary::Sub, V::binary(Binary::Max, extreme(Reduction::Max), V::number(0.0)), low);
+    let step = V::binary(Binary::Div, span, V::number(255.0));
+    let scale = V::ternary(Ternary::Where, span, step, V::number(1.0));
+    match kind {
+        QuantParameter::Scale => scale,
+        QuantParameter::ZeroPoint => V::binary(Binary::Div, V::unary(Unary::Neg, low), scale),
     }
 }
 

@@ -1,14 +1,15 @@
-//! Products whose source was quantized as the model ran.
+//! Fuses the scaling of a product whose source is dynamically quantized.
 
 use super::inspect::{Argument, arguments, computation};
 use super::products::parts;
 use crate::fuse::pattern::converted;
 use crate::fuse::{Miss, Pattern, Rule};
 use crate::graph::{Node, NodeRef, Patch};
-use crate::op::{Binary, Param, PostOp, Quantization, Term};
+use crate::op::{Binary, Param, Quantization, Term, step};
 use crate::tensor::DType;
 
-/// `cast(sums) * (scale * constants)`: the one scale that comes with the run is the source's, and stays on the device.
+/// Turns `cast(sums) * (scale * constants)` into one product. `scale` is a single run-time value, which becomes the
+/// scale of the product's source.
 pub(super) fn dynamic_scale() -> Rule {
     let sums = Pattern::problem(|problem| problem.yields_sums());
     let cast = Pattern::problem(|problem| {
@@ -30,14 +31,14 @@ pub(super) fn dynamic_scale() -> Rule {
             scale: earliest_form(scale, rank).ok_or(Miss::Unrelated)?,
             zero_point: zero_point.unwrap_or_else(|| src.zero_point().clone()),
         });
-        scaled.post_ops.extend(constants.map(|term| PostOp::Binary(Binary::Mul, [Term::Previous, term])));
+        scaled.post_ops.extend(constants.map(|term| step(Binary::Mul, term)));
         scaled.dst = (*node.desc()).into();
         Ok(Patch::replace(node, Node::compute(product.name(), scaled)?).absorbing(cast).absorbing(product))
     });
     rule.quiet()
 }
 
-/// The node that a factor depends on, and the constants that it is multiplied by.
+/// Splits a factor into a run-time value of one element and the constants, if any, that multiply it.
 fn split_factor(factor: NodeRef<'_>) -> Option<(NodeRef<'_>, Option<Term>)> {
     let split = arguments(factor, Binary::Mul, |scale, constants| match constants {
         Argument::Number(number) => Some((scale.node()?, Some(Term::Scalar(*number)))),
@@ -47,7 +48,8 @@ fn split_factor(factor: NodeRef<'_>) -> Option<(NodeRef<'_>, Option<Term>)> {
     Some(split.unwrap_or((factor, None))).filter(|(scale, _)| scale.desc().len() == 1)
 }
 
-/// A single number, read from behind as many of its views as leave it `rank` axes. All its readers then agree.
+/// Looks through the views of a one-element value for its earliest form of `rank` axes. Products that share a source
+/// then read the same node, so they can be merged.
 fn earliest_form<T>(node: NodeRef<'_>, rank: usize) -> Option<Param<T>> {
     let forms = std::iter::successors(Some(node), |node| node.as_view().and(node.producers().next()));
     let single = forms.take_while(|node| node.desc().len() == 1);

@@ -6,7 +6,7 @@ use super::inspect::{applied_to_previous, computation, problem, real_values, sou
 use crate::fuse::pattern::{converted, dequantized};
 use crate::fuse::{Miss, Outcome, Pattern, Rule};
 use crate::graph::{Computation, Node, NodeRef, Patch, Value};
-use crate::op::{Binary, Conv, MatMul, Op, Operand, Param, PostOp, Quantization, Term};
+use crate::op::{Binary, Op, Operand, Param, PostOp, Quantization, Term};
 use crate::tensor::{DType, Tensor};
 
 /// Turns a float product of two dequantized tensors into an integer product.
@@ -209,10 +209,5 @@ impl Channels {
 }
 
 pub(super) fn parts(op: &mut Op) -> Result<(&mut Operand, &mut Operand, &mut Option<Operand>), Miss> {
-    match op {
-        Op::Conv(Conv { src, weights, bias, .. }) | Op::MatMul(MatMul { src, weights, bias }) => {
-            Ok((src, weights, bias))
-        }
-        _ => Err(Miss::Unrelated),
-    }
+    op.product_mut().ok_or(Miss::Unrelated)
 }

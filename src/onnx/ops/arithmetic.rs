@@ -3,7 +3,6 @@
 use crate::error::{Result, ensure};
 use crate::graph::Value;
 use crate::onnx::node::Node;
-use crate::onnx::tensors;
 use crate::op::{Binary, Op, PostOp, Ternary, step};
 use crate::tensor::DType;
 
@@ -44,12 +43,9 @@ pub(super) fn modulo(node: &mut Node) -> Result<Value> {
     binary(node, if node.flag("fmod")? { Binary::Fmod } else { Binary::Remainder })
 }
 
-pub(super) fn not(node: &mut Node) -> Result<Value> {
-    chain(node, node.operand(0)?, [step(Binary::Eq, 0.0)])
-}
-
-pub(super) fn bitwise_not(node: &mut Node) -> Result<Value> {
-    chain(node, node.operand(0)?, [step(Binary::BitXor, -1.0)])
+/// `function(x, number)`, where `x` is the only operand.
+pub(super) fn with_number(node: &mut Node, function: Binary, number: f32) -> Result<Value> {
+    chain(node, node.operand(0)?, [step(function, number)])
 }
 
 /// `Where`, whose condition is operand 0.
@@ -60,15 +56,7 @@ pub(super) fn select(node: &mut Node, if_true: Value, if_false: Value) -> Result
     node.graph.ternary(Ternary::Where, condition, if_true, if_false)
 }
 
-pub(super) fn cast(node: &mut Node) -> Result<Value> {
-    cast_to(node, tensors::dtype(node.required_int("to")?)?)
-}
-
-pub(super) fn cast_like(node: &mut Node) -> Result<Value> {
-    cast_to(node, node.dtype(node.operand(1)?))
-}
-
-fn cast_to(node: &mut Node, dtype: DType) -> Result<Value> {
+pub(super) fn cast(node: &mut Node, dtype: DType) -> Result<Value> {
     // These attributes apply only to float8, which is not supported.
     node.ignore(&["saturate", "round_mode"]);
     node.graph.cast(node.operand(0)?, dtype)

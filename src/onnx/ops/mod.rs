@@ -19,7 +19,7 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
 use super::node::Node;
-use super::proto;
+use super::{proto, tensors};
 use crate::error::{Result, error};
 use crate::graph::Value;
 use crate::op::{Binary, Reduction, Unary};
@@ -65,11 +65,11 @@ fn standard(op_type: &str) -> Option<Operator> {
         "AveragePool" => one(|node| window::average_pool(node, node.floats(0)?, false)),
         "BatchNormalization" => one(normalize::batch).known_from(1),
         "BitwiseAnd" => one(|node| arithmetic::binary(node, Binary::BitAnd)),
-        "BitwiseNot" => one(arithmetic::bitwise_not),
+        "BitwiseNot" => one(|node| arithmetic::with_number(node, Binary::BitXor, -1.0)),
         "BitwiseOr" => one(|node| arithmetic::binary(node, Binary::BitOr)),
         "BitwiseXor" => one(|node| arithmetic::binary(node, Binary::BitXor)),
-        "Cast" => one(arithmetic::cast),
-        "CastLike" => one(arithmetic::cast_like).unread_from(1),
+        "Cast" => one(|node| arithmetic::cast(node, tensors::dtype(node.required_int("to")?)?)),
+        "CastLike" => one(|node| arithmetic::cast(node, node.dtype(node.operand(1)?))).unread_from(1),
         "Ceil" => one(|node| activation::unary(node, Unary::Ceil)),
         "Celu" => one(activation::celu),
         "Clip" => one(activation::clip),
@@ -120,7 +120,7 @@ fn standard(op_type: &str) -> Option<Operator> {
         "Mod" => one(arithmetic::modulo),
         "Mul" => one(|node| arithmetic::binary(node, Binary::Mul)),
         "Neg" => one(|node| activation::unary_of_any_type(node, Unary::Neg)),
-        "Not" => one(arithmetic::not),
+        "Not" => one(|node| arithmetic::with_number(node, Binary::Eq, 0.0)),
         "Or" => one(|node| arithmetic::binary(node, Binary::Or)),
         "PRelu" => one(activation::prelu),
         "Pad" => one(index::pad).known_from(1),
@@ -147,7 +147,7 @@ fn standard(op_type: &str) -> Option<Operator> {
         "Sign" => one(activation::sign),
         "Size" => one(constant::size).unread_from(0),
         "Slice" => one(index::slice).known_from(1),
-        "Softmax" => one(normalize::softmax),
+        "Softmax" => one(|node| normalize::softmax(node, node.floats(0)?, node.context.opset, None)),
         "Softplus" => one(activation::softplus),
         "Softsign" => one(activation::softsign),
         "SpaceToDepth" => one(shape::space_to_depth),

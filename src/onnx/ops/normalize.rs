@@ -90,21 +90,13 @@ fn statistics(node: &mut Node, x: Value, axes: &[usize]) -> Result<[Value; 2]> {
     Ok([mean, chain(node, variance, [epsilon, Unary::Sqrt.into(), invert])?])
 }
 
-pub(super) fn softmax(node: &mut Node) -> Result<Value> {
-    softmax_of(node, node.floats(0)?, node.context.opset, default_axis(node))
-}
-
-pub(super) fn softmax_of(node: &mut Node, x: Value, opset: i64, default_axis: i64) -> Result<Value> {
+pub(super) fn softmax(node: &mut Node, x: Value, opset: i64, default_axis: Option<i64>) -> Result<Value> {
     along_axis(node, x, opset, default_axis, |node, x, axis| node.graph.softmax(x, axis))
-}
-
-fn default_axis(node: &Node) -> i64 {
-    if node.context.opset < 13 { 1 } else { -1 }
 }
 
 /// Computes `x - max - log(sum(exp(x - max)))`. The logarithm of a softmax would be infinite where that underflows.
 pub(super) fn log_softmax(node: &mut Node) -> Result<Value> {
-    along_axis(node, node.floats(0)?, node.context.opset, default_axis(node), |node, x, axis| {
+    along_axis(node, node.floats(0)?, node.context.opset, None, |node, x, axis| {
         let wide = convert(node, x, DType::F32)?;
         let largest = over(node, Reduction::Max, wide, &[axis])?;
         let shifted = combine(node, Binary::Sub, wide, largest)?;
@@ -121,9 +113,10 @@ fn along_axis(
     node: &mut Node,
     x: Value,
     opset: i64,
-    default_axis: i64,
+    default_axis: Option<i64>,
     normalize: impl FnOnce(&mut Node, Value, usize) -> Result<Value>,
 ) -> Result<Value> {
+    let default_axis = default_axis.unwrap_or(if opset < 13 { 1 } else { -1 });
     let (axis, dims) = (node.axis(x, default_axis)?, node.dims(x));
     if opset >= 13 || dims[axis + 1..].iter().all(|&dim| dim == 1) {
         return normalize(node, x, axis);

@@ -67,9 +67,8 @@ pub(super) fn gemm(node: &mut Node) -> Result<Value> {
     match (node.optional(7), node.optional(8)) {
         (None, None) => Ok(result),
         (Some(scale), None) => combine(node, Binary::Div, result, scale),
-        (Some(_), Some(_)) => quantized(node, result, 7, 0),
-        (None, zero_point) => {
-            let scale = node.graph.constant(Tensor::new(&[], &[1.0_f32])?)?;
+        (scale, zero_point) => {
+            let scale = scale.map_or_else(|| node.graph.constant(Tensor::new(&[], &[1.0_f32])?), Ok)?;
             Parameters { scale, zero_point, axis: 1 }.quantize(node, result, DType::U8)
         }
     }
@@ -97,7 +96,7 @@ pub(super) fn global_average_pool(node: &mut Node) -> Result<Value> {
 
 /// Its `opset` attribute says what the axis means, but the default axis is always the last.
 pub(super) fn softmax(node: &mut Node) -> Result<Value> {
-    unary(node, |node, x| normalize::softmax_of(node, x, node.required_int("opset")?, -1))
+    unary(node, |node, x| normalize::softmax(node, x, node.required_int("opset")?, Some(-1)))
 }
 
 pub(super) fn concat(node: &mut Node) -> Result<Value> {

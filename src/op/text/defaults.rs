@@ -21,34 +21,6 @@ pub(super) const RESULT_ZERO_POINT: i32 = -7;
 
 pub(super) const EPSILON: f32 = 1e-5;
 
-/// A group of operations that have the same defaults.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Family {
-    Conv,
-    Linear,
-    Attention,
-    Pointwise,
-    Pool,
-    Softmax,
-    /// Reductions, norms, gathers, concatenations and resamplings.
-    Other,
-}
-
-/// The name of each operation, and its family.
-pub(super) const OPS: [(&str, Family); 11] = [
-    ("conv", Family::Conv),
-    ("linear", Family::Linear),
-    ("attention", Family::Attention),
-    ("pointwise", Family::Pointwise),
-    ("pool", Family::Pool),
-    ("softmax", Family::Softmax),
-    ("reduce", Family::Other),
-    ("norm", Family::Other),
-    ("gather", Family::Other),
-    ("concat", Family::Other),
-    ("resample", Family::Other),
-];
-
 /// What an operand is for, which decides its default type, layout and quantization.
 #[derive(Clone, Copy)]
 pub(super) enum Role {
@@ -67,7 +39,8 @@ pub(super) enum Role {
 /// What the default operands of one problem depend on.
 #[derive(Clone, Copy)]
 pub(super) struct Defaults {
-    pub family: Family,
+    /// The [name](crate::op::Op::name) of the operation, or of the one before its gate.
+    pub op: &'static str,
     pub src: DType,
     pub weights: DType,
     pub dst: DType,
@@ -75,18 +48,12 @@ pub(super) struct Defaults {
     pub channels_last: bool,
 }
 
-impl Family {
-    pub(super) fn named(name: &str) -> Option<Self> {
-        OPS.iter().find(|(listed, _)| *listed == name).map(|&(_, family)| family)
-    }
+pub(super) fn is_product(op: &str) -> bool {
+    matches!(op, "conv" | "linear")
+}
 
-    pub(super) fn is_product(self) -> bool {
-        matches!(self, Self::Conv | Self::Linear)
-    }
-
-    pub(super) fn is_channels_last(self) -> bool {
-        matches!(self, Self::Conv | Self::Pool)
-    }
+pub(super) fn is_channels_last(op: &str) -> bool {
+    matches!(op, "conv" | "pool")
 }
 
 pub(super) fn weights_type(src: DType) -> DType {
@@ -127,7 +94,7 @@ fn placeholder(desc: TensorDesc) -> Operand {
 
 impl Defaults {
     fn yields_sums(self) -> bool {
-        self.family.is_product() && self.src.is_int8() && self.weights.is_int8() && self.dst == DType::S32
+        is_product(self.op) && self.src.is_int8() && self.weights.is_int8() && self.dst == DType::S32
     }
 
     pub(super) fn dtype(self, role: Role) -> DType {
@@ -144,12 +111,16 @@ impl Defaults {
 
     pub(super) fn operand(self, role: Role, dtype: DType, dims: &[usize]) -> Result<Operand> {
         let activation = |scale, zero_point| self.activation(dtype, dims, scale, zero_point);
-        match (role, self.family) {
+        match (role, self.op) {
             (Role::Source, _) if self.yields_sums() => activation(1.0, SOURCE_ZERO_POINT),
-            (Role::Source, _) | (Role::Result, Family::Pool | Family::Other) => {
+            (Role::Source, _)
+            | (Role::Result, "pool" | "reduce" | "norm" | "gather" | "concat" | "resample") => {
                 activation(SOURCE_SCALE, SOURCE_ZERO_POINT)
             }
-            (Role::Result, Family::Softmax) => activation(1.0 / 256.0, -128),
+            (Role::Indices, _) | (Role::Result, "dynamic_quant") => {
+                TensorDesc::new(dtype, dims).map(Operand::new)
+            }
+            (Role::Result, "softmax") => activation(1.0 / 256.0, -128),
             (Role::Result, _) => activation(RESULT_SCALE, RESULT_ZERO_POINT),
             (Role::Argument(_), _) => activation(ARGUMENT_SCALE, ARGUMENT_ZERO_POINT),
             (Role::Key, _) => Ok(Operand {
@@ -158,7 +129,6 @@ impl Defaults {
             }),
             (Role::Weights, _) => self.weights(dtype, dims),
             (Role::Bias, _) => TensorDesc::new(dtype, dims).map(placeholder),
-            (Role::Indices, _) => TensorDesc::new(dtype, dims).map(Operand::new),
         }
     }
 
@@ -174,7 +144,7 @@ impl Defaults {
     /// Each output channel's weights are contiguous, and have a scale of their own.
     fn weights(self, dtype: DType, dims: &[usize]) -> Result<Operand> {
         let (desc, output_axis) = match dims.len() {
-            rank @ 2.. if self.family == Family::Linear => (transposed(dtype, dims)?, rank - 1),
+            rank @ 2.. if self.op == "linear" => (transposed(dtype, dims)?, rank - 1),
             _ => (TensorDesc::channels_last(dtype, dims)?, 0),
         };
         if !dtype.is_int8() {
@@ -216,7 +186,7 @@ impl Defaults {
         match post_op {
             PostOp::Ternary(Ternary::Where, _) if position == 0 => DType::Bool,
             PostOp::Binary(Binary::And | Binary::Or, _) => DType::Bool,
-            _ if self.family.is_product() && self.dst != DType::Bool => self.dst,
+            _ if is_product(self.op) && self.dst != DType::Bool => self.dst,
             _ => self.src,
         }
     }

@@ -2,15 +2,18 @@
 
 use super::attributes::Attributes;
 use super::chain::{self, GateSteps};
-use super::defaults::{self, Defaults, Family, OPS, Role};
+use super::defaults::{self, Defaults, Role};
 use super::shape::{Image, number, parse_dims};
 use crate::error::{Error, Result, ensure, error};
 use crate::op::check::concat_dims;
 use crate::op::{
     Attention, Conv, Gate, MAX_OPERANDS, MAX_POST_OPS, MatMul, Normalization, Op, Operand, Pooling, PostOp,
-    Reduction, Term, Window, gather_dims,
+    QuantParameter, Reduction, Term, Window, gather_dims,
 };
 use crate::tensor::DType;
+
+const OPS: &str = "conv, linear, attention, pointwise, pool, softmax, dynamic_quant, reduce, norm, gather, \
+    concat, resample";
 
 pub(super) const POOLINGS: [(&str, Pooling); 3] = [
     ("max", Pooling::Max),
@@ -20,6 +23,9 @@ pub(super) const POOLINGS: [(&str, Pooling); 3] = [
 
 pub(super) const REDUCTIONS: [(&str, Reduction); 4] =
     [("mean", Reduction::Mean), ("sum", Reduction::Sum), ("max", Reduction::Max), ("min", Reduction::Min)];
+
+pub(super) const QUANT_PARAMETERS: [(&str, QuantParameter); 2] =
+    [("scale", QuantParameter::Scale), ("zero_point", QuantParameter::ZeroPoint)];
 
 pub(super) const NORMALIZATIONS: [(&str, Normalization); 2] =
     [("layer", Normalization::Layer), ("rms", Normalization::Rms)];
@@ -58,11 +64,10 @@ pub(super) fn problem(text: &str) -> Result<Parsed> {
     };
     ensure!(chains.len() <= 1, "unexpected {:?}; post-ops are joined by +", chains[1]);
 
-    let (name, (gate, mut post_ops)) = match Family::named(head) {
-        Some(_) => (head, chains.first().map_or(Ok((None, Vec::new())), |text| chain::parse_gated(text))?),
+    let (name, (gate, mut post_ops)) = match OPS.split(", ").find(|&name| name == head) {
+        Some(name) => (name, chains.first().map_or(Ok((None, Vec::new())), |text| chain::parse_gated(text))?),
         None => {
-            let ops = OPS.map(|op| op.0).join(", ");
-            let not_known = |error: Error| error.context(format!("not one of {ops}, nor a chain"));
+            let not_known = |error: Error| error.context(format!("not one of {OPS}, nor a chain"));
             let (gate, mut post_ops) = chain::parse_gated(head).map_err(not_known)?;
             for text in chains {
                 post_ops.extend(chain::parse(text)?);
@@ -73,11 +78,10 @@ pub(super) fn problem(text: &str) -> Result<Parsed> {
     let steps = post_ops.len();
     ensure!(steps <= MAX_POST_OPS, "the chain has {steps} post-ops; the limit is {MAX_POST_OPS}");
 
-    let family = Family::named(name).unwrap_or(Family::Pointwise);
     let channels_last = attributes.choice("layout", &[("nchw", false), ("nhwc", true)])?;
-    let channels_last = channels_last.unwrap_or(family.is_channels_last());
-    let (src, weights, dst) = parse_types(types, family, post_ops.last())?;
-    let defaults = Defaults { family, src, weights, dst, channels_last };
+    let channels_last = channels_last.unwrap_or(defaults::is_channels_last(name));
+    let (src, weights, dst) = parse_types(types, name, post_ops.last())?;
+    let defaults = Defaults { op: name, src, weights, dst, channels_last };
     let mut parser = Parser { attributes, defaults, tables: Vec::new() };
     let shaped = match gate {
         Some(steps) => parser.gate(name, shape, steps),
@@ -91,11 +95,11 @@ pub(super) fn problem(text: &str) -> Result<Parsed> {
 }
 
 /// The types of the source, the weights and the result.
-fn parse_types(text: &str, family: Family, last: Option<&PostOp>) -> Result<(DType, DType, DType)> {
+fn parse_types(text: &str, op: &str, last: Option<&PostOp>) -> Result<(DType, DType, DType)> {
     match text.split(':').map(str::parse).collect::<Result<Vec<DType>>>()?[..] {
         [src] => Ok((src, defaults::weights_type(src), defaults::result_type(src, last))),
         [src, dst] => Ok((src, defaults::weights_type(src), dst)),
-        [src, weights, dst] if family.is_product() => Ok((src, weights, dst)),
+        [src, weights, dst] if defaults::is_product(op) => Ok((src, weights, dst)),
         _ => {
             Err(error!(Invalid, "the types {text:?} are not SRC, SRC:DST or, for a product, SRC:WEIGHTS:DST"))
         }
@@ -131,6 +135,10 @@ impl Parser {
                 let kind = self.attributes.kind(&REDUCTIONS)?;
                 Ok((Op::Reduce { src: self.source(&src)?, kind }, dst))
             }
+            "dynamic_quant" => {
+                let ((src, dst), kind) = (two_shapes(shape)?, self.attributes.kind(&QUANT_PARAMETERS)?);
+                Ok((Op::DynamicQuant { src: self.source(&src)?, kind }, dst))
+            }
             "gather" => self.gather(shape),
             "norm" => {
                 let dims = parse_dims(shape)?;
@@ -152,7 +160,7 @@ impl Parser {
 
     /// A pointwise gate's `shape` is its result's, whose rows are half the source's. A product's is its operands'.
     fn gate(&mut self, name: &str, shape: &str, (rounding, activation): GateSteps) -> Result<Shaped> {
-        let op = if self.defaults.family == Family::Pointwise {
+        let op = if name == "pointwise" {
             let mut dims = parse_dims(shape)?;
             dims.iter_mut().rev().take(1).for_each(|columns| *columns = columns.saturating_mul(2));
             Op::Pointwise { src: self.source(&dims)? }
@@ -259,8 +267,9 @@ impl Parser {
             "index" => Ok(Table::Index),
             taps => number(taps).map(Table::Weighted),
         };
-        let tables = self.attributes.take("taps", |text| text.split(':').map(table).collect())?;
-        self.tables = tables.unwrap_or_else(|| default_tables(&src, &dst));
+        let tables = |text: &str| text.split(':').filter(|_| !text.is_empty()).map(table).collect();
+        self.tables =
+            self.attributes.take("taps", tables)?.map_or_else(|| tables(&default_tables(&src, &dst)), Ok)?;
         ensure!(
             src.len() == dst.len() && self.tables.len() == dst.len(),
             "the shapes and the taps differ in rank"
@@ -289,7 +298,7 @@ impl Parser {
     }
 }
 
-/// An axis whose length changes has a table of indices.
-pub(super) fn default_tables(src: &[usize], dst: &[usize]) -> Vec<Table> {
-    src.iter().zip(dst).map(|(from, to)| if from == to { Table::None } else { Table::Index }).collect()
+/// The default of the attribute `taps`: an axis whose length changes has a table of indices.
+pub(super) fn default_tables(src: &[usize], dst: &[usize]) -> String {
+    Vec::from_iter(src.iter().zip(dst).map(|(from, to)| if from == to { "none" } else { "index" })).join(":")
 }

@@ -4,15 +4,14 @@ use std::fmt::Display;
 
 use super::attributes::LAYOUTS;
 use super::chain::{self, name_in};
-use super::defaults::{self, Defaults, Family, PLACEHOLDER, Role};
-use super::parse::{NORMALIZATIONS, POOLINGS, REDUCTIONS, Table, default_tables};
+use super::defaults::{self, Defaults, PLACEHOLDER, Role};
+use super::parse::{NORMALIZATIONS, POOLINGS, QUANT_PARAMETERS, REDUCTIONS, default_tables};
 use super::shape::{Detail, Image, print_dims};
 use crate::op::{Attention, Op, Operand, Param, PostOp, Problem, Source, Taps, Term, Window};
-use crate::tensor::TensorDesc;
+use crate::tensor::{TensorDesc, channels_last_order};
 
 pub(super) fn problem(problem: &Problem, detail: Detail) -> String {
-    let (op, dst, name) = (problem.op(), problem.dst(), problem.op().ungated().name().to_owned());
-    let family = Family::named(&name).expect("every operation has a family");
+    let (op, dst, name) = (problem.op(), problem.dst(), problem.op().ungated().name());
     let src = op.operands()[0].dtype();
     let weights =
         op.ungated().product().map_or(defaults::weights_type(src), |(_, weights, _)| weights.dtype());
@@ -20,12 +19,12 @@ pub(super) fn problem(problem: &Problem, detail: Detail) -> String {
     let images =
         [dst, op.operands()[0]].into_iter().map(|operand| operand.desc).filter(|desc| desc.rank() == 4);
     let unambiguous = images.into_iter().find(|desc| desc.is_channels_last() != desc.is_row_major());
-    let channels_last = unambiguous.map_or(family.is_channels_last(), |desc| desc.is_channels_last());
-    let defaults = Defaults { family, src, weights, dst: dst.dtype(), channels_last };
+    let channels_last = unambiguous.map_or(defaults::is_channels_last(name), |desc| desc.is_channels_last());
+    let defaults = Defaults { op: name, src, weights, dst: dst.dtype(), channels_last };
 
     let mut printer = Printer { defaults, detail, attributes: Vec::new() };
     let layout = |channels_last: bool| LAYOUTS[usize::from(channels_last)].0;
-    printer.unless_default("layout", layout(channels_last), layout(family.is_channels_last()));
+    printer.unless_default("layout", layout(channels_last), layout(defaults::is_channels_last(name)));
     let shape = printer.op(op, dst.dims());
     printer.terms(defaults.terms("arg", problem.post_ops()), problem.post_ops(), dst);
     printer.operand("dst", Role::Result, dst, dst.dims());
@@ -36,17 +35,19 @@ pub(super) fn problem(problem: &Problem, detail: Detail) -> String {
 
     let types = if weights != defaults::weights_type(src) {
         format!("{src}:{weights}:{}", defaults.dst)
-    } else if family.is_product() || defaults.dst != defaults::result_type(src, problem.post_ops().last()) {
+    } else if defaults::is_product(name)
+        || defaults.dst != defaults::result_type(src, problem.post_ops().last())
+    {
         format!("{src}:{}", defaults.dst)
     } else {
         src.to_string()
     };
     let gate = if let Op::Gate(gate) = op { Some(gate) } else { None };
     let chain = chain::print(gate, problem.post_ops(), detail);
-    let words = match family {
-        _ if chain.is_empty() => vec![name, shape, types],
-        Family::Pointwise => vec![chain, shape, types],
-        _ => vec![name, shape, types, chain],
+    let words = match name {
+        _ if chain.is_empty() => vec![name.into(), shape, types],
+        "pointwise" => vec![chain, shape, types],
+        _ => vec![name.into(), shape, types, chain],
     };
     [words, printer.attributes].concat().join(" ")
 }
@@ -93,7 +94,7 @@ impl Printer {
             Op::Pointwise { .. } => print_dims(dst),
             Op::Gate(gate) => {
                 let shape = self.op(&gate.op, src);
-                return if defaults.family == Family::Pointwise { print_dims(dst) } else { shape };
+                return if defaults.op == "pointwise" { print_dims(dst) } else { shape };
             }
             Op::Pool { kind, window, .. } => {
                 self.kind(&POOLINGS, kind);
@@ -101,6 +102,10 @@ impl Printer {
             }
             Op::Reduce { kind, .. } => {
                 self.kind(&REDUCTIONS, kind);
+                shapes(&[src, dst])
+            }
+            Op::DynamicQuant { kind, .. } => {
+                self.kind(&QUANT_PARAMETERS, kind);
                 shapes(&[src, dst])
             }
             Op::Softmax { axis, .. } => {
@@ -126,12 +131,12 @@ impl Printer {
             }
             Op::Resample { axes, fill, .. } => {
                 let tables: Vec<_> = axes.iter().map(|taps| table(taps.as_ref())).collect();
-                self.unless_default("taps", print_tables(&tables), print_tables(&default_tables(src, dst)));
+                self.unless_default("taps", tables.join(":"), default_tables(src, dst));
                 self.float("fill", *fill, 0.0);
                 shapes(&[src, dst])
             }
         };
-        let dims = if defaults.family == Family::Pointwise { dst } else { src };
+        let dims = if defaults.op == "pointwise" { dst } else { src };
         self.operand("src", Role::Source, operands[0], dims);
         if let Some((_, weights, bias)) = op.product() {
             self.operand("wei", Role::Weights, weights, weights.dims());
@@ -254,29 +259,20 @@ impl Printer {
 /// The layout tag of a dense tensor. Any other tensor has none, and is printed with its strides.
 fn layout_tag(desc: &TensorDesc) -> Option<String> {
     let rank = desc.rank();
-    let channels_last = (0..rank).filter(|&axis| axis != 1).chain((rank > 1).then_some(1)).collect();
-    let order =
-        [(0..rank).collect(), channels_last, desc.memory_order()].into_iter().find(|order: &Vec<_>| {
-            TensorDesc::dense(desc.dtype(), desc.dims(), order.iter().copied())
-                .is_ok_and(|dense| dense.same_layout(desc))
-        })?;
+    let order = [(0..rank).collect(), channels_last_order(rank).collect(), desc.memory_order()]
+        .into_iter()
+        .find(|order: &Vec<_>| {
+        TensorDesc::dense(desc.dtype(), desc.dims(), order.iter().copied())
+            .is_ok_and(|dense| dense.same_layout(desc))
+    })?;
     let tag: String = order.iter().map(|&axis| char::from(b'a' + axis as u8)).collect();
     Some(LAYOUTS.iter().find(|(_, meaning)| *meaning == tag).map_or(tag, |(name, _)| (*name).into()))
 }
 
-fn table(taps: Option<&Taps>) -> Table {
+fn table(taps: Option<&Taps>) -> String {
     match taps {
-        None => Table::None,
-        Some(Taps { weights: None, .. }) => Table::Index,
-        Some(Taps { indices, .. }) => Table::Weighted(indices.dims()[1]),
+        None => "none".into(),
+        Some(Taps { weights: None, .. }) => "index".into(),
+        Some(Taps { indices, .. }) => indices.dims()[1].to_string(),
     }
-}
-
-fn print_tables(tables: &[Table]) -> String {
-    let words = tables.iter().map(|table| match table {
-        Table::None => "none".into(),
-        Table::Index => "index".into(),
-        Table::Weighted(taps) => taps.to_string(),
-    });
-    words.collect::<Vec<_>>().join(":")
 }

@@ -74,11 +74,8 @@ pub(super) fn inputs(problem: &Problem, seed: u64) -> Result<Vec<Tensor>> {
 fn check_size(name: &str, descs: &[TensorDesc], limit: u64) -> Result<()> {
     let bytes: u64 =
         descs.iter().map(|desc| desc.span_bytes().max(desc.len() * desc.dtype().size()) as u64).sum();
-    ensure!(
-        bytes <= limit,
-        "its {name} take {bytes} bytes; the limit for random data is {} GiB",
-        limit >> 30
-    );
+    let gibibytes = limit >> 30;
+    ensure!(bytes <= limit, "its {name} take {bytes} bytes; the limit for random data is {gibibytes} GiB");
     Ok(())
 }
 
@@ -115,11 +112,8 @@ fn visit(
     for (operand, values, scale) in read.chain([(dst, None, RESULT_SCALE.into())]) {
         values.map_or(Ok(()), |values| each(operand, values))?;
         for param in operand.params_mut() {
-            let is_scale = param.dtype() == DType::F32;
-            each(
-                param,
-                if is_scale { Distribution::Near(scale) } else { Distribution::Within(INT8_DEVIATION) },
-            )?;
+            let (scales, zero_points) = (Distribution::Near(scale), Distribution::Within(INT8_DEVIATION));
+            each(param, if param.dtype() == DType::F32 { scales } else { zero_points })?;
         }
     }
     Ok(())

@@ -22,6 +22,7 @@ fn shortest_texts_print_as_they_are_written() {
         "pointwise 2x3x4x5 f32:u8 layout=nhwc src.layout=nchw",
         "pool mb1ic64ih112oh56kh3sh2ph1 s8",
         "reduce 2x8x7x7:2x8x1x1 s8 layout=nhwc",
+        "dynamic_quant 2x3:1x1 f16:u8 kind=zero_point",
         "concat 2x3:2x4 f16 axis=1",
         "resample 2x3:2x6 f32 taps=none:2",
     ] {
@@ -101,6 +102,8 @@ fn mistakes_are_named() {
         ("conv ic1oc1ih1zz3 s8", "unknown size \"zz\""),
         ("conv ic1oc1ih4kh9 s8", "a window of [9, 9] does not fit in the padded image of [4, 4]"),
         ("pool ic1ih4kh9iw6kw3 s8", "a window of [9, 3] does not fit in the padded image of [4, 6]"),
+        ("dynamic_quant 2x3:1x1 f32 relu", "without post-ops"),
+        ("dynamic_quant 2x3:2x1 f32", "the operands give [1, 1]"),
         ("conv ic1ih1 s8", "oc is missing"),
         ("linear 4x4 s8", "two shapes"),
         ("linear 4x4:4x4 i8", "unknown type \"i8\""),

@@ -7,7 +7,7 @@ use crate::fuse::Fuser;
 use crate::graph::Graph;
 use crate::op::Problem;
 use crate::plan::Options;
-use crate::tune::{Cache, Kind, Loaded, digest};
+use crate::tune::{Cache, Kind, Loaded, digest, migrate};
 
 /// Unfused must be faster by this factor to be selected, since it also takes more memory and more launches.
 const UNFUSED_HANDICAP: f64 = 1.05;
@@ -68,7 +68,8 @@ impl Cache {
 }
 
 pub(super) fn pins(choices: &[Choice]) -> Pins {
-    choices.iter().map(|choice| (choice.problem.clone(), choice.config.clone())).collect()
+    let signature = |stored: &String| migrate::signature(stored).unwrap_or_else(|| stored.clone());
+    choices.iter().map(|choice| (signature(&choice.problem), choice.config.clone())).collect()
 }
 
 impl Subject<'_> {
@@ -105,6 +106,8 @@ impl Subject<'_> {
         match self {
             Self::Problem(problem) => format!("{}, {fusion}", problem.signature()),
             Self::Graph(graph) => {
+                let keyed = migrate::graph_for_key(graph);
+                let graph = keyed.as_ref().unwrap_or(graph);
                 let wiring = graph.nodes().map(|(_, node)| format!("{} {:?}", node.desc(), node.inputs()));
                 let nodes = digest(wiring.chain(graph.problems().map(|(_, problem)| problem.signature())));
                 format!("graph {nodes}, {fusion}, {}", fuser.settings())

@@ -61,6 +61,25 @@ pub fn attentions(scale: Scale) -> Vec<String> {
     attention::EDGES.into_iter().map(String::from).chain(generated).collect()
 }
 
+/// Both parameters of a dynamic quantization, for each float type, and for sources with gaps, repeats or no elements.
+pub fn dynamic_quants() -> Vec<String> {
+    let sources = [
+        ("scalar:scalar", ""),
+        ("2x0:1x1", ""),
+        ("7:1", "src.data=const"),
+        ("3x41x331:1x1x1", ""),
+        ("2x3x5x5:1x1x1x1", "layout=nhwc src.align=4"),
+        ("3x5x7:1x1x1", "src.strides=100x9x1"),
+        ("600x33:1x1", "src.strides=70x2"),
+        ("4x6:1x1", "src.strides=1x0"),
+    ];
+    let types = ["f32", "f16", "bf16"].map(|src| [format!("{src}:f32"), format!("{src}:u8 kind=zero_point")]);
+    let problems = |(shape, storage)| {
+        types.iter().flatten().map(move |types| format!("dynamic_quant {shape} {types} {storage}"))
+    };
+    sources.into_iter().flat_map(problems).collect()
+}
+
 fn seeded() -> TestRunner {
     TestRunner::new(Config { rng_seed: RngSeed::Fixed(1), ..Config::default() })
 }

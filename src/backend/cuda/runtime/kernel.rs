@@ -35,7 +35,7 @@ enum Patch {
     TensorMap(Memory, TensorMap),
     Direction,
     IndexFault,
-    Tallies,
+    ZeroedWorkspace(usize),
 }
 
 enum Memory {
@@ -91,7 +91,7 @@ impl CudaKernel {
             }
             Deferred::Direction => Ok(Patch::Direction),
             Deferred::IndexFault => Ok(Patch::IndexFault),
-            Deferred::Tallies => Ok(Patch::Tallies),
+            Deferred::ZeroedWorkspace(bytes) => Ok(Patch::ZeroedWorkspace(bytes)),
         };
         let mut arguments = program.arguments.bytes;
         arguments.resize(size, 0);
@@ -119,6 +119,16 @@ impl Kernel for CudaKernel {
         self.module.spills
     }
 
+    fn workspace_bytes(&self) -> usize {
+        let bytes =
+            |(_, patch): &(_, Patch)| if let Patch::ZeroedWorkspace(bytes) = *patch { bytes } else { 0 };
+        self.patches.iter().map(bytes).sum()
+    }
+
+    fn zeroed_bytes(&self) -> usize {
+        self.workspace_bytes()
+    }
+
     fn listing(&self, stem: &str) -> Result<Vec<(String, String)>> {
         let Compiled { ptx, log, .. } = self.gpu.compiler.compile(&self.source)?;
         let own = [("cu", self.source.clone()), ("ptx", ptx + "\n"), ("log", log + "\n")];
@@ -139,7 +149,7 @@ impl Kernel for CudaKernel {
                 .for_each(|(slot, &byte)| *slot = MaybeUninit::new(byte));
         };
         put(0, &self.arguments);
-        let backwards = queue.next_is_backwards();
+        let (backwards, workspace) = (queue.next_is_backwards(), bindings.workspace.address());
         for (offset, patch) in &self.patches {
             match patch {
                 Patch::Pointer(memory) => put(*offset, &memory.address(bindings).to_le_bytes()),
@@ -147,13 +157,21 @@ impl Kernel for CudaKernel {
                     put(*offset, bytemuck::bytes_of(&map.encode(self.gpu, memory.address(bindings))?.0));
                 }
                 Patch::IndexFault => put(*offset, &queue.signals.index_fault.to_le_bytes()),
-                Patch::Tallies => put(*offset, &queue.signals.tallies.to_le_bytes()),
+                Patch::ZeroedWorkspace(_) => put(*offset, &workspace.to_le_bytes()),
                 Patch::Direction => put(*offset, &u32::from(backwards).to_le_bytes()),
             }
         }
 
-        // CUDA graphs have had edges for programmatic dependent launch only since 12.3.
+        let clears = self.zeroed_bytes() > bindings.zeroed_bytes;
+        if clears {
+            // SAFETY: the caller vouches for a workspace of this size.
+            unsafe {
+                call!(self.gpu.driver, cuMemsetD8Async(workspace, 0, self.zeroed_bytes(), queue.submit()))?
+            };
+        }
+        // Programmatic dependent launch must follow a kernel, and CUDA graphs have had its edges only since 12.3.
         let is_dependent_launch = self.gpu.target.architecture >= 90
+            && !clears
             && (self.gpu.driver_version >= Version(12, 3) || !queue.is_recording()?);
         let config = LaunchConfig {
             grid: [self.blocks, 1, 1],

@@ -1,6 +1,6 @@
-//! The few words through which a stream's kernels signal the host, and their blocks each other.
+//! The word of pinned host memory through which a stream's kernels report an index that is out of range.
 //!
-//! They belong to the GPU and are never freed: a stream may be borrowed during a capture, which forbids
+//! The words belong to the GPU and are never freed: a stream may be borrowed during a capture, which forbids
 //! allocating, and the captured graph outlives the borrow.
 
 use std::collections::HashMap;
@@ -9,10 +9,7 @@ use std::thread::{self, ThreadId};
 
 use super::Gpu;
 use super::driver::{Handle, PER_THREAD_STREAM, call};
-use super::memory::DeviceMemory;
 use crate::error::{Result, ensure};
-
-const TALLIES_BYTES: usize = 16;
 
 /// The streams that one allocation serves.
 const BATCH: usize = 1024;
@@ -21,7 +18,6 @@ const BATCH: usize = 1024;
 pub(super) struct Signals {
     /// Of pinned host memory, which has the same address on the device.
     pub index_fault: usize,
-    pub tallies: usize,
 }
 
 #[derive(Default)]
@@ -29,7 +25,6 @@ pub(super) struct SignalPool {
     /// The per-thread stream is another one on each thread.
     assigned: HashMap<(usize, Option<ThreadId>), Signals>,
     spare: Vec<Signals>,
-    tallies: Vec<DeviceMemory>,
 }
 
 impl SignalPool {
@@ -38,18 +33,13 @@ impl SignalPool {
         if !self.spare.is_empty() {
             return Ok(());
         }
-        let (_context, tallies, mut faults) =
-            (gpu.enter()?, DeviceMemory::zeroed(gpu, BATCH * TALLIES_BYTES)?, 0);
+        let (_context, mut faults) = (gpu.enter()?, 0);
         // SAFETY: the pointer is to a local, and what it is given is that long.
         unsafe {
             call!(gpu.driver, cuMemAllocHost_v2(&mut faults, BATCH * size_of::<u32>()))?;
             (faults as *mut u32).write_bytes(0, BATCH);
         }
-        self.spare.extend((0..BATCH).map(|slot| Signals {
-            index_fault: faults + slot * size_of::<u32>(),
-            tallies: tallies.address + slot * TALLIES_BYTES,
-        }));
-        self.tallies.push(tallies);
+        self.spare.extend((0..BATCH).map(|slot| Signals { index_fault: faults + slot * size_of::<u32>() }));
         Ok(())
     }
 

@@ -56,7 +56,7 @@ const TEMPLATES: &[Entry] = &[
 ];
 
 /// The most problems that any of them takes.
-pub(super) const LONGEST_SEQUENCE: usize = 4;
+pub(super) const LONGEST_SEQUENCE: usize = 3;
 
 pub(super) fn configurations(sequence: &Sequence, target: &Target, bounds: &Bounds) -> Result<Vec<Config>> {
     let (mut configs, mut reasons) = (Vec::new(), Vec::new());

@@ -1,4 +1,5 @@
-//! csrc/cuda/range.cuh, in a kernel of its own or in the one that produces the tensor.
+//! The scale and zero point of a dynamic quantization (csrc/cuda/range.cuh), from a kernel of their own or from the
+//! kernel that computes the tensor.
 
 use std::marker::PhantomData;
 
@@ -8,8 +9,8 @@ use crate::backend::cuda::epilogue::VECTOR_BYTES;
 use crate::backend::cuda::program::{Address, Arguments, Deferred, Definitions, Program};
 use crate::backend::cuda::source::Source;
 use crate::backend::{Knob, Space};
-use crate::codegen::Axis;
-use crate::error::{Result, error};
+use crate::codegen::Indexer;
+use crate::error::Result;
 use crate::op::Sequence;
 
 const THREADS: usize = 512;
@@ -19,15 +20,24 @@ fn reporting_bytes(threads: usize) -> usize {
     threads / 32 * 8
 }
 
-/// Appends a `RangeResults`. `scale` is its position among the kept results.
-fn append_results(arguments: &mut Arguments, scale: usize) {
-    arguments.defer(Deferred::Tallies).pointer(Address::Kept(scale)).pointer(Address::Destination);
+/// The size of a `RangeScratch`.
+const SCRATCH_BYTES: usize = 12;
+
+/// Appends the `RangeResults` of a range group, which keeps every result but its last.
+fn append_results(arguments: &mut Arguments, sequence: &Sequence) {
+    arguments.defer(Deferred::ZeroedWorkspace(SCRATCH_BYTES));
+    for member in sequence.range_group().iter().flat_map(|group| group.results) {
+        let stored =
+            |member| if member < sequence.kept.len() { Address::Kept(member) } else { Address::Destination };
+        arguments.pointer(member.map_or(Address::Nowhere, stored));
+    }
 }
 
 pub(super) struct Range;
 
 pub(super) struct Job<'a> {
     source: Source<'a>,
+    sequence: &'a Sequence,
     multiprocessors: usize,
 }
 
@@ -36,12 +46,11 @@ impl Template<1, Sequence> for Range {
     type Job<'a> = Job<'a>;
 
     fn accept<'a>(sequence: &'a Sequence, target: &Target) -> Result<Option<Job<'a>>> {
-        let Some(operand) = sequence.dynamically_quantized() else { return Ok(None) };
-        let [columns] = Axis::merged(operand.layouts(), operand.desc.memory_order())[..] else {
-            return Err(error!(Unsupported, "the elements are not evenly spaced"));
-        };
-        let source = Source::new(operand, vec![Axis::NONE], columns);
-        Ok(Some(Job { source, multiprocessors: target.multiprocessors }))
+        let group = sequence.range_group().filter(|group| group.producer.is_none());
+        Ok(group.map(|group| {
+            let source = Source { operand: group.src, indexer: Indexer::in_memory_order([&group.src.desc]) };
+            Job { source, sequence, multiprocessors: target.multiprocessors }
+        }))
     }
 
     fn space<'a>(_: &'a Job<'_>) -> Space<'a, 1> {
@@ -52,26 +61,28 @@ impl Template<1, Sequence> for Range {
         -f64::from(vectors)
     }
 
-    fn build(Job { source, multiprocessors }: &Job<'_>, [vectors]: [u32; 1]) -> Result<Program> {
-        let (width, columns) = (VECTOR_BYTES / source.operand.dtype().size(), source.operand.desc.len());
+    fn build(Job { source, sequence, multiprocessors }: &Job<'_>, [vectors]: [u32; 1]) -> Result<Program> {
+        let (width, rows) = (VECTOR_BYTES / source.operand.dtype().size(), &source.indexer.rows);
+        let count = source.indexer.row_count() * source.columns().div_ceil(width);
         let (mut definitions, mut arguments) = (Definitions::default(), Arguments::default());
         definitions.int("THREADS", THREADS).int("WIDTH", width).int("VECTORS", vectors);
+        definitions.int("AXES", rows.len()).flag("HAS_ROWS", source.indexer.row_count() != 1);
         source.emit("Source", &mut definitions, &mut arguments);
-        append_results(arguments.value(columns as u64), 0);
+        append_results(arguments.extents(rows).value(source.columns() as u64).value(count as u64), sequence);
         Ok(Program {
             file: "range",
             implementation: format!("range:{vectors}x{width}"),
             definitions,
             arguments,
-            // Every block adds to the same tallies, so there are no more than fill the GPU.
-            blocks: columns.div_ceil(THREADS * width * vectors as usize).clamp(1, 2 * multiprocessors),
+            // Every block ends with atomics on the same words, so there are only as many as fill the GPU.
+            blocks: count.div_ceil(THREADS * vectors as usize).clamp(1, 2 * multiprocessors),
             threads: THREADS,
             shared_bytes: reporting_bytes(THREADS),
         })
     }
 }
 
-/// A template whose kernel knows `GATHERS_RANGE`, run on a problem and on the range of its result.
+/// Runs a range group with the template of its producer, whose kernel must support `GATHERS_RANGE`.
 pub(super) struct Ranged<T>(PhantomData<T>);
 
 impl<const KNOBS: usize, T: Template<KNOBS>> Template<KNOBS, Sequence> for Ranged<T> {
@@ -79,7 +90,7 @@ impl<const KNOBS: usize, T: Template<KNOBS>> Template<KNOBS, Sequence> for Range
     type Job<'a> = (T::Job<'a>, &'a Sequence);
 
     fn accept<'a>(sequence: &'a Sequence, target: &Target) -> Result<Option<Self::Job<'a>>> {
-        let Some(producer) = sequence.dynamically_quantized_result() else { return Ok(None) };
+        let Some(producer) = sequence.range_group().and_then(|group| group.producer) else { return Ok(None) };
         Ok(T::accept(producer, target)?.map(|job| (job, sequence)))
     }
 
@@ -99,7 +110,7 @@ impl<const KNOBS: usize, T: Template<KNOBS>> Template<KNOBS, Sequence> for Range
         let mut program = T::build(job, setting)?;
         let Program { implementation, definitions, arguments, threads, shared_bytes, .. } = &mut program;
         arguments.link(0, sequence, 0);
-        append_results(arguments, 1);
+        append_results(arguments, sequence);
         definitions.line("#define GATHERS_RANGE");
         implementation.push_str("+range");
         *shared_bytes = reporting_bytes(*threads).max(*shared_bytes);

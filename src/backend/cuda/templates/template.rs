@@ -19,7 +19,8 @@ impl Work for Problem {
 
 impl Work for Sequence {
     fn of(sequence: &Sequence) -> Option<&Self> {
-        sequence.only().is_none().then_some(sequence)
+        // A range group is a sequence even with one member, since its kernel is the same.
+        (sequence.only().is_none() || sequence.range_group().is_some()).then_some(sequence)
     }
 }
 

@@ -91,9 +91,10 @@ impl Loop for Norm {
     }
 
     unsafe fn run(&self, frame: &Frame<'_>) {
-        let (Self { code, length, .. }, src, extremes) = (self, frame.address(&self.src), Extremes::new());
+        let (Self { code, length, .. }, src, extremes) =
+            (self, frame.address(&self.src), Extremes::default());
         frame.threads.share(code.tensors[0].desc.len() / length, GRAIN / length, &|rows| {
-            let (mut registers, mut statistics, mut own) = (Registers::new(), (0.0, 0.0), extremes.part());
+            let (mut registers, mut statistics) = (Registers::new(), (0.0, 0.0));
             for block in blocks(rows.start * length..rows.end * length, code.block_size()) {
                 // SAFETY: each row is one thread's, and the caller vouches for the rest.
                 unsafe {
@@ -102,7 +103,7 @@ impl Loop for Norm {
                     registers.run(code, frame, block.clone());
                 }
                 if self.range.is_some() {
-                    own.include(registers.first(block.len()));
+                    extremes.include(registers.first(block.len()));
                 }
             }
         });

@@ -17,6 +17,7 @@ mod norm;
 mod packing;
 mod pointwise;
 mod product;
+mod range;
 mod rounds;
 mod series;
 mod sums;
@@ -25,14 +26,14 @@ mod values;
 use std::sync::Arc;
 
 pub(super) use self::derived::Derivations;
-pub(super) use self::norm::{is_normed, normed};
+pub(super) use self::norm::{sequence, sequence_template};
 use super::OneDnn;
 use super::api::{Engine, Threads};
 use super::program::{Program, Slot};
 use crate::backend::Kernel;
 use crate::codegen::Arithmetic;
 use crate::error::Result;
-use crate::op::{Op, Operand, PostOp, Problem, Source, Term};
+use crate::op::{Op, Operand, PostOp, Problem, Sequence, Source, Term};
 use crate::tensor::Quant;
 
 /// The ways to run a problem.
@@ -143,6 +144,7 @@ fn program(backend: &OneDnn, problem: &Problem, template: Template, threads: Thr
         Op::Gate(_) => unreachable!("a back end is given the halves of a gate"),
         Op::Pool { src, kind, window } => lowering.pool(src, *kind, *window, tail),
         Op::Reduce { src, kind } => lowering.reduce(src, *kind, tail),
+        Op::DynamicQuant { src, .. } => lowering.range(src, &Sequence::of(problem)),
         Op::Softmax { src, axis } => lowering.softmax(src, *axis, tail),
         Op::Norm { src, kind, epsilon } => lowering.norm(src, *kind, *epsilon, tail),
         Op::Gather { src, indices, axis } => lowering.gather(src, indices, *axis, tail),

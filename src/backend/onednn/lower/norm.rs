@@ -16,28 +16,32 @@ use crate::op::{
 };
 use crate::tensor::DType;
 
-/// Whether [`normed`] takes the sequence.
-pub(in super::super) fn is_normed(sequence: &Sequence) -> bool {
-    matches!(sequence.members[0].problem.op(), Op::Norm { .. })
-        && (sequence.follower().is_some() || sequence.dynamically_quantized_result().is_some())
+/// The one template that runs several problems as one kernel, if any does.
+pub(in super::super) fn sequence_template(backend: &OneDnn, sequence: &Sequence) -> Option<&'static str> {
+    let (group, first) = (sequence.range_group(), sequence.members[0].problem.op());
+    let is_norm_loop = matches!(first, Op::Norm { .. }) && !backend.engine.is_asynchronous;
+    match group.map(|group| group.producer) {
+        Some(None) => Some("range"),
+        Some(Some(_)) => is_norm_loop.then_some("norm"),
+        None => (is_norm_loop && sequence.follower().is_some()).then_some("norm"),
+    }
 }
 
-pub(in super::super) fn normed(backend: &OneDnn, sequence: &Sequence) -> Result<Program> {
+/// Lowers a sequence that has a [`sequence_template`].
+pub(in super::super) fn sequence(backend: &OneDnn, sequence: &Sequence) -> Result<Program> {
     let mut lowering = Lowering::new(backend, Template::Fused, backend.engine.threads);
-    let kept = |position| Slot::Kept { position, offset: 0 };
+    let (src, chain, result) = lowering.member(&sequence.members[0], Slot::Kept { position: 0, offset: 0 });
     let Op::Norm { kind, epsilon, .. } = *sequence.members[0].problem.op() else {
-        unreachable!("the sequence starts with a norm")
+        lowering.range(&src, sequence)?;
+        return Ok(lowering.program);
     };
-    let (src, chain, result) = lowering.member(&sequence.members[0], kept(0));
     let mut norm = lowering.norm_loop(&src, kind, epsilon, Tail::real(&chain, &result))?;
     if sequence.follower().is_some() {
         let (result, chain, dst) = lowering.member(&sequence.members[1], Slot::Destination(0));
         norm.write(&lowering.lower_chain(Dialect::Vector, Some(&result), Tail::real(&chain, &dst))?, &dst);
     } else {
-        let (result, _, scale) = lowering.member(&sequence.members[2], kept(1));
-        let source = lowering.slot(Slot::Destination(0));
         norm.read_back(&result);
-        norm.gather_range([scale, Operand { source, ..sequence.last().dst().desc.into() }]);
+        norm.gather_range(lowering.range_results(sequence)?);
     }
     lowering.program.steps.push(Step::Loop(Box::new(norm)));
     Ok(lowering.program)
