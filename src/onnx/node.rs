@@ -160,6 +160,13 @@ impl<'a> Node<'a> {
         self.desc(value).dims().to_vec()
     }
 
+    /// The shape of a value that must have `RANK` axes.
+    pub fn dims_of_rank<const RANK: usize>(&self, value: Value) -> Result<[usize; RANK]> {
+        self.dims(value)
+            .try_into()
+            .map_err(|dims| error!(Invalid, "the shape {dims:?} must have {RANK} axes"))
+    }
+
     pub fn rank(&self, value: Value) -> usize {
         self.desc(value).rank()
     }
@@ -206,8 +213,12 @@ impl<'a> Node<'a> {
         Ok(self.attribute(name, AttributeKind::Ints)?.map(|attribute| attribute.ints.as_slice()))
     }
 
+    pub fn optional_float(&self, name: &str) -> Result<Option<f32>> {
+        Ok(self.attribute(name, AttributeKind::Float)?.map(|attribute| attribute.float))
+    }
+
     pub fn float(&self, name: &str, default: f32) -> Result<f32> {
-        Ok(self.attribute(name, AttributeKind::Float)?.map_or(default, |attribute| attribute.float))
+        Ok(self.optional_float(name)?.unwrap_or(default))
     }
 
     /// Looks a string attribute up in `choices`, whose first entry is the default.

@@ -1,11 +1,13 @@
 //! Operators whose result is always known at import.
 
+use std::ops::Range;
+
 use crate::error::{Result, ensure, error, supported};
 use crate::graph::Value;
 use crate::onnx::node::Node;
 use crate::onnx::proto::AttributeKind;
 use crate::onnx::tensors;
-use crate::tensor::{Tensor, TensorDesc};
+use crate::tensor::{DType, Tensor, TensorDesc};
 
 pub(super) fn constant(node: &mut Node) -> Result<Value> {
     let tensor = if let Some(tensor) = value_attribute(node)? {
@@ -63,4 +65,11 @@ pub(super) fn range(node: &mut Node) -> Result<Value> {
     node.context.budget.spend(count)?;
     let values = (0..count).map(|at| start + at as f64 * delta);
     node.graph.constant(Tensor::from_values(TensorDesc::new(dtype, &[count])?, values)?)
+}
+
+/// An `s64` constant that counts through `range` along an axis that `later_axes` of length 1 follow.
+pub(super) fn positions(node: &mut Node, range: Range<usize>, later_axes: usize) -> Result<Value> {
+    node.context.budget.spend(range.len())?;
+    let desc = TensorDesc::new(DType::S64, &[vec![range.len()], vec![1; later_axes]].concat())?;
+    node.graph.constant(Tensor::from_values(desc, range.map(|at| at as f64))?)
 }

@@ -138,6 +138,19 @@ pub(super) fn pad(node: &mut Node) -> Result<Value> {
     resample(node, x, tables, fill)
 }
 
+/// Extends an axis to `length` with `fill`.
+pub(super) fn padded_at_end(
+    node: &mut Node,
+    x: Value,
+    axis: usize,
+    length: usize,
+    fill: f32,
+) -> Result<Value> {
+    let mut tables = vec![None; node.rank(x)];
+    tables[axis] = Some(table(node, length, |at| at as i64)?);
+    resample(node, x, tables, fill)
+}
+
 fn pad_value(node: &Node, x: Value) -> Result<f32> {
     node.check_same_type(node.optional(2).into_iter().chain([x]))?;
     let value = node.known(2)?.and_then(|tensor| tensor.values().next());

@@ -2,6 +2,7 @@
 
 mod activation;
 mod arithmetic;
+mod attention;
 mod constant;
 mod index;
 mod interpolation;
@@ -62,6 +63,7 @@ fn standard(op_type: &str) -> Option<Operator> {
         "Abs" => one(|node| activation::unary_of_any_type(node, Unary::Abs)),
         "Add" => one(|node| arithmetic::binary(node, Binary::Add)),
         "And" => one(|node| arithmetic::binary(node, Binary::And)),
+        "Attention" => several(attention::attention),
         "AveragePool" => one(|node| window::average_pool(node, node.floats(0)?, false)),
         "BatchNormalization" => one(normalize::batch).known_from(1),
         "BitwiseAnd" => one(|node| arithmetic::binary(node, Binary::BitAnd)),
@@ -140,6 +142,7 @@ fn standard(op_type: &str) -> Option<Operator> {
         "Relu" => one(|node| activation::unary_of_any_type(node, Unary::Relu)),
         "Reshape" => one(shape::reshape).known_from(1),
         "Resize" | "Upsample" => one(resize::resize).known_from(1),
+        "RotaryEmbedding" => one(attention::rotary_embedding),
         "Round" => one(|node| activation::unary(node, Unary::Round)),
         "Selu" => one(activation::selu),
         "Shape" => one(constant::shape).unread_from(0),

@@ -117,9 +117,7 @@ pub(super) fn space_to_depth(node: &mut Node) -> Result<Value> {
 fn blocked_image(node: &Node) -> Result<(Value, [usize; 4], usize, bool)> {
     let (x, block) = (node.operand(0)?, node.required_int("blocksize")?);
     ensure!((1..1 << 31).contains(&block), "the block size is {block}");
-    let dims =
-        node.dims(x).try_into().map_err(|dims| error!(Invalid, "the shape {dims:?} must have 4 axes"))?;
-    Ok((x, dims, block as usize, node.choice("mode", &[("DCR", false), ("CRD", true)])?))
+    Ok((x, node.dims_of_rank(x)?, block as usize, node.choice("mode", &[("DCR", false), ("CRD", true)])?))
 }
 
 fn shuffle(
