@@ -1,5 +1,6 @@
 //! The host time of one call to a prepared operator on CUDA, beside the driver's own launch of an empty kernel.
 
+#[expect(dead_code, reason = "this benchmark captures nothing")]
 #[path = "../tests/engine/driver.rs"]
 mod driver;
 

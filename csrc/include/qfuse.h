@@ -141,6 +141,11 @@ typedef struct qfuse_graph qfuse_graph;
 // An operation or a graph, compiled and packed for one device. It never changes.
 typedef struct qfuse_program qfuse_program;
 
+// An ONNX model on a device, which runs on inputs of any shape.
+//
+// Its calls take a tensor for each input. `names` says which is which; if it is null, they are in the model's order.
+typedef struct qfuse_session qfuse_session;
+
 // A device's queue of work, which runs in order. Threads that share one take turns.
 typedef struct qfuse_stream qfuse_stream;
 
@@ -171,7 +176,7 @@ typedef struct qfuse_model {
     const char *path;
     const void *data;
     size_t bytes;
-    // Symbolic dimensions, such as "batch". Those that are not named are 1.
+    // Symbolic dimensions, such as "batch". Those that are not named are 1. A session takes none.
     const char *const *dim_names;
     const size_t *dim_lengths;
     size_t dim_count;
@@ -286,6 +291,44 @@ typedef struct qfuse_program_info {
     const char *steps;
     size_t step_count;
 } qfuse_program_info;
+
+// How a session is opened.
+typedef struct qfuse_session_options {
+    size_t struct_size;
+    // If not 0, each pointwise operation keeps a kernel of its own. This is the baseline.
+    uint32_t no_fuse;
+    // The float type in which f32 values are stored between kernels.
+    enum qfuse_dtype float_type;
+    // The number of shapes whose kernels and launch arguments are kept. 0 is 64.
+    size_t cached_shapes;
+    // If not 0, the first run of each shape waits for its fastest kernels. This suits a program with one shape.
+    size_t plan_each_shape;
+} qfuse_session_options;
+
+// An input as the model declares it. This struct never grows.
+typedef struct qfuse_session_input {
+    const char *name;
+    enum qfuse_dtype dtype;
+    // 0 if the model does not declare a shape, so that any is accepted.
+    uint32_t has_shape;
+    size_t rank;
+    // The length of each fixed axis, and 0 for each open one.
+    size_t dims[QFUSE_MAX_RANK];
+    // The name of each open axis, and null for each fixed one. Axes with the same name take the same length.
+    const char *dim_names[QFUSE_MAX_RANK];
+} qfuse_session_input;
+
+// What `qfuse_session_describe` tells.
+typedef struct qfuse_session_info {
+    size_t struct_size;
+    // The session's device, on which the caller can make streams and buffers. It belongs to the session.
+    const struct qfuse_device *device;
+    const struct qfuse_session_input *inputs;
+    size_t input_count;
+    // In the order in which runs write them.
+    const char *const *output_names;
+    size_t output_count;
+} qfuse_session_info;
 
 #ifdef __cplusplus
 extern "C" {
@@ -403,6 +446,62 @@ enum qfuse_status qfuse_program_run(const struct qfuse_program *program,
 
 // Runs that are already queued still finish. A CUDA graph that captured one must not be launched afterwards.
 void qfuse_program_destroy(struct qfuse_program *program);
+
+// Opens a model, which sets no dimensions. A null `device` is the best one for it, and `options` may be null.
+enum qfuse_status qfuse_session_create(const struct qfuse_device *device,
+                                       const struct qfuse_model *model,
+                                       const struct qfuse_session_options *options,
+                                       struct qfuse_session **session);
+
+// Fills `info`, whose `struct_size` the caller has set. What it points to lives as long as the handle.
+enum qfuse_status qfuse_session_describe(const struct qfuse_session *session,
+                                         struct qfuse_session_info *info);
+
+// Describes the outputs that these inputs give. Each has the `bytes` that it needs: set its `data`, and run.
+//
+// An input's memory is read only if its value steers a shape, as that of a Reshape's target may. It is then on the
+// host if `stream` is null, and otherwise on the device, where the call waits for the stream.
+enum qfuse_status qfuse_session_describe_outputs(const struct qfuse_session *session,
+                                                 const struct qfuse_stream *stream,
+                                                 const char *const *names,
+                                                 const struct qfuse_tensor *inputs,
+                                                 size_t input_count,
+                                                 struct qfuse_tensor *outputs,
+                                                 size_t output_count);
+
+// Compiles the fastest kernels for inputs of these shapes now, rather than once they have recurred. It reads the
+// inputs as `qfuse_session_describe_outputs` does.
+enum qfuse_status qfuse_session_prepare(const struct qfuse_session *session,
+                                        const struct qfuse_stream *stream,
+                                        const char *const *names,
+                                        const struct qfuse_tensor *inputs,
+                                        size_t input_count);
+
+// Runs on host memory, and returns when the outputs have been written there.
+//
+// The inputs may have any layout. The outputs are as `qfuse_session_describe_outputs` gives them.
+enum qfuse_status qfuse_session_run(const struct qfuse_session *session,
+                                    const char *const *names,
+                                    const struct qfuse_tensor *inputs,
+                                    size_t input_count,
+                                    const struct qfuse_tensor *outputs,
+                                    size_t output_count);
+
+// Queues a run on the caller's stream and device memory. On the processor it is done when the call returns.
+//
+// The inputs are row-major, and the outputs are as `qfuse_session_describe_outputs` gives them. The addresses may
+// differ from run to run. The outputs overlap nothing else, and all of this memory stays valid until the run is done.
+// A run can be captured in a CUDA graph, unless an input's value steers a shape.
+enum qfuse_status qfuse_session_run_on(const struct qfuse_session *session,
+                                       const struct qfuse_stream *stream,
+                                       const char *const *names,
+                                       const struct qfuse_tensor *inputs,
+                                       size_t input_count,
+                                       const struct qfuse_tensor *outputs,
+                                       size_t output_count);
+
+// Runs that are already queued still finish. A CUDA graph that captured one must not be launched afterwards.
+void qfuse_session_destroy(struct qfuse_session *session);
 
 // The message of this thread's last failure, or "". It is valid until the thread's next failure.
 const char *qfuse_last_error(void);

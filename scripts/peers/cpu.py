@@ -49,13 +49,17 @@ def time_qfuse(program: Path, model: Path, arrays: Path, threads: int) -> float:
     return float(json.loads(done.stdout)["fused_us"]) / 1e3
 
 
-def time_onnxruntime(model: Path, arrays: Path, threads: int) -> float:
-    """Milliseconds for one run. The session ends with the turn, or its threads would spin on."""
+def exact_session(model: Path, threads: int) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     # Without this, a processor that lacks VNNI saturates pairs of products.
     options.add_session_config_entry("session.x64quantprecision", "1")
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def time_onnxruntime(model: Path, arrays: Path, threads: int) -> float:
+    """Milliseconds for one run. The session ends with the turn, or its threads would spin on."""
+    session = exact_session(model, threads)
     inputs = dict(np.load(arrays))
     session.run(None, inputs)
     times = []

@@ -10,7 +10,7 @@ use super::boundary::{
 };
 use super::status::{c_string, guard, qfuse_status};
 use crate::backend::{Buffer, Device, DeviceKind, Stream, View, ViewMut};
-use crate::error::{Result, ensure};
+use crate::error::{Error, Result, ensure};
 use crate::op::MAX_OPERANDS;
 
 /// Each operand, and the destination, may bring scales and zero points.
@@ -74,6 +74,14 @@ pub struct qfuse_device {
     passed_over: CString,
 }
 
+impl qfuse_device {
+    pub(super) fn new(device: Device, passed_over: &[Error]) -> Self {
+        let passed_over =
+            c_string(passed_over.iter().map(|reason| format!("{reason}\n")).collect::<String>());
+        Self { description: c_string(device.description()), passed_over, device }
+    }
+}
+
 /// A device's queue of work, which runs in order. Threads that share one take turns.
 pub struct qfuse_stream {
     pub(super) device: Device,
@@ -118,9 +126,7 @@ pub unsafe extern "C" fn qfuse_device_create(
             Some(_) if threads > 0 => (Device::cpu_with_threads(threads)?, Vec::new()),
             Some(kind) => (Device::new(kind)?, Vec::new()),
         };
-        let passed_over =
-            c_string(passed_over.iter().map(|reason| format!("{reason}\n")).collect::<String>());
-        Ok(qfuse_device { description: c_string(device.description()), passed_over, device })
+        Ok(qfuse_device::new(device, &passed_over))
     })
 }
 

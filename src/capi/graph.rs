@@ -39,7 +39,7 @@ pub struct qfuse_model {
     pub path: *const c_char,
     pub data: *const c_void,
     pub bytes: usize,
-    /// Symbolic dimensions, such as "batch". Those that are not named are 1.
+    /// Symbolic dimensions, such as "batch". Those that are not named are 1. A session takes none.
     pub dim_names: *const *const c_char,
     pub dim_lengths: *const usize,
     pub dim_count: usize,
@@ -47,6 +47,16 @@ pub struct qfuse_model {
 
 // SAFETY: it starts with its size, and holds numbers and pointers.
 unsafe impl Growable for qfuse_model {}
+
+impl qfuse_model {
+    pub(super) unsafe fn open(&self) -> Result<onnx::Model> {
+        ensure!(self.path.is_null() != self.data.is_null(), "a model has either a path or data");
+        match self.path.is_null() {
+            true => onnx::Model::from_bytes((*host_bytes(self.data, self.bytes)?).to_vec()),
+            false => onnx::Model::open(OsStr::from_bytes(CStr::from_ptr(self.path).to_bytes())),
+        }
+    }
+}
 
 /// A network as an exporter writes it, before fusion. Its shapes are static, and its values row-major.
 pub struct qfuse_graph(Origin);
@@ -115,17 +125,12 @@ pub unsafe extern "C" fn qfuse_graph_load(
     graph: *mut *mut qfuse_graph,
 ) -> qfuse_status {
     create("graph", graph, || {
-        let qfuse_model { path, data, bytes, dim_names, dim_lengths, dim_count, .. } = read("model", model)?;
-        ensure!(path.is_null() != data.is_null(), "a model has either a path or data");
+        let model @ qfuse_model { dim_names, dim_lengths, dim_count, .. } = read("model", model)?;
         let dims =
             list("dim_names", dim_names, dim_count)?.iter().zip(list("dim_lengths", dim_lengths, dim_count)?);
         let dims = dims.map(|(&name, &length)| Ok((text("a dimension's name", name)?.to_owned(), length)));
         let options = onnx::Options { dims: dims.collect::<Result<_>>()?, ..Default::default() };
-        let graph = match path.is_null() {
-            true => onnx::load_bytes((*host_bytes(data, bytes)?).to_vec(), &options),
-            false => onnx::load(OsStr::from_bytes(CStr::from_ptr(path).to_bytes()), &options),
-        };
-        Ok(qfuse_graph(Origin::Loaded(graph?)))
+        Ok(qfuse_graph(Origin::Loaded(model.open()?.import(&options)?.graph)))
     })
 }
 

@@ -11,5 +11,6 @@ mod graph;
 mod operation;
 mod program;
 mod reader;
+mod session;
 mod status;
 mod tensor;

@@ -53,6 +53,12 @@ impl qfuse_program_options {
     }
 }
 
+/// The rules that the options `no_fuse` and `float_type` ask for.
+pub(super) unsafe fn fuser(no_fuse: u32, float_type: MaybeUninit<qfuse_dtype>) -> Result<Fuser> {
+    let fuser = if no_fuse == 0 { Fuser::new() } else { Fuser::unfused() };
+    Ok(fuser.float(meaning("float_type", float_type, &DTYPES)?.unwrap_or(DType::F32)))
+}
+
 /// What `qfuse_program_describe` tells.
 #[repr(C)]
 pub struct qfuse_program_info {
@@ -187,8 +193,7 @@ pub unsafe extern "C" fn qfuse_program_from_graph(
 ) -> qfuse_status {
     create("program", program, || {
         let (device, options) = (&reference("device", device)?.device, read_options(options)?);
-        let fuser = if options.no_fuse == 0 { Fuser::new() } else { Fuser::unfused() };
-        let fuser = fuser.float(meaning("float_type", options.float_type, &DTYPES)?.unwrap_or(DType::F32));
+        let fuser = fuser(options.no_fuse, options.float_type)?;
         let graph = reference("graph", graph)?.to_graph()?;
         let planning = plan::Options { fuser, ..Default::default() };
         options.tune(device, Subject::Graph(&graph), &planning)?;

@@ -46,6 +46,13 @@ pub(super) const DTYPES: [(qfuse_dtype, Option<DType>); 9] = [
     (QFUSE_F32, Some(DType::F32)),
 ];
 
+impl qfuse_dtype {
+    pub(super) fn of(dtype: DType) -> MaybeUninit<Self> {
+        let entry = DTYPES.iter().find(|(_, listed)| *listed == Some(dtype));
+        MaybeUninit::new(entry.expect("every type has a name in C").0)
+    }
+}
+
 /// How a tensor lies in memory.
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -81,11 +88,10 @@ impl qfuse_tensor {
     /// The description without memory, and the bytes that it needs.
     pub(super) fn describing(desc: &TensorDesc) -> Self {
         let padded = |sizes: &[usize]| std::array::from_fn(|axis| sizes.get(axis).copied().unwrap_or(0));
-        let dtype = DTYPES.iter().find(|(_, dtype)| *dtype == Some(desc.dtype()));
         Self {
             data: ptr::null_mut(),
             bytes: desc.span_bytes(),
-            dtype: MaybeUninit::new(dtype.expect("every type has a name in C").0),
+            dtype: qfuse_dtype::of(desc.dtype()),
             layout: MaybeUninit::new(QFUSE_STRIDED),
             rank: desc.rank(),
             dims: padded(desc.dims()),
@@ -109,7 +115,7 @@ impl qfuse_tensor {
     }
 
     /// The description, if the memory is long enough for it.
-    unsafe fn fitting_desc(&self) -> Result<TensorDesc> {
+    pub(super) unsafe fn fitting_desc(&self) -> Result<TensorDesc> {
         let desc = self.desc()?;
         ensure!(
             self.bytes >= desc.span_bytes(),

@@ -10,7 +10,7 @@ use super::compiler::Compiler;
 use super::request::{self, Request};
 use super::workspace::{self, Pool, Run};
 use crate::backend::{Device, Stream, View, ViewMut};
-use crate::error::{Result, ensure, error};
+use crate::error::{Error, Result, ensure, error};
 use crate::onnx::{Input, Model};
 use crate::plan::{self, Port};
 use crate::tensor::{DType, Tensor, TensorDesc};
@@ -138,7 +138,7 @@ impl Session {
     pub fn run(&self, inputs: &[(&str, &Tensor)]) -> Result<Vec<Tensor>> {
         let inputs = request::in_order(self.inputs(), inputs)?;
         let request =
-            self.request(inputs.iter().map(|input| input.desc()), |at| inputs[at].to_row_major())?;
+            self.request(inputs.iter().map(|input| input.desc()), |at| Ok(Tensor::clone(inputs[at])))?;
         let data = request.data(&inputs).map(|input| input.to_row_major()).collect::<Result<Vec<_>>>()?;
         let copies_ports = !self.device().is_host();
         self.with_run(&request, copies_ports, |run| self.pool.run(self.device(), run, &data))
@@ -169,24 +169,31 @@ impl Session {
     ///
     /// If an input's value steers a shape, use [`output_descs_on`](Self::output_descs_on).
     pub fn output_descs(&self, inputs: &[(&str, TensorDesc)]) -> Result<Vec<TensorDesc>> {
-        Ok(descs_of(&self.binding_for(inputs)?.first.outputs))
+        Ok(self.shaped(inputs, no_value)?.output_descs())
     }
 
     /// As [`output_descs`](Self::output_descs), for the very inputs that [`run_on`](Self::run_on) will be given.
     pub fn output_descs_on(&self, stream: &Stream, inputs: &[(&str, View<'_>)]) -> Result<Vec<TensorDesc>> {
-        Ok(descs_of(&self.cache.get(&self.request_on(stream, inputs)?.0)?.first.outputs))
+        Ok(self.shaped_as(&self.request_on(stream, inputs)?.0)?.output_descs())
     }
 
     /// Compiles the fastest kernels for inputs of these shapes now, rather than once they have recurred.
     pub fn prepare(&self, inputs: &[(&str, TensorDesc)]) -> Result<()> {
-        self.cache.compiler.specialize(&*self.binding_for(inputs)?, &|| true)
+        self.shaped(inputs, no_value)?.prepare()
     }
 
-    fn binding_for(&self, inputs: &[(&str, TensorDesc)]) -> Result<Arc<Binding>> {
-        let missing = |at: usize| {
-            Err(error!(Invalid, "the shapes depend on the value of the input {:?}", self.inputs()[at].name))
-        };
-        self.cache.get(&self.request(request::in_order(self.inputs(), inputs)?.into_iter(), missing)?)
+    /// `value` gives the input of that name, and is asked only for those that steer shapes.
+    pub(crate) fn shaped(
+        &self,
+        inputs: &[(&str, TensorDesc)],
+        value: impl Fn(&str) -> Result<Tensor>,
+    ) -> Result<Shaped<'_>> {
+        let descs = request::in_order(self.inputs(), inputs)?.into_iter();
+        self.shaped_as(&self.request(descs, |at| value(&self.inputs()[at].name))?)
+    }
+
+    fn shaped_as(&self, request: &Request) -> Result<Shaped<'_>> {
+        Ok(Shaped { compiler: &self.cache.compiler, binding: self.cache.get(request)? })
     }
 
     /// The request, and the views that the kernels read.
@@ -196,14 +203,7 @@ impl Session {
         inputs: &[(&str, View<'a>)],
     ) -> Result<(Request, Vec<View<'a>>)> {
         let inputs = request::in_order(self.inputs(), inputs)?;
-        let download = |at: usize| {
-            let name = &self.inputs()[at].name;
-            ensure!(
-                !stream.is_recording()?,
-                "the input {name:?} steers a shape, so a run cannot be captured"
-            );
-            stream.download(*inputs[at])?.to_row_major()
-        };
+        let download = |at: usize| download_steering(stream, *inputs[at]);
         let request = self.request(inputs.iter().map(|view| view.desc()), download)?;
         let data = request.data(inputs.into_iter().copied()).collect();
         Ok((request, data))
@@ -216,6 +216,11 @@ impl Session {
         value: impl Fn(usize) -> Result<Tensor>,
     ) -> Result<Request> {
         let descs = self.inputs().iter().zip(descs).map(|(input, desc)| request::checked(input, desc));
+        let value = |at: usize| {
+            let name = &self.inputs()[at].name;
+            let context = |error: Error| error.context(format_args!("the input {name:?} steers a shape"));
+            value(at).map_err(context)?.to_row_major()
+        };
         let values = self.steers.iter().enumerate().map(|(at, steers)| steers.then(|| value(at)).transpose());
         Ok(Request { descs: descs.collect::<Result<_>>()?, values: values.collect::<Result<_>>()? })
     }
@@ -233,8 +238,30 @@ impl Session {
     }
 }
 
-fn descs_of(ports: &[Port]) -> Vec<TensorDesc> {
-    ports.iter().map(|port| port.desc).collect()
+/// A session that has been bound to one set of input shapes.
+pub(crate) struct Shaped<'a> {
+    compiler: &'a Compiler,
+    binding: Arc<Binding>,
+}
+
+impl Shaped<'_> {
+    pub fn output_descs(&self) -> Vec<TensorDesc> {
+        self.binding.first.outputs.iter().map(|port| port.desc).collect()
+    }
+
+    pub fn prepare(&self) -> Result<()> {
+        self.compiler.specialize(&self.binding, &|| true)
+    }
+}
+
+fn no_value(_name: &str) -> Result<Tensor> {
+    Err(error!(Invalid, "the shapes depend on the value, which was not given"))
+}
+
+/// Fetches an input whose value steers a shape, which waits for the stream.
+pub(crate) fn download_steering(stream: &Stream, input: View<'_>) -> Result<Tensor> {
+    ensure!(!stream.is_recording()?, "a run that must wait for its value cannot be captured");
+    stream.download(input)
 }
 
 fn check_views<'a>(

@@ -9,3 +9,5 @@ mod samples;
 mod workspace;
 
 pub use handle::{Session, SessionBuilder};
+#[cfg(feature = "capi")]
+pub(crate) use handle::{Shaped, download_steering};

@@ -13,6 +13,7 @@ use crate::support::{c_compiler, output};
 const CLIENT: (&str, &str) = ("examples/c/client.c", "0 of 2048 values differ");
 const CONTRACT: (&str, &str) = ("tests/engine/contract.c", "the contract holds");
 const OPERATORS: (&str, &str) = ("tests/engine/operators.c", "each op computes what it names");
+const SESSION: (&str, &str) = ("tests/engine/session.c", "the session takes any shape");
 
 /// Where qfuse is installed. `QFUSE_PREFIX` names an installation, for a machine without Rust.
 static PREFIX: LazyLock<PathBuf> = LazyLock::new(|| {
@@ -71,6 +72,11 @@ fn each_op_computes_what_it_names(kind: DeviceKind) {
     build_and_run(OPERATORS, &[], kind);
 }
 
+on_devices!(a_session_takes_any_shape: reference, cpu, cuda, intel);
+fn a_session_takes_any_shape(kind: DeviceKind) {
+    build_and_run(SESSION, &[], kind);
+}
+
 #[test]
 fn the_header_is_also_cpp() {
     let mut compile = compiler().cpp(true).get_compiler().to_command();
@@ -88,6 +94,7 @@ fn valgrind_finds_nothing() {
         (CLIENT, DeviceKind::Cpu),
         (CONTRACT, DeviceKind::Reference),
         (OPERATORS, DeviceKind::Reference),
+        (SESSION, DeviceKind::Cpu),
     ] {
         build_and_run(program, &valgrind, kind);
     }

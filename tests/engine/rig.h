@@ -82,7 +82,7 @@ static void release(Rig rig) {
 }
 
 // Whether a program, which is then destroyed, gives `expected` in the last of so many runs.
-static int gives(qfuse_program *program, int runs, const void *input, const void *expected) {
+static inline int gives(qfuse_program *program, int runs, const void *input, const void *expected) {
     Rig rig = rig_for(device, program, input);
     while (runs--) OK(run(program, rig));
     int is_right = holds(rig, expected);
@@ -91,7 +91,7 @@ static int gives(qfuse_program *program, int runs, const void *input, const void
     return is_right;
 }
 
-static qfuse_program *prepared(const qfuse_operation *operation) {
+static inline qfuse_program *prepared(const qfuse_operation *operation) {
     qfuse_program *program;
     OK(qfuse_program_from_operation(device, operation, NULL, &program));
     return program;

@@ -1,35 +1,17 @@
 //! The caller's CUDA streams, and the caller's graph capture.
 
 use std::ffi::c_void;
-use std::panic::{self, AssertUnwindSafe};
 use std::ptr;
 
 use qfuse::plan::{Options, Plan, Runner};
 use qfuse::{Device, DeviceKind, Session, Stream, Tensor, ViewMut, onnx};
 
-use crate::driver::{driver, engine_stream};
+use crate::driver::{capture, driver, engine_stream};
 use crate::support::{BLOCK, Memory, assert_refused, gpu_turn, in_own_process, prepare};
 
 fn borrow(device: &Device, stream: *mut c_void) -> qfuse::Result<Stream> {
     // SAFETY: no stream here is destroyed while it is used.
     unsafe { device.borrow_cuda_stream(stream) }
-}
-
-/// Captures what `work` queues in CUDA's strictest mode, and gives a function that launches it.
-fn capture(stream: *mut c_void, work: &mut dyn FnMut()) -> impl Fn() + use<> {
-    const GLOBAL: u32 = 0;
-    let (mut graph, mut executable) = (0_usize, 0_usize);
-    // SAFETY: the signatures are those of cuda.h.
-    unsafe {
-        driver!(cuStreamBeginCapture_v2(stream, GLOBAL));
-        // A capture that was left open would fail the other tests too.
-        let outcome = panic::catch_unwind(AssertUnwindSafe(work));
-        driver!(cuStreamEndCapture(stream, &raw mut graph));
-        outcome.unwrap_or_else(|failure| panic::resume_unwind(failure));
-        driver!(cuGraphInstantiateWithFlags(&raw mut executable, graph, 0_u64));
-    }
-    // SAFETY: as above.
-    move || unsafe { driver!(cuGraphLaunch(executable, stream)) }
 }
 
 #[test]
