@@ -88,9 +88,9 @@ fn dynamically_quantized_projections_are_one_product() -> Result<()> {
     let quantized = net.quantize_dynamically(x)?;
     let parts = [dynamic_dense(&mut net, quantized, 4)?, dynamic_dense(&mut net, quantized, 7)?];
     let y = net.concat(&parts, 1)?;
-    assert_eq!(net.fuse(&[y]).steps()[4..], ["linear > f32", "concat > f32"]);
+    assert_eq!(net.fuse(&[y]).steps()[3..], ["linear > f32", "concat > f32"]);
     assert_eq!(
-        net.fuse_with(Fuser::unfused(), &[y]).steps()[4..],
+        net.fuse_with(Fuser::unfused(), &[y]).steps()[3..],
         ["linear > f32", "linear > f32", "concat > f32"]
     );
     Ok(())
