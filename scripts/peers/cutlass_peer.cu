@@ -32,7 +32,7 @@ namespace epilogue = cutlass::epilogue;
 namespace gemm = cutlass::gemm;
 using cute::Int;
 
-// The method of timing.py.
+// The method of method.py.
 constexpr int WARM_REPLAYS = 2;
 constexpr int TIMED_REPLAYS = 9;
 

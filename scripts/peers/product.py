@@ -20,8 +20,8 @@ class Qfuse:
 
     def time(self, case: str) -> tuple[float, float]:
         """Microseconds fused and unfused."""
-        subject = [str(self.model), "--dim", f"batch={case}"] if self.model else [case]
-        command = [str(self.program), "bench", "--device", "cuda", "--json", *subject]
+        workload = [str(self.model), "--dim", f"batch={case}"] if self.model else [case]
+        command = [str(self.program), "bench", "--device", "cuda", "--json", *workload]
         command += self.options
         try:
             done = subprocess.run(command, capture_output=True, text=True, timeout=self.timeout)
