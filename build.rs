@@ -43,7 +43,8 @@ mod install {
     const WHEEL: &str = "onednn-cpu-gomp";
     const SHA256: &str = "2f22a54d6a890ed14bfa185d42a4be65d8b5b1df85dc1f0f3a9abe31620416fb";
 
-    /// The copy lives in the user's cache folder, so that it outlives the build folder of `cargo install`.
+    /// The copy lives in the user's cache folder, where the library looks for it at run time. There it also
+    /// outlives the build folder of `cargo install`.
     pub fn run() {
         let is = |name: &str, value: &str| env::var(name).is_ok_and(|found| found == value);
         let wheel_fits = is("CARGO_CFG_TARGET_ARCH", "x86_64") && is("CARGO_CFG_TARGET_OS", "linux");
@@ -52,7 +53,6 @@ mod install {
         };
         let prefix = cache.join("qfuse").join("onednn-2023.2.0");
         let library = prefix.join("lib").join("libdnnl.so.3");
-        println!("cargo::rustc-env=QFUSE_INSTALLED_ONEDNN={}", library.display());
         if library.exists() || is("CARGO_NET_OFFLINE", "true") {
             return;
         }

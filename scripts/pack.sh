@@ -27,7 +27,7 @@ cp "$(cc -print-file-name=libgomp.so.1)" "$stage/lib"
 tar -C "$stage" -c . | xz --lzma2=preset=1,dict=64MiB >dist/programs.tar.xz
 
 # oneDNN is slow to compress and seldom changes.
-onednn=${QFUSE_ONEDNN:-$(sed -n 's/.*"QFUSE_INSTALLED_ONEDNN","\([^"]*\)".*/\1/p' <<<"$messages" | tail -n 1)}
+onednn=${QFUSE_ONEDNN:-${XDG_CACHE_HOME:-$HOME/.cache}/qfuse/onednn-2023.2.0/lib/libdnnl.so.3}
 [ -f "$onednn" ] || { echo "there is no oneDNN to pack; set QFUSE_ONEDNN to its libdnnl.so.3" >&2; exit 2; }
 checksum=$(cksum <"$onednn")
 if [ "$checksum" != "$(cat dist/libdnnl.cksum 2>/dev/null)" ] || [ ! -f dist/libdnnl.so.3.xz ]; then

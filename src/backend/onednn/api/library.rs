@@ -18,7 +18,8 @@ const SYSTEM_NAME: &str = if cfg!(windows) {
     "libdnnl.so.3"
 };
 
-const INSTALLED_PATH: Option<&str> = option_env!("QFUSE_INSTALLED_ONEDNN");
+/// Where build.rs installs oneDNN, within the cache folder of the user who runs the program.
+const INSTALLED_PATH: &str = "qfuse/onednn-2023.2.0/lib/libdnnl.so.3";
 
 /// A loaded oneDNN 3.x. It is never unloaded, since its threads may outlive any handle.
 pub(super) struct Library {
@@ -78,7 +79,9 @@ impl Library {
             None => Self::load(SYSTEM_NAME.into()),
         };
         let serves_cpu = first.as_ref().is_ok_and(|library| !library.has_sycl_cpu);
-        let installed = INSTALLED_PATH.filter(|_| !serves_cpu).map(|path| Self::load(path.into()));
+        let installed = dirs::cache_dir()
+            .filter(|_| !serves_cpu)
+            .map(|cache| Self::load(cache.join(INSTALLED_PATH).into()));
         [first].into_iter().chain(installed).collect()
     }
 
