@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use criterion::{BenchmarkId, Criterion, SamplingMode};
-use qfuse::plan::{Bench, Timer};
+use qfuse::tune::{Bench, Timer};
 use qfuse::{Bounds, Device, DeviceKind, Result};
 
 /// Types and post-ops.

@@ -5,7 +5,7 @@ use std::process::Command;
 use std::{env, thread};
 
 use qfuse::op::{Conv, MatMul, Op};
-use qfuse::plan::Bench;
+use qfuse::tune::Bench;
 use qfuse::{Bounds, Device, DeviceKind, Prepared, Problem};
 
 const IS_CHILD: &str = "QFUSE_TEST_IS_LOGGED_CHILD";

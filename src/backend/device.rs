@@ -103,7 +103,7 @@ impl Device {
         Ok(Self { kind, backend, tuning_folder: super::cache_dir().map(|cache| cache.join("tuning").into()) })
     }
 
-    /// A handle that neither reads nor writes [tuning](crate::plan::tune) results.
+    /// A handle that neither reads nor writes [tuning](crate::tune) results.
     #[must_use]
     pub fn untuned(self) -> Self {
         Self { tuning_folder: None, ..self }
@@ -115,9 +115,11 @@ impl Device {
         Self { tuning_folder: Some(folder.as_ref().into()), ..self }
     }
 
-    /// Opens a device of another kind, with the same tuning folder.
-    pub(crate) fn sibling(&self, kind: DeviceKind) -> Result<Self> {
-        Ok(Self { tuning_folder: self.tuning_folder.clone(), ..Self::new(kind)? })
+    /// Tries to open each kind of device that [`best`](Self::best) ranks below this one, with the same tuning folder.
+    pub fn alternatives(&self) -> impl Iterator<Item = Result<Self>> {
+        let later = DeviceKind::ALL.iter().skip_while(|&&kind| kind != self.kind).skip(1);
+        let open = |&kind| Ok(Self { tuning_folder: self.tuning_folder.clone(), ..Self::new(kind)? });
+        later.filter(|&&kind| kind != DeviceKind::Reference).map(open)
     }
 
     pub(crate) fn tuning_folder(&self) -> Option<&Path> {
@@ -134,9 +136,7 @@ impl Device {
 
     /// As [`first_of`](Self::first_of) this device and the usually slower ones.
     pub(crate) fn first_passing(&self, trial: impl Fn(&Self) -> Result<()>) -> Result<(Self, Vec<Error>)> {
-        let later = DeviceKind::ALL.iter().skip_while(|&&kind| kind != self.kind).skip(1);
-        let later = later.filter(|&&kind| kind != DeviceKind::Reference).map(|&kind| self.sibling(kind));
-        Self::first_of([Ok(self.clone())].into_iter().chain(later), trial)
+        Self::first_of([Ok(self.clone())].into_iter().chain(self.alternatives()), trial)
     }
 
     /// The first suitable candidate, and the reason against each one before it. Where that depends on the model, an

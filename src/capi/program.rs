@@ -19,9 +19,9 @@ use crate::error::{Result, ensure, error};
 use crate::fuse::Fuser;
 use crate::graph::Computation;
 use crate::op::{Operand, Problem};
-use crate::plan::tune::{Subject, Tuner};
 use crate::plan::{self, Plan, Step};
 use crate::tensor::{DType, TensorDesc};
+use crate::tune::{Tuner, Workload};
 
 /// How a program is prepared.
 #[repr(C)]
@@ -37,7 +37,7 @@ pub struct qfuse_program_options {
 }
 
 impl qfuse_program_options {
-    fn tune(&self, device: &Device, subject: Subject<'_>, options: &plan::Options<'_>) -> Result<()> {
+    fn tune(&self, device: &Device, workload: Workload<'_>, options: &plan::Options<'_>) -> Result<()> {
         let seconds = self.tune_seconds;
         let budget = Duration::try_from_secs_f64(seconds)
             .map_err(|_| error!(Invalid, "tune_seconds cannot be {seconds}"))?;
@@ -46,7 +46,7 @@ impl qfuse_program_options {
         }
         let tuner = Tuner { options: options.clone(), budget: Some(budget), again: false };
         // The program reads the results from the tuning cache, so they must have been saved.
-        match tuner.tune(slice::from_ref(device), subject)?.unsaved() {
+        match tuner.tune(slice::from_ref(device), workload)?.unsaved() {
             Some(cause) => Err(cause.clone().context("the tuning results were not saved")),
             None => Ok(()),
         }
@@ -178,7 +178,7 @@ pub unsafe extern "C" fn qfuse_program_from_operation(
         };
         let Computation { op, post_ops, dst } = Reader { variable }.operation(operation)?;
         let problem = Problem::new(op, post_ops, dst)?;
-        options.tune(device, Subject::Problem(&problem), &plan::Options::default())?;
+        options.tune(device, Workload::Problem(&problem), &plan::Options::default())?;
         Ok(qfuse_program::of_operator(device, device.prepare(&problem)?))
     })
 }
@@ -196,7 +196,7 @@ pub unsafe extern "C" fn qfuse_program_from_graph(
         let fuser = fuser(options.no_fuse, options.float_type)?;
         let graph = reference("graph", graph)?.to_graph()?;
         let planning = plan::Options { fuser, ..Default::default() };
-        options.tune(device, Subject::Graph(&graph), &planning)?;
+        options.tune(device, Workload::Graph(&graph), &planning)?;
         Plan::new(device, &graph, &planning).map(qfuse_program::of_plan)
     })
 }

@@ -8,7 +8,7 @@ const ALIGNMENT: usize = 256;
 
 /// A tensor's size, the step that writes it, and the last step that reads it.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Lifetime {
+pub(crate) struct Lifetime {
     pub bytes: usize,
     pub first: usize,
     pub last: usize,

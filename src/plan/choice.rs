@@ -1,29 +1,32 @@
-//! Chooses each step's configuration. Nothing else in a plan does.
+//! Chooses each step's configuration: from a schedule file, from the tuning cache, or by the device's ranking.
 
 use std::collections::{HashMap, HashSet};
 
 use rayon::prelude::*;
 
-use super::earliest_error;
+use super::cache::Cache;
 use super::schedule::{Schedule, Task};
-use crate::backend::{Bounds, Config, Device, Pins};
+use super::{Progress, earliest_error};
+use crate::backend::{Bounds, Config, Device, Pins, Prepared};
 use crate::error::{Result, error};
 use crate::op::{Op, Problem};
 use crate::tensor::DType;
-use crate::tune::{Cache, first_unspilled};
 
-/// The tasks that have one signature. They run alike, so one choice serves them all.
-pub(super) struct Group {
+/// How many of the top-ranked configurations may be compiled to find one that does not spill registers.
+const SPILL_ATTEMPTS: usize = 4;
+
+/// The tasks that share a signature. They compile to the same kernel, so they share a configuration too.
+pub(crate) struct Group {
     pub signature: String,
     pub steps: Vec<usize>,
 }
 
 impl Group {
-    pub(super) fn task<'a>(&self, schedule: &'a Schedule) -> &'a Task {
+    pub(crate) fn task<'a>(&self, schedule: &'a Schedule) -> &'a Task {
         &schedule.tasks[self.steps[0]]
     }
 
-    /// Those that serve every task. The device is asked about the first, and about any whose values may matter.
+    /// The configurations that can run every task. The first task decides, except where the weights' values matter.
     fn configurations(&self, device: &Device, schedule: &Schedule, bounds: &Bounds) -> Result<Vec<Config>> {
         let mut ranked = self.task(schedule).configurations(device, bounds)?;
         for task in self.steps[1..].iter().map(|&step| &schedule.tasks[step]) {
@@ -37,15 +40,16 @@ impl Group {
     }
 }
 
-/// Whether such weights less their zero points fit in 8 bits depends on their values, which no signature holds.
+/// Whether the weights are asymmetric. Some kernels need them to fit in 8 bits once the zero point is subtracted, which
+/// depends on values that the signature leaves out.
 fn has_offset_weights(problem: &Problem) -> bool {
     problem.op().ungated().product().is_some_and(|(_, weights, _)| {
         weights.zero_point().fixed() != Some(if weights.dtype() == DType::U8 { 128 } else { 0 })
     })
 }
 
-/// In the order of their first steps.
-pub(super) fn groups(schedule: &Schedule) -> Vec<Group> {
+/// Groups the tasks by signature, in the order of first use.
+pub(crate) fn groups(schedule: &Schedule) -> Vec<Group> {
     let (mut groups, mut known) = (Vec::new(), HashMap::new());
     for (step, signature) in schedule.tasks.iter().map(Task::signature).enumerate() {
         let at = *known.entry(signature.clone()).or_insert_with(|| {
@@ -59,9 +63,9 @@ pub(super) fn groups(schedule: &Schedule) -> Vec<Group> {
 
 /// Each group's configurations within the bounds, as the device ranks them.
 ///
-/// No template serves every kind of step, so one that the bounds name is used wherever it can be. It is an error if
-/// that is nowhere.
-pub(super) fn rankings(
+/// A template that the bounds name is used for the steps that it can run, and the other steps may use any. It is an
+/// error if it can run none.
+pub(crate) fn rankings(
     device: &Device,
     schedule: &Schedule,
     groups: &[Group],
@@ -84,26 +88,53 @@ pub(super) fn rankings(
     Ok(rankings)
 }
 
-/// For each task: what was `tuned` for this very plan, or else for the task alone, or else the device's first choices.
-pub(super) fn shortlists(
+/// The [`shortlist`] of each task. `tuned` holds the configurations that tuning chose for this very plan.
+pub(crate) fn shortlists(
     device: &Device,
     schedule: &Schedule,
     bounds: &Bounds,
     tuned: Option<&Pins>,
 ) -> Result<Vec<Vec<Config>>> {
-    let (groups, cache) = (groups(schedule), Cache::of(device, bounds));
+    let (groups, cache) = (groups(schedule), Cache { device, bounds });
     let mut lists = vec![Vec::new(); schedule.tasks.len()];
     for (Group { signature, steps }, ranked) in
         groups.iter().zip(rankings(device, schedule, &groups, bounds)?)
     {
-        let shortlist = cache.shortlist(signature, tuned.and_then(|pins| pins.get(signature)), &ranked);
+        let shortlist = shortlist(cache, signature, tuned.and_then(|pins| pins.get(signature)), &ranked);
         steps.iter().for_each(|&step| lists[step].clone_from(&shortlist));
     }
     Ok(lists)
 }
 
-/// What a plan would pick from each task's [shortlist](shortlists).
-pub(super) fn configs(
+/// The configurations to pass to [`first_unspilled`]: the `preferred` one or a cached winner, if the device still lists
+/// it, and otherwise the top of the ranking.
+fn shortlist(
+    cache: Cache<'_>,
+    signature: &str,
+    preferred: Option<&Config>,
+    ranked: &[Config],
+) -> Vec<Config> {
+    let tuned =
+        preferred.cloned().into_iter().chain(cache.winners(signature)).find(|config| ranked.contains(config));
+    tuned.map_or_else(|| ranked.iter().take(SPILL_ATTEMPTS).cloned().collect(), |config| vec![config])
+}
+
+/// Prepares the best-ranked configuration that does not spill registers, which only compiling it can show. If all the
+/// attempts spill, the first one is used.
+pub(super) fn first_unspilled(
+    ranked: &[Config],
+    prepare: impl Fn(&Config) -> Result<Prepared>,
+) -> Result<Prepared> {
+    let first = prepare(&ranked[0])?;
+    if !first.spills() {
+        return Ok(first);
+    }
+    let mut others = ranked.iter().take(SPILL_ATTEMPTS).skip(1).flat_map(prepare);
+    Ok(others.find(|prepared| !prepared.spills()).unwrap_or(first))
+}
+
+/// The configuration in which a plan would run each task.
+pub(crate) fn configs(
     device: &Device,
     schedule: &Schedule,
     bounds: &Bounds,
@@ -116,8 +147,8 @@ pub(super) fn configs(
         .collect())
 }
 
-/// The ranking, with [`first_unspilled`] in front. A failure is left to whoever prepares that for use.
-pub(super) fn unspilled_first(device: &Device, task: &Task, mut ranked: Vec<Config>) -> Vec<Config> {
+/// Moves the choice of [`first_unspilled`] to the front. An error is ignored, since preparing the task will repeat it.
+pub(crate) fn unspilled_first(device: &Device, task: &Task, mut ranked: Vec<Config>) -> Vec<Config> {
     if ranked.len() > 1 && device.compiles_kernels() {
         let probe = first_unspilled(&ranked, |config| task.prepare(device, config));
         let at = probe.ok().and_then(|probe| ranked.iter().position(|config| config == probe.config()));
@@ -128,12 +159,34 @@ pub(super) fn unspilled_first(device: &Device, task: &Task, mut ranked: Vec<Conf
 
 /// The configuration in which a plan would run the problem.
 pub fn chosen_config(device: &Device, problem: &Problem, bounds: &Bounds) -> Result<Config> {
-    // Alone, a problem that the bounds' template does not serve is told why.
+    // A plan would fall back to another template. For a lone problem, the reason for the refusal is more useful.
     device.configurations(problem, bounds)?;
     Ok(configs(device, &Schedule::of_problem(problem), bounds, None)?.swap_remove(0))
 }
 
-/// Enough candidates at a time to keep every thread compiling, and no more, since each holds the weights.
-pub(super) fn batches(configs: &[Config]) -> impl Iterator<Item = &[Config]> {
-    configs.chunks(2 * rayon::current_num_threads())
+impl Device {
+    /// Compiles a problem and packs its constants, in the configuration that tuning found if there is one.
+    pub fn prepare(&self, problem: &Problem) -> Result<Prepared> {
+        let bounds = &Bounds::default();
+        let ranked = self.configurations(problem, bounds)?;
+        let shortlist = shortlist(Cache { device: self, bounds }, &problem.signature(), None, &ranked);
+        first_unspilled(&shortlist, |config| self.prepare_with(problem, config))
+    }
+}
+
+/// Prepares the configurations in parallel, and runs them one at a time while nothing compiles. It works in batches
+/// that just keep every thread busy, because each prepared kernel holds a copy of the weights.
+pub(crate) fn run_each<P: Send, T>(
+    configs: &[Config],
+    progress: Progress<'_>,
+    prepare: impl Fn(&Config) -> Result<P> + Sync,
+    run: impl Fn(P) -> Result<T>,
+) -> Vec<Result<T>> {
+    let mut outcomes = Vec::new();
+    for batch in configs.chunks(2 * rayon::current_num_threads()) {
+        progress(outcomes.len(), configs.len());
+        let prepared: Vec<_> = batch.par_iter().map(&prepare).collect();
+        outcomes.extend(prepared.into_iter().map(|prepared| run(prepared?)));
+    }
+    outcomes
 }

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
+use super::choice::first_unspilled;
 use super::executable::Executable;
 use super::program::Program;
 use super::schedule::{Schedule, Task};
@@ -11,7 +12,6 @@ use crate::error::{Result, ensure};
 use crate::fuse::Fuser;
 use crate::graph::Graph;
 use crate::op::Problem;
-use crate::tune::first_unspilled;
 
 /// What a task is in the model, whatever its shapes: its main node, and the names of its operations.
 pub(super) type Role = (Option<String>, Vec<&'static str>);

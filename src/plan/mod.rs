@@ -1,49 +1,32 @@
-//! Runs whole graphs: layouts, one arena of memory, a kernel for each step, and the means to check and time them.
-//!
-//! ```
-//! use qfuse::plan::{Options, Plan, Runner};
-//! use qfuse::{Device, DeviceKind, Tensor, onnx};
-//!
-//! let graph = onnx::load("assets/digits.onnx", &onnx::Options::default())?;
-//! let plan = Plan::new(&Device::new(DeviceKind::Reference)?, &graph, &Options::default())?;
-//! let image = Tensor::new(&[1, 1, 8, 8], &[0.5_f32; 64])?;
-//! let outputs = Runner::new(plan)?.run(&[image])?;
-//! assert_eq!(outputs[0].dims(), [1, 10]);
-//! # Ok::<(), qfuse::Error>(())
-//! ```
+//! The planner. lib.rs exports it as `qfuse::plan`.
 
 mod arena;
-mod bench;
-mod choice;
+pub(crate) mod cache;
+pub(crate) mod choice;
 pub mod cost;
 mod dynamic;
 mod executable;
 mod join;
 mod lower;
 mod placement;
-mod program;
-mod random;
+pub(crate) mod program;
+pub(crate) mod random;
 mod resize;
-mod rig;
-mod runner;
-mod schedule;
-mod timer;
-pub mod tune;
-mod unfuse;
-mod verify;
+pub(crate) mod runner;
+pub(crate) mod schedule;
+pub(crate) mod unfuse;
+pub(crate) mod verify;
 
 use std::fmt;
 use std::sync::Arc;
 
 use rayon::iter::ParallelIterator;
 
-pub use bench::Bench;
 pub use choice::chosen_config;
 pub(crate) use dynamic::DynamicPlan;
 pub(crate) use executable::{Executable, Replay};
 pub use program::Step;
 pub use runner::Runner;
-pub use timer::Timer;
 pub use verify::{Finding, Verifier};
 
 use crate::backend::{Bounds, Buffer, Device, Pins, Prepared, Stream, View, ViewMut, check_apart};
@@ -51,10 +34,10 @@ use crate::error::{Result, ensure};
 use crate::fuse::{Fused, Fuser};
 use crate::graph::Graph;
 use crate::tensor::{Tensor, TensorDesc};
-use crate::tune::first_unspilled;
+use cache::Cache;
+use choice::first_unspilled;
 use program::Program;
 use schedule::{Schedule, Task};
-use tune::Subject;
 
 /// Is told how many parts of some long work are done, and how many there are. Any thread may call it.
 pub type Progress<'a> = &'a (dyn Fn(usize, usize) + Sync);
@@ -101,7 +84,7 @@ pub struct Plan {
 impl Plan {
     /// Fuses the graph, picks layouts, prepares the steps in parallel, and places the values between them.
     ///
-    /// It uses whatever [tuning](tune) has found for this device.
+    /// It uses whatever [tuning](crate::tune) has found for this device.
     pub fn new(device: &Device, graph: &Graph, options: &Options<'_>) -> Result<Self> {
         let Options { fuser, bounds, .. } = options;
         let tuned = tuned_for(device, graph, options);
@@ -204,7 +187,7 @@ impl fmt::Debug for Plan {
 
 /// What tuning has found for this very graph.
 pub(crate) fn tuned_for(device: &Device, graph: &Graph, options: &Options<'_>) -> Option<Pins> {
-    Subject::Graph(graph).tuned(device, &options.fuser, &options.bounds)
+    Cache { device, bounds: &options.bounds }.tuned(graph, &options.fuser)
 }
 
 pub(crate) fn fuse_for(device: &Device, graph: &Graph, fuser: &Fuser) -> Result<Fused> {
@@ -216,7 +199,7 @@ pub(crate) fn fuse_for(device: &Device, graph: &Graph, fuser: &Fuser) -> Result<
 }
 
 /// If the plan is pinned or `tuned`, steps are joined only into the sequences that have a configuration there.
-fn schedule_of(
+pub(crate) fn schedule_of(
     device: &Device,
     fused: &Fused,
     fuser: &Fuser,
@@ -257,6 +240,6 @@ pub(crate) fn check_ports<'a>(
 }
 
 /// Every result, or the first error in their order rather than in time, so that it is the same on each run.
-fn earliest_error<T: Send>(results: impl ParallelIterator<Item = Result<T>>) -> Result<Vec<T>> {
+pub(crate) fn earliest_error<T: Send>(results: impl ParallelIterator<Item = Result<T>>) -> Result<Vec<T>> {
     results.collect::<Vec<_>>().into_iter().collect()
 }

@@ -17,8 +17,8 @@ use crate::tensor::{DType, TensorDesc};
 /// One kernel of a plan.
 #[derive(Clone)]
 pub struct Step {
-    pub(super) task: Task,
-    pub(super) prepared: Arc<Prepared>,
+    pub(crate) task: Task,
+    pub(crate) prepared: Arc<Prepared>,
 }
 
 impl Step {
@@ -69,7 +69,7 @@ impl Step {
 
 /// Clones share their kernels and constants.
 #[derive(Clone)]
-pub(super) struct Program {
+pub(crate) struct Program {
     pub device: Device,
     pub steps: Vec<Step>,
     constants: Arc<[Buffer]>,
@@ -80,17 +80,12 @@ pub(super) struct Program {
 
 impl Program {
     /// Prepares the tasks in parallel, each with its configuration.
-    pub(super) fn prepare(
-        device: &Device,
-        schedule: &Schedule,
-        configs: &[Config],
-        progress: Progress<'_>,
-    ) -> Result<Self> {
-        Self::prepare_by(device, schedule, progress, |step, task| task.prepare(device, &configs[step]))
+    pub(crate) fn prepare(device: &Device, schedule: &Schedule, configs: &[Config]) -> Result<Self> {
+        Self::prepare_by(device, schedule, &|_, _| {}, |step, task| task.prepare(device, &configs[step]))
     }
 
-    /// As [`prepare`](Self::prepare), with a function that prepares the task at each position.
-    pub(super) fn prepare_by(
+    /// As [`prepare`](Self::prepare), with progress reports and a function that prepares the task at each position.
+    pub(crate) fn prepare_by(
         device: &Device,
         schedule: &Schedule,
         progress: Progress<'_>,
@@ -117,7 +112,7 @@ impl Program {
     }
 
     /// A copy in which `steps` are prepared in another configuration.
-    pub(super) fn with_config(&self, steps: &[usize], config: &Config) -> Result<Self> {
+    pub(crate) fn with_config(&self, steps: &[usize], config: &Config) -> Result<Self> {
         let prepared = earliest_error(
             steps.par_iter().map(|&step| self.steps[step].task.prepare(&self.device, config)),
         )?;
@@ -130,7 +125,7 @@ impl Program {
     }
 
     /// Views of the intermediate results that the last step keeps in the workspace.
-    pub(super) fn last_kept<'a>(&self, workspace: &'a Buffer) -> Result<Vec<View<'a>>> {
+    pub(crate) fn last_kept<'a>(&self, workspace: &'a Buffer) -> Result<Vec<View<'a>>> {
         let kept = self
             .steps
             .last()
@@ -140,25 +135,25 @@ impl Program {
         kept.map(|(index, desc)| workspace.view().part(self.arena.offsets[index], desc)).collect()
     }
 
-    pub(super) fn all_steps(&self) -> Range<usize> {
+    pub(crate) fn all_steps(&self) -> Range<usize> {
         0..self.steps.len()
     }
 
-    pub(super) fn constant_bytes(&self) -> usize {
+    pub(crate) fn constant_bytes(&self) -> usize {
         let held = self.steps.iter().flat_map(Step::problems).map(cost::constant_bytes);
         held.chain(self.constants.iter().map(|buffer| buffer.desc().span_bytes())).sum()
     }
 
-    pub(super) fn workspace_bytes(&self) -> usize {
+    pub(crate) fn workspace_bytes(&self) -> usize {
         self.arena.bytes.saturating_add(self.scratch_bytes)
     }
 
-    pub(super) fn workspace(&self) -> Result<Buffer> {
+    pub(crate) fn workspace(&self) -> Result<Buffer> {
         self.device.zeros(TensorDesc::new(DType::U8, &[self.workspace_bytes()])?)
     }
 
     /// Queues some of the steps. The views match the schedule's ports.
-    pub(super) fn run(
+    pub(crate) fn run(
         &self,
         steps: Range<usize>,
         stream: &Stream,

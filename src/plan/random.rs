@@ -5,7 +5,7 @@ use crate::graph::Graph;
 use crate::op::Op;
 use crate::tensor::{DType, Tensor};
 
-pub(super) fn inputs(graph: &Graph, seed: u64) -> Result<Vec<Tensor>> {
+pub(crate) fn inputs(graph: &Graph, seed: u64) -> Result<Vec<Tensor>> {
     let (mut random, limits) = (fastrand::Rng::with_seed(seed), limits(graph));
     let input = |port: &crate::graph::Port| match (*graph[port.value].desc(), limits[port.value.index()]) {
         (desc, Some(limit)) if matches!(desc.dtype(), DType::S32 | DType::S64) => {

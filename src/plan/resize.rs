@@ -4,13 +4,13 @@ use std::collections::{HashMap, HashSet};
 
 use rayon::prelude::*;
 
+use super::choice::first_unspilled;
 use super::dynamic::role;
 use super::program::Program;
 use super::{Options, Plan, Step, fuse_for, schedule_joining};
 use crate::backend::{Bounds, Config, Device, Fit};
 use crate::error::Result;
 use crate::graph::Graph;
-use crate::tune::first_unspilled;
 
 impl Plan {
     /// As [`new`](Self::new), and also compiles each kernel in a general form, which serves any batch size and sequence

@@ -2,10 +2,9 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::program::Program;
-use super::{Plan, Port, Progress, Timer};
+use super::{Plan, Port};
 use crate::backend::{Buffer, Recording, Stream};
 use crate::error::Result;
 use crate::tensor::Tensor;
@@ -50,30 +49,14 @@ impl Runner {
         ports.outputs.iter().map(|output| stream.download(output.view())).collect()
     }
 
-    /// Back-to-back runs of the whole plan, with `inputs` already on the device.
-    pub fn timer(&mut self, inputs: &[Tensor]) -> Result<Timer<'_>> {
-        self.upload(inputs)?;
-        self.timer_of(self.plan.program.all_steps())
-    }
-
-    /// The median time of each step, repeated alone on the values that it meets in a run.
-    pub fn step_times(&mut self, inputs: &[Tensor], progress: Progress<'_>) -> Result<Vec<Duration>> {
-        self.upload(inputs)?;
-        let steps = self.plan.steps().len();
-        let time = |step| {
-            progress(step, steps);
-            self.timer_of(step..step + 1)?.median()
-        };
-        (0..steps).map(time).collect()
-    }
-
-    fn timer_of(&mut self, steps: Range<usize>) -> Result<Timer<'_>> {
+    /// Returns the stream, and a function that queues `steps` on it.
+    pub(crate) fn launcher(&mut self, steps: Range<usize>) -> (&Stream, impl FnMut() -> Result<()>) {
         let Self { ports, workspace, stream, plan, .. } = self;
         let stream = &*stream;
-        Timer::new(stream, 1, move |_| ports.run(&plan.program, steps.clone(), stream, workspace))
+        (stream, move || ports.run(&plan.program, steps.clone(), stream, workspace))
     }
 
-    fn upload(&mut self, inputs: &[Tensor]) -> Result<()> {
+    pub(crate) fn upload(&mut self, inputs: &[Tensor]) -> Result<()> {
         self.plan.check_inputs(inputs)?;
         let mut pairs = inputs.iter().zip(&mut self.ports.inputs);
         pairs.try_for_each(|(input, buffer)| self.stream.upload(input, buffer.view_mut()))
@@ -81,13 +64,13 @@ impl Runner {
 }
 
 /// A buffer for each of a plan's inputs and outputs.
-pub(super) struct Ports {
+pub(crate) struct Ports {
     pub inputs: Vec<Buffer>,
     pub outputs: Vec<Buffer>,
 }
 
 impl Ports {
-    pub(super) fn run(
+    pub(crate) fn run(
         &mut self,
         program: &Program,
         steps: Range<usize>,
@@ -101,7 +84,7 @@ impl Ports {
 }
 
 /// Captures `work` for replay, except under `QFUSE_VERBOSE`, whose log must wait for each kernel.
-pub(super) fn record(
+pub(crate) fn record(
     stream: &Stream,
     work: impl FnMut() -> Result<()>,
 ) -> Result<Option<Box<dyn Recording>>> {

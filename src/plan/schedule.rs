@@ -10,7 +10,7 @@ use crate::tensor::{Tensor, TensorDesc};
 
 /// A block of memory, by its number among those of its kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Storage {
+pub(crate) enum Storage {
     Input(usize),
     Output(usize),
     Constant(usize),
@@ -20,7 +20,7 @@ pub(super) enum Storage {
 
 /// Where a tensor lies: `offset` bytes into its storage.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Place {
+pub(crate) struct Place {
     pub storage: Storage,
     pub offset: usize,
     pub desc: TensorDesc,
@@ -28,7 +28,7 @@ pub(super) struct Place {
 
 /// Why a task is there.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Purpose {
+pub(crate) enum Purpose {
     /// Its members compute these values of the fused graph.
     Computes(Vec<Value>),
     /// It moves a value of the fused graph to another layout or place.
@@ -37,7 +37,7 @@ pub(super) enum Purpose {
 
 /// One kernel's work.
 #[derive(Clone, Debug)]
-pub(super) struct Task {
+pub(crate) struct Task {
     /// The name of the main member's node, and the task's purpose. A schedule that has no graph has neither.
     pub node: Option<(String, Purpose)>,
     pub sequence: Sequence,
@@ -49,7 +49,7 @@ pub(super) struct Task {
 }
 
 #[derive(Clone, Default)]
-pub(super) struct Schedule {
+pub(crate) struct Schedule {
     pub inputs: Vec<Port>,
     pub outputs: Vec<Port>,
     pub constants: Vec<Tensor>,
@@ -60,7 +60,7 @@ pub(super) struct Schedule {
 
 impl Schedule {
     /// An empty schedule whose ports are the problem's inputs and result.
-    pub(super) fn with_ports_of(problem: &Problem) -> Self {
+    pub(crate) fn with_ports_of(problem: &Problem) -> Self {
         Self::with_ports(problem.inputs(), problem.dst().desc)
     }
 
@@ -74,7 +74,7 @@ impl Schedule {
     }
 
     /// The sequence as its only task.
-    pub(super) fn of_sequence(sequence: Sequence) -> Self {
+    pub(crate) fn of_sequence(sequence: Sequence) -> Self {
         let mut schedule = Self::with_ports(&sequence.inputs, sequence.last().dst().desc);
         let kept = sequence.kept_results().map(|desc| schedule.temporary(desc)).collect();
         let write = Place::whole(Storage::Output(0), sequence.last().dst().desc);
@@ -82,23 +82,23 @@ impl Schedule {
         schedule
     }
 
-    pub(super) fn of_problem(problem: &Problem) -> Self {
+    pub(crate) fn of_problem(problem: &Problem) -> Self {
         Self::of_sequence(Sequence::of(problem))
     }
 
-    pub(super) fn input_places(&self) -> Vec<Place> {
+    pub(crate) fn input_places(&self) -> Vec<Place> {
         let place = |(index, port): (_, &Port)| Place::whole(Storage::Input(index), port.desc);
         self.inputs.iter().enumerate().map(place).collect()
     }
 
     /// Adds a temporary, which the next task to be pushed will write.
-    pub(super) fn temporary(&mut self, desc: TensorDesc) -> Place {
+    pub(crate) fn temporary(&mut self, desc: TensorDesc) -> Place {
         let now = self.tasks.len();
         self.lifetimes.push(Lifetime { bytes: desc.span_bytes(), first: now, last: now });
         Place::whole(Storage::Temporary(self.lifetimes.len() - 1), desc)
     }
 
-    pub(super) fn push(&mut self, task: Task) {
+    pub(crate) fn push(&mut self, task: Task) {
         for read in &task.reads {
             if let Storage::Temporary(index) = read.storage {
                 self.lifetimes[index].last = self.tasks.len();
@@ -109,7 +109,7 @@ impl Schedule {
 
     /// Replaces the tasks with others that compute the same outputs. Temporaries are renumbered, their lifetimes are
     /// computed again, and those that no task writes are dropped.
-    pub(super) fn with_tasks(mut self, tasks: Vec<Task>) -> Self {
+    pub(crate) fn with_tasks(mut self, tasks: Vec<Task>) -> Self {
         let mut renamed = vec![Storage::Temporary(usize::MAX); self.lifetimes.len()];
         (self.tasks, self.lifetimes) = (Vec::new(), Vec::new());
         for mut task in tasks {
@@ -129,23 +129,23 @@ impl Schedule {
 }
 
 impl Place {
-    pub(super) fn whole(storage: Storage, desc: TensorDesc) -> Self {
+    pub(crate) fn whole(storage: Storage, desc: TensorDesc) -> Self {
         Self { storage, offset: 0, desc }
     }
 
     /// Its number among the temporaries, if it lies in one.
-    pub(super) fn temporary(&self) -> Option<usize> {
+    pub(crate) fn temporary(&self) -> Option<usize> {
         if let Storage::Temporary(index) = self.storage { Some(index) } else { None }
     }
 
     /// The view of this place, given the view of its storage. A storage with gaps can only be used whole.
-    pub(super) fn within<'a>(&self, whole: View<'a>) -> Result<View<'a>> {
+    pub(crate) fn within<'a>(&self, whole: View<'a>) -> Result<View<'a>> {
         if self.desc.same_layout(whole.desc()) { Ok(whole) } else { whole.part(self.offset, self.desc) }
     }
 }
 
 impl Task {
-    pub(super) fn new(
+    pub(crate) fn new(
         node: Option<(String, Purpose)>,
         problem: Problem,
         reads: Vec<Place>,
@@ -155,30 +155,30 @@ impl Task {
     }
 
     /// The problem that stands for the task in reports.
-    pub(super) fn problem(&self) -> &Problem {
+    pub(crate) fn problem(&self) -> &Problem {
         &self.sequence.members[self.sequence.main_member()].problem
     }
 
     /// The value of the fused graph that each member computes. A reorder has none.
-    pub(super) fn values(&self) -> &[Value] {
+    pub(crate) fn values(&self) -> &[Value] {
         if let Some((_, Purpose::Computes(values))) = &self.node { values } else { &[] }
     }
 
-    pub(super) fn signature(&self) -> String {
+    pub(crate) fn signature(&self) -> String {
         self.sequence.signature()
     }
 
     /// The ways in which the device can run it, the likely fastest first.
-    pub(super) fn configurations(&self, device: &Device, bounds: &Bounds) -> Result<Vec<Config>> {
+    pub(crate) fn configurations(&self, device: &Device, bounds: &Bounds) -> Result<Vec<Config>> {
         device.sequence_configurations(&self.sequence, bounds).map_err(|error| self.blame(error))
     }
 
-    pub(super) fn prepare(&self, device: &Device, config: &Config) -> Result<Prepared> {
+    pub(crate) fn prepare(&self, device: &Device, config: &Config) -> Result<Prepared> {
         device.prepare_sequence(self.sequence.clone(), config).map_err(|error| self.blame(error))
     }
 
     /// Names the node in an error.
-    pub(super) fn blame(&self, error: Error) -> Error {
+    pub(crate) fn blame(&self, error: Error) -> Error {
         match &self.node {
             Some((name, _)) => error.context(format_args!("node {name:?}")),
             None => error,

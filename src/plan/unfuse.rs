@@ -7,7 +7,7 @@ use crate::tensor::{DType, Quant, TensorDesc};
 
 /// The kernels of `problem` without fusion. Nothing is slowed on purpose: a post-op dequantizes its own operands,
 /// and the last one writes a float result itself.
-pub(super) fn unfused(problem: &Problem) -> Result<Schedule> {
+pub(crate) fn unfused(problem: &Problem) -> Result<Schedule> {
     let (op, dst) = (problem.op(), problem.dst());
     let is_quantized = dst.dtype().is_int8() && !problem.computes_in_integers();
     let is_cast_product = op.product().is_some() && matches!(dst.dtype(), DType::F16 | DType::BF16);

@@ -13,8 +13,8 @@ use super::tests::{H100, kernels};
 use crate::backend::{Bounds, Config, Device, DeviceKind};
 use crate::error::Result;
 use crate::onnx;
-use crate::plan::tune::Replay;
 use crate::plan::{Options, Plan, Step, chosen_config};
+use crate::tune::Replay;
 
 const RELEASED: &str = "tests/released";
 const MACHINE_CODE: &str = "src/backend/cuda/machine_code.txt";
@@ -61,6 +61,15 @@ fn released_tuning_results_are_found() -> Result<()> {
     Ok(())
 }
 
+/// The executable sections of a cubin. The others hold the names of symbols, which a renaming changes.
+fn instructions(cubin: &[u8]) -> Vec<u8> {
+    let file = elf::ElfBytes::<elf::endian::LittleEndian>::minimal_parse(cubin).unwrap();
+    let is_code =
+        |section: &elf::section::SectionHeader| section.sh_flags & u64::from(elf::abi::SHF_EXECINSTR) != 0;
+    let code = file.section_headers().unwrap().iter().filter(is_code);
+    code.flat_map(|section| file.section_data(&section).unwrap().0).copied().collect()
+}
+
 /// With `QFUSE_RECORD_MACHINE_CODE` set, it rewrites the record instead.
 #[test]
 #[ignore = "needs NVRTC 13.0.88"]
@@ -72,7 +81,7 @@ fn machine_code_matches_the_revisions() -> Result<()> {
     let compile = |line: &&str| {
         let probe = line.splitn(3, ' ').last().unwrap();
         let (config, source, _) = kernels(probe, &H100)?.swap_remove(0);
-        let digest = Sha256::digest(nvrtc.compile(&source, H100.architecture)?.cubin);
+        let digest = Sha256::digest(instructions(&nvrtc.compile(&source, H100.architecture)?.cubin));
         let problem = probe.split('|').next().unwrap().trim();
         let line = format!("{} {digest:.16x} {problem} | {config}", revisions[config.template()]);
         Ok((config.template().to_owned(), line))

@@ -4,13 +4,13 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{Args, Parser, Subcommand};
 use qfuse::fuse::Fuser;
-use qfuse::plan::tune::{Replay, Subject};
+use qfuse::tune::{Aim, Replay, Workload};
 use qfuse::{Bounds, DType, Device, DeviceKind, Result, plan};
 
-use crate::console::note;
-use crate::invalid;
+use crate::console::{invalid, note};
 
 /// Fused, exact int8 inference on CPUs and GPUs.
 #[derive(Parser)]
@@ -49,11 +49,11 @@ pub enum Command {
         setup: Setup,
     },
     /// Check each step against the reference; exit 1 on a mismatch
-    Verify(Subjects),
+    Verify(Workloads),
     /// Time fused beside unfused
     Bench {
         #[command(flatten)]
-        subjects: Subjects,
+        workloads: Workloads,
         /// Skip the unfused baseline
         #[arg(long, conflicts_with = "no_fuse")]
         no_unfused: bool,
@@ -62,7 +62,7 @@ pub enum Command {
     #[command(mut_arg("schedule", |schedule| schedule.hide(true)))]
     Tune {
         #[command(flatten)]
-        subjects: Subjects,
+        workloads: Workloads,
         #[command(flatten)]
         options: TuneOptions,
     },
@@ -71,8 +71,8 @@ pub enum Command {
 /// What every command takes.
 #[derive(Args)]
 pub struct Common {
-    /// Where to run
-    #[arg(long, global = true, value_enum, default_value = "auto")]
+    /// Where to run; auto is the best device present, and `qfuse devices` describes the others
+    #[arg(long, global = true, value_parser = device(), default_value = "auto")]
     device: DeviceChoice,
     /// Print JSON, one object a line
     #[arg(long, global = true)]
@@ -80,23 +80,10 @@ pub struct Common {
     /// Ignore what `tune` has found
     #[arg(long, global = true)]
     untuned: bool,
-    #[arg(skip)]
-    scheduled: Option<DeviceKind>,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum DeviceChoice {
-    /// The best device present
-    Auto,
-    /// The processor, through oneDNN
-    Cpu,
-    /// An NVIDIA GPU
-    Cuda,
-    /// An Intel GPU, through oneDNN
-    Intel,
-    /// Plain, slow loops that define the right answer
-    Reference,
-}
+/// `None` stands for `auto`.
+type DeviceChoice = Option<DeviceKind>;
 
 #[derive(Args)]
 pub struct TuneOptions {
@@ -107,9 +94,9 @@ pub struct TuneOptions {
     #[arg(long = "batch", value_name = "1,8,...", value_delimiter = ',', conflicts_with = "inputs")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     pub batches: Vec<u32>,
-    /// What decides among the batch sizes
-    #[arg(long, value_enum, default_value = "throughput")]
-    pub aim: AimChoice,
+    /// Select the batch size with the shortest run, or with the most samples a second
+    #[arg(long, value_name = "latency|throughput", value_parser = aim, default_value = "throughput")]
+    pub aim: Aim,
     /// Measure afresh what the cache already holds
     #[arg(long)]
     pub again: bool,
@@ -121,16 +108,8 @@ pub struct TuneOptions {
     pub plot: Option<PathBuf>,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-pub enum AimChoice {
-    /// The shortest run
-    Latency,
-    /// The most samples a second
-    Throughput,
-}
-
 #[derive(Args)]
-pub struct Subjects {
+pub struct Workloads {
     /// Models, problems such as "linear 1024x4096:4096x10240 s8:bf16 gelu", or files with a problem on each line
     #[arg(required = true, value_name = "MODEL.onnx|PROBLEM|@FILE")]
     pub arguments: Vec<String>,
@@ -170,22 +149,22 @@ pub struct Setup {
 }
 
 impl Cli {
-    /// Reads the schedule file, if there is one, which settles the device and the fusion too.
+    /// Reads the schedule file, if there is one. It also decides the device, and whether to fuse.
     pub fn with_schedule(mut self) -> Result<Self> {
         let (setup, no_unfused) = match &mut self.command {
             Command::Demo | Command::Devices => return Ok(self),
             Command::Run { setup, .. } | Command::Explain { setup, .. } => (setup, None),
-            Command::Verify(subjects) | Command::Tune { subjects, .. } => (&mut subjects.setup, None),
-            Command::Bench { subjects, no_unfused } => (&mut subjects.setup, Some(no_unfused)),
+            Command::Verify(workloads) | Command::Tune { workloads, .. } => (&mut workloads.setup, None),
+            Command::Bench { workloads, no_unfused } => (&mut workloads.setup, Some(no_unfused)),
         };
         let Some(path) = &setup.schedule else { return Ok(self) };
         let replay = Replay::open(path)?;
-        if let Some(asked) = self.common.kind().filter(|&asked| asked != replay.device()) {
+        if let Some(asked) = self.common.device.filter(|&asked| asked != replay.device()) {
             return Err(
                 invalid(format_args!("it is for {}, not {asked}", replay.device())).context(path.display())
             );
         }
-        self.common.scheduled = Some(replay.device());
+        self.common.device = Some(replay.device());
         setup.no_fuse = !replay.is_fused();
         no_unfused.into_iter().for_each(|no_unfused| *no_unfused = replay.is_fused());
         setup.replay = Some(replay);
@@ -196,63 +175,46 @@ impl Cli {
 impl Common {
     /// The device that was asked for. `auto` says why it passed over each better one.
     pub fn open_device(&self) -> Result<Device> {
-        let (device, passed_over) = match self.kind() {
+        let (device, passed_over) = match self.device {
             Some(kind) => (Device::new(kind)?, Vec::new()),
             None => Device::best()?,
         };
         passed_over.iter().for_each(|reason| note(format_args!("passed over {reason}")));
-        Ok(self.as_asked(device))
+        Ok(if self.untuned { device.untuned() } else { device })
     }
 
     /// The device that was asked for, or under `auto` each one present but the reference, the best first.
     pub fn open_devices(&self) -> Result<Vec<Device>> {
         let first = self.open_device()?;
-        let later = DeviceKind::ALL.iter().skip_while(|&&kind| kind != first.kind()).skip(1);
-        let others = later.filter(|&&kind| self.kind().is_none() && kind != DeviceKind::Reference);
-        let others: Vec<_> =
-            others.filter_map(|&kind| Some(self.as_asked(Device::new(kind).ok()?))).collect();
-        Ok([vec![first], others].concat())
+        let others = self.device.is_none().then(|| first.alternatives().flatten());
+        Ok([first.clone()].into_iter().chain(others.into_iter().flatten()).collect())
     }
 
-    /// Under `auto`, goes on from `opened` to the first device that suits the subject, and says why.
-    pub fn suited(&self, opened: &Device, subject: Subject<'_>, setup: &Setup) -> Result<Device> {
-        let (device, passed_over) = match subject {
-            _ if self.kind().is_some() => (opened.clone(), Vec::new()),
-            Subject::Graph(graph) => opened.first_suited_to(graph, &setup.options(!setup.no_fuse))?,
-            Subject::Problem(problem) => opened.first_suited_to_problem(problem)?,
+    /// Under `auto`, goes on from `opened` to the first device that suits the workload, and says why.
+    pub fn suited(&self, opened: &Device, workload: Workload<'_>, setup: &Setup) -> Result<Device> {
+        let (device, passed_over) = match workload {
+            _ if self.device.is_some() => (opened.clone(), Vec::new()),
+            Workload::Graph(graph) => opened.first_suited_to(graph, &setup.options(!setup.no_fuse))?,
+            Workload::Problem(problem) => opened.first_suited_to_problem(problem)?,
         };
         passed_over.iter().for_each(|reason| note(format_args!("passed over {reason}")));
         Ok(device)
     }
 
-    /// Where to run a subject, and whether fused. Under `auto` that is what tuning selected, if it was tuned.
-    pub fn place(&self, opened: &Device, subject: Subject<'_>, setup: &Setup) -> Result<(Device, bool)> {
+    /// Where to run a workload, and whether fused. Under `auto` that is what tuning selected, if it was tuned.
+    pub fn place(&self, opened: &Device, workload: Workload<'_>, setup: &Setup) -> Result<(Device, bool)> {
         let fuse = !setup.no_fuse;
-        if self.kind().is_some() {
+        if self.device.is_some() {
             return Ok((opened.clone(), fuse));
         }
-        let suited = self.suited(opened, subject, setup)?;
+        let suited = self.suited(opened, workload, setup)?;
         let (device, fused) =
-            subject.preferred(&suited, &setup.options(fuse)).unwrap_or((suited.clone(), fuse));
+            workload.preferred(&suited, &setup.options(fuse)).unwrap_or((suited.clone(), fuse));
         if (device.kind(), fused) != (suited.kind(), fuse) {
             let (kind, fusion) = (device.kind(), if fused { "fused" } else { "unfused" });
             note(format_args!("tuning selected {kind}, {fusion}; --device or --untuned overrules it"));
         }
         Ok((device, fused))
-    }
-
-    fn as_asked(&self, device: Device) -> Device {
-        if self.untuned { device.untuned() } else { device }
-    }
-
-    fn kind(&self) -> Option<DeviceKind> {
-        match self.device {
-            DeviceChoice::Cpu => Some(DeviceKind::Cpu),
-            DeviceChoice::Cuda => Some(DeviceKind::Cuda),
-            DeviceChoice::Intel => Some(DeviceKind::Intel),
-            DeviceChoice::Reference => Some(DeviceKind::Reference),
-            DeviceChoice::Auto => self.scheduled,
-        }
     }
 }
 
@@ -277,6 +239,11 @@ impl Setup {
     }
 }
 
+fn device() -> impl TypedValueParser<Value = DeviceChoice> {
+    let names = ["auto"].into_iter().chain(DeviceKind::ALL.iter().map(|kind| kind.name()));
+    PossibleValuesParser::new(names).map(|name| name.parse().ok())
+}
+
 fn dim(text: &str) -> Result<(String, usize), &'static str> {
     let parsed = text.rsplit_once('=').and_then(|(name, length)| Some((name.into(), length.parse().ok()?)));
     parsed.ok_or("expected a name and a whole number, such as batch=8")
@@ -285,6 +252,14 @@ fn dim(text: &str) -> Result<(String, usize), &'static str> {
 fn seconds(text: &str) -> Result<Duration, &'static str> {
     let parsed = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     parsed.ok_or("expected a number of seconds, such as 30")
+}
+
+fn aim(text: &str) -> Result<Aim, &'static str> {
+    match text {
+        "latency" => Ok(Aim::Latency),
+        "throughput" => Ok(Aim::Throughput),
+        _ => Err("expected latency or throughput"),
+    }
 }
 
 fn float(text: &str) -> Result<DType, &'static str> {

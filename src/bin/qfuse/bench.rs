@@ -2,17 +2,18 @@
 
 use std::time::Duration;
 
-use qfuse::plan::{Bench, Runner, Step, chosen_config, cost};
+use qfuse::plan::{Runner, Step, chosen_config, cost};
+use qfuse::tune::Bench;
 use qfuse::{Config, Device, Problem, Result};
 use serde_json::{Value, json};
 
-use crate::args::{Common, Setup, Subjects};
-use crate::console::{self, duration, microseconds, print, progress, say, scaled};
+use crate::args::{Common, Workloads};
+use crate::console::{self, Status, duration, microseconds, print, progress, say, scaled};
+use crate::explain;
 use crate::model::Model;
-use crate::subject::{self, Subject};
-use crate::{Status, explain};
+use crate::workload::{self, Workload};
 
-/// Either side is missing if it was not asked for.
+/// The fused and the unfused time. Either is `None` if it was not asked for.
 #[derive(Clone, Copy)]
 pub struct Times {
     pub fused: Option<Duration>,
@@ -20,19 +21,17 @@ pub struct Times {
 }
 
 struct Request<'a> {
-    setup: &'a Setup,
-    all_configs: bool,
+    workloads: &'a Workloads,
     no_unfused: bool,
     json: bool,
 }
 
-pub fn bench(common: &Common, subjects: &Subjects, no_unfused: bool) -> Result<Status> {
-    let Subjects { all_configs, ref setup, .. } = *subjects;
-    let request = Request { setup, all_configs, no_unfused, json: common.json };
-    subject::for_each(common, subjects, |device, subject| {
-        match subject {
-            Subject::Model(model) => request.model(device, &model)?,
-            Subject::Problem(text, problem) => {
+pub fn bench(common: &Common, workloads: &Workloads, no_unfused: bool) -> Result<Status> {
+    let request = Request { workloads, no_unfused, json: common.json };
+    workload::for_each(common, workloads, |device, workload| {
+        match workload {
+            Workload::Model(model) => request.model(device, &model)?,
+            Workload::Problem(text, problem) => {
                 request.problem(device, text, &problem).map_err(|error| error.context(text))?;
             }
         }
@@ -42,12 +41,12 @@ pub fn bench(common: &Common, subjects: &Subjects, no_unfused: bool) -> Result<S
 
 impl Request<'_> {
     fn model(&self, device: &Device, model: &Model) -> Result<()> {
-        let fuse = !self.setup.no_fuse;
-        let mut runner = Runner::new(model.plan(device, self.setup, fuse)?)?;
+        let (setup, fuse) = (&self.workloads.setup, !self.workloads.setup.no_fuse);
+        let mut runner = Runner::new(model.plan(device, setup, fuse)?)?;
         let inputs = model.inputs(runner.plan())?;
         let whole = Some(runner.timer(&inputs)?.median()?);
         let step_times = runner.step_times(&inputs, &progress("timing steps"))?;
-        let baseline = || Runner::new(model.plan(device, self.setup, false)?)?.timer(&inputs)?.median();
+        let baseline = || Runner::new(model.plan(device, setup, false)?)?.timer(&inputs)?.median();
         let times = match fuse {
             true => Times { fused: whole, unfused: (!self.no_unfused).then(baseline).transpose()? },
             false => Times { fused: None, unfused: whole },
@@ -84,15 +83,15 @@ impl Request<'_> {
     }
 
     fn problem(&self, device: &Device, text: &str, problem: &Problem) -> Result<()> {
-        let bounds = self.setup.bounds();
+        let bounds = self.workloads.setup.bounds();
         let (config, configs) =
             (chosen_config(device, problem, &bounds)?, device.configurations(problem, &bounds)?);
         let mut bench = Bench::new(device, problem)?;
         let times = Times {
-            fused: (!self.setup.no_fuse).then(|| bench.fused(&bounds)?.median()).transpose()?,
+            fused: (!self.workloads.setup.no_fuse).then(|| bench.fused(&bounds)?.median()).transpose()?,
             unfused: (!self.no_unfused).then(|| bench.unfused(&bounds)?.median()).transpose()?,
         };
-        let trials = self.all_configs.then(|| Trial::all(&mut bench, &configs));
+        let trials = self.workloads.all_configs.then(|| Trial::all(&mut bench, &configs));
         let rates = times.fused.map(|time| Rates::new(problem, time));
 
         if self.json {
@@ -168,7 +167,7 @@ impl<'a> Trial<'a> {
     }
 }
 
-/// In billions a second.
+/// Bytes and operations, in billions a second.
 struct Rates {
     bytes: f64,
     operations: f64,

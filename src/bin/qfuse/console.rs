@@ -1,14 +1,30 @@
-//! Everything that reaches the terminal: results on stdout, notes and progress on stderr.
+//! Everything that reaches the terminal: results on stdout, notes and progress on stderr, and the exit status.
 
 use std::fmt::Display;
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use qfuse::Result;
+use qfuse::{Error, ErrorKind, Result};
 
-use crate::invalid;
+/// The exit status. With several workloads, it is the highest of theirs.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Status {
+    Success = 0,
+    Mismatch = 1,
+    Failure = 2,
+}
+
+/// Reports an error.
+pub fn fail(error: &Error) -> Status {
+    complain(format_args!("error: {error}"));
+    Status::Failure
+}
+
+pub fn invalid(cause: impl Display) -> Error {
+    Error::new(ErrorKind::Invalid, cause)
+}
 
 /// `say!("{count} steps")?` prints a line of the result.
 macro_rules! say {
@@ -34,8 +50,10 @@ pub fn print(line: impl Display) -> Result<()> {
         inform(line);
         return Ok(());
     }
-    match writeln!(io::stdout(), "{}", harmless(line)) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(invalid(error).context("standard output")),
+    match writeln!(io::stdout(), "{}", escape_controls(line)) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(invalid(error).context("standard output"))
+        }
         _ => Ok(()),
     }
 }
@@ -50,13 +68,14 @@ fn inform(line: impl Display) {
     }
 }
 
-pub fn complain(line: impl Display) {
+fn complain(line: impl Display) {
     // There is nowhere left to report a failure.
-    let _ = writeln!(io::stderr(), "{}", harmless(line));
+    let _ = writeln!(io::stderr(), "{}", escape_controls(line));
 }
 
-/// Escapes what a terminal would obey. Line breaks pass; [`name`] keeps them out of names. JSON stays JSON.
-fn harmless(text: impl Display) -> String {
+/// Escapes the control characters that a terminal would act on, in a form that is also valid JSON. Line breaks pass
+/// unchanged; [`name`] escapes those too.
+fn escape_controls(text: impl Display) -> String {
     let escape = |mut escaped: String, symbol: char| {
         let reorders_text = matches!(symbol, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
         if (symbol.is_control() && symbol != '\n') || reorders_text {
@@ -71,7 +90,7 @@ fn harmless(text: impl Display) -> String {
 
 /// A name from a model, on one line.
 pub fn name(name: &str) -> String {
-    harmless(name).replace('\n', "\\n")
+    escape_controls(name).replace('\n', "\\n")
 }
 
 /// A callback that draws a bar on a terminal, and nothing elsewhere. The bar is erased when it is dropped.
@@ -118,7 +137,11 @@ pub fn microseconds(time: Duration) -> f64 {
 }
 
 pub fn duration(time: Duration) -> String {
-    scaled(microseconds(time), &["us", "ms", "s"])
+    self::time(microseconds(time))
+}
+
+pub fn time(microseconds: f64) -> String {
+    scaled(microseconds, &["us", "ms", "s"])
 }
 
 pub fn bytes(bytes: usize) -> String {

@@ -3,8 +3,8 @@
 use std::io::Cursor;
 
 use qfuse::graph::Graph;
-use qfuse::plan::tune::Subject;
-use qfuse::plan::{Bench, Plan, Runner};
+use qfuse::plan::{Plan, Runner};
+use qfuse::tune::{Bench, Workload};
 use qfuse::{Bounds, DType, Device, DeviceKind, Result, Tensor, onnx};
 use serde_json::json;
 
@@ -25,12 +25,12 @@ pub fn demo(common: &Common) -> Result<()> {
     let labels: Vec<_> = held_out.tensor("label", DType::S64)?.values().map(|label| label as usize).collect();
     let shapes = [("image".into(), images[0].dims().to_vec())].into();
     let graph = onnx::load_bytes(MODEL, &onnx::Options { shapes, ..onnx::Options::default() })?;
-    let device = common.suited(&common.open_device()?, Subject::Graph(&graph), &Setup::default())?;
+    let device = common.suited(&common.open_device()?, Workload::Graph(&graph), &Setup::default())?;
     let runner = |fuse| Runner::new(model::plan(&device, &graph, &Setup::default(), fuse)?);
-    let tells = !common.json;
+    let is_text = !common.json;
 
     let mut fused = runner(true)?;
-    if tells {
+    if is_text {
         say!("qfuse on {}: {}", device.kind(), device.description())?;
         show_fusion(fused.plan())?;
     }
@@ -38,7 +38,7 @@ pub fn demo(common: &Common) -> Result<()> {
     let read = digits(&fused.run(&images)?[0]);
     let right = agreements(&read, &labels);
     let as_onnx_runtime = agreements(&read, &digits(&held_out.tensor("logits", DType::F32)?));
-    if tells {
+    if is_text {
         say!("\nIt reads digits that it was not trained on:\n")?;
         show_digits(&images[0], &read)?;
         let (all, percent) = (labels.len(), 100.0 * right as f64 / labels.len() as f64);
@@ -55,7 +55,7 @@ pub fn demo(common: &Common) -> Result<()> {
     bar(1, 2);
     let (layer_text, layer) = time_layer(&device)?;
     drop(bar);
-    if tells {
+    if is_text {
         say!("\nFused, the values between operations never go to memory:\n")?;
         let network_text = format!("this network, on all {} images", labels.len());
         show_times([(network_text, network), (format!("a ResNet-50 layer: {layer_text}"), layer)])?;

@@ -2,15 +2,13 @@
 
 use std::path::Path;
 
-use qfuse::Problem;
-use qfuse::Result;
 use qfuse::fuse::Declined;
 use qfuse::plan::{Plan, Port, Step};
+use qfuse::{Problem, Result};
 use serde_json::{Value, json};
 
 use crate::args::{Common, Setup};
-use crate::console::{self, bytes, count, print, say};
-use crate::invalid;
+use crate::console::{self, bytes, count, invalid, print, say};
 use crate::model::Model;
 
 pub fn explain(common: &Common, path: &Path, dot: bool, setup: &Setup) -> Result<()> {
@@ -18,7 +16,7 @@ pub fn explain(common: &Common, path: &Path, dot: bool, setup: &Setup) -> Result
         return Err(invalid("--dot and --json each print a whole document; choose one"));
     }
     let model = Model::open(path, setup)?;
-    let (device, fuse) = common.place(&common.open_device()?, model.subject(), setup)?;
+    let (device, fuse) = common.place(&common.open_device()?, model.workload(), setup)?;
     let plan = model.plan(&device, setup, fuse)?;
     let declined = plan.fused().declined();
     if dot {

@@ -4,13 +4,12 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use qfuse::graph::Graph;
-use qfuse::plan::tune::Subject;
 use qfuse::plan::{self, Plan};
+use qfuse::tune::Workload;
 use qfuse::{Device, Result, Tensor, onnx};
 
 use crate::args::Setup;
-use crate::console::{note, progress};
-use crate::invalid;
+use crate::console::{invalid, note, progress};
 use crate::npz::Npz;
 
 pub struct Model {
@@ -18,7 +17,7 @@ pub struct Model {
     graph: Graph,
     /// The model, its external data, and the files that the options name.
     files: Vec<PathBuf>,
-    /// By name, unless the inputs are to be random.
+    /// The arrays of `--inputs` by name, or `None` for random inputs.
     given: Option<BTreeMap<String, Tensor>>,
 }
 
@@ -59,8 +58,8 @@ impl Model {
         &self.name
     }
 
-    pub fn subject(&self) -> Subject<'_> {
-        Subject::Graph(&self.graph)
+    pub fn workload(&self) -> Workload<'_> {
+        Workload::Graph(&self.graph)
     }
 
     pub fn plan(&self, device: &Device, setup: &Setup, fuse: bool) -> Result<Plan> {
@@ -90,7 +89,7 @@ fn batch_dim(inputs: &[onnx::Input], size: usize) -> Result<Option<(String, usiz
     }
 }
 
-/// Arrays that the model does not name, such as labels, are left alone.
+/// Reads an array for each of the model's inputs. Other arrays, such as labels, are not read.
 fn read_inputs(path: &Path, inputs: &[onnx::Input]) -> Result<BTreeMap<String, Tensor>> {
     let mut npz = Npz::open(path)?;
     let names = npz.names();

@@ -8,8 +8,7 @@ use std::path::{Path, PathBuf};
 
 use qfuse::{Result, files};
 
-use crate::console;
-use crate::invalid;
+use crate::console::{self, invalid};
 
 /// A path that the user asked a command to write.
 pub struct Output {

@@ -18,7 +18,7 @@ pub fn run(common: &Common, path: &Path, destination: &Path, setup: &Setup) -> R
     let output = Output::new(destination);
     let model = Model::open(path, setup)?;
     output.check(model.files())?;
-    let (device, fuse) = common.place(&common.open_device()?, model.subject(), setup)?;
+    let (device, fuse) = common.place(&common.open_device()?, model.workload(), setup)?;
     let plan = Arc::new(model.plan(&device, setup, fuse)?);
     let ports = plan.outputs();
     ports

@@ -6,33 +6,33 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use qfuse::plan::tune::{Aim, Candidate, Timing, Trial, Tuner, Tuning};
-use qfuse::{Device, Result, plan};
+use qfuse::tune::{Candidate, Timing, Trial, Tuner, Tuning};
+use qfuse::{Result, plan};
 use serde_json::{Value, json};
 
-use crate::args::{AimChoice, Common, Subjects, TuneOptions};
-use crate::console::{self, count, note, print, progress, say, scaled};
+use crate::args::{Common, TuneOptions, Workloads};
+use crate::console::{self, Status, count, invalid, note, print, progress, say, time};
 use crate::output::Output;
-use crate::subject::{self, Subject};
-use crate::{Status, invalid};
+use crate::plot;
+use crate::workload::{self, Workload};
 
 /// How many of a lone kernel's fastest trials are printed.
 const SHOWN_TRIALS: usize = 8;
 
-pub fn tune(common: &Common, subjects: &Subjects, options: &TuneOptions) -> Result<Status> {
-    let texts = subject::texts(subjects)?;
+pub fn tune(common: &Common, workloads: &Workloads, options: &TuneOptions) -> Result<Status> {
+    let texts = workload::texts(workloads)?;
     if texts.len() > 1 && (options.dump.is_some() || options.plot.is_some()) {
         return Err(invalid("--dump and --plot take one model or problem"));
     }
     let plot = options.plot.as_deref().map(Output::new);
     let mut devices = Vec::new();
-    subject::each(common, &texts, |text| {
+    workload::each(common, &texts, |text| {
         let (start, mut tuned) = (Instant::now(), Vec::new());
         let batches = options.batches.iter().map(|&batch| Some(batch as usize));
         for batch in batches.chain(options.batches.is_empty().then_some(None)) {
-            let subject = subject::read(text, subjects, batch)?;
+            let workload = workload::read(text, workloads, batch)?;
             // A refusal is most useful before the budget has been spent.
-            let read = subject::files(subjects, &subject);
+            let read = workload::files(workloads, &workload);
             plot.iter().try_for_each(|plot| plot.check(&read))?;
             for name in ["schedule.json", "problems.txt"] {
                 options.dump.iter().try_for_each(|folder| Output::new(&folder.join(name)).check(&read))?;
@@ -40,22 +40,27 @@ pub fn tune(common: &Common, subjects: &Subjects, options: &TuneOptions) -> Resu
             if devices.is_empty() {
                 devices = common.open_devices()?;
             }
-            let tuning =
-                tune_one(&devices, &subject, subjects, options).map_err(|error| error.context(text))?;
+            let (setup, progress) = (&workloads.setup, &progress("tuning, in seconds"));
+            let tuner = Tuner {
+                options: plan::Options { progress, ..setup.options(!setup.no_fuse) },
+                budget: options.budget.or(workloads.all_configs.then_some(Duration::MAX)),
+                again: options.again,
+            };
+            let tuning = tuner.tune(&devices, workload.to_tune()).map_err(|error| error.context(text))?;
             tuning.unsaved().inspect(|cause| note(format_args!("the results were not saved: {cause}")));
-            tuned.push((subject, tuning));
+            tuned.push((workload, tuning));
         }
-        let aim = if let AimChoice::Latency = options.aim { Aim::Latency } else { Aim::Throughput };
         let tunings: Vec<_> = tuned.iter().map(|(_, tuning)| tuning).collect();
-        let (subject, best) = &tuned[aim.select(tunings.iter().copied()).expect("there is a batch size")];
+        let (workload, best) =
+            &tuned[options.aim.select(tunings.iter().copied()).expect("there is a batch size")];
         let report = Report { text, tunings, best, elapsed: start.elapsed() };
-        if common.json { print(report.json(subject)) } else { report.print() }?;
+        if common.json { print(report.json(workload)) } else { report.print() }?;
         if let Some(folder) = &options.dump {
-            let files = best.dump_files(subject.to_tune(), &subjects.setup.options(true).fuser)?;
-            dump(folder, &files, &subject::files(subjects, subject))?;
+            let files = best.dump_files(workload.to_tune(), &workloads.setup.options(true).fuser)?;
+            dump(folder, &files, &workload::files(workloads, workload))?;
         }
         if let Some(plot) = &plot {
-            plot.write(|mut file, _| file.write_all(best.plot().as_bytes()))?;
+            plot.write(|mut file, _| file.write_all(plot::svg(best).as_bytes()))?;
         }
         Ok(Status::Success)
     })
@@ -70,21 +75,6 @@ fn dump(folder: &Path, files: &BTreeMap<String, String>, read: &[PathBuf]) -> Re
         fs::create_dir_all(parent).map_err(|cause| invalid(cause).context(parent.display()))?;
         Output::new(&path).write(|mut file, _| file.write_all(text.as_bytes()))
     })
-}
-
-fn tune_one(
-    devices: &[Device],
-    subject: &Subject<'_>,
-    subjects: &Subjects,
-    options: &TuneOptions,
-) -> Result<Tuning> {
-    let (setup, progress) = (&subjects.setup, &progress("tuning, in seconds"));
-    let tuner = Tuner {
-        options: plan::Options { progress, ..setup.options(!setup.no_fuse) },
-        budget: options.budget.or(subjects.all_configs.then_some(Duration::MAX)),
-        again: options.again,
-    };
-    tuner.tune(devices, subject.to_tune())
 }
 
 struct Report<'a> {
@@ -104,12 +94,12 @@ impl Report<'_> {
         self.tunings.iter().map(|tuning| tuning.measured()).sum()
     }
 
-    fn json(&self, subject: &Subject<'_>) -> Value {
+    fn json(&self, workload: &Workload<'_>) -> Value {
         let candidates: Vec<_> =
             self.candidates().map(|(tuning, each)| candidate_json(tuning, each)).collect();
         let selected = self.candidates().position(|(_, each)| std::ptr::eq(each, self.best.selected().0));
         json!({
-            if let Subject::Model(_) = subject { "model" } else { "problem" }: self.text,
+            if let Workload::Model(_) = workload { "model" } else { "problem" }: self.text,
             "candidates": candidates,
             "selected": selected,
             "measured": self.measured(),
@@ -201,8 +191,4 @@ fn candidate_json(tuning: &Tuning, candidate: &Candidate) -> Value {
 
 fn fusion(candidate: &Candidate) -> &'static str {
     if candidate.fused { "fused" } else { "unfused" }
-}
-
-fn time(microseconds: f64) -> String {
-    scaled(microseconds, &["us", "ms", "s"])
 }

@@ -4,19 +4,18 @@ use qfuse::plan::{Finding, Runner, Verifier, chosen_config};
 use qfuse::{Config, Device, Mismatch, Problem, Result};
 use serde_json::json;
 
-use crate::Status;
-use crate::args::{Common, Setup, Subjects};
-use crate::console::{self, count, print, progress, say};
+use crate::args::{Common, Setup, Workloads};
+use crate::console::{self, Status, count, print, progress, say};
 use crate::model::Model;
-use crate::subject::{self, Subject};
+use crate::workload::{self, Workload};
 
-pub fn verify(common: &Common, subjects: &Subjects) -> Result<Status> {
-    subject::for_each(common, subjects, |device, subject| {
-        let passed = match subject {
-            Subject::Model(model) => verify_model(device, &model, &subjects.setup, common.json)?,
-            Subject::Problem(text, problem) => {
+pub fn verify(common: &Common, workloads: &Workloads) -> Result<Status> {
+    workload::for_each(common, workloads, |device, workload| {
+        let passed = match workload {
+            Workload::Model(model) => verify_model(device, &model, &workloads.setup, common.json)?,
+            Workload::Problem(text, problem) => {
                 let checks =
-                    check_problem(device, &problem, subjects).map_err(|error| error.context(text))?;
+                    check_problem(device, &problem, workloads).map_err(|error| error.context(text))?;
                 report_problem(device, text, &checks, common.json)?
             }
         };
@@ -43,18 +42,18 @@ fn verify_model(device: &Device, model: &Model, setup: &Setup, json: bool) -> Re
     Ok(findings.is_empty())
 }
 
-/// A configuration, or none for the unfused kernels, and what is wrong with it.
+/// A configuration (`None` for the unfused kernels), and its fault if it has one.
 type Check = (Option<Config>, Option<String>);
 
-fn check_problem(device: &Device, problem: &Problem, subjects: &Subjects) -> Result<Vec<Check>> {
-    let bounds = subjects.setup.bounds();
+fn check_problem(device: &Device, problem: &Problem, workloads: &Workloads) -> Result<Vec<Check>> {
+    let bounds = workloads.setup.bounds();
     let text = |mismatch: Option<Mismatch>| mismatch.map(|mismatch| mismatch.to_string());
-    if subjects.setup.no_fuse {
+    if workloads.setup.no_fuse {
         return Ok(vec![(None, text(Verifier::new(device, problem)?.unfused(&bounds)?))]);
     }
     let chosen = chosen_config(device, problem, &bounds)?;
     let verifier = Verifier::new(device, problem)?;
-    if !subjects.all_configs {
+    if !workloads.all_configs {
         return Ok(vec![(Some(chosen), text(verifier.fused(&bounds)?))]);
     }
     let configs = device.configurations(problem, &bounds)?;

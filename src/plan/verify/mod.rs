@@ -5,4 +5,4 @@ mod problem;
 
 pub use model::Finding;
 pub use problem::Verifier;
-pub(super) use problem::poisoned;
+pub(crate) use problem::poisoned;

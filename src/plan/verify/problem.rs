@@ -1,7 +1,5 @@
 //! Verifies one problem on random operands.
 
-use rayon::prelude::*;
-
 use crate::backend::reference::{self, IntervalTensor, Mismatch};
 use crate::backend::{Bounds, Buffer, Config, Device, Stream};
 use crate::error::Result;
@@ -45,7 +43,7 @@ impl Verifier {
         self.chosen(&Schedule::of_problem(&self.problem), bounds)
     }
 
-    /// Checks the kernels of [`Bench::unfused`](crate::plan::Bench::unfused).
+    /// Checks the kernels of [`Bench::unfused`](crate::tune::Bench::unfused).
     pub fn unfused(&self, bounds: &Bounds) -> Result<Option<Mismatch>> {
         self.chosen(&unfused(&self.problem)?, bounds)
     }
@@ -57,20 +55,14 @@ impl Verifier {
         progress: Progress<'_>,
     ) -> Vec<Result<Option<Mismatch>>> {
         let schedule = Schedule::of_problem(&self.problem);
-        let (device, mut outcomes) = (&self.device, Vec::new());
-        for batch in choice::batches(configs) {
-            progress(outcomes.len(), configs.len());
-            let prepare =
-                |config| Program::prepare(device, &schedule, std::slice::from_ref(config), &|_, _| {});
-            let programs: Vec<_> = batch.par_iter().map(prepare).collect();
-            outcomes.extend(programs.into_iter().map(|program| self.check(&program?)));
-        }
-        outcomes
+        let device = &self.device;
+        let prepare = |config: &_| Program::prepare(device, &schedule, std::slice::from_ref(config));
+        choice::run_each(configs, progress, prepare, |program| self.check(&program))
     }
 
     fn chosen(&self, schedule: &Schedule, bounds: &Bounds) -> Result<Option<Mismatch>> {
         let configs = choice::configs(&self.device, schedule, bounds, None)?;
-        self.check(&Program::prepare(&self.device, schedule, &configs, &|_, _| {})?)
+        self.check(&Program::prepare(&self.device, schedule, &configs)?)
     }
 
     fn check(&self, program: &Program) -> Result<Option<Mismatch>> {
@@ -90,7 +82,7 @@ impl Verifier {
 }
 
 /// A buffer of 0xff bytes, which are NaN as floats. It exposes a kernel that reads before it writes, or never writes.
-pub(in crate::plan) fn poisoned(device: &Device, desc: TensorDesc) -> Result<Buffer> {
+pub(crate) fn poisoned(device: &Device, desc: TensorDesc) -> Result<Buffer> {
     let mut tensor = Tensor::zeros(desc)?;
     tensor.bytes_mut().fill(0xff);
     device.upload(&tensor)

@@ -1,4 +1,4 @@
-//! A selection as files: a schedule that replays it, and the source of its kernels.
+//! Schedule files, which replay the selected candidate, and listings of its kernels.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -9,16 +9,15 @@ use std::path::Path;
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
-use super::subject::pins;
-use super::{Choice, Subject, Tuning};
+use super::report::Tuning;
+use super::workload::{Variant, Workload};
 use crate::backend::{Bounds, DeviceKind};
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{Error, Result, error};
 use crate::files;
 use crate::fuse::Fuser;
-use crate::plan::schedule::Schedule;
-use crate::plan::unfuse::unfused;
-use crate::plan::{choice, earliest_error, fuse_for, schedule_of};
-use crate::tune::FORMAT;
+use crate::plan::cache::FORMAT;
+use crate::plan::cache::results::{Choice, pins};
+use crate::plan::{choice, earliest_error};
 
 /// The contents of a schedule file: every choice that was made, with nothing left to the device or the cache.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -32,18 +31,12 @@ pub struct Replay {
 impl Replay {
     /// Reads a `schedule.json` that [`Tuning::dump`] wrote, or an edited one.
     pub fn open(path: &Path) -> Result<Self> {
-        #[derive(Deserialize)]
-        struct Versioned {
-            format: u32,
-        }
         let text = files::read_text(path).map_err(at(path))?;
-        let Versioned { format } = serde_json::from_str(&text).map_err(at(path))?;
-        ensure!(
-            format == FORMAT,
-            "{}: it is of format {format}, and this qfuse reads {FORMAT}",
-            path.display()
-        );
-        serde_json::from_str(&text).map_err(at(path))
+        let document: serde_json::Value = serde_json::from_str(&text).map_err(at(path))?;
+        match document["format"].as_u64().filter(|&format| format != u64::from(FORMAT)) {
+            Some(other) => Err(at(path)(format!("it is of format {other}, and this qfuse reads {FORMAT}"))),
+            None => serde_json::from_str(&text).map_err(at(path)),
+        }
     }
 
     /// The kind of device that it is for.
@@ -51,7 +44,7 @@ impl Replay {
         self.device
     }
 
-    /// False if it is of the unfused baseline.
+    /// False if it describes the unfused baseline.
     pub fn is_fused(&self) -> bool {
         self.fused
     }
@@ -63,7 +56,7 @@ impl Replay {
 }
 
 impl Tuning {
-    /// The selected candidate, to plan with whatever the cache holds.
+    /// The selected candidate's choices, with which a plan can be made regardless of the cache.
     pub fn replay(&self) -> Replay {
         let (candidate, timing) = self.selected();
         Replay {
@@ -75,9 +68,9 @@ impl Tuning {
     }
 
     /// Writes `schedule.json`, `problems.txt`, and for CUDA each distinct kernel's source and PTX with the templates
-    /// that they include. `subject` and `fuser` are those that were tuned.
-    pub fn dump(&self, subject: Subject<'_>, fuser: &Fuser, folder: &Path) -> Result<()> {
-        self.dump_files(subject, fuser)?.into_iter().try_for_each(|(name, text)| {
+    /// that they include. `workload` and `fuser` are those that were tuned.
+    pub fn dump(&self, workload: Workload<'_>, fuser: &Fuser, folder: &Path) -> Result<()> {
+        self.dump_files(workload, fuser)?.into_iter().try_for_each(|(name, text)| {
             let path = folder.join(name);
             fs::create_dir_all(path.parent().unwrap_or(folder))
                 .and_then(|()| files::write(&path, |file| file.write_all(text.as_bytes())))
@@ -86,17 +79,10 @@ impl Tuning {
     }
 
     /// The text of each file that [`dump`](Self::dump) writes, by its path within the folder.
-    pub fn dump_files(&self, subject: Subject<'_>, fuser: &Fuser) -> Result<BTreeMap<String, String>> {
+    pub fn dump_files(&self, workload: Workload<'_>, fuser: &Fuser) -> Result<BTreeMap<String, String>> {
         let (device, replay) = (&self.selected().0.device, self.replay());
-        let (bounds, fuser) =
-            (replay.bounds(), if replay.fused { fuser } else { &fuser.clone().without_chains() });
-        let schedule = match subject {
-            Subject::Problem(problem) if replay.fused => Schedule::of_problem(problem),
-            Subject::Problem(problem) => unfused(problem)?,
-            Subject::Graph(graph) => {
-                schedule_of(device, &fuse_for(device, graph, fuser)?, fuser, &bounds, None)?
-            }
-        };
+        let bounds = replay.bounds();
+        let (schedule, _) = Variant::new(workload, device, fuser, &bounds, replay.fused).schedule()?;
         let (groups, configs) =
             (choice::groups(&schedule), choice::configs(device, &schedule, &bounds, None)?);
         let listings = earliest_error(groups.par_iter().enumerate().map(|(index, group)| {

@@ -2,17 +2,18 @@
 
 use std::collections::BTreeMap;
 
-use super::{Timing, Trial};
+use super::workload::score;
 use crate::backend::Device;
 use crate::error::{Error, Result};
+use crate::plan::cache::results::{Timing, Trial};
 
-/// One way to run a subject.
+/// One way to run a workload.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Candidate {
-    /// Where it runs.
+    /// The device that it runs on.
     pub device: Device,
-    /// False for the baseline.
+    /// False for the unfused baseline.
     pub fused: bool,
     /// Its times and its kernels, or why it does not run.
     pub timing: Result<Timing>,
@@ -20,7 +21,7 @@ pub struct Candidate {
     pub trials: BTreeMap<String, Vec<Trial>>,
 }
 
-/// The outcome for one subject, and so for one batch size.
+/// The outcome for one workload, and so for one batch size.
 #[derive(Clone, Debug)]
 pub struct Tuning {
     samples: usize,
@@ -30,7 +31,7 @@ pub struct Tuning {
     unsaved: Option<Error>,
 }
 
-/// What decides among batch sizes. For one of them, the two agree.
+/// What to optimize when choosing among batch sizes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Aim {
     /// The shortest run.
@@ -40,16 +41,16 @@ pub enum Aim {
 }
 
 impl Tuning {
-    /// Fails as the first candidate does, if all do.
+    /// Selects the fastest candidate. If all have failed, returns the first one's error.
     pub(super) fn new(
         samples: usize,
         candidates: Vec<Candidate>,
         measured: usize,
         unsaved: Option<Error>,
     ) -> Result<Self> {
-        let score =
-            |(at, each): (usize, &Candidate)| Some((each.timing.as_ref().ok()?.score(each.fused)?, at));
-        match candidates.iter().enumerate().filter_map(score).min_by(|a, b| a.0.total_cmp(&b.0)) {
+        let scored =
+            |(at, each): (usize, &Candidate)| Some((score(each.timing.as_ref().ok()?, each.fused)?, at));
+        match candidates.iter().enumerate().filter_map(scored).min_by(|a, b| a.0.total_cmp(&b.0)) {
             Some((_, selected)) => Ok(Self { samples, candidates, selected, measured, unsaved }),
             None => Err(candidates[0].timing.clone().expect_err("the first that works is searched")),
         }
@@ -60,18 +61,18 @@ impl Tuning {
         self.samples
     }
 
-    /// Each device in the order given, fused and then unfused.
+    /// The candidates of each device in the order given, fused and then unfused.
     pub fn candidates(&self) -> &[Candidate] {
         &self.candidates
     }
 
-    /// The fastest with its transfers.
+    /// The fastest candidate, transfers included, and its timing.
     pub fn selected(&self) -> (&Candidate, &Timing) {
         let candidate = &self.candidates[self.selected];
         (candidate, candidate.timing.as_ref().expect("a failure is never selected"))
     }
 
-    /// A candidate's rate, with its transfers.
+    /// A candidate's throughput, transfers included.
     pub fn samples_per_second(&self, timing: &Timing) -> f64 {
         1e6 * self.samples as f64 / timing.total_us()
     }

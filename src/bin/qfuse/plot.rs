@@ -1,6 +1,6 @@
-//! Time against configuration, as SVG.
+//! `qfuse tune --plot`: the time of each configuration, as SVG.
 
-use super::{Choice, Trial, Tuning};
+use qfuse::tune::{Choice, Trial, Tuning};
 
 const WIDTH: f64 = 1200.0;
 const PANEL_HEIGHT: f64 = 260.0;
@@ -10,31 +10,28 @@ const RIGHT: f64 = WIDTH - 24.0;
 const TOP: f64 = 58.0;
 const BOTTOM: f64 = PANEL_HEIGHT - 44.0;
 const TICKS: u32 = 4;
-/// One for each template in a panel. They stay apart for those who confuse red and green.
+/// A colour for each template in a panel, chosen to be distinct with red-green colour blindness.
 const COLOURS: [&str; 4] = ["#0072b2", "#e69f00", "#009e73", "#cc79a7"];
 
-impl Tuning {
-    /// An SVG picture with a panel for each kernel of the selected candidate: the time of each configuration that
-    /// was tried, against its place in the device's ranking. A point's tooltip names its configuration.
-    pub fn plot(&self) -> String {
-        let (candidate, timing) = self.selected();
-        let searched =
-            timing.steps.iter().filter_map(|step| Some((step, candidate.trials.get(&step.problem)?)));
-        let panel = |(index, (step, trials)): (usize, (_, &Vec<_>))| {
-            format!(
-                "<g transform=\"translate(0 {})\">\n{}</g>\n",
-                index as f64 * PANEL_HEIGHT,
-                panel(step, trials)
-            )
-        };
-        let panels: Vec<_> = searched.enumerate().map(panel).collect();
+/// An SVG picture with a panel for each kernel of the selected candidate: the time of each configuration that
+/// was tried, against its place in the device's ranking. A point's tooltip names its configuration.
+pub fn svg(tuning: &Tuning) -> String {
+    let (candidate, timing) = tuning.selected();
+    let searched = timing.steps.iter().filter_map(|step| Some((step, candidate.trials.get(&step.problem)?)));
+    let panel = |(index, (step, trials)): (usize, (_, &Vec<_>))| {
         format!(
-            "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{WIDTH}\" height=\"{}\" font-family=\"sans-serif\" \
-             font-size=\"12\">\n<rect width=\"100%\" height=\"100%\" fill=\"white\"/>\n{}</svg>\n",
-            panels.len().max(1) as f64 * PANEL_HEIGHT,
-            panels.concat()
+            "<g transform=\"translate(0 {})\">\n{}</g>\n",
+            index as f64 * PANEL_HEIGHT,
+            panel(step, trials)
         )
-    }
+    };
+    let panels: Vec<_> = searched.enumerate().map(panel).collect();
+    format!(
+        "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{WIDTH}\" height=\"{}\" font-family=\"sans-serif\" \
+             font-size=\"12\">\n<rect width=\"100%\" height=\"100%\" fill=\"white\"/>\n{}</svg>\n",
+        panels.len().max(1) as f64 * PANEL_HEIGHT,
+        panels.concat()
+    )
 }
 
 fn panel(step: &Choice, trials: &[Trial]) -> String {

@@ -1,30 +1,31 @@
-//! Operands on a device, for any program of one schedule to be timed on.
+//! The device buffers that programs are timed on.
 
 use std::cell::RefCell;
+use std::time::Duration;
 
 use rayon::prelude::*;
 
-use super::Timer;
-use super::program::Program;
-use super::runner::Ports;
-use super::schedule::Schedule;
-use super::verify::poisoned;
+use super::timer::Timer;
 use crate::backend::{Buffer, Config, Device, DeviceKind, Stream};
 use crate::error::Result;
+use crate::plan::program::Program;
+use crate::plan::runner::Ports;
+use crate::plan::schedule::Schedule;
+use crate::plan::verify::poisoned;
 use crate::tensor::{DType, Tensor, TensorDesc};
 
-/// A little over twice the L2 of an H100: a launch finds nothing that its last turn left in the cache.
+/// The sets of buffers add up to twice the L2 of an H100, so that each is evicted before it is used again.
 const ROTATION_BYTES: usize = 110_000_000;
-const MOST_SETS: usize = 48;
+const MAX_SETS: usize = 48;
 
-/// Launches rotate over its sets of operands.
-pub(super) struct Rig {
+/// Sets of buffers for a schedule's inputs and outputs. Successive launches use successive sets.
+pub(super) struct BenchBuffers {
     pub stream: Stream,
     /// Several timers may exist at once, but one launches at a time.
-    pub sets: RefCell<Vec<Ports>>,
+    sets: RefCell<Vec<Ports>>,
 }
 
-impl Rig {
+impl BenchBuffers {
     pub(super) fn new(device: &Device, schedule: &Schedule, inputs: &[Tensor], sets: usize) -> Result<Self> {
         let set = |_| {
             let inputs = inputs.iter().map(|input| device.upload(input)).collect::<Result<_>>()?;
@@ -39,9 +40,9 @@ impl Rig {
         self.sets.borrow().len()
     }
 
-    /// What the last step keeps and then the outputs, after one run in memory that holds nothing of another's.
+    /// Runs the program once in fresh memory, and returns the last step's kept results followed by the outputs.
     ///
-    /// The outputs start as `before`, if it is given. They get new memory, so no timer of the rig's may be left.
+    /// The outputs start as `before`, if it is given. They are reallocated, so no earlier timer may be used afterwards.
     pub(super) fn results(&self, program: &Program, before: Option<&Tensor>) -> Result<Vec<Tensor>> {
         let (device, ports) = (&program.device, &mut self.sets.borrow_mut()[0]);
         for output in &mut ports.outputs {
@@ -54,7 +55,22 @@ impl Rig {
         stored.map(|view| self.stream.download(view)).collect()
     }
 
-    /// Launches rotate over the [`copies`] too.
+    /// Times one upload of the inputs and one download of the outputs.
+    pub(super) fn time_transfers(&self, device: &Device, inputs: &[Tensor]) -> Result<Duration> {
+        let ports = &mut self.sets.borrow_mut()[0];
+        self.stream.time(|| {
+            for (input, buffer) in inputs.iter().zip(&mut ports.inputs) {
+                // A strided tensor is copied together with its gaps, which is only allowed into a new buffer.
+                match input.desc().is_dense() {
+                    true => self.stream.upload(input, buffer.view_mut())?,
+                    false => *buffer = device.upload(input)?,
+                }
+            }
+            ports.outputs.iter().try_for_each(|output| self.stream.download(output.view()).map(drop))
+        })
+    }
+
+    /// A timer whose launches rotate over the sets of buffers and over the [`copies`] of a program.
     pub(super) fn timer(&self, copies: Vec<Program>) -> Result<Timer<'_>> {
         let (stream, count, mut workspace) = (&self.stream, self.set_count(), copies[0].workspace()?);
         Timer::new(stream, count, move |launch| {
@@ -64,15 +80,15 @@ impl Rig {
     }
 }
 
-/// How many sets make work that moves this many bytes read from memory. The processor has one.
+/// How many sets of buffers keep L2 cold for work that moves this many bytes. The processor is timed with one.
 pub(super) fn cold_sets(device: &Device, bytes: usize) -> usize {
     match device.kind() {
         DeviceKind::Cpu | DeviceKind::Reference => 1,
-        _ => (ROTATION_BYTES / bytes.max(1) + 1).clamp(2, MOST_SETS),
+        _ => (ROTATION_BYTES / bytes.max(1) + 1).clamp(2, MAX_SETS),
     }
 }
 
-/// One program for each set of operands, or a single one if it holds no weights.
+/// Prepares a program once for each set of buffers, or only once if it has no weights.
 pub(super) fn copies(
     device: &Device,
     schedule: &Schedule,
@@ -80,13 +96,13 @@ pub(super) fn copies(
     sets: usize,
 ) -> Result<Vec<Program>> {
     let copy = || {
-        // Weights that the copies shared would stay in the cache.
+        // Weights that the copies shared would stay in L2.
         let mut own = schedule.clone();
         let members = own.tasks.iter_mut().flat_map(|task| &mut task.sequence.members);
         members.for_each(|member| member.problem.unshare_constants());
-        Program::prepare(device, &own, configs, &|_, _| {})
+        Program::prepare(device, &own, configs)
     };
-    // The first compiles the kernels, which the others then find in the cache.
+    // The first copy compiles the kernels, and the others reuse them.
     let first = copy()?;
     let count = if first.constant_bytes() == 0 { 1 } else { sets };
     let mut copies: Vec<_> = (1..count).into_par_iter().map(|_| copy()).collect::<Result<_>>()?;

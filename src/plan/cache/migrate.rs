@@ -8,7 +8,7 @@ use crate::graph::{Builder, Graph, NodeKind};
 use crate::op::{Binary, Op, Operand, Param, Problem, QuantParameter, Quantization, Reduction, Unary, step};
 
 /// Today's signature for the kernel of an old signature that ends in the three problems. Any other gives `None`.
-pub(crate) fn signature(old: &str) -> Option<String> {
+pub(super) fn signature(old: &str) -> Option<String> {
     let members: Vec<_> = old.split(" > ").collect();
     let (producer, [low, _, _]) = members.split_last_chunk()?;
     let (low, read) = low.strip_suffix(')').filter(|low| low.starts_with("reduce "))?.rsplit_once(" (")?;
@@ -23,7 +23,7 @@ pub(crate) fn signature(old: &str) -> Option<String> {
 }
 
 /// The graph with the three problems in place of each scale and its zero point. It is only hashed, to make a key.
-pub(crate) fn graph_for_key(graph: &Graph) -> Result<Graph> {
+pub(super) fn graph_for_key(graph: &Graph) -> Result<Graph> {
     let (mut builder, mut moved, mut low_and_scale) = (Builder::new(), Vec::new(), None);
     for (_, node) in graph.nodes() {
         let inputs: Vec<_> = node.inputs().iter().map(|input| moved[input.index()]).collect();

@@ -2,50 +2,48 @@
 
 use std::path::{Path, PathBuf};
 
-use qfuse::plan::tune;
-use qfuse::{Device, Error, Problem, Result, files};
+use qfuse::{Device, Error, Problem, Result, files, tune};
 use serde_json::json;
 
-use crate::args::{Common, Setup, Subjects};
-use crate::console::print;
+use crate::args::{Common, Setup, Workloads};
+use crate::console::{Status, fail, invalid, print};
 use crate::model::Model;
-use crate::{Status, fail, invalid};
 
-pub enum Subject<'a> {
+pub enum Workload<'a> {
     Model(Box<Model>),
-    /// With the text that it was given as.
+    /// A problem, with the text that it was parsed from.
     Problem(&'a str, Box<Problem>),
 }
 
-impl Subject<'_> {
-    pub fn to_tune(&self) -> tune::Subject<'_> {
+impl Workload<'_> {
+    pub fn to_tune(&self) -> tune::Workload<'_> {
         match self {
-            Self::Model(model) => model.subject(),
-            Self::Problem(_, problem) => tune::Subject::Problem(problem),
+            Self::Model(model) => model.workload(),
+            Self::Problem(_, problem) => tune::Workload::Problem(problem),
         }
     }
 }
 
-/// Gives each subject to `work`, with its device.
+/// Gives each workload to `work`, with its device.
 pub fn for_each(
     common: &Common,
-    subjects: &Subjects,
-    work: impl Fn(&Device, Subject<'_>) -> Result<Status>,
+    workloads: &Workloads,
+    work: impl Fn(&Device, Workload<'_>) -> Result<Status>,
 ) -> Result<Status> {
-    let texts = texts(subjects)?;
-    // What is wrong with a lone input is said before anything about devices.
+    let texts = texts(workloads)?;
+    // A single input is read before the device is opened, so that its errors come first.
     let opened = (texts.len() > 1).then(|| common.open_device()).transpose()?;
     each(common, &texts, |text| {
-        let subject = read(text, subjects, None)?;
+        let workload = read(text, workloads, None)?;
         let device = opened.clone().map_or_else(|| common.open_device(), Ok)?;
-        work(&common.place(&device, subject.to_tune(), &subjects.setup)?.0, subject)
+        work(&common.place(&device, workload.to_tune(), &workloads.setup)?.0, workload)
     })
 }
 
-/// The arguments, with each file's lines in its place.
-pub fn texts(subjects: &Subjects) -> Result<Vec<String>> {
+/// The arguments, with each `@FILE` replaced by its lines.
+pub fn texts(workloads: &Workloads) -> Result<Vec<String>> {
     let mut texts = Vec::new();
-    for argument in &subjects.arguments {
+    for argument in &workloads.arguments {
         match argument.strip_prefix('@') {
             Some(path) => texts.extend(lines(path).map_err(|error| error.context(path))?),
             None => texts.push(argument.clone()),
@@ -54,17 +52,17 @@ pub fn texts(subjects: &Subjects) -> Result<Vec<String>> {
     Ok(texts)
 }
 
-/// The files that were read to get `subject`.
-pub fn files(subjects: &Subjects, subject: &Subject<'_>) -> Vec<PathBuf> {
+/// The files that were read to get `workload`.
+pub fn files(workloads: &Workloads, workload: &Workload<'_>) -> Vec<PathBuf> {
     let lists =
-        subjects.arguments.iter().filter_map(|argument| argument.strip_prefix('@')).map(PathBuf::from);
-    match subject {
-        Subject::Model(model) => lists.chain(model.files().iter().cloned()).collect(),
-        Subject::Problem(..) => lists.chain(subjects.setup.files()).collect(),
+        workloads.arguments.iter().filter_map(|argument| argument.strip_prefix('@')).map(PathBuf::from);
+    match workload {
+        Workload::Model(model) => lists.chain(model.files().iter().cloned()).collect(),
+        Workload::Problem(..) => lists.chain(workloads.setup.files()).collect(),
     }
 }
 
-/// A failure among several is reported, and the rest still run.
+/// Calls `work` on each text. If one of several fails, the failure is reported and the rest still run.
 pub fn each(
     common: &Common,
     texts: &[String],
@@ -94,19 +92,19 @@ fn lines(path: &str) -> Result<Vec<String>> {
     if lines.is_empty() { Err(invalid("it lists no problem")) } else { Ok(lines) }
 }
 
-/// A path that leads nowhere is still a model, so that the error is about the missing file.
+/// Text that looks like a path counts as a model even if no such file exists, so that the error names the missing file.
 fn is_model(text: &str) -> bool {
     let looks_like_a_path = !text.contains(' ') && text.contains(['/', '.']);
     looks_like_a_path || text.ends_with(".onnx") || Path::new(text).exists()
 }
 
-pub fn read<'a>(text: &'a str, subjects: &Subjects, batch: Option<usize>) -> Result<Subject<'a>> {
-    let Subjects { all_configs, setup, .. } = subjects;
+pub fn read<'a>(text: &'a str, workloads: &Workloads, batch: Option<usize>) -> Result<Workload<'a>> {
+    let Workloads { all_configs, setup, .. } = workloads;
     if is_model(text) {
         if *all_configs {
             return Err(invalid("--all-configs takes a problem, not a model").context(text));
         }
-        return Ok(Subject::Model(Box::new(Model::at_batch(Path::new(text), setup, batch)?)));
+        return Ok(Workload::Model(Box::new(Model::at_batch(Path::new(text), setup, batch)?)));
     }
     let Setup { inputs, dims, float, .. } = setup;
     let for_models =
@@ -116,7 +114,7 @@ pub fn read<'a>(text: &'a str, subjects: &Subjects, batch: Option<usize>) -> Res
     }
     let problem: Problem = text.parse()?;
     let problem = batch.map(|size| at_batch(&problem, size)).unwrap_or(Ok(problem))?;
-    Ok(Subject::Problem(text, Box::new(problem)))
+    Ok(Workload::Problem(text, Box::new(problem)))
 }
 
 /// Sets `mb`, or else the first axis of each shape, but not of weights that the whole batch shares.

@@ -1,4 +1,4 @@
-//! A few images or rows of a kernel's work as work of their own, which the reference can afford.
+//! Slices a few images or rows out of a large problem, so that the slow reference can check them.
 
 use std::ops::Range;
 
@@ -6,22 +6,22 @@ use crate::error::Result;
 use crate::op::{Op, Operand, Problem, Sequence, Source, tensors_mut};
 use crate::tensor::{Tensor, TensorDesc};
 
-/// Some positions along one axis of the results.
-#[derive(Clone, Debug, PartialEq)]
-pub(super) struct Slab {
+/// A range of positions along one axis of the results.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Sample {
     pub axis: usize,
     pub range: Range<usize>,
 }
 
-/// The first axis along which every member's results are computed apart from each other, and its length.
-pub(super) fn independent_axis(work: &Sequence) -> Option<(usize, usize)> {
-    let dims = work.last().dst().dims();
+/// The first axis along which every member's results can be computed independently, and its length.
+pub(super) fn independent_axis(sequence: &Sequence) -> Option<(usize, usize)> {
+    let dims = sequence.last().dst().dims();
     let suits = |axis: usize, problem: &Problem| {
         let own = problem.dst().dims();
         own.len() == dims.len() && own[axis] == dims[axis] && is_independent(problem, axis)
     };
     let axis =
-        (0..dims.len()).find(|&axis| dims[axis] > 1 && work.problems().all(|each| suits(axis, each)))?;
+        (0..dims.len()).find(|&axis| dims[axis] > 1 && sequence.problems().all(|each| suits(axis, each)))?;
     Some((axis, dims[axis]))
 }
 
@@ -39,8 +39,8 @@ fn is_independent(problem: &Problem, axis: usize) -> bool {
     }
 }
 
-impl Slab {
-    /// The problem that computes only these positions. Its inputs are cut by [`Self::fitted`].
+impl Sample {
+    /// The problem that computes only these positions. Its inputs are cut by [`Self::of_tensor`].
     pub(super) fn of_problem(&self, problem: &Problem) -> Result<Problem> {
         let rank = problem.dst().desc.rank();
         let (mut op, mut post_ops, mut dst) =
@@ -59,13 +59,13 @@ impl Slab {
         Problem::new(op, post_ops, dst)
     }
 
-    /// Shapes are aligned at their last axis, and one that is broadcast along the slab's stays whole.
+    /// Slices an operand, unless it is broadcast along the sampled axis. Shapes are aligned at their last axis.
     fn cut_operand(&self, operand: &mut Operand, rank: usize) -> Result<()> {
         let axis = (self.axis + operand.desc.rank()).checked_sub(rank);
         let Some(axis) = axis.filter(|&axis| operand.dims()[axis] > 1) else { return Ok(()) };
         operand.desc = self.cut(&operand.desc, axis)?;
         if let Source::Constant(tensor) = &mut operand.source {
-            *tensor = self.fitted(tensor, operand.desc.dims())?;
+            *tensor = self.of_tensor(tensor, operand.desc.dims())?;
         }
         Ok(())
     }
@@ -76,8 +76,8 @@ impl Slab {
         TensorDesc::strided(desc.dtype(), &dims, desc.strides())
     }
 
-    /// The slab of a tensor, cut along the axis on which its shape is not `dims`.
-    pub(super) fn fitted(&self, tensor: &Tensor, dims: &[usize]) -> Result<Tensor> {
+    /// Slices a tensor along the axis on which its shape differs from `dims`.
+    pub(super) fn of_tensor(&self, tensor: &Tensor, dims: &[usize]) -> Result<Tensor> {
         let Some(axis) = tensor.dims().iter().zip(dims).position(|(whole, part)| whole != part) else {
             return Ok(tensor.clone());
         };

@@ -2,15 +2,14 @@
 
 use std::time::Duration;
 
-use rayon::prelude::*;
-
-use super::rig::{Rig, cold_sets, copies};
-use super::schedule::Schedule;
-use super::unfuse::unfused;
-use super::{Progress, Timer, choice, cost};
+use super::buffers::{BenchBuffers, cold_sets, copies};
+use super::timer::Timer;
 use crate::backend::{Bounds, Config, Device};
 use crate::error::Result;
 use crate::op::Problem;
+use crate::plan::schedule::Schedule;
+use crate::plan::unfuse::unfused;
+use crate::plan::{Progress, choice, cost};
 
 /// Random operands for one problem, on the device, which any number of timings share.
 ///
@@ -18,7 +17,7 @@ use crate::op::Problem;
 /// each reads from memory as a layer in a network does. On the processor there is one set.
 ///
 /// ```
-/// use qfuse::{Bounds, Device, DeviceKind, plan::Bench};
+/// use qfuse::{Bounds, Device, DeviceKind, tune::Bench};
 ///
 /// let problem = "linear 4x64:64x32 s8:s8 add+relu".parse()?;
 /// let mut bench = Bench::new(&Device::new(DeviceKind::Reference)?, &problem)?;
@@ -30,43 +29,37 @@ use crate::op::Problem;
 pub struct Bench {
     device: Device,
     problem: Problem,
-    rig: Rig,
+    buffers: BenchBuffers,
 }
 
 impl Bench {
-    /// Fills the sets with full-range random values.
+    /// Allocates the operands, and fills them with full-range random values.
     pub fn new(device: &Device, problem: &Problem) -> Result<Self> {
         let (ports, sets) = (Schedule::with_ports_of(problem), cold_sets(device, cost::bytes(problem)));
-        let rig = Rig::new(device, &ports, &problem.random_inputs(0)?, sets)?;
-        Ok(Self { device: device.clone(), problem: problem.clone(), rig })
+        let buffers = BenchBuffers::new(device, &ports, &problem.random_inputs(0)?, sets)?;
+        Ok(Self { device: device.clone(), problem: problem.clone(), buffers })
     }
 
-    /// The problem as one kernel, in the configuration that a plan would choose.
+    /// Times the problem as one kernel, in the configuration that a plan would choose.
     pub fn fused(&mut self, bounds: &Bounds) -> Result<Timer<'_>> {
         self.chosen(&Schedule::of_problem(&self.problem), bounds)
     }
 
-    /// The same product writing `f32`, then one kernel for each post-op and one for the quantization.
+    /// Times the unfused baseline: the operation writing `f32`, then one kernel for each post-op and one for the quantization.
     pub fn unfused(&mut self, bounds: &Bounds) -> Result<Timer<'_>> {
         self.chosen(&unfused(&self.problem)?, bounds)
     }
 
     /// The median time of each configuration, or why it failed. They are compiled in parallel, between timings.
     pub fn configurations(&mut self, configs: &[Config], progress: Progress<'_>) -> Vec<Result<Duration>> {
-        let (schedule, sets) = (Schedule::of_problem(&self.problem), self.rig.set_count());
-        let mut times = Vec::new();
-        for batch in choice::batches(configs) {
-            progress(times.len(), configs.len());
-            let device = &self.device;
-            let prepare = |config| copies(device, &schedule, std::slice::from_ref(config), sets);
-            let prepared: Vec<_> = batch.par_iter().map(prepare).collect();
-            times.extend(prepared.into_iter().map(|programs| self.rig.timer(programs?)?.median()));
-        }
-        times
+        let (schedule, sets) = (Schedule::of_problem(&self.problem), self.buffers.set_count());
+        let device = &self.device;
+        let prepare = |config: &_| copies(device, &schedule, std::slice::from_ref(config), sets);
+        choice::run_each(configs, progress, prepare, |programs| self.buffers.timer(programs)?.median())
     }
 
     fn chosen(&mut self, schedule: &Schedule, bounds: &Bounds) -> Result<Timer<'_>> {
         let configs = choice::configs(&self.device, schedule, bounds, None)?;
-        self.rig.timer(copies(&self.device, schedule, &configs, self.rig.set_count())?)
+        self.buffers.timer(copies(&self.device, schedule, &configs, self.buffers.set_count())?)
     }
 }
