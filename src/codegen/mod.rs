@@ -1,10 +1,12 @@
 //! What every back end needs to generate code for a post-op chain, in a form that knows no device.
 //!
 //! A problem's post-ops and the quantization of its result are lowered once, to a [`Chain`] of instructions on
-//! typed values. Each back end only prints that form. An [`Indexer`] says how a kernel addresses strided tensors.
+//! typed values. CUDA C++, oneDNN's post-ops and the processor's loops are printers of that form, each in the
+//! [`Dialect`] that suits it. An [`Indexer`] says how a kernel addresses strided tensors.
 
 mod affine;
 mod chain;
+mod emit;
 mod indexer;
 mod lower;
 

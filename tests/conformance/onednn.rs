@@ -191,7 +191,7 @@ fn cpu() {
 /// The change of layout needs scratch memory on any processor, while overlapping images and a long stride keep
 /// the data small.
 #[test]
-fn a_large_batch_runs_in_rounds_with_bounded_scratch_memory() {
+fn a_large_batch_runs_in_chunks_with_bounded_scratch_memory() {
     const OPERANDS: &str =
         "src.strides=7x300x256x1 arg1.shape=1x3x1x1 arg0.scale=per:0 arg0.scale.data=input";
     let device = Device::cpu_with_threads(3).unwrap();
@@ -206,9 +206,9 @@ fn a_large_batch_runs_in_rounds_with_bounded_scratch_memory() {
     trial.check(&trial.run(&device, &device.prepare(&trial.problem).unwrap()).unwrap()).unwrap();
 }
 
-/// Rounds of several sequences, of several heads and of part of a head, each with a shorter one at the end.
+/// Chunks of several sequences, of several heads and of part of a head, each with a shorter one at the end.
 #[test]
-fn attention_runs_in_rounds_with_scratch_memory_linear_in_the_sequence() {
+fn attention_runs_in_chunks_with_scratch_memory_linear_in_the_sequence() {
     let device = Device::cpu_with_threads(3).unwrap();
     let problems = [
         "attention 7x2x20x4:7x1x4x45:7x1x45x3 f32 scores=mul:0.1+add mask0.shape=7x1x1x45",

@@ -1,13 +1,16 @@
 //! A primitive with its arguments, which many threads can launch at once.
 
-use std::any::Any;
 use std::ffi::c_int;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::api::{Layout, Memory, Primitive, Stream};
-use super::sycl::{SyclQueue, lock};
-use crate::backend::{Allocation, Queue};
+use crate::backend::Allocation;
 use crate::error::Result;
+
+/// Locks a mutex even if it is poisoned. No code in this back end can panic halfway through changing guarded data.
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// Where an argument's memory is.
 #[derive(Clone)]
@@ -35,18 +38,18 @@ pub(super) struct Call {
 #[derive(Default)]
 struct Objects {
     memories: Vec<(c_int, Memory)>,
-    /// For a synchronous engine, whose queues are shared with the reference device and hold no stream.
+    /// Only the synchronous engine has one here, because its host queues hold no oneDNN stream.
     stream: Option<Stream>,
 }
 
-/// The objects of one launch. They go back to their call when it is dropped.
+/// The memory objects of one launch, which return to their call's pool when the lease is dropped.
 pub(super) struct Lease {
     objects: Objects,
     call: Arc<Call>,
 }
 
 impl Call {
-    /// It is ready for so many `launches` at once.
+    /// Creates the memory objects for this many concurrent `launches` in advance.
     pub fn new(primitive: Primitive, arguments: Vec<Argument>, launches: usize) -> Result<Arc<Self>> {
         let call = Self { idle: Mutex::default(), primitive, arguments };
         *lock(&call.idle) = (0..launches).map(|_| call.objects()).collect::<Result<_>>()?;
@@ -70,13 +73,8 @@ impl Call {
         Ok(Objects { memories: self.arguments.iter().map(memory).collect::<Result<_>>()?, stream })
     }
 
-    /// # Safety
-    /// `queue` is the engine's, and `address_of` gives memory that fits each slot until the work is done.
-    pub unsafe fn launch(
-        self: &Arc<Self>,
-        queue: &dyn Queue,
-        address_of: &dyn Fn(usize) -> usize,
-    ) -> Result<()> {
+    /// Takes a set of memory objects, and points them at the address of each slot.
+    pub fn lease(self: &Arc<Self>, address_of: &dyn Fn(usize) -> usize) -> Result<Lease> {
         let idle = lock(&self.idle).pop();
         let mut lease = Lease { objects: idle.map_or_else(|| self.objects(), Ok)?, call: Arc::clone(self) };
         for (argument, (_, memory)) in self.arguments.iter().zip(&mut lease.objects.memories) {
@@ -84,13 +82,7 @@ impl Call {
                 memory.move_to(address_of(slot))?;
             }
         }
-        // SAFETY: the caller vouches for the memory.
-        unsafe {
-            match (queue as &dyn Any).downcast_ref::<SyclQueue>() {
-                Some(queue) => queue.submit(lease),
-                None => lease.execute(None),
-            }
-        }
+        Ok(lease)
     }
 }
 

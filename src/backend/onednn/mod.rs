@@ -5,25 +5,27 @@
 
 mod api;
 mod call;
+mod chunks;
+mod context;
 mod loops;
 mod lower;
 mod program;
-mod rounds;
 mod staging;
 mod sycl;
 
 use std::sync::Arc;
 
 use self::api::Engine;
-use self::lower::{Derivations, Template};
+use self::context::OneDnn;
+use self::lower::Template;
 use self::sycl::{SyclMemory, SyclQueue};
 use super::host::{HostMemory, HostQueue};
 use super::{Allocation, Backend, Bounds, Config, Kernel, Location, Queue, Suitability};
 use crate::error::{Result, error};
 use crate::op::Sequence;
-use crate::tensor::DType;
+use crate::tensor::{DType, Memo};
 
-/// The processor, with this many threads or with OpenMP's usual number.
+/// The processor, with this many threads or with OpenMP's default number.
 pub(super) fn open_cpu(threads: Option<usize>) -> Result<Arc<dyn Backend>> {
     Engine::cpu(threads).map(open)
 }
@@ -33,12 +35,7 @@ pub(super) fn open_intel() -> Result<Arc<dyn Backend>> {
 }
 
 fn open(engine: Arc<Engine>) -> Arc<dyn Backend> {
-    Arc::new(OneDnn { engine, derivations: Derivations::new() })
-}
-
-struct OneDnn {
-    engine: Arc<Engine>,
-    derivations: Derivations,
+    Arc::new(OneDnn { engine, derivations: Memo::new() })
 }
 
 impl Backend for OneDnn {
@@ -76,7 +73,7 @@ impl Backend for OneDnn {
             return Ok(vec![Config::plain(template.ok_or_else(none)?)]);
         };
         let templates = Template::suited_to(problem, &self.engine);
-        // One that may be very slow is offered only to whoever asks for it by name.
+        // `single` may be very slow, so it is offered only when it is asked for by name.
         let asked_for = |template: &&Template| {
             bounds.allows_template(template.name())
                 && (**template != Template::Single || !bounds.allows_template(Template::Fused.name()))
@@ -109,7 +106,7 @@ impl Backend for OneDnn {
     }
 
     fn activation_type(&self, dtype: DType, _zero_point: i32) -> DType {
-        // A processor's dot products take one unsigned operand.
+        // x86's 8-bit dot products multiply an unsigned source by signed weights.
         if dtype.is_int8() && !self.engine.is_gpu() { DType::U8 } else { dtype }
     }
 }

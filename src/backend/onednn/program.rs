@@ -11,34 +11,24 @@ use crate::backend::{Bindings, Kernel, Queue};
 use crate::error::Result;
 use crate::op::{Operand, Source};
 
-/// Where a tensor starts. Inside a program, `Source::Input` is an index into [`Program::slots`].
+/// One of the buffers that a launch is given.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Slot {
-    /// A byte offset into the input at this position.
-    Input { position: usize, offset: usize },
-    /// A byte offset into the intermediate result that a sequence stores at this position.
-    Kept { position: usize, offset: usize },
-    /// A byte offset into the destination.
-    Destination(usize),
-    /// A byte offset into the workspace.
-    Workspace(usize),
+pub(super) enum Buffer {
+    Input(usize),
+    /// The intermediate result that a sequence stores at this position.
+    Kept(usize),
+    Destination,
+    Workspace,
 }
 
-impl Slot {
-    /// The bytes from the start of the input, result or workspace that it lies in.
-    pub fn offset(self) -> usize {
-        let (Self::Input { offset, .. }
-        | Self::Kept { offset, .. }
-        | Self::Destination(offset)
-        | Self::Workspace(offset)) = self;
-        offset
-    }
-}
+/// A buffer, and the byte offset of a tensor in it. Inside a program, `Source::Input` indexes [`Program::slots`].
+pub(super) type Slot = (Buffer, usize);
 
 pub(super) enum Step {
     /// A primitive, and those of its tensors that may need an aligned copy.
     Call(Arc<Call>, Vec<Staging>),
-    Loop(Box<dyn Loop>),
+    /// A loop, with its name in the log.
+    Loop(&'static str, Box<dyn Loop>),
     Lookup(Box<Lookup>),
     /// A choice made at each run. The `fast` steps would turn NaN into a number, so the `fallback` steps run in their
     /// place if the scan finds a NaN, or a value large enough to cause one.
@@ -67,7 +57,7 @@ impl Program {
         let host = if self.engine.is_asynchronous { "mapped-loop" } else { "loop" };
         let name = |step: &Step| match step {
             Step::Call(call, _) => call.name(),
-            Step::Loop(body) => format!("{host}:{}", body.name()),
+            Step::Loop(name, _) => format!("{host}:{name}"),
             Step::Lookup(_) => format!("{host}:lookup"),
             Step::Guarded { fast, .. } => format!("{host}:scan+{}", self.names(fast)),
         };
@@ -76,9 +66,9 @@ impl Program {
 
     /// # Safety
     /// As for [`Kernel::launch`], with the addresses that `locate` gives.
-    pub unsafe fn run_at(&self, queue: &dyn Queue, locate: &(dyn Fn(Slot) -> usize + Sync)) -> Result<()> {
+    pub unsafe fn run_at(&self, queue: &dyn Queue, locate: &(dyn Fn(Buffer) -> usize + Sync)) -> Result<()> {
         // SAFETY: the conditions are this function's own.
-        unsafe { self.run(&self.steps, queue, &|slot| locate(self.slots[slot])) }
+        unsafe { self.run(&self.steps, queue, &|slot| locate(self.slots[slot].0) + self.slots[slot].1) }
     }
 
     /// # Safety
@@ -94,7 +84,7 @@ impl Program {
             unsafe {
                 match step {
                     Step::Call(call, tensors) => staging::launch(call, tensors, queue, address_of)?,
-                    Step::Loop(body) => {
+                    Step::Loop(_, body) => {
                         self.on_host(queue, address_of, body.tensors(), |frame| body.run(frame))?
                     }
                     Step::Lookup(lookup) => {
@@ -102,7 +92,7 @@ impl Program {
                     }
                     Step::Guarded { scan, fast, fallback } => {
                         let is_in_range =
-                            self.on_host(queue, address_of, &scan.tensors, |frame| scan.is_tame(frame))?;
+                            self.on_host(queue, address_of, &scan.tensors, |frame| scan.is_in_range(frame))?;
                         self.run(if is_in_range { fast } else { fallback }, queue, address_of)?;
                     }
                 }
@@ -160,11 +150,11 @@ impl Kernel for Program {
     }
 
     unsafe fn launch(&self, queue: &dyn Queue, bindings: &Bindings<'_>) -> Result<()> {
-        let locate = |slot| match slot {
-            Slot::Input { position, offset } => bindings.input(position).address() + offset,
-            Slot::Kept { position, offset } => bindings.kept(position).address() + offset,
-            Slot::Destination(offset) => bindings.dst.address() + offset,
-            Slot::Workspace(offset) => bindings.workspace.address() + offset,
+        let locate = |buffer| match buffer {
+            Buffer::Input(position) => bindings.input(position).address(),
+            Buffer::Kept(position) => bindings.kept(position).address(),
+            Buffer::Destination => bindings.dst.address(),
+            Buffer::Workspace => bindings.workspace.address(),
         };
         // SAFETY: the conditions are this function's own.
         unsafe { self.run_at(queue, &locate) }

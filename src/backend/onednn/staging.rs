@@ -9,8 +9,8 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use super::api::{Engine, Implementation, Layout, POINTER_ALIGNMENT, onednn_sys as sys};
-use super::call::{Argument, Binding, Call};
-use super::sycl::lock;
+use super::call::{Argument, Binding, Call, lock};
+use super::sycl::submit;
 use crate::backend::Queue;
 use crate::error::Result;
 
@@ -61,18 +61,18 @@ impl Staging {
     /// Queues a copy of the tensor's bytes from the first address to the second.
     ///
     /// # Safety
-    /// As for [`Call::launch`]. Both addresses have room for the tensor.
+    /// As for [`submit`]. Both addresses have room for the tensor.
     unsafe fn copy(&self, queue: &dyn Queue, addresses: [usize; 2]) -> Result<()> {
         let offsets = addresses.map(|address| address % POINTER_ALIGNMENT);
         // SAFETY: the reorder touches only the bytes from each offset on.
-        unsafe { self.reorder(offsets)?.launch(queue, &|slot| addresses[slot] - offsets[slot]) }
+        unsafe { submit(queue, self.reorder(offsets)?.lease(&|slot| addresses[slot] - offsets[slot])?) }
     }
 }
 
 /// Queues `call`, with an aligned copy in place of each of the `tensors` that is misaligned.
 ///
 /// # Safety
-/// As for [`Call::launch`].
+/// As for [`submit`].
 pub(super) unsafe fn launch(
     call: &Arc<Call>,
     tensors: &[Staging],
@@ -89,7 +89,7 @@ pub(super) unsafe fn launch(
         for tensor in misaligned() {
             tensor.copy(queue, [tensor.slot, tensor.copy_slot].map(address_of))?;
         }
-        call.launch(queue, &|slot| address_of(staged(slot)))?;
+        submit(queue, call.lease(&|slot| address_of(staged(slot)))?)?;
         for tensor in misaligned().filter(|tensor| tensor.is_written) {
             tensor.copy(queue, [tensor.copy_slot, tensor.slot].map(address_of))?;
         }

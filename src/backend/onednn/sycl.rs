@@ -1,20 +1,16 @@
 //! Memory and queues of the `intel` device, whose SYCL streams return before their work is done.
 
+use std::any::Any;
 use std::ptr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use super::api::{Engine, Mapping, Memory, Stream};
-use super::call::Lease;
+use super::call::{Lease, lock};
 use crate::backend::{Allocation, DevicePtr, Queue};
 use crate::error::Result;
 
 /// A queue waits when this many primitives are in flight, which bounds the memory objects that it keeps alive.
 const MAX_IN_FLIGHT: usize = 4096;
-
-/// Locks a mutex even if it is poisoned. No code in this back end can panic halfway through changing guarded data.
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// A stream, and the objects that its queued work still reads.
 struct InFlight {
@@ -98,20 +94,22 @@ impl SyclQueue {
         streams.push(Arc::downgrade(&in_flight));
         Ok(Self { in_flight, engine: Arc::clone(engine) })
     }
+}
 
-    /// Queues a primitive, and holds its objects until the next wait.
-    ///
-    /// # Safety
-    /// As for [`Lease::execute`].
-    pub unsafe fn submit(&self, mut lease: Lease) -> Result<()> {
-        let mut locked = lock(&self.in_flight);
-        // SAFETY: the caller vouches for the memory, and the lease is kept below.
-        let outcome = unsafe { lease.execute(Some(&mut locked.stream)) };
+/// Executes a primitive on either kind of queue. A SYCL queue holds the lease until its next wait.
+///
+/// # Safety
+/// `queue` belongs to the primitive's engine, and the memory that the lease points to outlives the work.
+pub(super) unsafe fn submit(queue: &dyn Queue, mut lease: Lease) -> Result<()> {
+    let sycl = (queue as &dyn Any).downcast_ref::<SyclQueue>();
+    let mut locked = sycl.map(|sycl| lock(&sycl.in_flight));
+    // SAFETY: the caller vouches for the memory, and a lease whose work is not done yet is kept below.
+    let outcome = unsafe { lease.execute(locked.as_mut().map(|locked| &mut locked.stream)) };
+    let is_full = locked.is_some_and(|mut locked| {
         locked.leases.push(lease);
-        let is_full = locked.leases.len() >= MAX_IN_FLIGHT;
-        drop(locked);
-        outcome.and_then(|()| if is_full { self.wait() } else { Ok(()) })
-    }
+        locked.leases.len() >= MAX_IN_FLIGHT
+    });
+    outcome.and_then(|()| if is_full { queue.wait() } else { Ok(()) })
 }
 
 impl Queue for SyclQueue {

@@ -3,9 +3,11 @@
 use std::env;
 use std::sync::{Arc, OnceLock};
 
+use super::handle::{Handle, call, create};
 use super::isa::Isa;
 use super::library::Library;
-use super::{Handle, Threads, call, onednn_sys as sys};
+use super::onednn_sys as sys;
+use super::threads::Threads;
 use crate::error::{Result, ensure, error};
 
 /// The limit on a thread count. It exceeds the cores of any machine, and OpenMP can still start that many.
@@ -58,10 +60,8 @@ impl Engine {
         kind: sys::dnnl_engine_kind_t,
         threads: Option<usize>,
     ) -> Result<Arc<Self>> {
-        let handle = Handle::new(library.functions.dnnl_engine_destroy, |engine| {
-            // SAFETY: `engine` is writable.
-            unsafe { call!(library, dnnl_engine_create(engine, kind, 0)) }
-        })?;
+        // SAFETY: it has no conditions.
+        let handle = unsafe { create!(library, dnnl_engine_create(kind, 0), dnnl_engine_destroy)? };
         // SAFETY: it has no conditions.
         let cpu = Isa::of_cpu(env::consts::ARCH, unsafe { library.functions.dnnl_get_effective_cpu_isa() });
         let isa = if kind == sys::dnnl_cpu { cpu } else { Isa::Gpu };
@@ -95,13 +95,10 @@ pub(in super::super) struct Stream {
 
 impl Stream {
     pub fn new(engine: &Arc<Engine>) -> Result<Self> {
-        let library = engine.library;
-        let handle = Handle::new(library.functions.dnnl_stream_destroy, |stream| {
-            // SAFETY: the stream keeps its engine alive.
-            unsafe {
-                call!(library, dnnl_stream_create(stream, engine.handle.raw, sys::dnnl_stream_in_order))
-            }
-        })?;
+        let (raw, in_order) = (engine.handle.raw, sys::dnnl_stream_in_order);
+        // SAFETY: the stream keeps its engine alive.
+        let handle =
+            unsafe { create!(engine.library, dnnl_stream_create(raw, in_order), dnnl_stream_destroy)? };
         Ok(Self { handle, engine: Arc::clone(engine) })
     }
 

@@ -68,11 +68,11 @@ impl Library {
         Err(error!(Unavailable, "no usable oneDNN 3.x ({}). {advice}", reasons.join("; ")))
     }
 
-    /// Loads them in one go, because each copy that is loaded changes what [`SYSTEM_NAME`] resolves to.
+    /// Loads every candidate at once, because loading a copy changes what [`SYSTEM_NAME`] resolves to.
     fn load_candidates() -> Vec<Result<Self>> {
         let first = match env::var_os("QFUSE_ONEDNN").filter(|path| !path.is_empty()) {
             Some(path) => match Self::load(path) {
-                // Another copy would hide the mistake.
+                // Falling back on another copy would hide the user's mistake.
                 Err(error) => return vec![Err(error.context("QFUSE_ONEDNN"))],
                 chosen => chosen,
             },
@@ -113,7 +113,7 @@ impl Library {
         Ok(Self { functions, set_deterministic, runtime, description, has_sycl_cpu, has_sycl_gpu })
     }
 
-    /// A request that oneDNN has no implementation for is `Unsupported`.
+    /// Turns a status into a result. A request that oneDNN has no implementation for gives `Unsupported`.
     pub fn check(&self, function: &str, status: sys::dnnl_status_t) -> Result<()> {
         let kind = match status {
             sys::dnnl_success => return Ok(()),

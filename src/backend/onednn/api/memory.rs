@@ -4,8 +4,10 @@ use std::ffi::{c_int, c_void};
 use std::ptr;
 use std::sync::Arc;
 
+use super::engine::Engine;
+use super::handle::{Handle, call, create};
 use super::library::Library;
-use super::{Engine, Handle, call, onednn_sys as sys};
+use super::onednn_sys as sys;
 use crate::error::{Result, ensure, error};
 use crate::tensor::{DType, TensorDesc};
 
@@ -39,18 +41,15 @@ fn data_type(dtype: DType) -> Result<sys::dnnl_data_type_t> {
     }
 }
 
-impl Layout {
-    fn new(
-        library: &'static Library,
-        create: impl FnOnce(*mut sys::dnnl_memory_desc_t) -> Result<()>,
-    ) -> Result<Self> {
-        Ok(Self {
-            handle: Handle::new(library.functions.dnnl_memory_desc_destroy, create)?,
-            library,
-            span: None,
-        })
-    }
+/// As [`create`], for a memory descriptor.
+macro_rules! layout {
+    ($library:expr, $function:ident $arguments:tt) => {
+        create!($library, $function $arguments, dnnl_memory_desc_destroy)
+            .map(|handle| Layout { handle, library: $library, span: None })
+    };
+}
 
+impl Layout {
     /// The layout of `desc`. oneDNN picks kernels by every stride, so each axis of length 1 is given the stride that
     /// it would have in a row-major tensor, or in a `channels_last` one.
     pub fn strided(engine: &Engine, desc: &TensorDesc, channels_last: bool) -> Result<Self> {
@@ -68,50 +67,34 @@ impl Layout {
         let (library, rank, dtype) = (engine.library, desc.rank() as c_int, data_type(desc.dtype())?);
         let (dims, strides) = (dims(desc.dims()), dims(&strides));
         // SAFETY: both arrays hold `rank` values.
-        let layout = Self::new(library, |layout| unsafe {
-            call!(
+        let layout = unsafe {
+            layout!(
                 library,
-                dnnl_memory_desc_create_with_strides(layout, rank, dims.as_ptr(), dtype, strides.as_ptr())
+                dnnl_memory_desc_create_with_strides(rank, dims.as_ptr(), dtype, strides.as_ptr())
             )
-        })?;
+        }?;
         Ok(Self { span: Some(desc.span_bytes()), ..layout })
     }
 
     /// A run of `length` bytes that starts `offset` bytes after the memory's address.
     pub fn bytes_at(engine: &Engine, offset: usize, length: usize) -> Result<Self> {
         let whole = Self::strided(engine, &TensorDesc::new(DType::U8, &[offset + length])?, false)?;
-        let (library, lengths, offsets) = (engine.library, dims(&[length]), dims(&[offset]));
+        let (parent, lengths, offsets) = (whole.handle.raw, dims(&[length]), dims(&[offset]));
         // SAFETY: the parent descriptor is alive, and both arrays hold a value for its one axis.
-        Self::new(library, |layout| unsafe {
-            call!(
-                library,
-                dnnl_memory_desc_create_submemory(
-                    layout,
-                    whole.handle.raw,
-                    lengths.as_ptr(),
-                    offsets.as_ptr()
-                )
+        unsafe {
+            layout!(
+                engine.library,
+                dnnl_memory_desc_create_submemory(parent, lengths.as_ptr(), offsets.as_ptr())
             )
-        })
+        }
     }
 
     /// The type and shape of `desc`, with the format tag `any`, which lets the primitive choose the layout.
     pub(super) fn any(engine: &Engine, desc: &TensorDesc) -> Result<Self> {
         let (library, rank, dtype) = (engine.library, desc.rank() as c_int, data_type(desc.dtype())?);
-        let dims = dims(desc.dims());
+        let (dims, any) = (dims(desc.dims()), sys::dnnl_format_tag_any);
         // SAFETY: the array holds `rank` values.
-        Self::new(library, |layout| unsafe {
-            call!(
-                library,
-                dnnl_memory_desc_create_with_tag(
-                    layout,
-                    rank,
-                    dims.as_ptr(),
-                    dtype,
-                    sys::dnnl_format_tag_any
-                )
-            )
-        })
+        unsafe { layout!(library, dnnl_memory_desc_create_with_tag(rank, dims.as_ptr(), dtype, any)) }
     }
 
     /// # Safety
@@ -121,7 +104,7 @@ impl Layout {
         original: sys::const_dnnl_memory_desc_t,
     ) -> Result<Self> {
         // SAFETY: the caller vouches for `original`.
-        Self::new(library, |layout| unsafe { call!(library, dnnl_memory_desc_clone(layout, original)) })
+        unsafe { layout!(library, dnnl_memory_desc_clone(original)) }
     }
 
     pub fn duplicate(&self) -> Result<Self> {
@@ -168,14 +151,11 @@ impl Memory {
     }
 
     fn new(engine: &Arc<Engine>, layout: &Layout, address: usize) -> Result<Self> {
-        let library = engine.library;
+        let (library, layout, on, address) =
+            (engine.library, layout.handle.raw, engine.handle.raw, address as _);
         // SAFETY: the object copies the layout, and keeps its engine alive.
-        let handle = Handle::new(library.functions.dnnl_memory_destroy, |memory| unsafe {
-            call!(
-                library,
-                dnnl_memory_create(memory, layout.handle.raw, engine.handle.raw, address as *mut c_void)
-            )
-        })?;
+        let handle =
+            unsafe { create!(library, dnnl_memory_create(layout, on, address), dnnl_memory_destroy)? };
         Ok(Self { handle, engine: Arc::clone(engine) })
     }
 

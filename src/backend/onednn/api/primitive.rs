@@ -4,14 +4,16 @@ use std::ffi::{CStr, c_char, c_int};
 use std::sync::Arc;
 use std::{fmt, ptr};
 
-use super::request::plain_attributes;
-use super::{
-    Engine, Handle, Layout, Link, Memory, Operation, Request, Stream, Threads, call, onednn_sys as sys,
-};
+use super::engine::{Engine, Stream};
+use super::handle::{Handle, call, create};
+use super::memory::{Layout, Memory};
+use super::onednn_sys as sys;
+use super::request::{DnnlPostOp, Operation, Request, plain_attributes};
+use super::threads::Threads;
 use crate::error::{ErrorKind, Result, error};
 
-/// The source, weights, bias, destination and scratchpad, two kinds of parameter for three of them, and post-ops.
-const MAX_ARGUMENTS: usize = 5 + 2 * 3 + Link::MAX;
+/// The source, weights, bias, destination and scratchpad, a scale and a zero point for three of them, and post-ops.
+const MAX_ARGUMENTS: usize = 5 + 2 * 3 + DnnlPostOp::MAX;
 
 /// In oneDNN 3.2 this convolution writes past its result when the pixels do not fill its last tile.
 const OVERRUNNING: &str = "jit_1x1:avx512_core_amx";
@@ -25,7 +27,7 @@ fn name_of(engine: &Engine, descriptor: &Handle<sys::dnnl_primitive_desc>) -> Re
     }
 }
 
-/// A way to run a request, for which no code has been generated yet.
+/// A primitive descriptor: the kernel that oneDNN chose for a request, before its code is generated.
 pub(in super::super) struct Implementation {
     descriptor: Handle<sys::dnnl_primitive_desc>,
     operation: Operation,
@@ -35,7 +37,7 @@ pub(in super::super) struct Implementation {
 }
 
 impl Implementation {
-    /// The first implementation whose name `suits`, if oneDNN has one. Its weights may be `packed` already.
+    /// The first implementation whose name `suits`, if oneDNN has one. `packed` fixes the layout of the weights.
     pub fn first(
         engine: &Arc<Engine>,
         threads: Threads,
@@ -79,13 +81,12 @@ impl Implementation {
         }
         let (from, to, on) = (from.handle.raw, to.handle.raw, engine.handle.raw);
         // SAFETY: every object is alive.
-        let descriptor = Handle::new(library.functions.dnnl_primitive_desc_destroy, |descriptor| unsafe {
-            threads.limit(|| {
-                call!(
-                    library,
-                    dnnl_reorder_primitive_desc_create(descriptor, from, on, to, on, attributes.raw)
-                )
-            })
+        let descriptor = threads.limit(|| unsafe {
+            create!(
+                library,
+                dnnl_reorder_primitive_desc_create(from, on, to, on, attributes.raw),
+                dnnl_primitive_desc_destroy
+            )
         })?;
         Self::new(engine, threads, Operation::Reorder, descriptor)
     }
@@ -108,8 +109,8 @@ impl Implementation {
     pub fn compile(self) -> Result<Primitive> {
         let library = self.engine.library;
         // SAFETY: the descriptor is alive, and the primitive keeps its engine alive.
-        let handle = Handle::new(library.functions.dnnl_primitive_destroy, |primitive| unsafe {
-            self.threads.limit(|| call!(library, dnnl_primitive_create(primitive, self.descriptor.raw)))
+        let handle = self.threads.limit(|| unsafe {
+            create!(library, dnnl_primitive_create(self.descriptor.raw), dnnl_primitive_destroy)
         })?;
         Ok(Primitive { handle, implementation: self })
     }
@@ -127,7 +128,7 @@ impl Implementation {
     }
 }
 
-/// Its kind and its name, as in oneDNN's log.
+/// Prints the primitive's kind and the implementation's name, as oneDNN's log has them.
 impl fmt::Display for Implementation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}", self.operation.name(), self.name)
@@ -144,8 +145,8 @@ impl Primitive {
     /// Queues one execution.
     ///
     /// # Safety
-    /// These are the request's arguments and the scratchpad. They, the primitive and the memory that they point
-    /// to stay as they are until the work is done.
+    /// `arguments` are the request's and the scratchpad. They, the memory that they point to and the primitive stay
+    /// alive and unchanged until the work is done.
     pub unsafe fn execute(&self, stream: &mut Stream, arguments: &[(c_int, Memory)]) -> Result<()> {
         let mut raw = [sys::dnnl_exec_arg_t { arg: 0, memory: ptr::null_mut() }; MAX_ARGUMENTS];
         for (raw, (argument, memory)) in raw.iter_mut().zip(arguments) {

@@ -3,8 +3,10 @@
 use std::ffi::c_int;
 use std::ptr;
 
-use super::memory::dims;
-use super::{Engine, Handle, Layout, call, onednn_sys as sys};
+use super::engine::Engine;
+use super::handle::{Handle, call, create};
+use super::memory::{Layout, dims};
+use super::onednn_sys as sys;
 use crate::error::Result;
 use crate::op::{Operand, Window};
 use crate::tensor::Quant;
@@ -41,7 +43,7 @@ impl Operation {
 
 /// One of oneDNN's post-ops.
 #[derive(Clone)]
-pub(in super::super) enum Link {
+pub(in super::super) enum DnnlPostOp {
     /// A function with its `alpha` and `beta`.
     Eltwise(Algorithm, f32, f32),
     /// A function of the value and of a tensor's stored elements.
@@ -50,18 +52,18 @@ pub(in super::super) enum Link {
     Sum(Quant),
 }
 
-impl Link {
-    /// The most that a primitive takes.
+impl DnnlPostOp {
+    /// The most post-ops that a primitive takes.
     pub const MAX: usize = 32;
 }
 
-/// Everything that defines a primitive. Of its operands only the descriptions count here.
+/// Everything that defines a primitive. oneDNN is told only the types and layouts of its operands.
 pub(in super::super) struct Request {
     pub(super) operation: Operation,
-    /// By oneDNN's number for each.
+    /// Each operand, with its `DNNL_ARG_` number.
     pub arguments: Vec<(c_int, Operand)>,
     scale_masks: Vec<(c_int, c_int)>,
-    links: Vec<Link>,
+    post_ops: Vec<DnnlPostOp>,
     /// Whether oneDNN chooses the layout of the weights.
     pub packs_weights: bool,
 }
@@ -69,7 +71,13 @@ pub(in super::super) struct Request {
 impl Request {
     pub fn new(operation: Operation, src: Operand, dst: Operand) -> Self {
         let arguments = vec![(sys::DNNL_ARG_SRC_0, src), (sys::DNNL_ARG_DST_0, dst)];
-        Self { operation, arguments, scale_masks: Vec::new(), links: Vec::new(), packs_weights: false }
+        Self { operation, arguments, scale_masks: Vec::new(), post_ops: Vec::new(), packs_weights: false }
+    }
+
+    pub fn binary(algorithm: Algorithm, [first, second]: [Operand; 2], dst: Operand) -> Self {
+        let mut request = Self::new(Operation::Binary(algorithm), first, dst);
+        request.add(sys::DNNL_ARG_SRC_1, second);
+        request
     }
 
     pub fn add(&mut self, argument: c_int, operand: Operand) {
@@ -82,17 +90,17 @@ impl Request {
         self.add(sys::DNNL_ARG_ATTR_SCALES | argument, scales);
     }
 
-    /// One `s32` for the whole argument.
+    /// `zero_point` is one `s32`, which applies to the whole argument.
     pub fn zero_point(&mut self, argument: c_int, zero_point: Operand) {
         self.add(sys::DNNL_ARG_ATTR_ZERO_POINTS | argument, zero_point);
     }
 
-    pub fn append(&mut self, link: Link) {
-        if let Link::Binary(_, operand) = &link {
-            let position = sys::DNNL_ARG_ATTR_MULTIPLE_POST_OP_BASE * (self.links.len() as c_int + 1);
+    pub fn append(&mut self, post_op: DnnlPostOp) {
+        if let DnnlPostOp::Binary(_, operand) = &post_op {
+            let position = sys::DNNL_ARG_ATTR_MULTIPLE_POST_OP_BASE * (self.post_ops.len() as c_int + 1);
             self.add(position | sys::DNNL_ARG_SRC_1, (**operand).clone());
         }
-        self.links.push(link);
+        self.post_ops.push(post_op);
     }
 
     /// The layout of one of its operands.
@@ -115,22 +123,20 @@ impl Request {
         let (library, attributes) = (engine.library, plain_attributes(engine)?);
         // SAFETY: every object is alive, and oneDNN copies what it is given.
         unsafe {
-            let post_ops = Handle::new(library.functions.dnnl_post_ops_destroy, |post_ops| {
-                call!(library, dnnl_post_ops_create(post_ops))
-            })?;
-            for link in &self.links {
-                match *link {
-                    Link::Eltwise(algorithm, alpha, beta) => {
+            let post_ops = create!(library, dnnl_post_ops_create(), dnnl_post_ops_destroy)?;
+            for post_op in &self.post_ops {
+                match *post_op {
+                    DnnlPostOp::Eltwise(algorithm, alpha, beta) => {
                         call!(library, dnnl_post_ops_append_eltwise(post_ops.raw, algorithm, alpha, beta))?;
                     }
-                    Link::Binary(algorithm, ref operand) => {
+                    DnnlPostOp::Binary(algorithm, ref operand) => {
                         let layout = self.layout(engine, operand)?;
                         call!(
                             library,
                             dnnl_post_ops_append_binary(post_ops.raw, algorithm, layout.handle.raw)
                         )?;
                     }
-                    Link::Sum(Quant { scale, zero_point }) => {
+                    DnnlPostOp::Sum(Quant { scale, zero_point }) => {
                         let own_type = sys::dnnl_data_type_undef;
                         call!(library, dnnl_post_ops_append_sum(post_ops.raw, scale, zero_point, own_type))?;
                     }
@@ -150,7 +156,7 @@ impl Request {
         Ok(attributes)
     }
 
-    /// A descriptor that stands at oneDNN's first implementation of the request, on weights that are `packed` so.
+    /// The primitive descriptor of oneDNN's first implementation. `packed` fixes the layout of the weights.
     pub(super) fn describe(
         &self,
         engine: &Engine,
@@ -173,7 +179,7 @@ impl Request {
             Operation::Convolution(window) | Operation::Pooling(_, window) => window,
             _ => Window::new([1, 1]),
         };
-        // oneDNN counts the gaps between taps.
+        // oneDNN's dilation counts the gaps between taps, so a dense window has 0.
         let gaps = window.dilation.map(|dilation| dilation - 1);
         let sizes =
             [window.stride, window.kernel, gaps, window.pad_before, window.pad_after].map(|pair| dims(&pair));
@@ -227,9 +233,7 @@ pub(super) fn plain_attributes(engine: &Engine) -> Result<Handle<sys::dnnl_primi
     let library = engine.library;
     // SAFETY: the object is alive once it is created.
     unsafe {
-        let attributes = Handle::new(library.functions.dnnl_primitive_attr_destroy, |attributes| {
-            call!(library, dnnl_primitive_attr_create(attributes))
-        })?;
+        let attributes = create!(library, dnnl_primitive_attr_create(), dnnl_primitive_attr_destroy)?;
         call!(
             library,
             dnnl_primitive_attr_set_scratchpad_mode(attributes.raw, sys::dnnl_scratchpad_mode_user)

@@ -1,4 +1,5 @@
-//! One pool of threads for oneDNN's primitives and our own loops. Two pools would spin against each other.
+//! The threads of oneDNN's primitives and of our own loops. They share OpenMP's pool, because its idle threads spin
+//! and would take the cores from a second pool.
 
 use std::ffi::{c_int, c_uint, c_void};
 use std::ops::Range;
@@ -100,18 +101,18 @@ impl Threads {
             return (0..parts).into_par_iter().for_each(run_part);
         };
 
-        // A team may be smaller than was asked for, so its members take parts until none is left.
+        // OpenMP may start fewer threads than were asked for, so each takes parts until none is left.
         let next = AtomicUsize::new(0);
-        let mut member: &(dyn Fn() + Sync) = &|| {
+        let mut worker: &(dyn Fn() + Sync) = &|| {
             std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
                 .take_while(|&part| part < parts)
                 .for_each(run_part);
         };
-        unsafe extern "C" fn run_member(member: *mut c_void) {
+        unsafe extern "C" fn run_worker(worker: *mut c_void) {
             // SAFETY: it is the pointer passed below.
-            unsafe { (*member.cast::<&(dyn Fn() + Sync)>())() }
+            unsafe { (*worker.cast::<&(dyn Fn() + Sync)>())() }
         }
-        // SAFETY: the call returns when every member has. The team is always whole, since resizing it is slow.
-        unsafe { (openmp.parallel)(run_member, (&raw mut member).cast(), self.count as c_uint, 0) }
+        // SAFETY: the call returns only when every thread has. It asks for all of them, since resizing the pool is slow.
+        unsafe { (openmp.parallel)(run_worker, (&raw mut worker).cast(), self.count as c_uint, 0) }
     }
 }

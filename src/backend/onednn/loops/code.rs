@@ -129,7 +129,7 @@ impl<T: Lane> Registers<T> {
     /// Runs `code` on one block.
     ///
     /// # Safety
-    /// As for [`Loop::run`](super::Loop::run), and no other thread works on these elements.
+    /// As for [`Loop::run`](super::frame::Loop::run), and no other thread works on these elements.
     pub unsafe fn run(&mut self, code: &Code, frame: &Frame<'_>, block: Range<usize>) {
         let (lanes, pitch, count) = (self.0.as_mut_ptr(), code.block_size(), block.len());
         // SAFETY: the registers fit in the lanes, and no instruction reads a register through another slice than it

@@ -1,4 +1,4 @@
-//! The part of a convolution's sums that a processor without VNNI cannot be trusted with.
+//! The part of a convolution's sums that would saturate on a processor without VNNI.
 //!
 //! Its kernels add the products of two neighbouring channels in 16 bits. With a `u8` source that is exact while the
 //! two weights, if they share a sign, total at most 128 in size. Trained weights rarely break this: a few pairs
@@ -13,7 +13,7 @@ use crate::op::{Operand, Window};
 /// The output channels of a term: one vector of `i32`.
 const OUTPUTS: usize = 8;
 
-/// The neighbouring input channels that a term picks from: what one byte shuffle reaches.
+/// The neighbouring input channels that a term picks from, which is the reach of one byte shuffle.
 const INPUTS: usize = 16;
 
 /// The pixels that are computed side by side, each in a register.
@@ -22,7 +22,8 @@ const PIXELS: usize = 8;
 /// The taps whose addresses fit in a table on the stack.
 const MAX_TAPS: usize = 64;
 
-/// The two parts of a sum are added in `f32`. It holds this one exactly, which is too small to cancel a rounded other.
+/// The largest sum of an excess. The primitive adds it to its own sum in `f32`. Up to this size it is exact there, and
+/// too small to cancel a sum that `f32` has had to round.
 const MAX_SUM: i32 = 1 << 23;
 
 /// Up to two weights for each of [`OUTPUTS`] channels, on one tap and within [`INPUTS`] channels.
@@ -45,7 +46,7 @@ struct Block {
 }
 
 impl Block {
-    /// `open` is where the terms of this tap and these input channels begin.
+    /// Puts a weight in the first term from `open` on that has room for it, or else in a new copy of `empty`.
     fn insert(&mut self, open: usize, empty: &Term, output: usize, input: usize, weight: i16) {
         let free = |term: &Term| term.weights[output].iter().position(|&weight| weight == 0);
         let found = (open..self.terms.len()).find_map(|index| Some((index, free(&self.terms[index])?)));
@@ -58,10 +59,10 @@ impl Block {
     }
 }
 
-/// What was taken out of a layer's weights.
+/// The sparse weights that were subtracted from a layer's, so that no pair of those saturates.
 pub(in super::super) struct Excess {
     blocks: Vec<Block>,
-    /// The pairs of a tap and of [`INPUTS`] channels, where a block may have terms.
+    /// The number of taps times the number of groups of [`INPUTS`] channels.
     places: usize,
 }
 
@@ -100,7 +101,7 @@ impl Excess {
         self.blocks.iter().all(|block| block.terms.is_empty())
     }
 
-    /// Whether it would take about as long as a second pass of the primitive, as it does for random weights.
+    /// Whether correcting would take about as long as splitting every weight, as it does for random weights.
     pub fn is_dense(&self) -> bool {
         2 * self.blocks.iter().map(|block| block.terms.len()).sum::<usize>()
             > 3 * self.blocks.len() * self.places
@@ -111,7 +112,7 @@ impl Excess {
 pub(in super::super) struct Correction {
     excess: Arc<Excess>,
     window: Window,
-    /// The pixel that padding reads as.
+    /// One pixel whose channels are all the zero point, which taps outside the image read.
     padding: Vec<u8>,
     /// The source, the result, and the source's zero point as one `s32`.
     tensors: [Operand; 3],
@@ -212,10 +213,6 @@ impl Correction {
 }
 
 impl Loop for Correction {
-    fn name(&self) -> &'static str {
-        "correction"
-    }
-
     fn tensors(&self) -> &[Operand] {
         &self.tensors
     }

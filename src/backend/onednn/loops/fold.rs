@@ -9,12 +9,12 @@ use super::simd::vectorised;
 use crate::op::{Binary, Operand, Reduction};
 use crate::tensor::DType;
 
-/// The totals that are kept at a time, side by side.
+/// The number of neighbouring results that are accumulated at a time.
 const WIDTH: usize = 256;
 
 /// Which positions of the source make up each position of the result.
 pub(in super::super) enum Taps {
-    /// All of them, for the only position.
+    /// The result has one position, which covers the whole axis.
     All,
     /// A list for each position.
     Listed(Vec<TapList>),
@@ -23,7 +23,7 @@ pub(in super::super) enum Taps {
 /// Positions of the source, each with its weight, and what their mean is divided by.
 pub(in super::super) type TapList = (Vec<(usize, f32)>, usize);
 
-/// Folds the middle axis of `[outer, length, inner]`. Both tensors are row-major, and `f32` or `s64`.
+/// Reduces the middle axis of `[outer, length, inner]`. Both tensors are row-major, and `f32` or `s64`.
 pub(in super::super) struct Fold {
     pub kind: Reduction,
     pub taps: Taps,
@@ -31,7 +31,7 @@ pub(in super::super) struct Fold {
     pub tensors: [Operand; 2],
 }
 
-/// A lane whose running totals are kept in a type that long sums do not wear down.
+/// An element type and its accumulator, which is wide enough for a long sum to lose no precision.
 trait Total: Lane {
     type Wide: Copy;
 
@@ -108,7 +108,7 @@ fn accumulate<T: Total>(kind: Reduction, totals: &mut [T::Wide], values: &[T], w
     let join = |kind| {
         move |(total, value): (&mut T::Wide, &T)| *total = T::join(kind, *total, value.weighted(weight))
     };
-    // With the choice outside them, the loops vectorise.
+    // The match is outside the loops so that they vectorise.
     match kind {
         Reduction::Sum | Reduction::Mean => pairs.for_each(join(Reduction::Sum)),
         Reduction::Max => pairs.for_each(join(Reduction::Max)),
@@ -128,14 +128,14 @@ impl Fold {
         let (mut column, mut rest) = (elements.start % inner, dst);
         while !rest.is_empty() {
             let width = (inner - column).min(WIDTH).min(rest.len());
-            let slab = &src[outer * length * inner..][..length * inner];
-            let row = |tap: usize| &slab[tap * inner + column..][..width];
+            let matrix = &src[outer * length * inner..][..length * inner];
+            let row = |tap: usize| &matrix[tap * inner + column..][..width];
             buffer[..width].fill(T::start(kind));
             let count = match &self.taps {
-                // Neighbours in memory belong to one total, so several partial ones fill the vectors.
+                // The reduced axis is contiguous, so a vector holds several partial totals of one result.
                 Taps::All if inner == 1 => {
                     let mut partial = [T::start(kind); 16];
-                    slab.chunks(partial.len()).for_each(
+                    matrix.chunks(partial.len()).for_each(
                         #[inline(always)]
                         |chunk| accumulate(kind, &mut partial, chunk, 1.0),
                     );
@@ -189,10 +189,6 @@ impl Fold {
 }
 
 impl Loop for Fold {
-    fn name(&self) -> &'static str {
-        "fold"
-    }
-
     fn tensors(&self) -> &[Operand] {
         &self.tensors
     }

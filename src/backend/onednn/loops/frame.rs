@@ -19,7 +19,7 @@ pub(in super::super) struct Frame<'a> {
 }
 
 impl Frame<'_> {
-    pub(super) fn address(&self, source: &Source) -> usize {
+    pub fn address(&self, source: &Source) -> usize {
         match source {
             Source::Constant(tensor) => tensor.bytes().as_ptr() as usize,
             Source::Input(slot) => (self.address_of)(*slot),
@@ -28,8 +28,6 @@ impl Frame<'_> {
 }
 
 pub(in super::super) trait Loop: Send + Sync {
-    fn name(&self) -> &'static str;
-
     /// Every tensor that it reads or writes, which an Intel GPU must map to the host.
     fn tensors(&self) -> &[Operand];
 

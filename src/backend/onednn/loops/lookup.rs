@@ -1,4 +1,4 @@
-//! Copies the stored elements that indices point to. Unlike a [`Loop`](super::Loop), it can fail.
+//! Copies the stored elements that indices point to. Unlike a [`Loop`](super::frame::Loop), it can fail.
 
 use std::ptr;
 
@@ -10,9 +10,9 @@ use crate::tensor::TensorDesc;
 pub(in super::super) struct Lookup {
     /// The source, `s64` indices, and the row-major result.
     pub tensors: [Operand; 3],
-    /// Where each run starts in the source, before its index moves it, and where that index is.
+    /// For each run, its offset in the source if its index were 0, and the offset of that index.
     starts: [TensorDesc; 2],
-    /// The neighbouring elements that one index picks.
+    /// The number of contiguous elements that one index selects.
     run: usize,
     /// The length and the stride of the axis that is looked up.
     axis: (usize, usize),
@@ -33,7 +33,7 @@ impl Lookup {
     }
 
     /// # Safety
-    /// As for [`Loop::run`](super::Loop::run).
+    /// As for [`Loop::run`](super::frame::Loop::run).
     pub unsafe fn run(&self, frame: &Frame<'_>) -> Result<()> {
         let [src, indices, dst] = self.tensors.each_ref().map(|each| frame.address(&each.source));
         let ((length, stride), size) = (self.axis, self.tensors[0].dtype().size());

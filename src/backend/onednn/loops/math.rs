@@ -10,7 +10,7 @@ use crate::op::Unary;
 pub(super) const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
 const WIDE_ROUNDER: f64 = 1.5 * (1_u64 << 52) as f64;
 
-/// The highest power's coefficient comes first.
+/// Horner's rule. The coefficient of the highest power comes first.
 #[inline(always)]
 fn polynomial<T: Copy + Add<Output = T> + Mul<Output = T>, const TERMS: usize>(
     coefficients: [T; TERMS],
@@ -41,17 +41,17 @@ fn power_of_two(exponent: i32) -> f32 {
 pub(super) fn exp(x: f32) -> f32 {
     let (fraction, exponent) =
         exp_in_parts(Unary::Clip { low: -104.0, high: 89.0 }.apply(x), |a, b, c| a * b + c);
-    // Two factors reach the subnormals and infinity, which one cannot.
+    // The power of two is applied in two halves, because a single `f32` cannot reach the subnormals or overflow.
     fraction * power_of_two(exponent >> 1) * power_of_two(exponent - (exponent >> 1))
 }
 
-/// For `x <= 0`, on a processor that fuses multiplies with adds. It gives 0 for a subnormal without computing one,
+/// `exp(x)` for `x <= 0`, on a processor that fuses multiplies with adds. It gives 0 for a subnormal without computing one,
 /// which is very slow on Intel's.
 #[inline(always)]
 pub(super) fn exp_up_to_zero(x: f32) -> f32 {
     const LOWEST_NORMAL: f32 = -87.336_54;
 
-    // The power -127 has the bits of zero.
+    // An argument of -88 gives the exponent -127, for which `power_of_two` is 0.
     let (fraction, exponent) = exp_in_parts(if x < LOWEST_NORMAL { -88.0 } else { x }, f32::mul_add);
     fraction * power_of_two(exponent)
 }
@@ -145,7 +145,7 @@ pub(super) fn tanh(x: f32) -> f32 {
     if x.abs() < 0.5 { near } else { far.copysign(x) }
 }
 
-/// For a `z` that is not negative.
+/// The complementary error function of a `z` that is not negative.
 #[inline(always)]
 fn erfc(z: f32) -> f32 {
     // A least-squares fit of erfc(z) exp(z^2) / t in t = 1 / (1 + z / 2), within 2e-7 for z up to 10.5.

@@ -15,7 +15,7 @@ pub(in super::super) struct Norm {
     src: Source,
     /// The elements of a row.
     length: usize,
-    /// It starts from the normalized value.
+    /// The chains, of which the first starts from the normalized value.
     code: Code,
     /// Where the dynamic scale and zero point of the code's last value go.
     range: Option<[Source; 2]>,
@@ -35,23 +35,19 @@ impl Norm {
         self.code.append(chain, &dst.source);
     }
 
-    /// Loads a block of floats that was just stored, and so is still in the cache.
-    pub fn read_back(&mut self, result: &Operand) {
-        self.code.read(result);
-    }
-
-    /// Ends by storing the dynamic scale and zero point of what was [read back](Self::read_back).
-    pub fn gather_range(&mut self, results: [Operand; 2]) {
+    /// Ends by storing the dynamic scale and zero point of `stored`, each block of which is read back from the cache.
+    pub fn gather_range(&mut self, stored: &Operand, results: [Operand; 2]) {
+        self.code.read(stored);
         self.range = Some(results.each_ref().map(|result| result.source.clone()));
         self.code.tensors.extend(results);
     }
 
-    /// What a row's elements lose, and then what they are multiplied by.
+    /// A row's mean, which is 0 for an RMS norm, and the reciprocal of its deviation.
     #[inline(always)]
     fn statistics(&self, row: &[f32]) -> (f32, f32) {
         let length = row.len() as f32;
-        let middle = if self.kind == Normalization::Layer { sum(row, |x| x) / length } else { 0.0 };
-        (middle, (sum(row, |x| (x - middle) * (x - middle)) / length + self.epsilon).sqrt().recip())
+        let mean = if self.kind == Normalization::Layer { sum(row, |x| x) / length } else { 0.0 };
+        (mean, (sum(row, |x| (x - mean) * (x - mean)) / length + self.epsilon).sqrt().recip())
     }
 
     /// Normalizes the elements from `start` on. `statistics` are carried from one block of a row to the next.
@@ -73,19 +69,15 @@ impl Norm {
             if column == 0 {
                 *statistics = self.statistics(rest);
             }
-            let ((middle, factor), (run, later)) =
+            let ((mean, factor), (run, later)) =
                 (*statistics, block.split_at_mut(rest.len().min(block.len())));
-            run.iter_mut().zip(rest).for_each(|(value, x)| *value = (x - middle) * factor);
+            run.iter_mut().zip(rest).for_each(|(value, x)| *value = (x - mean) * factor);
             (block, start) = (later, start + run.len());
         }
     }
 }
 
 impl Loop for Norm {
-    fn name(&self) -> &'static str {
-        "norm"
-    }
-
     fn tensors(&self) -> &[Operand] {
         &self.code.tensors
     }

@@ -39,10 +39,6 @@ impl Pointwise {
 }
 
 impl Loop for Pointwise {
-    fn name(&self) -> &'static str {
-        "pointwise"
-    }
-
     fn tensors(&self) -> &[Operand] {
         &self.code.tensors
     }

@@ -18,32 +18,19 @@ pub(in super::super) struct Range {
 impl Range {
     pub fn new(src: &Operand, [scale, zero_point]: [Operand; 2]) -> Self {
         let tensors = [src.clone(), scale, zero_point];
-        Self { src: Strided::new(&src.source, &src.desc, &src.desc.memory_order()), tensors }
+        Self { src: Strided::in_memory_order(src), tensors }
     }
 }
 
 impl Loop for Range {
-    fn name(&self) -> &'static str {
-        "range"
-    }
-
     fn tensors(&self) -> &[Operand] {
         &self.tensors
     }
 
     unsafe fn run(&self, frame: &Frame<'_>) {
-        let ([src, results @ ..], extremes) = (&self.tensors, Extremes::default());
-        frame.threads.share(src.desc.len(), GRAIN, &|elements| {
-            let mut values = [0.0; BLOCK];
-            for block in blocks(elements, BLOCK) {
-                let values = &mut values[..block.len()];
-                // SAFETY: these are elements of the tensor, and the caller vouches for its address.
-                unsafe { f32::load(&self.src, Quant::IDENTITY, frame, block.start, values) };
-                extremes.include(values);
-            }
-        });
-        // SAFETY: the caller vouches for both results.
-        unsafe { extremes.store(results.each_ref().map(|result| frame.address(&result.source))) };
+        let results = [1, 2].map(|at| frame.address(&self.tensors[at].source));
+        // SAFETY: the caller vouches for the source and for both results.
+        unsafe { Extremes::of(&self.src, frame).store(results) };
     }
 }
 
@@ -55,6 +42,29 @@ impl Loop for Range {
 pub(super) struct Extremes(AtomicU32, AtomicI32);
 
 impl Extremes {
+    /// The extremes of a tensor's stored values.
+    ///
+    /// # Safety
+    /// The frame gives the tensor's address.
+    pub unsafe fn of(tensor: &Strided, frame: &Frame<'_>) -> Self {
+        let extremes = Self::default();
+        frame.threads.share(tensor.len(), GRAIN, &|elements| {
+            let mut values = [0.0; BLOCK];
+            for block in blocks(elements, BLOCK) {
+                let values = &mut values[..block.len()];
+                // SAFETY: these are elements of the tensor, and the caller vouches for its address.
+                unsafe { f32::load(tensor, Quant::IDENTITY, frame, block.start, values) };
+                extremes.include(values);
+            }
+        });
+        extremes
+    }
+
+    /// The larger magnitude of the two, or NaN if either is. Magnitudes are ordered as their bits are.
+    pub fn magnitude(self) -> f32 {
+        f32::from_bits((self.0.into_inner() & i32::MAX as u32).max(self.1.into_inner() as u32))
+    }
+
     pub fn include(&self, values: &[f32]) {
         let known = (self.0.load(Relaxed), self.1.load(Relaxed));
         let widen = |(low, high): (u32, i32), x: &f32| (low.max(x.to_bits()), high.max(x.to_bits() as i32));

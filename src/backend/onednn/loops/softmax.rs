@@ -1,4 +1,4 @@
-//! Softmax along the fastest axis. A row is passed over a few times, all but the first in the cache.
+//! Softmax along the fastest axis. It makes four passes over each row, of which only the first misses the cache.
 
 use std::{ptr, slice};
 
@@ -16,7 +16,7 @@ pub(in super::super) struct Softmax {
 
 #[inline(always)]
 fn softmax(row: &mut [f32]) {
-    // A NaN is passed over here, and reaches the whole row through the sum.
+    // The maximum ignores a NaN, which still reaches the whole row through the sum.
     let peak = fold(row, f32::NEG_INFINITY, |x| x, |a, b| if b > a { b } else { a });
     for x in &mut *row {
         *x = exp_up_to_zero(*x - peak);
@@ -26,10 +26,6 @@ fn softmax(row: &mut [f32]) {
 }
 
 impl Loop for Softmax {
-    fn name(&self) -> &'static str {
-        "softmax"
-    }
-
     fn tensors(&self) -> &[Operand] {
         &self.tensors
     }

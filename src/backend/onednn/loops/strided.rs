@@ -6,7 +6,7 @@ use std::slice;
 use super::frame::Frame;
 use super::simd::vectorised;
 use crate::codegen::Axis;
-use crate::op::Source;
+use crate::op::{Operand, Source};
 use crate::tensor::{DType, MAX_RANK, TensorDesc};
 
 pub(super) struct Strided {
@@ -22,6 +22,14 @@ impl Strided {
         let merged = Axis::merged([desc], order.iter().copied());
         let axes = merged.iter().rev().map(|axis| (axis.extent, axis.stride(desc))).collect();
         Self { dtype: desc.dtype(), source: source.clone(), axes }
+    }
+
+    pub fn in_memory_order(operand: &Operand) -> Self {
+        Self::new(&operand.source, &operand.desc, &operand.desc.memory_order())
+    }
+
+    pub fn len(&self) -> usize {
+        self.axes.iter().map(|&(length, _)| length).product()
     }
 
     /// Cuts `count` elements from `start` into runs along the fastest axis. `visit` gets each run's range among them,

@@ -1,6 +1,6 @@
 //! Attention: a matmul, a softmax and a matmul. The scores become the probabilities in place, in the workspace.
 
-use super::{Lowering, Tail};
+use super::lowering::{Epilogue, Lowering};
 use crate::error::Result;
 use crate::op::{Attention, Binary, Op, PostOp, Term};
 
@@ -15,20 +15,20 @@ fn without_division(post_op: &PostOp) -> PostOp {
 }
 
 impl Lowering<'_> {
-    pub(super) fn attention(&mut self, attention: &Attention, tail: Tail<'_>) -> Result<()> {
+    pub(super) fn attention(&mut self, attention: &Attention, epilogue: Epilogue<'_>) -> Result<()> {
         let matrix = self.scratch(attention.matrix()?);
         if !matrix.desc.is_empty() {
             // On the processor, a loop over scores that are in the cache is faster than a matmul's post-ops.
             let scores: Vec<_> = attention.scores.iter().map(without_division).collect();
             let fused = if self.engine.is_asynchronous { scores.len() } else { 0 };
             let ((fused, rest), comparison) = (scores.split_at(fused), Op::MatMul(attention.score_product()));
-            self.scoped(|this| this.product(&comparison, false, Tail::real(fused, &matrix)))?;
+            self.scoped(|this| this.product(&comparison, false, Epilogue::real(fused, &matrix)))?;
             self.scoped(|this| {
-                this.pointwise(&matrix, Tail::real(rest, &matrix))?;
-                this.softmax(&matrix, matrix.desc.rank() - 1, Tail::real(&[], &matrix))?;
-                this.pointwise(&matrix, Tail::real(&attention.probabilities, &matrix))
+                this.pointwise(&matrix, Epilogue::real(rest, &matrix))?;
+                this.softmax(&matrix, matrix.desc.rank() - 1, Epilogue::real(&[], &matrix))?;
+                this.pointwise(&matrix, Epilogue::real(&attention.probabilities, &matrix))
             })?;
         }
-        self.product(&Op::MatMul(attention.value_product(matrix)), false, tail)
+        self.product(&Op::MatMul(attention.value_product(matrix)), false, epilogue)
     }
 }

@@ -2,23 +2,23 @@
 
 use std::sync::Arc;
 
-use super::derived::Recipe;
-use super::factors::{Factor, Product};
+use super::factors::{Factor, Product, Rewrite};
+use super::lowering::{Epilogue, Lowering};
+use super::template::Template;
 use super::values::{reshape, scalar, view};
-use super::{Lowering, Tail, Template};
 use crate::backend::onednn::api::Operation;
+use crate::backend::onednn::context::Recipe;
 use crate::backend::onednn::loops::{Correction, Excess};
-use crate::backend::onednn::program::Step;
 use crate::error::Result;
 use crate::op::{Operand, Window};
 use crate::tensor::{DType, Tensor, TensorDesc};
 
-/// A smaller result does not repay the copies that widen a narrow source.
+/// The fewest output pixels that repay the copies of [`Lowering::columns_as_channels`].
 const PIXELS_WORTH_WIDENING: usize = 256;
 
-/// Whether oneDNN's kernels can be left to pad: some of them assume that each window reaches the image, and that
+/// Whether oneDNN's kernels pad this window correctly. Some of them assume that each window reaches the image, and that
 /// the borders where a zero point matters do not meet.
-pub(super) fn pads_ordinarily(window: &Window, image: &[usize], has_zero_point: bool) -> bool {
+fn pads_ordinarily(window: &Window, image: &[usize], has_zero_point: bool) -> bool {
     (0..2).all(|axis| {
         let (padding, reach) = (window.pad_before[axis].max(window.pad_after[axis]), window.reach(axis));
         let is_dense = window.dilation[axis] == 1 || window.kernel[axis] == 1;
@@ -27,37 +27,8 @@ pub(super) fn pads_ordinarily(window: &Window, image: &[usize], has_zero_point: 
 }
 
 /// The window that reads an image whose padding has been written out.
-pub(super) fn unpadded(window: Window) -> Window {
+fn unpadded(window: Window) -> Window {
     Window { pad_before: [0; 2], pad_after: [0; 2], ..window }
-}
-
-/// What turns a convolution's weights into its primitive's. For constants it is put off until they are packed,
-/// which another program may have done already.
-pub(super) enum Rewrite {
-    RowMajor,
-    /// Each weight as two halves, over doubled channels.
-    Halves,
-    /// Channels-last and without their [`Excess`]. It has them so if finding the excess just made them.
-    Trimmed(Option<Tensor>),
-}
-
-impl Rewrite {
-    pub fn name(&self) -> &'static str {
-        match self {
-            Self::RowMajor => "row-major",
-            Self::Halves => "halves",
-            Self::Trimmed(_) => "trimmed",
-        }
-    }
-
-    fn desc(&self, weights: &Operand) -> Result<TensorDesc> {
-        let (dtype, dims) = (weights.dtype(), weights.dims());
-        match self {
-            Self::RowMajor => TensorDesc::new(dtype, dims),
-            Self::Halves => TensorDesc::new(dtype, &[dims[0], 2 * dims[1], dims[2], dims[3]]),
-            Self::Trimmed(_) => TensorDesc::channels_last(dtype, dims),
-        }
-    }
 }
 
 impl Lowering<'_> {
@@ -70,10 +41,10 @@ impl Lowering<'_> {
         }
     }
 
-    /// Constant weights without their excess, and that excess, unless it is too large.
+    /// Splits constant weights into a part that cannot saturate and the excess, which is `None` if it is too large.
     fn trim(&mut self, weights: &Operand) -> Result<(Tensor, Option<Excess>)> {
         let (dims, desc) = (weights.dims(), TensorDesc::channels_last(DType::S8, weights.dims())?);
-        let ordered = self.forgetting(|this| this.convert(weights, desc))?;
+        let ordered = self.without_retaining(|this| this.convert(weights, desc))?;
         let mut rest = ordered.as_constant().expect("the weights are constant").viewed_as(desc)?;
         let excess = Excess::extract(bytemuck::cast_slice_mut(rest.bytes_mut()), dims[2] * dims[3], dims[1]);
         Ok((rest, excess))
@@ -98,7 +69,7 @@ impl Lowering<'_> {
         let image =
             self.scratch(TensorDesc::channels_last(dtype, &[batch, channels * copies, rows, columns])?);
         if let Some((_, fill)) = border {
-            self.pointwise(&fill.cloned().map_or_else(|| scalar(0_f32), Ok)?, Tail::real(&[], &image))?;
+            self.pointwise(&fill.cloned().unwrap_or_else(|| scalar(0_f32)), Epilogue::real(&[], &image))?;
         }
         let inside =
             self.part(&image, &[0, 0, before[0], before[1]], &[batch, channels * copies, height, width])?;
@@ -107,7 +78,7 @@ impl Lowering<'_> {
         Ok(image)
     }
 
-    pub(super) fn convolution(
+    fn convolution(
         &mut self,
         window: Window,
         groups: usize,
@@ -128,6 +99,19 @@ impl Lowering<'_> {
         }
         let result = TensorDesc::channels_last(DType::S32, dims)?;
         Ok(Product { pending, ..Product::new(Operation::Convolution(window), src, weights, result) })
+    }
+
+    pub(super) fn float_convolution(
+        &mut self,
+        window: Window,
+        groups: usize,
+        src: &Operand,
+        weights: &Operand,
+        dims: &[usize],
+    ) -> Result<Product> {
+        let border = (!pads_ordinarily(&window, &src.dims()[2..], false)).then_some((&window, None));
+        let image = self.image(src, src.dtype(), border, [1, 1])?;
+        self.convolution(border.map_or(window, |_| unpadded(window)), groups, image, weights, None, dims)
     }
 
     /// The zero point of `src` is already that of its [`source_type`](Self::source_type).
@@ -174,7 +158,7 @@ impl Lowering<'_> {
             });
         }
 
-        // The loop pads with the zero point, so there it has to know it.
+        // The correction loop pads with the zero point, so a padded layer's zero point must be a constant.
         let can_pad = !inner.is_padded() || zero_point.is_none_or(|each| each.as_constant().is_some());
         let is_correctable = may_correct
             && is_layer
@@ -193,7 +177,7 @@ impl Lowering<'_> {
         self.convolution(inner, groups, image, weights, Some(Rewrite::Halves), dims)
     }
 
-    /// The excess of constant weights, if a loop over it pays, and the rewrite that takes it out of them.
+    /// The excess of constant weights, if it is sparse enough to correct, and the rewrite that takes it out of them.
     fn sparse_excess(&mut self, weights: &Operand) -> Result<Option<(Arc<Excess>, Rewrite)>> {
         let (mut trimmed, may_be_dense) = (None, self.template == Template::Corrected);
         let excess = self.derived(weights, Recipe::new(("excess", may_be_dense)), |this| {
@@ -204,7 +188,7 @@ impl Lowering<'_> {
         Ok(excess.map(|excess| (excess, Rewrite::Trimmed(trimmed))))
     }
 
-    /// The sums of the excess, if there is any.
+    /// Adds the loop that convolves the image with the excess, if there is any, and gives its sums.
     fn correction(
         &mut self,
         excess: Arc<Excess>,
@@ -217,9 +201,9 @@ impl Lowering<'_> {
             return Ok(None);
         }
         let sums = self.scratch(TensorDesc::channels_last(DType::S32, dims)?);
-        let zero_point = zero_point.cloned().map_or_else(|| scalar(0_i32), Ok)?;
+        let zero_point = zero_point.cloned().unwrap_or_else(|| scalar(0_i32));
         let body = Correction::new(excess, window, [image.clone(), sums.clone(), zero_point]);
-        self.program.steps.push(Step::Loop(Box::new(body)));
+        self.push_loop("correction", body);
         Ok(Some(sums))
     }
 
@@ -250,7 +234,7 @@ impl Lowering<'_> {
             Ok(widened)
         })?;
 
-        // The spare channels have no weights, but must have something to read.
+        // The channels that fill up a vector have weights of 0, but the image must be wide enough to read them.
         let spare = (channels - used).div_ceil(inputs);
         let border = Window { pad_after: [window.pad_after[0], window.pad_after[1] + spare], ..window };
         let image = self.image(&src.values, DType::U8, Some((&border, src.zero_point.as_ref())), [1, 1])?;

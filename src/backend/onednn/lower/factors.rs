@@ -2,12 +2,11 @@
 
 use std::ffi::c_int;
 
-use super::convolution::{Rewrite, pads_ordinarily, unpadded};
-use super::derived::Recipe;
-use super::emit::is_tuned;
+use super::lowering::{Epilogue, Lowering, is_optimized};
+use super::template::Template;
 use super::values::{known_values, linear, param, reshape, scalar, stored, view, with};
-use super::{Lowering, Tail, Template};
 use crate::backend::onednn::api::{Operation, Request, onednn_sys as sys};
+use crate::backend::onednn::context::Recipe;
 use crate::backend::onednn::loops::largest_magnitude;
 use crate::codegen::Arithmetic;
 use crate::error::Result;
@@ -21,12 +20,12 @@ const SAFE_WEIGHT: f32 = 64.0;
 const WEIGHTS_WORTH_PACKING: usize = 4096;
 
 #[derive(Clone, Copy)]
-pub(super) enum Shape {
+pub(super) enum ProductKind {
     Conv { window: Window, groups: usize },
     MatMul,
 }
 
-impl Shape {
+impl ProductKind {
     pub fn of(op: &Op) -> Self {
         match *op {
             Op::Conv(Conv { window, groups, .. }) => Self::Conv { window, groups },
@@ -35,7 +34,7 @@ impl Shape {
     }
 }
 
-/// Stored 8-bit values and their zero points, of which there are none if all are known to be 0.
+/// The stored 8-bit values of a source or of weights, and their zero points unless all of those are known to be 0.
 #[derive(Clone)]
 pub(super) struct Factor {
     pub values: Operand,
@@ -44,7 +43,7 @@ pub(super) struct Factor {
 
 impl Factor {
     pub fn of(operand: &Operand) -> Result<Self> {
-        Self::new(stored(operand), param(operand.zero_point())?)
+        Self::new(stored(operand), param(operand.zero_point()))
     }
 
     fn new(values: Operand, zero_point: Operand) -> Result<Self> {
@@ -57,23 +56,52 @@ impl Factor {
     }
 }
 
+/// A change to a convolution's weights before they are packed. For constants it is deferred, because another program
+/// may have packed them already.
+pub(super) enum Rewrite {
+    RowMajor,
+    /// Each weight as two halves, over doubled channels.
+    Halves,
+    /// Channels-last, and without the excess that a correction adds back. It holds the result if that is at hand.
+    Trimmed(Option<Tensor>),
+}
+
+impl Rewrite {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::RowMajor => "row-major",
+            Self::Halves => "halves",
+            Self::Trimmed(_) => "trimmed",
+        }
+    }
+
+    pub fn desc(&self, weights: &Operand) -> Result<TensorDesc> {
+        let (dtype, dims) = (weights.dtype(), weights.dims());
+        match self {
+            Self::RowMajor => TensorDesc::new(dtype, dims),
+            Self::Halves => TensorDesc::new(dtype, &[dims[0], 2 * dims[1], dims[2], dims[3]]),
+            Self::Trimmed(_) => TensorDesc::channels_last(dtype, dims),
+        }
+    }
+}
+
 /// The arguments of a convolution or a matmul primitive, in its own shapes.
 pub(super) struct Product {
     pub operation: Operation,
     pub src: Operand,
     pub weights: Operand,
-    /// Constant weights, and what turns them into the primitive's, which `weights` then only describes.
+    /// Constant weights with a deferred rewrite. `weights` then only describes the rewritten tensor.
     pub pending: Option<(Operand, Rewrite)>,
-    /// The source's, as `s32[1]`.
+    /// The source's zero point, as `s32[1]`.
     pub zero_point: Option<Operand>,
-    /// The terms of each sum.
+    /// The number of terms in each sum.
     pub depth: usize,
-    /// What is missing from the primitive's sums, laid out as `result`.
+    /// The sums of the excess that was taken out of the weights, laid out as `result`.
     pub correction: Option<Operand>,
     /// The layout that the primitive writes, in the problem's shape.
     pub result: TensorDesc,
     pub result_is_image: bool,
-    /// Whether only a kernel that never adds two products in 16 bits is exact.
+    /// Whether two products could overflow 16 bits, so that a kernel which adds them there must be avoided.
     pub may_overflow: bool,
     pub allows_reference: bool,
 }
@@ -107,7 +135,7 @@ impl Product {
         matches!(self.operation, Operation::Convolution(_))
     }
 
-    /// A tensor of the problem's shape in the primitive's, if its strides allow.
+    /// Converts a tensor from the problem's shape to the primitive's, if its strides allow.
     pub fn reshape(&self, desc: &TensorDesc) -> Option<TensorDesc> {
         let (src, columns) = (self.src.dims(), desc.dims()[desc.rank() - 1]);
         match (self.is_conv(), self.result_is_image) {
@@ -145,7 +173,7 @@ impl Product {
         [vec![1; if self.is_conv() { 0 } else { self.channel_axis() }], vec![channels]].concat()
     }
 
-    /// `written` is laid out as the result.
+    /// The primitive without scales or post-ops. `written` must be laid out as `result`.
     pub fn request(&self, written: &Operand) -> Request {
         let dst = view(written, self.reshape(&written.desc).expect("the result has the primitive's layout"));
         let mut request = Request::new(self.operation, self.src.clone(), dst);
@@ -173,7 +201,7 @@ impl Lowering<'_> {
                 engine.isa.saturates() && !is_single && product.is_conv() && !name.contains("gemm");
             let is_exact = !product.may_overflow || engine.isa.sums_exactly(name) || is_depthwise;
             let misreads = name.starts_with("brg_conv") && product.is_one_strided_column();
-            is_exact && !misreads && (is_tuned(name) || product.allows_reference || is_single)
+            is_exact && !misreads && (is_optimized(name) || product.allows_reference || is_single)
         };
         match request.packs_weights {
             true => self.packing_primitive(product, request, &suits),
@@ -188,7 +216,7 @@ impl Lowering<'_> {
         if let Some(zero_point) =
             zero_point.as_ref().filter(|each| each.as_constant().and(values.as_constant()).is_some())
         {
-            // Half a step up makes the range of s8 symmetric.
+            // Adding 0.5 makes the range of s8 symmetric, so that one magnitude tells whether the values fit.
             let centred = [with(Binary::Sub, zero_point), linear(1.0, 0.5)];
             let fits = |this: &mut Self| {
                 let trial =
@@ -211,7 +239,7 @@ impl Lowering<'_> {
 
     /// The `s32` zero points that go with the values once they are stored as `dtype`.
     pub(super) fn zero_point_as(&mut self, factor: &Factor, dtype: DType) -> Result<Option<Operand>> {
-        let shift = scalar(shift(factor.values.dtype(), dtype))?;
+        let shift = scalar(shift(factor.values.dtype(), dtype));
         let moved = match &factor.zero_point {
             Some(zero_point) => self.combine(zero_point, Binary::Add, &shift, DType::S32)?,
             None => shift,
@@ -219,7 +247,7 @@ impl Lowering<'_> {
         Ok(Factor::new(factor.values.clone(), moved)?.zero_point)
     }
 
-    /// The type that sources are multiplied in. Without VNNI, oneDNN halves the weights of a signed one.
+    /// The type to multiply a source in. Without VNNI it is `u8`, because for `s8` oneDNN halves the weights and loses a bit.
     pub(super) fn source_type(&self, src: &Factor) -> DType {
         if self.engine.isa.saturates() && self.template != Template::Single {
             DType::U8
@@ -242,7 +270,7 @@ impl Lowering<'_> {
     /// Each weight as two halves, side by side along `axis`, for a source that is repeated to match.
     pub(super) fn split_weights(&mut self, weights: &Operand, axis: usize) -> Result<Operand> {
         let (before, after) = weights.dims().split_at(axis);
-        // A quarter off each way rounds one half down and the other up.
+        // Adding -0.25 and 0.25 rounds one half of an odd weight down and the other up.
         let nudges = Tensor::new(&[&[2], &vec![1; after.len()][..]].concat(), &[-0.25_f32, 0.25])?;
         let chain = [linear(0.5, 0.0), with(Binary::Add, &nudges.into())];
         let desc = TensorDesc::new(DType::S8, &[before, &[2], after].concat())?;
@@ -251,16 +279,16 @@ impl Lowering<'_> {
         Ok(reshape(&halves, &[before, &[2 * after[0]], &after[1..]].concat()))
     }
 
-    /// Stores 8-bit values in the type of `dst`.
+    /// Copies `src` to `dst`, shifting the values by 128 if one is `s8` and the other `u8`.
     pub(super) fn shift_into(&mut self, src: &Operand, dst: &Operand) -> Result<()> {
         let shift = if src.dtype().is_int8() { shift(src.dtype(), dst.dtype()) } else { 0 };
         let chain = [linear(1.0, shift as f32)];
-        self.pointwise(src, Tail::real(if shift == 0 { &[] } else { &chain }, dst))
+        self.pointwise(src, Epilogue::real(if shift == 0 { &[] } else { &chain }, dst))
     }
 
     pub(super) fn float_factors(
         &mut self,
-        shape: Shape,
+        kind: ProductKind,
         src: &Operand,
         weights: &Operand,
         dtype: DType,
@@ -271,28 +299,19 @@ impl Lowering<'_> {
             false => self.convert(operand, desc?),
         };
         let weights = real(weights, TensorDesc::new(dtype, weights.dims()))?;
-        let Shape::Conv { window, groups } = shape else {
+        let ProductKind::Conv { window, groups } = kind else {
             let src = real(src, TensorDesc::new(dtype, src.dims()))?;
             return self.matmul(&src, dtype, 1, &weights, dims);
         };
         let src = real(src, TensorDesc::channels_last(dtype, src.dims()))?;
-        let is_ordinary = pads_ordinarily(&window, &src.dims()[2..], false);
-        let src = self.image(&src, dtype, (!is_ordinary).then_some((&window, None)), [1, 1])?;
-        self.convolution(
-            if is_ordinary { window } else { unpadded(window) },
-            groups,
-            src,
-            &weights,
-            None,
-            dims,
-        )
+        self.float_convolution(window, groups, &src, &weights, dims)
     }
 
     /// The exact product of a source with at most one zero point and `s8` weights with none. Its result has the
-    /// shape `dims`. Unless `may_correct`, the primitive's sums are whole.
+    /// shape `dims`. Unless `may_correct`, the primitive's sums need no correction.
     pub(super) fn integer_factors(
         &mut self,
-        shape: Shape,
+        kind: ProductKind,
         src: &Factor,
         weights: &Operand,
         dims: &[usize],
@@ -305,16 +324,16 @@ impl Lowering<'_> {
         let is_layer = weights.as_constant().is_some() && weights.desc.len() == depth * columns;
         let is_worth_packing =
             dtype == DType::U8 && self.engine.isa.saturates() && depth * columns >= WEIGHTS_WORTH_PACKING;
-        let product = match shape {
-            Shape::Conv { window, groups } => {
+        let product = match kind {
+            ProductKind::Conv { window, groups } => {
                 self.integer_convolution(window, groups, &src, weights, dims, may_correct)?
             }
-            Shape::MatMul
+            ProductKind::MatMul
                 if is_layer && is_worth_packing && may_correct && self.template != Template::Single =>
             {
                 self.rows_as_pixels(&src, weights, dims)?
             }
-            Shape::MatMul => self.integer_matmul(&src.values, dtype, weights, dims)?,
+            ProductKind::MatMul => self.integer_matmul(&src.values, dtype, weights, dims)?,
         };
         Ok(Product { zero_point: src.zero_point, ..product })
     }

@@ -4,11 +4,11 @@
 //! NaN. oneDNN's `log` is never used, because it is too inaccurate near 1 and on subnormals. Nor is its `pow`, which
 //! calls the C library for each element.
 
-use super::links::Canvas;
+use super::lowering::{Epilogue, Lowering};
 use super::pointwise::Rows;
-use super::values::{reshape, scalar, view};
-use super::{Lowering, Tail, share_memory};
-use crate::backend::onednn::api::{Link, Operation, Request, onednn_sys as sys};
+use super::post_ops::{Output, binary_primitive};
+use super::values::{filled, scalar, share_memory, view};
+use crate::backend::onednn::api::{DnnlPostOp, Operation, Request, onednn_sys as sys};
 use crate::backend::onednn::loops::Scan;
 use crate::error::Result;
 use crate::op::{Binary, Operand, PostOp, Term, Unary};
@@ -18,50 +18,10 @@ use crate::tensor::DType;
 /// still a normal number, and it gives infinity for NaN.
 const EXP_LIMIT: f32 = 86.0;
 
-/// oneDNN's algorithm, `alpha` and `beta` for an activation or a rounding. They may turn NaN into a number.
-pub(super) fn eltwise_function(function: Unary) -> Option<(sys::dnnl_alg_kind_t, f32, f32)> {
-    Some(match function {
-        Unary::Relu => (sys::dnnl_eltwise_relu, 0.0, 0.0),
-        Unary::LeakyRelu { slope } => (sys::dnnl_eltwise_relu, slope, 0.0),
-        Unary::Clip { low, high } => (sys::dnnl_eltwise_clip, low, high),
-        Unary::HardSigmoid { alpha, beta } => (sys::dnnl_eltwise_hardsigmoid, alpha, beta),
-        Unary::HardSwish => (sys::dnnl_eltwise_hardswish, 1.0 / 6.0, 0.5),
-        Unary::Sigmoid => (sys::dnnl_eltwise_logistic, 0.0, 0.0),
-        Unary::Tanh => (sys::dnnl_eltwise_tanh, 0.0, 0.0),
-        Unary::Silu => (sys::dnnl_eltwise_swish, 1.0, 0.0),
-        Unary::Gelu => (sys::dnnl_eltwise_gelu_erf, 0.0, 0.0),
-        Unary::GeluTanh => (sys::dnnl_eltwise_gelu_tanh, 0.0, 0.0),
-        Unary::Round => (sys::dnnl_eltwise_round, 0.0, 0.0),
-        Unary::Abs => (sys::dnnl_eltwise_abs, 0.0, 0.0),
-        _ => return None,
-    })
-}
-
-/// oneDNN's algorithm for a function that it gets right on every value, and the sources in the order that it takes.
-pub(super) fn binary_primitive<T>(
-    function: Binary,
-    [a, b]: [T; 2],
-) -> Option<(sys::dnnl_alg_kind_t, [T; 2])> {
-    Some(match function {
-        Binary::Add => (sys::dnnl_binary_add, [a, b]),
-        Binary::Sub => (sys::dnnl_binary_sub, [a, b]),
-        Binary::Mul => (sys::dnnl_binary_mul, [a, b]),
-        Binary::Div => (sys::dnnl_binary_div, [a, b]),
-        Binary::Eq => (sys::dnnl_binary_eq, [a, b]),
-        Binary::Ne => (sys::dnnl_binary_ne, [a, b]),
-        Binary::Lt => (sys::dnnl_binary_lt, [a, b]),
-        Binary::Le => (sys::dnnl_binary_le, [a, b]),
-        // oneDNN's own `gt` and `ge` give true when an operand is NaN.
-        Binary::Gt => (sys::dnnl_binary_lt, [b, a]),
-        Binary::Ge => (sys::dnnl_binary_le, [b, a]),
-        _ => return None,
-    })
-}
-
 impl Lowering<'_> {
     /// Adds the primitive for a chain of one function, or declines if oneDNN has no exact one.
-    pub(super) fn function_primitive(&mut self, src: &Operand, tail: Tail<'_>) -> Result<bool> {
-        let ([post_op], dst) = (tail.chain, tail.dst) else { return Ok(false) };
+    pub(super) fn function_primitive(&mut self, src: &Operand, epilogue: Epilogue<'_>) -> Result<bool> {
+        let ([post_op], dst) = (epilogue.chain, epilogue.dst) else { return Ok(false) };
         let written = match post_op {
             _ if dst.dtype().is_float() => dst.clone(),
             // oneDNN has no bool, but its comparisons write 1 or 0, which `u8` stores as a bool does.
@@ -70,8 +30,8 @@ impl Lowering<'_> {
             }
             _ => return Ok(false),
         };
-        let Some(rows) = self.rows(src, tail.chain, &written)? else { return Ok(false) };
-        let canvas = rows.canvas(&written);
+        let Some(rows) = self.rows(src, epilogue.chain, &written) else { return Ok(false) };
+        let output = rows.output(&written);
         let eltwise = |algorithm| {
             Some(Request::new(Operation::Eltwise(algorithm, 0.0, 0.0), rows.src.clone(), rows.dst.clone()))
         };
@@ -81,15 +41,16 @@ impl Lowering<'_> {
             PostOp::Binary(Binary::Pow, [Term::Previous, Term::Scalar(2.0)]) => {
                 eltwise(sys::dnnl_eltwise_square)
             }
-            // A linear map would add 0, and so lose the sign of a zero.
-            PostOp::Unary(Unary::Neg, term) => {
-                self.binary(Binary::Mul, [term, &(-1.0).into()], &rows, &canvas)?
-            }
             PostOp::Binary(
                 function @ (Binary::Add | Binary::Sub),
                 [Term::Previous, Term::Tensor(addend)],
-            ) if addend.dtype().is_int8() => self.with_quantized_addend(*function, addend, &rows, &canvas)?,
-            PostOp::Binary(function, [a, b]) => self.binary(*function, [a, b], &rows, &canvas)?,
+            ) if addend.dtype().is_int8() => self.with_quantized_addend(
+                if *function == Binary::Add { 1.0 } else { -1.0 },
+                addend,
+                &rows,
+                &output,
+            ),
+            PostOp::Binary(function, [a, b]) => self.binary(*function, [a, b], &rows, &output)?,
             _ => None,
         };
         let Some(request) = request else { return Ok(false) };
@@ -98,30 +59,27 @@ impl Lowering<'_> {
         if !matches!(post_op, PostOp::Unary(Unary::Exp, _)) {
             return primitive(self);
         }
-        let scan = Scan::new(vec![src.clone()]).up_to(EXP_LIMIT);
-        self.guarded_by(scan, primitive, |this| this.host_loop(src, tail).map(|()| true))
+        let scan = Scan::new(vec![src.clone()], EXP_LIMIT);
+        self.guarded(scan, primitive, |this| this.host_loop(src, epilogue).map(|()| true))
     }
 
     /// A binary primitive can scale its second source. The zero point becomes an offset in a post-op.
     fn with_quantized_addend(
         &self,
-        function: Binary,
+        sign: f32,
         addend: &Operand,
         rows: &Rows,
-        canvas: &Canvas<'_>,
-    ) -> Result<Option<Request>> {
-        let (Some(stored), Some(quant)) = (self.fit(addend, canvas), addend.fixed_quant()) else {
-            return Ok(None);
-        };
-        let scale = if function == Binary::Add { quant.scale } else { -quant.scale };
-        let mut request =
-            Request::new(Operation::Binary(sys::dnnl_binary_add), rows.src.clone(), rows.dst.clone());
-        request.add(sys::DNNL_ARG_SRC_1, stored);
-        request.scale(sys::DNNL_ARG_SRC_1, 0, scalar(scale)?);
-        if quant.zero_point != 0 {
-            request.append(Link::Eltwise(sys::dnnl_eltwise_linear, 1.0, -quant.zero_point as f32 * scale));
+        output: &Output<'_>,
+    ) -> Option<Request> {
+        let (sources, quant) =
+            ([rows.src.clone(), self.as_second_source(addend, output)?], addend.fixed_quant()?);
+        let mut request = Request::binary(sys::dnnl_binary_add, sources, rows.dst.clone());
+        request.scale(sys::DNNL_ARG_SRC_1, 0, scalar(sign * quant.scale));
+        let offset = -sign * quant.scale * quant.zero_point as f32;
+        if offset != 0.0 {
+            request.append(DnnlPostOp::Eltwise(sys::dnnl_eltwise_linear, 1.0, offset));
         }
-        Ok(Some(request))
+        Some(request)
     }
 
     fn binary(
@@ -129,15 +87,13 @@ impl Lowering<'_> {
         function: Binary,
         terms: [&Term; 2],
         rows: &Rows,
-        canvas: &Canvas<'_>,
+        output: &Output<'_>,
     ) -> Result<Option<Request>> {
         let source = |term: &Term| match term {
             Term::Previous => Ok(Some(rows.src.clone())),
-            Term::Scalar(number) => {
-                scalar(*number).map(|one| Some(reshape(&one, &vec![1; rows.dst.desc.rank()])))
-            }
-            Term::Tensor(operand) if operand.dtype().is_float() && !share_memory(operand, canvas.written) => {
-                Ok(self.fit(operand, canvas))
+            Term::Scalar(number) => filled(*number, &vec![1; rows.dst.desc.rank()]).map(Some),
+            Term::Tensor(operand) if operand.dtype().is_float() && !share_memory(operand, output.written) => {
+                Ok(self.as_second_source(operand, output))
             }
             _ => Ok(None),
         };
@@ -152,12 +108,10 @@ impl Lowering<'_> {
             _ => is_swapped,
         };
         sources.rotate_left(is_swapped.into());
-        let [first, second] = sources;
-        let mut request = Request::new(Operation::Binary(algorithm), first, rows.dst.clone());
-        request.add(sys::DNNL_ARG_SRC_1, second);
+        let mut request = Request::binary(algorithm, sources, rows.dst.clone());
         if is_negated {
-            request.scale(sys::DNNL_ARG_SRC_0, 0, scalar(-1_f32)?);
-            request.scale(sys::DNNL_ARG_SRC_1, 0, scalar(-1_f32)?);
+            request.scale(sys::DNNL_ARG_SRC_0, 0, scalar(-1_f32));
+            request.scale(sys::DNNL_ARG_SRC_1, 0, scalar(-1_f32));
         }
         Ok(Some(request))
     }

@@ -1,12 +1,10 @@
 //! Pooling, reduction, softmax, concatenation and resampling.
 
+use super::lowering::{Epilogue, Lowering};
 use super::pointwise::{MAX_AXES, MAX_ELEMENTS};
-use super::product::prefixed;
-use super::values::{dense_like, linear, reshape, scalar, stored, view, with};
-use super::{Lowering, Tail};
+use super::values::{dense_like, linear, prefixed, reshape, scalar, stored, view, with};
 use crate::backend::onednn::api::{Operation, Request, onednn_sys as sys};
-use crate::backend::onednn::loops::{Fold, Softmax, TapList, Taps, has_fma};
-use crate::backend::onednn::program::Step;
+use crate::backend::onednn::loops::{Fold, MAX_MAGNITUDE, Scan, Softmax, TapList, Taps, has_fma};
 use crate::codegen::Arithmetic;
 use crate::error::Result;
 use crate::op::{self, Binary, Operand, Pooling, PostOp, Reduction, Term, Unary, Window};
@@ -48,7 +46,7 @@ impl Lowering<'_> {
         self.convert(src, dense_like(&src.desc, arithmetic.dtype(), src.dims())?)
     }
 
-    /// Adds a loop that reduces or resamples one axis of a dense tensor. If `tail` is given and only stores the
+    /// Adds a loop that reduces or resamples one axis of a dense tensor. If `epilogue` is given and only stores the
     /// result, the loop writes straight to its destination.
     fn fold(
         &mut self,
@@ -56,13 +54,13 @@ impl Lowering<'_> {
         axis: usize,
         kind: Reduction,
         taps: Taps,
-        tail: Option<Tail<'_>>,
+        epilogue: Option<Epilogue<'_>>,
     ) -> Result<Operand> {
         let (order, mut dims) = (src.desc.memory_order(), src.dims().to_vec());
         dims[axis] = if let Taps::Listed(lists) = &taps { lists.len() } else { 1 };
         let desc = TensorDesc::dense(src.dtype(), &dims, order.iter().copied())?;
-        let dst = match tail {
-            Some(tail) => self.target(desc, None, tail),
+        let dst = match epilogue {
+            Some(epilogue) => self.target(desc, None, epilogue),
             None => self.scratch(desc),
         };
         let size = |axes: &mut dyn Iterator<Item = &usize>| axes.map(|&axis| dims[axis]).product();
@@ -71,28 +69,33 @@ impl Lowering<'_> {
         let [read, written] = [src, &dst]
             .map(|each| Ok(view(each, TensorDesc::new(each.dtype(), &[outer, each.dims()[axis], inner])?)));
         if !desc.is_empty() {
-            self.program.steps.push(Step::Loop(Box::new(Fold { kind, taps, tensors: [read?, written?] })));
+            self.push_loop("fold", Fold { kind, taps, tensors: [read?, written?] });
         }
         Ok(dst)
     }
 
-    /// Applies folds one after another, and then the tail.
-    fn folds(&mut self, src: &Operand, folds: Vec<(usize, Reduction, Taps)>, tail: Tail<'_>) -> Result<()> {
-        let (mut value, count) = (self.dense_values(src, tail.arithmetic)?, folds.len());
+    /// Applies folds one after another, and then the epilogue.
+    fn folds(
+        &mut self,
+        src: &Operand,
+        folds: Vec<(usize, Reduction, Taps)>,
+        epilogue: Epilogue<'_>,
+    ) -> Result<()> {
+        let (mut value, count) = (self.dense_values(src, epilogue.arithmetic)?, folds.len());
         for (done, (axis, kind, taps)) in folds.into_iter().enumerate() {
-            value = self.fold(&value, axis, kind, taps, (done + 1 == count).then_some(tail))?;
+            value = self.fold(&value, axis, kind, taps, (done + 1 == count).then_some(epilogue))?;
         }
-        self.pointwise(&value, tail)
+        self.pointwise(&value, epilogue)
     }
 
-    /// Runs one primitive, and then the tail. `src` gives its source and the layout of its result. `loops` run in
+    /// Runs one primitive, and then the epilogue. `src` gives its source and the layout of its result. `loops` run in
     /// its place if oneDNN has no implementation, or if it `loses_nan` and a scan finds a NaN in the source.
     fn primitive_or(
         &mut self,
         operation: Operation,
         src: impl FnOnce(&mut Self) -> Result<(Operand, TensorDesc)>,
         loses_nan: bool,
-        tail: Tail<'_>,
+        epilogue: Epilogue<'_>,
         loops: impl Fn(&mut Self) -> Result<()>,
     ) -> Result<()> {
         let succeeded = self.attempt(|this| {
@@ -102,15 +105,15 @@ impl Lowering<'_> {
             }
             let loses_nan = loses_nan && src.dtype().is_float();
             if loses_nan && this.engine.is_asynchronous {
-                return this.primitive_with_special_values(operation, &src, desc, tail);
+                return this.primitive_with_special_values(operation, &src, desc, epilogue);
             }
             let fast = |this: &mut Self| {
-                let written = this.target(desc, Some(&src), tail);
+                let written = this.target(desc, Some(&src), epilogue);
                 let request = Request::new(operation, stored(&src), stored(&written));
-                Ok(this.primitive(&request, &suits)? && this.pointwise(&written, tail).map(|()| true)?)
+                Ok(this.primitive(&request, &suits)? && this.pointwise(&written, epilogue).map(|()| true)?)
             };
-            let watched = Vec::from_iter(loses_nan.then(|| src.clone()));
-            this.guarded(watched, fast, |this| loops(this).map(|()| true))
+            let scan = Scan::new(Vec::from_iter(loses_nan.then(|| src.clone())), MAX_MAGNITUDE);
+            this.guarded(scan, fast, |this| loops(this).map(|()| true))
         })?;
         if succeeded { Ok(()) } else { loops(self) }
     }
@@ -122,7 +125,7 @@ impl Lowering<'_> {
         operation: Operation,
         src: &Operand,
         desc: TensorDesc,
-        tail: Tail<'_>,
+        epilogue: Epilogue<'_>,
     ) -> Result<bool> {
         let run = |this: &mut Self, operation, src: &Operand| {
             let dst = this.scratch(desc);
@@ -159,8 +162,8 @@ impl Lowering<'_> {
             let divisor = [linear(-2.0, 3.0), Unary::Sqrt.into(), binary(Binary::Mul, Term::Earlier(0))];
             self.compute(&highest, &divisor, desc, Arithmetic::Real)?
         };
-        let chain = prefixed(vec![with(Binary::Div, &divisors)], tail.chain);
-        self.pointwise(&uncorrected, Tail::real(&chain, tail.dst)).map(|()| true)
+        let chain = prefixed(vec![with(Binary::Div, &divisors)], epilogue.chain);
+        self.pointwise(&uncorrected, Epilogue::real(&chain, epilogue.dst)).map(|()| true)
     }
 
     /// `chain` of the reduction along one axis, as a new `f32` tensor.
@@ -174,7 +177,7 @@ impl Lowering<'_> {
         let mut dims = src.dims().to_vec();
         dims[axis] = 1;
         let dst = self.scratch(dense_like(&src.desc, DType::F32, &dims)?);
-        self.scoped(|this| this.reduce(src, kind, Tail::real(chain, &dst))).map(|()| dst)
+        self.scoped(|this| this.reduce(src, kind, Epilogue::real(chain, &dst))).map(|()| dst)
     }
 
     pub(super) fn pool(
@@ -182,15 +185,15 @@ impl Lowering<'_> {
         src: &Operand,
         kind: Pooling,
         window: Window,
-        tail: Tail<'_>,
+        epilogue: Epilogue<'_>,
     ) -> Result<()> {
-        let (image, dims) = (&src.dims()[2..], tail.dst.dims());
+        let (image, dims) = (&src.dims()[2..], epilogue.dst.dims());
         let loops = |this: &mut Self| {
             let reduction = if kind == Pooling::Max { Reduction::Max } else { Reduction::Mean };
             let fold = |axis: usize| {
                 (2 + axis, reduction, window_taps(&window, kind, axis, image[axis], dims[2 + axis]))
             };
-            this.folds(src, vec![fold(0), fold(1)], tail)
+            this.folds(src, vec![fold(0), fold(1)], epilogue)
         };
         // oneDNN has no ceil mode, so the padding is extended to hold a last window that would be cut off.
         let pad_after = [0, 1].map(|axis| {
@@ -222,20 +225,20 @@ impl Lowering<'_> {
             Operation::Pooling(algorithm, Window { pad_after, ..window }),
             source,
             kind == Pooling::Max,
-            tail,
+            epilogue,
             loops,
         )
     }
 
-    pub(super) fn reduce(&mut self, src: &Operand, kind: Reduction, tail: Tail<'_>) -> Result<()> {
-        let dims = tail.dst.dims();
+    pub(super) fn reduce(&mut self, src: &Operand, kind: Reduction, epilogue: Epilogue<'_>) -> Result<()> {
+        let dims = epilogue.dst.dims();
         let reduced: Vec<_> =
             src.desc.memory_order().into_iter().filter(|&axis| src.dims()[axis] != dims[axis]).collect();
         let loops = |this: &mut Self| {
-            this.folds(src, reduced.iter().map(|&axis| (axis, kind, Taps::All)).collect(), tail)
+            this.folds(src, reduced.iter().map(|&axis| (axis, kind, Taps::All)).collect(), epilogue)
         };
         // On the processor oneDNN has a fast reduction only over the last axes, and our loop is more accurate.
-        if !self.engine.is_asynchronous || tail.arithmetic == Arithmetic::Integer || reduced.is_empty() {
+        if !self.engine.is_asynchronous || epilogue.arithmetic == Arithmetic::Integer || reduced.is_empty() {
             return loops(self);
         }
         let (algorithm, loses_nan) = match kind {
@@ -247,33 +250,33 @@ impl Lowering<'_> {
         let source = |this: &mut Self| {
             Ok((this.dense_values(src, Arithmetic::Real)?, dense_like(&src.desc, DType::F32, dims)?))
         };
-        self.primitive_or(Operation::Reduction(algorithm), source, loses_nan, tail, loops)
+        self.primitive_or(Operation::Reduction(algorithm), source, loses_nan, epilogue, loops)
     }
 
-    pub(super) fn softmax(&mut self, src: &Operand, axis: usize, tail: Tail<'_>) -> Result<()> {
+    pub(super) fn softmax(&mut self, src: &Operand, axis: usize, epilogue: Epilogue<'_>) -> Result<()> {
         let real = self.dense_values(src, Arithmetic::Real)?;
         // On the processor our loop is faster than the primitive. It also needs no scan for NaN, which the huge
         // values of an attention mask would always fail.
         if !self.engine.is_asynchronous && has_fma() && real.desc.strides()[axis] == 1 {
-            let written = self.target(real.desc, None, tail);
+            let written = self.target(real.desc, None, epilogue);
             let body = Softmax { length: real.dims()[axis], tensors: [real, written.clone()] };
-            self.program.steps.push(Step::Loop(Box::new(body)));
-            return self.pointwise(&written, tail);
+            self.push_loop("softmax", body);
+            return self.pointwise(&written, epilogue);
         }
         let loops = |this: &mut Self| {
             let peaks = this.fold(&real, axis, Reduction::Max, Taps::All, None)?;
             let powers = this.scratch(real.desc);
-            this.pointwise(&real, Tail::real(&[with(Binary::Sub, &peaks), Unary::Exp.into()], &powers))?;
+            this.pointwise(&real, Epilogue::real(&[with(Binary::Sub, &peaks), Unary::Exp.into()], &powers))?;
             let totals = this.fold(&powers, axis, Reduction::Sum, Taps::All, None)?;
-            let shares = this.target(real.desc, None, tail);
-            this.pointwise(&powers, Tail::real(&[with(Binary::Div, &totals)], &shares))?;
-            this.pointwise(&shares, tail)
+            let shares = this.target(real.desc, None, epilogue);
+            this.pointwise(&powers, Epilogue::real(&[with(Binary::Div, &totals)], &shares))?;
+            this.pointwise(&shares, epilogue)
         };
-        self.primitive_or(Operation::Softmax(axis), |_| Ok((real.clone(), real.desc)), true, tail, loops)
+        self.primitive_or(Operation::Softmax(axis), |_| Ok((real.clone(), real.desc)), true, epilogue, loops)
     }
 
-    pub(super) fn concat(&mut self, sources: &[Operand], axis: usize, tail: Tail<'_>) -> Result<()> {
-        let Tail { chain, dst, arithmetic } = tail;
+    pub(super) fn concat(&mut self, sources: &[Operand], axis: usize, epilogue: Epilogue<'_>) -> Result<()> {
+        let Epilogue { chain, dst, arithmetic } = epilogue;
         let is_direct =
             chain.is_empty() && dst.scale().is_uniform_along(axis) && dst.zero_point().is_uniform_along(axis);
         let joined = if is_direct {
@@ -284,10 +287,10 @@ impl Lowering<'_> {
         let mut start = vec![0; dst.desc.rank()];
         for src in sources {
             let part = self.part(&joined, &start, src.dims())?;
-            self.pointwise(src, Tail { chain: &[], dst: &part, arithmetic })?;
+            self.pointwise(src, Epilogue { chain: &[], dst: &part, arithmetic })?;
             start[axis] += src.dims()[axis];
         }
-        self.pointwise(&joined, tail)
+        self.pointwise(&joined, epilogue)
     }
 
     pub(super) fn resample(
@@ -295,7 +298,7 @@ impl Lowering<'_> {
         src: &Operand,
         axes: &[Option<op::Taps>],
         fill: f32,
-        tail: Tail<'_>,
+        epilogue: Epilogue<'_>,
     ) -> Result<()> {
         let (mut folds, mut padded_dims) = (Vec::new(), src.dims().to_vec());
         for (axis, table) in axes.iter().enumerate().filter_map(|(axis, table)| Some((axis, table.as_ref()?)))
@@ -311,16 +314,16 @@ impl Lowering<'_> {
             ));
         }
         // The axes that shrink go first, so that nothing in between is larger than both ends.
-        folds.sort_by_key(|&(axis, ..)| tail.dst.dims()[axis] > src.dims()[axis]);
+        folds.sort_by_key(|&(axis, ..)| epilogue.dst.dims()[axis] > src.dims()[axis]);
         if padded_dims == src.dims() {
-            return self.folds(src, folds, tail);
+            return self.folds(src, folds, epilogue);
         }
-        let arithmetic = tail.arithmetic;
+        let arithmetic = epilogue.arithmetic;
         let padded = self.scratch(dense_like(&src.desc, arithmetic.dtype(), &padded_dims)?);
-        let fill = if arithmetic == Arithmetic::Integer { scalar(fill as i64)? } else { scalar(fill)? };
-        self.pointwise(&reshape(&fill, &[]), Tail { chain: &[], dst: &padded, arithmetic })?;
+        let fill = if arithmetic == Arithmetic::Integer { scalar(fill as i64) } else { scalar(fill) };
+        self.pointwise(&reshape(&fill, &[]), Epilogue { chain: &[], dst: &padded, arithmetic })?;
         let inside = self.part(&padded, &[], src.dims())?;
-        self.pointwise(src, Tail { chain: &[], dst: &inside, arithmetic })?;
-        self.folds(&padded, folds, tail)
+        self.pointwise(src, Epilogue { chain: &[], dst: &inside, arithmetic })?;
+        self.folds(&padded, folds, epilogue)
     }
 }

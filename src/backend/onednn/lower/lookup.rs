@@ -1,8 +1,8 @@
 //! Gathers, which run on the host because oneDNN has no such primitive. The table stays in its stored type, and only
 //! the gathered elements are dequantized.
 
+use super::lowering::{Epilogue, Lowering};
 use super::values::stored;
-use super::{Lowering, Tail};
 use crate::backend::onednn::loops::Lookup;
 use crate::backend::onednn::program::Step;
 use crate::error::Result;
@@ -15,7 +15,7 @@ impl Lowering<'_> {
         src: &Operand,
         indices: &Operand,
         axis: usize,
-        tail: Tail<'_>,
+        epilogue: Epilogue<'_>,
     ) -> Result<()> {
         let indices = self.row_major(indices, DType::S64)?;
         let mut pick = |table: &Operand| {
@@ -28,6 +28,6 @@ impl Lowering<'_> {
         for param in picked.params_mut().filter(|param| param.dims()[axis] > 1) {
             *param = pick(param)?;
         }
-        self.pointwise(&picked, tail)
+        self.pointwise(&picked, epilogue)
     }
 }

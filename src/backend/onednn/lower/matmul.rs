@@ -1,8 +1,9 @@
 //! The matrices of a matmul primitive.
 
 use super::factors::{Factor, Product};
+use super::lowering::Lowering;
+use super::template::Template;
 use super::values::{permute, reshape, view};
-use super::{Lowering, Template};
 use crate::backend::onednn::api::Operation;
 use crate::error::Result;
 use crate::op::{Operand, Window};
@@ -57,7 +58,7 @@ impl Lowering<'_> {
         let weights = match weights.desc.reshaped(&flat).filter(is_plain) {
             Some(desc) => view(weights, desc),
             None => {
-                // The copy is as transposed as the weights are, so that it moves whole vectors.
+                // The copy keeps the fastest axis of the weights, so that it moves whole vectors.
                 let mut order: Vec<_> = (0..spread.len()).collect();
                 if weights.desc.strides()[weights.desc.rank() - 2] == 1 {
                     order.swap(spread.len() - 2, spread.len() - 1);

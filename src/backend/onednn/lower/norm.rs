@@ -1,14 +1,13 @@
 //! Layer norm and RMS norm. On `cpu` a norm is one loop, which may also run the pointwise problem that reads its
 //! result, or find that result's range for a dynamic quantization. On `intel` it is a series of primitives.
 
-use super::product::prefixed;
-use super::values::{linear, with};
-use super::{Lowering, Tail, Template};
-use crate::backend::onednn::OneDnn;
+use super::lowering::{Epilogue, Lowering};
+use super::template::Template;
+use super::values::{linear, prefixed, with};
+use crate::backend::onednn::context::OneDnn;
 use crate::backend::onednn::loops::Norm;
-use crate::backend::onednn::program::{Program, Slot, Step};
-use crate::codegen::Arithmetic;
-use crate::codegen::Dialect;
+use crate::backend::onednn::program::{Buffer, Program, Slot};
+use crate::codegen::{Arithmetic, Dialect};
 use crate::error::Result;
 use crate::op::{
     Binary, Link, Member, Normalization, Op, Operand, PostOp, Reduction, Sequence, Source, Term, Unary,
@@ -30,20 +29,20 @@ pub(in super::super) fn sequence_template(backend: &OneDnn, sequence: &Sequence)
 /// Lowers a sequence that has a [`sequence_template`].
 pub(in super::super) fn sequence(backend: &OneDnn, sequence: &Sequence) -> Result<Program> {
     let mut lowering = Lowering::new(backend, Template::Fused, backend.engine.threads);
-    let (src, chain, result) = lowering.member(&sequence.members[0], Slot::Kept { position: 0, offset: 0 });
+    let (src, chain, result) = lowering.member(&sequence.members[0], (Buffer::Kept(0), 0));
     let Op::Norm { kind, epsilon, .. } = *sequence.members[0].problem.op() else {
         lowering.range(&src, sequence)?;
         return Ok(lowering.program);
     };
-    let mut norm = lowering.norm_loop(&src, kind, epsilon, Tail::real(&chain, &result))?;
+    let mut norm = lowering.norm_loop(&src, kind, epsilon, Epilogue::real(&chain, &result))?;
     if sequence.follower().is_some() {
-        let (result, chain, dst) = lowering.member(&sequence.members[1], Slot::Destination(0));
-        norm.write(&lowering.lower_chain(Dialect::Vector, Some(&result), Tail::real(&chain, &dst))?, &dst);
+        let (result, chain, dst) = lowering.member(&sequence.members[1], (Buffer::Destination, 0));
+        let chain = lowering.lower_chain(Dialect::Vector, Some(&result), Epilogue::real(&chain, &dst))?;
+        norm.write(&chain, &dst);
     } else {
-        norm.read_back(&result);
-        norm.gather_range(lowering.range_results(sequence)?);
+        norm.gather_range(&result, lowering.range_results(sequence)?);
     }
-    lowering.program.steps.push(Step::Loop(Box::new(norm)));
+    lowering.push_loop("norm", norm);
     Ok(lowering.program)
 }
 
@@ -61,13 +60,13 @@ impl Lowering<'_> {
         src: &Operand,
         kind: Normalization,
         epsilon: f32,
-        tail: Tail<'_>,
+        epilogue: Epilogue<'_>,
     ) -> Result<()> {
         if self.engine.is_asynchronous {
-            return self.norm_primitives(src, kind, epsilon, tail);
+            return self.norm_primitives(src, kind, epsilon, epilogue);
         }
-        let norm = self.norm_loop(src, kind, epsilon, tail)?;
-        self.program.steps.push(Step::Loop(Box::new(norm)));
+        let norm = self.norm_loop(src, kind, epsilon, epilogue)?;
+        self.push_loop("norm", norm);
         Ok(())
     }
 
@@ -77,7 +76,7 @@ impl Lowering<'_> {
         src: &Operand,
         kind: Normalization,
         epsilon: f32,
-        tail: Tail<'_>,
+        epilogue: Epilogue<'_>,
     ) -> Result<()> {
         let (mut rows, axis) = (self.row_major(src, DType::F32)?, src.desc.rank() - 1);
         if kind == Normalization::Layer {
@@ -90,7 +89,7 @@ impl Lowering<'_> {
         let deviations = self.reduce_axis(&squares, axis, Reduction::Mean, &root)?;
         self.pointwise(
             &rows,
-            Tail::real(&prefixed(vec![with(Binary::Div, &deviations)], tail.chain), tail.dst),
+            Epilogue::real(&prefixed(vec![with(Binary::Div, &deviations)], epilogue.chain), epilogue.dst),
         )
     }
 
@@ -99,10 +98,10 @@ impl Lowering<'_> {
         src: &Operand,
         kind: Normalization,
         epsilon: f32,
-        tail: Tail<'_>,
+        epilogue: Epilogue<'_>,
     ) -> Result<Norm> {
         let mut norm = Norm::new(&self.row_major(src, DType::F32)?, kind, epsilon);
-        norm.write(&self.lower_chain(Dialect::Vector, None, tail)?, tail.dst);
+        norm.write(&self.lower_chain(Dialect::Vector, None, epilogue)?, epilogue.dst);
         Ok(norm)
     }
 
@@ -115,8 +114,8 @@ impl Lowering<'_> {
     ) -> (Operand, Vec<PostOp>, Operand) {
         let first = self.program.slots.len();
         self.program.slots.extend(reads.iter().map(|read| match *read {
-            Link::Input(position) => Slot::Input { position, offset: 0 },
-            Link::Result(_) => Slot::Kept { position: 0, offset: 0 },
+            Link::Input(position) => (Buffer::Input(position), 0),
+            Link::Result(_) => (Buffer::Kept(0), 0),
         }));
         let (mut src, mut dst) = (problem.op().operands()[0].clone(), problem.dst().clone());
         let mut chain = problem.post_ops().to_vec();

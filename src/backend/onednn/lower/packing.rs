@@ -2,14 +2,13 @@
 
 use std::sync::{Arc, Mutex, Weak};
 
-use super::Lowering;
-use super::derived::Recipe;
-use super::emit::with_scratchpad;
 use super::factors::Product;
+use super::lowering::{Lowering, with_scratchpad};
 use super::values::{scalar, view};
 use crate::backend::onednn::api::{Implementation, Layout, Primitive, Request, Threads, onednn_sys as sys};
-use crate::backend::onednn::call::{Argument, Binding, Call};
-use crate::backend::onednn::sycl::lock;
+use crate::backend::onednn::call::{Argument, Binding, Call, lock};
+use crate::backend::onednn::context::Recipe;
+use crate::backend::onednn::sycl::submit;
 use crate::backend::{Allocation, Backend};
 use crate::error::Result;
 use crate::op::Operand;
@@ -46,14 +45,15 @@ impl Lowering<'_> {
         self.push_request(chosen, request, Some(weights)).map(|()| true)
     }
 
-    /// Constant weights, and the implementation that reads them: `best`, or its kernel on a live copy's layout.
+    /// Finds or makes a packed copy of constant weights. The implementation that reads it is `best`, or the same kernel
+    /// on the layout of a copy that another program already holds.
     fn shared_copy(
         &mut self,
         product: &Product,
         request: &Request,
         best: Implementation,
     ) -> Result<(Implementation, Arc<dyn Allocation>)> {
-        // The source decides which sums oneDNN keeps behind the weights.
+        // The source's type and zero point decide which compensation sums oneDNN appends to the packed weights.
         let source = (product.src.dtype(), product.zero_point.is_some());
         let rewrite = product.pending.as_ref().map(|(_, rewrite)| rewrite.name());
         let recipe = Recipe::new(("packed", rewrite, product.weights.dims(), source));
@@ -64,7 +64,7 @@ impl Lowering<'_> {
         if let Some((_, memory)) = live().find(|(layout, _)| **layout == wanted) {
             return Ok((best, memory));
         }
-        // A kernel that wants blocks may accept plain weights, and then pack them at each run.
+        // A kernel that prefers a blocked layout may accept a plain one and repack it at each run, so those are skipped.
         let plain = self.plain_layouts(request, &product.weights)?;
         for (layout, memory) in live().filter(|(layout, _)| !plain.contains(layout)) {
             let is_same = |name: &str| name == best.name;
@@ -74,12 +74,12 @@ impl Lowering<'_> {
                 return Ok((found, memory));
             }
         }
-        let memory = self.forgetting(|this| this.pack(product, request, wanted.duplicate()?))?;
+        let memory = self.without_retaining(|this| this.pack(product, request, wanted.duplicate()?))?;
         copies.push((wanted, Arc::downgrade(&memory)));
         Ok((best, memory))
     }
 
-    /// Row-major, and with each matrix transposed.
+    /// The layouts of the weights that are not blocked: row-major, and with each matrix transposed.
     fn plain_layouts(&self, request: &Request, weights: &Operand) -> Result<Vec<Layout>> {
         let (dims, last) = (weights.dims(), weights.desc.rank() - 1);
         let layout = |matrix: [usize; 2]| {
@@ -102,7 +102,7 @@ impl Lowering<'_> {
             with_scratchpad(&reorder, arguments, |bytes| self.allocate(bytes).map(Binding::Owned))?;
         let call = Call::new(reorder, arguments, 1)?;
         // SAFETY: the call owns all of its memory.
-        unsafe { call.launch(&*queue, &|_| 0)? };
+        unsafe { submit(&*queue, call.lease(&|_| 0)?)? };
         queue.wait().map(|()| memory)
     }
 
@@ -115,7 +115,7 @@ impl Lowering<'_> {
         packed: Binding,
         threads: Threads,
     ) -> Result<(Primitive, Vec<Argument>)> {
-        // The kernel that oneDNN 3.2 transposes 8 x 8 depthwise weights with forgets their sums, which zero points
+        // The kernel that oneDNN 3.2 transposes 8 x 8 depthwise weights with omits the compensation that zero points
         // need. It takes no scale, so a scale of 1 rules it out.
         let is_scaled = weights.dtype() == DType::S8 && matches!(weights.dims(), [_, 1, 1, _, _]);
         let read = self.argument(request, sys::DNNL_ARG_SRC_0, weights)?;
@@ -126,7 +126,7 @@ impl Lowering<'_> {
             arguments.push(self.argument(
                 request,
                 sys::DNNL_ARG_ATTR_SCALES | sys::DNNL_ARG_SRC_0,
-                &scalar(1_f32)?,
+                &scalar(1_f32),
             )?);
         }
         Ok((reorder, arguments))

@@ -1,27 +1,22 @@
 //! Convolutions and matrix products: one primitive, with the scales, the bias and the chain inside it.
 
-use super::factors::{Factor, Product, Shape};
-use super::links::{Bound, Canvas};
-use super::values::{param, permute, reshape, scalar, view, with};
-use super::{Lowering, Tail, Template};
-use crate::backend::onednn::api::{Link, Request, onednn_sys as sys};
+use super::factors::{Factor, Product, ProductKind};
+use super::lowering::{Epilogue, Lowering};
+use super::post_ops::{Bound, Output};
+use super::template::Template;
+use super::values::{filled, param, permute, prefixed, reshape, scalar, with};
+use crate::backend::onednn::api::{DnnlPostOp, Request, onednn_sys as sys};
+use crate::backend::onednn::loops::Scan;
 use crate::codegen::Arithmetic;
 use crate::error::{Result, error};
-use crate::op::{Binary, Op, Operand, PostOp, Term};
+use crate::op::{Binary, Op, Operand, PostOp};
 use crate::tensor::{DType, TensorDesc};
 
-/// What turns sums into real values: `(sums + integer_bias) * scales + bias`. Each broadcasts to the result.
+/// The dequantization of a product's sums: `(sums + integer_bias) * scales + bias`. Each tensor broadcasts to the result.
 #[derive(Default)]
 struct Scaling {
     integer_bias: Option<Operand>,
-    /// The source's and the weights'.
-    scales: [Option<Operand>; 2],
-    bias: Option<Operand>,
-}
-
-/// The part of a [`Scaling`] that a primitive does itself: `sums * scales + bias`, all `f32` and dense.
-#[derive(Default)]
-struct Attributes {
+    /// The scales of the source and of the weights.
     scales: [Option<Operand>; 2],
     bias: Option<Operand>,
 }
@@ -42,13 +37,9 @@ impl Scaling {
         if !op.is_integer_product() {
             return Ok(Self { bias, ..Self::default() });
         }
-        let scale = |operand: &Operand| {
-            let scale = operand.quantization.as_ref().map(|each| param(&each.scale)).transpose()?;
-            scale
-                .map(|scale| {
-                    if scale.desc.rank() == 4 && is_conv { permute(&scale, &[1, 0, 2, 3]) } else { Ok(scale) }
-                })
-                .transpose()
+        let scale = |operand: &Operand| match operand.quantization.as_ref().map(|each| param(&each.scale)) {
+            Some(scale) if is_conv && scale.desc.rank() == 4 => permute(&scale, &[1, 0, 2, 3]).map(Some),
+            scale => Ok(scale),
         };
         let scales = [scale(src)?, scale(weights)?];
         Ok(match bias {
@@ -58,35 +49,24 @@ impl Scaling {
     }
 }
 
-/// `first`, and then `chain`, whose references to earlier values still mean the same ones.
-pub(super) fn prefixed(first: Vec<PostOp>, chain: &[PostOp]) -> Vec<PostOp> {
-    let (shift, mut chain) = (first.len(), chain.to_vec());
-    for term in chain.iter_mut().flat_map(PostOp::terms_mut) {
-        if let Term::Earlier(steps) = term {
-            *steps += shift;
-        }
-    }
-    [first, chain].concat()
-}
-
 impl Lowering<'_> {
-    pub(super) fn product(&mut self, op: &Op, yields_sums: bool, tail: Tail<'_>) -> Result<()> {
-        let (dims, scaling) = (tail.dst.dims(), Scaling::of(op)?);
+    pub(super) fn product(&mut self, op: &Op, yields_sums: bool, epilogue: Epilogue<'_>) -> Result<()> {
+        let (dims, scaling) = (epilogue.dst.dims(), Scaling::of(op)?);
         let (src, weights, _) = op.product().expect("the operation is a product");
-        let shape = Shape::of(op);
+        let kind = ProductKind::of(op);
         if src.desc.is_empty() {
-            let zeros = view(&scalar(0_i32)?, TensorDesc::strided(DType::S32, dims, &vec![0; dims.len()])?);
-            return self.after_sums(&zeros, &scaling, yields_sums, tail);
+            let zeros = filled(0_i32, dims)?;
+            return self.after_sums(&zeros, &scaling, yields_sums, epilogue);
         }
         if !op.is_integer_product() {
-            return self.float_product(shape, [src, weights], &scaling, tail);
+            return self.float_product(kind, [src, weights], &scaling, epilogue);
         }
 
         let (src, weights) = (Factor::of(src)?, self.signed_weights(&Factor::of(weights)?)?);
         let is_direct = !yields_sums && weights.zero_point.is_none() && src.has_one_zero_point();
         let direct = |this: &mut Self| {
-            let product = this.integer_factors(shape, &src, &weights.values, dims, true)?;
-            this.scaled_product(&product, &scaling, tail)
+            let product = this.integer_factors(kind, &src, &weights.values, dims, true)?;
+            this.scaled_product(&product, &scaling, epilogue)
         };
         if is_direct && self.attempt(direct)? {
             return Ok(());
@@ -94,16 +74,16 @@ impl Lowering<'_> {
         if self.template == Template::Single {
             return Err(error!(Unsupported, "oneDNN has no single exact primitive for this problem"));
         }
-        let sums = self.exact_sums(shape, &src, &weights, dims)?;
-        self.after_sums(&sums, &scaling, yields_sums, tail)
+        let sums = self.exact_sums(kind, &src, &weights, dims)?;
+        self.after_sums(&sums, &scaling, yields_sums, epilogue)
     }
 
     fn float_product(
         &mut self,
-        shape: Shape,
+        kind: ProductKind,
         factors: [&Operand; 2],
         scaling: &Scaling,
-        tail: Tail<'_>,
+        epilogue: Epilogue<'_>,
     ) -> Result<()> {
         let [src, weights] = factors;
         let narrow = Some(src.dtype())
@@ -113,8 +93,8 @@ impl Lowering<'_> {
             narrow.map(|dtype| (dtype, false)).into_iter().chain([(DType::F32, false), (DType::F32, true)]);
         for (dtype, allows_reference) in choices {
             let lower = |this: &mut Self| {
-                let product = this.float_factors(shape, src, weights, dtype, tail.dst.dims())?;
-                this.scaled_product(&Product { allows_reference, ..product }, scaling, tail)
+                let product = this.float_factors(kind, src, weights, dtype, epilogue.dst.dims())?;
+                this.scaled_product(&Product { allows_reference, ..product }, scaling, epilogue)
             };
             if self.attempt(lower)? {
                 return Ok(());
@@ -123,21 +103,23 @@ impl Lowering<'_> {
         Err(error!(Unsupported, "oneDNN has no implementation of this product"))
     }
 
-    /// Everything that follows `s32` sums.
+    /// Adds the steps that follow `s32` sums in memory: the bias, the scales, the chain and the store.
     fn after_sums(
         &mut self,
         sums: &Operand,
         scaling: &Scaling,
         yields_sums: bool,
-        tail: Tail<'_>,
+        epilogue: Epilogue<'_>,
     ) -> Result<()> {
         let mut first: Vec<_> = scaling.integer_bias.iter().map(|bias| with(Binary::Add, bias)).collect();
         if yields_sums {
-            return self
-                .pointwise(sums, Tail { chain: &first, dst: tail.dst, arithmetic: Arithmetic::Integer });
+            return self.pointwise(
+                sums,
+                Epilogue { chain: &first, dst: epilogue.dst, arithmetic: Arithmetic::Integer },
+            );
         }
         first.extend(self.scaling_steps(scaling)?);
-        self.pointwise(sums, Tail::real(&prefixed(first, tail.chain), tail.dst))
+        self.pointwise(sums, Epilogue::real(&prefixed(first, epilogue.chain), epilogue.dst))
     }
 
     /// The scales and the real bias as post-ops.
@@ -156,8 +138,9 @@ impl Lowering<'_> {
             .collect())
     }
 
-    /// Shares a scaling out between a primitive's attributes and post-ops that come before the chain.
-    fn share_scaling(&mut self, product: &Product, scaling: &Scaling) -> Result<(Attributes, Vec<PostOp>)> {
+    /// Divides a scaling into the primitive's attributes, which are dense `f32` and have no integer bias, and steps
+    /// that must come before the chain.
+    fn share_scaling(&mut self, product: &Product, scaling: &Scaling) -> Result<(Scaling, Vec<PostOp>)> {
         let mut dense = |operand: &Option<Operand>| {
             operand.as_ref().map(|each| self.row_major(each, DType::F32)).transpose()
         };
@@ -168,42 +151,48 @@ impl Lowering<'_> {
                 || scale.desc.len() == scale.dims()[scale.desc.rank() - channel_axis_from_end]
         };
         let mut bias = dense(&scaling.integer_bias)?;
-        // A correction joins the sums before they are scaled, while both are still exact.
+        // A correction must be added before the scales, while the sums are exact, so the scales become post-ops then.
         if product.correction.is_some()
             || src.iter().any(|scale| scale.desc.len() > 1)
             || !weights.iter().all(is_per_channel)
         {
             let mut first: Vec<_> = product.correction.iter().map(|sums| with(Binary::Add, sums)).collect();
             first.extend(self.scaling_steps(scaling)?);
-            return Ok((Attributes { bias, ..Attributes::default() }, first));
+            return Ok((Scaling { bias, ..Scaling::default() }, first));
         }
         let (scales, real_bias) = ([dense(src)?, dense(weights)?], dense(&scaling.bias)?);
         for scale in scales.iter().flatten() {
             bias = bias.map(|bias| self.combine(&bias, Binary::Mul, scale, DType::F32)).transpose()?;
         }
-        Ok((Attributes { scales, bias: bias.or(real_bias) }, Vec::new()))
+        Ok((Scaling { integer_bias: None, scales, bias: bias.or(real_bias) }, Vec::new()))
     }
 
-    fn scaled_product(&mut self, product: &Product, scaling: &Scaling, tail: Tail<'_>) -> Result<bool> {
+    /// Adds the primitive with the chain as its post-ops if the template and oneDNN allow, and else a loop after it.
+    fn scaled_product(
+        &mut self,
+        product: &Product,
+        scaling: &Scaling,
+        epilogue: Epilogue<'_>,
+    ) -> Result<bool> {
         let (attributes, first) = self.share_scaling(product, scaling)?;
-        let chain = prefixed(first, tail.chain);
-        let (tail, dst) = (Tail::real(&chain, tail.dst), tail.dst);
+        let chain = prefixed(first, epilogue.chain);
+        let (epilogue, dst) = (Epilogue::real(&chain, epilogue.dst), epilogue.dst);
         let staged = |this: &mut Self| {
-            let real = this.target(product.result.with_dtype(DType::F32), None, tail);
+            let real = this.target(product.result.with_dtype(DType::F32), None, epilogue);
             let request = this.product_request(product, &attributes, &real)?;
-            Ok(this.multiply(product, &request)? && this.pointwise(&real, tail).map(|()| true)?)
+            Ok(this.multiply(product, &request)? && this.pointwise(&real, epilogue).map(|()| true)?)
         };
         let fused = |this: &mut Self, as_stored: bool| {
             let desc = product.result.with_dtype(if as_stored { dst.dtype() } else { DType::F32 });
-            let written = this.target(desc, as_stored.then_some(dst), Tail::real(&[], dst));
-            let Some((request, watched)) = this.fused_request(product, &attributes, &chain, &written)? else {
+            let written = this.target(desc, as_stored.then_some(dst), Epilogue::real(&[], dst));
+            let Some((request, scan)) = this.fused_request(product, &attributes, &chain, &written)? else {
                 return Ok(false);
             };
-            let usual = |this: &mut Self| {
+            let fast = |this: &mut Self| {
                 Ok(this.multiply(product, &request)?
-                    && this.pointwise(&written, Tail::real(&[], dst)).map(|()| true)?)
+                    && this.pointwise(&written, Epilogue::real(&[], dst)).map(|()| true)?)
             };
-            this.guarded(watched, usual, staged)
+            this.guarded(scan, fast, staged)
         };
 
         let can_store = self.is_native(dst.dtype()) && dst.fixed_quant().is_some();
@@ -218,14 +207,14 @@ impl Lowering<'_> {
         })
     }
 
-    /// The primitive that stores the chain's value in `written`, and the tensors that must be tame for it.
+    /// The primitive that stores the chain's value in `written`, and the scan that must pass before it may run.
     fn fused_request(
         &mut self,
         product: &Product,
-        attributes: &Attributes,
+        attributes: &Scaling,
         chain: &[PostOp],
         written: &Operand,
-    ) -> Result<Option<(Request, Vec<Operand>)>> {
+    ) -> Result<Option<(Request, Scan)>> {
         let mut bound = Bound::default();
         bound.grow(0.0, product.depth as f64);
         for factor in [&product.src, &product.weights].into_iter().chain(attributes.scales.iter().flatten()) {
@@ -236,28 +225,25 @@ impl Lowering<'_> {
         bound.grow(1.0, bias);
 
         let (reshape, channel_axis) = (&|desc: &TensorDesc| product.reshape(desc), product.channel_axis());
-        let canvas = Canvas { written, reshape, channel_axis, reorders: true };
-        let Some((post_ops, watched)) = self.post_ops(bound, chain, &canvas)? else { return Ok(None) };
-        if !product.takes_binary_post_ops() && post_ops.iter().any(|each| matches!(each, Link::Binary(..))) {
+        let output = Output { written, reshape, channel_axis, reorders: true };
+        let Some((post_ops, scan)) = self.post_ops(bound, chain, &output)? else { return Ok(None) };
+        if !product.takes_binary_post_ops()
+            && post_ops.iter().any(|each| matches!(each, DnnlPostOp::Binary(..)))
+        {
             return Ok(None);
         }
         let mut request = self.product_request(product, attributes, written)?;
         if let Some(quant) = written.fixed_quant().filter(|_| written.quantization.is_some()) {
-            request.scale(sys::DNNL_ARG_DST_0, 0, scalar(quant.scale)?);
+            request.scale(sys::DNNL_ARG_DST_0, 0, scalar(quant.scale));
             if quant.zero_point != 0 {
-                request.zero_point(sys::DNNL_ARG_DST_0, scalar(quant.zero_point)?);
+                request.zero_point(sys::DNNL_ARG_DST_0, scalar(quant.zero_point));
             }
         }
         post_ops.into_iter().for_each(|post_op| request.append(post_op));
-        Ok(Some((request, watched)))
+        Ok(Some((request, scan)))
     }
 
-    fn product_request(
-        &self,
-        product: &Product,
-        attributes: &Attributes,
-        written: &Operand,
-    ) -> Result<Request> {
+    fn product_request(&self, product: &Product, attributes: &Scaling, written: &Operand) -> Result<Request> {
         let mut request = product.request(written);
         let flat = |operand: &Operand| reshape(operand, &[operand.desc.len()]);
         let [src, weights] = &attributes.scales;

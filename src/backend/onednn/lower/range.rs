@@ -1,8 +1,8 @@
 //! The scale and zero point of a dynamic quantization: one loop on `cpu`, and two reductions on `intel`.
 
-use super::{Lowering, Tail};
+use super::lowering::{Epilogue, Lowering};
 use crate::backend::onednn::loops::Range;
-use crate::backend::onednn::program::{Slot, Step};
+use crate::backend::onednn::program::Buffer;
 use crate::error::Result;
 use crate::op::{
     Binary, Operand, Param, PostOp, QuantParameter, Quantization, Reduction, Sequence, Term, Ternary, Unary,
@@ -17,8 +17,8 @@ impl Lowering<'_> {
             let (_, dst) = kind.of(group.src)?;
             let slot = match member {
                 None => return Ok(self.scratch(dst.desc)),
-                Some(position) if position < sequence.kept.len() => Slot::Kept { position, offset: 0 },
-                Some(_) => Slot::Destination(0),
+                Some(position) if position < sequence.kept.len() => (Buffer::Kept(position), 0),
+                Some(_) => (Buffer::Destination, 0),
             };
             Result::<_>::Ok(Operand { source: self.slot(slot), ..dst })
         };
@@ -32,16 +32,16 @@ impl Lowering<'_> {
     pub(super) fn range(&mut self, src: &Operand, sequence: &Sequence) -> Result<()> {
         let [scale, zero_point] = self.range_results(sequence)?;
         if !self.engine.is_asynchronous {
-            self.program.steps.push(Step::Loop(Box::new(Range::new(src, [scale, zero_point]))));
+            self.push_loop("range", Range::new(src, [scale, zero_point]));
             return Ok(());
         }
         let low = self.scratch(scale.desc);
-        self.reduce(src, Reduction::Min, Tail::real(&[step(Binary::Min, 0.0)], &low))?;
+        self.reduce(src, Reduction::Min, Epilogue::real(&[step(Binary::Min, 0.0)], &low))?;
         let unless_zero = PostOp::Ternary(Ternary::Where, [Term::Earlier(2), Term::Previous, 1.0.into()]);
         let chain =
             [step(Binary::Max, 0.0), step(Binary::Sub, low.clone()), step(Binary::Div, 255.0), unless_zero];
-        self.reduce(src, Reduction::Max, Tail::real(&chain, &scale))?;
+        self.reduce(src, Reduction::Max, Epilogue::real(&chain, &scale))?;
         let steps = zero_point.quantized(Quantization { scale: scale.into(), zero_point: Param::Fixed(0) });
-        self.pointwise(&low, Tail::real(&[Unary::Neg.into()], &steps))
+        self.pointwise(&low, Epilogue::real(&[Unary::Neg.into()], &steps))
     }
 }

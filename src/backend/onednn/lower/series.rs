@@ -5,11 +5,11 @@
 //! multiplication that restores the NaN. Values stay in post-ops until they are read twice or as a second operand,
 //! and are then stored in the workspace as `f32`.
 
-use super::function::{binary_primitive, eltwise_function};
-use super::pointwise::{MAX_AXES, MAX_ELEMENTS, merged_dims};
-use super::values::{dense_like, loaded, reshape, scalar, view, without_repeats};
-use super::{Lowering, Tail, share_memory};
-use crate::backend::onednn::api::{Link, onednn_sys as sys};
+use super::lowering::{Epilogue, Lowering};
+use super::pointwise::{MAX_ELEMENTS, merge_axes};
+use super::post_ops::{binary_primitive, eltwise_function};
+use super::values::{dense_like, filled, loaded, share_memory, view, without_repeats};
+use crate::backend::onednn::api::{DnnlPostOp, onednn_sys as sys};
 use crate::backend::onednn::loops::largest_magnitude;
 use crate::codegen::{self, Arithmetic, Chain, Dialect, Function, Instruction};
 use crate::error::{Error, ErrorKind, Result, error};
@@ -24,7 +24,7 @@ const MAX_EXACT_INTEGER: f32 = 16_777_216.0;
 struct Value {
     /// Dense `f32` with the result's rank and order of axes. It has length 1 along the axes where it is broadcast.
     tensor: Operand,
-    post_ops: Vec<Link>,
+    post_ops: Vec<DnnlPostOp>,
 }
 
 impl From<Operand> for Value {
@@ -51,33 +51,33 @@ fn elements(operand: &Operand) -> Operand {
 
 impl Lowering<'_> {
     /// Stores `chain(src)` with primitives alone. It declines types and functions that oneDNN lacks.
-    pub(super) fn series(&mut self, src: &Operand, tail: Tail<'_>) -> Result<bool> {
-        let is_real = tail.arithmetic == Arithmetic::Real && tail.dst.dtype() != DType::S32;
-        if !(is_real || self.is_small_integer_sum(src, tail)) || tail.dst.desc.len() > MAX_ELEMENTS {
+    pub(super) fn series(&mut self, src: &Operand, epilogue: Epilogue<'_>) -> Result<bool> {
+        let is_real = epilogue.arithmetic == Arithmetic::Real && epilogue.dst.dtype() != DType::S32;
+        if !(is_real || self.is_small_integer_sum(src, epilogue)) || epilogue.dst.desc.len() > MAX_ELEMENTS {
             return Ok(false);
         }
-        let chain = self.lower_chain(Dialect::Vector, Some(src), tail)?;
-        match self.scoped(|lowering| Series { lowering, result: chain.dst }.chain(&chain, tail.dst)) {
+        let chain = self.lower_chain(Dialect::Vector, Some(src), epilogue)?;
+        match self.scoped(|lowering| Series { lowering, result: chain.dst }.chain(&chain, epilogue.dst)) {
             Err(error) if error.kind() == ErrorKind::Unsupported => Ok(false),
             outcome => outcome.map(|()| true),
         }
     }
 
     /// Whether an `s32` result is a sum of integers that `f32` adds exactly, such as a shifted zero point.
-    fn is_small_integer_sum(&self, src: &Operand, tail: Tail<'_>) -> bool {
+    fn is_small_integer_sum(&self, src: &Operand, epilogue: Epilogue<'_>) -> bool {
         let magnitude = |operand: &Operand| match operand.dtype().is_int8() {
             true => Some(255.0),
             false => largest_magnitude(&self.frame(&|_| 0), operand),
         };
-        let addends = tail.chain.iter().map(|post_op| match post_op {
+        let addends = epilogue.chain.iter().map(|post_op| match post_op {
             PostOp::Binary(Binary::Add | Binary::Sub, [Term::Previous, Term::Tensor(other)]) => {
                 magnitude(other)
             }
             _ => None,
         });
         let bound: Option<f32> = addends.chain([magnitude(src)]).sum();
-        tail.arithmetic == Arithmetic::Integer
-            && tail.dst.dtype() == DType::S32
+        epilogue.arithmetic == Arithmetic::Integer
+            && epilogue.dst.dtype() == DType::S32
             && bound.is_some_and(|bound| bound < MAX_EXACT_INTEGER)
     }
 }
@@ -123,7 +123,7 @@ impl Series<'_, '_> {
     }
 
     fn number(&self, number: f32) -> Result<Value> {
-        Ok(reshape(&scalar(number)?, &vec![1; self.result.rank()]).into())
+        Ok(filled(number, &vec![1; self.result.rank()])?.into())
     }
 
     /// The real values of an operand that has the result's rank, no repeats and a fixed quantization.
@@ -152,7 +152,7 @@ impl Series<'_, '_> {
         };
         let (value, dst) = (self.expand(value, dst.dims())?, elements(dst));
         // oneDNN allows only the first source of a primitive to be its destination too.
-        let reads_dst = |link: &Link| matches!(link, Link::Binary(_, other) if share_memory(other, &dst));
+        let reads_dst = |post_op: &DnnlPostOp| matches!(post_op, DnnlPostOp::Binary(_, other) if share_memory(other, &dst));
         let can_write = dst.desc.is_dense() && self.lowering.is_native(dst.dtype());
         if can_write && !value.post_ops.iter().any(reads_dst) {
             return self.emit(value, &dst);
@@ -297,18 +297,18 @@ impl Series<'_, '_> {
     }
 
     fn eltwise(&mut self, x: Value, algorithm: sys::dnnl_alg_kind_t, alpha: f32, beta: f32) -> Result<Value> {
-        self.append(x, Link::Eltwise(algorithm, alpha, beta))
+        self.append(x, DnnlPostOp::Eltwise(algorithm, alpha, beta))
     }
 
     /// Appends a binary post-op. oneDNN broadcasts only its second source.
     fn combine(&mut self, a: Value, algorithm: sys::dnnl_alg_kind_t, b: Value) -> Result<Value> {
         let dims = broadcast_dims(a.tensor.dims(), b.tensor.dims())?;
         let (a, b) = (self.expand(a, &dims)?, self.materialize(b)?);
-        self.append(a, Link::Binary(algorithm, Box::new(b)))
+        self.append(a, DnnlPostOp::Binary(algorithm, Box::new(b)))
     }
 
-    fn append(&mut self, mut x: Value, post_op: Link) -> Result<Value> {
-        if x.post_ops.len() == Link::MAX {
+    fn append(&mut self, mut x: Value, post_op: DnnlPostOp) -> Result<Value> {
+        if x.post_ops.len() == DnnlPostOp::MAX {
             x = self.materialize(x)?.into();
         }
         x.post_ops.push(post_op);
@@ -338,20 +338,20 @@ impl Series<'_, '_> {
     /// Adds the one primitive that writes the value to a dense tensor of its shape and order of axes.
     fn emit(&mut self, Value { tensor, mut post_ops }: Value, dst: &Operand) -> Result<()> {
         let mut operands: Vec<&mut Operand> = (post_ops.iter_mut())
-            .filter_map(|link| if let Link::Binary(_, other) = link { Some(&mut **other) } else { None })
+            .filter_map(
+                |post_op| if let DnnlPostOp::Binary(_, other) = post_op { Some(&mut **other) } else { None },
+            )
             .collect();
-        let dims = merged_dims(&dst.desc, &Vec::from_iter(operands.iter().map(|operand| &**operand)))?;
+        let reshape =
+            merge_axes(dst.desc, operands.iter().map(|operand| &**operand)).ok_or_else(unsupported)?;
         let (mut src, mut written) = (tensor, dst.clone());
         operands.extend([&mut src, &mut written]);
         for operand in operands {
-            let ordered = operand.desc.broadcast_to(dst.dims())?.permuted(&dst.desc.memory_order())?;
-            operand.desc = without_repeats(&ordered.reshaped(&dims).ok_or_else(unsupported)?)?;
+            let merged = reshape(&operand.desc.broadcast_to(dst.dims())?).ok_or_else(unsupported)?;
+            operand.desc = without_repeats(&merged)?;
         }
-        let request = self.lowering.head(src, written, &post_ops)?.filter(|_| dims.len() <= MAX_AXES);
-        self.lowering
-            .primitive(&request.ok_or_else(unsupported)?, &|_| true)?
-            .then_some(())
-            .ok_or_else(unsupported)
+        let request = self.lowering.primitive_for(src, written, &post_ops)?.ok_or_else(unsupported)?;
+        self.lowering.primitive(&request, &|_| true)?.then_some(()).ok_or_else(unsupported)
     }
 
     /// A copy in the workspace, with another type or layout.

@@ -3,22 +3,17 @@
 //!
 //! Most of oneDNN's kernels pass even an `s32` result through `f32`, so each primitive here sums only a few terms.
 
-use super::derived::Recipe;
-use super::factors::{Factor, Product, Shape};
-use super::values::{permute, reshape, scalar, view, with};
-use super::{Lowering, Tail};
+use super::factors::{Factor, Product, ProductKind};
+use super::lowering::{Epilogue, Lowering};
+use super::values::{filled, permute, reshape, scalar, view, with};
+use crate::backend::onednn::context::Recipe;
 use crate::codegen::Arithmetic;
 use crate::error::{Result, error};
 use crate::op::{Binary, Operand, Window};
-use crate::tensor::{DType, Element, Tensor, TensorDesc};
+use crate::tensor::{DType, Tensor, TensorDesc};
 
 /// Sums of this many terms stay below 2^24, so `f32` holds them.
 const SHORT_SUM: usize = 512;
-
-/// A factor of the shape `dims` that turns a product into sums of the other factor.
-fn ones<T: Element>(one: T, dims: &[usize]) -> Result<Operand> {
-    Ok(view(&scalar(one)?, TensorDesc::strided(T::DTYPE, dims, &vec![0; dims.len()])?))
-}
 
 /// `dims`, with length 1 along the axis that is `from_end` before the last.
 fn collapsed(dims: &[usize], from_end: usize) -> Vec<usize> {
@@ -32,28 +27,28 @@ impl Lowering<'_> {
     /// The sums of `(src - its zero point) * (weights - theirs)`, of the shape `dims`. The weights are `s8`.
     pub(super) fn exact_sums(
         &mut self,
-        shape: Shape,
+        kind: ProductKind,
         src: &Factor,
         weights: &Factor,
         dims: &[usize],
     ) -> Result<Operand> {
-        let Shape::Conv { window, groups } = shape else { return self.matmul_sums(src, weights, dims) };
+        let ProductKind::Conv { window, groups } = kind else { return self.matmul_sums(src, weights, dims) };
         let filters = weights.values.dims();
         let mut sums = None;
         if weights.values.desc.len() / filters[0] <= SHORT_SUM
             && (weights.zero_point.is_none() || groups == filters[0])
         {
             self.attempt(|this| {
-                sums = this.short_convolution_sums(shape, src, weights, dims)?;
+                sums = this.short_convolution_sums(kind, src, weights, dims)?;
                 Ok(sums.is_some())
             })?;
         }
         sums.map_or_else(|| self.unrolled_sums(window, groups, src, weights, dims), Ok)
     }
 
-    /// Weights of 1, which are packed no more often than `weights` are.
+    /// Weights of 1. They are derived from `weights` only so that their packed copy is shared in the same way.
     fn ones_beside(&mut self, weights: &Operand, dims: &[usize]) -> Result<Operand> {
-        self.derived(weights, Recipe::new(("ones", dims)), |_| ones(1_i8, dims))
+        self.derived(weights, Recipe::new(("ones", dims)), |_| filled(1_i8, dims))
     }
 
     fn bare_product(&mut self, product: &Product) -> Result<Option<Operand>> {
@@ -61,16 +56,17 @@ impl Lowering<'_> {
         Ok(self.multiply(product, &product.request(&sums))?.then_some(sums))
     }
 
-    /// Weights with zero points have one filter in each group, so the windows' sums have the result's shape.
+    /// A convolution of at most [`SHORT_SUM`] terms. If the weights have zero points, each group has one filter, so a
+    /// second convolution with ones gives the sum of each window in the result's shape.
     fn short_convolution_sums(
         &mut self,
-        shape: Shape,
+        kind: ProductKind,
         src: &Factor,
         weights: &Factor,
         dims: &[usize],
     ) -> Result<Option<Operand>> {
         let convolve = |this: &mut Self, filters: &Operand| {
-            let product = this.integer_factors(shape, src, filters, dims, false)?;
+            let product = this.integer_factors(kind, src, filters, dims, false)?;
             this.bare_product(&product)
         };
         let Some(sums) = convolve(self, &weights.values)? else { return Ok(None) };
@@ -80,7 +76,7 @@ impl Lowering<'_> {
         let factors = self.combine(
             &reshape(zero_points, &[zero_points.desc.len(), 1, 1]),
             Binary::Mul,
-            &scalar(-1)?,
+            &scalar(-1),
             DType::S32,
         )?;
         self.compute(
@@ -135,7 +131,7 @@ impl Lowering<'_> {
         Ok(view(&by_pixel, TensorDesc::channels_last(DType::S32, dims)?))
     }
 
-    /// `sum((a - za) (w - zw)) = sum(a w) - za sum(w) - zw (sum(a) - depth za)`. Parts may wrap; the whole cannot.
+    /// `sum((a - za) (w - zw)) = sum(a w) - za sum(w) - zw (sum(a) - depth za)`. A term may wrap, but the total fits.
     fn matmul_sums(&mut self, src: &Factor, weights: &Factor, dims: &[usize]) -> Result<Operand> {
         let (rows, columns) = (&src.values, &weights.values);
         let depth = rows.dims()[rows.desc.rank() - 1];
@@ -143,7 +139,7 @@ impl Lowering<'_> {
         let sums = self.unsigned_matmul(rows, columns, dims)?;
         let mut chain = Vec::new();
         if let Some(zero_point) = &src_zero_point {
-            let one_row = ones(1_u8, &[1, depth])?;
+            let one_row = filled(1_u8, &[1, depth])?;
             let totals = match columns.as_constant() {
                 Some(_) => {
                     self.derived(columns, Recipe::new("totals"), |this| this.column_totals(columns))?
@@ -156,7 +152,7 @@ impl Lowering<'_> {
             let one_column = self.ones_beside(columns, &[depth, 1])?;
             let mut totals = self.unsigned_matmul(rows, &one_column, &collapsed(rows.dims(), 0))?;
             if let Some(zero_point) = &src_zero_point {
-                let offsets = self.combine(zero_point, Binary::Mul, &scalar(depth as i64)?, DType::S32)?;
+                let offsets = self.combine(zero_point, Binary::Mul, &scalar(depth as i64), DType::S32)?;
                 totals = self.combine(&totals, Binary::Sub, &offsets, DType::S32)?;
             }
             chain.push(with(
@@ -186,7 +182,7 @@ impl Lowering<'_> {
                 });
                 let sums = this.short_matmul(&rows?, &columns?, dims)?;
                 let chain = if first == 0 { &[][..] } else { &add_total };
-                this.pointwise(&sums, Tail { chain, dst: &total, arithmetic: Arithmetic::Integer })
+                this.pointwise(&sums, Epilogue { chain, dst: &total, arithmetic: Arithmetic::Integer })
             })?;
         }
         Ok(total)

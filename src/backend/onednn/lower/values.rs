@@ -1,7 +1,7 @@
-//! Small conversions between values, each a pointwise step or nothing.
+//! Views of operands, and conversions between them that take at most one pointwise step.
 
-use super::derived::Recipe;
-use super::{Lowering, Tail};
+use super::lowering::{Epilogue, Lowering};
+use crate::backend::onednn::context::Recipe;
 use crate::backend::onednn::loops::{Loop, Pointwise};
 use crate::codegen::{Arithmetic, Chain, Dialect, Load, Memory};
 use crate::error::Result;
@@ -43,15 +43,20 @@ pub(super) fn loaded(Load { desc, memory, quant }: &Load) -> Result<Operand> {
     Ok(Operand { desc: without_repeats(desc)?, source: source.clone(), quantization })
 }
 
-pub(super) fn scalar<T: Element>(value: T) -> Result<Operand> {
-    Tensor::new(&[1], &[value]).map(Operand::constant)
+pub(super) fn scalar<T: Element>(value: T) -> Operand {
+    Operand::constant(Tensor::new(&[1], &[value]).expect("one value fills the shape [1]"))
+}
+
+/// One number, broadcast to the shape `dims`.
+pub(super) fn filled<T: Element>(value: T, dims: &[usize]) -> Result<Operand> {
+    Ok(view(&scalar(value), TensorDesc::strided(T::DTYPE, dims, &vec![0; dims.len()])?))
 }
 
 /// A scale or a zero point as a tensor.
-pub(super) fn param<T: Element>(param: &Param<T>) -> Result<Operand> {
+pub(super) fn param<T: Element>(param: &Param<T>) -> Operand {
     match param {
         Param::Fixed(value) => scalar(*value),
-        Param::Tensor(operand) => Ok((**operand).clone()),
+        Param::Tensor(operand) => (**operand).clone(),
     }
 }
 
@@ -67,6 +72,22 @@ pub(super) fn with(function: Binary, operand: &Operand) -> PostOp {
 
 pub(super) fn linear(alpha: f32, beta: f32) -> PostOp {
     Unary::Linear { alpha, beta }.into()
+}
+
+/// Puts the steps `first` before `chain`, and renumbers the references of `chain` to its earlier values.
+pub(super) fn prefixed(first: Vec<PostOp>, chain: &[PostOp]) -> Vec<PostOp> {
+    let (shift, mut chain) = (first.len(), chain.to_vec());
+    for term in chain.iter_mut().flat_map(PostOp::terms_mut) {
+        if let Term::Earlier(steps) = term {
+            *steps += shift;
+        }
+    }
+    [first, chain].concat()
+}
+
+/// Whether two operands start at the same run-time address.
+pub(super) fn share_memory(a: &Operand, b: &Operand) -> bool {
+    matches!((&a.source, &b.source), (Source::Input(a), Source::Input(b)) if a == b)
 }
 
 /// A dense tensor of the shape `dims` whose axes lie in memory as those of `model` do.
@@ -90,7 +111,7 @@ impl Lowering<'_> {
         let terms = chain.iter().flat_map(PostOp::terms).filter_map(Term::tensor);
         if !is_known(src) || !terms.clone().all(is_known) {
             let dst = self.scratch(desc);
-            self.pointwise(src, Tail { chain, dst: &dst, arithmetic })?;
+            self.pointwise(src, Epilogue { chain, dst: &dst, arithmetic })?;
             return Ok(dst);
         }
         let recipe =
@@ -99,7 +120,7 @@ impl Lowering<'_> {
             let mut tensor = Tensor::zeros(desc)?;
             let address = tensor.bytes_mut().as_mut_ptr() as usize;
             let dst = Operand { desc, source: Source::Input(0), quantization: None };
-            let body = this.pointwise_loop(src, Tail { chain, dst: &dst, arithmetic })?;
+            let body = this.pointwise_loop(src, Epilogue { chain, dst: &dst, arithmetic })?;
             // SAFETY: the only slot is the new tensor.
             unsafe { body.run(&this.frame(&move |_| address)) };
             Ok(Operand::constant(tensor))
@@ -130,25 +151,29 @@ impl Lowering<'_> {
         self.convert(operand, TensorDesc::new(dtype, operand.dims())?)
     }
 
-    /// Lowers a tail for a printer. Without `src`, the chain starts from the value of a primitive or a loop.
+    /// Lowers an epilogue for a printer. Without `src`, the chain starts from the value of a primitive or a loop.
     pub(super) fn lower_chain(
         &mut self,
         dialect: Dialect,
         src: Option<&Operand>,
-        tail: Tail<'_>,
+        epilogue: Epilogue<'_>,
     ) -> Result<Chain> {
-        let (mut src, mut post_ops) = (src.cloned(), tail.chain.to_vec());
+        let (mut src, mut post_ops) = (src.cloned(), epilogue.chain.to_vec());
         for operand in tensors_mut(&mut post_ops).chain(&mut src) {
             *operand = self.without_wide_zero_point(operand)?;
         }
-        Chain::new(dialect, tail.arithmetic, src.as_ref(), &post_ops, tail.dst)
+        Chain::new(dialect, epilogue.arithmetic, src.as_ref(), &post_ops, epilogue.dst)
     }
 
-    pub(super) fn pointwise_loop(&mut self, src: &Operand, tail: Tail<'_>) -> Result<Pointwise> {
-        Ok(Pointwise::new(src, &self.lower_chain(Dialect::Vector, Some(src), tail)?, &tail.dst.source))
+    pub(super) fn pointwise_loop(&mut self, src: &Operand, epilogue: Epilogue<'_>) -> Result<Pointwise> {
+        Ok(Pointwise::new(
+            src,
+            &self.lower_chain(Dialect::Vector, Some(src), epilogue)?,
+            &epilogue.dst.source,
+        ))
     }
 
-    /// The same real values. An `s32` tensor loses its zero point, which `f32` could not take from it exactly.
+    /// Subtracts the zero point of an `s32` tensor in integers, because converting it to `f32` first would round it.
     fn without_wide_zero_point(&mut self, operand: &Operand) -> Result<Operand> {
         let mut quantization = operand.quantization.clone();
         let Some(each) = quantization
@@ -157,17 +182,24 @@ impl Lowering<'_> {
         else {
             return Ok(operand.clone());
         };
-        let zero_point = param(&std::mem::replace(&mut each.zero_point, Param::Fixed(0)))?;
+        let zero_point = param(&std::mem::replace(&mut each.zero_point, Param::Fixed(0)));
         Ok(Operand { quantization, ..self.combine(&stored(operand), Binary::Sub, &zero_point, DType::S64)? })
     }
 
-    /// Where an operation should write a result that is laid out as `desc` and quantized as `like`: straight to the
-    /// destination if nothing else is left to do. [`pointwise`](Self::pointwise) then does what is.
-    pub(super) fn target(&mut self, desc: TensorDesc, like: Option<&Operand>, tail: Tail<'_>) -> Operand {
+    /// Where an operation should write a result that is laid out as `desc` and quantized as `like`. That is the
+    /// destination if nothing else is left to do, and otherwise the workspace, for [`pointwise`](Self::pointwise) to read.
+    pub(super) fn target(
+        &mut self,
+        desc: TensorDesc,
+        like: Option<&Operand>,
+        epilogue: Epilogue<'_>,
+    ) -> Operand {
         let quantization = like.and_then(|like| like.quantization.clone());
-        if tail.chain.is_empty() && tail.dst.desc.same_layout(&desc) && tail.dst.quantization == quantization
+        if epilogue.chain.is_empty()
+            && epilogue.dst.desc.same_layout(&desc)
+            && epilogue.dst.quantization == quantization
         {
-            return tail.dst.clone();
+            return epilogue.dst.clone();
         }
         Operand { quantization, ..self.scratch(desc) }
     }

@@ -1,38 +1,81 @@
-//! Adding steps and memory to a program.
+//! A program under construction: its slots, its workspace and its steps.
 
+use std::any::Any;
 use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::sync::Arc;
 
-use super::derived::Recipe;
-use super::{Lowering, Template};
-use crate::backend::onednn::api::{Implementation, POINTER_ALIGNMENT, Primitive, Request, onednn_sys as sys};
+use super::template::Template;
+use crate::backend::onednn::api::{
+    Engine, Implementation, POINTER_ALIGNMENT, Primitive, Request, Threads, onednn_sys as sys,
+};
 use crate::backend::onednn::call::{Argument, Binding, Call};
-use crate::backend::onednn::loops::{Frame, Scan};
-use crate::backend::onednn::program::{Slot, Step};
+use crate::backend::onednn::context::{OneDnn, Recipe};
+use crate::backend::onednn::loops::{Frame, Loop, Scan};
+use crate::backend::onednn::program::{Buffer, Program, Slot, Step};
 use crate::backend::onednn::staging::Staging;
 use crate::backend::{Allocation, Backend, WORKSPACE_ALIGNMENT};
+use crate::codegen::Arithmetic;
 use crate::error::Result;
-use crate::op::{Operand, Source};
+use crate::op::{Operand, PostOp, Source};
 use crate::tensor::{Tensor, TensorDesc};
 
-/// oneDNN's kernels may read a whole vector of a short constant.
+/// The padding after each constant, because oneDNN's kernels may read a whole vector of a shorter one.
 const VECTOR_BYTES: usize = 64;
 
-/// Whether an implementation is one of oneDNN's fast ones.
-pub(super) fn is_tuned(implementation: &str) -> bool {
+/// Whether an implementation is one of oneDNN's optimized kernels, and not its reference code.
+pub(super) fn is_optimized(implementation: &str) -> bool {
     !implementation.contains("ref")
 }
 
-impl Lowering<'_> {
+/// What follows an operation: the chain that is applied to its value, and the tensor that stores the result.
+#[derive(Clone, Copy)]
+pub(super) struct Epilogue<'a> {
+    pub chain: &'a [PostOp],
+    pub dst: &'a Operand,
+    pub arithmetic: Arithmetic,
+}
+
+impl<'a> Epilogue<'a> {
+    pub fn real(chain: &'a [PostOp], dst: &'a Operand) -> Self {
+        Self { chain, dst, arithmetic: Arithmetic::Real }
+    }
+}
+
+/// The other files of this folder add a method for each operation. One that returns `Result<bool>` may decline with
+/// `false`, and is called through [`Lowering::attempt`].
+pub(super) struct Lowering<'a> {
+    pub backend: &'a OneDnn,
+    pub engine: &'a Arc<Engine>,
+    pub template: Template,
+    pub program: Program,
+    /// The bytes of the workspace that hold values which are still needed.
+    reserved: usize,
+    /// Whether the steps being added run after a scan has found a NaN or a huge value.
+    in_fallback: bool,
+}
+
+impl<'a> Lowering<'a> {
+    pub fn new(backend: &'a OneDnn, template: Template, threads: Threads) -> Self {
+        let engine = &backend.engine;
+        let (slots, steps, derived) = Default::default();
+        let program =
+            Program { engine: Arc::clone(engine), slots, steps, workspace_bytes: 0, threads, derived };
+        Self { backend, engine, template, program, reserved: 0, in_fallback: false }
+    }
+
+    pub(super) fn push_loop(&mut self, name: &'static str, body: impl Loop + 'static) {
+        self.program.steps.push(Step::Loop(name, Box::new(body)));
+    }
+
     pub(super) fn slot(&mut self, slot: Slot) -> Source {
         self.program.slots.push(slot);
         Source::Input(self.program.slots.len() - 1)
     }
 
-    /// Gives the slot of so many bytes of the workspace.
+    /// Reserves bytes of the workspace, and gives their slot.
     pub(super) fn reserve(&mut self, bytes: usize) -> usize {
-        self.program.slots.push(Slot::Workspace(self.reserved));
+        self.program.slots.push((Buffer::Workspace, self.reserved));
         self.reserved += bytes.next_multiple_of(WORKSPACE_ALIGNMENT);
         self.program.workspace_bytes = self.program.workspace_bytes.max(self.reserved);
         self.program.slots.len() - 1
@@ -55,19 +98,40 @@ impl Lowering<'_> {
                     |_: &mut Self| Tensor::from_bytes(desc, &tensor.bytes()[bytes..][..desc.span_bytes()]);
                 Source::Constant(self.derived(whole, Recipe::new(("part", start, dims)), copy)?)
             }
-            Source::Input(slot) => self.slot(match self.program.slots[slot] {
-                Slot::Input { position, offset } => Slot::Input { position, offset: offset + bytes },
-                Slot::Kept { position, offset } => Slot::Kept { position, offset: offset + bytes },
-                Slot::Destination(offset) => Slot::Destination(offset + bytes),
-                Slot::Workspace(offset) => Slot::Workspace(offset + bytes),
-            }),
+            Source::Input(slot) => {
+                self.slot((self.program.slots[slot].0, self.program.slots[slot].1 + bytes))
+            }
         };
         Ok(Operand { desc, source, quantization: whole.quantization.clone() })
     }
 
-    /// For loops over constants, which run while the problem is prepared.
-    pub(super) fn frame<'a>(&self, address_of: &'a (dyn Fn(usize) -> usize + Sync)) -> Frame<'a> {
+    /// The frame for a loop over constants, which runs on the calling thread while the problem is prepared.
+    pub(super) fn frame<'f>(&self, address_of: &'f (dyn Fn(usize) -> usize + Sync)) -> Frame<'f> {
         Frame { threads: self.engine.threads.alone(), address_of }
+    }
+
+    /// Computes a value from `origin` with `make`. If `origin` is a constant, other programs share the value for as
+    /// long as this one lives. The intermediate values that `make` derived are not retained.
+    pub(super) fn derived<T: Any + Clone + Send + Sync>(
+        &mut self,
+        origin: &Operand,
+        recipe: Recipe,
+        make: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        let Some(tensor) = origin.as_constant() else { return make(self) };
+        let (key, backend) = ((tensor.identity(), origin.desc, recipe), self.backend);
+        let entry = backend.derivations.get_or_make(key, || Ok(Box::new(self.without_retaining(make)?)))?;
+        let value = entry.downcast_ref::<T>().expect("a recipe has one type of result").clone();
+        self.program.derived.push(entry);
+        Ok(value)
+    }
+
+    /// Runs `make` without keeping the values that it derives alive in the program.
+    pub(super) fn without_retaining<T>(&mut self, make: impl FnOnce(&mut Self) -> T) -> T {
+        let kept = self.program.derived.len();
+        let outcome = make(self);
+        self.program.derived.truncate(kept);
+        outcome
     }
 
     /// Takes back whatever `lower` added, if it declines.
@@ -89,32 +153,26 @@ impl Lowering<'_> {
         outcome
     }
 
-    /// Runs `fast` when every element of `watched` is tame, and `fallback` otherwise.
+    /// Runs `fast` if `scan` finds no NaN or huge value, and `fallback` otherwise.
     pub(super) fn guarded(
-        &mut self,
-        watched: Vec<Operand>,
-        fast: impl FnOnce(&mut Self) -> Result<bool>,
-        fallback: impl FnOnce(&mut Self) -> Result<bool>,
-    ) -> Result<bool> {
-        if watched.is_empty() { fast(self) } else { self.guarded_by(Scan::new(watched), fast, fallback) }
-    }
-
-    pub(super) fn guarded_by(
         &mut self,
         scan: Scan,
         fast: impl FnOnce(&mut Self) -> Result<bool>,
         fallback: impl FnOnce(&mut Self) -> Result<bool>,
     ) -> Result<bool> {
+        if scan.tensors.is_empty() {
+            return fast(self);
+        }
         let first = self.program.steps.len();
         // A scan would bring an Intel GPU's tensors to the host, so there the caller goes on to a series of primitives.
         let avoids_host = self.engine.is_asynchronous && self.template != Template::Single;
-        if avoids_host || self.is_careful || !self.scoped(fast)? {
+        if avoids_host || self.in_fallback || !self.scoped(fast)? {
             return Ok(false);
         }
         let fast = self.program.steps.split_off(first);
-        self.is_careful = true;
+        self.in_fallback = true;
         let succeeded = self.scoped(fallback)?;
-        self.is_careful = false;
+        self.in_fallback = false;
         let fallback = self.program.steps.split_off(first);
         self.program.steps.push(Step::Guarded { scan, fast, fallback });
         Ok(succeeded)
@@ -128,7 +186,7 @@ impl Lowering<'_> {
         }
     }
 
-    /// Adds an implementation of `request`, in which `packed` stands for the argument of its number.
+    /// Adds an implementation of `request`. `packed` replaces the request's argument of the same number.
     pub(super) fn push_request(
         &mut self,
         implementation: Implementation,
@@ -149,7 +207,7 @@ impl Lowering<'_> {
     pub(super) fn push_call(&mut self, primitive: Primitive, arguments: Vec<Argument>) -> Result<()> {
         let arguments =
             with_scratchpad(&primitive, arguments, |bytes| Ok(Binding::Slot(self.reserve(bytes))))?;
-        // A program that leaves threads idle runs on each of them.
+        // A single-threaded program is a chunk's, which every thread may run at the same time.
         let launches = self.engine.threads.count() / self.program.threads.count();
         let staging = self.scoped(|this| this.staging(&arguments))?;
         self.program.steps.push(Step::Call(Call::new(primitive, arguments, launches)?, staging));
@@ -161,7 +219,7 @@ impl Lowering<'_> {
         let mut tensors = BTreeMap::new();
         for Argument { number, layout, binding } in arguments {
             let &Binding::Slot(slot) = binding else { continue };
-            let is_aligned = matches!(self.program.slots[slot], Slot::Workspace(at) if at.is_multiple_of(POINTER_ALIGNMENT));
+            let is_aligned = matches!(self.program.slots[slot], (Buffer::Workspace, at) if at.is_multiple_of(POINTER_ALIGNMENT));
             if self.engine.is_asynchronous && !is_aligned {
                 let (bytes, is_written) = tensors.entry(slot).or_insert((0, false));
                 *bytes = layout.bytes().max(*bytes);
@@ -170,7 +228,7 @@ impl Lowering<'_> {
         }
         let stage = |(slot, (bytes, is_written))| {
             let staging = Staging::new(self.engine, [slot, self.reserve(bytes)], bytes, is_written);
-            staging.compile_for(self.program.slots[slot].offset()).map(|()| staging)
+            staging.compile_for(self.program.slots[slot].1).map(|()| staging)
         };
         tensors.into_iter().map(stage).collect()
     }
