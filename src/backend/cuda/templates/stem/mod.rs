@@ -36,7 +36,7 @@ pub(super) struct Stem;
 enum Reader<'a> {
     Stored(Source<'a>),
     /// Its columns run across the image.
-    Quantized(Epilogue),
+    Quantized(Box<Epilogue>),
 }
 
 pub(super) struct Job<'a> {
@@ -92,7 +92,7 @@ impl<'a> Job<'a> {
     fn after(self, quantize: &'a Problem) -> Result<Option<Self>> {
         let Op::Pointwise { src } = quantize.op() else { return Ok(None) };
         let quantizer = Epilogue::unstored(Chain::from_source(quantize, src)?, 3);
-        Ok(Some(Self { reader: Reader::Quantized(quantizer), ..self }))
+        Ok(Some(Self { reader: Reader::Quantized(Box::new(quantizer)), ..self }))
     }
 
     /// Takes a max pooling that passes bytes on as they are.
