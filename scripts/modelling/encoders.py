@@ -25,7 +25,7 @@ SEQUENCE_LENGTH = 128
 Feed = dict[str, NDArray[np.generic]]
 
 
-class _HiddenStates(torch.nn.Module):
+class HiddenStates(torch.nn.Module):
     """Takes its inputs by position and gives one tensor, as the exporter wants."""
 
     def __init__(self, model: torch.nn.Module, names: list[str]) -> None:
@@ -65,7 +65,7 @@ def load(name: str, *, pretrained: bool, layers: int | None) -> Encoder:
         # Biases start as zeros and gains as ones, which an exporter would share or drop.
         for vector in (each for each in model.parameters() if each.ndim == 1):
             vector.data += 0.02 * torch.randn_like(vector)
-    return Encoder(_HiddenStates(model, list(samples)).eval(), samples, axes)
+    return Encoder(HiddenStates(model, list(samples)).eval(), samples, axes)
 
 
 def _padded_tokens(rng: np.random.Generator) -> Feed:
@@ -78,7 +78,9 @@ def _padded_tokens(rng: np.random.Generator) -> Feed:
     }
 
 
-class _CalibrationReader:
+class OneBatch:
+    """Gives the calibrator one batch."""
+
     def __init__(self, samples: Feed) -> None:
         self._feeds = iter([samples])
 
@@ -91,7 +93,7 @@ def _static(encoder: Encoder, exported: Path, path: Path) -> None:
     quantize_static(
         exported,
         path,
-        _CalibrationReader(encoder.samples),
+        OneBatch(encoder.samples),
         quant_format=QuantFormat.QDQ,
         op_types_to_quantize=["MatMul"],
         nodes_to_quantize=_products_with_weights(exported),

@@ -1,7 +1,6 @@
 """The elementwise suite: each operator beside PyTorch eager, Inductor and a copy of its bytes."""
 
 import contextlib
-import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +11,7 @@ from statistics import geometric_mean
 import elementwise_cases as cases
 from product import Qfuse
 from results import FUSED, Results, Row
-from roster import WORKER
+from roster import CORES, WORKER
 from servers import NoFigureError, Server
 
 EAGER, INDUCTOR, COPY = "eager", "Inductor", "copy"
@@ -23,8 +22,6 @@ PEERS = [EAGER, INDUCTOR]
 RATIOS = {"best peer / qfuse": PEERS, "eager / qfuse": [EAGER], "copy / qfuse": [COPY]}
 
 Timer = Callable[[str], float]
-
-CORES = len(os.sched_getaffinity(0))
 
 
 def _server(peer: str, timeout: float, ahead: Iterable[str] = ()) -> Server:

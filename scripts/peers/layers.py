@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
 RESULT_BYTES = {"s8": 1, "bf16": 2}
 
@@ -120,18 +119,3 @@ def _conv_shape(text: str) -> Shape:
     if shape.result_size != fields["oh"]:
         raise ValueError(f"equal padding gives oh{shape.result_size}, not oh{fields['oh']}")
     return shape
-
-
-def read(path: Path) -> list[str]:
-    """The problems in a file, one a line and each one checked. `#` starts a comment."""
-    problems = []
-    for number, line in enumerate(path.read_text(encoding="utf-8").splitlines(), start=1):
-        if problem := " ".join(line.partition("#")[0].split()):
-            try:
-                parse(problem)
-            except ValueError as error:
-                raise ValueError(f"{path}:{number}: {error}") from None
-            problems.append(problem)
-    if not problems:
-        raise ValueError(f"{path}: no layers")
-    return problems

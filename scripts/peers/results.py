@@ -1,15 +1,26 @@
 """One run's figures, as JSON and as a Markdown table."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import geometric_mean
+from typing import NamedTuple
 
 import layers
 
 FUSED = "qfuse"
 UNFUSED = "qfuse unfused"
+LARGEST_COSTS = 5
+
+
+class Step(NamedTuple):
+    """One kernel of a model, timed alone. Its kind is its op and its template."""
+
+    kind: str
+    problem: str
+    us: float
 
 
 @dataclass
@@ -19,6 +30,8 @@ class Row:
     case: str
     us: dict[str, float] = field(default_factory=dict)
     refused: dict[str, str] = field(default_factory=dict)
+    notes: dict[str, str] = field(default_factory=dict)
+    steps: list[Step] = field(default_factory=list)
 
     def best(self, columns: Iterable[str]) -> str | None:
         return min(
@@ -29,6 +42,15 @@ class Row:
         """How many times as fast qfuse is as the best of `columns`, where both have figures."""
         best = self.best(columns)
         return self.us[best] / self.us[FUSED] if best and FUSED in self.us else None
+
+    def largest_costs(self) -> str:
+        """The kinds of step that take most of a model's time, with their shares."""
+        shares = defaultdict[str, float](float)
+        total = sum(us for _, _, us in self.steps)
+        for kind, _, us in self.steps:
+            shares[kind] += us / total
+        largest = sorted(shares, key=shares.__getitem__, reverse=True)[:LARGEST_COSTS]
+        return ", ".join(f"{kind} {shares[kind]:.0%}" for kind in largest)
 
 
 @dataclass
@@ -72,7 +94,8 @@ class Results:
         """The row's text under each heading."""
         has_qfuse = FUSED in row.us or FUSED in row.refused
         cells = {"Case": f"`{self.label(row)}`"}
-        for name in [*self.peers, UNFUSED, FUSED] if has_qfuse else self.peers:
+        ours = [UNFUSED, FUSED] if any(UNFUSED in each.us for each in self.rows) else [FUSED]
+        for name in [*self.peers, *ours] if has_qfuse else self.peers:
             cells[name] = _number(row.us.get(name), ".1f")
         if best := row.best(self.peers):
             cells[best] = f"**{cells[best]}**"
@@ -80,7 +103,11 @@ class Results:
             cells["best peer / qfuse"] = _number(row.speedup(self.peers), ".2f")
         if self.suite == "layers":
             cells["H100 limit"] = f"{layers.parse(row.case).h100_limit_us:.1f}"
-        else:
+        elif self.suite == "zoo" and has_qfuse:
+            headings = dict.fromkeys(heading for each in self.rows for heading in each.notes)
+            cells |= {heading: row.notes.get(heading, "") for heading in headings}
+            cells |= {"Kernels": str(len(row.steps)), "Largest costs": row.largest_costs()}
+        elif row.case.isdigit():
             for name in [*self.peers, FUSED] if has_qfuse else self.peers:
                 rate = int(row.case) * 1e6 / row.us[name] if name in row.us else None
                 cells[f"{name}, images/s"] = _number(rate, ",.0f")

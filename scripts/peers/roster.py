@@ -8,13 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import layers
+import operators
 from method import rotation
 from servers import Server
 
 WORKER = Path(__file__).with_name("worker.py")
 
+CORES = len(os.sched_getaffinity(0))
 # Three peers and qfuse compile at once, and each takes an equal share of the cores.
-COMPILING_PROCESSES = max(1, len(os.sched_getaffinity(0)) // 4)
+COMPILING_PROCESSES = max(1, CORES // 4)
 
 
 def _any_case(_: str) -> bool:
@@ -29,22 +31,27 @@ def _is_conv(problem: str) -> bool:
     return layers.parse(problem).op == "conv"
 
 
+def _is_one_of(*ops: str) -> Callable[[str], bool]:
+    return lambda problem: operators.parse(problem).op in ops
+
+
 @dataclass(frozen=True)
 class PythonPeer:
-    """A function that worker.py times. One that `compiles` does so ahead, in several processes."""
+    """A function that worker.py times. One that `compiles` does so ahead, in `processes`."""
 
     name: str
     function: str
     takes: Callable[[str], bool] = _any_case
     compiles: bool = False
     needs: str = "torch"
+    processes: int = COMPILING_PROCESSES
 
     def missing(self) -> str | None:
         return None if importlib.util.find_spec(self.needs) else f"no module named {self.needs}"
 
     def start(self, cases: list[str], timeout: float) -> dict[str, Server]:
         """The server that answers for each case."""
-        count = min(len(cases), COMPILING_PROCESSES if self.compiles else 1)
+        count = min(len(cases), self.processes if self.compiles else 1)
         servers: dict[str, Server] = {}
         for share in (cases[first::count] for first in range(count)):
             command = [sys.executable, str(WORKER), self.function]
@@ -93,6 +100,22 @@ def suites(cutlass: Path | None = None) -> dict[str, list[Peer]]:
                 "cuDNN-graph", "cudnn_graph:convolution", _is_conv, compiles=True, needs="cudnn"
             ),
             CutlassPeer(cutlass),
+        ],
+        "operators": [
+            PythonPeer(
+                "FlashAttention", "torch_operators:flash_attention", _is_one_of("attention")
+            ),
+            PythonPeer(
+                "cuDNN-attention", "torch_operators:cudnn_attention", _is_one_of("attention")
+            ),
+            PythonPeer("cuBLAS-fp16", "torch_operators:linear", _is_one_of("linear")),
+            PythonPeer("cuDNN-fp16", "torch_operators:convolution", _is_one_of("conv")),
+            PythonPeer("copy", "torch_operators:copy", _is_one_of(*operators.MEMORY_BOUND)),
+        ],
+        "zoo": [
+            PythonPeer(
+                "Inductor-fp16", "torch_zoo:inductor", compiles=True, needs="timm", processes=CORES
+            )
         ],
         # A network picks its algorithms by timing them on its first run, which needs an idle GPU.
         "resnet50": [PythonPeer("cuDNN-fp16", "networks:resnet50", needs="torchvision")],

@@ -6,8 +6,10 @@ or a whole peer, has no figure.
 """
 
 import argparse
+import re
 import subprocess
 import sys
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from importlib import metadata
@@ -16,10 +18,11 @@ from pathlib import Path
 import elementwise
 import elementwise_cases
 import layers
+import operators
 import roster
 from method import ENCODER_SEQUENCE
-from product import Qfuse
-from results import FUSED, UNFUSED, Results, Row
+from product import Qfuse, QfuseOnZoo
+from results import FUSED, Results, Row
 from servers import NoFigureError, Server
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -46,13 +49,17 @@ def command_line() -> argparse.ArgumentParser:
     add("suite", choices=[*roster.suites(), "elementwise"])
     add("--json", type=Path, metavar="OUT", help="save the figures, after each row, for chart.py")
     add("--peers", nargs="*", metavar="NAME", help="only these; with no name, qfuse alone")
-    add("--layers", type=Path, default=ROOT / "benches/layers.txt", help="one problem a line")
+    add("--cases", "--layers", type=Path, help="one case a line (default: benches/SUITE.txt)")
+    add("--only", nargs="+", metavar="TEXT", help="only the cases that contain one of these")
+    add("--peers-from", type=Path, metavar="JSON", help="take the peers' times from an earlier run")
     add("--smoke", action="store_true", help="only the elementwise suite's smoke set")
     add("--batch", type=positive, nargs="+", help="a network's batch sizes")
     add("--qfuse", type=existing_file, help="the qfuse program, to time it too")
     add("--model", type=Path, help="qfuse's network (default: the one in models/)")
+    add("--zoo", type=Path, default=ROOT / "models/zoo", help="where the zoo's models are kept")
+    add("--float", nargs="+", default=["f32", "f16"], help="the zoo gets the fastest of these")
     add("--cutlass", type=existing_file, help="the program built from cutlass_peer.cu")
-    add("--timeout", type=positive, default=180, help="seconds for one answer (default: 180)")
+    add("--timeout", type=positive, default=400, help="seconds for one answer (default: 400)")
     return parser
 
 
@@ -72,17 +79,50 @@ def choose_peers(suite: list[roster.Peer], names: list[str] | None) -> list[rost
     return [peer for peer in suite if peer.name.lower() in map(str.lower, names)]
 
 
+def check_zoo_case(case: str) -> None:
+    if not re.fullmatch(r"\w+ [1-9]\d*", case):
+        raise ValueError("expected a network's name and a batch size")
+
+
+def read_cases(path: Path, check: Callable[[str], object]) -> list[str]:
+    """The cases in a file, one a line and each one checked. `#` starts a comment."""
+    cases = []
+    for number, line in enumerate(path.read_text(encoding="utf-8").splitlines(), start=1):
+        if case := " ".join(line.partition("#")[0].split()):
+            try:
+                check(case)
+            except ValueError as error:
+                raise ValueError(f"{path}:{number}: {error}") from None
+            cases.append(case)
+    if not cases:
+        raise ValueError(f"{path}: no cases")
+    return cases
+
+
+def select(cases: list[str], texts: list[str] | None) -> list[str]:
+    for text in texts or []:
+        if not any(text in case for case in cases):
+            raise ValueError(f"--only: no case contains {text}")
+    return [case for case in cases if not texts or any(text in case for text in texts)]
+
+
 def choose_cases(arguments: argparse.Namespace) -> list[str]:
-    if arguments.suite == "layers":
-        return layers.read(arguments.layers)
-    return [str(batch) for batch in arguments.batch or BATCHES[arguments.suite]]
+    if arguments.suite in BATCHES:
+        return [str(batch) for batch in arguments.batch or BATCHES[arguments.suite]]
+    checks = {"layers": layers.parse, "operators": operators.parse, "zoo": check_zoo_case}
+    path = arguments.cases or ROOT / "benches" / f"{arguments.suite}.txt"
+    return select(read_cases(path, checks[arguments.suite]), arguments.only)
 
 
-def choose_qfuse(arguments: argparse.Namespace) -> Qfuse | None:
+def choose_qfuse(arguments: argparse.Namespace) -> Qfuse | QfuseOnZoo | None:
     if not arguments.qfuse:
         return None
     if arguments.suite not in BATCHES:
-        return Qfuse(arguments.qfuse, None, arguments.timeout)
+        options = ("--no-unfused",) if arguments.suite == "operators" else ()
+        qfuse = Qfuse(arguments.qfuse, None, arguments.timeout, options)
+        return (
+            QfuseOnZoo(qfuse, arguments.zoo, arguments.float) if arguments.suite == "zoo" else qfuse
+        )
     model = (
         arguments.model or ROOT / "models" / f"{MODELS.get(arguments.suite, arguments.suite)}.onnx"
     )
@@ -101,8 +141,19 @@ def describe_machine() -> str:
     return ", ".join([subprocess.check_output(query, text=True).strip(), *versions])
 
 
-def measure(case: str, servers: dict[roster.Peer, dict[str, Server]], qfuse: Qfuse | None) -> Row:
-    row = Row(case)
+def copy_peers(earlier: Results, results: Results, rows: list[Row]) -> None:
+    """Saves compiling the peers again, at the price of ratios whose sides come from two runs."""
+    results.peers = earlier.peers
+    results.machine += f", with the peers' times from an earlier run on {earlier.machine}"
+    times = {row.case: row.us for row in earlier.rows}
+    for row in rows:
+        row.us = {name: us for name, us in times.get(row.case, {}).items() if name in earlier.peers}
+
+
+def measure(
+    row: Row, servers: dict[roster.Peer, dict[str, Server]], qfuse: Qfuse | QfuseOnZoo | None
+) -> None:
+    case = row.case
     for peer, by_case in servers.items():
         if case in by_case:
             try:
@@ -111,10 +162,9 @@ def measure(case: str, servers: dict[roster.Peer, dict[str, Server]], qfuse: Qfu
                 row.refused[peer.name] = str(reason)
     if qfuse:
         try:
-            row.us[FUSED], row.us[UNFUSED] = qfuse.time(case)
+            qfuse.time(row)
         except NoFigureError as reason:
             row.refused[FUSED] = str(reason)
-    return row
 
 
 def is_complete(rows: list[Row]) -> bool:
@@ -127,10 +177,12 @@ def run_elementwise(parser: argparse.ArgumentParser, arguments: argparse.Namespa
         if arguments.peers is not None:
             raise ValueError("--peers: the elementwise suite runs all of its peers")
         problems = elementwise_cases.read(ROOT / "benches/elementwise.txt", arguments.smoke)
+        problems = select(problems, arguments.only)
         results = Results(arguments.suite, describe_machine(), elementwise.PEERS)
     except (OSError, ValueError, subprocess.CalledProcessError) as error:
         parser.error(str(error))
-    for rows in elementwise.measure(problems, choose_qfuse(arguments), arguments.timeout):
+    qfuse = Qfuse(arguments.qfuse, None, arguments.timeout) if arguments.qfuse else None
+    for rows in elementwise.measure(problems, qfuse, arguments.timeout):
         results.rows += rows
         print(f"[{len(results.rows)}/{len(problems)}]", file=sys.stderr)
         if arguments.json:
@@ -146,8 +198,12 @@ def main() -> int:
         return run_elementwise(parser, arguments)
     try:
         cases, qfuse = choose_cases(arguments), choose_qfuse(arguments)
-        peers = choose_peers(roster.suites(arguments.cutlass)[arguments.suite], arguments.peers)
+        names = [] if arguments.peers_from else arguments.peers
+        peers = choose_peers(roster.suites(arguments.cutlass)[arguments.suite], names)
         results = Results(arguments.suite, describe_machine(), [peer.name for peer in peers])
+        rows = [Row(case) for case in cases]
+        if arguments.peers_from:
+            copy_peers(Results.load(arguments.peers_from), results, rows)
     except (OSError, ValueError, subprocess.CalledProcessError) as error:
         parser.error(str(error))
 
@@ -159,12 +215,13 @@ def main() -> int:
         for server in started:
             cleanup.callback(server.close)
         if qfuse:
-            with ThreadPoolExecutor(roster.COMPILING_PROCESSES) as pool:
-                list(pool.map(qfuse.compile_ahead, cases))
+            threads = roster.COMPILING_PROCESSES if arguments.suite == "layers" else roster.CORES
+            with ThreadPoolExecutor(threads) as pool:
+                list(pool.map(qfuse.prepare, rows))
         for server in started:
             server.wait_until_ready()
-        for number, case in enumerate(cases, start=1):
-            row = measure(case, servers, qfuse)
+        for number, row in enumerate(rows, start=1):
+            measure(row, servers, qfuse)
             figures = ", ".join(f"{name} {us:.1f}" for name, us in row.us.items())
             print(f"[{number}/{len(cases)}] {results.label(row)}: {figures}", file=sys.stderr)
             results.rows.append(row)

@@ -12,7 +12,9 @@ import pkgutil
 import statistics
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from pathlib import Path
 
 import torch
 
@@ -66,7 +68,7 @@ def answer(peer: Peer, case: str) -> dict[str, float | str]:
 
 def compile_ahead(peer: Peer, case: str) -> None:
     """Launches each variant once. What fails here fails again in `answer`, which reports it."""
-    with contextlib.suppress(Exception):
+    with contextlib.suppress(Exception), torch.no_grad():
         for variant in peer(case).variants:
             with contextlib.suppress(Exception):
                 variant()()
@@ -81,10 +83,14 @@ def main() -> None:
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
 
+    sys.path.append(str(Path(__file__).resolve().parents[1]))  # For the package `modelling`.
     torch.set_grad_enabled(False)
     peer = cache(pkgutil.resolve_name(arguments.peer))
-    for case in arguments.ahead:
-        compile_ahead(peer, case)
+    # PyTorch remembers its choice of cuDNN algorithms for each thread. Those made here, while
+    # other workers use the GPU, end with this thread, so the timed run chooses on an idle GPU.
+    with ThreadPoolExecutor(1) as thread:
+        for case in arguments.ahead:
+            thread.submit(compile_ahead, peer, case)
     # A fault on the device spoils every later launch. These waits end the process if there was one.
     torch.cuda.synchronize()
     print("ready", file=replies)
