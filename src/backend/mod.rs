@@ -29,7 +29,6 @@ pub use prepared::Prepared;
 pub use reference::Mismatch;
 pub(crate) use staging::{Fence, Staging};
 pub use stream::Stream;
-pub(crate) use verbose::is_verbose;
 
 use crate::error::{Error, Result, error};
 use crate::op::Sequence;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Location, Queue, Recording, View, ViewMut};
+use super::{Location, Queue, Recording, View, ViewMut, verbose};
 use crate::error::{Result, ensure};
 use crate::tensor::Tensor;
 
@@ -60,9 +60,10 @@ impl Stream {
         self.queue.time(&mut work)
     }
 
-    /// Captures what `work` queues, for replay. A device that has no such graphs gives `None` and does not call `work`.
+    /// Captures what `work` queues, for replay. It gives `None`, without calling `work`, on a device that has no such
+    /// graphs, and under `QFUSE_VERBOSE`, whose log must wait for each kernel.
     pub(crate) fn record(&self, mut work: impl FnMut() -> Result<()>) -> Result<Option<Box<dyn Recording>>> {
-        self.queue.record(&mut work)
+        if verbose::is_verbose() { Ok(None) } else { self.queue.record(&mut work) }
     }
 
     /// Whether work is being recorded rather than run, as in a caller's CUDA capture.

@@ -8,7 +8,7 @@ use super::Config;
 use crate::op::Sequence;
 
 /// Whether each run waits for its kernel and logs it, which work that is being recorded cannot do.
-pub(crate) fn is_verbose() -> bool {
+pub(super) fn is_verbose() -> bool {
     static IS_VERBOSE: LazyLock<bool> = LazyLock::new(|| {
         std::env::var_os("QFUSE_VERBOSE").is_some_and(|level| !level.is_empty() && level != "0")
     });

@@ -29,7 +29,7 @@ impl Runner {
         let mut ports = Ports { inputs: allocate(plan.inputs())?, outputs: allocate(plan.outputs())? };
         let (stream, mut workspace) = (plan.device().stream()?, plan.workspace()?);
         let program = &plan.program;
-        let recording = record(&stream, || ports.run(program, program.all_steps(), &stream, &mut workspace))?;
+        let recording = stream.record(|| ports.run(program, program.all_steps(), &stream, &mut workspace))?;
         Ok(Self { recording, ports, workspace, stream, plan })
     }
 
@@ -81,12 +81,4 @@ impl Ports {
         let mut outputs: Vec<_> = self.outputs.iter_mut().map(Buffer::view_mut).collect();
         program.run(steps, stream, &inputs, &mut outputs, workspace.view_mut())
     }
-}
-
-/// Captures `work` for replay, except under `QFUSE_VERBOSE`, whose log must wait for each kernel.
-pub(crate) fn record(
-    stream: &Stream,
-    work: impl FnMut() -> Result<()>,
-) -> Result<Option<Box<dyn Recording>>> {
-    if crate::backend::is_verbose() { Ok(None) } else { stream.record(work) }
 }

@@ -39,7 +39,7 @@ impl<'a> Timer<'a> {
         let estimate = stream.time(|| launch(0))?;
         let launches =
             (REPLAY_BUDGET.div_duration_f64(estimate) as usize).clamp(1, LAUNCHES).max(min_launches);
-        let recording = record(stream, || (0..launches).try_for_each(&mut launch))?;
+        let recording = stream.record(|| (0..launches).try_for_each(&mut launch))?;
         Ok(Self { recording, launch: Box::new(launch), launches, stream })
     }
 

@@ -4,6 +4,7 @@
 //! GPU to build or compile. The [`runtime`] compiles, loads and launches them.
 
 mod epilogue;
+mod kernel;
 mod program;
 #[cfg(test)]
 mod release_tests;
@@ -19,8 +20,9 @@ mod tests;
 
 use std::sync::Arc;
 
+use self::kernel::CudaKernel;
 pub(super) use self::runtime::locate;
-use self::runtime::{CudaKernel, CudaQueue, DeviceMemory, Gpu};
+use self::runtime::{CudaQueue, DeviceMemory, Gpu};
 use self::target::Target;
 use super::{Allocation, Backend, Bounds, Config, Kernel, Location, Queue, Suitability};
 use crate::error::Result;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 
 use super::runtime::Packed;
+pub(super) use super::runtime::{Im2col, TensorMap};
 use crate::codegen::Axis;
 use crate::op::{Link, Operand, Sequence, Source, Window};
 use crate::tensor::Tensor;
@@ -95,6 +96,8 @@ pub(super) enum Address {
     Constant(Tensor),
     /// Packed weights, which are uploaded once and shared by the programs that use them.
     Packed(Arc<Packed>),
+    /// What either of those becomes when the program is loaded: its address on the device.
+    Uploaded(usize),
 }
 
 impl From<&Source> for Address {
@@ -124,27 +127,6 @@ impl Address {
             Link::Result(member) => sequence.kept.binary_search(&member).map_or(Self::Nowhere, Self::Kept),
         }
     }
-}
-
-/// A TMA tensor map over a tensor of bytes. Axes are listed from the fastest.
-#[derive(Clone, Debug)]
-pub(super) struct TensorMap {
-    pub dims: Vec<u64>,
-    /// In bytes, for each axis but the first.
-    pub strides: Vec<u64>,
-    /// The bytes in a row of a tile, which is also the width of its swizzle.
-    pub tile_bytes: u32,
-    pub tile_rows: u32,
-    /// Makes a tile's rows the pixels that windows start at, rather than the rows of a matrix.
-    pub im2col: Option<Im2col>,
-}
-
-/// The box that window origins move in, as `[x, y]` offsets from the image's first and last pixel.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Im2col {
-    pub lower_corner: [i32; 2],
-    pub upper_corner: [i32; 2],
-    pub stride: [u32; 2],
 }
 
 /// A part of the kernel's argument whose value is known only when the kernel is loaded or launched.

@@ -46,8 +46,15 @@ impl Compiler {
         }
     }
 
-    /// Bypasses the cache, which keeps neither the PTX nor the log.
-    pub(super) fn compile(&self, source: &str) -> Result<Compiled> {
+    /// The names and texts of the templates, the source, its PTX and its log. The cache keeps only cubins, so this compiles.
+    pub fn listing(&self, source: String, stem: &str) -> Result<Vec<(String, String)>> {
+        let Compiled { ptx, log, .. } = self.compile(&source)?;
+        let own = [("cu", source), ("ptx", ptx + "\n"), ("log", log + "\n")];
+        let templates = SOURCES.iter().map(|&(name, text)| (format!("include/{name}"), text.into()));
+        Ok(templates.chain(own.map(|(extension, text)| (format!("{stem}.{extension}"), text))).collect())
+    }
+
+    fn compile(&self, source: &str) -> Result<Compiled> {
         self.nvrtc.as_ref().map_err(Clone::clone)?.compile(source, self.architecture)
     }
 

@@ -24,7 +24,7 @@ impl Constant {
     ///
     /// Templates build their small tables anew for each shape. Those are recognised by their bytes, so that a new shape
     /// allocates nothing.
-    pub(super) fn shared(gpu: &Gpu, tensor: Tensor) -> Result<Arc<Self>> {
+    pub fn shared(gpu: &Gpu, tensor: Tensor) -> Result<Arc<Self>> {
         const MAX_TABLE_BYTES: usize = 64 << 10;
         static TABLES: Memo<(usize, Vec<u8>), Constant> = Memo::new();
         static SHARED: Memo<(usize, Identity), Constant> = Memo::new();
@@ -36,7 +36,7 @@ impl Constant {
         }
     }
 
-    pub(super) fn address(&self, gpu: &'static Gpu) -> Result<usize> {
+    pub fn address(&self, gpu: &'static Gpu) -> Result<usize> {
         let mut residence = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let memory = match &*residence {
             Residence::Device(memory) => return Ok(memory.address),

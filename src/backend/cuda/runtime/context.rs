@@ -25,7 +25,7 @@ pub(super) struct Context {
 /// Keeps a context current on this thread, in the relaxed capture mode. Dropping it restores the caller's context and mode.
 ///
 /// In the default mode, allocating on any thread would invalidate a capture that the caller has begun on another.
-pub(super) struct Current {
+pub(in crate::backend::cuda) struct Current {
     driver: &'static Driver,
     is_pushed: bool,
     capture_mode: u32,

@@ -8,8 +8,8 @@ use super::Version;
 use super::compiler::Compiler;
 use super::context::{Context, Current};
 use super::driver::{Driver, call};
+use super::fault::FaultFlags;
 use super::modules::{Module, ModuleCache};
-use super::signals::SignalPool;
 use crate::backend::cuda::Target;
 use crate::error::{Result, ensure, error};
 
@@ -26,7 +26,7 @@ pub(in crate::backend::cuda) struct Gpu {
     pub(super) driver_version: Version,
     pub(super) context: Context,
     modules: ModuleCache,
-    signals: Mutex<SignalPool>,
+    fault_flags: Mutex<FaultFlags>,
 }
 
 impl Gpu {
@@ -39,7 +39,7 @@ impl Gpu {
         }
         let gpu = Self::open(ordinal).map_err(|cause| error!(Unavailable, "{cause}"))?;
         let gpu: &'static Self = Box::leak(Box::new(gpu));
-        gpu.signals().stock(gpu)?;
+        gpu.fault_flags().reserve(&gpu.context)?;
         open.push(gpu);
         Ok(gpu)
     }
@@ -94,15 +94,15 @@ impl Gpu {
             driver_version,
             context: Context::primary(driver, device)?,
             modules: ModuleCache::default(),
-            signals: Mutex::default(),
+            fault_flags: Mutex::default(),
         })
     }
 
-    pub(super) fn signals(&self) -> MutexGuard<'_, SignalPool> {
-        self.signals.lock().unwrap_or_else(PoisonError::into_inner)
+    pub(super) fn fault_flags(&self) -> MutexGuard<'_, FaultFlags> {
+        self.fault_flags.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(super) fn enter(&self) -> Result<Current> {
+    pub(in crate::backend::cuda) fn enter(&self) -> Result<Current> {
         self.context.enter()
     }
 
@@ -111,7 +111,7 @@ impl Gpu {
     }
 
     /// The module of the kernel `name`, which is compiled and loaded unless it already is.
-    pub(super) fn module(&'static self, source: &str, name: &str) -> Result<Arc<Module>> {
+    pub(in crate::backend::cuda) fn module(&'static self, source: &str, name: &str) -> Result<Arc<Module>> {
         self.modules.get_or_load(source, || {
             Module::load(&self.context, &self.compiler.cubin(source)?, name, self.target.shared_bytes)
         })

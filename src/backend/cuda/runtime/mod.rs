@@ -4,22 +4,22 @@ mod compiler;
 mod constant;
 mod context;
 mod driver;
+mod fault;
 mod gpu;
-mod kernel;
 mod memory;
 mod modules;
 mod nvrtc;
 mod pointer;
 mod queue;
-mod signals;
 mod sources;
 mod tensor_map;
 
 #[cfg(test)]
 pub(super) use nvrtc::Nvrtc;
 pub(in crate::backend) use pointer::locate;
+pub(super) use tensor_map::{Im2col, TensorMap};
 pub(super) use {constant::Constant, constant::Packed};
-pub(super) use {gpu::Gpu, kernel::CudaKernel, memory::DeviceMemory, queue::CudaQueue};
+pub(super) use {gpu::Gpu, memory::DeviceMemory, modules::Module, queue::CudaQueue};
 
 /// Declares a table of C functions that return a status, and the loader that looks them all up.
 macro_rules! function_table {

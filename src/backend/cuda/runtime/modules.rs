@@ -16,10 +16,10 @@ use crate::error::{Result, error};
 const MAX_UNUSED: usize = 256;
 
 /// A loaded cubin and its one kernel.
-pub(super) struct Module {
+pub(in crate::backend::cuda) struct Module {
     context: &'static Context,
     handle: Handle,
-    pub function: Handle,
+    pub(super) function: Handle,
     /// Whether the kernel keeps some of its variables in local memory, for lack of registers.
     pub spills: bool,
 }

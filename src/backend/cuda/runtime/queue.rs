@@ -2,13 +2,16 @@
 
 use std::any::Any;
 use std::cell::Cell;
+use std::mem::MaybeUninit;
+use std::ptr;
 use std::time::Duration;
 
-use super::Gpu;
 use super::context::Busy;
-use super::driver::{Handle, RELAXED_CAPTURE, call};
+use super::driver::{Handle, LaunchAttribute, LaunchConfig, RELAXED_CAPTURE, call};
+use super::fault::FaultFlag;
 use super::memory::PinnedMemory;
-use super::signals::Signals;
+use super::modules::Module;
+use super::{Gpu, Version};
 use crate::backend::{Allocation, DevicePtr, Event, Queue, Recording};
 use crate::error::{Result, ensure, error};
 
@@ -44,23 +47,23 @@ pub(in crate::backend::cuda) struct CudaQueue {
     stream: Owned,
     backwards: Cell<bool>,
     busy: Cell<Option<Busy>>,
-    pub(super) signals: Signals,
+    pub index_fault: FaultFlag,
 }
 
 impl CudaQueue {
-    pub(in crate::backend::cuda) fn new(gpu: &'static Gpu) -> Result<Self> {
+    pub fn new(gpu: &'static Gpu) -> Result<Self> {
         const NON_BLOCKING: u32 = 1;
         // SAFETY: the pointer is to a local.
         let create = |stream: &mut Handle| unsafe { call!(gpu.driver, cuStreamCreate(stream, NON_BLOCKING)) };
         let queue = Self::on(Owned::new(gpu, gpu.driver.cuStreamDestroy_v2, create)?)?;
         // A destroyed stream may have had the same handle, and left its fault flag set.
-        queue.signals.take_fault();
+        queue.index_fault.take();
         Ok(queue)
     }
 
     /// # Safety
     /// `stream` is a `CUstream` that outlives the queue.
-    pub(in crate::backend::cuda) unsafe fn borrowed(gpu: &'static Gpu, stream: usize) -> Result<Self> {
+    pub unsafe fn borrowed(gpu: &'static Gpu, stream: usize) -> Result<Self> {
         extern "C" fn leave_alone(_: Handle) -> i32 {
             0
         }
@@ -80,16 +83,16 @@ impl CudaQueue {
     }
 
     fn on(stream: Owned) -> Result<Self> {
-        let signals = stream.gpu.signals().of_stream(stream.gpu, stream.handle)?;
-        Ok(Self { stream, backwards: Cell::new(false), busy: Cell::new(None), signals })
+        let index_fault = stream.gpu.fault_flags().of_stream(&stream.gpu.context, stream.handle)?;
+        Ok(Self { stream, backwards: Cell::new(false), busy: Cell::new(None), index_fault })
     }
 
-    pub(super) fn of(queue: &dyn Queue) -> Result<&Self> {
+    pub fn of(queue: &dyn Queue) -> Result<&Self> {
         (queue as &dyn Any).downcast_ref().ok_or_else(|| error!(Invalid, "the stream is not a CUDA stream"))
     }
 
     /// The stream, for work that stays in flight until the next [`wait`](Queue::wait).
-    pub(super) fn submit(&self) -> Handle {
+    fn submit(&self) -> Handle {
         self.busy.set(self.busy.take().or_else(|| Some(self.stream.gpu.context.busy())));
         self.handle()
     }
@@ -99,8 +102,48 @@ impl CudaQueue {
     }
 
     /// Alternates the tile order between launches, so that a kernel starts on what the previous one left in L2.
-    pub(super) fn next_is_backwards(&self) -> bool {
+    pub fn next_is_backwards(&self) -> bool {
         self.backwards.replace(!self.backwards.get())
+    }
+
+    /// # Safety
+    /// The GPU's context is current, and `address` is that of so many writable bytes.
+    pub unsafe fn clear(&self, address: usize, bytes: usize) -> Result<()> {
+        // SAFETY: the conditions are this function's own.
+        unsafe { call!(self.stream.gpu.driver, cuMemsetD8Async(address, 0, bytes, self.submit())) }
+    }
+
+    /// `may_overlap` allows programmatic dependent launch, which must follow a kernel.
+    ///
+    /// # Safety
+    /// The GPU's context is current, and `params` starts with a valid argument of the module's kernel.
+    pub unsafe fn launch(
+        &self,
+        module: &Module,
+        [blocks, threads, shared_bytes]: [usize; 3],
+        params: &[MaybeUninit<u8>],
+        may_overlap: bool,
+    ) -> Result<()> {
+        const PROGRAMMATIC_STREAM_SERIALIZATION: LaunchAttribute =
+            LaunchAttribute { id: 6, value: [1, 0, 0, 0, 0, 0, 0, 0] };
+        let gpu = self.stream.gpu;
+        // CUDA graphs have had edges for programmatic dependent launch only since 12.3.
+        let overlaps = may_overlap
+            && gpu.target.architecture >= 90
+            && (gpu.driver_version >= Version(12, 3) || !self.is_recording()?);
+        let config = LaunchConfig {
+            grid: [blocks as u32, 1, 1],
+            block: [threads as u32, 1, 1],
+            shared_bytes: shared_bytes as u32,
+            stream: self.submit(),
+            attributes: &PROGRAMMATIC_STREAM_SERIALIZATION,
+            attribute_count: u32::from(overlaps),
+        };
+        let parameters = [params.as_ptr().cast()];
+        // SAFETY: the conditions are this function's own.
+        unsafe {
+            call!(gpu.driver, cuLaunchKernelEx(&config, module.function, parameters.as_ptr(), ptr::null()))
+        }
     }
 
     fn new_event(&self, flags: u32) -> Result<Owned> {
@@ -138,7 +181,8 @@ impl Queue for CudaQueue {
         if let Some(busy) = self.busy.take() {
             busy.finish();
         }
-        self.signals.report()
+        ensure!(!self.index_fault.take(), "gather: an index is outside the length of its axis");
+        Ok(())
     }
 
     fn time(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {

@@ -2,16 +2,36 @@
 
 use super::driver::call;
 use super::{Gpu, Version};
-use crate::backend::cuda::program::{Im2col, TensorMap};
 use crate::error::Result;
+
+/// A TMA tensor map over a tensor of bytes. Axes are listed from the fastest.
+#[derive(Clone, Debug)]
+pub(in crate::backend::cuda) struct TensorMap {
+    pub dims: Vec<u64>,
+    /// In bytes, for each axis but the first.
+    pub strides: Vec<u64>,
+    /// The bytes in a row of a tile, which is also the width of its swizzle.
+    pub tile_bytes: u32,
+    pub tile_rows: u32,
+    /// Makes a tile's rows the pixels that windows start at, rather than the rows of a matrix.
+    pub im2col: Option<Im2col>,
+}
+
+/// The box that window origins move in, as `[x, y]` offsets from the image's first and last pixel.
+#[derive(Clone, Copy, Debug)]
+pub(in crate::backend::cuda) struct Im2col {
+    pub lower_corner: [i32; 2],
+    pub upper_corner: [i32; 2],
+    pub stride: [u32; 2],
+}
 
 /// A `CUtensorMap`.
 #[derive(Default)]
 #[repr(C, align(128))]
-pub(super) struct Encoded(pub [u64; 16]);
+pub(in crate::backend::cuda) struct Encoded(pub [u64; 16]);
 
 impl TensorMap {
-    pub(super) fn encode(&self, gpu: &Gpu, address: usize) -> Result<Encoded> {
+    pub fn encode(&self, gpu: &Gpu, address: usize) -> Result<Encoded> {
         const UINT8: u32 = 0;
         const NO_INTERLEAVE: u32 = 0;
         const PROMOTE_TO_128_BYTES: u32 = 2;
