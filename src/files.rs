@@ -61,3 +61,9 @@ fn link_target(path: &Path) -> io::Result<PathBuf> {
     }
     Ok(path)
 }
+
+/// Where compiled kernels and tuning results are kept, if the user has anywhere.
+pub(crate) fn cache_dir() -> Option<PathBuf> {
+    let moved = std::env::var_os("QFUSE_CACHE_DIR").filter(|path| !path.is_empty());
+    moved.map(PathBuf::from).or_else(|| Some(dirs::cache_dir()?.join("qfuse")))
+}

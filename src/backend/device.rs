@@ -1,3 +1,5 @@
+//! Opening and choosing devices, and allocating on them.
+
 use std::ffi::c_void;
 use std::fmt;
 use std::path::Path;
@@ -8,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Backend, Buffer, Config, Location, Stream, Suitability};
 use crate::error::{Error, ErrorKind, Result, error};
+use crate::files::cache_dir;
 use crate::op::Sequence;
 use crate::tensor::{DType, Tensor, TensorDesc};
 
@@ -100,7 +103,7 @@ impl Device {
 
     fn opened(kind: DeviceKind, backend: Result<Arc<dyn Backend>>) -> Result<Self> {
         let backend = backend.map_err(|error| error.context(format!("device {kind}")))?;
-        Ok(Self { kind, backend, tuning_folder: super::cache_dir().map(|cache| cache.join("tuning").into()) })
+        Ok(Self { kind, backend, tuning_folder: cache_dir().map(|cache| cache.join("tuning").into()) })
     }
 
     /// A handle that neither reads nor writes [tuning](crate::tune) results.

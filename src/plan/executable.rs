@@ -4,7 +4,6 @@ use std::ops::Range;
 
 use super::Port;
 use super::program::{Program, Step};
-use super::runner::record;
 use super::schedule::{Schedule, Storage};
 use crate::backend::{Recording, Stream, View, ViewMut};
 use crate::error::Result;
@@ -65,7 +64,7 @@ impl Executable {
             start = steps.end;
             if is_internal(&run[0]) && run.len() >= MIN_RECORDED_STEPS {
                 let queue = || self.program.run(steps.clone(), stream, &[], &mut [], workspace.reborrow());
-                replay.0.extend(record(stream, queue)?.map(|recording| (steps, recording)));
+                replay.0.extend(stream.record(queue)?.map(|recording| (steps, recording)));
             }
         }
         Ok(replay)

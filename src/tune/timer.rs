@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use crate::backend::{Recording, Stream};
 use crate::error::Result;
 use crate::plan::Progress;
-use crate::plan::runner::{Runner, record};
+use crate::plan::runner::Runner;
 use crate::tensor::Tensor;
 
 /// The launches in one replay, which amortize the cost of starting it.

@@ -12,8 +12,9 @@ use sha2::{Digest, Sha256};
 use super::Version;
 use super::nvrtc::{Compiled, Nvrtc};
 use super::sources::SOURCES;
-use crate::backend::{Suitability, cache_dir};
+use crate::backend::Suitability;
 use crate::error::Result;
+use crate::files::{self, cache_dir};
 
 /// Makes cubins for one GPU, with NVRTC or from the cache alone.
 pub(in crate::backend::cuda) struct Compiler {
@@ -108,11 +109,7 @@ fn read_any(folder: &Path, driver: Version) -> Option<Vec<u8>> {
 
 fn write(folder: &Path, name: &str, cubin: &[u8]) -> io::Result<()> {
     fs::create_dir_all(folder)?;
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    file.write_all(&Sha256::digest(cubin))?;
-    file.write_all(cubin)?;
-    file.persist(folder.join(name))?;
-    Ok(())
+    files::write(&folder.join(name), |file| file.write_all(&[&Sha256::digest(cubin), cubin].concat()))
 }
 
 #[cfg(test)]
