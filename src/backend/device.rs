@@ -8,11 +8,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Backend, Buffer, Config, Location, Stream, Suitability};
+use super::{Backend, Buffer, Location, Stream, Suitability};
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::files::cache_dir;
-use crate::op::Sequence;
-use crate::tensor::{DType, Tensor, TensorDesc};
+use crate::tensor::{Tensor, TensorDesc};
 
 /// A family of devices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -65,7 +64,7 @@ impl FromStr for DeviceKind {
 #[derive(Clone)]
 pub struct Device {
     kind: DeviceKind,
-    pub(super) backend: Arc<dyn Backend>,
+    pub(crate) backend: Arc<dyn Backend>,
     tuning_folder: Option<Arc<Path>>,
 }
 
@@ -137,7 +136,7 @@ impl Device {
         Self::first_of(kinds.map(|&kind| Self::new(kind)), |_| Ok(()))
     }
 
-    /// As [`first_of`](Self::first_of) this device and the usually slower ones.
+    /// Offers this device, and then its alternatives, to [`first_of`](Self::first_of).
     pub(crate) fn first_passing(&self, trial: impl Fn(&Self) -> Result<()>) -> Result<(Self, Vec<Error>)> {
         Self::first_of([Ok(self.clone())].into_iter().chain(self.alternatives()), trial)
     }
@@ -207,36 +206,6 @@ impl Device {
         unsafe { queue.upload(buffer.view().start, tensor.bytes())? };
         queue.wait()?;
         Ok(buffer)
-    }
-
-    /// See [`Backend::longest_sequence`].
-    pub(crate) fn longest_sequence(&self) -> usize {
-        self.backend.longest_sequence()
-    }
-
-    /// See [`Backend::compiles_kernels`].
-    pub(crate) fn compiles_kernels(&self) -> bool {
-        self.backend.compiles_kernels()
-    }
-
-    /// See [`Backend::revisions`].
-    pub(crate) fn revisions(&self) -> &'static [(&'static str, u32)] {
-        self.backend.revisions()
-    }
-
-    /// See [`Backend::compiler`].
-    pub(crate) fn compiler(&self) -> Option<String> {
-        self.backend.compiler()
-    }
-
-    /// See [`Backend::activation_type`].
-    pub(crate) fn activation_type(&self, dtype: DType, zero_point: i32) -> DType {
-        self.backend.activation_type(dtype, zero_point)
-    }
-
-    /// See [`Backend::serves_any_image`].
-    pub(crate) fn serves_any_image(&self, sequence: &Sequence, config: &Config) -> bool {
-        self.backend.serves_any_image(sequence, config)
     }
 
     /// Whether [`first_suited_to`](Self::first_suited_to) might pass over it.

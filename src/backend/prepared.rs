@@ -58,7 +58,7 @@ impl Device {
     fn offers(&self, sequence: &Sequence, bounds: &Bounds) -> Result<Vec<Config>> {
         let runs_alone = |problem: &Problem| problem.reads_destination() || problem.dst().desc.is_empty();
         let length = sequence.members.len();
-        if length > self.longest_sequence() || (length > 1 && sequence.problems().any(runs_alone)) {
+        if length > self.backend.longest_sequence() || (length > 1 && sequence.problems().any(runs_alone)) {
             return Err(error!(Unsupported, "these {length} problems cannot be one kernel"));
         }
         self.backend.configurations(sequence, bounds)

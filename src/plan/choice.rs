@@ -149,7 +149,7 @@ pub(crate) fn configs(
 
 /// Moves the choice of [`first_unspilled`] to the front. An error is ignored, since preparing the task will repeat it.
 pub(crate) fn unspilled_first(device: &Device, task: &Task, mut ranked: Vec<Config>) -> Vec<Config> {
-    if ranked.len() > 1 && device.compiles_kernels() {
+    if ranked.len() > 1 && device.backend.compiles_kernels() {
         let probe = first_unspilled(&ranked, |config| task.prepare(device, config));
         let at = probe.ok().and_then(|probe| ranked.iter().position(|config| config == probe.config()));
         ranked[..=at.unwrap_or(0)].rotate_right(1);

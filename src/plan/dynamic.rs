@@ -101,7 +101,7 @@ impl DynamicPlan {
     }
 
     fn schedule(&self, graph: &Graph, takes: impl Fn(&Task) -> bool) -> Result<Schedule> {
-        let longest = if self.fuser.fuses_chains() { self.device.longest_sequence() } else { 1 };
+        let longest = if self.fuser.fuses_chains() { self.device.backend.longest_sequence() } else { 1 };
         Ok(join::join(lower::lower(graph)?, graph, longest, takes))
     }
 
@@ -119,7 +119,9 @@ impl DynamicPlan {
     /// The task's configurations in their general form, the likely fastest first.
     fn general_configs(&self, task: &Task, bounds: &Bounds) -> Result<Vec<Config>> {
         let mut ranked = task.configurations(&self.device, bounds)?;
-        ranked.retain(|config| !self.images_vary || self.device.serves_any_image(&task.sequence, config));
+        ranked.retain(|config| {
+            !self.images_vary || self.device.backend.serves_any_image(&task.sequence, config)
+        });
         ensure!(!ranked.is_empty(), "no kernel serves images of any size");
         Ok(ranked.iter().map(|config| config.with_fit(Fit::General)).collect())
     }

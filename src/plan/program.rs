@@ -7,12 +7,15 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use rayon::prelude::*;
 
 use super::arena::Arena;
+use super::cost;
 use super::schedule::{Place, Purpose, Schedule, Storage, Task};
-use super::{Progress, cost, earliest_error};
 use crate::backend::{Buffer, Config, Device, Prepared, Stream, View, ViewMut};
 use crate::error::Result;
 use crate::op::Problem;
 use crate::tensor::{DType, TensorDesc};
+
+/// A callback that is given the number of parts of some long work that are done, and their total. Any thread may call it.
+pub type Progress<'a> = &'a (dyn Fn(usize, usize) + Sync);
 
 /// One kernel of a plan.
 #[derive(Clone)]
@@ -210,4 +213,9 @@ impl Program {
         let inputs: Vec<_> = task.reads.iter().map(view).collect::<Result<_>>()?;
         prepared.run_keeping(stream, &inputs, &mut kept, dst, scratch, zeroed_bytes)
     }
+}
+
+/// Collects the results. Of several errors it gives the first in their order, not in time, so that every run reports the same.
+pub(crate) fn earliest_error<T: Send>(results: impl ParallelIterator<Item = Result<T>>) -> Result<Vec<T>> {
+    results.collect::<Vec<_>>().into_iter().collect()
 }

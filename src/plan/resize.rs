@@ -4,10 +4,11 @@ use std::collections::{HashMap, HashSet};
 
 use rayon::prelude::*;
 
+use super::Step;
 use super::choice::first_unspilled;
 use super::dynamic::role;
+use super::planner::{Options, Plan, fuse_for, schedule_joining};
 use super::program::Program;
-use super::{Options, Plan, Step, fuse_for, schedule_joining};
 use crate::backend::{Bounds, Config, Device, Fit};
 use crate::error::Result;
 use crate::graph::Graph;
@@ -18,7 +19,7 @@ impl Plan {
     /// a softmax outside attention along the axis that changed.
     pub fn resizable(device: &Device, graph: &Graph, options: &Options<'_>) -> Result<Self> {
         let mut plan = Self::new(device, graph, options)?;
-        if device.compiles_kernels() {
+        if device.backend.compiles_kernels() {
             // A step that has no general form is compiled when a shape needs it.
             let general = |step: &Step| step.task.prepare(device, &step.config().with_fit(Fit::General)).ok();
             plan.general_kernels = plan.steps().par_iter().with_max_len(1).filter_map(general).collect();

@@ -1,12 +1,21 @@
 //! What a plan will run, before any kernel is chosen: problems in order, and where each reads and writes.
 
-use super::Port;
 use super::arena::Lifetime;
 use crate::backend::{Bounds, Config, Device, Prepared, View};
 use crate::error::{Error, Result};
 use crate::graph::Value;
 use crate::op::{Problem, Sequence};
 use crate::tensor::{Tensor, TensorDesc};
+
+/// An input or an output of a plan.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Port {
+    /// The graph's name for it.
+    pub name: String,
+    /// Its type and shape. It is row-major.
+    pub desc: TensorDesc,
+}
 
 /// A block of memory, by its number among those of its kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -61,7 +61,12 @@ impl Compiler {
             None => Bound { graph: self.fuse(&self.import(request)?)?, derived: Vec::new() },
         };
         let executable = plan.bind(&graph)?;
-        Ok(Binding::new(request, derived, executable, self.device.compiles_kernels().then_some(graph)))
+        Ok(Binding::new(
+            request,
+            derived,
+            executable,
+            self.device.backend.compiles_kernels().then_some(graph),
+        ))
     }
 
     /// Compiles the fastest kernels for a binding's shapes, unless that has been done.

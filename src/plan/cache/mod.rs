@@ -100,9 +100,14 @@ impl Cache<'_> {
     /// Does nothing on an [untuned](Device::untuned) device.
     pub(crate) fn store(self, kind: Kind, workload: &str, result: &impl Serialize) -> Result<()> {
         let Some(folder) = self.device.tuning_folder() else { return Ok(()) };
-        let revisions = self.device.revisions().iter().map(|&(name, number)| (name.into(), number)).collect();
-        let entry =
-            Entry { key: self.key(kind, workload), compiler: self.device.compiler(), revisions, result };
+        let revisions =
+            self.device.backend.revisions().iter().map(|&(name, number)| (name.into(), number)).collect();
+        let entry = Entry {
+            key: self.key(kind, workload),
+            compiler: self.device.backend.compiler(),
+            revisions,
+            result,
+        };
         let path = entry.key.path(folder);
         fs::create_dir_all(folder)
             .and_then(|()| files::write(&path, |file| file.write_all(&serde_json::to_vec_pretty(&entry)?)))
@@ -114,9 +119,9 @@ impl Cache<'_> {
     fn load<T: DeserializeOwned>(self, kind: Kind, workload: &str) -> Option<(T, impl Fn(&Config) -> bool)> {
         let (folder, key) = (self.device.tuning_folder()?, self.key(kind, workload));
         let entry: Entry<T> = serde_json::from_str(&files::read_text(&key.path(folder)).ok()?).ok()?;
-        let same_compiler = self.device.compiler().is_none_or(|own| Some(own) == entry.compiler);
+        let same_compiler = self.device.backend.compiler().is_none_or(|own| Some(own) == entry.compiler);
         let is_current = move |config: &Config| {
-            let current = self.device.revisions().iter().find(|(name, _)| *name == config.template());
+            let current = self.device.backend.revisions().iter().find(|(name, _)| *name == config.template());
             current.is_none_or(|(name, number)| entry.revisions.get(*name).unwrap_or(&1) == number)
         };
         (entry.key == key && same_compiler).then_some((entry.result, is_current))
