@@ -192,7 +192,7 @@ fn an_input_that_steers_a_shape_stays_an_input() {
         assert_eq!(outputs, [counting(&dims)]);
     }
     let descs = [("x", *counting(&[6]).desc()), ("to", *list(&[0_i64; 2]).desc())];
-    assert_refused(session.output_descs(&descs), "the value of the input \"to\"");
+    assert_refused(session.output_descs(&descs), "the input \"to\" steers a shape");
 }
 
 #[test]
