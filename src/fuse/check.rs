@@ -35,7 +35,20 @@ impl Fused {
         let (node, written) = (&self.graph[value], self.original[self.origin(value).value].dtype());
         let is_narrowed = node.problem().is_some() && written == DType::F32 && node.dtype() == self.float;
         let original = self.as_written_to(value, if is_narrowed { written } else { node.dtype() })?;
-        let result = output_intervals(&original, inputs)?.swap_remove(0);
+        // A device may round an attention's probabilities, the source of its last product, before it normalizes them.
+        let half = match node.problem().map(Problem::op) {
+            Some(Op::Attention(attention)) => attention.one_pass().and_then(|chain| chain.rounding),
+            _ => None,
+        };
+        let is_product = |node: &Node| node.problem().is_some_and(|problem| problem.op().product().is_some());
+        let last_product = original.nodes().rfind(|(_, node)| is_product(node)).map(|(value, _)| value);
+        let mut results = original.evaluate(inputs.into_iter(), |value, node, mut read| {
+            if let Some(half) = half.filter(|_| Some(value) == last_product) {
+                read[0] = read[0].rounded_unnormalized(half)?;
+            }
+            node_intervals(node, &read)
+        })?;
+        let result = results.swap_remove(0);
         if result.center().dtype() == node.dtype() {
             return Ok(Expected { allowed: result, overflow: Ok(()) });
         }

@@ -1,6 +1,8 @@
 //! The shapes and limits of [`Attention`], and the three problems that define its result.
 
-use super::{Attention, Link, MatMul, Member, Op, Operand, Problem, Sequence, Source};
+use super::{
+    Attention, Binary, Link, MatMul, Member, Op, Operand, PostOp, Problem, Sequence, Source, Term, Ternary, Unary,
+};
 use crate::error::{Result, ensure, supported};
 use crate::tensor::{DType, TensorDesc};
 
@@ -10,7 +12,39 @@ const MAX_HEAD_SIZE: usize = 256;
 /// The input label that stands for the previous stage's result.
 const STAGE_BEFORE: usize = usize::MAX;
 
+/// A chain on the probabilities that a kernel may apply without normalizing them first, and so in one pass over the keys.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct OnePass {
+    /// The 16-bit float that they are rounded to.
+    pub rounding: Option<DType>,
+    /// Whether NaN is replaced by 0, as PyTorch does for rows that are masked whole.
+    pub guards_nan: bool,
+}
+
 impl Attention {
+    /// `None` if the chain needs normalized probabilities, as a quantize does.
+    pub(crate) fn one_pass(&self) -> Option<OnePass> {
+        use Term::{Earlier, Previous, Scalar};
+        let (mut found, mut rest) = (OnePass::default(), &self.probabilities[..]);
+        loop {
+            rest = match rest {
+                [] => return Some(found),
+                [PostOp::Unary(Unary::Narrow(half), Previous), rest @ ..] => {
+                    (found.rounding.get_or_insert(*half) == half).then_some(rest)?
+                }
+                [
+                    PostOp::Binary(Binary::Ne, [Previous, Previous]),
+                    PostOp::Ternary(Ternary::Where, [Previous, Scalar(0.0), Earlier(tested)]),
+                    after @ ..,
+                ] if *tested == self.probabilities.len() - rest.len() => {
+                    found.guards_nan = true;
+                    after
+                }
+                _ => return None,
+            };
+        }
+    }
+
     /// The product of the query and the key.
     pub(crate) fn score_product(&self) -> MatMul {
         MatMul { src: self.query.clone(), weights: self.key.clone(), bias: None }

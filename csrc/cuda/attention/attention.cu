@@ -1,9 +1,9 @@
 // Fused attention on `mma.sync`, in the manner of FlashAttention-2: each warp takes 16 queries of one head against a
 // tile of KEYS keys at a time, and its scores never leave the registers.
 //
-// A chain may quantize the probabilities, so they must be normalized before they meet the values. The block therefore
-// goes up the tiles of keys to find each row's maximum and sum, and down again to accumulate the values. The last tile
-// is scored only once, so a sequence of one tile takes one pass.
+// If the kernel IS_ONE_PASS, it multiplies the values with unnormalized probabilities, and divides at the end. But a chain
+// that quantizes the probabilities needs them normalized. The block then goes up the tiles of keys to find each row's
+// maximum and sum, and down again to accumulate the values. The last tile is scored only once.
 //
 // The host defines THREADS, KEYS, the chains Scores, Probabilities and Epilogue, and:
 //   QuerySource, KeySource, ValueSource  Matrices with a row for each position, whose rows run over AXES axes.
@@ -14,6 +14,7 @@
 //   SCORES_ARE_SCALED        Whether the query or the key is quantized.
 //   PROBABILITIES_ARE_STEPS  Whether the probabilities are quantized, and so are multiplied as integers.
 //   IS_ONE_TILE, TILES_ARE_WHOLE  What is known of the number of keys.
+//   GUARDS_NAN               Whether, in one pass, a row whose probabilities are NaN gives zeros.
 //   GATHERS_RANGE            Optional. The kernel also finds the result's dynamic scale and zero point; see range.cuh.
 #include "attention/scores.cuh"
 #include "attention/tile.cuh"
@@ -34,6 +35,8 @@ struct Params {
   KeySource key;
   ValueSource value;
   FastDivmod head_extents[AXES - 1], blocks_in_head;
+  // For each block of a head, the first tile of keys and the end of those that a constant mask leaves visible, or null.
+  const uint2* visible;
   u32 queries, keys, depth;
   // The scales of the two products' accumulators, and the reciprocal of quantized probabilities' scale.
   f32 score_scale, result_scale, probability_steps;
@@ -72,6 +75,11 @@ DEVICE void accumulate_values(const ScoreFragment& fragment, const ValueTile& va
   }
 }
 
+template <class Change> DEVICE void change_row(Accumulators& acc, int row, Change change) {
+#pragma unroll
+  for (int i = 0; i < WIDTH / 4; ++i) acc[i / 4][row][i % 4] = change(acc[i / 4][row][i % 4]);
+}
+
 // The accumulators are transposed through the warp's part of `shared`, so that each lane stores eight neighbours.
 DEVICE Range finish(const Params& params, const Accumulators& acc, f32* shared, u32 first_row, u32 rows_end) {
   constexpr int RUN = 8, PITCH = WIDTH + RUN, RUNS = WIDTH / RUN;
@@ -108,7 +116,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void attention(const __grid_con
   QueryTile queries{shared};
   KeyTile keys{queries.start + QueryTile::BYTES};
   ValueTile values{keys.start + KeyTile::BYTES};
-  u32 head = blockIdx.x, first_query = params.blocks_in_head.divmod(head) * QUERIES;
+  u32 head = blockIdx.x, block = params.blocks_in_head.divmod(head), first_query = block * QUERIES;
   RowCoord<AXES, u32> head_coord{};
   unravel(head, params.head_extents, head_coord.along);
   auto rows_from = [&](u32 position, u32 columns) {
@@ -120,18 +128,26 @@ extern "C" __global__ __launch_bounds__(THREADS) void attention(const __grid_con
   u32 first_row = head * params.queries + first_query + threadIdx.x / WARP * MMA_SIDE,
       rows_end = (head + 1) * params.queries;
   Rows own{first_row + threadIdx.x % WARP / 4, rows_end, params.keys};
-  u32 last = IS_ONE_TILE ? 0 : (params.keys - 1) / KEYS;
+  const u32 last = IS_ONE_TILE ? 0 : (params.keys - 1) / KEYS;
+  // Steps up to `last` go up the tiles, and later ones come down again.
+  const uint2 steps = !IS_ONE_PASS ? make_uint2(0, 2 * last + 1)
+                      : !IS_ONE_TILE && params.visible ? __ldg(params.visible + block) : make_uint2(0, last + 1);
+  auto first_key_of = [&](u32 step) { return (step <= last ? step : 2 * last - step) * KEYS; };
+  auto load_keys = [&](u32 step) {
+    if (step < steps.y) keys.load(params.key, rows_from(first_key_of(step), params.depth), params.keys);
+    cp_async_commit();
+  };
   pdl_wait();
 
   queries.load(params.query, rows_from(first_query, params.depth), params.queries);
+  load_keys(steps.x);
   OnlineSoftmax softmax[2];
   Accumulators acc{};
 #pragma unroll 1
-  for (u32 step = 0; step <= 2 * last; ++step) {
-    u32 first_key = (step <= last ? step : 2 * last - step) * KEYS;
-    keys.load(params.key, rows_from(first_key, params.depth), params.keys);
-    cp_async_commit();
-    if (step >= last) values.load(params.value, rows_from(first_key, params.epilogue.columns), params.keys);
+  for (u32 step = steps.x; step < (IS_ONE_TILE ? 1 : steps.y); ++step) {
+    const u32 first_key = first_key_of(step);
+    const bool takes_values = IS_ONE_PASS || step >= last;
+    if (takes_values) values.load(params.value, rows_from(first_key, params.epilogue.columns), params.keys);
     cp_async_commit();
     cp_async_wait<1>();
     __syncthreads();
@@ -139,18 +155,24 @@ extern "C" __global__ __launch_bounds__(THREADS) void attention(const __grid_con
     ScoreFragment fragment = compute_scores(queries, keys, params.score_scale);
     fragment.apply(params.scores, own, first_key, minus_infinity());
 #pragma unroll
-    for (int row = 0; row < 2; ++row) fragment.exponentiate(row, softmax[row], step <= last);
-    if (step >= last) {
-#pragma unroll
-      for (int row = 0; row < 2; ++row)
-        fragment.for_row(
-            row, [reciprocal_sum = softmax[row].reciprocal_sum()](f32& value, int) { value *= reciprocal_sum; });
-      fragment.apply(params.probabilities, own, first_key, 0);
-      cp_async_wait<0>();
-      __syncthreads();
-      accumulate_values(fragment, values, params.probability_steps, acc);
+    for (int row = 0; row < 2; ++row) {
+      const f32 correction = fragment.exponentiate(row, softmax[row], step <= last);
+      if constexpr (IS_ONE_PASS && !IS_ONE_TILE) change_row(acc, row, [&](f32 sum) { return sum * correction; });
+      if (IS_ONE_PASS || !takes_values) continue;
+      fragment.for_row(row, [share = softmax[row].reciprocal_sum()](f32& value, int) { value *= share; });
     }
+    if (takes_values) fragment.apply(params.probabilities, own, first_key, 0);
+    cp_async_wait<0>();
     __syncthreads();
+    // The next keys arrive during the product with the values.
+    if constexpr (!IS_ONE_TILE) load_keys(step + 1);
+    if (takes_values) accumulate_values(fragment, values, params.probability_steps, acc);
+    __syncthreads();
+  }
+  if constexpr (IS_ONE_PASS) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row)
+      change_row(acc, row, [share = softmax[row].reciprocal_sum()](f32 sum) { return normalized<GUARDS_NAN>(sum, share); });
   }
   [[maybe_unused]] Range seen = finish(params, acc, (f32*)shared, first_row, rows_end);
 #ifdef GATHERS_RANGE

@@ -2,36 +2,8 @@
 // probabilities.
 #pragma once
 #include "attention/mma_tile.cuh"
+#include "attention/online_softmax.cuh"
 #include "epilogue.cuh"
-
-DEVICE f32 minus_infinity() { return __uint_as_float(0xff800000); }
-
-// Combines what the four lanes that share a row hold.
-template <class Merge> DEVICE f32 quad_reduce(f32 value, Merge merge) {
-  value = merge(value, __shfl_xor_sync(ALL_LANES, value, 1));
-  return merge(value, __shfl_xor_sync(ALL_LANES, value, 2));
-}
-
-// One row's online softmax over the tiles so far. `row_sum` is this lane's part of the sum.
-struct OnlineSoftmax {
-  f32 row_max = minus_infinity(), row_sum = 0;
-
-  // While every key is masked there is no maximum to subtract. The subtraction comes before the scaling, since a mask
-  // may be huge.
-  DEVICE f32 exponential(f32 score) const {
-    return real::power_of_two(real::LOG2_E * __fsub_rn(score, row_max == minus_infinity() ? 0 : row_max));
-  }
-
-  DEVICE void update_max(f32 to) {
-    f32 before = row_max;
-    row_max = fmaxf(row_max, to);
-    row_sum *= exponential(before);
-  }
-
-  DEVICE f32 reciprocal_sum() const {
-    return real::reciprocal(quad_reduce(row_sum, [](f32 a, f32 b) { return a + b; }));
-  }
-};
 
 // A lane's rows of the scores are `upper` and the one 8 below, if they come before `end`.
 struct Rows {
@@ -70,16 +42,12 @@ struct ScoreFragment {
       for_row(row, [&](f32& value, int key) { value = TILES_ARE_WHOLE || key < keys_left ? value : fill; });
   }
 
-  // Turns scores into exponentials. A tile that `is_new` also updates the row's maximum and sum.
-  DEVICE void exponentiate(int row, OnlineSoftmax& softmax, bool is_new) {
-    if (is_new) {
-      f32 maxima[4] = {minus_infinity(), minus_infinity(), minus_infinity(), minus_infinity()};
-      for_row(row, [&](f32 score, int key) { maxima[key % 4] = fmaxf(maxima[key % 4], score); });
-      f32 row_max = fmaxf(fmaxf(maxima[0], maxima[1]), fmaxf(maxima[2], maxima[3]));
-      softmax.update_max(quad_reduce(row_max, [](f32 a, f32 b) { return fmaxf(a, b); }));
-    }
-    f32 partial_sums[2] = {};
-    for_row(row, [&](f32& value, int key) { partial_sums[key % 2] += value = softmax.exponential(value); });
-    if (is_new) softmax.row_sum += partial_sums[0] + partial_sums[1];
+  // Turns a row's scores into exponentials. A tile that `is_new` also updates the row's maximum and sum, and the result
+  // is then the factor by which earlier exponentials shrink.
+  DEVICE f32 exponentiate(int row, OnlineSoftmax& softmax, bool is_new) {
+    auto own = [&](int index) -> f32& { return tiles[index / 4][row][index % 4]; };
+    if (is_new) return softmax.add_tile<4 * MMA_TILES, true>(own, real::LOG2_E);
+    softmax.exponentiate<4 * MMA_TILES, true>(own, real::LOG2_E);
+    return 1;
   }
 };

@@ -86,6 +86,14 @@ DEVICE void tma_load_2d(CopyTarget to, const TensorMap& map, int column, int row
                : "memory");
 }
 
+DEVICE void tma_load_5d(CopyTarget to, const TensorMap& map, int x0, int x1, int x2, int x3, int x4) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6, %7}], [%2];"
+      :
+      : "r"(to.address), "l"(&map), "r"(to.barrier.address), "r"(x0), "r"(x1), "r"(x2), "r"(x3), "r"(x4)
+      : "memory");
+}
+
 // Steps through the windows' origins from (x, y, image) on, and copies the pixel at the offset (tap_x, tap_y) from
 // each.
 DEVICE void tma_load_im2col(CopyTarget to, const TensorMap& map, int channel, int x, int y, int image, u16 tap_x,
@@ -131,6 +139,7 @@ template <int STILL_RUNNING> DEVICE void wgmma_wait() {
 
 // Keeps the compiler from moving a use of `value` across this point, such as an accumulator's read above its wait.
 DEVICE void fence_operand(u32& value) { asm volatile("" : "+r"(value)); }
+DEVICE void fence_operand(f32& value) { asm volatile("" : "+f"(value)); }
 
 // A matrix in shared memory whose rows hold ROW_BYTES of the summed axis, swizzled by that width.
 template <int ROW_BYTES> struct SharedMatrix {

@@ -3,7 +3,8 @@
 /// Raise a template's revision when a change may alter which of its configurations is the fastest. Comments and
 /// renamings leave the machine code as it is, and need none. Revision 1 is the code of version 0.1.0.
 pub(super) const REVISIONS: &[(&str, u32)] = &[
-    ("attention", 1),
+    ("attention", 2),
+    ("attention_wgmma", 1),
     ("concat", 1),
     ("depthwise", 1),
     ("float_product", 1),

@@ -33,11 +33,15 @@ pub(crate) fn intervals(
     }
     if let Some(Expansion { sequence, parts }) = problem.expand_gate()? {
         let part = |at: usize| inputs[parts[at].input].rearranged(|whole| parts[at].of(whole));
-        return in_sequence(&sequence.members, part, destination_before);
+        return in_sequence(&sequence.members, part, |_, result| Ok(result), destination_before);
     }
     if let Op::Attention(attention) = problem.op() {
         let input = |position: usize| Ok(inputs[position].clone());
-        return in_sequence(&attention.stages(problem)?.members, input, destination_before);
+        let widen = |stage, result: IntervalTensor| match attention.one_pass().and_then(|chain| chain.rounding) {
+            Some(half) if stage == 1 => result.rounded_unnormalized(half),
+            _ => Ok(result),
+        };
+        return in_sequence(&attention.stages(problem)?.members, input, widen, destination_before);
     }
 
     let chain = Chain::new(problem, inputs, destination_before)?;
@@ -49,10 +53,12 @@ pub(crate) fn intervals(
     }
 }
 
-/// Evaluates the members in order and returns the last result. Each reads the intervals of the earlier ones.
+/// Evaluates the members in order and returns the last result. Each reads the intervals of the earlier ones, which
+/// `widen` is given with their position.
 fn in_sequence(
     members: &[Member],
     input: impl Fn(usize) -> Result<IntervalTensor>,
+    widen: impl Fn(usize, IntervalTensor) -> Result<IntervalTensor>,
     before: Option<&Tensor>,
 ) -> Result<IntervalTensor> {
     let mut results: Vec<IntervalTensor> = Vec::new();
@@ -62,7 +68,8 @@ fn in_sequence(
             Link::Result(member) => Ok(results[member].clone()),
         };
         let read = reads.iter().map(read).collect::<Result<Vec<_>>>()?;
-        results.push(intervals(problem, &read, before.filter(|_| problem.reads_destination()))?);
+        let result = intervals(problem, &read, before.filter(|_| problem.reads_destination()))?;
+        results.push(widen(results.len(), result)?);
     }
     Ok(results.swap_remove(results.len() - 1))
 }

@@ -84,6 +84,23 @@ impl IntervalTensor {
         Ok(Self { center: view(&self.center)?, bounds: bounds.transpose()? })
     }
 
+    /// Widens probabilities that were rounded to `half`, to allow for a kernel that rounds them before it normalizes.
+    ///
+    /// The two results are each one rounding from the exact value, and storing a bound may cost a third.
+    pub(crate) fn rounded_unnormalized(&self, half: DType) -> Result<Self> {
+        let (dtype, rounding) = (self.center.dtype(), if half == DType::F16 { 2_f64.powi(-11) } else { 2_f64.powi(-8) });
+        let subnormal = if half == DType::F16 { 2_f64.powi(-24) } else { 0.0 };
+        Self::tabulate(dtype, self.center.dims(), |(), index| {
+            let Interval { low, center, high } = self.at(index, DType::load);
+            let [low, high] = [(low, -1.0), (high, 1.0)].map(|(end, sign)| end + sign * (3.0 * rounding * end.abs() + subnormal));
+            Interval { low, center, high }.map(|value| {
+                let mut bytes = [0; 8];
+                dtype.store(value, &mut bytes);
+                bytes
+            })
+        })
+    }
+
     pub(super) fn is_exact(&self) -> bool {
         self.bounds.is_none()
     }

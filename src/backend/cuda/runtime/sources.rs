@@ -9,9 +9,12 @@ macro_rules! embed {
 /// Each file under the name that `#include` finds it by.
 pub(super) const SOURCES: &[(&str, &str)] = embed![
     "attention/attention.cu",
+    "attention/attention_wgmma.cu",
     "attention/mma_tile.cuh",
+    "attention/online_softmax.cuh",
     "attention/scores.cuh",
     "attention/tile.cuh",
+    "attention/wgmma_operands.cuh",
     "concat.cu",
     "depthwise/depthwise.cu",
     "depthwise/span.cuh",

@@ -40,10 +40,10 @@ impl TensorMap {
         let mut encoded = Encoded::default();
         let (map, rank) = (encoded.0.as_mut_ptr(), self.dims.len() as u32);
         let (dims, strides) = (self.dims.as_ptr(), self.strides.as_ptr());
-        let tile = [self.tile_bytes, self.tile_rows];
+        let tile = [self.tile_bytes, self.tile_rows, 1, 1, 1];
         // The swizzles of 32, 64 and 128 bytes are numbered 1, 2 and 3.
         let swizzle = (self.tile_bytes / 16).ilog2();
-        // SAFETY: each array is as long as the rank asks: 2 for a matrix and 4 for images.
+        // SAFETY: each array is as long as the rank asks, which is 4 for images and never more than 5.
         unsafe {
             match self.im2col {
                 None => call!(
@@ -56,7 +56,7 @@ impl TensorMap {
                         dims,
                         strides,
                         tile.as_ptr(),
-                        [1, 1].as_ptr(),
+                        [1; 5].as_ptr(),
                         NO_INTERLEAVE,
                         swizzle,
                         PROMOTE_TO_128_BYTES,

@@ -5,6 +5,7 @@ mod concat;
 mod depthwise;
 mod float_product;
 mod gather;
+mod instruction;
 mod integer_product;
 mod mma;
 mod norm;
@@ -34,6 +35,7 @@ const TEMPLATES: &[Entry] = &[
     Entry::of::<_, Problem, stem::Stem>(),
     Entry::of::<_, Problem, wgmma::Wgmma>(),
     Entry::of::<_, Problem, mma::Mma>(),
+    Entry::of::<_, Problem, attention::AttentionWgmma>(),
     Entry::of::<_, Problem, attention::Attention>(),
     Entry::of::<_, Problem, pointwise::Pointwise>(),
     Entry::of::<_, Problem, pool::Pool>(),
@@ -51,6 +53,7 @@ const TEMPLATES: &[Entry] = &[
     Entry::of::<_, Sequence, norm::Norm>(),
     Entry::of::<_, Sequence, range::Range>(),
     Entry::of::<_, Sequence, Ranged<wgmma::Wgmma>>(),
+    Entry::of::<_, Sequence, Ranged<attention::AttentionWgmma>>(),
     Entry::of::<_, Sequence, Ranged<attention::Attention>>(),
     Entry::of::<_, Sequence, Ranged<norm::Norm>>(),
 ];

@@ -5,6 +5,7 @@ use super::pack::{MAX_SWIZZLE_BYTES, Packing};
 use super::shape::{Shape, Stages};
 use crate::backend::cuda::epilogue::type_name;
 use crate::backend::cuda::program::{Address, Arguments, Deferred, Definitions, Program};
+use crate::backend::cuda::templates::instruction::Wgmma;
 use crate::error::{Result, error};
 use crate::tensor::DType;
 
@@ -136,7 +137,8 @@ fn define_layer(
         .pair("HEAD", [head_y, head_x])
         .pair("TAIL", [tail_y, tail_x])
         .int("BORDERS", layer.borders())
-        .line(instruction(src.dtype(), packing));
+        .line(Wgmma {
+ types: [src.dtype(), DType::S8], columns: packing.tile_n, a_in_registers: packing.source_in_registers, b_is_transposed: false });
 }
 
 /// An `Operands` of wgmma.cu.
@@ -158,26 +160,4 @@ fn append_operands(
     arguments.pointer(zero_point.tensor().map_or(Address::Nowhere, Address::of));
     arguments.value(zero_point.fixed().unwrap_or(0)).align(64);
     Ok(())
-}
-
-/// The `wgmma` instruction for 64 rows. It is printed here because inline assembly must list each accumulator.
-fn instruction(source: DType, packing: Packing) -> String {
-    let (columns, count) = (packing.tile_n, packing.tile_n / 2);
-    let list = |item: fn(usize) -> String| (0..count).map(item).collect::<Vec<_>>().join(", ");
-    let (names, accumulators) =
-        (list(|index| format!("%{index}")), list(|index| format!("\"+r\"(acc[{index}])")));
-    let [accumulate, b, a0, a1, a2, a3] = [0, 1, 2, 3, 4, 5].map(|operand| count + operand);
-    let (a_type, a_names, a_operands) = match packing.source_in_registers {
-        true => {
-            ("uint4", format!("{{%{a0}, %{a1}, %{a2}, %{a3}}}"), r#""r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w)"#)
-        }
-        false => ("u64", format!("%{a0}"), r#""l"(a)"#),
-    };
-    format!(
-        r#"DEVICE static void wgmma(u32 (&acc)[{count}], {a_type} a, u64 b, bool accumulate) {{
-  asm volatile("{{ .reg .pred accumulate; setp.ne.u32 accumulate, %{accumulate}, 0;"
-    " wgmma.mma_async.sync.aligned.m64n{columns}k32.s32.{source}.s8 {{{names}}}, {a_names}, %{b}, accumulate; }}"
-    : {accumulators} : "r"(u32(accumulate)), "l"(b), {a_operands});
-}}"#
-    )
 }

@@ -1,14 +1,15 @@
-//! csrc/cuda/attention/.
+//! csrc/cuda/attention/attention.cu.
 
-use super::Template;
+use super::chains::{Chains, Stage};
+use crate::backend::cuda::templates::Template;
 use crate::backend::cuda::Target;
-use crate::backend::cuda::epilogue::{Epilogue, Varying, type_name};
+use crate::backend::cuda::epilogue::type_name;
 use crate::backend::cuda::program::{Arguments, Definitions, Program};
 use crate::backend::cuda::source::Source;
 use crate::backend::{Knob, Space};
-use crate::codegen::{Axis, Chain};
-use crate::error::{Result, error};
-use crate::op::{self, Op, Operand, PostOp, Problem, Sequence, Term, Unary};
+use crate::codegen::Axis;
+use crate::error::Result;
+use crate::op::{self, Op, Operand, PostOp, Problem, Unary};
 use crate::tensor::DType;
 
 /// The rows and columns of an MMA tile.
@@ -18,7 +19,7 @@ const VECTOR: usize = 8;
 /// The registers that the scores and the result's accumulators may take together.
 const ACCUMULATOR_REGISTERS: usize = 152;
 
-pub(super) struct Attention;
+pub(in crate::backend::cuda::templates) struct Attention;
 
 /// The 16-bit type in which operands of these types are multiplied. Both f16 and bf16 hold 8-bit integers exactly.
 fn half_for(operands: [DType; 2]) -> DType {
@@ -79,8 +80,8 @@ impl<'a> Input<'a> {
     }
 }
 
-pub(super) struct Job<'a> {
-    stages: Sequence,
+pub(in crate::backend::cuda::templates) struct Job<'a> {
+    chains: Chains,
     query: Input<'a>,
     key: Input<'a>,
     value: Input<'a>,
@@ -88,16 +89,12 @@ pub(super) struct Job<'a> {
     probability: (DType, f32),
     /// The result's axes before its last two, and at least one.
     heads: Vec<Axis>,
-    queries: usize,
-    keys: usize,
     target: Target,
-    /// Whether the code must serve any number of keys.
-    is_general: bool,
 }
 
 impl Job<'_> {
     fn blocks_in_head(&self, warps: usize) -> usize {
-        self.queries.div_ceil(warps * MMA_SIDE)
+        self.chains.queries.div_ceil(warps * MMA_SIDE)
     }
 
     fn blocks(&self, warps: usize) -> usize {
@@ -117,7 +114,7 @@ impl Job<'_> {
 
     fn is_one_tile(&self, keys: usize) -> bool {
         // The loop over tiles needs at least one key.
-        self.keys == 0 || (!self.is_general && self.keys <= keys)
+        self.chains.keys == 0 || (!self.chains.is_general && self.chains.keys <= keys)
     }
 
     fn fits_registers(&self, keys: usize) -> bool {
@@ -135,38 +132,25 @@ impl Template<2> for Attention {
         let Op::Attention(attention @ op::Attention { query, key, value, .. }) = problem.op() else {
             return Ok(None);
         };
-        let matrix = attention.matrix()?;
-        let &[ref heads @ .., queries, keys] = matrix.dims() else { unreachable!("matrices have 2 axes") };
-        if keys.max(heads.iter().product::<usize>() * queries) >= 1 << 30 {
-            return Err(error!(Unsupported, "it takes fewer than 2^30 keys, and as few queries in all"));
-        }
-
-        let mut shortened = attention.clone();
-        let probability = match attention.probabilities.last() {
-            Some(&PostOp::Unary(Unary::Requantize(dtype, quant), _)) => (dtype, quant.scale),
-            Some(&PostOp::Unary(Unary::Narrow(dtype), _)) => (dtype, 1.0),
+        let probability = match (attention.one_pass(), attention.probabilities.last()) {
+            (Some(chain), _) => (chain.rounding.unwrap_or(DType::F32), 1.0),
+            (_, Some(&PostOp::Unary(Unary::Requantize(dtype, quant), _))) => (dtype, quant.scale),
+            (_, Some(&PostOp::Unary(Unary::Narrow(dtype), _))) => (dtype, 1.0),
             _ => (DType::F32, 1.0),
         };
         let score_half = half_for([query.dtype(), key.dtype()]);
         let value_half = half_for([probability.0, value.dtype()]);
-        // Converting the probabilities to an MMA operand is this same rounding.
-        shortened
-            .probabilities
-            .pop_if(|last| *last == PostOp::Unary(Unary::Narrow(value_half), Term::Previous));
-
-        let mut heads: Vec<_> = (0..heads.len()).map(|axis| Axis::of(&matrix, axis)).collect();
+        let (chains, matrix) = (Chains::new(problem, attention, value_half)?, attention.matrix()?);
+        let mut heads: Vec<_> = (0..chains.heads.len()).map(|axis| Axis::of(&matrix, axis)).collect();
         heads.resize(heads.len().max(1), Axis::NONE);
         Ok(Some(Job {
-            stages: shortened.stages(problem)?,
+            chains,
             query: Input::new(query, heads.len(), [2, 1], score_half),
             key: Input::new(key, heads.len(), [1, 2], score_half),
             value: Input::new(value, heads.len(), [2, 1], value_half),
             probability,
             heads,
-            queries,
-            keys,
             target: *target,
-            is_general: false,
         }))
     }
 
@@ -174,7 +158,7 @@ impl Template<2> for Attention {
         let knobs = [Knob::new("warps", &[2, 4, 8]), Knob::new("keys", &[16, 32, 64, 96, 128, 176, 224])];
         Space::new(Self::NAME, knobs)
             .prefer("a tile is less than twice as long as the sequence", |[_, keys]| {
-                keys as usize == MMA_SIDE || (keys as usize) < 2 * job.keys
+                keys as usize == MMA_SIDE || (keys as usize) < 2 * job.chains.keys
             })
             .require("scores and accumulators fit in registers", |[_, keys]| {
                 job.fits_registers(keys as usize)
@@ -188,7 +172,8 @@ impl Template<2> for Attention {
     fn cost(job: &Job<'_>, [warps, keys]: [u32; 2]) -> f64 {
         const KEYS_IN_A_WAIT: usize = 48;
         let (warps, keys, target) = (warps as usize, keys as usize, &job.target);
-        let products = 3 * job.keys.max(1).div_ceil(keys) - 1;
+        let tiles = job.chains.keys.max(1).div_ceil(keys);
+        let products = if job.chains.one_pass.is_some() { 2 * tiles } else { 3 * tiles - 1 };
         let of_a_warp = (products * (keys + KEYS_IN_A_WAIT)) as f64 * (1.0 + 1.0 / warps as f64);
         let registers = job.accumulator_registers(keys) + 48;
         let resident = target.resident_blocks(32 * warps, registers, job.shared_bytes(warps, keys));
@@ -198,7 +183,7 @@ impl Template<2> for Attention {
     }
 
     fn generalize(job: &mut Job<'_>, setting: &mut [u32; 2]) {
-        job.is_general = true;
+        job.chains.is_general = true;
         let fits = |keys: &&u32| {
             job.fits_registers(**keys as usize)
                 && job.shared_bytes(4, **keys as usize) <= job.target.shared_bytes
@@ -219,31 +204,23 @@ impl Template<2> for Attention {
             .int("WIDTH", value.padded_size())
             .int("AXES", job.heads.len() + 1)
             .int("PROBABILITY_TERMS", terms(probability_type, value.half))
+            .flag("IS_ONE_PASS", job.chains.one_pass.is_some())
+            .flag("GUARDS_NAN", job.chains.guards_nan())
             .flag("IS_ONE_TILE", job.is_one_tile(keys))
-            .flag("TILES_ARE_WHOLE", !job.is_general && job.keys > 0 && job.keys.is_multiple_of(keys))
+            .flag("TILES_ARE_WHOLE", !job.chains.is_general && job.chains.keys > 0 && job.chains.keys.is_multiple_of(keys))
             .flag("SCORES_ARE_SCALED", [query, key].iter().any(|each| each.source.operand.dtype().is_int8()))
             .flag("PROBABILITIES_ARE_STEPS", probability_type.is_int8())
             .alias("ScoreHalf", type_name(key.half))
             .alias("ValueHalf", type_name(value.half));
-        let names = ["Scores", "Probabilities", "Epilogue"];
-        for (stage, (problem, name)) in job.stages.problems().zip(names).enumerate() {
-            let (chain, last_axis) = (Chain::after_op(problem)?, problem.dst().desc.rank() - 1);
-            let (mut epilogue, varying) = match stage + 1 < names.len() {
-                true => (Epilogue::unstored(chain, last_axis), Varying::Columns),
-                false => (Epilogue::along(chain, last_axis), Varying::Axes),
-            };
-            if job.is_general {
-                epilogue.generalize(varying);
-            }
-            arguments.of_member(&job.stages, stage, |arguments| {
-                epilogue.emit_as(name, false, &mut definitions, arguments);
-            });
+        for stage in [Stage::Scores, Stage::Probabilities, Stage::Result] {
+            job.chains.emit(stage, &mut definitions, &mut arguments)?;
         }
         for (name, input) in [("Query", query), ("Key", key), ("Value", value)] {
             input.emit(name, &mut definitions, &mut arguments);
         }
         arguments.extents(&job.heads).divisor(job.blocks_in_head(warps));
-        arguments.value([job.queries, job.keys, key.source.columns()].map(|count| count as u32));
+        arguments.pointer(job.chains.visibility([warps * MMA_SIDE, keys])?);
+        arguments.value([job.chains.queries, job.chains.keys, key.source.columns()].map(|count| count as u32));
         arguments.value([
             query.scale() * key.scale(),
             probability_step * value.scale(),

@@ -1,0 +1,92 @@
+// The work tiles of attention_wgmma.cu, and the way of its operands from global memory to the tensor cores.
+#pragma once
+#include "wgmma/pipeline.cuh"
+
+constexpr int WARPGROUP = 4 * WARP, WGMMA_M = 64, CONSUMER_WARPS = 4 * CONSUMERS, QUERIES = CONSUMERS * WGMMA_M;
+
+// A tensor map has five axes: the features, the positions, and these.
+constexpr int HEAD_AXES = 3;
+
+struct WorkTile {
+  // The head's number, and its position along each axis, the fastest first.
+  u32 head, along[HEAD_AXES];
+  u32 first_query, first_tile, end_tile;
+};
+
+// Neighbouring blocks take the same head, so that they share its keys and values in L2.
+struct Scheduler {
+  FastDivmod query_tiles, head_extents[HEAD_AXES];
+  // For each tile of queries, the first tile of keys and the end of those that a constant mask leaves visible.
+  // It is null if they all are.
+  const uint2* visible;
+  u32 key_tiles, work_tiles;
+
+  DEVICE WorkTile work_tile(u32 index) const {
+    // Under a causal mask the last queries take longest, so they come first.
+    const u32 query_tile = u32(query_tiles.value) - 1 - query_tiles.divmod(index);
+    const uint2 tiles = visible ? __ldg(visible + query_tile) : make_uint2(0, key_tiles);
+    WorkTile work{index, {}, query_tile * QUERIES, tiles.x, tiles.y};
+#pragma unroll
+    for (int axis = 0; axis < HEAD_AXES; ++axis) work.along[axis] = head_extents[axis].divmod(index);
+    return work;
+  }
+};
+
+// ROWS positions with COLUMNS features in shared memory, as matrices side by side that are each one swizzle wide.
+template <int ROWS, int COLUMNS> struct OperandTile {
+  static constexpr int SWIZZLE_BYTES = COLUMNS % 64 == 0 ? 128 : COLUMNS % 32 == 0 ? 64 : 32;
+  static constexpr int PARTS = 2 * COLUMNS / SWIZZLE_BYTES, PART_BYTES = ROWS * SWIZZLE_BYTES;
+  static constexpr int BYTES = PARTS * PART_BYTES;
+  SharedMatrix<SWIZZLE_BYTES> matrix;
+
+  DEVICE explicit OperandTile(u32 address) : matrix(address) {}
+
+  // The descriptor for a product that sums over 16 features.
+  DEVICE u64 k_major(int row, int feature) const {
+    return matrix.descriptor(row, 2 * feature / SWIZZLE_BYTES * PART_BYTES + 2 * feature % SWIZZLE_BYTES);
+  }
+
+  // The descriptor for a product that sums over 16 positions. Its leading offset is the distance between the matrices.
+  DEVICE u64 n_major(int row) const { return matrix.descriptor(row, 0) + (u32(PART_BYTES / 16 - 1) << 16); }
+};
+
+using QueryTile = OperandTile<QUERIES, DEPTH>;
+using KeyTile = OperandTile<KEYS, DEPTH>;
+using ValueTile = OperandTile<KEYS, WIDTH>;
+
+// TMA fills what lies past the end of a head's positions or features with zeros.
+struct Operand {
+  TensorMap map;
+  // 0 for an axis along which heads share it, and otherwise 1.
+  u32 steps[HEAD_AXES];
+
+  template <class Tile> DEVICE void load(CopyTarget to, const WorkTile& work, u32 position) const {
+#pragma unroll
+    for (int part = 0; part < Tile::PARTS; ++part) {
+      tma_load_5d(to + part * Tile::PART_BYTES, map, part * Tile::SWIZZLE_BYTES, position, work.along[0] * steps[0],
+                  work.along[1] * steps[1], work.along[2] * steps[2]);
+    }
+  }
+};
+
+using QueryPipeline = Pipeline<QUERY_STAGES, QueryTile::BYTES, CONSUMER_WARPS>;
+using KeyPipeline = Pipeline<STAGES, KeyTile::BYTES, CONSUMER_WARPS>;
+using ValuePipeline = Pipeline<STAGES, ValueTile::BYTES, CONSUMER_WARPS>;
+
+struct SharedStorage {
+  QueryPipeline queries;
+  KeyPipeline keys;
+  ValuePipeline values;
+
+  DEVICE explicit SharedStorage(u32 start)
+      : queries{start, start + QueryPipeline::BYTES + KeyPipeline::BYTES + ValuePipeline::BYTES},
+        keys{queries.stages + QueryPipeline::BYTES, queries.barriers + QueryPipeline::BARRIER_BYTES},
+        values{keys.stages + KeyPipeline::BYTES, keys.barriers + KeyPipeline::BARRIER_BYTES} {}
+
+  DEVICE void initialise(int warp, int lane) const {
+    if (warp == 0) queries.initialise(lane);
+    if (warp == 1) keys.initialise(lane);
+    if (warp == 2) values.initialise(lane);
+    publish_barriers<false>();
+  }
+};

@@ -1,0 +1,9 @@
+//! csrc/cuda/attention/: one kernel for every GPU and every type, and a faster one for 16-bit floats on Hopper.
+
+mod chains;
+mod hopper;
+mod portable;
+mod visibility;
+
+pub(super) use self::hopper::AttentionWgmma;
+pub(super) use self::portable::Attention;
