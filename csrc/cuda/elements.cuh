@@ -27,6 +27,16 @@ template <class T> DEVICE u32 narrow_pair(f32 low, f32 high) {
   return word;
 }
 
+// Splits two neighbouring numbers into sums of 16-bit floats, and writes each pair of their terms as one word.
+template <class Half, int TERMS, int WORDS>
+DEVICE void split_pair(f32 low, f32 high, u32 (&terms)[TERMS][WORDS], int word) {
+#pragma unroll
+  for (int term = 0; term < TERMS; ++term) {
+    u32 pair = terms[term][word] = narrow_pair<Half>(low, high);
+    low -= widen(Half{u16(pair)}), high -= widen(Half{u16(pair >> 16)});
+  }
+}
+
 // Rounds and saturates two values, and shifts them into `word` from below. ptxas makes one instruction of this.
 template <class T> DEVICE u32 push_bytes(u32 word, f32 low, f32 high) {
   s32 a = __float2int_rn(high), b = __float2int_rn(low);

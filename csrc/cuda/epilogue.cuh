@@ -6,11 +6,11 @@
 #pragma once
 #include "functions.cuh"
 
-// Turns an integer product's accumulator into the chain's first value. The host has folded the operands' scales, the
+// Turns a product's accumulator, which holds the bits of an f32 if it IS_FLOAT, into the chain's first value. The host has folded the operands' scales, the
 // bias and the chain's leading affine steps into `scale` and `offset`.
-template <class Number> DEVICE Number scale_accumulator(s32 sum, f32 scale, f32 offset) {
+template <class Number, bool IS_FLOAT = false> DEVICE Number scale_accumulator(s32 sum, f32 scale, f32 offset) {
   if constexpr (is_same<Number, s64>) return sum;
-  else return fmaf(f32(sum), scale, offset);
+  else return fmaf(IS_FLOAT ? __int_as_float(sum) : f32(sum), scale, offset);
 }
 
 // The numbers that a step of the chain can read.

@@ -29,14 +29,17 @@ impl Chain {
         Lowering::of_problem(problem, false, |lowering| lowering.read(src))
     }
 
-    /// The chain of an integer product. Its kernel scales and offsets each accumulator anyway, so the chain's first
+    /// The chain of a product on tensor cores. Its kernel scales and offsets each accumulator anyway, so the chain's first
     /// affine form is left to it. The steps in `before` come ahead of the problem's own post-ops.
     pub fn after_accumulators(problem: &Problem, before: &[(Binary, Operand)]) -> Result<Self> {
         Lowering::of_problem(problem, true, |lowering| {
-            before.iter().try_fold(Affine::of(FIRST, true), |value, (function, operand)| {
-                let other = lowering.read(operand)?;
-                Ok(lowering.binary(*function, value, other))
-            })
+            before.iter().try_fold(
+                Affine::of(FIRST, problem.op().is_integer_product()),
+                |value, (function, operand)| {
+                    let other = lowering.read(operand)?;
+                    Ok(lowering.binary(*function, value, other))
+                },
+            )
         })
     }
 

@@ -1,7 +1,8 @@
 //! The shapes and limits of [`Attention`], and the three problems that define its result.
 
 use super::{
-    Attention, Binary, Link, MatMul, Member, Op, Operand, PostOp, Problem, Sequence, Source, Term, Ternary, Unary,
+    Attention, Binary, Link, MatMul, Member, Op, Operand, PostOp, Problem, Sequence, Source, Term, Ternary,
+    Unary,
 };
 use crate::error::{Result, ensure, supported};
 use crate::tensor::{DType, TensorDesc};

@@ -116,6 +116,19 @@ fn cuda_attention() {
 }
 
 #[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn cuda_half_attention() {
+    Suite { explores: true, ..Suite::new(open(DeviceKind::Cuda)) }.run(&generate::half_attentions());
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn cuda_floats_and_groups() {
+    Suite { explores: true, ..Suite::new(open(DeviceKind::Cuda)) }
+        .run(&generate::floats_and_groups(Scale::Gpu));
+}
+
+#[test]
 fn dynamic_quant_on_the_host() {
     Suite { judge: naive::judge, ..Suite::new(open(DeviceKind::Reference)) }.run(&generate::dynamic_quants());
     Suite::new(open(DeviceKind::Cpu)).run(&generate::dynamic_quants());
@@ -137,12 +150,17 @@ fn cuda_dynamic_quant() {
 fn every_feature_is_reached() {
     let parse = |text: &String| text.parse().unwrap_or_else(|error| panic!("{text}: {error}"));
     if let Some(path) = std::env::var_os("QFUSE_CONFORMANCE_LIST") {
-        let lines = [problems(Scale::Gpu), attentions(Scale::Gpu)]
-            .concat()
-            .iter()
-            .map(parse)
-            .map(|problem: Problem| format!("{problem}\n"))
-            .collect::<String>();
+        let lines = [
+            problems(Scale::Gpu),
+            attentions(Scale::Gpu),
+            generate::half_attentions(),
+            generate::floats_and_groups(Scale::Gpu),
+        ]
+        .concat()
+        .iter()
+        .map(parse)
+        .map(|problem: Problem| format!("{problem}\n"))
+        .collect::<String>();
         std::fs::write(path, lines).unwrap();
     }
     for scale in [Scale::Host, Scale::Gpu] {

@@ -21,6 +21,7 @@
 #include "range.cuh"
 
 constexpr int QUERIES = THREADS / WARP * MMA_SIDE;
+constexpr bool NORMALIZES_LAST = IS_ONE_PASS && !IS_ONE_TILE;
 
 using QueryTile = Tile<Role::QUERY, ScoreHalf, QUERY_TERMS, QUERIES, DEPTH, QUERY_IS_COPY>;
 using KeyTile = Tile<Role::KEY, ScoreHalf, KEY_TERMS, KEYS, DEPTH, KEY_IS_COPY>;
@@ -130,8 +131,9 @@ extern "C" __global__ __launch_bounds__(THREADS) void attention(const __grid_con
   Rows own{first_row + threadIdx.x % WARP / 4, rows_end, params.keys};
   const u32 last = IS_ONE_TILE ? 0 : (params.keys - 1) / KEYS;
   // Steps up to `last` go up the tiles, and later ones come down again.
-  const uint2 steps = !IS_ONE_PASS ? make_uint2(0, 2 * last + 1)
-                      : !IS_ONE_TILE && params.visible ? __ldg(params.visible + block) : make_uint2(0, last + 1);
+  const uint2 steps = !IS_ONE_PASS                     ? make_uint2(0, 2 * last + 1)
+                      : !IS_ONE_TILE && params.visible ? __ldg(params.visible + block)
+                                                       : make_uint2(0, last + 1);
   auto first_key_of = [&](u32 step) { return (step <= last ? step : 2 * last - step) * KEYS; };
   auto load_keys = [&](u32 step) {
     if (step < steps.y) keys.load(params.key, rows_from(first_key_of(step), params.depth), params.keys);
@@ -157,9 +159,9 @@ extern "C" __global__ __launch_bounds__(THREADS) void attention(const __grid_con
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const f32 correction = fragment.exponentiate(row, softmax[row], step <= last);
-      if constexpr (IS_ONE_PASS && !IS_ONE_TILE) change_row(acc, row, [&](f32 sum) { return sum * correction; });
-      if (IS_ONE_PASS || !takes_values) continue;
-      fragment.for_row(row, [share = softmax[row].reciprocal_sum()](f32& value, int) { value *= share; });
+      if constexpr (NORMALIZES_LAST) change_row(acc, row, [&](f32 sum) { return sum * correction; });
+      if (NORMALIZES_LAST || !takes_values) continue;
+      fragment.for_row(row, [share = softmax[row].reciprocal_sum()](f32& value, int) { value = normalized<GUARDS_NAN>(value, share); });
     }
     if (takes_values) fragment.apply(params.probabilities, own, first_key, 0);
     cp_async_wait<0>();
@@ -169,10 +171,11 @@ extern "C" __global__ __launch_bounds__(THREADS) void attention(const __grid_con
     if (takes_values) accumulate_values(fragment, values, params.probability_steps, acc);
     __syncthreads();
   }
-  if constexpr (IS_ONE_PASS) {
+  if constexpr (NORMALIZES_LAST) {
 #pragma unroll
     for (int row = 0; row < 2; ++row)
-      change_row(acc, row, [share = softmax[row].reciprocal_sum()](f32 sum) { return normalized<GUARDS_NAN>(sum, share); });
+      change_row(acc, row,
+                 [share = softmax[row].reciprocal_sum()](f32 sum) { return normalized<GUARDS_NAN>(sum, share); });
   }
   [[maybe_unused]] Range seen = finish(params, acc, (f32*)shared, first_row, rows_end);
 #ifdef GATHERS_RANGE

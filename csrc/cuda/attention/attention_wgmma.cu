@@ -125,7 +125,8 @@ struct Consumer {
         Scores::Fetched<2> fetched;
 #pragma unroll
         for (int row = 0; row < 2; ++row) {
-          if (row == 0 || !QUERIES_SHARE_MASKS) fetched = params.scores.fetch<2>(rows[row], first_key + own_column(), 8 * pair);
+          if (row == 0 || !QUERIES_SHARE_MASKS)
+            fetched = params.scores.fetch<2>(rows[row], first_key + own_column(), 8 * pair);
           f32* own = scores + accumulator(row, 2 * pair);
           const auto results = params.scores.compute<2>(fetched, {own[0], own[1]});
           own[0] = results.real(0, 0), own[1] = results.real(1, 0);
@@ -172,7 +173,8 @@ struct Consumer {
       Packet<Element, 8> eight;
 #pragma unroll
       for (int i = 0; i < least(eight.WORDS, 4); ++i)
-        eight.words[i] = sizeof(Element) == 1 ? __byte_perm(words[2 * i % 4], words[(2 * i + 1) % 4], 0x5410) : words[i];
+        eight.words[i] =
+            sizeof(Element) == 1 ? __byte_perm(words[2 * i % 4], words[(2 * i + 1) % 4], 0x5410) : words[i];
       seen.store(params.epilogue, coord, 4 * own_column(), eight, column);
     }
 #pragma unroll
@@ -237,7 +239,8 @@ struct Consumer {
   }
 };
 
-extern "C" __global__ __launch_bounds__(THREADS, OCCUPANCY) void attention_wgmma(const __grid_constant__ Params params) {
+extern "C" __global__ __launch_bounds__(THREADS,
+                                        OCCUPANCY) void attention_wgmma(const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) u8 shared_memory[];
   const SharedStorage shared(shared_address(shared_memory));
   // The shuffle tells the compiler that a warp's lanes agree, which keeps descriptors in uniform registers.

@@ -10,21 +10,12 @@ constexpr int MMA_SIDE = 16;
 // Lane `4 * g + t` holds, of rows `g` and `g + 8`, the columns `2 * t` and `2 * t + 1`, then those 8 further on.
 using MmaTile = f32[2][4];
 
-// Splits two neighbouring numbers, and writes each pair of their terms as one word.
-template <class Half, int TERMS, int WORDS> DEVICE void split(f32 low, f32 high, u32 (&terms)[TERMS][WORDS], int word) {
-#pragma unroll
-  for (int term = 0; term < TERMS; ++term) {
-    u32 pair = terms[term][word] = narrow_pair<Half>(low, high);
-    low -= widen(Half{u16(pair)}), high -= widen(Half{u16(pair >> 16)});
-  }
-}
-
 // Converts the accumulators of one product into the A operand of the next.
 template <class Half, int TERMS> DEVICE void as_operand(const MmaTile& tile, f32 scale, u32 (&terms)[TERMS][4]) {
 #pragma unroll
   for (int word = 0; word < 4; ++word) {
     const f32* pair = tile[word % 2] + word / 2 * 2;
-    split<Half>(pair[0] * scale, pair[1] * scale, terms, word);
+    split_pair<Half>(pair[0] * scale, pair[1] * scale, terms, word);
   }
 }
 

@@ -57,7 +57,7 @@ template <Role ROLE, class Half, int TERMS, int ROWS, int COLUMNS, bool IS_COPY>
     auto steps = [&](int index) { return sizeof(T) > 1 || index < count ? held.real(index, zero_point) : 0; };
     u32 terms[TERMS][4];
 #pragma unroll
-    for (int word = 0; word < 4; ++word) split<Half>(steps(2 * word), steps(2 * word + 1), terms, word);
+    for (int word = 0; word < 4; ++word) split_pair<Half>(steps(2 * word), steps(2 * word + 1), terms, word);
 #pragma unroll
     for (int term = 0; term < TERMS; ++term) {
       const u32* words = terms[term];

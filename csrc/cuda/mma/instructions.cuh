@@ -1,21 +1,24 @@
 // The asynchronous copies and tensor-core instructions that every GPU has from sm_80 on.
 #pragma once
-#include "prelude.cuh"
+#include "elements.cuh"
 
-// One instruction multiplies 16 rows by 8 columns over a depth of 32.
+// One instruction multiplies 16 rows by 8 columns over a depth of 32 bytes.
 constexpr int MMA_M = 16, MMA_N = 8, MMA_K = 32;
 
 // Lane `4 * g + t` holds the depths from `4 * t` and from `16 + 4 * t`: of rows `g` and `g + 8` in `a`, the rows
 // alternating, and of column `g` in `b`. Its sums are columns `2 * t` and `2 * t + 1` of row `g`, then of `g + 8`.
+// Depths count bytes. For 16-bit floats, the accumulators hold the bits of an f32.
 template <class A, class B> DEVICE void mma_sync(s32 (&acc)[4], const u32 (&a)[4], u32 b_low, u32 b_high) {
-#define MMA_SYNC(TYPES)                                                                                           \
-  asm("mma.sync.aligned.m16n8k32.row.col.s32." TYPES ".s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-      : "+r"(acc[0]), "+r"(acc[1]), "+r"(acc[2]), "+r"(acc[3])                                                    \
+#define MMA_SYNC(TYPES)                                                                  \
+  asm("mma.sync.aligned." TYPES " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+r"(acc[0]), "+r"(acc[1]), "+r"(acc[2]), "+r"(acc[3])                           \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high))
-  if constexpr (is_same<A, s8> && is_same<B, s8>) MMA_SYNC("s8.s8");
-  else if constexpr (is_same<A, s8>) MMA_SYNC("s8.u8");
-  else if constexpr (is_same<B, s8>) MMA_SYNC("u8.s8");
-  else MMA_SYNC("u8.u8");
+  if constexpr (is_same<A, f16>) MMA_SYNC("m16n8k16.row.col.f32.f16.f16.f32");
+  else if constexpr (is_same<A, bf16>) MMA_SYNC("m16n8k16.row.col.f32.bf16.bf16.f32");
+  else if constexpr (is_same<A, s8> && is_same<B, s8>) MMA_SYNC("m16n8k32.row.col.s32.s8.s8.s32");
+  else if constexpr (is_same<A, s8>) MMA_SYNC("m16n8k32.row.col.s32.s8.u8.s32");
+  else if constexpr (is_same<B, s8>) MMA_SYNC("m16n8k32.row.col.s32.u8.s8.s32");
+  else MMA_SYNC("m16n8k32.row.col.s32.u8.u8.s32");
 #undef MMA_SYNC
 }
 

@@ -1,9 +1,10 @@
-// Any convolution or matrix product of 8-bit operands, as an implicit GEMM on `mma.sync`, for sm_80 and later.
+// Any convolution or matrix product of 8-bit integers or 16-bit floats, as an implicit GEMM on `mma.sync`, for sm_80 and later.
 //
 // Each block computes one TILE_M x TILE_N tile, and each warp WARP_M x WARP_N of that. A multistage `cp.async` pipeline
 // brings TILE_K of the summed axis at a time through STAGES buffers of shared memory.
 //
 // The host defines those, THREADS, Epilogue, the operands Source and Weights, and:
+//   IS_FLOAT              Whether the accumulators hold the bits of an f32. Everything else counts bytes.
 //   THREAD_COLUMNS        The neighbouring columns that a thread holds.
 //   WIDTH, FETCHED_ROWS   The columns and rows that a thread takes through the epilogue at once.
 //   SPLITS_COLUMNS        Whether groups lie side by side in the result, as a convolution's do, or one below another.

@@ -69,7 +69,8 @@ struct Operand {
   }
 
   template <class Index> DEVICE s32 zero_point(Index line) const {
-    return T(zero_points.start[zero_points.template offset<u64>(line)]);
+    const u8 byte = zero_points.start[zero_points.template offset<u64>(line)];
+    return is_same<T, s8> ? s8(byte) : byte;
   }
 
   // A word of padding, which is four copies of the zero point. A convolution's source has only one zero point.

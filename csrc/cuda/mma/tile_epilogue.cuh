@@ -104,7 +104,7 @@ struct TileEpilogue {
 #pragma unroll
           for (int k = 0; k < WIDTH; ++k) {
             s32 sum = acc.products[i / 2][(j + k) / 2][i % 2 * 2 + (j + k) % 2];
-            values[k] = scale_accumulator<Epilogue::Number>(sum, scales.real(k, 0), offsets.real(k, 0));
+            values[k] = scale_accumulator<Epilogue::Number, IS_FLOAT>(sum, scales.real(k, 0), offsets.real(k, 0));
           }
           epilogue.finish<WIDTH>(coord(i), at, fetched[i - first], values);
         }

@@ -8,14 +8,15 @@ constexpr int WARPGROUP = 4 * WARP;
 constexpr int WGMMA_M = 64, MMAS_M = TILE_M / WGMMA_M / WARPGROUPS;
 constexpr int CONSUMER_WARPS = 4 * WARPGROUPS, ALL_CONSUMER_WARPS = CONSUMERS * CONSUMER_WARPS;
 
-// Of each instruction's accumulators a thread holds two rows, and a quarter of their columns.
+// Of each instruction's accumulators a thread holds two rows, and a quarter of their columns. If the product IS_FLOAT,
+// they are the bits of f32s.
 constexpr int THREAD_ROWS = 2 * MMAS_M;
 template <class Layer> using Accumulators = u32[MMAS_M][Layer::COLUMNS / 2];
 
 // The blocks of a cluster either share their weights by TMA multicast, or split K among them.
 constexpr int CLUSTER = MULTICAST * SPLIT_K;
 
-// A step of the main loop multiplies TILE_K channels of one tap. A row in shared memory is at most as long as the
+// A step of the main loop multiplies TILE_K bytes of the channels of one tap. A row in shared memory is at most as long as the
 // widest swizzle, so a step's operands may be several matrices.
 constexpr int SWIZZLE_BYTES = TILE_K < 128 ? TILE_K : 128, K_PARTS = TILE_K / SWIZZLE_BYTES;
 

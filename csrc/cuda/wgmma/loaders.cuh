@@ -15,9 +15,14 @@ DEVICE void load_sources(const SharedStorage& shared, const TileScheduler& sched
     constexpr int TAPS = L::KERNEL_Y * L::KERNEL_X;
     Pixel<L> pixel(tile.first_position);
     int x = pixel.x * L::STRIDE_X - L::PAD_X, y = pixel.y * L::STRIDE_Y - L::PAD_Y;
+    // A tile of a grouped convolution reads only the channels of its groups, from an aligned address on.
+    u32 first_channel =
+        L::GROUP_COLUMNS ? tile.column_tile * TILE_N / greatest(L::GROUP_COLUMNS, 1) * L::GROUP_CHANNELS & ~15 : 0;
 #pragma unroll 1
     for (u32 load = TileScheduler::first_load<L>(), end = load + TileScheduler::loads<L>(); load < end; ++load) {
-      u32 step = load * STEPS_PER_LOAD, channel = step / TAPS * TILE_K, tap = step % TAPS;
+      u32 step = load * STEPS_PER_LOAD, chunk = step / TAPS, tap = step % TAPS;
+      u32 channel =
+          first_channel + (L::REPEATS > 1 ? chunk % (L::LOADS * STEPS_PER_LOAD / TAPS / L::REPEATS) : chunk) * TILE_K;
       u32 tap_x = tap % L::KERNEL_X * L::DILATION_X, tap_y = tap / L::KERNEL_X * L::DILATION_Y;
       CopyTarget to = shared.sources.producer_acquire(state, SOURCE_ROWS * TILE_K);
 #pragma unroll

@@ -85,6 +85,9 @@ DEVICE bool finishes_here(int warp) { return warp % SPLIT_K == TileScheduler::sp
 DEVICE void reduce_split_k(const SharedStorage& shared, int warp, Accumulators<Main>& acc) {
   constexpr int VECTORS = sizeof(acc) / 16;
   auto vector = [&](int index) { return &acc[index / (TILE_N / 8)][index % (TILE_N / 8) * 4]; };
+  auto add = [](u32& sum, u32 other) {
+    sum = IS_FLOAT ? __float_as_uint(__uint_as_float(sum) + __uint_as_float(other)) : sum + other;
+  };
   CopyTarget reduction = shared.reduction(warp / SPLIT_K);
   u32 owner = warp % SPLIT_K, lane = threadIdx.x % WARP;
   reduction.address += lane * 16;
@@ -103,7 +106,7 @@ DEVICE void reduce_split_k(const SharedStorage& shared, int warp, Accumulators<M
 #pragma unroll
     for (int i = 0; i < VECTORS; ++i) {
       uint4 other = read_shared<uint4>(reduction.address + partial * PARTIAL_BYTES + i * WARP * 16);
-      vector(i)[0] += other.x, vector(i)[1] += other.y, vector(i)[2] += other.z, vector(i)[3] += other.w;
+      add(vector(i)[0], other.x), add(vector(i)[1], other.y), add(vector(i)[2], other.z), add(vector(i)[3], other.w);
     }
   }
 }

@@ -88,7 +88,8 @@ DEVICE void tma_load_2d(CopyTarget to, const TensorMap& map, int column, int row
 
 DEVICE void tma_load_5d(CopyTarget to, const TensorMap& map, int x0, int x1, int x2, int x3, int x4) {
   asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6, %7}], [%2];"
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6, %7}], "
+      "[%2];"
       :
       : "r"(to.address), "l"(&map), "r"(to.barrier.address), "r"(x0), "r"(x1), "r"(x2), "r"(x3), "r"(x4)
       : "memory");

@@ -38,7 +38,7 @@ template <class L> struct Rows {
 
 // The tile's columns from FIRST on, as a list of blocks that are finished one after another. The weights are permuted
 // so that a thread's accumulators in a block are THREAD_COLUMNS neighbouring columns, which it stores as one vector.
-// See `column_order` in templates/integer_product.rs.
+// See `column_order` in templates/product.rs.
 template <class L, int FIRST = 0, bool IS_PAST_END = FIRST == L::COLUMNS> struct Columns {
   using Epilogue = typename L::Epilogue;
   static constexpr int LEFT = L::COLUMNS - FIRST;
@@ -78,7 +78,7 @@ template <class L, int FIRST = 0, bool IS_PAST_END = FIRST == L::COLUMNS> struct
         for (int i = 0; i < 4; ++i) {
           u32 raw = acc[row / 2][FIRST / 2 + (first + i) / 2 * 4 + row % 2 * 2 + i % 2];
           s32 sum = raw + zero_point * (&minus_weights.x)[i];
-          values[i] = scale_accumulator<typename Epilogue::Number>(sum, (&scales.x)[i], (&offsets.x)[i]);
+          values[i] = scale_accumulator<typename Epilogue::Number, IS_FLOAT>(sum, (&scales.x)[i], (&offsets.x)[i]);
         }
         if constexpr (L::FORWARDED >= 0)
           get<L::FORWARDED>(fetched[row]) = earlier[row].template part<THREAD_COLUMNS>(FIRST / 4);

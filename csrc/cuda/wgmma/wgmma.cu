@@ -9,6 +9,9 @@
 // TMA pads an image with zero bytes, not with the zero point. The accumulators therefore hold sums of stored values,
 // and the epilogue subtracts the zero point times the sum of the weights that met a real pixel.
 //
+// The factors are 8-bit integers or 16-bit floats, which differ only in the instruction: all else counts bytes. Several
+// groups of a grouped convolution share a tile, whose weights are then block-diagonal.
+//
 // Up to three layers share the kernel, and pass their results on in registers:
 //   Dual        A dual GEMM: a product of the same shape that Main's chain reads, such as a projection shortcut or the
 //               other half of a gated linear layer. If it SHARES_SOURCE with Main, each step multiplies both.

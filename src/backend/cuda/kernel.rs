@@ -11,6 +11,9 @@ use crate::error::{Result, error};
 /// The most that every driver accepts as a kernel's arguments.
 const MAX_ARGUMENT_BYTES: usize = 4096;
 
+/// Where staged data starts in the workspace, after the few bytes that a kernel may need zeroed.
+const STAGED_OFFSET: usize = 256;
+
 pub(super) struct CudaKernel {
     gpu: &'static Gpu,
     module: Arc<Module>,
@@ -18,6 +21,8 @@ pub(super) struct CudaKernel {
     program: Program,
     _constants: Vec<Arc<dyn Send + Sync>>,
     zeroed_bytes: usize,
+    /// The kernel that runs first, and the bytes that it stages.
+    prepass: Option<(Box<Self>, usize)>,
 }
 
 impl CudaKernel {
@@ -41,7 +46,11 @@ impl CudaKernel {
                 Deferred::Direction | Deferred::IndexFault => {}
             }
         }
-        Ok(Self { gpu, module, program, _constants: constants, zeroed_bytes })
+        let prepass = match program.prepass.take() {
+            Some(first) => Some((Box::new(Self::load(gpu, first.program)?), first.bytes)),
+            None => None,
+        };
+        Ok(Self { gpu, module, program, _constants: constants, zeroed_bytes, prepass })
     }
 }
 
@@ -64,6 +73,7 @@ fn resolve(address: &Address, bindings: &Bindings<'_>) -> usize {
         Address::Input(position) => bindings.input(position).address(),
         Address::Destination => bindings.dst.address(),
         Address::Kept(position) => bindings.kept(position).address(),
+        Address::Staged => bindings.workspace.address() + STAGED_OFFSET,
         Address::Nowhere => 0,
         Address::Uploaded(address) => address,
         Address::Constant(_) | Address::Packed(_) => unreachable!("loading uploads every constant"),
@@ -72,7 +82,8 @@ fn resolve(address: &Address, bindings: &Bindings<'_>) -> usize {
 
 impl Kernel for CudaKernel {
     fn implementation(&self) -> String {
-        self.program.implementation.clone() + if self.module.spills { "+spills" } else { "" }
+        let prepass = self.prepass.as_ref().map_or(String::new(), |(first, _)| first.implementation() + "+");
+        prepass + &self.program.implementation + if self.module.spills { "+spills" } else { "" }
     }
 
     fn spills(&self) -> bool {
@@ -80,7 +91,7 @@ impl Kernel for CudaKernel {
     }
 
     fn workspace_bytes(&self) -> usize {
-        self.zeroed_bytes
+        self.prepass.as_ref().map_or(self.zeroed_bytes, |(_, bytes)| STAGED_OFFSET + bytes)
     }
 
     fn zeroed_bytes(&self) -> usize {
@@ -92,6 +103,10 @@ impl Kernel for CudaKernel {
     }
 
     unsafe fn launch(&self, queue: &dyn Queue, bindings: &Bindings<'_>) -> Result<()> {
+        if let Some((prepass, _)) = &self.prepass {
+            // SAFETY: it reads the same inputs, and writes only the workspace.
+            unsafe { prepass.launch(queue, bindings)? };
+        }
         let (queue, _current) = (CudaQueue::of(queue)?, self.gpu.enter()?);
         let Program { arguments, blocks, threads, shared_bytes, .. } = &self.program;
         let mut params = [MaybeUninit::<u8>::uninit(); MAX_ARGUMENT_BYTES];

@@ -79,7 +79,7 @@ impl Backend for Cuda {
 
     fn prepare(&self, sequence: &Sequence, config: &Config) -> Result<Box<dyn Kernel>> {
         let program = templates::build_fitting(sequence, &self.0.target, config, |exact| {
-            self.0.has_loaded(&exact.source())
+            exact.launches().all(|program| self.0.has_loaded(&program.source()))
         })?;
         Ok(Box::new(CudaKernel::load(self.0, program)?))
     }

@@ -22,9 +22,21 @@ pub(super) struct Program {
     pub blocks: usize,
     pub threads: usize,
     pub shared_bytes: usize,
+    pub prepass: Option<Box<Prepass>>,
+}
+
+/// A kernel that runs before another, and leaves this many bytes for it at [`Address::Staged`].
+pub(super) struct Prepass {
+    pub program: Program,
+    pub bytes: usize,
 }
 
 impl Program {
+    /// Its prepass, if it has one, and then itself.
+    pub(super) fn launches(&self) -> impl Iterator<Item = &Self> {
+        self.prepass.iter().map(|prepass| &prepass.program).chain([self])
+    }
+
     pub(super) fn kernel_name(&self) -> &'static str {
         self.file.rsplit('/').next().unwrap_or(self.file)
     }
@@ -90,6 +102,8 @@ pub(super) enum Address {
     Destination,
     /// A sequence's earlier result, by its position among those that are kept.
     Kept(usize),
+    /// The part of the workspace that a [`Prepass`] fills.
+    Staged,
     /// A null pointer, for a result that never reaches memory.
     Nowhere,
     /// Uploaded when the program is loaded, and aligned to 256 bytes.

@@ -92,9 +92,9 @@ pub(super) fn kernels(line: &str, target: &Target) -> crate::Result<Vec<(Config,
     let fit = if choice.contains(&"general") { Fit::General } else { Fit::Exact };
     let build = |config: Config| {
         let program = templates::build(&sequence, target, &config.with_fit(fit))?;
-        Ok((config, program.source(), program.shared_bytes))
+        Ok(Vec::from_iter(program.launches().map(|each| (config.clone(), each.source(), each.shared_bytes))))
     };
-    configs.into_par_iter().map(build).collect()
+    Ok(configs.into_par_iter().map(build).collect::<crate::Result<Vec<_>>>()?.concat())
 }
 
 fn compile(

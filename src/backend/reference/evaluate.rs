@@ -37,10 +37,11 @@ pub(crate) fn intervals(
     }
     if let Op::Attention(attention) = problem.op() {
         let input = |position: usize| Ok(inputs[position].clone());
-        let widen = |stage, result: IntervalTensor| match attention.one_pass().and_then(|chain| chain.rounding) {
-            Some(half) if stage == 1 => result.rounded_unnormalized(half),
-            _ => Ok(result),
-        };
+        let widen =
+            |stage, result: IntervalTensor| match attention.one_pass().and_then(|chain| chain.rounding) {
+                Some(half) if stage == 1 => result.rounded_unnormalized(half),
+                _ => Ok(result),
+            };
         return in_sequence(&attention.stages(problem)?.members, input, widen, destination_before);
     }
 

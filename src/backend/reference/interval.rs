@@ -88,11 +88,13 @@ impl IntervalTensor {
     ///
     /// The two results are each one rounding from the exact value, and storing a bound may cost a third.
     pub(crate) fn rounded_unnormalized(&self, half: DType) -> Result<Self> {
-        let (dtype, rounding) = (self.center.dtype(), if half == DType::F16 { 2_f64.powi(-11) } else { 2_f64.powi(-8) });
+        let (dtype, rounding) =
+            (self.center.dtype(), if half == DType::F16 { 2_f64.powi(-11) } else { 2_f64.powi(-8) });
         let subnormal = if half == DType::F16 { 2_f64.powi(-24) } else { 0.0 };
         Self::tabulate(dtype, self.center.dims(), |(), index| {
             let Interval { low, center, high } = self.at(index, DType::load);
-            let [low, high] = [(low, -1.0), (high, 1.0)].map(|(end, sign)| end + sign * (3.0 * rounding * end.abs() + subnormal));
+            let [low, high] = [(low, -1.0), (high, 1.0)]
+                .map(|(end, sign)| end + sign * (3.0 * rounding * end.abs() + subnormal));
             Interval { low, center, high }.map(|value| {
                 let mut bytes = [0; 8];
                 dtype.store(value, &mut bytes);

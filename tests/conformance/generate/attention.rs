@@ -35,6 +35,36 @@ pub const EDGES: [&str; 7] = [
     "attention 3x256:256x18:18x256 u8:f32 scores=mul:0.02",
 ];
 
+/// 16-bit attentions whose rows of features TMA can read, with heads that share their keys and masks of each shape.
+pub fn halves() -> Words {
+    let (lengths, sizes) =
+        (|| select(vec![1, 40, 64, 128, 197, 300, 530]), || select(vec![8, 32, 40, 64, 64, 80, 128, 256]));
+    let chain = select(vec!["", "ne:x+where:x:0:x0+"]);
+    (
+        select(vec![1, 3]),
+        [lengths(), lengths()],
+        [sizes(), sizes()],
+        select(vec!["f16", "bf16"]),
+        select(&ACTIVATION_TYPES[..]),
+        select(&SCORES[..]),
+        chain,
+    )
+        .prop_flat_map(|(shared, [queries, keys], [size, width], half, dst, scores, guard)| {
+            let shapes = format!("2x3x{queries}x{size}:2x{shared}x{size}x{keys}:2x{shared}x{keys}x{width}");
+            let chains = format!("scores={scores} probabilities={guard}narrow:{half} key.layout=abdc");
+            let mask =
+                broadcast(&[2, 3, queries, keys]).prop_map(|dims| format!("mask0.shape={}", shape(&dims)));
+            all(vec![
+                word(format!("attention {shapes} {half}:{dst}")),
+                epilogue(&[2, 3, queries, width], 20),
+                word(chains),
+                sometimes(50, word("src.layout=acbd value.layout=acbd dst.layout=acbd")),
+                if argument_count(scores) > 0 { mask.prop_flat_map(word).boxed() } else { word("") },
+            ])
+        })
+        .boxed()
+}
+
 pub fn any(scale: Scale) -> Words {
     let (lengths, sizes): (&[usize], &[usize]) = match scale {
         Scale::Host => (&[1, 2, 7, 16, 19], &[1, 5, 8, 16]),

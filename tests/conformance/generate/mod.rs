@@ -56,9 +56,21 @@ pub fn problems(scale: Scale, count: usize) -> Vec<String> {
 
 /// The attentions, which have tests of their own because each is three problems' work.
 pub fn attentions(scale: Scale) -> Vec<String> {
-    let (mut runner, strategy) = (seeded(), attention::any(scale));
-    let generated = (0..USUAL_COUNT / 5).map(|_| draw(&strategy, &mut runner));
-    attention::EDGES.into_iter().map(String::from).chain(generated).collect()
+    attention::EDGES.into_iter().map(String::from).chain(several(&attention::any(scale))).collect()
+}
+
+/// Problems for the tensor-core kernels that few of the others reach.
+pub fn half_attentions() -> Vec<String> {
+    several(&attention::halves())
+}
+
+pub fn floats_and_groups(scale: Scale) -> Vec<String> {
+    [several(&product::floats(scale)), several(&product::grouped(scale))].concat()
+}
+
+fn several(strategy: &Words) -> Vec<String> {
+    let mut runner = seeded();
+    (0..USUAL_COUNT / 5).map(|_| draw(strategy, &mut runner)).collect()
 }
 
 /// Both parameters of a dynamic quantization, for each float type, and for sources with gaps, repeats or no elements.

@@ -64,6 +64,47 @@ impl Geometry {
 
 /// Layers of the kind that tensor cores are made for, with ragged edges.
 pub fn tiled(scale: Scale) -> Words {
+    tiled_geometry(scale).prop_flat_map(|geometry| typed(geometry, 6, types(6))).boxed()
+}
+
+/// The same layers and grouped ones, with each pair of types that the tensor cores take as 16-bit terms.
+pub fn floats(scale: Scale) -> Words {
+    let types = (
+        select(vec!["f16", "f16", "bf16", "f32"]),
+        select(vec!["f16", "bf16", "f32", "s8"]),
+        select(vec!["f32", "f16", "s8"]),
+    );
+    prop_oneof![3 => tiled_geometry(scale), 1 => grouped_geometry(scale)]
+        .prop_flat_map(move |geometry| typed(geometry, 10, types.clone().boxed()))
+        .boxed()
+}
+
+/// Convolutions with several groups in a tile, and with groups that straddle tiles.
+pub fn grouped(scale: Scale) -> Words {
+    grouped_geometry(scale).prop_flat_map(|geometry| typed(geometry, 6, types(2))).boxed()
+}
+
+fn grouped_geometry(scale: Scale) -> BoxedStrategy<Geometry> {
+    let channels = || select(vec![2, 4, 4, 8, 12, 16, 24, 32, 56]);
+    (
+        1..=3_usize,
+        select(vec![4, 8, 12, 32]),
+        [channels(), channels()],
+        [5..20_usize, 5..20],
+        select(vec![1, 3, 3]),
+        1..=2_usize,
+    )
+        .prop_filter_map("too large", move |(batch, groups, channels, image, kernel, stride)| {
+            let pad = [kernel / 2; 2];
+            let window =
+                Window { stride: [stride; 2], pad_before: pad, pad_after: pad, ..Window::new([kernel; 2]) };
+            Geometry::conv(batch, groups, channels, image, window)
+                .filter(|geometry| geometry.is_within(scale))
+        })
+        .boxed()
+}
+
+fn tiled_geometry(scale: Scale) -> BoxedStrategy<Geometry> {
     let channels = || select(vec![16, 32, 48, 64, 64, 96, 128, 128, 192, 256, 320]);
     let (side, rows) = if scale == Scale::Gpu { (7..24_usize, 60..700_usize) } else { (3..12, 1..100) };
     let window = (select(vec![1, 1, 3, 3, 3, 5]), select(vec![1, 1, 2]), select(vec![1, 1, 1, 2]), 0..5_u8)
@@ -93,7 +134,6 @@ pub fn tiled(scale: Scale) -> Words {
     ];
     geometry
         .prop_filter_map("too large", move |geometry| geometry.filter(|geometry| geometry.is_within(scale)))
-        .prop_flat_map(|geometry| typed(geometry, 6))
         .boxed()
 }
 
@@ -131,12 +171,14 @@ pub fn general() -> Words {
     });
     prop_oneof![conv, linear]
         .prop_filter_map("too large", |geometry| geometry.filter(|geometry| geometry.is_within(Scale::Host)))
-        .prop_flat_map(|geometry| typed(geometry, 25))
+        .prop_flat_map(|geometry| typed(geometry, 25, types(25)))
         .boxed()
 }
 
-/// `unusual` is the percentage of the operands that have each rare attribute.
-fn typed(geometry: Geometry, unusual: u32) -> Words {
+/// Those of the source, the weights and the result.
+type Types = BoxedStrategy<(&'static str, &'static str, &'static str)>;
+
+fn types(unusual: u32) -> Types {
     let weights = prop_oneof![100 - unusual => Just("s8"), unusual => Just("u8")];
     let integer = (
         select(vec!["s8", "u8"]),
@@ -149,7 +191,12 @@ fn typed(geometry: Geometry, unusual: u32) -> Words {
         ("f16", "f16", "f32"),
         ("f32", "s8", "u8"),
     ]);
-    prop_oneof![200 - unusual => integer, unusual => float]
+    prop_oneof![200 - unusual => integer, unusual => float].boxed()
+}
+
+/// `unusual` is the percentage of the operands that have each rare attribute.
+fn typed(geometry: Geometry, unusual: u32, types: Types) -> Words {
+    types
         .prop_flat_map(move |(src, weights, dst)| {
             let (is_scaled, mut head) = (dst != "s32", geometry.text.splitn(3, ' ').collect::<Vec<_>>());
             let types = format!("{src}:{weights}:{dst}");

@@ -53,6 +53,8 @@ pub(in crate::backend::cuda) struct Packed {
     pub weights: Constant,
     /// The initial value of each column's accumulator, if the packed layout does not include it.
     pub corrections: Vec<i32>,
+    /// What multiplies each column's accumulator, if the packed layout does not include it.
+    pub scales: Vec<f32>,
 }
 
 impl fmt::Debug for Packed {

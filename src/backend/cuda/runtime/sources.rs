@@ -43,6 +43,7 @@ pub(super) const SOURCES: &[(&str, &str)] = embed![
     "resample.cu",
     "softmax.cu",
     "source.cuh",
+    "split.cu",
     "stem/convolver.cuh",
     "stem/filters.cuh",
     "stem/image.cuh",

@@ -1,7 +1,7 @@
 //! csrc/cuda/depthwise/.
 
 use super::Template;
-use super::integer_product::{IntegerProduct, column_table, corrections};
+use super::product::{Product, column_table, corrections};
 use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::Varying;
 use crate::backend::cuda::program::{Address, Arguments, Deferred, Definitions, Program};
@@ -30,7 +30,7 @@ const WHOLE_PATCH: usize = 1024;
 pub(super) struct Depthwise;
 
 pub(super) struct Job<'a> {
-    product: IntegerProduct<'a>,
+    product: Product<'a>,
     source: Source<'a>,
     window: Window,
     result_size: [usize; 2],
@@ -160,7 +160,7 @@ impl Template<4> for Depthwise {
         if conv.weights.dims()[..2] != [conv.groups, 1] {
             return Ok(None);
         }
-        let Some(product) = IntegerProduct::of(problem)? else { return Ok(None) };
+        let Some(product) = Product::of_integers(problem)? else { return Ok(None) };
         product.constant_weights()?;
         let Window { stride, dilation, .. } = conv.window;
         if conv.groups.max(dilation[0] * stride[0]).max(dilation[1] * stride[1]) > 1 << 24 {
@@ -264,6 +264,7 @@ impl Template<4> for Depthwise {
             blocks: tile.threads().div_ceil(THREADS),
             threads: THREADS,
             shared_bytes: 0,
+            prepass: None,
         })
     }
 }

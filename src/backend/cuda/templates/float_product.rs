@@ -142,6 +142,7 @@ impl Template<1> for FloatProduct {
             blocks: job.blocks(tile_columns),
             threads: THREADS,
             shared_bytes: TILE_DEPTH * lines * size_of::<f32>(),
+            prepass: None,
         })
     }
 }

@@ -6,9 +6,11 @@ use crate::tensor::DType;
 
 /// A static member function `wgmma(acc, a, b, accumulate)` that multiplies 64 rows by `columns`, over 32 bytes of K.
 pub(super) struct Wgmma {
-    /// Those of A and B. Both are 8-bit, with `u32` accumulators, or the same 16-bit float, with `f32` ones.
+    /// Those of A and B. Both are 8-bit, or the same 16-bit float.
     pub types: [DType; 2],
     pub columns: usize,
+    /// Whether the accumulators are declared as `f32`, rather than as the `u32` bits of either type of sum.
+    pub declares_floats: bool,
     /// Whether A is a `uint4` of fragments, rather than the descriptor of a matrix in shared memory as B is.
     pub a_in_registers: bool,
     /// Whether B's columns are contiguous in shared memory, rather than its K. Only floats allow that.
@@ -18,12 +20,18 @@ pub(super) struct Wgmma {
 impl fmt::Display for Wgmma {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (Self { types: [a, b], columns, .. }, count) = (self, self.columns / 2);
-        let (depth, ptx_type, element, constraint) = if a.is_float() { (16, "f32", "f32", 'f') } else { (32, "s32", "u32", 'r') };
+        let (depth, ptx_type) = if a.is_float() { (16, "f32") } else { (32, "s32") };
+        let (element, constraint) = if self.declares_floats { ("f32", 'f') } else { ("u32", 'r') };
         let names = Vec::from_iter((0..count).map(|index| format!("%{index}"))).join(", ");
-        let acc = Vec::from_iter((0..count).map(|index| format!("\"+{constraint}\"(acc[{index}])"))).join(", ");
+        let acc =
+            Vec::from_iter((0..count).map(|index| format!("\"+{constraint}\"(acc[{index}])"))).join(", ");
         let [accumulate, b_name, a0, a1, a2, a3] = [0, 1, 2, 3, 4, 5].map(|operand| count + operand);
         let (a_type, a_names, a_operands) = match self.a_in_registers {
-            true => ("uint4", format!("{{%{a0}, %{a1}, %{a2}, %{a3}}}"), r#""r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w)"#),
+            true => (
+                "uint4",
+                format!("{{%{a0}, %{a1}, %{a2}, %{a3}}}"),
+                r#""r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w)"#,
+            ),
             false => ("u64", format!("%{a0}"), r#""l"(a)"#),
         };
         // Floats take a sign for each operand, and a transposition for each that is in shared memory.

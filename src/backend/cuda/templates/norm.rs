@@ -129,6 +129,7 @@ impl<W: Normed> Template<2, W> for Norm {
             blocks: group.blocks(epilogue.rows()),
             threads: THREADS,
             shared_bytes: group.shared_bytes(size_of::<f32>()),
+            prepass: None,
         })
     }
 }

@@ -82,6 +82,7 @@ impl<'a> OutputIndexer<'a> {
             blocks: (self.epilogue.rows() * vectors).div_ceil(THREADS),
             threads: THREADS,
             shared_bytes: 0,
+            prepass: None,
         }
     }
 }

@@ -76,6 +76,7 @@ impl Template<2> for Pointwise {
             blocks: job.blocks(width, vectors),
             threads: THREADS,
             shared_bytes: 0,
+            prepass: None,
         })
     }
 }

@@ -102,6 +102,7 @@ impl Template<1> for Pool {
             blocks: job.blocks(width),
             threads: THREADS,
             shared_bytes: 0,
+            prepass: None,
         })
     }
 }

@@ -78,6 +78,7 @@ impl Template<1, Sequence> for Range {
             blocks: count.div_ceil(THREADS * vectors as usize).clamp(1, 2 * multiprocessors),
             threads: THREADS,
             shared_bytes: reporting_bytes(THREADS),
+            prepass: None,
         })
     }
 }
@@ -108,8 +109,10 @@ impl<const KNOBS: usize, T: Template<KNOBS>> Template<KNOBS, Sequence> for Range
 
     fn build((job, sequence): &Self::Job<'_>, setting: [u32; KNOBS]) -> Result<Program> {
         let mut program = T::build(job, setting)?;
-        let Program { implementation, definitions, arguments, threads, shared_bytes, .. } = &mut program;
+        let Program { implementation, definitions, arguments, threads, shared_bytes, prepass, .. } =
+            &mut program;
         arguments.link(0, sequence, 0);
+        prepass.iter_mut().for_each(|prepass| prepass.program.arguments.link(0, sequence, 0));
         append_results(arguments, sequence);
         definitions.line("#define GATHERS_RANGE");
         implementation.push_str("+range");

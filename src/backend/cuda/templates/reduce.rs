@@ -134,6 +134,7 @@ impl Template<2> for Reduce {
             threads: THREADS,
             // The extreme of a single byte has two parts.
             shared_bytes: group.shared_bytes(width.max(2) * if job.in_integers { 8 } else { 4 }),
+            prepass: None,
         })
     }
 }

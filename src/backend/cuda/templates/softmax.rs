@@ -75,6 +75,7 @@ impl Template<2> for Softmax {
             blocks: group.blocks(epilogue.rows()),
             threads: THREADS,
             shared_bytes: group.shared_bytes(size_of::<f32>()),
+            prepass: None,
         })
     }
 }

@@ -50,7 +50,14 @@ impl Chains {
                 (*function, *divisor) = (Binary::Mul, divisor.recip());
             }
         }
-        Ok(Self { stages: attention.stages(problem)?, heads: heads.to_vec(), queries, keys, one_pass, is_general: false })
+        Ok(Self {
+            stages: attention.stages(problem)?,
+            heads: heads.to_vec(),
+            queries,
+            keys,
+            one_pass,
+            is_general: false,
+        })
     }
 
     /// Whether a row with no finite sum of exponentials gives zeros. With no keys at all, the result is an empty sum.
@@ -61,7 +68,9 @@ impl Chains {
     /// A table of the [`visible_tiles`] for tiles of these many queries and keys, or a null pointer.
     pub(super) fn visibility(&self, tile: [usize; 2]) -> Result<Address> {
         Ok(match self.one_pass.and_then(|_| visible_tiles(self.problem(Stage::Scores), tile)) {
-            Some(tiles) => Address::Constant(Tensor::new(&[2 * tiles.len()], bytemuck::cast_slice::<_, i32>(&tiles))?),
+            Some(tiles) => {
+                Address::Constant(Tensor::new(&[2 * tiles.len()], bytemuck::cast_slice::<_, i32>(&tiles))?)
+            }
             None => Address::Nowhere,
         })
     }
@@ -73,7 +82,10 @@ impl Chains {
     /// The positive number by which the scores are multiplied, if their chain does nothing else.
     pub(super) fn score_scale(&self) -> Option<f32> {
         let factor = |post_op: &PostOp| match post_op {
-            PostOp::Binary(Binary::Mul, [Term::Previous, Term::Scalar(x)] | [Term::Scalar(x), Term::Previous]) => Some(*x),
+            PostOp::Binary(
+                Binary::Mul,
+                [Term::Previous, Term::Scalar(x)] | [Term::Scalar(x), Term::Previous],
+            ) => Some(*x),
             _ => None,
         };
         let scale = self.problem(Stage::Scores).post_ops().iter().map(factor).product::<Option<f32>>()?;
@@ -94,9 +106,17 @@ impl Chains {
     }
 
     /// Defines `Scores`, `Probabilities` or `Epilogue`, and appends one to the arguments.
-    pub(super) fn emit(&self, stage: Stage, definitions: &mut Definitions, arguments: &mut Arguments) -> Result<()> {
-        let (name, epilogue) = (["Scores", "Probabilities", "Epilogue"][stage as usize], self.epilogue(stage)?);
-        arguments.of_member(&self.stages, stage as usize, |arguments| epilogue.emit_as(name, false, definitions, arguments));
+    pub(super) fn emit(
+        &self,
+        stage: Stage,
+        definitions: &mut Definitions,
+        arguments: &mut Arguments,
+    ) -> Result<()> {
+        let (name, epilogue) =
+            (["Scores", "Probabilities", "Epilogue"][stage as usize], self.epilogue(stage)?);
+        arguments.of_member(&self.stages, stage as usize, |arguments| {
+            epilogue.emit_as(name, false, definitions, arguments)
+        });
         Ok(())
     }
 }

@@ -43,9 +43,14 @@ impl<'a> Input<'a> {
             (_, 0) if back != position || axis(back).0 == 1 => (1, ALIGNMENT),
             (extent, stride) => (extent, 2 * stride),
         });
-        let is_aligned = axes.iter().all(|&(_, stride)| stride > 0 && stride.is_multiple_of(ALIGNMENT) && stride < 1 << 40);
+        let is_aligned = axes
+            .iter()
+            .all(|&(_, stride)| stride > 0 && stride.is_multiple_of(ALIGNMENT) && stride < 1 << 40);
         supported!(
-            is_aligned && feature_stride == 1 && operand.desc.alignment() >= ALIGNMENT && !operand.desc.is_empty(),
+            is_aligned
+                && feature_stride == 1
+                && operand.desc.alignment() >= ALIGNMENT
+                && !operand.desc.is_empty(),
             "an operand is not made of rows of features aligned to 16 bytes"
         );
         Ok(Self { operand, axes, features })
@@ -58,7 +63,11 @@ impl<'a> Input<'a> {
     /// Appends an `Operand` of wgmma_operands.cuh, for tiles of this many positions.
     fn append(&self, tile_rows: usize, arguments: &mut Arguments) {
         let map = TensorMap {
-            dims: [2 * self.features].into_iter().chain(self.axes.map(|axis| axis.0)).map(|dim| dim as u64).collect(),
+            dims: [2 * self.features]
+                .into_iter()
+                .chain(self.axes.map(|axis| axis.0))
+                .map(|dim| dim as u64)
+                .collect(),
             strides: self.axes.map(|axis| axis.1 as u64).into(),
             tile_bytes: 1 << ((2 * self.padded()) | 128).trailing_zeros(),
             tile_rows: tile_rows as u32,
@@ -93,7 +102,11 @@ impl Tiling<'_> {
     }
 
     fn registers(&self) -> usize {
-        self.keys / 2 + self.keys / 4 + self.job.value.padded() / 2 + WORKING_REGISTERS + self.job.chain_registers
+        self.keys / 2
+            + self.keys / 4
+            + self.job.value.padded() / 2
+            + WORKING_REGISTERS
+            + self.job.chain_registers
     }
 
     /// The registers of a producer and of a consumer thread after `setmaxnreg`. A lone consumer has only a producer warp
@@ -109,7 +122,9 @@ impl Tiling<'_> {
     /// The blocks on a multiprocessor.
     fn occupancy(&self) -> usize {
         let fits = |&(blocks, registers): &(usize, usize)| {
-            self.consumers == 1 && self.registers() <= registers && self.shared_bytes([2, 2]) <= self.budget(blocks)
+            self.consumers == 1
+                && self.registers() <= registers
+                && self.shared_bytes([2, 2]) <= self.budget(blocks)
         };
         [(3, 128), (2, 168)].into_iter().find(fits).map_or(1, |(blocks, _)| blocks)
     }
@@ -122,13 +137,16 @@ impl Tiling<'_> {
     /// For this many stages of queries, and of keys and values. Each stage has two barriers.
     fn shared_bytes(&self, [query_stages, stages]: [usize; 2]) -> usize {
         let Job { key, value, .. } = self.job;
-        query_stages * (2 * self.queries() * key.padded() + 16) + stages * (2 * self.keys * (key.padded() + value.padded()) + 32)
+        query_stages * (2 * self.queries() * key.padded() + 16)
+            + stages * (2 * self.keys * (key.padded() + value.padded()) + 32)
     }
 
     /// The deepest pipelines that fit.
     fn stages(&self) -> Option<[usize; 2]> {
         let budget = self.budget(self.occupancy());
-        [[3, 4], [2, 4], [2, 3], [2, 2], [1, 2]].into_iter().find(|&stages| self.shared_bytes(stages) <= budget)
+        [[3, 4], [2, 4], [2, 3], [2, 2], [1, 2]]
+            .into_iter()
+            .find(|&stages| self.shared_bytes(stages) <= budget)
     }
 
     fn work_tiles(&self) -> usize {
@@ -143,7 +161,8 @@ impl Tiling<'_> {
     /// fully the more of them there are.
     fn cycles(&self) -> f64 {
         let Job { chains, key, value, target, .. } = self.job;
-        let for_key = ((key.padded() + value.padded()) as f64 / 32.0).max(4.0 + self.job.chain_registers as f64 / 8.0);
+        let for_key =
+            ((key.padded() + value.padded()) as f64 / 32.0).max(4.0 + self.job.chain_registers as f64 / 8.0);
         let tiles = chains.keys.div_ceil(self.keys) as f64;
         let busy = tiles * (for_key * self.keys as f64 + 80.0) + 2.0 * value.padded() as f64 + 150.0;
         let work_tiles = self.work_tiles().div_ceil(target.multiprocessors);
@@ -159,7 +178,9 @@ impl Job<'_> {
     }
 
     fn queries_share_masks(&self) -> bool {
-        let is_shared = |mask: &Operand| mask.layouts().all(|desc| desc.axes().nth_back(1).is_none_or(|axis| axis.1 == 0));
+        let is_shared = |mask: &Operand| {
+            mask.layouts().all(|desc| desc.axes().nth_back(1).is_none_or(|axis| axis.1 == 0))
+        };
         self.chains.problem(Stage::Scores).chain_operands().all(is_shared)
     }
 }
@@ -185,17 +206,23 @@ impl Template<3> for AttentionWgmma {
             key: Input::new(&attention.key, [1, 2])?,
             value: Input::new(&attention.value, [2, 1])?,
             half,
-            chain_registers: 16 * chains.problem(Stage::Scores).chain_operands().count() + scores.instructions() / 8,
+            chain_registers: 16 * chains.problem(Stage::Scores).chain_operands().count()
+                + scores.instructions() / 8,
             chains,
             target: *target,
         }))
     }
 
     fn space<'a>(job: &'a Job<'_>) -> Space<'a, 3> {
-        let knobs = [Knob::new("consumers", &[1, 2, 3]), Knob::new("keys", &[32, 64, 96, 112, 128, 176, 208]), Knob::new("ping_pong", &[1, 0])];
+        let knobs = [
+            Knob::new("consumers", &[1, 2, 3]),
+            Knob::new("keys", &[32, 64, 96, 112, 128, 176, 208]),
+            Knob::new("ping_pong", &[1, 0]),
+        ];
         Space::new(Self::NAME, knobs)
             .prefer("a tile is less than twice as large as the sequence", |[consumers, keys, _]| {
-                (keys as usize) < 2 * job.chains.keys.max(32) && (consumers as usize - 1) * WGMMA_M < job.chains.queries
+                (keys as usize) < 2 * job.chains.keys.max(32)
+                    && (consumers as usize - 1) * WGMMA_M < job.chains.queries
             })
             .require("scores and accumulators fit in registers", |setting| {
                 let tiling = job.tiling(setting);
@@ -220,7 +247,13 @@ impl Template<3> for AttentionWgmma {
         let mma = |columns, is_values| {
             let mut members = Definitions::default();
             let types = [*half; 2];
-            members.line(Wgmma { types, columns, a_in_registers: is_values, b_is_transposed: is_values });
+            members.line(Wgmma {
+                types,
+                columns,
+                declares_floats: true,
+                a_in_registers: is_values,
+                b_is_transposed: is_values,
+            });
             members
         };
         definitions
@@ -262,6 +295,7 @@ impl Template<3> for AttentionWgmma {
             blocks: tiling.blocks(),
             threads: tiling.threads(),
             shared_bytes: tiling.shared_bytes([query_stages, stages]),
+            prepass: None,
         })
     }
 }

@@ -1,11 +1,11 @@
 //! csrc/cuda/attention/attention.cu.
 
 use super::chains::{Chains, Stage};
-use crate::backend::cuda::templates::Template;
 use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::type_name;
 use crate::backend::cuda::program::{Arguments, Definitions, Program};
 use crate::backend::cuda::source::Source;
+use crate::backend::cuda::templates::Template;
 use crate::backend::{Knob, Space};
 use crate::codegen::Axis;
 use crate::error::Result;
@@ -207,7 +207,10 @@ impl Template<2> for Attention {
             .flag("IS_ONE_PASS", job.chains.one_pass.is_some())
             .flag("GUARDS_NAN", job.chains.guards_nan())
             .flag("IS_ONE_TILE", job.is_one_tile(keys))
-            .flag("TILES_ARE_WHOLE", !job.chains.is_general && job.chains.keys > 0 && job.chains.keys.is_multiple_of(keys))
+            .flag(
+                "TILES_ARE_WHOLE",
+                !job.chains.is_general && job.chains.keys > 0 && job.chains.keys.is_multiple_of(keys),
+            )
             .flag("SCORES_ARE_SCALED", [query, key].iter().any(|each| each.source.operand.dtype().is_int8()))
             .flag("PROBABILITIES_ARE_STEPS", probability_type.is_int8())
             .alias("ScoreHalf", type_name(key.half))
@@ -220,7 +223,8 @@ impl Template<2> for Attention {
         }
         arguments.extents(&job.heads).divisor(job.blocks_in_head(warps));
         arguments.pointer(job.chains.visibility([warps * MMA_SIDE, keys])?);
-        arguments.value([job.chains.queries, job.chains.keys, key.source.columns()].map(|count| count as u32));
+        arguments
+            .value([job.chains.queries, job.chains.keys, key.source.columns()].map(|count| count as u32));
         arguments.value([
             query.scale() * key.scale(),
             probability_step * value.scale(),
@@ -234,6 +238,7 @@ impl Template<2> for Attention {
             blocks: job.blocks(warps),
             threads: 32 * warps,
             shared_bytes: job.shared_bytes(warps, keys),
+            prepass: None,
         })
     }
 }

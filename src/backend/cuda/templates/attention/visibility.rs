@@ -11,7 +11,10 @@ type Mask<'a> = (&'a Tensor, fn(f64) -> bool);
 
 /// For each tile of queries, the first tile of keys and the end of those that some head's mask leaves visible. It is
 /// `None` if no tile is hidden.
-pub(super) fn visible_tiles(scores: &Problem, [tile_queries, tile_keys]: [usize; 2]) -> Option<Vec<[u32; 2]>> {
+pub(super) fn visible_tiles(
+    scores: &Problem,
+    [tile_queries, tile_keys]: [usize; 2],
+) -> Option<Vec<[u32; 2]>> {
     let (mask, hides) = constant_mask(scores)?;
     let &[.., queries, keys] = scores.dst().dims() else { return None };
     (mask.dims().ends_with(&[queries, keys]) && keys > tile_keys).then_some(())?;
@@ -19,9 +22,10 @@ pub(super) fn visible_tiles(scores: &Problem, [tile_queries, tile_keys]: [usize;
     let mut tiles = vec![[u32::MAX, 0]; queries.div_ceil(tile_queries)];
     for query in (0..queries).cycle().take(mask.desc().len() / keys) {
         let visible = values.by_ref().take(keys).enumerate().filter(|(_, value)| !hides(*value));
-        let own = visible.map(|(key, _)| (key / tile_keys) as u32).fold(None, |range: Option<[u32; 2]>, tile| {
-            Some([range.map_or(tile, |[first, _]| first), tile + 1])
-        });
+        let own =
+            visible.map(|(key, _)| (key / tile_keys) as u32).fold(None, |range: Option<[u32; 2]>, tile| {
+                Some([range.map_or(tile, |[first, _]| first), tile + 1])
+            });
         // Where every key is hidden, none is negligible beside the others.
         let ([first, end], tile) = (own.unwrap_or(all), &mut tiles[query / tile_queries]);
         *tile = [tile[0].min(first), tile[1].max(end)];
@@ -36,15 +40,24 @@ fn constant_mask(scores: &Problem) -> Option<Mask<'_>> {
     }
     let is_hidden = |fill: &f32| f64::from(*fill) <= HIDDEN;
     let rounds = |post_op: &&PostOp| matches!(post_op, PostOp::Unary(Unary::Narrow(_), Term::Previous));
-    let last = scores.post_ops().iter().rfind(|post_op| !rounds(post_op)).filter(|_| scores.chain_operands().count() == 1);
+    let last = scores
+        .post_ops()
+        .iter()
+        .rfind(|post_op| !rounds(post_op))
+        .filter(|_| scores.chain_operands().count() == 1);
     match last? {
-        PostOp::Binary(Binary::Add, [Term::Previous, Term::Tensor(mask)] | [Term::Tensor(mask), Term::Previous]) => {
-            Some((constant(mask)?, |value| value <= HIDDEN))
-        }
-        PostOp::Ternary(Ternary::Where, [Term::Tensor(mask), Term::Previous, Term::Scalar(fill)]) if is_hidden(fill) => {
+        PostOp::Binary(
+            Binary::Add,
+            [Term::Previous, Term::Tensor(mask)] | [Term::Tensor(mask), Term::Previous],
+        ) => Some((constant(mask)?, |value| value <= HIDDEN)),
+        PostOp::Ternary(Ternary::Where, [Term::Tensor(mask), Term::Previous, Term::Scalar(fill)])
+            if is_hidden(fill) =>
+        {
             Some((constant(mask)?, |value| value == 0.0))
         }
-        PostOp::Ternary(Ternary::Where, [Term::Tensor(mask), Term::Scalar(fill), Term::Previous]) if is_hidden(fill) => {
+        PostOp::Ternary(Ternary::Where, [Term::Tensor(mask), Term::Scalar(fill), Term::Previous])
+            if is_hidden(fill) =>
+        {
             Some((constant(mask)?, |value| value != 0.0))
         }
         _ => None,
@@ -61,7 +74,10 @@ mod tests {
         let mask = Vec::from_iter((0..36).map(|at| if is_visible(at / 6, at % 6) { 0.0 } else { f32::MIN }));
         let add = PostOp::Binary(Binary::Add, [Term::Previous, Tensor::new(&[6, 6], &mask).unwrap().into()]);
         let desc = TensorDesc::new(DType::F32, &[2, 6, 6]).unwrap();
-        visible_tiles(&Problem::new(Op::Pointwise { src: desc.into() }, vec![add], desc.into()).unwrap(), [2, 2])
+        visible_tiles(
+            &Problem::new(Op::Pointwise { src: desc.into() }, vec![add], desc.into()).unwrap(),
+            [2, 2],
+        )
     }
 
     #[test]

@@ -1,4 +1,5 @@
-//! csrc/cuda/mma/: the template of last resort, which takes every integer product on every GPU.
+//! csrc/cuda/mma/: the template of last resort, which takes every integer product, and float ones with constant
+//! weights, on every GPU.
 
 mod operand;
 mod tiling;
@@ -6,14 +7,14 @@ mod tiling;
 use self::operand::{MmaOperand, Role, Shape};
 use self::tiling::Tiling;
 use super::Template;
-use super::integer_product::{IntegerProduct, column_table, corrections};
+use super::product::{Product, by_column, column_table, corrections};
 use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::Varying;
 use crate::backend::cuda::program::{Address, Arguments, Deferred, Definitions, Program};
+use crate::backend::cuda::runtime::{Constant, Packed};
 use crate::backend::{Knob, Space};
 use crate::error::Result;
 use crate::op::{Op, Problem};
-use crate::tensor::DType;
 
 const TILE_SIDES: &[u32] = &[16, 32, 64, 128, 256];
 
@@ -26,7 +27,7 @@ const MAX_EPILOGUE_INSTRUCTIONS: usize = 2048;
 pub(super) struct Mma;
 
 pub(super) struct Job<'a> {
-    product: IntegerProduct<'a>,
+    product: Product<'a>,
     target: Target,
     shape: Shape,
     source: MmaOperand,
@@ -42,7 +43,7 @@ impl Job<'_> {
 
     /// The source's zero point, if it can be taken out in advance and is not 0.
     fn corrected_zero_point(&self) -> Option<i32> {
-        self.product.src.zero_point().fixed().filter(|&zero_point| self.is_centred && zero_point != 0)
+        self.product.zero_point().fixed().filter(|&zero_point| self.is_centred && zero_point != 0)
     }
 
     /// Whether the kernel takes out the weights' zero points.
@@ -52,14 +53,14 @@ impl Job<'_> {
 
     /// Whether the kernel takes out the source's zero points.
     fn sums_columns(&self) -> bool {
-        self.corrected_zero_point().is_none() && self.product.src.zero_point().fixed() != Some(0)
+        self.corrected_zero_point().is_none() && self.product.zero_point().fixed() != Some(0)
     }
 
-    /// The weights, and each column's initial accumulator.
-    fn weights_and_corrections(&self) -> Result<(Address, Vec<i32>)> {
+    /// The weights, and each column's initial accumulator and scale.
+    fn weights_and_columns(&self) -> Result<(Address, Vec<i32>, Vec<f32>)> {
         let (product, depth) = (&self.product, self.shape.depth);
         let Some(weights) = product.weights.as_constant() else {
-            return Ok((Address::of(product.weights), Vec::new()));
+            return Ok((Address::of(product.weights), Vec::new(), product.scales.clone()));
         };
         let zero_point = self.corrected_zero_point();
         let packed = product.packed(
@@ -67,17 +68,15 @@ impl Job<'_> {
             weights,
             format!("mma {depth} {} {zero_point:?}", self.is_centred),
             || {
-                let lines = if self.is_centred {
-                    product.centred_weights()?
-                } else {
-                    operand::by_column(product.problem, weights)?
+                let (lines, scales) = match self.is_centred {
+                    true => product.lines()?,
+                    false => (by_column(product.problem, weights)?, product.scales.clone()),
                 };
                 let corrections = zero_point.map_or(Vec::new(), |zero_point| corrections(&lines, zero_point));
-                Ok((operand::pack(lines, depth)?, corrections))
+                Ok(Packed { weights: Constant::new(operand::pack(lines, depth)?), corrections, scales })
             },
         )?;
-        let corrections = packed.corrections.clone();
-        Ok((Address::Packed(packed), corrections))
+        Ok((Address::Packed(packed.clone()), packed.corrections.clone(), packed.scales.clone()))
     }
 }
 
@@ -86,16 +85,16 @@ impl Template<5> for Mma {
     type Job<'a> = Job<'a>;
 
     fn accept<'a>(problem: &'a Problem, target: &Target) -> Result<Option<Job<'a>>> {
-        let Some(product) = IntegerProduct::of(problem)? else { return Ok(None) };
+        let Some(product) = Product::of(problem, false)? else { return Ok(None) };
         let (shape, is_centred) = (Shape::of(&product), product.constant_weights().is_ok());
-        let source = MmaOperand::in_place(problem, Role::Source, product.src)?;
+        let source = MmaOperand::in_place(&product, Role::Source)?;
         let weights = match product.weights.as_constant() {
             Some(weights) => MmaOperand::packed(
                 &product,
                 shape.depth,
-                if is_centred { DType::S8 } else { weights.dtype() },
+                if is_centred { product.types()[1] } else { weights.dtype() },
             )?,
-            None => MmaOperand::in_place(problem, Role::Weights, product.weights)?,
+            None => MmaOperand::in_place(&product, Role::Weights)?,
         };
         Ok(Some(Job { product, target: *target, shape, source, weights, is_centred }))
     }
@@ -155,6 +154,7 @@ impl Template<5> for Mma {
             .int("THREAD_COLUMNS", tiling.thread_columns())
             .int("WIDTH", tiling.width())
             .int("FETCHED_ROWS", tiling.fetched_rows())
+            .flag("IS_FLOAT", product.split.is_some())
             .flag("SPLITS_COLUMNS", job.splits_columns())
             .flag("HAS_CORRECTIONS", job.corrected_zero_point().is_some())
             .flag("SUMS_ROWS", job.sums_rows())
@@ -162,14 +162,14 @@ impl Template<5> for Mma {
             .flag("HAS_CONSTANT_WEIGHTS", product.weights.as_constant().is_some())
             .include("mma/operand.cuh");
 
-        let (weights, corrections) = job.weights_and_corrections()?;
+        let (weights, corrections, scales) = job.weights_and_columns()?;
         product.epilogue.emit(&mut definitions, &mut arguments);
-        job.source.emit("Source", Address::of(product.src), &mut definitions, &mut arguments);
+        job.source.emit("Source", product.factor_address(), &mut definitions, &mut arguments);
         job.weights.emit("Weights", weights, &mut definitions, &mut arguments);
         let ([row_tiles, column_tiles], table_length) =
             (tiling.tiles(), product.epilogue.columns() + tiling.n);
         arguments
-            .pointer(column_table(&product.scales, table_length)?)
+            .pointer(column_table(&scales, table_length)?)
             .pointer(column_table(&product.offsets, table_length)?)
             .pointer(column_table(&corrections, table_length)?)
             .value(shape.rows as u64)
@@ -188,6 +188,7 @@ impl Template<5> for Mma {
             blocks: tiling.blocks(),
             threads: tiling.threads(),
             shared_bytes: tiling.shared_bytes(),
+            prepass: product.prepass(),
         })
     }
 }

@@ -1,10 +1,10 @@
 //! The host side of csrc/cuda/mma/operand.cuh: the source and the weights as lines of bytes along the summed axis.
 
 use crate::backend::cuda::program::{Address, Arguments, Definitions};
-use crate::backend::cuda::templates::integer_product::{IntegerProduct, is_one_matrix};
+use crate::backend::cuda::templates::product::{Factor, Product, is_one_matrix};
 use crate::codegen::Axis;
 use crate::error::Result;
-use crate::op::{Op, Operand, Param, Problem, Window};
+use crate::op::{Op, Param, Problem, Window};
 use crate::tensor::{DType, Tensor, TensorDesc};
 
 /// The widest access, which packed lines are padded to.
@@ -20,17 +20,17 @@ pub(super) struct Shape {
 }
 
 impl Shape {
-    pub(super) fn of(product: &IntegerProduct<'_>) -> Self {
+    pub(super) fn of(product: &Product<'_>) -> Self {
         let (rows, columns, weights) =
             (product.epilogue.rows(), product.epilogue.columns(), product.weights.dims());
+        let depth = product.factor().depth();
         if let Op::Conv(conv) = product.problem.op() {
-            let depth = weights[1..].iter().product();
             return Self { groups: conv.groups, rows, columns: columns / conv.groups, depth };
         }
         // Matrices that share their weights are one tall matrix.
         let groups =
             if is_one_matrix(weights) { 1 } else { rows / product.src.dims()[product.src.desc.rank() - 2] };
-        Self { groups, rows: rows / groups, columns, depth: weights[weights.len() - 2] }
+        Self { groups, rows: rows / groups, columns, depth }
     }
 }
 
@@ -44,17 +44,17 @@ pub(super) enum Role {
 struct StridedIndexer(Vec<(usize, usize)>);
 
 impl StridedIndexer {
-    /// `desc` has the shape of the operand in that role.
-    fn new(problem: &Problem, role: Role, desc: &TensorDesc) -> Result<Self> {
-        let (dst, strides) = (problem.dst().dims(), desc.strides());
-        let axes = match (problem.op(), role) {
-            (Op::Conv(conv), Role::Source) => vec![
-                (conv.groups, conv.weights.dims()[1] * strides[1]),
+    /// The factor has the shape of the operand in that role.
+    fn new(problem: &Problem, role: Role, factor: &Factor) -> Result<Self> {
+        let (dst, desc, strides) = (problem.dst().dims(), &factor.desc, factor.desc.strides());
+        let axes = match (factor.window, role) {
+            (Some(window), Role::Source) => vec![
+                (factor.groups, factor.channels() * strides[1]),
                 (dst[0], strides[0]),
-                (dst[2], conv.window.stride[0].wrapping_mul(strides[2])),
-                (dst[3], conv.window.stride[1].wrapping_mul(strides[3])),
+                (dst[2], window.stride[0].wrapping_mul(strides[2])),
+                (dst[3], window.stride[1].wrapping_mul(strides[3])),
             ],
-            (Op::Conv(_), Role::Weights) => vec![(dst[1], strides[0])],
+            (Some(_), Role::Weights) => vec![(dst[1], strides[0])],
             _ => {
                 let batch = dst.len() - 2;
                 let whole = desc.broadcast_to(&[&dst[..batch], &desc.dims()[desc.rank() - 2..]].concat())?;
@@ -90,6 +90,7 @@ impl StridedIndexer {
 /// How one operand of the product lies in memory.
 pub(super) struct MmaOperand {
     desc: TensorDesc,
+    element: DType,
     lines: StridedIndexer,
     zero_points: (Address, StridedIndexer),
     has_zero_point: bool,
@@ -103,16 +104,22 @@ pub(super) struct MmaOperand {
 }
 
 impl MmaOperand {
-    /// The operand where it lies.
-    pub(super) fn in_place(problem: &Problem, role: Role, operand: &Operand) -> Result<Self> {
-        let desc = operand.desc;
+    /// The operand in that role, as it lies in memory.
+    pub(super) fn in_place(product: &Product<'_>, role: Role) -> Result<Self> {
+        let (problem, weights) = (product.problem, product.weights);
+        let (factor, element, zero_point) = match role {
+            Role::Source => (product.factor(), product.types()[0], product.zero_point()),
+            Role::Weights => (Factor::in_place(problem, weights.desc), weights.dtype(), weights.zero_point()),
+        };
+        let desc = factor.desc;
         let (dims, strides, dst) = (desc.dims(), desc.strides(), problem.dst().dims());
         let depth_axis = desc.rank() - if role == Role::Source { 1 } else { 2 };
         let matrix = Self {
             desc,
-            lines: StridedIndexer::new(problem, role, &desc)?,
-            zero_points: zero_points(problem, role, operand)?,
-            has_zero_point: operand.zero_point().fixed() != Some(0),
+            element,
+            lines: StridedIndexer::new(problem, role, &factor)?,
+            zero_points: zero_points(problem, role, zero_point, &factor)?,
+            has_zero_point: zero_point.fixed() != Some(0),
             window: Window::new([1; 2]),
             windows: [1; 2],
             image: [1; 2],
@@ -120,36 +127,41 @@ impl MmaOperand {
             channels: dims[depth_axis],
             channel_stride: strides[depth_axis],
         };
-        let Op::Conv(conv) = problem.op() else { return Ok(matrix) };
+        let Some(window) = factor.window else { return Ok(matrix) };
         Ok(Self {
-            window: if role == Role::Source { conv.window } else { Window::new(conv.window.kernel) },
+            window: if role == Role::Source { window } else { Window::new(window.kernel) },
             windows: [dst[2], dst[3]],
             image: [dims[2], dims[3]],
             pixel_strides: [strides[2], strides[3]],
-            channels: conv.weights.dims()[1],
+            channels: if role == Role::Source { factor.channels() } else { dims[1] },
             channel_stride: strides[1],
             ..matrix
         })
     }
 
     /// Constant weights as [`pack`] lays them out, with elements of `dtype`.
-    pub(super) fn packed(product: &IntegerProduct<'_>, depth: usize, dtype: DType) -> Result<Self> {
+    pub(super) fn packed(product: &Product<'_>, depth: usize, dtype: DType) -> Result<Self> {
         let (pitch, mut dims) = (pitch(depth), product.weights.dims().to_vec());
         let desc = if let Op::Conv(_) = product.problem.op() {
-            TensorDesc::new(dtype, &[dims[0], pitch])?
+            TensorDesc::new(DType::U8, &[dims[0], pitch])?
         } else {
             let batch = dims.len() - 2;
             dims[batch] = pitch;
-            TensorDesc::dense(dtype, &dims, (0..batch).chain([batch + 1, batch]))?
+            TensorDesc::dense(DType::U8, &dims, (0..batch).chain([batch + 1, batch]))?
         };
         Ok(Self {
             desc,
-            lines: StridedIndexer::new(product.problem, Role::Weights, &desc)?,
+            element: dtype,
+            lines: StridedIndexer::new(
+                product.problem,
+                Role::Weights,
+                &Factor::in_place(product.problem, desc),
+            )?,
             window: Window::new([1; 2]),
             pixel_strides: [0; 2],
             channels: pitch,
             channel_stride: 1,
-            ..Self::in_place(product.problem, Role::Weights, product.weights)?
+            ..Self::in_place(product, Role::Weights)?
         })
     }
 
@@ -179,7 +191,7 @@ impl MmaOperand {
         arguments: &mut Arguments,
     ) {
         let (window, (zero_points, zero_point_lines)) = (&self.window, &self.zero_points);
-        let (element, offset) = (self.desc.dtype(), if self.is_huge() { "u64" } else { "u32" });
+        let (element, offset) = (self.element, if self.is_huge() { "u64" } else { "u32" });
         let (access, has_taps) = (self.access(), window.taps() > 1);
         let padding = match (window.is_padded(), self.has_zero_point) {
             (false, _) => "Padding::NONE",
@@ -211,30 +223,29 @@ impl MmaOperand {
     }
 }
 
-fn zero_points(problem: &Problem, role: Role, operand: &Operand) -> Result<(Address, StridedIndexer)> {
-    Ok(match operand.zero_point() {
+fn zero_points(
+    problem: &Problem,
+    role: Role,
+    zero_point: &Param<i32>,
+    factor: &Factor,
+) -> Result<(Address, StridedIndexer)> {
+    Ok(match zero_point {
         Param::Fixed(value) => {
             (Address::Constant(Tensor::new(&[], &[*value as u8])?), StridedIndexer(vec![(1, 0)]))
         }
         Param::Tensor(tensor) => (
             Address::of(tensor),
-            StridedIndexer::new(problem, role, &tensor.desc.broadcast_to(operand.dims())?)?,
+            StridedIndexer::new(
+                problem,
+                role,
+                &Factor { desc: tensor.desc.broadcast_to(factor.desc.dims())?, ..*factor },
+            )?,
         ),
     })
 }
 
 fn pitch(depth: usize) -> usize {
     depth.max(1).next_multiple_of(CHUNK)
-}
-
-/// The weights with each column's depth together.
-pub(super) fn by_column(problem: &Problem, weights: &Tensor) -> Result<Tensor> {
-    let batch = weights.desc().rank() - 2;
-    let order = match problem.op() {
-        Op::Conv(_) => vec![0, 2, 3, 1],
-        _ => (0..batch).chain([batch + 1, batch]).collect(),
-    };
-    weights.viewed_as(weights.desc().permuted(&order)?)?.to_row_major()
 }
 
 /// Row-major lines of `depth` bytes, each padded with zeros so that it is read in whole chunks.

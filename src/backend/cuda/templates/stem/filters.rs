@@ -2,7 +2,7 @@
 
 use super::{Job, MAX_CHANNELS, QUAD};
 use crate::backend::cuda::program::{Address, Arguments};
-use crate::backend::cuda::templates::integer_product::{column_table, corrections};
+use crate::backend::cuda::templates::product::{column_table, corrections};
 use crate::error::Result;
 use crate::tensor::Tensor;
 

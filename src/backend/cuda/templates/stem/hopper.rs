@@ -148,6 +148,7 @@ impl Template<0, Sequence> for StemWgmma {
             blocks: cells.tiles().min(resident * job.target.multiprocessors),
             threads: 2 * WARPGROUP,
             shared_bytes,
+            prepass: None,
         })
     }
 }

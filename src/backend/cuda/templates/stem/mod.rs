@@ -8,7 +8,7 @@ use self::filters::{Bank, Taps};
 pub(super) use self::hopper::StemWgmma;
 use self::tiling::Tiling;
 use super::Template;
-use super::integer_product::IntegerProduct;
+use super::product::Product;
 use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::{Epilogue, type_name};
 use crate::backend::cuda::program::{Arguments, Definitions, Program};
@@ -44,7 +44,7 @@ pub(super) struct Job<'a> {
     sequence: Option<&'a Sequence>,
     reader: Reader<'a>,
     conv: &'a Conv,
-    product: IntegerProduct<'a>,
+    product: Product<'a>,
     zero_point: i32,
     /// Without a pooling it has one tap.
     pool_window: Window,
@@ -60,7 +60,7 @@ impl<'a> Job<'a> {
         if src.dims()[1] > MAX_CHANNELS || conv.groups > 1 {
             return Ok(None);
         }
-        let Some(product) = IntegerProduct::of(problem)? else { return Ok(None) };
+        let Some(product) = Product::of_integers(problem)? else { return Ok(None) };
         product.constant_weights()?;
         let zero_point = src.zero_point().fixed();
         let zero_point =
@@ -223,6 +223,7 @@ impl<'a> Job<'a> {
             blocks: tiling.blocks(),
             threads: tiling.threads(),
             shared_bytes: tiling.shared_bytes(),
+            prepass: None,
         })
     }
 }

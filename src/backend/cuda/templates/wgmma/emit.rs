@@ -7,7 +7,6 @@ use crate::backend::cuda::epilogue::type_name;
 use crate::backend::cuda::program::{Address, Arguments, Deferred, Definitions, Program};
 use crate::backend::cuda::templates::instruction::Wgmma;
 use crate::error::{Result, error};
-use crate::tensor::DType;
 
 /// The rows of the result in one group of rasterized tiles.
 const RASTER_ROWS: usize = 2048;
@@ -49,6 +48,7 @@ pub(super) fn program(shape: &Shape<'_>) -> Result<Program> {
         blocks: shape.blocks(),
         threads: shape.threads(),
         shared_bytes: shape.shared_bytes(stages),
+        prepass: job.main.product.prepass(),
     })
 }
 
@@ -81,6 +81,7 @@ fn define_block(shape: &Shape<'_>, stages: Stages, definitions: &mut Definitions
         .int("CONSUMER_REGISTERS", consumer_registers)
         .int("MULTICAST", shape.multicast)
         .int("SPLIT_K", shape.split_k)
+        .flag("IS_FLOAT", shape.job.main.product.split.is_some())
         .flag("RESIDENT", shape.resident)
         .flag("PATCH", shape.patch)
         .flag("PREFETCH", shape.prefetches())
@@ -106,6 +107,7 @@ fn define_block(shape: &Shape<'_>, stages: Stages, definitions: &mut Definitions
 ///   source for one tile, and `EARLIER_LOADS` those of the layers before it.
 /// - `COLUMNS` is its tile's width. The epilogue finishes at most `MAX_BLOCK` of them at once, and its loads run
 ///   `LOOKAHEAD` columns ahead. `FORWARDED` is the load that the dual GEMM supplies, or -1.
+/// - K runs over the source `REPEATS` times. `GROUP_COLUMNS` is 0 unless the convolution is grouped.
 /// - `RESULT` is the size of the output image, and `PITCH` that of the grid that rows run over.
 /// - `HEAD` and `TAIL` count the windows at each end of an axis that meet the padding, which make `BORDERS` kinds.
 fn define_layer(
@@ -115,7 +117,7 @@ fn define_layer(
     index: usize,
     members: &mut Definitions,
 ) {
-    let (source, src) = (&layer.source, layer.product.src);
+    let (source, product, factor) = (&layer.source, &layer.product, layer.product.factor());
     let [(head_y, tail_y), (head_x, tail_x)] = [0, 1].map(|axis| source.border_windows(axis));
     let is_streamed = shape.job.streamed().any(|streamed| std::ptr::eq(streamed, layer));
     let index = if shape.job.shares_source { 0 } else { index };
@@ -128,8 +130,11 @@ fn define_layer(
         .int("FORWARDED", layer.product.epilogue.forwarded().map_or(-1, |load| load as i32))
         .int("EARLIER_LOADS", earlier_loads)
         .int("LOADS", shape.loads_of(layer))
-        .alias("Source", type_name(src.dtype()))
-        .flag("ZERO_POINT_IS_LOADED", src.zero_point().tensor().is_some())
+        .int("REPEATS", factor.repeats)
+        .int("GROUP_COLUMNS", if factor.groups > 1 { layer.columns() / factor.groups } else { 0 })
+        .int("GROUP_CHANNELS", factor.channels())
+        .alias("Source", type_name(factor.desc.dtype()))
+        .flag("ZERO_POINT_IS_LOADED", product.zero_point().tensor().is_some())
         .flag("IS_MATRIX", source.is_matrix())
         .window(&source.window)
         .pair("RESULT", source.result)
@@ -138,7 +143,12 @@ fn define_layer(
         .pair("TAIL", [tail_y, tail_x])
         .int("BORDERS", layer.borders())
         .line(Wgmma {
- types: [src.dtype(), DType::S8], columns: packing.tile_n, a_in_registers: packing.source_in_registers, b_is_transposed: false });
+            types: layer.product.types(),
+            declares_floats: false,
+            columns: packing.tile_n,
+            a_in_registers: packing.source_in_registers,
+            b_is_transposed: false,
+        });
 }
 
 /// An `Operands` of wgmma.cu.
@@ -149,11 +159,11 @@ fn append_operands(
     members: &mut Definitions,
     arguments: &mut Arguments,
 ) -> Result<()> {
-    let (src, zero_point) = (layer.product.src, layer.product.src.zero_point());
+    let zero_point = layer.product.zero_point();
     let map = layer.source.tensor_map(shape.tile_k.min(MAX_SWIZZLE_BYTES), shape.source_rows(), shape.patch);
     match packing.source_in_registers {
         true => arguments.align(64).value([0_u64; 16]),
-        false => arguments.defer(Deferred::TensorMap(Address::of(src), map)),
+        false => arguments.defer(Deferred::TensorMap(layer.product.factor_address(), map)),
     };
     layer.product.epilogue.emit_as("Epilogue", false, members, arguments);
     arguments.pointer(packing.shared(layer, &shape.job.target)?);

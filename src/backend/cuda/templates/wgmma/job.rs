@@ -1,9 +1,11 @@
 //! The layers that one kernel computes.
 
-use super::source::Source;
+use std::ops::Range;
+
+use super::source::{ALIGNMENT, Source};
 use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::Varying;
-use crate::backend::cuda::templates::integer_product::IntegerProduct;
+use crate::backend::cuda::templates::product::Product;
 use crate::error::{Result, error};
 use crate::op::{Link, Op, Problem, Sequence};
 
@@ -28,34 +30,57 @@ pub(in crate::backend::cuda::templates) struct Job<'a> {
 }
 
 pub(super) struct Layer<'a> {
-    pub product: IntegerProduct<'a>,
+    pub product: Product<'a>,
     pub source: Source,
+    repeats: usize,
 }
 
 impl<'a> Layer<'a> {
     fn of(problem: &'a Problem, target: &Target) -> Result<Option<Self>> {
-        let Some(product) = IntegerProduct::of(problem)? else { return Ok(None) };
+        let Some(product) = Product::of(problem, true)? else { return Ok(None) };
         if !target.has_wgmma {
             return Err(error!(Unsupported, "it needs sm_90, and NVRTC 12.4 or later"));
         }
-        let source = Source::of(problem, &product.src.desc)?;
+        let source = Source::of(&product.factor())?;
         product.constant_weights()?;
-        if product.src.zero_point().tensor().is_some_and(|zero_points| zero_points.desc.len() > 1) {
+        if product.zero_point().tensor().is_some_and(|zero_points| zero_points.desc.len() > 1) {
             return Err(error!(Unsupported, "each row has a zero point of its own"));
         }
         if source.positions(source.allows_patches()).max(product.epilogue.columns()) >= 1 << 30 {
             return Err(error!(Unsupported, "there are 2^30 rows or columns, or more"));
         }
-        Ok(Some(Self { product, source }))
+        Ok(Some(Self { repeats: product.factor().repeats, product, source }))
     }
 
     pub(super) fn columns(&self) -> usize {
         self.product.epilogue.columns()
     }
 
-    /// The GEMM's K.
+    /// The K of one column, in bytes.
     pub(super) fn depth(&self) -> usize {
-        self.source.channels * self.source.window.taps()
+        self.product.factor().depth()
+    }
+
+    /// The channels that one column multiplies, counted from the first that its tile reads.
+    pub(super) fn channels_of(&self, column: usize, tile_n: usize) -> Range<usize> {
+        let factor = self.product.factor();
+        let first_of = |column: usize| column / (self.columns() / factor.groups) * factor.channels();
+        let first = first_of(column) - first_of(column / tile_n * tile_n) / ALIGNMENT * ALIGNMENT;
+        first..first + factor.channels()
+    }
+
+    /// The most channels that a tile reads.
+    pub(super) fn span(&self, tile_n: usize) -> usize {
+        if self.product.factor().groups == 1 {
+            return self.source.channels;
+        }
+        let ends = (0..self.columns()).step_by(tile_n).map(|first| self.columns().min(first + tile_n));
+        ends.map(|end| self.channels_of(end - 1, tile_n).end).max().unwrap_or(0)
+    }
+
+    /// The steps of the main loop for a tile that reads `span` channels.
+    pub(super) fn steps(&self, span: usize, tile_k: usize) -> usize {
+        self.repeats * span.div_ceil(tile_k) * self.source.window.taps()
     }
 
     pub(super) fn result_size(&self) -> usize {
@@ -70,7 +95,7 @@ impl<'a> Layer<'a> {
     /// The kinds of border, each of which has its own sums of weights; none if the zero point is 0.
     pub(super) fn borders(&self) -> usize {
         let kinds = [0, 1].map(|axis| self.source.border_windows(axis)).map(|(head, tail)| head + tail + 1);
-        if self.product.src.zero_point().fixed() == Some(0) { 0 } else { kinds[0] * kinds[1] }
+        if self.product.zero_point().fixed() == Some(0) { 0 } else { kinds[0] * kinds[1] }
     }
 
     /// The size of a tile's constants: each column's scale, its offset, and its sum of weights for each kind of border.
@@ -97,12 +122,16 @@ impl<'a> Job<'a> {
         Ok(Layer::of(problem, target)?.map(alone))
     }
 
-    /// Only layers with one tap are fused. The others are bound by the tensor cores, and have variants of their own.
+    /// Only dense integer layers with one tap are fused. The others are bound by the tensor cores, and have variants of their own.
     pub(super) fn of_sequence(sequence: &'a Sequence, target: &Target) -> Result<Option<Self>> {
         let layers = sequence.problems().map(|problem| Layer::of(problem, target));
         let Some(mut layers) = layers.collect::<Result<Option<Vec<_>>>>()? else { return Ok(None) };
-        if layers.iter().any(|layer| layer.source.window.taps() > 1 || layer.is_conv() != layers[0].is_conv())
-        {
+        let is_plain = |layer: &Layer<'_>| {
+            layer.source.window.taps() == 1
+                && layer.product.split.is_none()
+                && layer.product.factor().groups == 1
+        };
+        if layers.iter().any(|layer| !is_plain(layer) || layer.is_conv() != layers[0].is_conv()) {
             return Ok(None);
         }
         let last = layers.len() - 1;
@@ -188,9 +217,12 @@ impl<'a> Job<'a> {
     /// The least that the kernel reads and writes.
     pub(super) fn memory_bytes(&self) -> usize {
         let rows = self.main.product.epilogue.rows();
-        let read = self.streamed().map(|layer| layer.product.src.desc.len().min(rows * layer.depth()));
+        let read = self.streamed().map(|layer| {
+            let factor = layer.product.factor();
+            factor.desc.len().min(rows * factor.groups * layer.depth())
+        });
         let results = self.layers().map(|layer| rows * layer.product.epilogue.bytes_in_row());
-        let weights = self.layers().map(|layer| layer.product.weights.desc.len());
+        let weights = self.layers().map(|layer| layer.columns() * layer.depth());
         let unstored = self.dual.iter().chain((!self.stores_main()).then_some(&self.main));
         read.chain(results).chain(weights).sum::<usize>()
             - unstored.map(|layer| rows * layer.columns() * layer.result_size()).sum::<usize>()

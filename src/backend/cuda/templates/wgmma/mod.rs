@@ -1,4 +1,4 @@
-//! csrc/cuda/wgmma/: integer products on Hopper.
+//! csrc/cuda/wgmma/: products on Hopper.
 
 mod cost;
 mod emit;
@@ -57,7 +57,12 @@ const RULES: [Rule; 11] = [
 ];
 
 /// A kernel that breaks one of these is right, but slow.
-const PREFERENCES: [Rule; 2] = [
+const PREFERENCES: [Rule; 3] = [
+    ("a step of a grouped convolution is not mostly padding", |s| {
+        s.job.main.product.factor().groups == 1
+            || s.tile_k == 32
+            || 3 * s.span.next_multiple_of(s.tile_k) <= 4 * s.span.next_multiple_of(32)
+    }),
     ("each consumer has a work tile, and resident weights a second use", |s| {
         s.work_tiles() >= s.consumers.max(1 + usize::from(s.resident))
     }),
@@ -122,6 +127,7 @@ fn knobs(job: &Job<'_>) -> [Knob; KNOBS] {
     let depth: usize = job.streamed().map(Layer::depth).sum();
     let has_tiles =
         |each: usize| rows.div_ceil(64) * columns.div_ceil(64) >= each * job.target.multiprocessors;
+    let is_grouped = job.main.product.factor().groups > 1;
     let knob = |name, values, usual| Knob { name, values, usual };
     [
         knob(
@@ -129,8 +135,16 @@ fn knobs(job: &Job<'_>) -> [Knob; KNOBS] {
             &[64, 128, 192, 256],
             0..=if has_tiles(1) { rows.next_multiple_of(64).min(256) as u32 } else { 64 },
         ),
-        knob("tile_n", TILE_WIDTHS, if has_tiles(2) && columns >= 64 { 64..=256 } else { 0..=128 }),
-        knob("tile_k", &[32, 64, 128, 256], default_tile_k(job, has_tiles(2))),
+        knob(
+            "tile_n",
+            TILE_WIDTHS,
+            if has_tiles(2) && columns >= 64 && !is_grouped { 64..=256 } else { 0..=128 },
+        ),
+        knob(
+            "tile_k",
+            &[32, 64, 128, 256],
+            if is_grouped { 32..=128 } else { default_tile_k(job, has_tiles(2)) },
+        ),
         Knob::new("warpgroups", &[1, 2, 3]),
         Knob::new("consumers", &[1, 2, 3, 4]),
         knob("occupancy", &[1, 2, 3], if has_tiles(2) { 1..=2 } else { 1..=3 }),

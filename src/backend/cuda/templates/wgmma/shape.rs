@@ -48,6 +48,8 @@ pub(super) struct Shape<'a> {
     pub patch: bool,
     /// The most stages in a pipeline.
     pub max_stages: usize,
+    /// The channels that a tile of the main layer reads.
+    pub span: usize,
 }
 
 /// The number of stages in each pipeline.
@@ -87,6 +89,7 @@ impl<'a> Shape<'a> {
             resident,
             patch,
             max_stages,
+            span: job.main.span(tile_n),
         }
     }
 
@@ -111,7 +114,8 @@ impl<'a> Shape<'a> {
     }
 
     pub(super) fn loads_of(&self, layer: &Layer<'_>) -> usize {
-        layer.source.channels.div_ceil(self.tile_k) * layer.source.window.taps() / self.steps_per_load()
+        let span = if self.job.sequence.is_some() { layer.source.channels } else { self.span };
+        layer.steps(span, self.tile_k) / self.steps_per_load()
     }
 
     /// The copies of the source that a tile takes, in all its layers.

@@ -1,14 +1,14 @@
 //! The source as TMA sees it.
 
 use crate::backend::cuda::program::{Im2col, TensorMap};
+use crate::backend::cuda::templates::product::Factor;
 use crate::error::{Result, error};
-use crate::op::{Conv, Op, Problem, Window};
-use crate::tensor::TensorDesc;
+use crate::op::Window;
 
 /// TMA's limits for im2col tensors of four axes.
 const MAX_STRIDE: usize = 8;
 const MAX_CORNER: usize = 127;
-const ALIGNMENT: usize = 16;
+pub(super) const ALIGNMENT: usize = 16;
 
 /// Images with the channels last. A matrix is a batch of one-pixel images.
 pub(super) struct Source {
@@ -22,17 +22,17 @@ pub(super) struct Source {
 }
 
 impl Source {
-    pub(super) fn of(problem: &Problem, src: &TensorDesc) -> Result<Self> {
-        let (images, window) = match problem.op() {
-            Op::Conv(Conv { groups: 1, window, .. }) => (src.permuted(&[0, 2, 3, 1])?, *window),
-            Op::Conv(_) => return Err(error!(Unsupported, "the channels are in groups")),
-            _ => (*src, Window::new([1, 1])),
+    pub(super) fn of(factor: &Factor) -> Result<Self> {
+        let src = &factor.desc;
+        let (images, window) = match factor.window {
+            Some(window) => (src.permuted(&[0, 2, 3, 1])?, window),
+            None => (*src, Window::new([1, 1])),
         };
         let channels = images.dims()[images.rank() - 1];
         let is_pointwise = window.taps() == 1 && window.stride == [1, 1] && !window.is_padded();
         let matrix =
             images.reshaped(&[images.len() / channels.max(1), 1, 1, channels]).filter(|_| is_pointwise);
-        let images = matrix.or(matches!(problem.op(), Op::Conv(_)).then_some(images));
+        let images = matrix.or(factor.window.map(|_| images));
         let images = images.ok_or_else(|| error!(Unsupported, "the source's rows are not evenly spaced"))?;
 
         // An axis of length 1 has no stride of its own, but TMA needs one.

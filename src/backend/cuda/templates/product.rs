@@ -1,46 +1,115 @@
-//! What the templates for 8-bit products share: constant weights, and the scales and offsets of the accumulators.
+//! What the templates for products share: the factors as the tensor cores read them, and the scales and offsets of the accumulators.
 
 use std::sync::Arc;
 
+use super::split::Split;
 use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::Epilogue;
-use crate::backend::cuda::program::Address;
-use crate::backend::cuda::runtime::{Constant, Packed};
+use crate::backend::cuda::program::{Address, Prepass};
+use crate::backend::cuda::runtime::Packed;
 use crate::codegen::Chain;
-use crate::error::{Result, error};
-use crate::op::{Binary, Op, Operand, Param, Problem};
+use crate::error::{Result, error, supported};
+use crate::op::{Binary, Op, Operand, Param, Problem, Window};
 use crate::tensor::{DType, Element, Identity, Memo, Tensor, TensorDesc};
 
-/// An integer product. Its kernel subtracts the zero points from each accumulator, and gives the epilogue
+/// With fewer columns in each group, as in a depthwise convolution, a float product wastes the tensor cores.
+const FEWEST_FLOAT_COLUMNS: usize = 4;
+
+/// A product's source as bytes. The main loops move only bytes, and leave the type to the MMA instruction.
+#[derive(Clone, Copy)]
+pub(super) struct Factor {
+    /// `[N, bytes, H, W]` for a convolution, and otherwise `[.., rows, bytes]`.
+    pub desc: TensorDesc,
+    /// `None` unless it is a convolution's.
+    pub window: Option<Window>,
+    pub groups: usize,
+    /// How many times K runs over it: once for each term of float weights.
+    pub repeats: usize,
+}
+
+impl Factor {
+    pub(super) fn in_place(problem: &Problem, desc: TensorDesc) -> Self {
+        match problem.op() {
+            Op::Conv(conv) => Self { desc, window: Some(conv.window), groups: conv.groups, repeats: 1 },
+            _ => Self { desc, window: None, groups: 1, repeats: 1 },
+        }
+    }
+
+    pub(super) fn channel_axis(&self) -> usize {
+        if self.window.is_some() { 1 } else { self.desc.rank() - 1 }
+    }
+
+    /// Those of one group.
+    pub(super) fn channels(&self) -> usize {
+        self.desc.dims()[self.channel_axis()] / self.groups
+    }
+
+    pub(super) fn taps(&self) -> usize {
+        self.window.map_or(1, |window| window.taps())
+    }
+
+    /// The GEMM's K.
+    pub(super) fn depth(&self) -> usize {
+        self.repeats * self.taps() * self.channels()
+    }
+}
+
+/// A convolution or a matrix product. Its kernel subtracts the zero points from each accumulator, and gives the epilogue
 /// `f32(accumulator) * scales[column] + offsets[column]`. An epilogue in integers gets the accumulator itself.
-pub(super) struct IntegerProduct<'a> {
+pub(super) struct Product<'a> {
     pub problem: &'a Problem,
     pub src: &'a Operand,
     pub weights: &'a Operand,
+    /// `None` for an integer product.
+    pub split: Option<Split>,
     /// Its columns are the output channels.
     pub epilogue: Epilogue,
     pub scales: Vec<f32>,
     pub offsets: Vec<f32>,
 }
 
-impl<'a> IntegerProduct<'a> {
+impl<'a> Product<'a> {
     /// `None` unless the problem is an integer product.
-    pub(super) fn of(problem: &'a Problem) -> Result<Option<Self>> {
-        let Some((src, weights, bias)) = problem.op().product().filter(|_| problem.op().is_integer_product())
-        else {
-            return Ok(None);
-        };
+    pub(super) fn of_integers(problem: &'a Problem) -> Result<Option<Self>> {
+        if problem.op().is_integer_product() { Self::of(problem, false) } else { Ok(None) }
+    }
+
+    /// `None` unless the problem is a product. See [`Split::new`] for `can_repeat`.
+    pub(super) fn of(problem: &'a Problem, can_repeat: bool) -> Result<Option<Self>> {
+        let Some((src, weights, bias)) = problem.op().product() else { return Ok(None) };
         let column_axis = if is_conv(problem) { 1 } else { problem.dst().desc.rank() - 1 };
         let columns = problem.dst().dims()[column_axis];
         let constants = ColumnConstants { problem, columns };
-        let (before, (scales, offsets)) = match constants.fold(src, weights, bias) {
+        let split = (!problem.op().is_integer_product()).then(|| {
+            let is_known = constants
+                .of_weights(weights.scale())
+                .and(constants.of_weights(weights.zero_point()))
+                .is_some();
+            supported!(
+                is_known
+                    && weights.as_constant().is_some()
+                    && (is_conv(problem) || is_one_matrix(weights.dims())),
+                "a float product's weights are not one constant matrix with a scale for each column"
+            );
+            let groups = Factor::in_place(problem, src.desc).groups;
+            supported!(
+                !src.desc.is_empty()
+                    && (groups == 1 || columns / groups >= FEWEST_FLOAT_COLUMNS)
+                    && columns > 0,
+                "a float product is empty, or has fewer than {FEWEST_FLOAT_COLUMNS} columns in each group"
+            );
+            Split::new(problem, src, weights, can_repeat)
+        });
+        let split = split.transpose()?;
+        // A source is dequantized before it is split.
+        let src_scale = if split.is_some() { &Param::Fixed(1.0) } else { src.scale() };
+        let (before, (scales, offsets)) = match constants.fold(src_scale, weights, bias) {
             Some(folded) => (Vec::new(), folded),
             None => {
                 // The weights' scales still come first, unless an integer bias must.
                 let first = constants.of_weights(weights.scale());
                 let first = first.filter(|_| !bias.is_some_and(Operand::is_plain_integer));
-                let scales =
-                    [src.scale(), if first.is_some() { &Param::Fixed(1.0) } else { weights.scale() }];
+                let scales = [src_scale, if first.is_some() { &Param::Fixed(1.0) } else { weights.scale() }];
                 (
                     unfolded(problem, scales, bias)?,
                     (first.unwrap_or_else(|| vec![1.0; columns]), vec![0.0; columns]),
@@ -56,10 +125,45 @@ impl<'a> IntegerProduct<'a> {
             problem,
             src,
             weights,
+            split,
             epilogue: Epilogue::along(chain, column_axis),
             scales,
             offsets,
         }))
+    }
+
+    pub(super) fn factor(&self) -> Factor {
+        self.split.as_ref().map_or(Factor::in_place(self.problem, self.src.desc), |split| split.factor)
+    }
+
+    pub(super) fn factor_address(&self) -> Address {
+        if self.split.as_ref().is_none_or(Split::is_in_place) {
+            Address::of(self.src)
+        } else {
+            Address::Staged
+        }
+    }
+
+    pub(super) fn prepass(&self) -> Option<Box<Prepass>> {
+        self.split.as_ref()?.prepass(self.problem, self.src)
+    }
+
+    /// The zero point of what the tensor cores read.
+    pub(super) fn zero_point(&self) -> &'a Param<i32> {
+        if self.split.is_some() { &Param::Fixed(0) } else { self.src.zero_point() }
+    }
+
+    /// The types of the factor and of the [lines](Self::lines).
+    pub(super) fn types(&self) -> [DType; 2] {
+        self.split.as_ref().map_or([self.src.dtype(), DType::S8], |split| [split.half; 2])
+    }
+
+    /// Constant weights as the tensor cores read them, in row-major bytes `[columns, K]`, and each column's scale.
+    pub(super) fn lines(&self) -> Result<(Tensor, Vec<f32>)> {
+        let Some(split) = &self.split else { return Ok((self.centred_weights()?, self.scales.clone())) };
+        let (weights, zero_points) = self.constant_weights()?;
+        let (terms, factors) = split.weights(self.problem, weights, &zero_points)?;
+        Ok((terms, self.scales.iter().zip(factors).map(|(scale, factor)| scale * factor).collect()))
     }
 
     /// The weights less their zero points, as row-major `s8[columns, taps, channels]`; a linear has one tap.
@@ -67,13 +171,9 @@ impl<'a> IntegerProduct<'a> {
     /// They must be one constant matrix or filter bank, with differences that fit in s8.
     pub(super) fn centred_weights(&self) -> Result<Tensor> {
         let (weights, zero_points) = self.constant_weights()?;
-        let (dims, rank) = (weights.dims(), weights.desc().rank());
-        let (order, shape) = match is_conv(self.problem) {
-            true => (vec![0, 2, 3, 1], [dims[0], dims[2] * dims[3], dims[1]]),
-            false => ((0..rank).rev().collect(), [dims[rank - 1], 1, dims[rank - 2]]),
-        };
-        let by_column = weights.viewed_as(weights.desc().permuted(&order)?)?.to_row_major()?;
-        let mut centred = by_column.viewed_as(TensorDesc::new(DType::S8, &shape)?)?;
+        let factor = self.factor();
+        let shape = [zero_points.len(), factor.taps(), factor.channels()];
+        let mut centred = by_column(self.problem, weights)?.viewed_as(TensorDesc::new(DType::S8, &shape)?)?;
         if zero_points.iter().any(|&zero_point| zero_point != 0.0) && !centred.desc().is_empty() {
             for (row, &zero_point) in centred.bytes_mut().chunks_mut(shape[1] * shape[2]).zip(&zero_points) {
                 row.iter_mut().for_each(|weight| *weight = weight.wrapping_sub(zero_point as i32 as u8));
@@ -82,7 +182,7 @@ impl<'a> IntegerProduct<'a> {
         Ok(centred)
     }
 
-    /// The weights and corrections that `pack` gives, or those that a live kernel on this GPU has for the same weights.
+    /// The weights that `pack` gives, or those that a live kernel on this GPU has for the same weights.
     ///
     /// `layout` must say all that they depend on, beside the weights and the columns' constants.
     pub(super) fn packed(
@@ -90,17 +190,20 @@ impl<'a> IntegerProduct<'a> {
         target: &Target,
         weights: &Tensor,
         layout: String,
-        pack: impl FnOnce() -> Result<(Tensor, Vec<i32>)>,
+        pack: impl FnOnce() -> Result<Packed>,
     ) -> Result<Arc<Packed>> {
         static PACKED: Memo<(Identity, String, Vec<u32>), Packed> = Memo::new();
         let constants = ColumnConstants { problem: self.problem, columns: self.scales.len() };
         let zero_points = constants.of_weights(self.weights.zero_point()).into_iter().flatten();
         let columns =
             self.scales.iter().chain(&self.offsets).copied().chain(zero_points.map(|each| each as f32));
-        let layout = format!("{} {} {layout}", target.ordinal, self.problem.op().name());
-        PACKED.get_or_make((weights.identity(), layout, columns.map(f32::to_bits).collect()), || {
-            pack().map(|(weights, corrections)| Packed { weights: Constant::new(weights), corrections })
-        })
+        let layout = format!(
+            "{} {} {:?} {layout}",
+            target.ordinal,
+            self.problem.op().name(),
+            self.split.as_ref().map(Split::layout)
+        );
+        PACKED.get_or_make((weights.identity(), layout, columns.map(f32::to_bits).collect()), pack)
     }
 
     /// The weights and each column's zero point, or the reason why [`Self::centred_weights`] would fail.
@@ -115,7 +218,7 @@ impl<'a> IntegerProduct<'a> {
             return Err(error!(Unsupported, "the weights are a batch of matrices"));
         }
         let centre = if weights.dtype() == DType::U8 { 128.0 } else { 0.0 };
-        if zero_points.iter().any(|&zero_point| zero_point != centre) {
+        if self.split.is_none() && zero_points.iter().any(|&zero_point| zero_point != centre) {
             let run = if is_conv(self.problem) { weights.desc().len() / zero_points.len() } else { 1 };
             let own = (0..weights.desc().len()).map(|index| zero_points[index / run % zero_points.len()]);
             if weights
@@ -159,6 +262,16 @@ pub(super) fn column_table<T: Element>(values: &[T], length: usize) -> Result<Ad
     Ok(Address::Constant(Tensor::new(&[length], &padded)?))
 }
 
+/// The weights with each column's depth together.
+pub(super) fn by_column(problem: &Problem, weights: &Tensor) -> Result<Tensor> {
+    let batch = weights.desc().rank() - 2;
+    let order = match problem.op() {
+        Op::Conv(_) => vec![0, 2, 3, 1],
+        _ => (0..batch).chain([batch + 1, batch]).collect(),
+    };
+    weights.viewed_as(weights.desc().permuted(&order)?)?.to_row_major()
+}
+
 pub(super) fn is_one_matrix(dims: &[usize]) -> bool {
     dims.iter().rev().skip(2).all(|&dim| dim == 1)
 }
@@ -175,8 +288,13 @@ struct ColumnConstants<'a> {
 
 impl ColumnConstants<'_> {
     /// Each column's scale and real bias.
-    fn fold(&self, src: &Operand, weights: &Operand, bias: Option<&Operand>) -> Option<(Vec<f64>, Vec<f64>)> {
-        let src_scale = self.read(src.scale(), None)?[0];
+    fn fold(
+        &self,
+        src_scale: &Param<f32>,
+        weights: &Operand,
+        bias: Option<&Operand>,
+    ) -> Option<(Vec<f64>, Vec<f64>)> {
+        let src_scale = self.read(src_scale, None)?[0];
         let scales: Vec<f64> =
             self.of_weights(weights.scale())?.iter().map(|scale| scale * src_scale).collect();
         let Some(bias) = bias else { return Some((scales, vec![0.0; self.columns])) };
