@@ -217,3 +217,27 @@ fn a_dropped_rounding_fails_verification(device: &Device) -> Result<()> {
     assert!(matches!(&findings[..], [finding] if finding.place.contains("/block1/")), "{findings:#?}");
     Ok(())
 }
+
+#[test]
+fn a_float_residual_and_its_quantized_copy_come_from_one_step() -> Result<()> {
+    let (mut builder, quant) = (Builder::new(), qfuse::Quant::new(0.05, -3));
+    let mut x = builder.input("x", DType::F32, &[2, 8, 5, 5])?;
+    let mut rng = fastrand::Rng::with_seed(1);
+    for _ in 0..3 {
+        let stored = builder.quantize(x, DType::S8, quant)?;
+        let weights =
+            builder.constant(Tensor::new(&[8, 8, 1, 1], &Vec::from_iter((0..64).map(|_| rng.i8(..))))?)?;
+        let (src, weights) =
+            (builder.dequantize(stored, quant)?, builder.dequantize(weights, qfuse::Quant::new(0.003, 0))?);
+        let branch = builder.conv(src, weights, None, Window::new([1, 1]), 1)?;
+        let sum = builder.binary(Binary::Add, branch, x)?;
+        x = builder.unary(Unary::Relu, sum)?;
+    }
+    builder.output("y", x)?;
+    let plan = Plan::new(&Device::new(DeviceKind::Cpu)?, &builder.finish()?, &Options::default())?;
+    assert_eq!(Vec::from_iter(plan.steps().iter().map(|step| step.problems().len())), [1, 2, 2, 1]);
+    let inputs = plan.random_inputs(0)?;
+    let findings = Runner::new(plan)?.verify(&inputs, &|_, _| {})?;
+    assert!(findings.is_empty(), "{findings:#?}");
+    Ok(())
+}

@@ -24,6 +24,11 @@ impl Pointwise {
         Self { code, elements: chain.dst.len(), arithmetic: chain.arithmetic }
     }
 
+    /// Appends another chain of the same shape and arithmetic, and its store. It may load what the earlier ones stored.
+    pub fn write(&mut self, chain: &Chain, dst: &Operand) {
+        self.code.append(chain, &dst.source);
+    }
+
     /// # Safety
     /// As for [`Loop::run`].
     unsafe fn run_on<T: Lane>(&self, frame: &Frame<'_>) {

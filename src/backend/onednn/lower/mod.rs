@@ -19,11 +19,12 @@ mod post_ops;
 mod problem;
 mod product;
 mod range;
+mod sequence;
 mod series;
 mod sums;
 mod template;
 mod values;
 
 pub(super) use chunks::problem;
-pub(super) use norm::{sequence, sequence_template};
+pub(super) use sequence::{sequence, sequence_template};
 pub(super) use template::Template;

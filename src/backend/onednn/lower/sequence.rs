@@ -1,0 +1,98 @@
+//! Several problems as one kernel. They share a loop, so each block of the first result is read again from the L1 cache.
+
+use super::lowering::{Epilogue, Lowering};
+use super::template::Template;
+use crate::backend::onednn::context::OneDnn;
+use crate::backend::onednn::program::{Buffer, Program, Slot};
+use crate::codegen::{Chain, Dialect};
+use crate::error::Result;
+use crate::op::{Link, Member, Op, Operand, PostOp, Problem, Sequence, Source, tensors_mut};
+use crate::tensor::DType;
+
+/// The one template that runs several problems as one kernel, if any does.
+pub(in super::super) fn sequence_template(backend: &OneDnn, sequence: &Sequence) -> Option<&'static str> {
+    let (first, has_loops) = (&sequence.members[0].problem, !backend.engine.is_asynchronous);
+    let is_norm_loop = matches!(first.op(), Op::Norm { .. }) && has_loops;
+    match sequence.range_group().map(|group| group.producer) {
+        Some(None) => Some("range"),
+        Some(Some(_)) => is_norm_loop.then_some("norm"),
+        None if sequence.follower().is_none() => None,
+        None if is_norm_loop => Some("norm"),
+        None => (has_loops && adds_float_residual(first)).then_some("residual"),
+    }
+}
+
+/// Whether the problem is an integer convolution that gives `f32`, and whose chain reads whole tensors of floats.
+///
+/// As post-ops those need a scan for NaN, so a loop that runs the chain and a quantize makes no more passes over memory.
+/// Any other chain is cheaper inside the primitive, which has only one destination.
+fn adds_float_residual(problem: &Problem) -> bool {
+    let is_residual =
+        |operand: &Operand| operand.dtype().is_float() && operand.dims() == problem.dst().dims();
+    matches!(problem.op(), Op::Conv(_))
+        && problem.op().is_integer_product()
+        && problem.dst().dtype() == DType::F32
+        && problem.chain_operands().any(is_residual)
+}
+
+/// Lowers a sequence that has a [`sequence_template`].
+pub(in super::super) fn sequence(backend: &OneDnn, sequence: &Sequence) -> Result<Program> {
+    let mut lowering = Lowering::new(backend, Template::Fused, backend.engine.threads);
+    let (op, chain, result) = lowering.member(&sequence.members[0], (Buffer::Kept(0), 0));
+    let epilogue = Epilogue::real(&chain, &result);
+    match &op {
+        Op::Conv(_) => {
+            lowering.product(&op, false, Epilogue::real(&[], &result))?;
+            let mut body = lowering.pointwise_loop(&result, epilogue)?;
+            let (chain, dst) = lowering.follower(sequence)?;
+            body.write(&chain, &dst);
+            lowering.push_loop("pointwise", body);
+        }
+        &Op::Norm { ref src, kind, epsilon } => {
+            let mut norm = lowering.norm_loop(src, kind, epsilon, epilogue)?;
+            if sequence.follower().is_some() {
+                let (chain, dst) = lowering.follower(sequence)?;
+                norm.write(&chain, &dst);
+            } else {
+                norm.gather_range(&result, lowering.range_results(sequence)?);
+            }
+            lowering.push_loop("norm", norm);
+        }
+        _ => lowering.range(op.operands()[0], sequence)?,
+    }
+    Ok(lowering.program)
+}
+
+/// Turns the input positions of `operand` and of its parameters into slots, where input 0 has the slot `first`.
+fn renumber(operand: &mut Operand, first: usize) {
+    if let Source::Input(position) = &mut operand.source {
+        *position += first;
+    }
+    operand.params_mut().for_each(|param| renumber(param, first));
+}
+
+impl Lowering<'_> {
+    /// The chain of a [`Sequence::follower`], which starts by loading the first result, and its destination.
+    fn follower(&mut self, sequence: &Sequence) -> Result<(Chain, Operand)> {
+        let (op, chain, dst) = self.member(&sequence.members[1], (Buffer::Destination, 0));
+        let chain =
+            self.lower_chain(Dialect::Vector, Some(op.operands()[0]), Epilogue::real(&chain, &dst))?;
+        Ok((chain, dst))
+    }
+
+    /// Gives slots to the tensors of one problem of a sequence, and returns its operation, chain and destination. The only
+    /// earlier result that it may read is the first.
+    fn member(&mut self, Member { problem, reads }: &Member, written: Slot) -> (Op, Vec<PostOp>, Operand) {
+        let first = self.program.slots.len();
+        self.program.slots.extend(reads.iter().map(|read| match *read {
+            Link::Input(position) => (Buffer::Input(position), 0),
+            Link::Result(_) => (Buffer::Kept(0), 0),
+        }));
+        let (mut op, mut dst) = (problem.op().clone(), problem.dst().clone());
+        let mut chain = problem.post_ops().to_vec();
+        let operands = tensors_mut(&mut chain).chain(op.operands_mut()).chain([&mut dst]);
+        operands.for_each(|operand| renumber(operand, first));
+        dst.source = self.slot(written);
+        (op, chain, dst)
+    }
+}
