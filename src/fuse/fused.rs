@@ -60,7 +60,8 @@ impl Fused {
         &self.graph
     }
 
-    /// The graph as written, except that a 16-bit model's squares and their sums are `F32`.
+    /// The graph as written, except that a 16-bit model's squares and their sums are `F32`, that products read
+    /// dequantized factors from before a rounding to a 16-bit float, and that they read 16-bit integers byte by byte.
     pub fn original(&self) -> &Graph {
         &self.original
     }

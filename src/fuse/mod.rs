@@ -4,8 +4,10 @@
 //! the rules, and returns the new graph with a map back to the old one. Fusion keeps a graph's meaning: every rounding
 //! in the model is still made.
 
+mod arithmetic;
 mod check;
 mod driver;
+mod factors;
 mod fused;
 mod pattern;
 mod precision;
@@ -15,6 +17,7 @@ mod rules;
 
 use std::sync::Arc;
 
+pub use arithmetic::MultiplyAdds;
 pub use fused::{Declined, Fused, Origin};
 pub use pattern::Pattern;
 pub use rule::{Miss, Outcome, Rule};
@@ -108,10 +111,12 @@ impl Fuser {
     /// Rewrites a graph. Nothing runs but the folding of constants.
     pub fn fuse(&self, graph: &Graph) -> Result<Fused> {
         ensure!(self.float.is_float(), "{} is not a float type", self.float);
-        let graph = retype::widen_squares(graph)?;
+        let graph = factors::expose_integers(&retype::widen_squares(graph)?)?;
         let mut driver = Driver::new(&graph, self.verifies_each_rewrite);
         // Equal nodes merge before anything else changes them, so that the map back to the original stays exact.
-        driver.run(&[rules::merge_quantizes()])?;
+        driver.run(&[rules::merge_equal()])?;
+        // A quantize must meet its clip before it moves above a view.
+        driver.run(&[rules::clip_above_quantize()])?;
         for stage in rules::stages(self.fuses_chains) {
             driver.run(&[self.own_rules.clone(), stage].concat())?;
         }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::graph::NodeRef;
-use crate::op::{Op, Operand, PostOp, Problem, Unary};
+use crate::op::{Op, Operand, Pooling, PostOp, Problem, Reduction, Unary};
 use crate::tensor::DType;
 
 /// A predicate on one node.
@@ -130,4 +130,20 @@ pub(super) fn converted(problem: &Problem) -> Option<&Operand> {
 pub(super) fn dequantized(problem: &Problem) -> Option<&Operand> {
     let src = converted(problem).filter(|_| problem.dst().dtype() == DType::F32)?;
     (src.dtype().is_int8() && src.quantization.is_some()).then_some(src)
+}
+
+/// Whether the problem only selects among its sources' elements and its fill, and so commutes with any rounding.
+pub(super) fn selects(problem: &Problem) -> bool {
+    let op_does = match problem.op() {
+        Op::Resample { axes, .. } => axes.iter().flatten().all(|taps| taps.weights.is_none()),
+        op => matches!(op, Op::Concat { .. }) || compares(op),
+    };
+    op_does && problem.post_ops().is_empty()
+}
+
+pub(super) fn compares(op: &Op) -> bool {
+    matches!(
+        op,
+        Op::Pool { kind: Pooling::Max, .. } | Op::Reduce { kind: Reduction::Max | Reduction::Min, .. }
+    )
 }

@@ -2,7 +2,8 @@
 //!
 //! The analysis reads the graph as written, so its answer does not depend on which nodes are fused.
 
-use crate::graph::{Graph, Node, Value};
+use super::pattern::selects;
+use crate::graph::{Graph, Int16, Node, Value};
 use crate::op::{Binary, Op, Operand, Pooling, PostOp, Problem, Reduction, Term, Unary};
 use crate::tensor::DType;
 
@@ -48,7 +49,11 @@ impl Values {
 
 /// The values that [`Fuser::float`](super::Fuser::float) must leave in `f32`.
 pub(super) fn non_activations(graph: &Graph) -> Values {
-    let sets = [unscaled_sums(graph), masks(graph), summed_squares(graph)];
+    let wide_integers = Values::select(graph, |integers, value, node| {
+        let moves = node.as_view().is_some() || node.problem().is_some_and(selects);
+        if moves { integers.holds_input_of(node) } else { Int16::held_by(graph, value).is_some() }
+    });
+    let sets = [unscaled_sums(graph), masks(graph), summed_squares(graph), wide_integers];
     Values::select(graph, |_, value, node| {
         let reads_wide_integers = |input: &Value| matches!(graph[*input].dtype(), DType::S32 | DType::S64);
         let is_cast_integer = is_plain_cast(node) && node.inputs().iter().any(reads_wide_integers);

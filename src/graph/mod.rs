@@ -14,6 +14,7 @@ mod patch;
 mod print;
 mod symbolic;
 mod view;
+mod wide;
 
 pub use builder::Builder;
 pub use computation::Computation;
@@ -24,3 +25,4 @@ pub use node::{Node, NodeKind, Value};
 pub use patch::Patch;
 pub(crate) use symbolic::{Assignment, Known, Length, SymbolicGraph, Variables};
 pub use view::ViewOp;
+pub(crate) use wide::Int16;

@@ -15,6 +15,7 @@ mod external;
 mod fold;
 mod import;
 mod inputs;
+mod int16;
 mod model;
 mod node;
 mod ops;

@@ -13,7 +13,7 @@ use super::fold::Budget;
 use super::inputs::{self, Input, Options};
 use super::node::{Context, Initializers};
 use super::trace::{Bound, Trace};
-use super::{import, ops, order, proto};
+use super::{import, int16, ops, order, proto};
 use crate::error::{Error, Result, ensure, error, supported};
 use crate::graph::Graph;
 use crate::tensor::TensorDesc;
@@ -68,6 +68,7 @@ impl Model {
         supported!(graph.sparse_initializer.is_empty(), "sparse initializers are not supported");
 
         order::sort(&mut graph)?;
+        int16::hold_in_floats(&mut graph);
         ops::refuse_unsupported(&graph.node)?;
         let opset = ops::opset(&model.opset_import, &graph.node)?;
         Ok(Self {

@@ -94,6 +94,16 @@ impl<'a> Lowering<'a> {
         }
         // Strides cannot express this reshape, but they express any of a row-major copy.
         let row_major = *self.graph[source].desc();
+        // An image, such as the result of a pixel shuffle, goes straight to the layout in which a convolution reads it.
+        let Usage { is_image, output, .. } = self.usages[value.index()];
+        if is_image && output.is_none() {
+            let image = TensorDesc::channels_last(node.dtype(), node.dims())?;
+            if let Some(desc) = image.reshaped(row_major.dims()) {
+                let copy = self.schedule.temporary(image);
+                self.reorder(source, Place { desc, ..copy })?;
+                return Ok(copy);
+            }
+        }
         let copy = self.destination(value, row_major, row_major);
         self.reorder(source, copy)?;
         Ok(Place { desc: *node.desc(), ..copy })

@@ -169,3 +169,18 @@ fn demo_needs_no_file_and_no_gpu() {
         assert!(is_positive(&timed["fused_us"]) && is_positive(&timed["unfused_us"]));
     }
 }
+
+#[test]
+fn the_commands_say_how_much_runs_in_integers() {
+    let folder = Folder::new();
+    assert!(folder.text("explain digits.onnx").starts_with("100% of the arithmetic runs in integers"));
+    assert_eq!(folder.json("explain digits.onnx")["integer_share"], 1.0);
+    folder.write("float.onnx", crate::support::one_node_model("Relu", "relu", crate::support::FLOAT));
+    for (model, is_float) in [("digits.onnx", false), ("float.onnx", true)] {
+        let notes = folder.command(&format!("run {model} --outputs out.npz")).output().unwrap().stderr;
+        assert_eq!(
+            String::from_utf8(notes).unwrap().contains("nothing in this model is quantized"),
+            is_float
+        );
+    }
+}

@@ -15,4 +15,5 @@ mod options;
 mod precision;
 mod products;
 mod random;
+mod spellings;
 mod traps;

@@ -40,7 +40,7 @@ fn the_side_that_the_rounding_is_on_does_not_matter() {
         assert_eq!(pool, ["conv > s8", "pool > s8", "conv > f32"]);
         let concat = around(|net, x| net.concat(&[x, x], 1).unwrap(), sides);
         assert_eq!(concat, ["conv > s8", "concat > s8", "conv > f32"]);
-        assert_eq!(around(|net, x| pad(net, x, 0.0), sides), ["conv > s8", "resample > s8", "conv > f32"]);
+        assert_eq!(around(|net, x| pad(net, x, 0.0), sides), ["conv > s8", "conv > f32"]);
         assert_eq!(around(views, sides), ["conv > s8", "conv > f32"]);
     }
 }

@@ -5,10 +5,13 @@ mod external;
 mod format;
 mod fuzz;
 mod inputs;
+mod int16;
 mod operator_form;
 mod operators;
+mod optimized;
 mod refusals;
 mod session;
+mod transposed;
 mod wire;
 mod writer;
 

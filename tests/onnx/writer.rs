@@ -35,11 +35,12 @@ fn raw(name: &str, tensor: &Tensor) -> Message {
 #[derive(Clone)]
 pub struct Node(Message);
 
-/// `node("Add", "a b", "sum")`. The operator may start with its domain, and `_` is an input that is left out.
+/// `node("Add", "a b", "sum")`. The operator may start with its domain, and `_` is a name that is left out.
 pub fn node(operator: &str, inputs: &str, outputs: &str) -> Node {
     let (domain, op_type) = operator.rsplit_once('.').unwrap_or(("", operator));
-    let inputs = inputs.split_whitespace().map(|name| if name == "_" { "" } else { name });
-    let edges = Message::default().with_each(1, inputs).with_each(2, outputs.split_whitespace());
+    let [inputs, outputs] =
+        [inputs, outputs].map(|list| list.split_whitespace().map(|name| if name == "_" { "" } else { name }));
+    let edges = Message::default().with_each(1, inputs).with_each(2, outputs);
     Node(edges.with(4, op_type).with(7, domain))
 }
 

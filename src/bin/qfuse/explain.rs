@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use qfuse::fuse::Declined;
+use qfuse::fuse::{Declined, MultiplyAdds};
 use qfuse::plan::{Plan, Port, Step};
 use qfuse::{Problem, Result};
 use serde_json::{Value, json};
@@ -18,7 +18,7 @@ pub fn explain(common: &Common, path: &Path, dot: bool, setup: &Setup) -> Result
     let model = Model::open(path, setup)?;
     let (device, fuse) = common.place(&common.open_device()?, model.workload(), setup)?;
     let plan = model.plan(&device, setup, fuse)?;
-    let declined = plan.fused().declined();
+    let (declined, multiply_adds) = (plan.fused().declined(), plan.fused().multiply_adds());
     if dot {
         return print(plan.fused().to_dot().trim_end());
     }
@@ -28,6 +28,7 @@ pub fn explain(common: &Common, path: &Path, dot: bool, setup: &Setup) -> Result
         return print(json!({
             "model": model.name(),
             "device": plan.device().kind().name(),
+            "integer_share": multiply_adds.integer_share(),
             "inputs": ports_json(plan.inputs()),
             "outputs": ports_json(plan.outputs()),
             "memory": memory_json(&plan),
@@ -35,6 +36,7 @@ pub fn explain(common: &Common, path: &Path, dot: bool, setup: &Setup) -> Result
             "declined": declined.iter().map(entry).collect::<Vec<_>>(),
         }));
     }
+    say!("{}", integer_share(multiply_adds))?;
     heading(&model, &plan)?;
     let row = |(index, step): (usize, &Step)| {
         [index.to_string(), chain(step), result(step), step.node().into(), step.implementation()]
@@ -49,6 +51,18 @@ pub fn explain(common: &Common, path: &Path, dot: bool, setup: &Setup) -> Result
     }
     say!("{} declined:", count(declined.len(), "fusion"))?;
     declined.iter().try_for_each(|declined| say!("  {}", console::name(&declined.to_string())))
+}
+
+/// The percentage is rounded down, and shows as 0 or 100 only if it is exactly that.
+fn integer_share(counts: MultiplyAdds) -> String {
+    let Some(share) = counts.integer_share() else {
+        return "0% of the arithmetic runs in integers: there is no convolution or matrix product".into();
+    };
+    let tenths = (1000.0 * share)
+        .floor()
+        .clamp((counts.integer > 0).into(), if counts.float > 0 { 999.0 } else { 1000.0 });
+    let (integer, all) = (counts.integer, counts.integer + counts.float);
+    format!("{}% of the arithmetic runs in integers: {integer} of {all} multiply-adds", tenths / 10.0)
 }
 
 pub fn heading(model: &Model, plan: &Plan) -> Result<()> {

@@ -32,6 +32,11 @@ pub fn run(common: &Common, path: &Path, destination: &Path, setup: &Setup) -> R
     if setup.inputs.is_none() && !plan.inputs().is_empty() {
         note("the inputs were random; --inputs gives real ones");
     }
+    if !plan.fused().is_quantized() {
+        note(
+            "nothing in this model is quantized, so it ran in floats; docs/quantizing.md shows how to make it int8",
+        );
+    }
     if common.json {
         return print(json!({"device": device.kind().name(), "outputs": explain::ports_json(ports)}));
     }

@@ -6,8 +6,8 @@
 use super::inspect::{computation, in_integers, problem};
 use crate::fuse::{Miss, Outcome, Pattern, Rule};
 use crate::graph::{Computation, Node, NodeRef, Patch, Value};
-use crate::op::{Binary, Op, Operand, Param, PostOp, Term, Unary};
-use crate::tensor::DType;
+use crate::op::{Binary, Op, Operand, Param, PostOp, Term, Unary, step};
+use crate::tensor::{DType, Quant};
 
 /// Fuses pointwise work into a product. Users look for this fusion, so its misses are reported.
 pub(super) fn post_op() -> Rule {
@@ -172,11 +172,16 @@ impl Chain {
             (dtype, Some(Some(quant))) if read.fixed_quant() == Some(quant) => {
                 PostOp::Unary(Unary::Requantize(dtype, quant), value)
             }
-            (_, Some(Some(_))) => {
-                return Err(not_fused(
-                    producer,
-                    "its result is read with another scale or zero point than it has",
-                ));
+            (dtype, Some(Some(quant))) => {
+                let why = "its result is read with scales or zero points that are not one fixed number";
+                let read = read.fixed_quant().ok_or_else(|| not_fused(producer, why))?;
+                // Rounding with a scale of 1 gives exact integers, so a tie in a later rounding is still a tie.
+                self.push(PostOp::Binary(Binary::Div, [value, quant.scale.into()]));
+                self.push(Unary::Requantize(dtype, Quant::new(1.0, quant.zero_point)).into());
+                if read.zero_point != quant.zero_point {
+                    self.push(step(Binary::Add, (quant.zero_point - read.zero_point) as f32));
+                }
+                step(Binary::Mul, read.scale)
             }
             (_, Some(None)) => {
                 return Err(not_fused(

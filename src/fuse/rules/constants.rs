@@ -6,7 +6,7 @@ use crate::backend::reference;
 use crate::fuse::pattern::dequantized;
 use crate::fuse::{Miss, Outcome, Pattern, Rule};
 use crate::graph::{Node, NodeRef, Patch, Value};
-use crate::op::{Operand, PostOp, Term};
+use crate::op::{Op, Operand, PostOp, Term};
 
 /// How many more elements a folded constant may have than those it is made from, as by broadcasting or padding.
 const MAX_GROWTH: usize = 1 << 26;
@@ -38,7 +38,8 @@ pub(super) fn fold() -> Rule {
 
 /// Folds constants, except for dequantizes whose integers a product or a gather may still read directly.
 pub(super) fn fold_all_but_weights() -> Rule {
-    let may_read_integers = Pattern::product().or(Pattern::view()).or(gather());
+    let resample = Pattern::problem(|problem| matches!(problem.op(), Op::Resample { .. }));
+    let may_read_integers = Pattern::product().or(Pattern::view()).or(gather()).or(resample);
     let weights = Pattern::new(move |node| {
         node.problem().and_then(dequantized).is_some()
             && node.readers().any(|reader| may_read_integers.matches(reader))

@@ -2,29 +2,71 @@
 
 use std::collections::HashMap;
 
-use super::inspect::{computation, problem, source};
+use super::inspect::{applied_to_previous, computation, number, problem, source};
 use crate::fuse::pattern::converted;
 use crate::fuse::{Miss, Pattern, Rule};
-use crate::graph::{Node, Patch, Value};
-use crate::op::{Op, Operand};
-use crate::tensor::Quant;
+use crate::graph::{Node, NodeRef, Patch, Value};
+use crate::op::{Binary, Op, Operand, Problem, Term, Unary};
+use crate::tensor::{DType, Quant};
 
-/// Equal quantizes of one value become one.
-pub(in crate::fuse) fn merge_quantizes() -> Rule {
-    let quantize = Pattern::quantize();
-    Rule::new("merge-quantizes", [Pattern::new(|node| node.readers().len() > 1)], move |[node]| {
-        let (mut first, mut pairs) = (HashMap::new(), Vec::new());
-        for reader in node.readers().filter(|&reader| quantize.matches(reader)) {
-            let quant =
-                problem(reader)?.dst().fixed_quant().map(|each| (each.scale.to_bits(), each.zero_point));
-            let kept = *first.entry((reader.node().inputs(), reader.dtype(), quant)).or_insert(reader);
-            if kept.value() != reader.value() && kept.kind() == reader.kind() {
-                pairs.push((reader.value(), kept.value()));
+/// Equal quantizes of one value become one. So do equal views and functions of an integer mask, which every layer of a
+/// model may compute anew.
+pub(in crate::fuse) fn merge_equal() -> Rule {
+    // This many different nodes that look alike are compared, which keeps the work linear in the readers.
+    const MAX_CANDIDATES: usize = 8;
+    let reads_mask = Pattern::new(|node| {
+        let is_mask = |dtype| matches!(dtype, DType::S32 | DType::S64 | DType::Bool);
+        // A view of the floats that are computed from a mask counts too.
+        let upstream = std::iter::successors(node.producers().next(), |each| each.producers().next());
+        upstream.take(1 + usize::from(node.as_view().is_some())).any(|each| is_mask(each.dtype()))
+    });
+    let may_repeat = Pattern::quantize().or(Pattern::pointwise().or(Pattern::view()).and(reads_mask));
+    Rule::new("merge-equal", [Pattern::new(|node| node.readers().len() > 1)], move |[node]| {
+        let (mut distinct, mut pairs) = (HashMap::<_, Vec<NodeRef<'_>>>::new(), Vec::new());
+        for reader in node.readers().filter(|&reader| may_repeat.matches(reader)) {
+            let quant = reader.problem().and_then(|problem| problem.dst().fixed_quant());
+            let quant = quant.map(|each| (each.scale.to_bits(), each.zero_point));
+            let alike = distinct.entry((reader.node().inputs(), reader.dtype(), quant)).or_default();
+            match alike.iter().find(|kept| kept.kind() == reader.kind()) {
+                Some(kept) => pairs.push((reader.value(), kept.value())),
+                None if alike.len() < MAX_CANDIDATES => alike.push(reader),
+                None => {}
             }
         }
         Miss::unless(!pairs.is_empty())?;
         Ok(Patch::deduplicate(pairs))
     })
+}
+
+/// Moves a clip of quantized integers to before their quantize. That is how ranges of fewer than 8 bits are written.
+pub(in crate::fuse) fn clip_above_quantize() -> Rule {
+    let integer_chain = Pattern::pointwise().and(Pattern::problem(Problem::computes_in_integers));
+    let rule = Rule::new("clip-above-quantize", [Pattern::pointwise(), integer_chain], |[quantize, clip]| {
+        let mut clipped = computation(quantize)?;
+        let quant =
+            round_trip_quant(&clipped.dst).filter(|quant| quant.scale > 0.0).ok_or(Miss::Unrelated)?;
+        Miss::unless(clip.desc() == quantize.desc() && clip.inputs() == [quantize.value()])?;
+        Miss::unless(source(clip)?.as_constant().is_none())?;
+        let (mut low, mut high) = (f32::NEG_INFINITY, f32::INFINITY);
+        for step in problem(clip)?.post_ops() {
+            let bound = |term: &Term| {
+                if let Term::Scalar(bound) = term { Some(*bound) } else { number(term.tensor()?) }
+            };
+            match applied_to_previous(step).and_then(|(function, term)| Some((function, bound(term)?))) {
+                Some((Binary::Max, bound)) => low = low.max(bound),
+                Some((Binary::Min, bound)) => high = high.min(bound),
+                _ if *step == Unary::Relu.into() => low = low.max(0.0),
+                _ => return Err(Miss::Unrelated),
+            }
+        }
+        // NaN passes a clip of floats and then becomes the zero point, so that must be inside the range.
+        let zero_point = quant.zero_point as f32;
+        Miss::unless((low..=high).contains(&zero_point))?;
+        let [low, high] = [low, high].map(|bound| (bound - zero_point) * quant.scale);
+        clipped.post_ops.push(Unary::Clip { low, high }.into());
+        Ok(Patch::replace(clip, Node::compute(quantize.name(), clipped)?).absorbing(quantize))
+    });
+    rule.quiet()
 }
 
 /// Removes a conversion that stores exactly the values that it reads.

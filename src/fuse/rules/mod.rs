@@ -12,10 +12,11 @@ mod inspect;
 mod masks;
 mod movement;
 mod norms;
+mod padding;
 mod products;
 mod projections;
 
-pub(super) use conversions::merge_quantizes;
+pub(super) use conversions::{clip_above_quantize, merge_equal};
 pub(super) use projections::merge_projections;
 
 use super::Rule;
@@ -29,12 +30,17 @@ pub(super) fn stages(fuses_chains: bool) -> [Vec<Rule>; 4] {
     let composites =
         vec![norms::name_norm(), dynamic::dynamic_scale(), conversions::dequantize_into_gather()];
     // Quantizes move up a stage before dequantizes move down. Otherwise the two would swap places at a view.
-    let hoisting =
-        vec![movement::quantize_above_view(), attention::transpose_of_matrices(), masks::expand_mask_last()];
+    let hoisting = vec![
+        movement::quantize_above_view(),
+        padding::quantize_above_pad(),
+        attention::transpose_of_matrices(),
+        masks::expand_mask_last(),
+    ];
     let read_integers = vec![
         conversions::drop_identity(),
         movement::dequantize_below_view(),
         movement::view_of_weights(),
+        movement::resample_of_weights(),
         conversions::dequantize_into_operand(),
         products::integer_product(),
         movement::dequantize_below_selection(),
@@ -59,7 +65,13 @@ pub(super) fn stages(fuses_chains: bool) -> [Vec<Rule>; 4] {
     let write_integers = vec![products::integer_bias(), movement::quantize_above_selection()];
     [
         [early_folding(), composites, hoisting].concat(),
-        [early_folding(), read_integers, if_fusing(attention::scale_after_product())].concat(),
+        [
+            early_folding(),
+            read_integers,
+            padding::pad_into_conv().into(),
+            if_fusing(attention::scale_after_product()),
+        ]
+        .concat(),
         [late_folding, fusion, write_integers].concat(),
         [vec![movement::plain_max_pool()], if_fusing(attention::attention())].concat(),
     ]

@@ -3,10 +3,12 @@
 use super::chains::not_fused;
 use super::conversions::round_trip_quant;
 use super::inspect::{computation, problem, real_values, source};
+use crate::backend::reference;
 use crate::error::Result;
+use crate::fuse::pattern::{compares, selects};
 use crate::fuse::{Miss, Pattern, Rule};
 use crate::graph::{Computation, Node, NodeKind, NodeRef, Patch, Provenance, Value, ViewOp};
-use crate::op::{Binary, Op, Operand, Pooling, PostOp, Problem, Reduction, Term, Unary};
+use crate::op::{Binary, Op, Operand, Param, PostOp, Problem, Quantization, Term, Unary};
 use crate::tensor::{DType, Quant, Tensor, TensorDesc};
 
 /// Rewrites `quantize(view(x))` as `view(quantize(x))`, so that the quantize can fuse into the producer of `x`.
@@ -43,8 +45,7 @@ pub(super) fn dequantize_below_view() -> Rule {
 
 /// A view of dequantized constants is applied to the integers, and to their scales and zero points.
 pub(super) fn view_of_weights() -> Rule {
-    let weights = Pattern::dequantize().and(Pattern::new(|node| node.inputs().is_empty()));
-    Rule::new("view-of-weights", [weights, Pattern::view()], |[dequantize, node]| {
+    Rule::new("view-of-weights", [weights(), Pattern::view()], |[dequantize, node]| {
         let (mut src, view) = (source(dequantize)?, node.as_view().ok_or(Miss::Unrelated)?);
         for param in src.params_mut() {
             *param = view_of_broadcast(view, param.as_constant().ok_or(Miss::Unrelated)?, dequantize.dims())?
@@ -56,6 +57,29 @@ pub(super) fn view_of_weights() -> Rule {
         computation.fix_uniform_params();
         Ok(Patch::recompute(node, computation)?)
     })
+}
+
+/// Padding or reordering dequantized constants is done on the integers, as for a transposed convolution's filters.
+pub(super) fn resample_of_weights() -> Rule {
+    let rule = Rule::new("resample-of-weights", [weights(), selection()], |[dequantize, node]| {
+        let Op::Resample { axes, fill: 0.0, .. } = computation(node)?.op else { return Err(Miss::Unrelated) };
+        let src = source(dequantize)?;
+        let is_uniform =
+            |axis: usize| axes[axis].is_none() || src.params().all(|each| each.dims()[axis] == 1);
+        Miss::unless(node.dtype() == DType::F32 && (0..axes.len()).all(is_uniform))?;
+        // With a scale of 1 the integers are copied exactly, and the fill becomes the zero point.
+        let steps = Quantization { scale: Param::Fixed(1.0), zero_point: src.zero_point().clone() };
+        let dst = Operand::new(node.desc().with_dtype(src.dtype())).quantized(steps.clone());
+        let op = Op::Resample { src: src.clone().quantized(steps), axes, fill: 0.0 };
+        let moved = reference::evaluate(&Problem::new(op, Vec::new(), dst)?, &[])?;
+        let src = Operand { quantization: src.quantization, ..moved.into() };
+        Ok(Patch::recompute(node, Computation::conversion(src, (*node.desc()).into()))?)
+    });
+    rule.quiet()
+}
+
+fn weights() -> Pattern {
+    Pattern::dequantize().and(Pattern::new(|node| node.inputs().is_empty()))
 }
 
 /// Moves pointwise work above a reshape or a transpose, so that it can fuse into the kernel before the view.
@@ -104,35 +128,29 @@ fn moved_above(view: NodeRef<'_>, x: NodeRef<'_>, inverse: &ViewOp, read: &Opera
             Some(read.clone()).filter(|read| read.desc.len() == 1 && read.desc.rank() <= x.desc().rank())?
         }
     };
-    // Decline if the constant would grow, since every run would then read it in full.
-    (moved.desc.len() <= read.desc.len())
+    // Every run reads a constant in full, so it may grow only to a value for each position along one axis.
+    (moved.desc.len() <= read.desc.len() || moved.dims().contains(&moved.desc.len()))
         .then(|| Operand { quantization: read.quantization.clone(), ..moved })
 }
 
 /// Applies a view to a constant broadcast to `dims`, and shrinks the axes along which it still repeats to length 1.
 fn view_of_broadcast(view: &ViewOp, param: &Tensor, dims: &[usize]) -> Result<Tensor> {
-    let viewed = view.apply(&param.viewed_as(param.desc().broadcast_to(dims)?)?)?;
-    let dims: Vec<_> =
-        viewed.desc().axes().map(|(dim, stride)| if stride == 0 { dim.min(1) } else { dim }).collect();
-    viewed.viewed_as(TensorDesc::strided(param.dtype(), &dims, viewed.desc().strides())?)?.to_row_major()
+    let whole = param.viewed_as(param.desc().broadcast_to(dims)?)?;
+    // A reshape that strides cannot express has copied the repeats, so only the elements show them.
+    let was_copied = param.desc().len() < whole.desc().len() && view.layout(whole.desc()).is_none();
+    let mut shrunk = view.apply(&whole)?;
+    for (axis, (dim, stride)) in shrunk.desc().axes().enumerate().collect::<Vec<_>>() {
+        let first = ViewOp::Slice { axis, start: 0, len: dim.min(1), step: 1 }.apply(&shrunk)?;
+        let repeated = first.viewed_as(first.desc().broadcast_to(shrunk.dims())?)?;
+        if stride == 0 || (was_copied && repeated.values().eq(shrunk.values())) {
+            shrunk = first;
+        }
+    }
+    shrunk.to_row_major()
 }
 
-/// An operation that only selects among its sources' elements and its fill, and so commutes with quantization.
 fn selection() -> Pattern {
-    Pattern::problem(|problem| {
-        let selects = match problem.op() {
-            Op::Resample { axes, .. } => axes.iter().flatten().all(|taps| taps.weights.is_none()),
-            op => matches!(op, Op::Concat { .. }) || compares(op),
-        };
-        selects && problem.post_ops().is_empty()
-    })
-}
-
-fn compares(op: &Op) -> bool {
-    matches!(
-        op,
-        Op::Pool { kind: Pooling::Max, .. } | Op::Reduce { kind: Reduction::Max | Reduction::Min, .. }
-    )
+    Pattern::problem(selects)
 }
 
 /// Moves a selection's quantize into the producer of its source, which then stores a quarter of the bytes.

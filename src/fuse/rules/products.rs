@@ -3,7 +3,6 @@
 use super::chains::join;
 use super::folding::{can_fold_addends, can_fold_factor};
 use super::inspect::{applied_to_previous, computation, problem, real_values, source};
-use crate::fuse::pattern::{converted, dequantized};
 use crate::fuse::{Miss, Outcome, Pattern, Rule};
 use crate::graph::{Computation, Node, NodeRef, Patch, Value};
 use crate::op::{Binary, Op, Operand, Param, PostOp, Quantization, Term};
@@ -17,10 +16,9 @@ pub(super) fn integer_product() -> Rule {
         let mut computation = computation(node)?;
         let (src, weights, bias) = parts(&mut computation.op)?;
         (*src, *weights) = match [&*src, &*weights].map(|operand| integers_behind(node, operand)) {
-            [Ok(src), Ok(weights)] => (src, weights),
-            [Err(Some(why)), _] | [_, Err(Some(why))] => return Err(in_floats(&why)),
-            [Ok(_), _] => return Err(in_floats("only its input is quantized, and not its weights")),
-            [_, Ok(_)] => return Err(in_floats("only its weights are quantized, and not its input")),
+            [Some(src), Some(weights)] => (src, weights),
+            [Some(_), _] => return Err(in_floats("only its input is quantized, and not its weights")),
+            [_, Some(_)] => return Err(in_floats("only its weights are quantized, and not its input")),
             _ => return Err(Miss::Unrelated),
         };
         // An integer product would add a plain integer bias before it applies the scales, and not after.
@@ -30,21 +28,13 @@ pub(super) fn integer_product() -> Rule {
     })
 }
 
-/// The 8-bit operand that `operand` is dequantized from. The error holds a reason if there is one but it cannot be
-/// used.
-fn integers_behind(node: NodeRef<'_>, operand: &Operand) -> Result<Operand, Option<String>> {
+/// The 8-bit operand that `operand` is dequantized from.
+fn integers_behind(node: NodeRef<'_>, operand: &Operand) -> Option<Operand> {
     if operand.dtype().is_int8() {
-        return Ok(operand.clone());
+        return Some(operand.clone());
     }
-    let producer = node.producer_of(operand).ok_or(None)?;
-    let problem = problem(producer).map_err(|_| None)?;
-    if dequantized(problem).is_some() {
-        return source(producer).map_err(|_| None);
-    }
-    let is_narrowed =
-        converted(problem).is_some_and(|src| src.dtype().is_int8() && src.quantization.is_some());
-    Err(is_narrowed
-        .then(|| format!("{:?} rounds its dequantized values to {}", producer.name(), producer.dtype())))
+    let producer = node.producer_of(operand).filter(|&each| Pattern::dequantize().matches(each))?;
+    source(producer).ok()
 }
 
 /// Folds a constant factor for each output channel into the weights' scales: Gemm's alpha, a batch norm's scale, or the

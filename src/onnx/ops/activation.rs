@@ -104,7 +104,7 @@ pub(super) fn selu(node: &mut Node) -> Result<Value> {
 }
 
 /// `x` where it is positive, and `depth * (exp(x / width) - 1)` elsewhere.
-fn exponential_below_zero(depth: f32, width: f32) -> [PostOp; 5] {
+pub(super) fn exponential_below_zero(depth: f32, width: f32) -> [PostOp; 5] {
     let scaled = Unary::Linear { alpha: depth, beta: -depth };
     [step(Binary::Div, width), Unary::Exp.into(), scaled.into(), is_above(0.0), select(X, Earlier(3))]
 }

@@ -4,6 +4,9 @@ mod activation;
 mod arithmetic;
 mod attention;
 mod constant;
+mod contrib_attention;
+mod contrib_norms;
+mod contrib_products;
 mod index;
 mod interpolation;
 mod normalize;
@@ -23,7 +26,7 @@ use super::node::Node;
 use super::{proto, tensors};
 use crate::error::{Result, error};
 use crate::graph::Value;
-use crate::op::{Binary, Reduction, Unary};
+use crate::op::{Binary, Normalization, Reduction, Unary};
 
 /// The supported opsets. Those before 7 lack NumPy's broadcasting, and a newer one may change an operator's meaning.
 const OPSETS: RangeInclusive<i64> = 7..=28;
@@ -115,7 +118,7 @@ fn standard(op_type: &str) -> Option<Operator> {
         "MatMul" => one(|node| product::matmul(node, node.floats(0)?, node.floats(1)?)),
         "MatMulInteger" => one(product::matmul_integer),
         "Max" => one(|node| arithmetic::variadic(node, Binary::Max)),
-        "MaxPool" => one(window::max_pool),
+        "MaxPool" => one(|node| window::max_pool(node, node.operand(0)?)),
         "Mean" => one(arithmetic::mean),
         "Min" => one(|node| arithmetic::variadic(node, Binary::Min)),
         "Mish" => one(activation::mish),
@@ -148,6 +151,7 @@ fn standard(op_type: &str) -> Option<Operator> {
         "Shape" => one(constant::shape).unread_from(0),
         "Sigmoid" => one(|node| activation::unary(node, Unary::Sigmoid)),
         "Sign" => one(activation::sign),
+        "SimplifiedLayerNormalization" => one(normalize::rms),
         "Size" => one(constant::size).unread_from(0),
         "Slice" => one(index::slice).known_from(1),
         "Softmax" => one(|node| normalize::softmax(node, node.floats(0)?, node.context.opset, None)),
@@ -174,10 +178,23 @@ fn standard(op_type: &str) -> Option<Operator> {
 /// The operators that ONNX Runtime's quantizer and optimizer write.
 fn microsoft(op_type: &str) -> Option<Operator> {
     Some(match op_type {
+        "Attention" => several(contrib_attention::attention),
+        "BiasAdd" => one(contrib_products::bias_add),
         "BiasGelu" => one(|node| activation::biased(node, Unary::Gelu)),
         "DequantizeLinear" => one(quantize::dequantize_linear),
+        "DynamicQuantizeMatMul" => one(contrib_products::dynamic_quantize_matmul),
+        "EmbedLayerNormalization" => several(contrib_norms::embed),
         "FastGelu" => one(|node| activation::biased(node, Unary::GeluTanh)),
+        "FusedConv" => one(contrib_products::fused_conv),
+        "FusedGemm" => one(contrib_products::fused_gemm),
+        "FusedMatMul" | "TransposeMatMul" => one(contrib_products::fused_matmul),
         "Gelu" => one(|node| activation::unary(node, Unary::Gelu)),
+        "GemmFastGelu" => one(contrib_products::gemm_fast_gelu),
+        "MatMulIntegerToFloat" => one(contrib_products::matmul_integer_to_float),
+        "MultiHeadAttention" => several(contrib_attention::multi_head),
+        "NhwcMaxPool" => one(operator_form::nhwc_max_pool),
+        "QAttention" => several(contrib_attention::quantized),
+        "QEmbedLayerNormalization" => several(contrib_norms::embed_quantized),
         "QGemm" => one(operator_form::gemm),
         "QLinearAdd" => one(|node| operator_form::binary(node, Binary::Add)),
         "QLinearAveragePool" => one(operator_form::average_pool),
@@ -186,6 +203,7 @@ fn microsoft(op_type: &str) -> Option<Operator> {
         "QLinearGlobalAveragePool" => one(operator_form::global_average_pool),
         "QLinearLeakyRelu" => one(|node| operator_form::unary(node, activation::leaky_relu)),
         "QLinearMul" => one(|node| operator_form::binary(node, Binary::Mul)),
+        "QLinearReduceMean" => one(operator_form::reduce_mean),
         "QLinearSigmoid" => {
             one(|node| operator_form::unary(node, |node, x| node.graph.unary(Unary::Sigmoid, x)))
         }
@@ -193,6 +211,8 @@ fn microsoft(op_type: &str) -> Option<Operator> {
         "QLinearWhere" => one(operator_form::select),
         "QuantizeLinear" => one(quantize::quantize_linear),
         "QuickGelu" => one(|node| activation::swish(node, 1.702)),
+        "SkipLayerNormalization" => several(|node| contrib_norms::skip(node, Normalization::Layer)),
+        "SkipSimplifiedLayerNormalization" => several(|node| contrib_norms::skip(node, Normalization::Rms)),
         _ => return None,
     })
 }

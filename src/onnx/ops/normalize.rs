@@ -65,7 +65,19 @@ fn norm(
     scale: Value,
     bias: Option<Value>,
 ) -> Result<Value> {
-    let (dims, epsilon) = (node.dims(x), node.float("epsilon", DEFAULT_EPSILON)?);
+    scaled_norm(node, kind, x, first, (scale, bias), node.float("epsilon", DEFAULT_EPSILON)?)
+}
+
+/// As [`norm`], with the given epsilon.
+pub(super) fn scaled_norm(
+    node: &mut Node,
+    kind: Normalization,
+    x: Value,
+    first: usize,
+    (scale, bias): (Value, Option<Value>),
+    epsilon: f32,
+) -> Result<Value> {
+    let dims = node.dims(x);
     let rows = node.graph.reshape(x, &[&dims[..first], &[dims[first..].iter().product()]].concat())?;
     let (src, dst) = (node.graph.operand(rows)?, node.desc(rows).with_dtype(DType::F32));
     let normalized = node.graph.compute(Op::Norm { src, kind, epsilon }, Vec::new(), dst.into())?;

@@ -3,10 +3,11 @@
 
 use super::arithmetic::{self, combine, convert};
 use super::quantize::Parameters;
+use super::shape::without_axes;
 use super::{index, normalize, product, reduce, window};
 use crate::error::{Result, ensure};
 use crate::graph::Value;
-use crate::onnx::node::Node;
+use crate::onnx::node::{self, Node};
 use crate::op::{Binary, Reduction};
 use crate::tensor::{DType, Tensor, broadcast_dims};
 
@@ -37,8 +38,17 @@ fn channels_first(
     x: Value,
     apply: impl FnOnce(&mut Node, Value) -> Result<Value>,
 ) -> Result<Value> {
+    if node.flag("channels_last")? { transposed(node, x, apply) } else { apply(node, x) }
+}
+
+/// Applies an operator for `[N, C, ..]` to `[N, .., C]`.
+fn transposed(
+    node: &mut Node,
+    x: Value,
+    apply: impl FnOnce(&mut Node, Value) -> Result<Value>,
+) -> Result<Value> {
     let rank = node.rank(x);
-    if !node.flag("channels_last")? || rank < 3 {
+    if rank < 3 {
         return apply(node, x);
     }
     let x = node.graph.transpose(x, &[0, rank - 1].into_iter().chain(1..rank - 1).collect::<Vec<_>>())?;
@@ -88,6 +98,18 @@ pub(super) fn binary(node: &mut Node, function: Binary) -> Result<Value> {
 
 pub(super) fn average_pool(node: &mut Node) -> Result<Value> {
     unary(node, |node, x| channels_first(node, x, |node, x| window::average_pool(node, x, true)))
+}
+
+pub(super) fn nhwc_max_pool(node: &mut Node) -> Result<Value> {
+    transposed(node, node.operand(0)?, window::max_pool)
+}
+
+pub(super) fn reduce_mean(node: &mut Node) -> Result<Value> {
+    unary(node, |node, x| {
+        let axes = node::axes(node.ints("axes")?.filter(|axes| !axes.is_empty()), node.rank(x))?;
+        let mean = reduce::over(node, Reduction::Mean, x, &axes)?;
+        if node.int("keepdims")? == Some(0) { without_axes(node, mean, &axes) } else { Ok(mean) }
+    })
 }
 
 pub(super) fn global_average_pool(node: &mut Node) -> Result<Value> {

@@ -23,14 +23,17 @@ pub(super) fn convolve(node: &mut Node, x: Value, weights: Value, bias: Option<V
 /// Imported directly as an integer product, since `f32` cannot hold every `s32` sum exactly.
 pub(super) fn conv_integer(node: &mut Node) -> Result<Value> {
     in_two_dimensions(node, node.operand(0)?, node.operand(1)?, |node, [x, weights], window, groups| {
-        let (src, weights) = (with_zero_point(node, x, 2, 1)?, with_zero_point(node, weights, 3, 0)?);
+        let (src, weights) = (
+            with_zero_point(node, x, node.optional(2), 1)?,
+            with_zero_point(node, weights, node.optional(3), 0)?,
+        );
         let conv = Conv { src, weights, bias: None, window, groups };
         sums(node, &conv.result_dims()?, Op::Conv(conv))
     })
 }
 
 /// Calls `convolve` with 4-D operands, the window and the group count. A 1-D convolution gets a height of 1.
-pub(super) fn in_two_dimensions(
+fn in_two_dimensions(
     node: &mut Node,
     x: Value,
     weights: Value,
@@ -52,11 +55,20 @@ pub(super) fn matmul(node: &mut Node, a: Value, b: Value) -> Result<Value> {
 }
 
 pub(super) fn matmul_integer(node: &mut Node) -> Result<Value> {
-    on_matrices(node, node.operand(0)?, node.operand(1)?, |node, a, b| {
+    integer_sums(node, [node.operand(0)?, node.operand(1)?], [node.optional(2), node.optional(3)])
+}
+
+/// The exact `s32` product of two 8-bit tensors, less their zero points.
+pub(super) fn integer_sums(
+    node: &mut Node,
+    [a, b]: [Value; 2],
+    zero_points: [Option<Value>; 2],
+) -> Result<Value> {
+    on_matrices(node, a, b, |node, a, b| {
         let (rows, columns) = (node.rank(a) - 2, node.rank(b) - 1);
         let matmul = MatMul {
-            src: with_zero_point(node, a, 2, rows)?,
-            weights: with_zero_point(node, b, 3, columns)?,
+            src: with_zero_point(node, a, zero_points[0], rows)?,
+            weights: with_zero_point(node, b, zero_points[1], columns)?,
             bias: None,
         };
         sums(node, &matmul.result_dims()?, Op::MatMul(matmul))
@@ -81,10 +93,8 @@ fn on_matrices(
     without_axes(node, product, &added)
 }
 
-/// `x` as an 8-bit operand with a scale of 1. Its zero points are the optional operand at the position `zero_point`,
-/// and may vary along `axis`.
-fn with_zero_point(node: &mut Node, x: Value, zero_point: usize, axis: usize) -> Result<Operand> {
-    let zero_point = node.optional(zero_point);
+/// `x` as an 8-bit operand with a scale of 1. Its zero points may vary along `axis`.
+fn with_zero_point(node: &mut Node, x: Value, zero_point: Option<Value>, axis: usize) -> Result<Operand> {
     ensure!(node.dtype(x).is_int8(), "it multiplies 8-bit integers, not {}", node.dtype(x));
     node.check_same_type(zero_point.into_iter().chain([x]))?;
     let one = node.graph.constant(Tensor::new(&[], &[1.0_f32])?)?;
@@ -132,6 +142,6 @@ fn oriented(node: &mut Node, matrix: Value, attribute: &str) -> Result<Value> {
     if node.flag(attribute)? { node.graph.transpose(matrix, &[1, 0]) } else { Ok(matrix) }
 }
 
-fn times(node: &mut Node, x: Value, factor: f32) -> Result<Value> {
+pub(super) fn times(node: &mut Node, x: Value, factor: f32) -> Result<Value> {
     if factor == 1.0 { Ok(x) } else { chain(node, x, [step(Binary::Mul, factor)]) }
 }

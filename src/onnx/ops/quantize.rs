@@ -5,7 +5,7 @@ use super::shape::with_axes;
 use crate::error::{Result, ensure, supported};
 use crate::graph::Value;
 use crate::onnx::node::{self, Node};
-use crate::onnx::tensors;
+use crate::onnx::{int16, tensors};
 use crate::op::Quantization;
 use crate::tensor::DType;
 
@@ -43,11 +43,18 @@ impl Parameters {
     pub fn dequantize(self, node: &mut Node, x: Value) -> Result<Value> {
         node.check_same_type([x].into_iter().chain(self.zero_point))?;
         let quantization = self.quantization(node, x)?;
-        node.graph.dequantize(x, quantization)
+        match int16::stored_type(node)? {
+            Some(_) => node.graph.dequantize_wide(x, quantization),
+            None => node.graph.dequantize(x, quantization),
+        }
     }
 
     /// Rounds `x` to the zero point's type, or to `default` without a zero point.
     pub fn quantize(self, node: &mut Node, x: Value, default: DType) -> Result<Value> {
+        if let Some(dtype) = int16::stored_type(node)? {
+            let quantization = self.quantization(node, x)?;
+            return node.graph.quantize_wide(x, dtype, quantization);
+        }
         let dtype = self.zero_point.map_or(default, |zero_point| node.dtype(zero_point));
         supported!(dtype.is_int8(), "quantizing to {dtype} is not supported");
         let quantization = self.quantization(node, x)?;

@@ -75,10 +75,9 @@ pub(super) fn window(node: &Node, x: Value, kernel: Option<&[usize]>) -> Result<
     Ok(window)
 }
 
-pub(super) fn max_pool(node: &mut Node) -> Result<Value> {
+pub(super) fn max_pool(node: &mut Node, x: Value) -> Result<Value> {
     // This attribute applies only to the `Indices` output, which is not supported.
     node.ignore(&["storage_order"]);
-    let x = node.operand(0)?;
     pool(node, Pooling::Max, if node.dtype(x).is_int8() { x } else { node.floats(0)? }, false)
 }
 
