@@ -134,6 +134,9 @@ DEVICE f32 log(f32 x) { return logf(x); }
 DEVICE f32 sqrt(f32 x) { return sqrtf(x); }
 DEVICE f32 erf(f32 x) { return erff(x); }
 DEVICE f32 tanh(f32 x) { return tanhf(x); }
+DEVICE f32 sin(f32 x) { return sinf(x); }
+DEVICE f32 cos(f32 x) { return cosf(x); }
+DEVICE f32 atan(f32 x) { return atanf(x); }
 DEVICE f32 floor(f32 x) { return floorf(x); }
 DEVICE f32 ceil(f32 x) { return ceilf(x); }
 DEVICE f32 round(f32 x) { return rintf(x); }

@@ -135,8 +135,10 @@ impl Lowering {
             }
             Unary::Narrow(dtype) if !matches!(dtype, DType::F16 | DType::BF16) => x,
             _ => {
-                let stays_finite =
-                    !matches!(function, Unary::Exp | Unary::Log | Unary::Sqrt | Unary::Narrow(_));
+                let stays_finite = !matches!(
+                    function,
+                    Unary::Exp | Unary::Log | Unary::Sqrt | Unary::Sin | Unary::Cos | Unary::Narrow(_)
+                );
                 Affine { never_nan: x.never_nan && stays_finite, ..self.call(Function::Unary(function), [x]) }
             }
         }

@@ -57,7 +57,14 @@ pub(super) fn non_activations(graph: &Graph) -> Values {
     Values::select(graph, |_, value, node| {
         let reads_wide_integers = |input: &Value| matches!(graph[*input].dtype(), DType::S32 | DType::S64);
         let is_cast_integer = is_plain_cast(node) && node.inputs().iter().any(reads_wide_integers);
-        let is_sum = matches!(node.problem().map(Problem::op), Some(Op::Reduce { kind: Reduction::Sum, .. }));
+        let is_sum = matches!(
+            node.problem().map(Problem::op),
+            Some(
+                Op::Reduce { kind: Reduction::Sum, .. }
+                    | Op::CumSum { .. }
+                    | Op::Scatter { combine: Some(Binary::Add), .. }
+            )
+        );
         is_cast_integer || is_sum || sets.iter().any(|set| set.contains(value))
     })
 }
@@ -153,6 +160,7 @@ fn is_elementwise(node: &Node) -> bool {
         Op::Pointwise { .. }
             | Op::Concat { .. }
             | Op::Gather { .. }
+            | Op::Scatter { .. }
             | Op::Resample { .. }
             | Op::Reduce { kind: Reduction::Max | Reduction::Min, .. }
     )

@@ -30,6 +30,8 @@ use crate::tensor::{DType, Tensor, TensorDesc};
 pub struct Builder {
     graph: Graph,
     name: String,
+    /// For each node, whether it depends on an input.
+    varies: Vec<bool>,
 }
 
 impl Builder {
@@ -215,7 +217,15 @@ impl Builder {
         if self.name.is_empty() { format!("{what}_{}", self.graph.nodes.len()) } else { self.name.clone() }
     }
 
+    /// Whether a value can differ from run to run.
+    pub(crate) fn depends_on_input(&self, value: Value) -> bool {
+        self.varies[value.0]
+    }
+
     fn push(&mut self, node: Node) -> Value {
+        self.varies.push(
+            matches!(node.kind, NodeKind::Input) || node.inputs.iter().any(|&at| self.depends_on_input(at)),
+        );
         self.graph.nodes.push(node);
         Value(self.graph.nodes.len() - 1)
     }

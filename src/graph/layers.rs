@@ -157,6 +157,46 @@ impl Builder {
         })
     }
 
+    /// `x` with `updates` applied at `indices` along an axis: see [`Op::Scatter`].
+    pub fn scatter(
+        &mut self,
+        x: Value,
+        indices: Value,
+        updates: Value,
+        axis: usize,
+        combine: Option<Binary>,
+    ) -> Result<Value> {
+        self.add_computation("scatter", |this| {
+            let (node, indices, updates) = (this.node(x)?, this.operand(indices)?, this.operand(updates)?);
+            unchained(
+                Op::Scatter { src: this.operand(x)?, indices, updates, axis, combine },
+                node.dtype(),
+                node.dims(),
+            )
+        })
+    }
+
+    /// The prefix sums along one axis.
+    pub fn cumsum(&mut self, x: Value, axis: usize) -> Result<Value> {
+        self.add_computation("cumsum", |this| {
+            let node = this.node(x)?;
+            unchained(Op::CumSum { src: this.operand(x)?, axis }, node.dtype(), node.dims())
+        })
+    }
+
+    /// The `S64` positions of the `count` largest or smallest elements along an axis: see [`Op::TopK`].
+    pub fn top_k(&mut self, x: Value, axis: usize, count: usize, largest: bool) -> Result<Value> {
+        self.add_computation("topk", |this| {
+            let (src, mut dims) = (this.operand(x)?, this.node(x)?.dims().to_vec());
+            ensure!(
+                dims.get(axis) >= Some(&count),
+                "the shape {dims:?} has no {count} elements along axis {axis}"
+            );
+            dims[axis] = count;
+            unchained(Op::TopK { src, axis, largest }, DType::S64, &dims)
+        })
+    }
+
     /// The values, one after another along an axis. There may be more of them than one problem can read.
     pub fn concat(&mut self, values: &[Value], axis: usize) -> Result<Value> {
         if values.len() > crate::op::MAX_OPERANDS {

@@ -2,10 +2,10 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::fold::{self, Budget};
+use super::fold::{Budget, Evaluator};
 use super::inputs::Options;
-use super::node::{self, Context, Node, label};
-use super::{ops, proto};
+use super::node::{self, Context, Derived, Node, label};
+use super::{flatten, ops, proto};
 use crate::error::{Error, Result, ensure, error};
 use crate::graph::{Builder, Draft, Graph, Value};
 use crate::tensor::{Tensor, TensorDesc};
@@ -17,9 +17,14 @@ pub(super) enum Resolved {
     Activation(TensorDesc),
 }
 
-/// The reads of constants that become reads of further graph inputs. Each is the reading node's first output, or `None`
-/// for an output of the model, and the constant's name.
-pub(super) type Lifted<'a> = HashSet<(Option<&'a str>, &'a str)>;
+/// The constants that become further graph inputs.
+#[derive(Default)]
+pub(super) struct Lifted<'a> {
+    /// Each is the reading node's first output, or `None` for an output of the model, and the constant's name.
+    pub reads: HashSet<(Option<&'a str>, &'a str)>,
+    /// Whether [shape constants](Node::shape_constant) do too.
+    pub shape_constants: bool,
+}
 
 pub(super) struct Outcome<'a> {
     pub graph: Graph,
@@ -27,6 +32,8 @@ pub(super) struct Outcome<'a> {
     pub baked: Vec<String>,
     /// The values of the lifted constants, which are the graph's last inputs.
     pub derived: Vec<Tensor>,
+    /// Whether any node has added a [shape constant](Node::shape_constant).
+    pub has_shape_constants: bool,
     pub values: HashMap<&'a str, Resolved>,
 }
 
@@ -44,7 +51,7 @@ impl Outcome<'_> {
 }
 
 fn is_lifted(lifted: &Lifted<'_>, reader: Option<&proto::Node>, name: &str) -> bool {
-    lifted.contains(&(reader.and_then(|node| node.output.first()).map(String::as_str), name))
+    lifted.reads.contains(&(reader.and_then(|node| node.output.first()).map(String::as_str), name))
 }
 
 pub(super) fn graph<'a>(
@@ -80,11 +87,12 @@ pub(super) fn graph<'a>(
     let values = importer.resolved(|name| needed.contains_key(name))?;
     let graph = without_dead_nodes(importer.builder)?;
     context.budget.spend_on_later_folding(&graph)?;
-    let derived = importer.derived.into_iter().map(|(_, _, tensor)| tensor).collect();
-    Ok(Outcome { graph, baked, derived, values })
+    let derived = importer.derived.into_iter().map(|each| each.tensor).collect();
+    Ok(Outcome { graph, baked, derived, has_shape_constants: context.has_shape_constants.get(), values })
 }
 
 /// Imports one node as a graph of its own, with an input for each activation and an output for each result.
+/// Each shape constant is both: an input in the computation, and an output that gives its elements.
 pub(super) fn alone(
     stored: &proto::Node,
     operands: &[Option<Resolved>],
@@ -100,8 +108,13 @@ pub(super) fn alone(
         None => Ok(None),
     };
     let operands = operands.iter().enumerate().map(add).collect::<Result<_>>()?;
-    for (position, result) in results(stored, operands, &mut builder, context)?.into_iter().enumerate() {
-        builder.output(position.to_string(), result)?;
+    let mut derived = Vec::new();
+    let mut outputs = results(stored, operands, &mut builder, Some(&mut derived), context)?;
+    for Derived { tensor, .. } in derived {
+        outputs.push(builder.constant(tensor)?);
+    }
+    for (position, output) in outputs.into_iter().enumerate() {
+        builder.output(position.to_string(), output)?;
     }
     without_dead_nodes(builder)
 }
@@ -119,13 +132,14 @@ enum Slot<'a> {
     Ready(Value),
     /// The node's optional output at this position, which is not implemented. Reading it is an error.
     Unsupported(&'a proto::Node, usize),
+    /// A value of a branch that is not taken.
+    Skipped,
 }
 
 struct Importer<'a> {
     builder: Builder,
     slots: HashMap<&'a str, Slot<'a>>,
-    /// Each lifted constant's name, the input that stands for it, and its value.
-    derived: Vec<(&'a str, Value, Tensor)>,
+    derived: Vec<Derived>,
 }
 
 impl<'a> Importer<'a> {
@@ -144,17 +158,18 @@ impl<'a> Importer<'a> {
             Slot::Unsupported(node, position) => {
                 Err(error!(Unsupported, "{}: its output {position} is not supported", label(node)))
             }
+            Slot::Skipped => Err(error!(Invalid, "{name:?} belongs to a branch that is not taken")),
         }
     }
 
     fn lift(&mut self, name: &'a str, value: Value) -> Result<Value> {
-        if let Some(&(_, input, _)) = self.derived.iter().find(|(known, ..)| *known == name) {
-            return Ok(input);
+        if let Some(same) = self.derived.iter().find(|each| each.name.as_deref() == Some(name)) {
+            return Ok(same.input);
         }
         // It is no longer a constant if something that it is computed from was lifted.
         let Some(tensor) = self.builder.node(value)?.as_constant().cloned() else { return Ok(value) };
         let input = self.builder.input(name, tensor.dtype(), tensor.dims())?;
-        self.derived.push((name, input, tensor));
+        self.derived.push(Derived { name: Some(name.to_owned()), input, tensor });
         Ok(input)
     }
 
@@ -164,10 +179,12 @@ impl<'a> Importer<'a> {
             Slot::Ready(value) => Some((name, value)),
             _ => None,
         });
+        let budget = Budget::new();
+        let mut evaluator = Evaluator::new(&self.builder, &budget);
         let resolve = |(name, value)| {
             let node = self.builder.node(value)?;
             let tensor = match node.as_constant() {
-                None if is_needed(name) => fold::known(node, &Budget::new())?,
+                None if is_needed(name) => evaluator.known(value)?,
                 constant => constant.cloned(),
             };
             Ok((name, tensor.map_or(Resolved::Activation(*node.desc()), Resolved::Constant)))
@@ -176,14 +193,27 @@ impl<'a> Importer<'a> {
     }
 
     fn node(&mut self, stored: &'a proto::Node, lifted: &Lifted<'_>, context: &Context<'_>) -> Result<()> {
+        let is_control_flow = stored.domain == flatten::DOMAIN;
+        let is_skipped = |name: &String| matches!(self.slots.get(name.as_str()), Some(Slot::Skipped));
+        if !is_control_flow && stored.input.iter().any(is_skipped) {
+            let outputs = stored.output.iter().filter(|name| !name.is_empty());
+            self.slots.extend(outputs.map(|name| (name.as_str(), Slot::Skipped)));
+            return Ok(());
+        }
+        let names: Vec<_> = stored
+            .input
+            .iter()
+            .map(|name| Some(name).filter(|name| !name.is_empty() && !is_skipped(name)))
+            .collect();
         let mut value = |name: &'a String| self.value(name, is_lifted(lifted, Some(stored), name), context);
-        let operands = stored.input.iter().map(|name| (!name.is_empty()).then(|| value(name)).transpose());
-        let operands = operands.collect::<Result<Vec<_>>>()?;
-        let results =
-            results(stored, operands, &mut self.builder, context).map_err(|error| at_node(&error, stored))?;
+        let operands =
+            names.into_iter().map(|name| name.map(&mut value).transpose()).collect::<Result<_>>()?;
+        let derived = lifted.shape_constants.then_some(&mut self.derived);
+        let results = results(stored, operands, &mut self.builder, derived, context)
+            .map_err(|error| at_node(&error, stored))?;
         for (position, name) in stored.output.iter().enumerate().filter(|(_, name)| !name.is_empty()) {
-            let slot =
-                results.get(position).map_or(Slot::Unsupported(stored, position), |&at| Slot::Ready(at));
+            let absent = if is_control_flow { Slot::Skipped } else { Slot::Unsupported(stored, position) };
+            let slot = results.get(position).map_or(absent, |&at| Slot::Ready(at));
             self.slots.insert(name, slot);
         }
         Ok(())
@@ -194,9 +224,10 @@ fn results(
     stored: &proto::Node,
     operands: Vec<Option<Value>>,
     builder: &mut Builder,
+    derived: Option<&mut Vec<Derived>>,
     context: &Context<'_>,
 ) -> Result<Vec<Value>> {
-    let mut node = Node::new(stored, operands, builder.name(node::name(stored)), context);
+    let mut node = Node::new(stored, operands, builder.name(node::name(stored)), derived, context);
     let results = (ops::find(stored).import)(&mut node)?;
     node.check_all_read()?;
     results.into_iter().map(|result| node.fold(result)).collect()

@@ -12,6 +12,7 @@
 //! ```
 
 mod external;
+mod flatten;
 mod fold;
 mod import;
 mod inputs;
@@ -21,6 +22,7 @@ mod node;
 mod ops;
 mod order;
 mod proto;
+mod support;
 mod tensors;
 mod trace;
 

@@ -13,7 +13,7 @@ use super::fold::Budget;
 use super::inputs::{self, Input, Options};
 use super::node::{Context, Initializers};
 use super::trace::{Bound, Trace};
-use super::{import, int16, ops, order, proto};
+use super::{flatten, import, int16, ops, order, proto, support};
 use crate::error::{Error, Result, ensure, error, supported};
 use crate::graph::Graph;
 use crate::tensor::TensorDesc;
@@ -67,10 +67,11 @@ impl Model {
         ensure!(!graph.output.is_empty(), "the model has no outputs");
         supported!(graph.sparse_initializer.is_empty(), "sparse initializers are not supported");
 
+        flatten::flatten(&mut graph, &model.functions)?;
         order::sort(&mut graph)?;
         int16::hold_in_floats(&mut graph);
-        ops::refuse_unsupported(&graph.node)?;
-        let opset = ops::opset(&model.opset_import, &graph.node)?;
+        support::refuse_unsupported(&graph)?;
+        let opset = ops::opset(&model.opset_import, &model.functions, &graph.node)?;
         Ok(Self {
             path: None,
             inputs: declared_inputs(&graph)?,
@@ -124,7 +125,13 @@ impl Model {
 
     fn context(&self) -> Context<'_> {
         let folder = Folder::of(self.path.as_deref());
-        Context { opset: self.opset, folder, budget: Budget::new(), initializers: &self.initializers }
+        Context {
+            opset: self.opset,
+            folder,
+            budget: Budget::new(),
+            initializers: &self.initializers,
+            has_shape_constants: false.into(),
+        }
     }
 
     /// The names of the outputs, in order.

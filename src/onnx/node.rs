@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::sync::{Mutex, PoisonError};
 
 use super::external::Folder;
-use super::fold::{self, Budget};
+use super::fold::{self, Budget, Evaluator};
 use super::proto::{self, AttributeKind};
 use super::tensors;
 use crate::error::{Result, ensure, error, supported};
@@ -31,6 +31,7 @@ pub(super) struct Context<'a> {
     pub folder: Folder<'a>,
     pub budget: Budget,
     pub initializers: &'a Initializers,
+    pub has_shape_constants: Cell<bool>,
 }
 
 impl Context<'_> {
@@ -53,11 +54,21 @@ impl Context<'_> {
     }
 }
 
+/// A constant that depends on shapes, and the graph input that stands for it.
+pub(super) struct Derived {
+    /// Its name in the model. A [shape constant](Node::shape_constant) has none.
+    pub name: Option<String>,
+    pub input: Value,
+    pub tensor: Tensor,
+}
+
 /// One node that is being imported. It records which operands and attributes were read, so that an unknown one is
 /// refused and not silently ignored.
 pub(super) struct Node<'a> {
     pub graph: &'a mut Builder,
     pub context: &'a Context<'a>,
+    /// Where shape constants are listed, if they are to be inputs.
+    derived: Option<&'a mut Vec<Derived>>,
     stored: &'a proto::Node,
     operands: Vec<Option<Value>>,
     operands_read: Cell<usize>,
@@ -69,10 +80,11 @@ impl<'a> Node<'a> {
         stored: &'a proto::Node,
         operands: Vec<Option<Value>>,
         graph: &'a mut Builder,
+        derived: Option<&'a mut Vec<Derived>>,
         context: &'a Context<'a>,
     ) -> Self {
         let attributes_read = vec![Cell::new(false); stored.attribute.len()];
-        Self { graph, context, stored, operands, operands_read: Cell::new(0), attributes_read }
+        Self { graph, context, derived, stored, operands, operands_read: Cell::new(0), attributes_read }
     }
 
     /// Fails if the operator's function did not read an attribute or a trailing operand.
@@ -122,18 +134,45 @@ impl<'a> Node<'a> {
     /// The tensor of an operand that must be known at import, unless the operand is left out.
     pub fn known(&self, position: usize) -> Result<Option<Tensor>> {
         let Some(value) = self.optional(position) else { return Ok(None) };
-        let tensor = self.if_known(value)?;
         let name = &self.stored.input[position];
+        let tensor = self
+            .if_known(value)
+            .map_err(|error| error.context(format_args!("computing {name:?} at import")))?;
         tensor.map(Some).ok_or_else(|| error!(Unsupported, "computing {name:?} at run time is not supported"))
     }
 
     /// The tensor of a value, if it happens to be known at import.
     pub fn if_known(&self, value: Value) -> Result<Option<Tensor>> {
-        fold::known(self.graph.node(value)?, &self.context.budget)
+        Evaluator::new(self.graph, &self.context.budget).known(value)
     }
 
     pub fn required_known(&self, position: usize) -> Result<Tensor> {
         self.known(position)?.ok_or_else(|| error!(Invalid, "input {position} is missing"))
+    }
+
+    /// An operand that is one integer, and must be known at import.
+    pub fn known_integer(&self, position: usize) -> Result<i64> {
+        let tensor = self.required_known(position)?;
+        ensure!(tensor.desc().len() == 1, "input {position} is {}, not one value", tensor.desc());
+        Ok(tensors::integers(&tensor)?[0])
+    }
+
+    /// Adds a constant whose elements depend on the operands' shapes, such as positions or lengths.
+    ///
+    /// In an import that is [traced](super::trace) it is one more input, so that one compiled graph serves every shape.
+    pub fn shape_constant(&mut self, tensor: Tensor) -> Result<Value> {
+        self.context.has_shape_constants.set(true);
+        let has_activation = self.operands.iter().flatten().any(|&value| self.graph.depends_on_input(value));
+        let Some(derived) = self.derived.as_deref_mut().filter(|_| has_activation) else {
+            return self.graph.constant(tensor);
+        };
+        if let Some(same) = derived.iter().find(|each| each.name.is_none() && each.tensor == tensor) {
+            return Ok(same.input);
+        }
+        let input =
+            self.graph.input(format!("shape constant {}", derived.len()), tensor.dtype(), tensor.dims())?;
+        derived.push(Derived { name: None, input, tensor });
+        Ok(input)
     }
 
     /// Integers that older opsets give as an attribute, and newer ones as an operand.

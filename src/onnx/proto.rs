@@ -1,6 +1,6 @@
 //! The fields of ONNX's protobuf messages that the importer reads. The tags are those of `onnx.proto`.
 //!
-//! No message here contains itself, so subgraphs are skipped unread and decoding never recurses.
+//! A graph can contain graphs. The decoder limits how deeply messages nest.
 
 use prost::Message;
 use prost::bytes::Bytes;
@@ -11,6 +11,29 @@ pub(super) struct Model {
     pub graph: Option<Graph>,
     #[prost(message, repeated, tag = "8")]
     pub opset_import: Vec<OperatorSet>,
+    #[prost(message, repeated, tag = "25")]
+    pub functions: Vec<Function>,
+}
+
+#[derive(Message)]
+pub(super) struct Function {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(string, repeated, tag = "4")]
+    pub input: Vec<String>,
+    #[prost(string, repeated, tag = "5")]
+    pub output: Vec<String>,
+    #[prost(message, repeated, tag = "7")]
+    pub node: Vec<Node>,
+    #[prost(message, repeated, tag = "9")]
+    pub opset_import: Vec<OperatorSet>,
+    #[prost(string, tag = "10")]
+    pub domain: String,
+    /// The attributes that have a default value.
+    #[prost(message, repeated, tag = "11")]
+    pub defaults: Vec<Attribute>,
+    #[prost(string, tag = "13")]
+    pub overload: String,
 }
 
 #[derive(Message)]
@@ -21,7 +44,7 @@ pub(super) struct OperatorSet {
     pub version: i64,
 }
 
-#[derive(Message)]
+#[derive(Message, Clone, PartialEq)]
 pub(super) struct Graph {
     #[prost(message, repeated, tag = "1")]
     pub node: Vec<Node>,
@@ -35,7 +58,7 @@ pub(super) struct Graph {
     pub sparse_initializer: Vec<Unread>,
 }
 
-#[derive(Message)]
+#[derive(Message, Clone, PartialEq)]
 pub(super) struct Node {
     #[prost(string, repeated, tag = "1")]
     pub input: Vec<String>,
@@ -49,9 +72,22 @@ pub(super) struct Node {
     pub attribute: Vec<Attribute>,
     #[prost(string, tag = "7")]
     pub domain: String,
+    #[prost(string, tag = "8")]
+    pub overload: String,
 }
 
-#[derive(Message, PartialEq)]
+impl Node {
+    /// Whether its operator is one of ONNX's own.
+    pub fn is_standard(&self) -> bool {
+        is_standard(&self.domain)
+    }
+}
+
+pub(super) fn is_standard(domain: &str) -> bool {
+    matches!(domain, "" | "ai.onnx")
+}
+
+#[derive(Message, Clone, PartialEq)]
 pub(super) struct Attribute {
     #[prost(string, tag = "1")]
     pub name: String,
@@ -63,12 +99,17 @@ pub(super) struct Attribute {
     pub string: Vec<u8>,
     #[prost(message, optional, boxed, tag = "5")]
     pub tensor: Option<Box<Tensor>>,
+    #[prost(message, optional, boxed, tag = "6")]
+    pub graph: Option<Box<Graph>>,
     #[prost(float, repeated, tag = "7")]
     pub floats: Vec<f32>,
     #[prost(int64, repeated, tag = "8")]
     pub ints: Vec<i64>,
     #[prost(int32, tag = "20")]
     pub kind: i32,
+    /// In a function's body, the name of the function's attribute that gives this one its value.
+    #[prost(string, tag = "21")]
+    pub reference: String,
 }
 
 /// Values of [`Attribute::kind`].
@@ -82,7 +123,7 @@ pub(super) enum AttributeKind {
     Ints = 7,
 }
 
-#[derive(Message, PartialEq)]
+#[derive(Message, Clone, PartialEq)]
 pub(super) struct Tensor {
     #[prost(int64, repeated, tag = "1")]
     pub dims: Vec<i64>,
@@ -105,7 +146,7 @@ pub(super) struct Tensor {
     pub is_external: bool,
 }
 
-#[derive(Message, PartialEq)]
+#[derive(Message, Clone, PartialEq)]
 pub(super) struct Entry {
     #[prost(string, tag = "1")]
     pub key: String,
@@ -113,7 +154,7 @@ pub(super) struct Entry {
     pub value: String,
 }
 
-#[derive(Message)]
+#[derive(Message, Clone, PartialEq)]
 pub(super) struct ValueInfo {
     #[prost(string, tag = "1")]
     pub name: String,
@@ -121,14 +162,14 @@ pub(super) struct ValueInfo {
     pub value_type: Option<Type>,
 }
 
-#[derive(Message)]
+#[derive(Message, Clone, PartialEq)]
 pub(super) struct Type {
     /// Absent for sequences, maps, optionals and sparse tensors.
     #[prost(message, optional, tag = "1")]
     pub tensor: Option<TensorType>,
 }
 
-#[derive(Message)]
+#[derive(Message, Clone, PartialEq)]
 pub(super) struct TensorType {
     #[prost(int32, tag = "1")]
     pub elem_type: i32,
@@ -136,13 +177,13 @@ pub(super) struct TensorType {
     pub shape: Option<Shape>,
 }
 
-#[derive(Message)]
+#[derive(Message, Clone, PartialEq)]
 pub(super) struct Shape {
     #[prost(message, repeated, tag = "1")]
     pub dim: Vec<Dimension>,
 }
 
-#[derive(Message)]
+#[derive(Message, Clone, PartialEq)]
 pub(super) struct Dimension {
     #[prost(int64, optional, tag = "1")]
     pub value: Option<i64>,
@@ -151,5 +192,5 @@ pub(super) struct Dimension {
 }
 
 /// A message that is only checked for presence. Its fields are skipped.
-#[derive(Message)]
+#[derive(Message, Clone, PartialEq)]
 pub(super) struct Unread {}

@@ -7,6 +7,15 @@ use crate::tensor::{DType, Tensor, TensorDesc};
 
 /// The type of a `TensorProto.DataType`.
 pub(super) fn dtype(code: i64) -> Result<DType> {
+    dtype_or_name(code).map_err(|name| error!(Unsupported, "the type {name} is not supported"))
+}
+
+/// The name of a `TensorProto.DataType`, unless it is supported.
+pub(super) fn unsupported_name(code: i64) -> Option<String> {
+    dtype_or_name(code).err()
+}
+
+fn dtype_or_name(code: i64) -> Result<DType, String> {
     let name = match code {
         1 => return Ok(DType::F32),
         2 => return Ok(DType::U8),
@@ -27,9 +36,9 @@ pub(super) fn dtype(code: i64) -> Result<DType> {
         21 => "uint4",
         22 => "int4",
         23 => "float4",
-        _ => return Err(error!(Unsupported, "the element type {code} is unknown")),
+        _ => return Err(format!("number {code}")),
     };
-    Err(error!(Unsupported, "the type {name} is not supported"))
+    Err(name.into())
 }
 
 /// Converts ONNX's signed sizes, and refuses negative ones.

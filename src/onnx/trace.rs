@@ -57,7 +57,8 @@ impl Trace {
     ) -> Result<Option<Self>> {
         let plain = [import(0, &Default::default())?, import(1, &Default::default())?];
         let lifted = lifted(stored, [&plain[0].values, &plain[1].values]);
-        let [a, b] = if lifted.is_empty() { plain } else { [import(0, &lifted)?, import(1, &lifted)?] };
+        let is_plain = lifted.reads.is_empty() && !plain[0].has_shape_constants;
+        let [a, b] = if is_plain { plain } else { [import(0, &lifted)?, import(1, &lifted)?] };
 
         let mut variables = Variables::default();
         let declared = a.graph.inputs().len() - a.derived.len();
@@ -181,7 +182,8 @@ fn lifted<'a>(stored: &'a proto::Graph, [a, b]: [&HashMap<&str, Resolved>; 2]) -
         |name: &str| [a, b].iter().all(|values| matches!(values.get(name), Some(Resolved::Constant(_))));
     let varies = |name: &str| is_constant(name) && a[name] != b[name];
     let outputs = stored.output.iter().map(|output| output.name.as_str()).filter(|name| varies(name));
-    let mut lifted: import::Lifted<'_> = outputs.map(|name| (None, name)).collect();
+    let mut lifted =
+        import::Lifted { reads: outputs.map(|name| (None, name)).collect(), shape_constants: true };
     let mut needed = HashSet::new();
     for node in stored.node.iter().rev() {
         let operator = ops::find(node);
@@ -193,7 +195,7 @@ fn lifted<'a>(stored: &'a proto::Graph, [a, b]: [&HashMap<&str, Resolved>; 2]) -
             if folds || position >= operator.first_known {
                 needed.insert(name.as_str());
             } else if varies(name) {
-                lifted.insert((node.output.first().map(String::as_str), name));
+                lifted.reads.insert((node.output.first().map(String::as_str), name));
             }
         }
     }

@@ -57,6 +57,18 @@ fn check(problem: &Problem) -> Result<()> {
         attention.check(problem)?;
     }
     let in_integers = problem.computes_in_integers();
+    if let Op::Scatter { src, updates, combine, .. } = op {
+        let is_one_type = [src, updates].iter().all(|read| read.dtype() == dst.dtype());
+        ensure!(steps == 0, "it takes no post-ops");
+        ensure!(
+            dst.dtype().is_float() || in_integers && is_one_type,
+            "its result must be floats, or plain integers of the type that it reads"
+        );
+        ensure!(
+            matches!(combine, None | Some(Binary::Add | Binary::Mul | Binary::Min | Binary::Max)),
+            "updates are combined by a sum, a product, a minimum or a maximum"
+        );
+    }
     for (step, each) in problem.post_ops().iter().enumerate() {
         post_op(each, step, dst, in_integers).map_err(|error| error.context(format!("post-op {step}")))?;
     }
@@ -138,7 +150,7 @@ fn shapes(op: &Op, dst: &[usize]) -> Result<()> {
             src.dims().iter().enumerate().map(kept).collect()
         }
         Op::DynamicQuant { src, .. } => vec![1; src.desc.rank()],
-        Op::Softmax { src, axis } => {
+        Op::Softmax { src, axis } | Op::CumSum { src, axis } => {
             ensure!(*axis < src.desc.rank(), "{} has no axis {axis}", src.desc);
             src.dims().to_vec()
         }
@@ -151,6 +163,24 @@ fn shapes(op: &Op, dst: &[usize]) -> Result<()> {
             src.dims().to_vec()
         }
         Op::Gather { src, indices, axis } => gather_dims(src, indices, *axis)?,
+        Op::Scatter { src, indices, updates, axis, .. } => {
+            gather_dims(src, indices, *axis)?;
+            let fits = (0..src.desc.rank()).all(|at| at == *axis || src.dims()[at] == indices.dims()[at]);
+            ensure!(
+                fits && indices.dims() == updates.dims(),
+                "the indices {:?} and the updates {:?} must have one shape, which is {:?} outside axis {axis}",
+                indices.dims(),
+                updates.dims(),
+                src.dims()
+            );
+            src.dims().to_vec()
+        }
+        Op::TopK { src, axis, .. } => {
+            ensure!(*axis < src.desc.rank(), "{} has no axis {axis}", src.desc);
+            let mut dims = src.dims().to_vec();
+            dims[*axis] = dims[*axis].min(dst.get(*axis).copied().unwrap_or(0));
+            dims
+        }
         Op::Concat { sources, axis } => concat_dims(sources, *axis)?,
         Op::Resample { src, axes, .. } => {
             ensure!(axes.len() == src.desc.rank(), "{} has not {} axes", src.desc, axes.len());

@@ -42,6 +42,9 @@ impl Unary {
             Self::Ceil => x.ceil(),
             Self::Round => x.round_ties_even(),
             Self::Trunc => x.trunc(),
+            Self::Sin => x.sin(),
+            Self::Cos => x.cos(),
+            Self::Atan => x.atan(),
         }
     }
 
@@ -187,7 +190,7 @@ mod tests {
     const NAN: f32 = f32::NAN;
 
     /// Each function at -1.5 and at 2.5.
-    const KNOWN: [(Unary, [f32; 2]); 19] = [
+    const KNOWN: [(Unary, [f32; 2]); 22] = [
         (Unary::Relu, [0.0, 2.5]),
         (Unary::Clip { low: -1.0, high: 2.0 }, [-1.0, 2.0]),
         (Unary::LeakyRelu { slope: 0.1 }, [-0.15, 2.5]),
@@ -207,6 +210,9 @@ mod tests {
         (Unary::Ceil, [-1.0, 3.0]),
         (Unary::Round, [-2.0, 2.0]),
         (Unary::Trunc, [-1.0, 2.0]),
+        (Unary::Sin, [-0.997_495, 0.598_472_1]),
+        (Unary::Cos, [0.070_737_2, -0.801_143_6]),
+        (Unary::Atan, [-0.982_793_7, 1.190_29]),
     ];
 
     #[test]

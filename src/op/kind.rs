@@ -1,6 +1,8 @@
 //! The main operation of a problem, which its post-ops follow.
 
-use super::{Operand, PostOp, Unary, Window, tensors, tensors_mut};
+use std::cmp::Ordering;
+
+use super::{Binary, Operand, PostOp, Unary, Window, tensors, tensors_mut};
 use crate::tensor::{DType, Tensor};
 
 /// The main operation of a problem, whose result the post-ops work on. Quantized operands are dequantized as read.
@@ -73,6 +75,39 @@ pub enum Op {
         indices: Operand,
         /// The source's axis that is looked up.
         axis: usize,
+    },
+    /// The source with `updates` applied, in their order, at the positions along one axis that `indices` give.
+    ///
+    /// It takes no post-ops. The result is floats, which are rounded to its type after each update, or plain integers of
+    /// the type that the source and the updates have too.
+    Scatter {
+        /// The result's shape.
+        src: Operand,
+        /// The shape of `updates`. They have the meaning of a [gather](Self::Gather)'s.
+        indices: Operand,
+        /// The source's shape, but for `axis`.
+        updates: Operand,
+        /// The source's axis that the indices point into.
+        axis: usize,
+        /// How an element and its update make the new element: `Add`, `Mul`, `Min` or `Max`. `None` replaces it.
+        combine: Option<Binary>,
+    },
+    /// The prefix sums along one axis, each of which includes its own element.
+    CumSum {
+        /// The result's shape.
+        src: Operand,
+        /// The axis that is summed.
+        axis: usize,
+    },
+    /// The positions of the largest or the smallest elements along one axis, the most extreme first. The result's length
+    /// along that axis says how many. Of equal elements the earlier comes first, and NaN is larger than any number.
+    TopK {
+        /// The result's shape, or longer along `axis`.
+        src: Operand,
+        /// The axis that is searched.
+        axis: usize,
+        /// Whether the largest are wanted.
+        largest: bool,
     },
     /// The concatenation of the sources along an axis.
     Concat {
@@ -208,6 +243,14 @@ pub struct Taps {
     pub weights: Option<Tensor>,
 }
 
+/// The order in which [`Op::TopK`] lists two elements, each of which comes with its position.
+#[inline]
+pub(crate) fn sort_order<T: PartialOrd>(a: (T, usize), b: (T, usize), largest: bool) -> Ordering {
+    let is_nan = |x: &T| x.partial_cmp(x).is_none();
+    let rising = a.0.partial_cmp(&b.0).unwrap_or_else(|| is_nan(&a.0).cmp(&is_nan(&b.0)));
+    (if largest { rising.reverse() } else { rising }).then(a.1.cmp(&b.1))
+}
+
 /// The body of [`Op::operands`] and of [`Op::operands_mut`], which must list the operands in the same order.
 macro_rules! operands {
     ($op:expr, $operands:ident, $tensors:ident) => {
@@ -223,12 +266,15 @@ macro_rules! operands {
                 .collect(),
             Op::Concat { sources, .. } => sources.into_iter().collect(),
             Op::Gather { src, indices, .. } => vec![src, indices],
+            Op::Scatter { src, indices, updates, .. } => vec![src, indices, updates],
             Op::Pointwise { src }
             | Op::Pool { src, .. }
             | Op::Reduce { src, .. }
             | Op::DynamicQuant { src, .. }
             | Op::Softmax { src, .. }
             | Op::Norm { src, .. }
+            | Op::CumSum { src, .. }
+            | Op::TopK { src, .. }
             | Op::Resample { src, .. } => vec![src],
         }
     };
@@ -250,9 +296,20 @@ impl Op {
             Self::Softmax { .. } => "softmax",
             Self::Norm { .. } => "norm",
             Self::Gather { .. } => "gather",
+            Self::Scatter { .. } => "scatter",
+            Self::CumSum { .. } => "cumsum",
+            Self::TopK { .. } => "topk",
             Self::Concat { .. } => "concat",
             Self::Resample { .. } => "resample",
         }
+    }
+
+    /// The indices that it is given, and the length of the axis that they must stay inside.
+    pub(crate) fn indices(&self) -> Option<(&Operand, usize)> {
+        let (Self::Gather { src, indices, axis } | Self::Scatter { src, indices, axis, .. }) = self else {
+            return None;
+        };
+        Some((indices, src.dims()[*axis]))
     }
 
     /// The operation whose result a gate splits, or `self` if this is no gate.

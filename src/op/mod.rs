@@ -23,6 +23,7 @@ pub(crate) use check::{MAX_OPERANDS, MAX_POST_OPS, concat_dims, gather_dims, gat
 pub use elementwise::{Elementwise, elementwise, gelu_and_mul, gelu_tanh_and_mul, silu_and_mul};
 pub(crate) use gate::Expansion;
 pub use geometry::Window;
+pub(crate) use kind::sort_order;
 pub use kind::{Attention, Conv, Gate, MatMul, Normalization, Op, Pooling, QuantParameter, Reduction, Taps};
 pub use layer::{Layer, qconv2d, qlinear};
 pub use operand::{Operand, Param, Quantization, Source};

@@ -98,6 +98,12 @@ pub enum Unary {
     Round,
     /// Rounds towards zero to an integer.
     Trunc,
+    /// The sine.
+    Sin,
+    /// The cosine.
+    Cos,
+    /// The arctangent.
+    Atan,
 }
 
 /// A function of two values, `a` and `b`. Predicates give 1 or 0, and any value but 0 counts as true.

@@ -98,7 +98,7 @@ impl Problem {
         match self.op().ungated() {
             op @ (Op::Conv(_) | Op::MatMul(_)) => !op.is_integer_product(),
             Op::Reduce { kind, .. } => matches!(kind, Reduction::Mean | Reduction::Sum),
-            op => matches!(op, Op::Attention(_) | Op::Norm { .. } | Op::Softmax { .. }),
+            op => matches!(op, Op::Attention(_) | Op::Norm { .. } | Op::Softmax { .. } | Op::CumSum { .. }),
         }
     }
 
@@ -118,14 +118,17 @@ impl Problem {
     pub(crate) fn computes_in_integers(&self) -> bool {
         let op_does = match self.op() {
             Op::Pointwise { .. } | Op::Gather { .. } | Op::Concat { .. } => true,
+            Op::Scatter { .. } | Op::CumSum { .. } | Op::TopK { .. } => true,
             Op::Reduce { kind, .. } => *kind != Reduction::Mean,
             Op::Resample { axes, fill, .. } => {
                 fill.fract() == 0.0 && axes.iter().flatten().all(|taps| taps.weights.is_none())
             }
             _ => false,
         };
+        // Positions are integers, whatever they were found in.
+        let read = if matches!(self.op(), Op::TopK { .. }) { Vec::new() } else { self.op().operands() };
         op_does
-            && self.op().operands().into_iter().chain([self.dst()]).all(Operand::is_plain_integer)
+            && read.into_iter().chain([self.dst()]).all(Operand::is_plain_integer)
             && self.post_ops().iter().all(PostOp::works_on_integers)
     }
 }

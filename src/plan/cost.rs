@@ -44,6 +44,8 @@ pub fn operations(problem: &Problem) -> f64 {
         Op::Reduce { src, .. }
         | Op::DynamicQuant { src, .. }
         | Op::Softmax { src, .. }
+        | Op::CumSum { src, .. }
+        | Op::TopK { src, .. }
         | Op::Norm { src, .. } => src.desc.len() as f64 + results * post_ops,
         _ => results * post_ops,
     }

@@ -7,7 +7,6 @@ use super::program::{Program, Step};
 use super::schedule::{Schedule, Storage};
 use crate::backend::{Recording, Stream, View, ViewMut};
 use crate::error::Result;
-use crate::op::Op;
 
 /// A recording of fewer steps saves nothing over launching them.
 const MIN_RECORDED_STEPS: usize = 3;
@@ -71,9 +70,9 @@ impl Executable {
     }
 }
 
-/// A gather is never internal, because it reports a bad index to the stream that it is launched on.
+/// A gather or a scatter is never internal, because it reports a bad index to the stream that it is launched on.
 fn is_internal(Step { task, .. }: &Step) -> bool {
     let mut places = task.reads.iter().chain([&task.write]);
     places.all(|place| matches!(place.storage, Storage::Temporary(_) | Storage::Constant(_)))
-        && !task.sequence.problems().any(|problem| matches!(problem.op(), Op::Gather { .. }))
+        && !task.sequence.problems().any(|problem| problem.op().indices().is_some())
 }

@@ -2,7 +2,6 @@
 
 use crate::error::Result;
 use crate::graph::Graph;
-use crate::op::Op;
 use crate::tensor::{DType, Tensor};
 
 pub(crate) fn inputs(graph: &Graph, seed: u64) -> Result<Vec<Tensor>> {
@@ -33,8 +32,9 @@ fn limits(graph: &Graph) -> Vec<Option<usize>> {
         };
         let stays_integer = problem.computes_in_integers() && node.dtype() != DType::Bool;
         let mut read = problem.op().operands();
-        if let Op::Gather { src, axis, .. } = problem.op() {
-            bound(read.pop().and_then(|indices| node.input_of(indices)), Some(src.dims()[*axis]));
+        if let Some((indices, length)) = problem.op().indices() {
+            read.retain(|&operand| operand != indices);
+            bound(node.input_of(indices), Some(length));
         }
         for operand in read.into_iter().chain(problem.chain_operands()).filter(|each| each.is_plain_integer())
         {

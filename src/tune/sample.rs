@@ -30,11 +30,14 @@ fn is_independent(problem: &Problem, axis: usize) -> bool {
     match problem.op() {
         Op::Conv(_) | Op::Pool { .. } => axis == 0,
         Op::MatMul(_) | Op::Gate(_) | Op::Norm { .. } => axis + 1 < dims.len(),
-        Op::Gather { .. } => false,
+        Op::Gather { .. } | Op::Scatter { .. } => false,
         Op::Attention(_) => axis + 2 < dims.len(),
         Op::Pointwise { .. } => true,
         Op::Reduce { src, .. } | Op::DynamicQuant { src, .. } => src.dims()[axis] == dims[axis],
-        Op::Softmax { axis: along, .. } | Op::Concat { axis: along, .. } => axis != *along,
+        Op::Softmax { axis: along, .. }
+        | Op::CumSum { axis: along, .. }
+        | Op::TopK { axis: along, .. }
+        | Op::Concat { axis: along, .. } => axis != *along,
         Op::Resample { axes, .. } => axes[axis].is_none(),
     }
 }

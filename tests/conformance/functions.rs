@@ -67,7 +67,9 @@ fn conforms(device: &Device) {
     let mut check =
         |form: &str, value_sets: &[Vec<f32>]| faults.extend(first_fault(device, form, value_sets));
     for dtype in ["f32", "bf16"] {
-        for name in "exp log sqrt erf neg pow:2 abs relu sigmoid tanh silu gelu gelu_tanh round".split(' ') {
+        for name in "exp log sqrt erf neg pow:2 abs relu sigmoid tanh silu gelu gelu_tanh round sin cos atan"
+            .split(' ')
+        {
             let form = format!("{name} SHAPE {dtype}");
             check(&form, &ordinary);
             check(&form, &one_extreme);

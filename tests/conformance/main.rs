@@ -13,6 +13,7 @@ mod intel;
 mod naive;
 mod named;
 mod onednn;
+mod ordered;
 mod suite;
 mod text;
 mod trial;

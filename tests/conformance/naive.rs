@@ -232,6 +232,21 @@ fn first_values(trial: &Trial, op: &Op, at: &[Vec<usize>]) -> Vec<f64> {
         Op::Gather { axis, .. } => {
             src.at(&with(at, *axis, arrays[1].at(at).rem_euclid(src.dims[*axis] as f64) as usize))
         }
+        Op::Scatter { axis, combine, .. } => {
+            let updates = (0..arrays[2].dims[*axis]).map(|update| with(at, *axis, update));
+            let mine = updates
+                .filter(|update| arrays[1].at(update).rem_euclid(dst[*axis] as f64) == at[*axis] as f64);
+            mine.map(|update| arrays[2].at(&update))
+                .fold(src.at(at), |old, new| combine.map_or(new, |function| binary(function, old, new)))
+        }
+        Op::CumSum { axis, .. } => (0..=at[*axis]).map(|other| src.at(&with(at, *axis, other))).sum(),
+        Op::TopK { axis, largest, .. } => {
+            let key =
+                |&position: &usize| src.at(&with(at, *axis, position)) * if *largest { -1.0 } else { 1.0 };
+            let mut positions = Vec::from_iter(0..src.dims[*axis]);
+            positions.sort_by(|a, b| key(a).partial_cmp(&key(b)).unwrap());
+            positions[at[*axis]] as f64
+        }
         Op::Concat { axis, .. } => {
             let mut slices =
                 arrays.iter().flat_map(|part| (0..part.dims[*axis]).map(move |slice| (part, slice)));
@@ -361,6 +376,9 @@ fn unary(function: Unary, x: f64) -> f64 {
         Unary::Ceil => x.ceil(),
         Unary::Round => x.round_ties_even(),
         Unary::Trunc => x.trunc(),
+        Unary::Sin => x.sin(),
+        Unary::Cos => x.cos(),
+        Unary::Atan => x.atan(),
         _ => unimplemented!("{function:?}"),
     }
 }

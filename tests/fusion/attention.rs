@@ -131,8 +131,8 @@ fn a_padding_mask_is_never_spread_over_the_queries() {
         net.add(x, mask)
     };
     let checked = fused(Fuser::new(), [NOTHING, &masked, NOTHING], NOTHING);
-    assert_eq!(checked.steps()[1..], ["and > bool", "where > f32", "attention > s8"]);
-    assert_eq!([1, 2].map(|step| checked.problem(step).dst().dims()), [[BATCH, 1, 1, LENGTH]; 2]);
+    assert_eq!(checked.steps()[1..], ["and + where > f32", "attention > s8"]);
+    assert_eq!(checked.problem(1).dst().dims(), [BATCH, 1, 1, LENGTH]);
 }
 
 #[test]

@@ -72,7 +72,7 @@ fn what_no_output_needs_is_not_read() {
     let model = Model::new(13)
         .feed("x", counting(&[2]))
         .initializer(header("without data", DType::F32, &[5]))
-        .node(node("Sin", "x", "unused"))
+        .node(node("Det", "x", "unused"))
         .node(node("Dropout", "x", "y mask"));
     assert_eq!(model.run(), counting(&[2]));
 }

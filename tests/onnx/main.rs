@@ -1,9 +1,11 @@
 //! The ONNX importer, on models that the tests write themselves.
 
+mod control_flow;
 mod edge_values;
 mod external;
 mod format;
 mod fuzz;
+mod indexing;
 mod inputs;
 mod int16;
 mod operator_form;

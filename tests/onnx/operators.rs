@@ -15,7 +15,7 @@ pub fn single(opset: i64, node: Node, x: Tensor, constants: &[Tensor]) -> Model 
 }
 
 #[track_caller]
-fn assert_gives(model: Model, dims: &[usize], expected: &[f32]) {
+pub fn assert_gives(model: Model, dims: &[usize], expected: &[f32]) {
     let result = model.run();
     assert_eq!(result.dims(), dims);
     assert_relative_eq!(

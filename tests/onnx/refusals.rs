@@ -37,8 +37,8 @@ fn a_file_past_protobuf_s_limit() {
 
 #[test]
 fn all_unsupported_operators_in_one_message() {
-    let model = on_image(node("Sin", "x", "a"))
-        .node(node("Sin", "a", "b"))
+    let model = on_image(node("Det", "x", "a"))
+        .node(node("Det", "a", "b"))
         .node(node("Relu", "b", "c"))
         .node(node("org.example.Relu", "c", "d"))
         .node(node("Line\nBreak", "d", "y"));
@@ -46,7 +46,21 @@ fn all_unsupported_operators_in_one_message() {
     assert_eq!(error.kind(), ErrorKind::Unsupported);
     assert_eq!(
         error.to_string(),
-        r"these operators are not supported: Line\nBreak, Sin (2 nodes), org.example.Relu"
+        r"these operators are not supported: Det (2 nodes), Line\nBreak, org.example.Relu"
+    );
+}
+
+#[test]
+fn unsupported_types_are_in_the_same_message() {
+    let model = on_image(node("Cast", "x", "a").int("to", 11))
+        .initializer(header("wide", DType::F32, &[]).with(2, 11))
+        .initializer(header("unread", DType::F32, &[]).with(2, 8))
+        .node(node("Add", "a wide", "b"))
+        .node(node("Det", "b", "c"))
+        .node(node("Cast", "c", "y").int("to", 13));
+    assert_eq!(
+        model.load().unwrap_err().to_string(),
+        "the operator Det is not supported; these types are not supported: float64 (2 tensors), uint64"
     );
 }
 

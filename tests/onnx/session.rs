@@ -142,6 +142,32 @@ fn cuda_takes_any_shape_with_one_fusion() {
     takes_any_shape_with_one_fusion(DeviceKind::Cuda);
 }
 
+/// These operators need positions or lengths that the model does not compute itself.
+#[test]
+fn constants_that_follow_the_shape_need_no_new_fusion() {
+    let model = Model::new(23)
+        .input("x", DType::F32, "batch length 8")
+        .node(
+            node("Attention", "x x x", "mixed")
+                .int("q_num_heads", 2)
+                .int("kv_num_heads", 2)
+                .int("is_causal", 1),
+        )
+        .node(node("Trilu", "mixed", "y"))
+        .node(node("Hardmax", "x", "last").int("axis", 1))
+        .input("at", DType::S64, "2 2")
+        .node(node("GatherND", "x at", "corners"));
+    let (bytes, (options, fusions)) = (model.output("last").output("corners").encode(), counting_fusions());
+    let (session, mut counts) = (open(&bytes, DeviceKind::Cpu, &options), Vec::new());
+    for (batch, length) in [(2, 4), (3, 9), (5, 2)] {
+        let corners = crate::tensor(&[2, 2], &[0_i64, -1, -1, 0]);
+        let inputs = [("x", random(DType::F32, &[batch, length, 8], 5)), ("at", corners)];
+        assert_close(&run(&session, &inputs).unwrap(), &planned(&bytes, DeviceKind::Cpu, &inputs));
+        counts.push(fusions.load(Ordering::Relaxed));
+    }
+    assert_eq!(counts, [counts[0]; 3]);
+}
+
 /// Each of these imports as other nodes for some sizes than for the traced ones.
 fn takes_models_whose_nodes_depend_on_the_shape(kind: DeviceKind) {
     let image = || Model::new(17).input("x", DType::F32, "batch 2 height width");

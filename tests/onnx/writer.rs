@@ -74,6 +74,37 @@ impl Node {
     pub fn ints(self, name: &str, values: &[i64]) -> Self {
         self.attribute(name, 7, 8, values.iter().copied())
     }
+
+    pub fn graph(self, name: &str, value: Message) -> Self {
+        self.attribute(name, 5, 6, [value])
+    }
+
+    /// An attribute that takes its value from one of the enclosing function's.
+    pub fn reference(self, name: &str, outer: &str) -> Self {
+        self.attribute(name, 1, 21, [outer])
+    }
+}
+
+/// A subgraph with one output.
+pub fn branch(nodes: Vec<Node>, output: &str) -> Message {
+    Message::default()
+        .with_each(1, nodes.into_iter().map(|node| node.0))
+        .with(12, Message::default().with(1, output))
+}
+
+pub struct Function(Message);
+
+/// A function of the domain `local`.
+pub fn function(name: &str, inputs: &str, outputs: &str, nodes: impl IntoIterator<Item = Node>) -> Function {
+    let ports =
+        Message::default().with_each(4, inputs.split_whitespace()).with_each(5, outputs.split_whitespace());
+    Function(ports.with(1, name).with(10, "local").with_each(7, nodes.into_iter().map(|node| node.0)))
+}
+
+impl Function {
+    pub fn default_float(self, name: &str, value: f32) -> Self {
+        Self(self.0.with(11, Message::default().with(1, name).with(20, 1).with(2, value)))
+    }
 }
 
 /// A model whose first output is `y`.
@@ -81,13 +112,19 @@ impl Node {
 pub struct Model {
     opset: i64,
     graph: Message,
+    functions: Vec<Message>,
     /// The values that [`Model::run`] gives to the inputs.
     fed: Vec<Tensor>,
 }
 
 impl Model {
     pub fn new(opset: i64) -> Self {
-        Self { opset, graph: Message::default().with(12, Message::default().with(1, "y")), fed: Vec::new() }
+        Self {
+            opset,
+            graph: Message::default().with(12, Message::default().with(1, "y")),
+            functions: Vec::new(),
+            fed: Vec::new(),
+        }
     }
 
     /// Declares an input. A word of `dims` that is not a number is a symbol.
@@ -127,9 +164,18 @@ impl Model {
         Self { graph: self.graph.with(1, node.0), ..self }
     }
 
+    pub fn function(mut self, function: Function) -> Self {
+        self.functions.push(function.0);
+        self
+    }
+
     pub fn encode(&self) -> Vec<u8> {
         let opset = Message::default().with(2, self.opset);
-        Message::default().with(7, self.graph.clone()).with(8, opset).encode()
+        Message::default()
+            .with(7, self.graph.clone())
+            .with(8, opset)
+            .with_each(25, self.functions.clone())
+            .encode()
     }
 
     pub fn load(&self) -> Result<Graph> {

@@ -218,7 +218,7 @@ fn function_name(function: Function) -> &'static str {
 fn machine_instructions(function: Function) -> usize {
     match function.name() {
         "pow" => 45,
-        "fmod" | "remainder" | "floor_divide" | "erf" | "tanh" | "log" => 22,
+        "fmod" | "remainder" | "floor_divide" | "erf" | "tanh" | "log" | "sin" | "cos" | "atan" => 22,
         "gelu" | "exp" | "div" | "sqrt" => 12,
         "sigmoid" | "silu" | "gelu_tanh" => 7,
         "round_and_add" | "nearest_byte" | "hardswish" | "leaky_relu" | "nan_to_zero" => 2,

@@ -6,6 +6,7 @@ pub(super) const REVISIONS: &[(&str, u32)] = &[
     ("attention", 2),
     ("attention_wgmma", 1),
     ("concat", 1),
+    ("cumsum", 1),
     ("depthwise", 1),
     ("float_product", 1),
     ("gather", 1),
@@ -16,8 +17,10 @@ pub(super) const REVISIONS: &[(&str, u32)] = &[
     ("range", 1),
     ("reduce", 1),
     ("resample", 1),
+    ("scatter", 1),
     ("softmax", 1),
     ("stem", 1),
     ("stem_wgmma", 1),
+    ("topk", 1),
     ("wgmma", 1),
 ];

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::api::{Engine, Mapping, Threads};
 use super::call::Call;
-use super::loops::{Frame, Lookup, Loop, Scan};
+use super::loops::{Frame, Lookup, Loop, Scan, Scatter};
 use super::staging::{self, Staging};
 use crate::backend::{Bindings, Kernel, Queue};
 use crate::error::Result;
@@ -30,6 +30,7 @@ pub(super) enum Step {
     /// A loop, with its name in the log.
     Loop(&'static str, Box<dyn Loop>),
     Lookup(Box<Lookup>),
+    Scatter(Box<Scatter>),
     /// A choice made at each run. The `fast` steps would turn NaN into a number, so the `fallback` steps run in their
     /// place if the scan finds a NaN, or a value large enough to cause one.
     Guarded {
@@ -59,6 +60,7 @@ impl Program {
             Step::Call(call, _) => call.name(),
             Step::Loop(name, _) => format!("{host}:{name}"),
             Step::Lookup(_) => format!("{host}:lookup"),
+            Step::Scatter(_) => format!("{host}:scatter"),
             Step::Guarded { fast, .. } => format!("{host}:scan+{}", self.names(fast)),
         };
         steps.iter().map(name).collect::<Vec<_>>().join("+")
@@ -89,6 +91,9 @@ impl Program {
                     }
                     Step::Lookup(lookup) => {
                         self.on_host(queue, address_of, &lookup.tensors, |frame| lookup.run(frame))??
+                    }
+                    Step::Scatter(scatter) => {
+                        self.on_host(queue, address_of, &scatter.tensors, |frame| scatter.run(frame))??
                     }
                     Step::Guarded { scan, fast, fallback } => {
                         let is_in_range =

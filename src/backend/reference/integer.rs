@@ -29,6 +29,10 @@ impl Arithmetic for Integer {
         Self::exact(value as i64)
     }
 
+    fn position(at: usize) -> Self {
+        Self::exact(at as i64)
+    }
+
     fn read(operand: &Reader, index: &[usize]) -> Self {
         operand.stored.at(index, load_integer)
     }
@@ -50,6 +54,13 @@ impl Arithmetic for Integer {
             &[a],
             a.values().flat_map(choices),
         )
+    }
+
+    fn prefix_sums(terms: impl Iterator<Item = Self>) -> impl Iterator<Item = Self> {
+        terms.scan(Self::exact(0), |sum, term| {
+            *sum = Self::binary(Binary::Add, *sum, term);
+            Some(*sum)
+        })
     }
 
     fn sum(terms: impl Iterator<Item = Self>) -> Self {

@@ -11,6 +11,7 @@ mod index;
 mod integer;
 mod interval;
 mod ops;
+mod ordered;
 mod product;
 mod reader;
 mod real;

@@ -4,16 +4,14 @@ use rayon::prelude::*;
 
 use super::index::{Index, offset};
 use super::interval::{IntervalTensor, load_integer};
-use super::reader::{Arithmetic, Reader};
+use super::ordered;
+use super::reader::{Arithmetic, Reader, Values};
 use crate::error::Result;
 use crate::op::{
     Binary, Normalization, Op, Pooling, Problem, QuantParameter, Reduction, Taps, Ternary, Unary, Window,
     gather_position,
 };
 use crate::tensor::{DType, TensorDesc};
-
-/// The operation's value at an index of the result.
-type Values<'a, V> = Box<dyn Fn(&[usize]) -> V + Sync + 'a>;
 
 pub(super) fn values<'a, V: Arithmetic + 'a>(
     problem: &'a Problem,
@@ -23,7 +21,7 @@ pub(super) fn values<'a, V: Arithmetic + 'a>(
     if let Op::Concat { axis, .. } = *problem.op() {
         return Ok(Box::new(move |index| concat(&sources, axis, index)));
     }
-    let src = sources.swap_remove(0);
+    let src = sources.remove(0);
     Ok(match problem.op() {
         Op::Pointwise { .. } => Box::new(move |index| V::read(&src, index)),
         Op::Pool { kind, window, .. } => Box::new(move |index| pool(&src, *kind, window, index)),
@@ -36,6 +34,11 @@ pub(super) fn values<'a, V: Arithmetic + 'a>(
         Op::Softmax { axis, .. } => softmax(src, *axis)?,
         Op::Norm { kind, epsilon, .. } => norm(src, *kind, *epsilon)?,
         Op::Gather { axis, .. } => gather(src, &sources[0], *axis)?,
+        &Op::Scatter { axis, combine, .. } => {
+            ordered::scatter([&src, &sources[0], &sources[1]], axis, combine, problem.dst().dtype())?
+        }
+        Op::CumSum { axis, .. } => ordered::cumsum(&src, *axis)?,
+        &Op::TopK { axis, largest, .. } => ordered::top_k(&src, axis, largest, problem.dst().dims()[axis])?,
         Op::Resample { axes, fill, .. } => {
             Box::new(move |index| resample(&src, axes, V::number(*fill), Index::new(index)))
         }

@@ -4,9 +4,13 @@ use super::interval::{Interval, IntervalTensor};
 use crate::op::{Binary, Operand, Param, Source, Ternary, Unary};
 use crate::tensor::{DType, Quant};
 
+/// An operation's value at an index of the result.
+pub(super) type Values<'a, V> = Box<dyn Fn(&[usize]) -> V + Sync + 'a>;
+
 /// The interval arithmetic that a problem is computed in: `f32`, or wrapping 64-bit integers.
 pub(super) trait Arithmetic: Copy + Send + Sync {
     fn number(value: f32) -> Self;
+    fn position(at: usize) -> Self;
     fn read(operand: &Reader, index: &[usize]) -> Self;
     fn unary(function: Unary, x: Self) -> Self;
     fn binary(function: Binary, a: Self, b: Self) -> Self;
@@ -15,6 +19,8 @@ pub(super) trait Arithmetic: Copy + Send + Sync {
     fn is_nan(self) -> Self {
         Self::number(0.0)
     }
+    /// The sum of the first term, of the first two, and so on.
+    fn prefix_sums(terms: impl Iterator<Item = Self>) -> impl Iterator<Item = Self>;
     fn sum(terms: impl Iterator<Item = Self>) -> Self;
     /// Rounds the value as `dst` stores it at `index`, and returns the little-endian bytes.
     fn stored(self, dst: &Encoding, index: &[usize]) -> Interval<[u8; 8]>;

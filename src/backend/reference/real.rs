@@ -130,6 +130,33 @@ impl Real {
     }
 }
 
+/// A sum so far, with what its error depends on.
+#[derive(Clone, Copy, Default)]
+struct Sum {
+    center: f64,
+    radius: f64,
+    magnitude: f64,
+    count: usize,
+}
+
+impl Sum {
+    fn plus(self, term: Real) -> Self {
+        Self {
+            center: self.center + f64::from(term.center),
+            radius: self.radius + if term.is_unknown() { f64::INFINITY } else { term.radius().into() },
+            magnitude: self.magnitude + f64::from(term.magnitude()),
+            count: self.count + 1,
+        }
+    }
+
+    fn bounds(self) -> Real {
+        if self.radius.is_finite() && !self.center.is_finite() {
+            return Real::exact(self.center as f32);
+        }
+        Real::accumulated(self.center, self.radius + f64::from(ARITHMETIC) * self.magnitude, self.count)
+    }
+}
+
 /// The position of the minimum, for a function that is not monotonic.
 fn turning_point(function: Unary) -> Option<f32> {
     match function {
@@ -151,6 +178,10 @@ fn exponential_error(x: f32) -> f32 {
 impl Arithmetic for Real {
     fn number(value: f32) -> Self {
         Self::exact(value)
+    }
+
+    fn position(at: usize) -> Self {
+        Self::exact(at as f32)
     }
 
     #[inline]
@@ -175,6 +206,10 @@ impl Arithmetic for Real {
             return Self::dequantized(stored.map(|stored| stored - zero_point), scale, zero_point);
         }
         let mut y = Self::corners(x, Self::exact(0.0), |x, _| function.apply(x));
+        if matches!(function, Unary::Sin | Unary::Cos) && !x.is_exact() {
+            // They have many turning points, but no slope above 1.
+            y = y.including((y.center - x.radius()).max(-1.0)).including((y.center + x.radius()).min(1.0));
+        }
         if let Some(least) = turning_point(function).filter(|&least| x.contains(least)) {
             y = y.including(function.apply(least));
         }
@@ -184,7 +219,9 @@ impl Arithmetic for Real {
             Unary::Linear { alpha, beta } => y.widened(ARITHMETIC, alpha.abs() * input + beta.abs()),
             Unary::HardSigmoid { beta, .. } => y.widened(ARITHMETIC, output + 2.0 * beta.abs()),
             Unary::HardSwish => y.widened(ARITHMETIC, output + input.min(3.0)),
-            Unary::Tanh | Unary::Erf | Unary::Log => y.widened(TRANSCENDENTAL, output),
+            Unary::Tanh | Unary::Erf | Unary::Log | Unary::Sin | Unary::Cos | Unary::Atan => {
+                y.widened(TRANSCENDENTAL, output)
+            }
             // `1 + erf` and `1 + tanh` cancel below zero, which leaves an error that is relative to `x`.
             Unary::Gelu | Unary::GeluTanh => y.widened(TRANSCENDENTAL, input),
             Unary::Exp | Unary::Sigmoid | Unary::Silu => {
@@ -258,18 +295,15 @@ impl Arithmetic for Real {
         if self.is_unknown() { verdict.including(0.0).including(1.0) } else { verdict }
     }
 
+    fn prefix_sums(terms: impl Iterator<Item = Self>) -> impl Iterator<Item = Self> {
+        terms.scan(Sum::default(), |sum, term| {
+            *sum = sum.plus(term);
+            Some(sum.bounds())
+        })
+    }
+
     fn sum(terms: impl Iterator<Item = Self>) -> Self {
-        let (mut center, mut radius, mut magnitude, mut count) = (0.0, 0.0, 0.0, 0);
-        for term in terms {
-            center += f64::from(term.center);
-            radius += if term.is_unknown() { f64::INFINITY } else { term.radius().into() };
-            magnitude += f64::from(term.magnitude());
-            count += 1;
-        }
-        if radius.is_finite() && !center.is_finite() {
-            return Self::exact(center as f32);
-        }
-        Self::accumulated(center, radius + f64::from(ARITHMETIC) * magnitude, count)
+        terms.fold(Sum::default(), Sum::plus).bounds()
     }
 
     #[inline]

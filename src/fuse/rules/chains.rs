@@ -36,6 +36,7 @@ pub(super) fn inline_term() -> Rule {
         let (Op::Pointwise { src }, false) = (inlined.op, post_ops.is_empty()) else {
             return Err(Miss::Unrelated);
         };
+        check_same_shape(producer, node)?;
         let read = only_read(producer, node, problem(node)?.chain_operands())?;
         let mut chain = Chain::default();
         let unstored = chain.append(inlined.post_ops, src.into(), |term| term);
@@ -63,6 +64,12 @@ fn replace(node: NodeRef<'_>, producer: NodeRef<'_>, joined: Node) -> Outcome {
 
 /// The operation and chain of `producer`, then its rounding, then the chain of the pointwise `node` that reads it.
 pub(super) fn join(producer: NodeRef<'_>, node: NodeRef<'_>) -> Result<Computation, Miss> {
+    check_same_shape(producer, node)?;
+    join_broadcast(producer, node)
+}
+
+/// As [`join`]. If `node` broadcasts a pointwise `producer`, the result repeats that work for each of its elements.
+pub(super) fn join_broadcast(producer: NodeRef<'_>, node: NodeRef<'_>) -> Result<Computation, Miss> {
     let reader = problem(node)?;
     let read = only_read(producer, node, reader.op().operands().into_iter().chain(reader.chain_operands()))?;
     let (Computation { op, post_ops: first, .. }, second) = (computation(producer)?, computation(node)?);
@@ -79,17 +86,21 @@ pub(super) fn join(producer: NodeRef<'_>, node: NodeRef<'_>) -> Result<Computati
     Ok(Computation::new(op, chain.0, second.dst))
 }
 
-/// The operand through which `node` reads `producer`. It must not broadcast, and every read must be among `operands`
-/// and have the same quantization.
+fn check_same_shape(producer: NodeRef<'_>, node: NodeRef<'_>) -> Result<(), Miss> {
+    match (producer.dims(), node.dims()) {
+        (small, large) if small != large => {
+            Err(not_fused(producer, format_args!("its result is broadcast from {small:?} to {large:?}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// The operand through which `node` reads `producer`. Every read must be among `operands`, and have the same quantization.
 fn only_read<'g>(
     producer: NodeRef<'_>,
     node: NodeRef<'_>,
     operands: impl Iterator<Item = &'g Operand>,
 ) -> Result<&'g Operand, Miss> {
-    if producer.dims() != node.dims() {
-        let (small, large) = (producer.dims(), node.dims());
-        return Err(not_fused(producer, format_args!("its result is broadcast from {small:?} to {large:?}")));
-    }
     let reads: Vec<_> = operands.filter(|operand| node.input_of(operand) == Some(producer.value())).collect();
     let all = node.inputs().iter().filter(|&&input| input == producer.value()).count();
     Miss::unless(reads.len() == all && reads.iter().all(|read| read.quantization == reads[0].quantization))?;

@@ -35,6 +35,7 @@ pub(super) fn stages(fuses_chains: bool) -> [Vec<Rule>; 4] {
         padding::quantize_above_pad(),
         attention::transpose_of_matrices(),
         masks::expand_mask_last(),
+        masks::mask_below_reshape(),
     ];
     let read_integers = vec![
         conversions::drop_identity(),
@@ -70,6 +71,7 @@ pub(super) fn stages(fuses_chains: bool) -> [Vec<Rule>; 4] {
             read_integers,
             padding::pad_into_conv().into(),
             if_fusing(attention::scale_after_product()),
+            if_fusing(masks::mask_run()),
         ]
         .concat(),
         [late_folding, fusion, write_integers].concat(),

@@ -7,7 +7,7 @@ use crate::error::{Result, ensure, supported};
 use crate::graph::Value;
 use crate::onnx::node::Node;
 use crate::op::Term::{Earlier, Previous, Scalar};
-use crate::op::{Binary, PostOp, Term, Ternary, Unary, step};
+use crate::op::{Binary, Op, PostOp, Term, Ternary, Unary, step};
 use crate::tensor::{DType, Tensor, TensorDesc};
 
 /// The value that a chain starts from.
@@ -147,6 +147,30 @@ pub(super) fn reciprocal(node: &mut Node) -> Result<Value> {
     on_floats(node, [PostOp::Binary(Binary::Div, [Scalar(1.0), X])])
 }
 
+pub(super) fn shrink(node: &mut Node) -> Result<Value> {
+    let (bias, threshold) = (node.float("bias", 0.0)?, node.float("lambd", 0.5)?);
+    let above = [step(Binary::Sub, bias), is_above(threshold), select(Earlier(1), Scalar(0.0))];
+    let raised = PostOp::Binary(Binary::Add, [X, Scalar(bias)]);
+    let below = [raised, PostOp::Binary(Binary::Lt, [X, Scalar(-threshold)]), select(Earlier(4), Earlier(3))];
+    on_floats(node, above.into_iter().chain(below))
+}
+
+pub(super) fn is_infinite(node: &mut Node) -> Result<Value> {
+    // Nothing equals NaN, so it stands in for an infinity that is not looked for.
+    let equals = |attribute, infinity| {
+        let sought = if node.int(attribute)? == Some(0) { f32::NAN } else { infinity };
+        Result::<_>::Ok(PostOp::Binary(Binary::Eq, [X, Scalar(sought)]))
+    };
+    let steps = vec![
+        equals("detect_positive", f32::INFINITY)?,
+        equals("detect_negative", f32::NEG_INFINITY)?,
+        step(Binary::Or, Earlier(1)),
+    ];
+    let src = node.graph.operand(node.floats(0)?)?;
+    let dst = TensorDesc::new(DType::Bool, src.dims())?;
+    node.graph.compute(Op::Pointwise { src }, steps, dst.into())
+}
+
 /// Zero and NaN stay as they are.
 pub(super) fn sign(node: &mut Node) -> Result<Value> {
     let steps =
@@ -168,7 +192,7 @@ pub(super) fn dropout(node: &mut Node) -> Result<Vec<Value>> {
     Ok(vec![x, node.graph.expand(kept, &node.dims(x))?])
 }
 
-fn on_floats(node: &mut Node, steps: impl IntoIterator<Item = PostOp>) -> Result<Value> {
+pub(super) fn on_floats(node: &mut Node, steps: impl IntoIterator<Item = PostOp>) -> Result<Value> {
     chain(node, node.floats(0)?, steps)
 }
 

@@ -2,7 +2,7 @@
 //! the fuser joins again.
 
 use super::arithmetic::{chain, convert};
-use super::constant::positions;
+use super::constant::{positions, with_positions};
 use super::index::padded_at_end;
 use super::shape::with_axes;
 use crate::error::{Result, ensure, error, supported};
@@ -170,8 +170,7 @@ fn masks(node: &mut Node, keys: usize) -> Result<Vec<Value>> {
 /// A mask of `[batch, 1, 1, keys]` that keeps the first `lengths[i]` keys of each sequence.
 pub(super) fn mask_of_lengths(node: &mut Node, lengths: Value, keys: usize) -> Result<Value> {
     let lengths = node.graph.reshape(lengths, &[node.desc(lengths).len(), 1, 1, 1])?;
-    let own = positions(node, 0..keys, 0)?;
-    node.graph.binary(Binary::Lt, own, lengths)
+    with_positions(node, Binary::Gt, lengths, [keys, 0], DType::Bool)
 }
 
 pub(super) fn rotary_embedding(node: &mut Node) -> Result<Value> {

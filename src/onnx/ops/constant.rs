@@ -7,7 +7,8 @@ use crate::graph::Value;
 use crate::onnx::node::Node;
 use crate::onnx::proto::AttributeKind;
 use crate::onnx::tensors;
-use crate::tensor::{DType, Tensor, TensorDesc};
+use crate::op::{Binary, Op, step};
+use crate::tensor::{DType, Tensor, TensorDesc, broadcast_dims};
 
 pub(super) fn constant(node: &mut Node) -> Result<Value> {
     let tensor = if let Some(tensor) = value_attribute(node)? {
@@ -71,5 +72,26 @@ pub(super) fn range(node: &mut Node) -> Result<Value> {
 pub(super) fn positions(node: &mut Node, range: Range<usize>, later_axes: usize) -> Result<Value> {
     node.context.budget.spend(range.len())?;
     let desc = TensorDesc::new(DType::S64, &[vec![range.len()], vec![1; later_axes]].concat())?;
-    node.graph.constant(Tensor::from_values(desc, range.map(|at| at as f64))?)
+    node.shape_constant(Tensor::from_values(desc, range.map(|at| at as f64))?)
+}
+
+/// `function(x, position)` as `dtype`, for each position in an axis of `length` that `later_axes` follow.
+///
+/// `x` is the source whichever of the two is larger, so that the node is the same for every shape.
+pub(super) fn with_positions(
+    node: &mut Node,
+    function: Binary,
+    x: Value,
+    [length, later_axes]: [usize; 2],
+    dtype: DType,
+) -> Result<Value> {
+    let own = positions(node, 0..length, later_axes)?;
+    let dst = TensorDesc::new(dtype, &broadcast_dims(&node.dims(x), &node.dims(own))?)?;
+    let (src, own) = (node.graph.operand(x)?, node.graph.operand(own)?);
+    node.graph.compute(Op::Pointwise { src }, vec![step(function, own)], dst.into())
+}
+
+/// A constant without axes.
+pub(super) fn number(node: &mut Node, dtype: DType, value: f64) -> Result<Value> {
+    node.graph.constant(Tensor::from_values(TensorDesc::new(dtype, &[])?, [value])?)
 }

@@ -10,7 +10,12 @@ use crate::tensor::Tensor;
 pub(super) fn concat(node: &mut Node, parts: &[Value]) -> Result<Value> {
     node.check_same_type(parts.iter().copied())?;
     let axis = node::axis(node.required_int("axis")?, node.rank(parts[0]))?;
-    if let [only] = *parts { Ok(only) } else { node.graph.concat(parts, axis) }
+    concat_along(node, parts, axis)
+}
+
+pub(super) fn concat_along(node: &mut Node, parts: &[Value], axis: usize) -> Result<Value> {
+    let joined = if let [only] = *parts { only } else { node.graph.concat(parts, axis)? };
+    node.fold(joined)
 }
 
 pub(super) fn split(node: &mut Node) -> Result<Vec<Value>> {
@@ -67,15 +72,21 @@ pub(super) fn gather(node: &mut Node) -> Result<Value> {
     let (x, indices) = (node.operand(0)?, node.operand(1)?);
     let (axis, dims) = (node.axis(x, 0)?, node.dims(x));
     let Some(indices) = node.if_known(indices)? else { return node.graph.gather(x, indices, axis) };
-    let from_front = |index| gather_position(index, dims[axis]).map(|at| at as i64);
-    let positions = integers(&indices)?.into_iter().map(from_front).collect::<Result<Vec<_>>>()?;
-    let step = if let [first, second, ..] = *positions { second - first } else { 1 };
-    let picked = if positions.windows(2).all(|pair| pair[1] - pair[0] == step) {
-        strided_slice(node, x, axis, positions.first().copied().unwrap_or(0), positions.len(), step)?
-    } else {
-        lookup(node, x, axis, positions.len(), |at| positions[at])?
-    };
+    let picked = pick(node, x, axis, &integers(&indices)?)?;
     node.graph.reshape(picked, &[&dims[..axis], indices.dims(), &dims[axis + 1..]].concat())
+}
+
+/// The slices of `x` at `indices` along an axis. They are a view if the indices rise evenly.
+pub(super) fn pick(node: &mut Node, x: Value, axis: usize, indices: &[i64]) -> Result<Value> {
+    let length = node.dims(x)[axis];
+    let from_front = |&index: &i64| gather_position(index, length).map(|at| at as i64);
+    let positions = indices.iter().map(from_front).collect::<Result<Vec<_>>>()?;
+    let step = if let [first, second, ..] = *positions { second - first } else { 1 };
+    if positions.windows(2).all(|pair| pair[1] - pair[0] == step) {
+        strided_slice(node, x, axis, positions.first().copied().unwrap_or(0), positions.len(), step)
+    } else {
+        lookup(node, x, axis, positions.len(), |at| positions[at])
+    }
 }
 
 /// Along the other axes the indices may be shorter than the data, which is then cut to their length.
@@ -181,7 +192,8 @@ fn strided_slice(
     }
 }
 
-fn lookup(
+/// Gives an axis `count` positions, of which `i` copies `source(i)`, or is 0 if that lies outside.
+pub(super) fn lookup(
     node: &mut Node,
     x: Value,
     axis: usize,

@@ -1,11 +1,11 @@
 //! Normalizations and softmax.
 
 use super::arithmetic::{chain, combine, convert};
-use super::reduce::{image_axes, over};
+use super::reduce::{image_axes, lp_norm, over};
 use super::shape::{as_matrix, with_axes};
-use crate::error::{Result, supported};
+use crate::error::{Result, error, supported};
 use crate::graph::Value;
-use crate::onnx::node::Node;
+use crate::onnx::node::{self, Node};
 use crate::op::{Binary, Normalization, Op, PostOp, Reduction, Term, Unary, step};
 use crate::tensor::DType;
 
@@ -34,6 +34,38 @@ pub(super) fn instance(node: &mut Node) -> Result<Value> {
     let bias = node.graph.reshape(node.operand(2)?, &per_channel)?;
     node.check_same_type([x, scale, bias])?;
     norm(node, Normalization::Layer, x, 2, scale, Some(bias))
+}
+
+/// Before opset 21 the scale and the bias have a value for each group, and from then on for each channel.
+pub(super) fn group(node: &mut Node) -> Result<Value> {
+    node.ignore(&["stash_type"]);
+    let (x, groups) = (node.floats(0)?, node.required_int("num_groups")?);
+    let dims = node.dims(x);
+    let pixels = image_axes(node, x)?.into_iter().map(|axis| dims[axis]).product();
+    let count = usize::try_from(groups).ok().filter(|&count| count > 0 && dims[1].is_multiple_of(count));
+    let count = count.ok_or_else(|| error!(Invalid, "{} channels do not make {groups} groups", dims[1]))?;
+    let grouped = node.graph.reshape(x, &[dims[0], count, dims[1] / count, pixels])?;
+    let parameter_dims = [count, if node.context.opset < 21 { 1 } else { dims[1] / count }, 1];
+    let scale = node.graph.reshape(node.operand(1)?, &parameter_dims)?;
+    let bias = node.graph.reshape(node.operand(2)?, &parameter_dims)?;
+    node.check_same_type([x, scale, bias])?;
+    let result = norm(node, Normalization::Layer, grouped, 2, scale, Some(bias))?;
+    node.graph.reshape(result, &dims)
+}
+
+pub(super) fn lp(node: &mut Node) -> Result<Value> {
+    let x = node.floats(0)?;
+    let norms = lp_norm(node, x, &[node.axis(x, -1)?], node.int("p")?.unwrap_or(2))?;
+    node.graph.binary(Binary::Div, x, norms)
+}
+
+pub(super) fn mean_variance(node: &mut Node) -> Result<Value> {
+    let x = node.floats(0)?;
+    let axes = node::axes(Some(node.ints("axes")?.unwrap_or(&[0, 2, 3])), node.rank(x))?;
+    let [_, centred, variance] = moments(node, x, &axes)?;
+    let deviation = chain(node, variance, [Unary::Sqrt.into(), step(Binary::Add, 1e-9)])?;
+    let result = combine(node, Binary::Div, centred, deviation)?;
+    convert(node, result, node.dtype(x))
 }
 
 pub(super) fn layer(node: &mut Node) -> Result<Vec<Value>> {
@@ -90,13 +122,18 @@ pub(super) fn scaled_norm(
     convert(node, result, node.dtype(scale))
 }
 
-/// The optional outputs `Mean` and `InvStdDev`, as `f32`. Their nodes are dropped unless the model reads them.
-fn statistics(node: &mut Node, x: Value, axes: &[usize]) -> Result<[Value; 2]> {
+/// The mean, `x` less the mean, and the variance, as `f32`.
+fn moments(node: &mut Node, x: Value, axes: &[usize]) -> Result<[Value; 3]> {
     let wide = convert(node, x, DType::F32)?;
     let mean = over(node, Reduction::Mean, wide, axes)?;
     let centred = combine(node, Binary::Sub, wide, mean)?;
     let squares = combine(node, Binary::Mul, centred, centred)?;
-    let variance = over(node, Reduction::Mean, squares, axes)?;
+    Ok([mean, centred, over(node, Reduction::Mean, squares, axes)?])
+}
+
+/// The optional outputs `Mean` and `InvStdDev`, as `f32`. Their nodes are dropped unless the model reads them.
+fn statistics(node: &mut Node, x: Value, axes: &[usize]) -> Result<[Value; 2]> {
+    let [mean, _, variance] = moments(node, x, axes)?;
     let epsilon = step(Binary::Add, node.float("epsilon", DEFAULT_EPSILON)?);
     let invert = PostOp::Binary(Binary::Div, [1.0.into(), Term::Previous]);
     Ok([mean, chain(node, variance, [epsilon, Unary::Sqrt.into(), invert])?])
@@ -106,18 +143,24 @@ pub(super) fn softmax(node: &mut Node, x: Value, opset: i64, default_axis: Optio
     along_axis(node, x, opset, default_axis, |node, x, axis| node.graph.softmax(x, axis))
 }
 
+/// Applies `function` to operand 0 along the axis that a `Softmax` with the node's attributes would take.
+pub(super) fn like_softmax(
+    node: &mut Node,
+    function: fn(&mut Node, Value, usize) -> Result<Value>,
+) -> Result<Value> {
+    along_axis(node, node.floats(0)?, node.context.opset, None, function)
+}
+
 /// Computes `x - max - log(sum(exp(x - max)))`. The logarithm of a softmax would be infinite where that underflows.
-pub(super) fn log_softmax(node: &mut Node) -> Result<Value> {
-    along_axis(node, node.floats(0)?, node.context.opset, None, |node, x, axis| {
-        let wide = convert(node, x, DType::F32)?;
-        let largest = over(node, Reduction::Max, wide, &[axis])?;
-        let shifted = combine(node, Binary::Sub, wide, largest)?;
-        let powers = node.graph.unary(Unary::Exp, shifted)?;
-        let sum = over(node, Reduction::Sum, powers, &[axis])?;
-        let log_sum = node.graph.unary(Unary::Log, sum)?;
-        let result = combine(node, Binary::Sub, shifted, log_sum)?;
-        convert(node, result, node.dtype(x))
-    })
+pub(super) fn log_softmax_along(node: &mut Node, x: Value, axis: usize) -> Result<Value> {
+    let wide = convert(node, x, DType::F32)?;
+    let largest = over(node, Reduction::Max, wide, &[axis])?;
+    let shifted = combine(node, Binary::Sub, wide, largest)?;
+    let powers = node.graph.unary(Unary::Exp, shifted)?;
+    let sum = over(node, Reduction::Sum, powers, &[axis])?;
+    let log_sum = node.graph.unary(Unary::Log, sum)?;
+    let result = combine(node, Binary::Sub, shifted, log_sum)?;
+    convert(node, result, node.dtype(x))
 }
 
 /// Applies `normalize` along `axis`. Before opset 13, that axis and all later ones are flattened into one.

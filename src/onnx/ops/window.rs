@@ -1,11 +1,14 @@
 //! The sliding windows of convolutions and poolings, and the poolings themselves.
 
+use super::arithmetic::{chain, combine, convert};
+use super::reduce::{image_axes, lp_norm_by};
 use super::shape::{with_axes, without_axes};
 use crate::error::{Result, ensure, error};
 use crate::graph::Value;
 use crate::onnx::node::Node;
 use crate::onnx::tensors::lengths;
-use crate::op::{Pooling, Window};
+use crate::op::{Binary, Pooling, Term, Unary, Window, step};
+use crate::tensor::DType;
 
 #[derive(Clone, Copy)]
 enum AutoPad {
@@ -86,6 +89,34 @@ pub(super) fn max_pool(node: &mut Node, x: Value) -> Result<Value> {
 pub(super) fn average_pool(node: &mut Node, x: Value, overhang_is_padding: bool) -> Result<Value> {
     let kind = if node.flag("count_include_pad")? { Pooling::AverageWithPadding } else { Pooling::Average };
     pool(node, kind, x, overhang_is_padding && kind == Pooling::AverageWithPadding)
+}
+
+pub(super) fn lp_pool(node: &mut Node) -> Result<Value> {
+    let x = node.floats(0)?;
+    let norms = lp_norm_by(node, x, node.int("p")?.unwrap_or(2), |node, powers| {
+        let means = pool(node, Pooling::AverageWithPadding, powers, true)?;
+        chain(node, means, [step(Binary::Mul, window(node, x, None)?.taps() as f32)])
+    })?;
+    convert(node, norms, node.dtype(x))
+}
+
+/// `LRN`. The mean square over neighbouring channels is a pooling of an image that has a row for each channel.
+pub(super) fn local_response(node: &mut Node) -> Result<Value> {
+    let (x, size) = (node.floats(0)?, node.required_int("size")?);
+    ensure!(size > 0, "the size is {size}");
+    let (dims, size) = (node.dims(x), size as usize);
+    let pixels = image_axes(node, x)?.into_iter().map(|axis| dims[axis]).product();
+    let wide = convert(node, x, DType::F32)?;
+    let squares = chain(node, wide, [step(Binary::Mul, Term::Previous)])?;
+    let squares = node.graph.reshape(squares, &[dims[0], 1, dims[1], pixels])?;
+    let window =
+        Window { pad_before: [(size - 1) / 2, 0], pad_after: [size / 2, 0], ..Window::new([size, 1]) };
+    let means = node.graph.pool(Pooling::AverageWithPadding, squares, window, false)?;
+    let means = node.graph.reshape(means, &dims)?;
+    let linear = Unary::Linear { alpha: node.float("alpha", 1e-4)?, beta: node.float("bias", 1.0)? };
+    let divisors = chain(node, means, [linear.into(), step(Binary::Pow, node.float("beta", 0.75)?)])?;
+    let result = combine(node, Binary::Div, wide, divisors)?;
+    convert(node, result, node.dtype(x))
 }
 
 fn pool(node: &mut Node, kind: Pooling, x: Value, overhang_is_padding: bool) -> Result<Value> {

@@ -9,7 +9,7 @@ use crate::op::{Binary, Gate, Operand, PostOp, Term, Ternary, Unary};
 use crate::tensor::{DType, Quant, TensorDesc};
 
 /// Each function with the parameters that it has when none are given.
-const UNARY: [(&str, Unary); 23] = [
+const UNARY: [(&str, Unary); 26] = [
     ("relu", Unary::Relu),
     ("clip", Unary::Clip { low: -1.0, high: 1.0 }),
     ("leaky_relu", Unary::LeakyRelu { slope: 0.01 }),
@@ -33,6 +33,9 @@ const UNARY: [(&str, Unary); 23] = [
     ("ceil", Unary::Ceil),
     ("round", Unary::Round),
     ("trunc", Unary::Trunc),
+    ("sin", Unary::Sin),
+    ("cos", Unary::Cos),
+    ("atan", Unary::Atan),
 ];
 
 const BINARY: [(&str, Binary); 21] = [

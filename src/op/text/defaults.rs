@@ -29,7 +29,7 @@ pub(super) enum Role {
     Bias,
     /// The key of an attention.
     Key,
-    /// The indices of a gather.
+    /// The indices of a gather or a scatter.
     Indices,
     /// A tensor that a chain reads, and its default type.
     Argument(DType),

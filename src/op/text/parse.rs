@@ -7,13 +7,13 @@ use super::shape::{Image, number, parse_dims};
 use crate::error::{Error, Result, ensure, error};
 use crate::op::check::concat_dims;
 use crate::op::{
-    Attention, Conv, Gate, MAX_OPERANDS, MAX_POST_OPS, MatMul, Normalization, Op, Operand, Pooling, PostOp,
-    QuantParameter, Reduction, Term, Window, gather_dims,
+    Attention, Binary, Conv, Gate, MAX_OPERANDS, MAX_POST_OPS, MatMul, Normalization, Op, Operand, Pooling,
+    PostOp, QuantParameter, Reduction, Term, Window, gather_dims,
 };
 use crate::tensor::DType;
 
 const OPS: &str = "conv, linear, attention, pointwise, pool, softmax, dynamic_quant, reduce, norm, gather, \
-    concat, resample";
+    scatter, cumsum, topk, concat, resample";
 
 pub(super) const POOLINGS: [(&str, Pooling); 3] = [
     ("max", Pooling::Max),
@@ -29,6 +29,17 @@ pub(super) const QUANT_PARAMETERS: [(&str, QuantParameter); 2] =
 
 pub(super) const NORMALIZATIONS: [(&str, Normalization); 2] =
     [("layer", Normalization::Layer), ("rms", Normalization::Rms)];
+
+pub(super) const COMBINATIONS: [(&str, Option<Binary>); 5] = [
+    ("replace", None),
+    ("add", Some(Binary::Add)),
+    ("mul", Some(Binary::Mul)),
+    ("min", Some(Binary::Min)),
+    ("max", Some(Binary::Max)),
+];
+
+/// Whether a `topk` finds the largest.
+pub(super) const EXTREMES: [(&str, bool); 2] = [("largest", true), ("smallest", false)];
 
 /// The parts of a problem, without the data of its constants.
 pub(super) struct Parsed {
@@ -140,6 +151,16 @@ impl Parser {
                 Ok((Op::DynamicQuant { src: self.source(&src)?, kind }, dst))
             }
             "gather" => self.gather(shape),
+            "scatter" => self.scatter(shape),
+            "cumsum" => {
+                let dims = parse_dims(shape)?;
+                Ok((Op::CumSum { src: self.source(&dims)?, axis: self.axis_or_last(&dims)? }, dims))
+            }
+            "topk" => {
+                let (src, dst) = two_shapes(shape)?;
+                let (axis, largest) = (self.axis_or_last(&src)?, self.attributes.kind(&EXTREMES)?);
+                Ok((Op::TopK { src: self.source(&src)?, axis, largest }, dst))
+            }
             "norm" => {
                 let dims = parse_dims(shape)?;
                 let kind = self.attributes.kind(&NORMALIZATIONS)?;
@@ -148,7 +169,7 @@ impl Parser {
             }
             "softmax" => {
                 let dims = parse_dims(shape)?;
-                let axis = self.attributes.take("axis", number)?.unwrap_or(dims.len().saturating_sub(1));
+                let axis = self.axis_or_last(&dims)?;
                 Ok((Op::Softmax { src: self.source(&dims)?, axis }, dims))
             }
             _ => {
@@ -174,6 +195,10 @@ impl Parser {
 
     fn operand(&mut self, name: &str, role: Role, dims: &[usize]) -> Result<Operand> {
         self.attributes.operand(self.defaults, name, role, dims)
+    }
+
+    fn axis_or_last(&mut self, dims: &[usize]) -> Result<usize> {
+        Ok(self.attributes.take("axis", number)?.unwrap_or(dims.len().saturating_sub(1)))
     }
 
     fn source(&mut self, dims: &[usize]) -> Result<Operand> {
@@ -247,6 +272,18 @@ impl Parser {
         let axis = self.attributes.take("axis", number)?.unwrap_or(0);
         let dims = gather_dims(&src, &indices, axis)?;
         Ok((Op::Gather { src, indices, axis }, dims))
+    }
+
+    fn scatter(&mut self, shapes: &str) -> Result<Shaped> {
+        let (dims, updates) = two_shapes(shapes)?;
+        let scatter = Op::Scatter {
+            src: self.source(&dims)?,
+            indices: self.operand("idx", Role::Indices, &updates)?,
+            updates: self.operand("upd", Role::Source, &updates)?,
+            axis: self.attributes.take("axis", number)?.unwrap_or(0),
+            combine: self.attributes.kind(&COMBINATIONS)?,
+        };
+        Ok((scatter, dims))
     }
 
     fn concat(&mut self, shapes: &str) -> Result<Shaped> {

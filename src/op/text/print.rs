@@ -5,7 +5,9 @@ use std::fmt::Display;
 use super::attributes::LAYOUTS;
 use super::chain::{self, name_in};
 use super::defaults::{self, Defaults, PLACEHOLDER, Role};
-use super::parse::{NORMALIZATIONS, POOLINGS, QUANT_PARAMETERS, REDUCTIONS, default_tables};
+use super::parse::{
+    COMBINATIONS, EXTREMES, NORMALIZATIONS, POOLINGS, QUANT_PARAMETERS, REDUCTIONS, default_tables,
+};
 use super::shape::{Detail, Image, print_dims};
 use crate::op::{Attention, Op, Operand, Param, PostOp, Problem, Source, Taps, Term, Window};
 use crate::tensor::{TensorDesc, channels_last_order};
@@ -108,7 +110,7 @@ impl Printer {
                 self.kind(&QUANT_PARAMETERS, kind);
                 shapes(&[src, dst])
             }
-            Op::Softmax { axis, .. } => {
+            Op::Softmax { axis, .. } | Op::CumSum { axis, .. } => {
                 self.unless_default("axis", *axis, src.len() - 1);
                 print_dims(dst)
             }
@@ -121,6 +123,18 @@ impl Printer {
                 self.unless_default("axis", *axis, 0);
                 self.operand("idx", Role::Indices, indices, indices.dims());
                 shapes(&[src, indices.dims()])
+            }
+            Op::Scatter { indices, updates, axis, combine, .. } => {
+                self.kind(&COMBINATIONS, combine);
+                self.unless_default("axis", *axis, 0);
+                self.operand("idx", Role::Indices, indices, updates.dims());
+                self.operand("upd", Role::Source, updates, updates.dims());
+                shapes(&[src, updates.dims()])
+            }
+            Op::TopK { axis, largest, .. } => {
+                self.kind(&EXTREMES, largest);
+                self.unless_default("axis", *axis, src.len() - 1);
+                shapes(&[src, dst])
             }
             Op::Concat { sources, axis } => {
                 self.unless_default("axis", *axis, 0);

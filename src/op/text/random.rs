@@ -101,9 +101,9 @@ fn visit(
         let bias = (Distribution::Within(if is_integer { sum } else { 1.0 }), 1.0 / sum);
         parts = vec![activation, (Distribution::Within(1.0 / growth), 1.0 / (INT8_DEVIATION * growth)), bias];
     }
-    if let Op::Gather { src, axis, .. } = op {
+    if let Some((_, length)) = op.indices() {
         // One less than the length, because rounding an index to an integer may reach the bound.
-        parts = vec![activation, (Distribution::Within(src.dims()[*axis] as f64 - 1.0), 1.0)];
+        parts = vec![activation, (Distribution::Within(length as f64 - 1.0), 1.0)];
     }
     let terms = tensors_mut(post_ops);
     let operands = op.operands_mut().into_iter().zip(parts.into_iter().chain(std::iter::repeat(activation)));

@@ -181,7 +181,7 @@ impl Queue for CudaQueue {
         if let Some(busy) = self.busy.take() {
             busy.finish();
         }
-        ensure!(!self.index_fault.take(), "gather: an index is outside the length of its axis");
+        ensure!(!self.index_fault.take(), "gather or scatter: an index is outside the length of its axis");
         Ok(())
     }
 

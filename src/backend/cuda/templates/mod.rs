@@ -2,6 +2,7 @@
 
 mod attention;
 mod concat;
+mod cumsum;
 mod depthwise;
 mod float_product;
 mod gather;
@@ -16,10 +17,12 @@ mod range;
 mod reduce;
 mod reducer;
 mod resample;
+mod scatter;
 mod softmax;
 mod split;
 mod stem;
 mod template;
+mod topk;
 mod wgmma;
 
 use self::range::Ranged;
@@ -44,6 +47,9 @@ const TEMPLATES: &[Entry] = &[
     Entry::of::<_, Problem, softmax::Softmax>(),
     Entry::of::<_, Problem, norm::Norm>(),
     Entry::of::<_, Problem, gather::Gather>(),
+    Entry::of::<_, Problem, scatter::Scatter>(),
+    Entry::of::<_, Problem, cumsum::CumSum>(),
+    Entry::of::<_, Problem, topk::TopK>(),
     Entry::of::<_, Problem, concat::Concat>(),
     Entry::of::<_, Problem, resample::Resample>(),
     Entry::of::<_, Problem, float_product::FloatProduct>(),

@@ -3,7 +3,7 @@
 use crate::backend::cuda::epilogue::Epilogue;
 use crate::backend::cuda::program::Definitions;
 use crate::backend::cuda::source::Source;
-use crate::codegen::Chain;
+use crate::codegen::{Axis, Chain};
 use crate::error::Result;
 use crate::op::{Operand, Problem};
 
@@ -93,6 +93,13 @@ impl ThreadGroup {
         const LINE_BYTES: usize = 128;
         let spacing = interleaved_bytes.map_or(1, |bytes| (LINE_BYTES / bytes).clamp(1, 32));
         Self { size: size as usize, spacing: spacing.min(THREADS / size as usize) }
+    }
+
+    /// A group that reads one row of `source`, an element or a vector at a time.
+    pub(super) fn along_rows(size: u32, source: &Source<'_>) -> Self {
+        let desc = &source.operand.desc;
+        let rows_are_interleaved = Axis::innermost(desc).fastest != source.indexer.columns.fastest;
+        Self::new(size, rows_are_interleaved.then(|| desc.dtype().size()))
     }
 
     /// It is lower for a size that fills the GPU with threads that each have several of a group's `terms`. A group

@@ -7,7 +7,7 @@ use crate::backend::cuda::epilogue::Epilogue;
 use crate::backend::cuda::program::{Arguments, Definitions, Program};
 use crate::backend::cuda::source::Source;
 use crate::backend::{Knob, Space};
-use crate::codegen::{Axis, Chain};
+use crate::codegen::Chain;
 use crate::error::Result;
 use crate::op::{Op, Problem};
 
@@ -17,14 +17,6 @@ pub(super) struct Job<'a> {
     source: Source<'a>,
     epilogue: Epilogue,
     multiprocessors: usize,
-}
-
-impl Job<'_> {
-    fn group(&self, size: u32) -> ThreadGroup {
-        let desc = &self.source.operand.desc;
-        let rows_are_interleaved = Axis::innermost(desc).fastest != self.source.indexer.columns.fastest;
-        ThreadGroup::new(size, rows_are_interleaved.then(|| desc.dtype().size()))
-    }
 }
 
 impl Template<2> for Softmax {
@@ -56,11 +48,12 @@ impl Template<2> for Softmax {
 
     fn cost(job: &Job<'_>, [width, group]: [u32; 2]) -> f64 {
         let vectors = job.epilogue.columns() / width as usize;
-        job.group(group).cost(job.epilogue.rows(), vectors, job.multiprocessors) - f64::from(16 * width)
+        ThreadGroup::along_rows(group, &job.source).cost(job.epilogue.rows(), vectors, job.multiprocessors)
+            - f64::from(16 * width)
     }
 
     fn build(job: &Job<'_>, [width, size]: [u32; 2]) -> Result<Program> {
-        let (Job { source, epilogue, .. }, group) = (job, job.group(size));
+        let (Job { source, epilogue, .. }, group) = (job, ThreadGroup::along_rows(size, &job.source));
         let (mut definitions, mut arguments) = (Definitions::default(), Arguments::default());
         definitions.int("THREADS", THREADS).int("WIDTH", width).int("AXES", source.indexer.rows.len());
         epilogue.emit(&mut definitions, &mut arguments);

@@ -13,6 +13,7 @@ mod lookup;
 mod lowering;
 mod matmul;
 mod norm;
+mod ordered;
 mod packing;
 mod pointwise;
 mod post_ops;

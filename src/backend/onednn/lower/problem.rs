@@ -43,6 +43,11 @@ pub(super) fn program(
         Op::Softmax { src, axis } => lowering.softmax(src, *axis, epilogue),
         Op::Norm { src, kind, epsilon } => lowering.norm(src, *kind, *epsilon, epilogue),
         Op::Gather { src, indices, axis } => lowering.gather(src, indices, *axis, epilogue),
+        Op::Scatter { src, indices, updates, axis, combine } => {
+            lowering.scatter([src, indices, updates], *axis, *combine, epilogue)
+        }
+        Op::CumSum { src, axis } => lowering.cumsum(src, *axis, epilogue),
+        Op::TopK { src, axis, largest } => lowering.top_k(src, *axis, *largest, epilogue),
         Op::Concat { sources, axis } => lowering.concat(sources, *axis, epilogue),
         Op::Resample { src, axes, fill } => lowering.resample(src, axes, *fill, epilogue),
     }?;
