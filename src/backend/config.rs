@@ -116,11 +116,22 @@ pub struct Bounds {
     /// Configurations fixed by `--schedule`. They override every other bound.
     #[serde(skip)]
     pins: Option<Pins>,
+    /// Whether an earlier release wrote that schedule, whose planner formed some steps differently.
+    #[serde(skip)]
+    pins_are_released: bool,
 }
 
 impl Bounds {
     pub(crate) fn pinned(pins: Pins) -> Self {
         Self { pins: Some(pins), ..Self::default() }
+    }
+
+    pub(crate) fn with_released_pins(self, pins_are_released: bool) -> Self {
+        Self { pins_are_released, ..self }
+    }
+
+    pub(crate) fn pins_are_released(&self) -> bool {
+        self.pins_are_released
     }
 
     pub(crate) fn pins(&self) -> Option<&Pins> {

@@ -67,6 +67,15 @@ pub(crate) enum Suitability {
     Never(Error),
 }
 
+/// How a device's products and poolings like their sources laid out. A plan follows it for the tensors that it owns.
+#[derive(Clone, Copy)]
+pub(crate) struct LayoutPreference {
+    /// The fastest products need each pixel's channels, or each row of a matrix, to start at a multiple of this many bytes.
+    pub row_alignment: usize,
+    /// Whether they read a slice of a larger tensor as fast as a dense one, rather than copy it first.
+    pub reads_slices: bool,
+}
+
 /// One device, and the kernels that run on it.
 pub(crate) trait Backend: Send + Sync {
     /// The hardware and the versions of the libraries that drive it, in one line.
@@ -119,6 +128,10 @@ pub(crate) trait Backend: Send + Sync {
     /// Whether the general form of a configuration's code serves images of any height and width.
     fn serves_any_image(&self, _sequence: &Sequence, _config: &Config) -> bool {
         true
+    }
+
+    fn layout_preference(&self) -> LayoutPreference {
+        LayoutPreference { row_alignment: 1, reads_slices: true }
     }
 
     /// The 8-bit type in which products read such an activation fastest. A plan that owns the tensor stores it

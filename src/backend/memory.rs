@@ -32,7 +32,7 @@ pub struct ViewMut<'a>(pub(super) View<'a>);
 /// The parts of a view that may still be read while other parts are borrowed for writing.
 pub(crate) struct Remainder<'a> {
     whole: View<'a>,
-    written: Vec<Span>,
+    written: Vec<View<'a>>,
 }
 
 impl Buffer {
@@ -117,9 +117,34 @@ impl<'a> View<'a> {
         Ok(Self { desc, start: self.start + offset, ..self })
     }
 
+    /// Whether the two may share a byte. Slices that interleave, as the parts of a concat along the channels do, share none.
+    pub(super) fn overlaps(&self, other: &View<'_>) -> bool {
+        let (own, theirs) = (self.span(), other.span());
+        // Two tensors interleave if, modulo some stride, each stays within a range of bytes that the other is outside of.
+        let interleave = |period: usize| {
+            let distance = (theirs.start.offset % period + period - own.start.offset % period) % period;
+            width_modulo(&self.desc, period) <= distance
+                && distance + width_modulo(&other.desc, period) <= period
+        };
+        let mut periods =
+            byte_strides(&self.desc).chain(byte_strides(&other.desc)).filter(|&stride| stride > 0);
+        own.overlaps(&theirs) && !periods.any(interleave)
+    }
+
     pub(super) fn span(&self) -> Span {
         Span { start: self.start, end: self.start + self.desc.span_bytes() }
     }
+}
+
+fn byte_strides(desc: &TensorDesc) -> impl Iterator<Item = usize> {
+    desc.strides().iter().map(|stride| stride * desc.dtype().size())
+}
+
+/// The span of a tensor that is not empty, leaving out the axes whose strides are multiples of `period` bytes.
+fn width_modulo(desc: &TensorDesc, period: usize) -> usize {
+    let axes =
+        desc.dims().iter().zip(byte_strides(desc)).filter(|(_, stride)| !stride.is_multiple_of(period));
+    axes.map(|(dim, stride)| (dim - 1) * stride).sum::<usize>() + desc.dtype().size()
 }
 
 /// The bytes from a tensor's first element to the end of its last.
@@ -212,7 +237,7 @@ impl<'a> Remainder<'a> {
     /// Borrows a part for writing.
     pub(crate) fn take(&mut self, offset: usize, desc: TensorDesc) -> Result<ViewMut<'a>> {
         let part = View { start: self.part(offset, desc)?.start, desc, ..self.whole };
-        self.written.push(part.span());
+        self.written.push(part);
         Ok(ViewMut(part))
     }
 
@@ -220,9 +245,47 @@ impl<'a> Remainder<'a> {
     pub(crate) fn part(&self, offset: usize, desc: TensorDesc) -> Result<View<'_>> {
         let part = self.whole.part(offset, desc)?;
         ensure!(
-            !self.written.iter().any(|written| part.span().overlaps(written)),
+            !self.written.iter().any(|written| part.overlaps(written)),
             "{desc} at byte {offset} overlaps the part being written"
         );
         Ok(part)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    fn view(start: usize, dims: &[usize], strides: &[usize]) -> View<'static> {
+        View::at(
+            Location::Host,
+            DevicePtr::flat(start),
+            TensorDesc::strided(DType::F16, dims, strides).unwrap(),
+        )
+    }
+
+    #[test]
+    fn neighbouring_slices_do_not_overlap() {
+        let channels = |start: usize, len| view(2 * start, &[2, len, 5], &[60, 1, 12]);
+        assert!(!channels(0, 4).overlaps(&channels(4, 8)) && !channels(9, 3).overlaps(&channels(0, 9)));
+        assert!(channels(0, 5).overlaps(&channels(4, 8)));
+    }
+
+    #[test]
+    fn views_that_share_a_byte_overlap() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let bytes = |view: &View<'_>| {
+            let starts = view.desc.offsets().map(|offset| view.start.offset + 2 * offset);
+            starts.flat_map(|start| [start, start + 1]).collect::<HashSet<_>>()
+        };
+        for _ in 0..5000 {
+            let [a, b] = [(); 2].map(|()| {
+                let dims = [(); 2].map(|()| random.usize(1..4));
+                view(random.usize(..12), &dims, &[3 * random.usize(..4), random.usize(..3)])
+            });
+            assert!(a.overlaps(&b) || bytes(&a).is_disjoint(&bytes(&b)), "{a:?} and {b:?}");
+        }
     }
 }

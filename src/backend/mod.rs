@@ -20,8 +20,8 @@ pub use config::{Bounds, Config};
 pub(crate) use config::{Fit, Knob, Pins, Space};
 pub use device::{Device, DeviceKind};
 pub(crate) use interface::{
-    Allocation, Backend, Bindings, DevicePtr, Event, Kernel, Location, Queue, Recording, Suitability,
-    WORKSPACE_ALIGNMENT,
+    Allocation, Backend, Bindings, DevicePtr, Event, Kernel, LayoutPreference, Location, Queue, Recording,
+    Suitability, WORKSPACE_ALIGNMENT,
 };
 pub(crate) use memory::check_apart;
 pub use memory::{Buffer, View, ViewMut};

@@ -192,11 +192,11 @@ impl Prepared {
         ensure!(inputs.len() == expected.len(), "{} inputs were given for {}", inputs.len(), expected.len());
         check_view(stream, "the destination", &dst, &self.problem().dst().desc)?;
         self.check_workspace(stream, &workspace, &dst)?;
-        let written = [("destination", dst.span()), ("workspace", workspace.span())];
+        let written = [("destination", &dst), ("workspace", &workspace)];
         for (position, (input, desc)) in inputs.iter().zip(expected).enumerate() {
             check_view(stream, format_args!("input {position}"), input, desc)?;
-            for (name, span) in &written {
-                ensure!(!input.span().overlaps(span), "input {position} overlaps the {name}");
+            for (name, view) in written {
+                ensure!(!input.overlaps(view), "input {position} overlaps the {name}");
             }
         }
         for (position, desc) in self.sequence.kept_results().enumerate() {

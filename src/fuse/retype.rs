@@ -4,10 +4,11 @@
 use super::{Fused, precision};
 use crate::error::Result;
 use crate::graph::{Computation, Graph, Node, NodeKind, Value};
-use crate::op::{Op, Operand, Param, Pooling, PostOp, Source, Unary};
+use crate::op::{Op, Operand, Param, Pooling, PostOp, Problem, Source, Unary};
 use crate::tensor::{DType, Quant};
 
 /// How a kernel reads a value.
+#[derive(Clone, Copy)]
 enum Read<'g> {
     ProductSource(&'g Operand),
     Weights,
@@ -146,6 +147,19 @@ fn reads_by_writer<'g>(graph: &'g Graph, writers: &[Value]) -> Vec<Vec<Read<'g>>
         }
         problem.chain_operands().for_each(|operand| assign(operand, Read::Other));
         graph[value].inputs().iter().zip(roles).for_each(|(&input, role)| note(input, role));
+    }
+    // The parts of a concat follow the products that read it, so that they keep its type and can be written in place.
+    for (value, node) in graph.nodes().rev() {
+        let Some(Op::Concat { sources, .. }) = node.problem().map(Problem::op) else { continue };
+        let product =
+            reads[value.index()].iter().copied().find(|read| matches!(read, Read::ProductSource(_)));
+        let dst = node.problem().map(Problem::dst);
+        for source in sources.iter().filter(|src| dst.is_some_and(|dst| dst.quantization == src.quantization))
+        {
+            if let Some(part) = node.input_of(source).filter(|_| source.dtype() == node.dtype()) {
+                reads[writers[part.index()].index()].extend(product);
+            }
+        }
     }
     reads
 }

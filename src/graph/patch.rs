@@ -8,8 +8,8 @@ use crate::error::{Result, ensure, error};
 pub struct Patch {
     /// The target nodes, and what becomes of each.
     edits: Vec<(Value, Edit)>,
-    /// A new node for the targets to read.
-    added: Option<(Node, Provenance)>,
+    /// New nodes for the targets to read. Their values count up from [`NodeRef::next_value`].
+    added: Vec<(Node, Provenance)>,
     /// Nodes whose work has moved into a target.
     pub(crate) absorbed: Vec<Value>,
     /// Targets that were equal to another node, each with that node.
@@ -26,7 +26,7 @@ enum Edit {
 
 impl Patch {
     pub(crate) fn empty() -> Self {
-        Self { edits: Vec::new(), added: None, absorbed: Vec::new(), duplicates: Vec::new() }
+        Self { edits: Vec::new(), added: Vec::new(), absorbed: Vec::new(), duplicates: Vec::new() }
     }
 
     /// Puts a node of the same type and shape in the place of `target`.
@@ -58,8 +58,15 @@ impl Patch {
     }
 
     /// Adds a node, whose value is [`NodeRef::next_value`].
-    pub(crate) fn adding(self, node: Node, provenance: Provenance) -> Self {
-        Self { added: Some((node, provenance)), ..self }
+    pub(crate) fn adding(mut self, node: Node, provenance: Provenance) -> Self {
+        self.added.push((node, provenance));
+        self
+    }
+
+    /// Adds one of several nodes to the graph that `anchor` is in, and returns its value.
+    pub(crate) fn add(&mut self, anchor: NodeRef<'_>, node: Node, provenance: Provenance) -> Value {
+        self.added.push((node, provenance));
+        Value(anchor.next_value().0 + self.added.len() - 1)
     }
 
     /// Replaces one more node.
@@ -77,7 +84,7 @@ impl Patch {
     pub(crate) fn apply(self, draft: &mut Draft) -> Result<Vec<Value>> {
         self.edits.iter().try_for_each(|(target, edit)| self.check(draft, *target, edit))?;
         let (mut changed, mut unread) = (Vec::new(), Vec::new());
-        if let Some((node, provenance)) = self.added {
+        for (node, provenance) in self.added {
             changed.push(draft.next_value());
             draft.push(node, Some(provenance));
         }
@@ -105,9 +112,10 @@ impl Patch {
     }
 
     fn check(&self, draft: &Draft, target: Value, edit: &Edit) -> Result<()> {
-        let added = self.added.as_ref().map(|(node, _)| node);
-        let find =
-            |value| draft.get(value).map(NodeRef::node).or(added.filter(|_| value == draft.next_value()));
+        let find = |value: Value| match value.0.checked_sub(draft.next_value().0) {
+            Some(position) => self.added.get(position).map(|(node, _)| node),
+            None => draft.get(value).map(NodeRef::node),
+        };
         let (new, sources) = match edit {
             Edit::Replace(node) => (Some(&**node), node.inputs.as_slice()),
             Edit::Bypass(source) => (None, std::slice::from_ref(source)),
@@ -119,6 +127,6 @@ impl Patch {
         let node = |value| find(value).unwrap_or(old);
         let desc = new.unwrap_or_else(|| node(sources[0])).desc;
         ensure!(desc.same_layout(&old.desc), "it turns {} into {desc}", old.desc);
-        added.into_iter().chain(new).try_for_each(|each| each.verify(node))
+        self.added.iter().map(|(node, _)| node).chain(new).try_for_each(|each| each.verify(node))
     }
 }

@@ -5,11 +5,12 @@ use std::collections::{HashMap, HashSet};
 use rayon::prelude::*;
 
 use super::cache::Cache;
+use super::cache::migrate::pins_for;
 use super::schedule::{Schedule, Task};
 use super::{Progress, earliest_error};
 use crate::backend::{Bounds, Config, Device, Pins, Prepared};
 use crate::error::{Result, error};
-use crate::op::{Op, Problem};
+use crate::op::Problem;
 use crate::tensor::DType;
 
 /// How many of the top-ranked configurations may be compiled to find one that does not spill registers.
@@ -72,16 +73,24 @@ pub(crate) fn rankings(
     bounds: &Bounds,
 ) -> Result<Vec<Vec<Config>>> {
     let any_template = bounds.any_template();
+    // A released schedule is for this model and these shapes if any of its steps is recognized.
+    let is_known =
+        |pins: &&Pins| groups.iter().any(|group| pins_for(pins, &group.signature).next().is_some());
+    let released = bounds.pins().filter(|_| bounds.pins_are_released()).filter(is_known);
     let ranked = |group: &Group| {
-        // Where version 0.1.0 did not join the steps of a dynamic quantization, its schedules have none for them.
-        let is_range = matches!(group.task(schedule).sequence.last().op(), Op::DynamicQuant { .. });
-        let Some(pins) = bounds.pins().filter(|pins| !is_range || pins.contains_key(&group.signature)) else {
-            let within = |bounds| group.configurations(device, schedule, bounds);
-            return within(bounds).or_else(|_| within(&any_template));
-        };
-        let missing =
-            || group.task(schedule).blame(error!(Invalid, "the schedule has no step `{}`", group.signature));
-        Ok(vec![pins.get(&group.signature).ok_or_else(missing)?.clone()])
+        let within = |bounds| group.configurations(device, schedule, bounds);
+        let Some(pins) = bounds.pins() else { return within(bounds).or_else(|_| within(&any_template)) };
+        match (pins.get(&group.signature), released) {
+            (Some(pinned), _) => Ok(vec![pinned.clone()]),
+            (None, Some(released)) => {
+                let ranked = within(bounds)?;
+                let migrated = pins_for(released, &group.signature).find(|config| ranked.contains(config));
+                Ok(migrated.map_or(ranked, |config| vec![config.clone()]))
+            }
+            (None, None) => Err(group
+                .task(schedule)
+                .blame(error!(Invalid, "the schedule has no step `{}`", group.signature))),
+        }
     };
     let rankings = earliest_error(groups.par_iter().map(ranked))?;
     bounds.check_applied(&Vec::from_iter(rankings.iter().map(|ranked| ranked[0].clone())))?;

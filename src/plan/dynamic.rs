@@ -102,7 +102,7 @@ impl DynamicPlan {
 
     fn schedule(&self, graph: &Graph, takes: impl Fn(&Task) -> bool) -> Result<Schedule> {
         let longest = if self.fuser.fuses_chains() { self.device.backend.longest_sequence() } else { 1 };
-        Ok(join::join(lower::lower(graph)?, graph, longest, takes))
+        Ok(join::join(lower::lower(graph, self.device.backend.layout_preference())?, graph, longest, takes))
     }
 
     fn prepare(&self, task: &Task) -> Result<Prepared> {

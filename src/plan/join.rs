@@ -59,18 +59,17 @@ fn addends_last(tasks: Vec<Task>, temporaries: usize) -> Vec<Task> {
     moved.into_iter().map(|(_, task)| task).collect()
 }
 
-/// Merges the tasks into one. It fails if one is a reorder, writes an output before the last does, or reads a view of
-/// another's result.
+/// Merges the tasks into one. It fails if one is a reorder or reads the parts of a concat as one tensor, if one writes
+/// an output before the last does, or if one reads a buffer that another writes as anything but that result.
 fn as_one(tasks: &[Task], graph: &Graph, is_read_later: impl Fn(usize) -> bool) -> Option<Task> {
     let (mut members, mut values, mut reads) = (Vec::new(), Vec::new(), Vec::<Place>::new());
     for task in tasks {
         let &[value] = task.values() else { return None };
-        let link = |(read, input): (&Place, _)| match tasks
-            .iter()
-            .position(|task| task.write.storage == read.storage)
-        {
-            Some(writer) => (values.get(writer) == Some(input)).then_some(Link::Result(writer)),
-            None => Some(Link::Input(reads.iter().position(|known| known == read).unwrap_or_else(|| {
+        (task.reads.len() == graph[value].inputs().len()).then_some(())?;
+        let is_written_here = |read: &Place| tasks.iter().any(|task| task.write.storage == read.storage);
+        let link = |(read, input): (&Place, &_)| match is_written_here(read) {
+            true => values.iter().position(|value| value == input).map(Link::Result),
+            false => Some(Link::Input(reads.iter().position(|known| known == read).unwrap_or_else(|| {
                 reads.push(*read);
                 reads.len() - 1
             }))),

@@ -1,17 +1,19 @@
 //! From a fused graph to a schedule: every value gets a layout and a place, and every problem becomes a task.
 
 use super::Port;
+use super::concats::{Assembly, Concats, assembled, only_copies};
 use super::schedule::{Place, Purpose, Schedule, Storage, Task};
+use super::usage::Usages;
+use crate::backend::LayoutPreference;
 use crate::error::Result;
 use crate::graph::{self, Computation, Graph, Node, NodeKind, Value, ViewOp};
 use crate::op::{Op, Operand, Problem, Source};
 use crate::tensor::TensorDesc;
 
-pub(super) fn lower(graph: &Graph) -> Result<Schedule> {
-    let mut lowering = Lowering::new(graph);
+pub(super) fn lower(graph: &Graph, preference: LayoutPreference) -> Result<Schedule> {
+    let mut lowering = Lowering::new(graph, preference)?;
     for (value, node) in graph.nodes() {
-        let place = lowering.place(value, node);
-        lowering.places.push(place.map_err(|error| error.context(format_args!("node {:?}", node.name())))?);
+        lowering.node(value, node).map_err(|error| error.context(format_args!("node {:?}", node.name())))?;
     }
     for (index, port) in graph.outputs().iter().enumerate() {
         // It was not computed in place if it is an input, a constant, a view, or also another output.
@@ -19,64 +21,44 @@ pub(super) fn lower(graph: &Graph) -> Result<Schedule> {
             lowering.reorder(port.value, Place::whole(Storage::Output(index), *graph[port.value].desc()))?;
         }
     }
-    Ok(lowering.schedule)
-}
-
-/// How the caller and later nodes use a value, which decides its layout and its place.
-#[derive(Clone, Copy, Default)]
-struct Usage {
-    /// Its position among the graph's inputs, if it is one.
-    input: usize,
-    output: Option<usize>,
-    /// Whether a convolution or a pooling reads or writes it. A residual that one adds counts too.
-    is_image: bool,
-    /// A transpose that reads it.
-    transposed_by: Option<Value>,
+    // The buffers of concats were added before their first writers, so the lifetimes are computed again.
+    let tasks = std::mem::take(&mut lowering.schedule.tasks);
+    Ok(lowering.schedule.with_tasks(tasks))
 }
 
 struct Lowering<'a> {
     graph: &'a Graph,
-    usages: Vec<Usage>,
+    usages: Usages,
+    concats: Concats,
     /// One for each node so far.
     places: Vec<Place>,
     schedule: Schedule,
 }
 
 impl<'a> Lowering<'a> {
-    fn new(graph: &'a Graph) -> Self {
-        let mut usages = vec![Usage::default(); graph.nodes().len()];
-        for (index, port) in graph.inputs().iter().enumerate() {
-            usages[port.value.index()].input = index;
-        }
-        for (index, port) in graph.outputs().iter().enumerate() {
-            usages[port.value.index()].output.get_or_insert(index);
-        }
-        for (value, problem) in graph.problems().filter(|(_, problem)| slides_a_window(problem)) {
-            for &read in graph[value].inputs().iter().chain([&value]) {
-                usages[read.index()].is_image |= graph[read].desc().rank() == problem.dst().desc.rank();
-            }
-        }
-        for (value, node) in graph.nodes() {
-            if let Some(ViewOp::Transpose(_)) = node.as_view() {
-                usages[node.inputs()[0].index()].transposed_by = Some(value);
-            }
-        }
+    fn new(graph: &'a Graph, preference: LayoutPreference) -> Result<Self> {
         let port = |port: &graph::Port| Port { name: port.name.clone(), desc: *graph[port.value].desc() };
         let [inputs, outputs] =
             [graph.inputs(), graph.outputs()].map(|ports| ports.iter().map(port).collect());
-        Self {
-            graph,
-            usages,
-            places: Vec::new(),
-            schedule: Schedule { inputs, outputs, ..Schedule::default() },
-        }
+        let mut schedule = Schedule { inputs, outputs, ..Schedule::default() };
+        let usages = Usages::new(graph, preference);
+        let concats = Concats::new(graph, &usages, &mut schedule)?;
+        Ok(Self { graph, usages, concats, places: Vec::new(), schedule })
+    }
+
+    fn node(&mut self, value: Value, node: &Node) -> Result<()> {
+        let place = self.place(value, node)?;
+        self.places.push(place);
+        // A part of a concat is copied to its slice if it turned out to be a view of other memory.
+        self.concats
+            .home(value)
+            .filter(|home| *home != place)
+            .map_or(Ok(()), |home| self.reorder(value, home))
     }
 
     fn place(&mut self, value: Value, node: &Node) -> Result<Place> {
         match node.kind() {
-            NodeKind::Input => {
-                Ok(Place::whole(Storage::Input(self.usages[value.index()].input), *node.desc()))
-            }
+            NodeKind::Input => Ok(Place::whole(Storage::Input(self.usages[value].input), *node.desc())),
             NodeKind::Constant(tensor) => {
                 self.schedule.constants.push(tensor.to_row_major()?);
                 Ok(Place::whole(Storage::Constant(self.schedule.constants.len() - 1), *node.desc()))
@@ -88,39 +70,49 @@ impl<'a> Lowering<'a> {
 
     fn view(&mut self, value: Value, node: &Node, view: &ViewOp) -> Result<Place> {
         let source = node.inputs()[0];
-        let from = self.places[source.index()];
-        if let Some((desc, offset)) = view.layout(&from.desc) {
-            return Ok(Place { storage: from.storage, offset: from.offset + offset, desc });
+        let from = self.places[source.index()].desc;
+        if let Some(place) = self.places[source.index()].viewed(view) {
+            return Ok(place);
         }
-        // Strides cannot express this reshape, but they express any of a row-major copy.
-        let row_major = *self.graph[source].desc();
-        // An image, such as the result of a pixel shuffle, goes straight to the layout in which a convolution reads it.
-        let Usage { is_image, output, .. } = self.usages[value.index()];
-        if is_image && output.is_none() {
-            let image = TensorDesc::channels_last(node.dtype(), node.dims())?;
-            if let Some(desc) = image.reshaped(row_major.dims()) {
-                let copy = self.schedule.temporary(image);
-                self.reorder(source, Place { desc, ..copy })?;
-                return Ok(copy);
-            }
-        }
-        let copy = self.destination(value, row_major, row_major);
-        self.reorder(source, copy)?;
-        Ok(Place { desc: *node.desc(), ..copy })
+        // Strides cannot express this reshape, so it is a copy. That can always write row-major, and can write channels-last
+        // where the reshape only merges axes, as a pixel shuffle or a channel shuffle does.
+        let (row_major, image) = (*node.desc(), TensorDesc::channels_last(node.dtype(), node.dims())?);
+        let keeps_fastest_axis = |to: TensorDesc| to.memory_order().last() == from.memory_order().last();
+        let is_image = image.rank() == 4
+            && image
+                .reshaped(from.dims())
+                .is_some_and(|to| self.usages[value].is_image || keeps_fastest_axis(to));
+        let copy = self.destination(value, if is_image { image } else { row_major })?;
+        let (copy, desc) = match copy.desc.reshaped(from.dims()) {
+            Some(desc) => (copy, desc),
+            None => (self.schedule.temporary(row_major), *self.graph[source].desc()),
+        };
+        self.reorder(source, Place { desc, ..copy })?;
+        Ok(copy)
     }
 
     fn compute(&mut self, value: Value, node: &Node, problem: &Problem) -> Result<Place> {
-        let reads: Vec<_> = node.inputs().iter().map(|input| self.places[input.index()]).collect();
-        let write = self.destination(value, *node.desc(), self.layout(value, problem, &reads)?);
-        let mut parts =
-            Computation::new(problem.op().clone(), problem.post_ops().to_vec(), problem.dst().clone());
+        let mut reads: Vec<_> = node.inputs().iter().map(|input| self.places[input.index()]).collect();
+        let mut op = problem.op().clone();
+        if let (Op::Concat { sources, axis }, Some(Assembly { whole, copies })) =
+            (problem.op(), self.concats.assemblies.remove(&value))
+        {
+            copies.into_iter().try_for_each(|(part, slice)| self.reorder(part, slice))?;
+            if only_copies(problem) {
+                return Ok(whole);
+            }
+            (op, reads[0]) = (Op::Pointwise { src: assembled(sources, *axis, whole.desc)? }, whole);
+        }
+        let write = self.destination(value, self.layout(value, problem, &reads)?)?;
+        let mut parts = Computation::new(op, problem.post_ops().to_vec(), problem.dst().clone());
         parts.for_each_read(|operand| {
             if let Source::Input(position) = operand.source {
                 operand.desc = reads[position].desc;
             }
         });
         parts.dst.desc = write.desc;
-        let problem = Problem::new(parts.op, parts.post_ops, parts.dst)?;
+        let (problem, positions) = Problem::with_labels(parts.op, parts.post_ops, parts.dst)?;
+        let reads = positions.into_iter().map(|position| reads[position]).collect();
         let node = Some((node.name().into(), Purpose::Computes(vec![value])));
         self.schedule.push(Task::new(node, problem, reads, write));
         Ok(write)
@@ -135,12 +127,13 @@ impl<'a> Lowering<'a> {
         Ok(())
     }
 
-    /// An output is written straight into the caller's memory.
-    fn destination(&mut self, value: Value, row_major: TensorDesc, preferred: TensorDesc) -> Place {
-        match self.usages[value.index()].output {
-            Some(index) => Place::whole(Storage::Output(index), row_major),
-            None => self.schedule.temporary(preferred),
-        }
+    /// An output is written straight into the caller's memory, and a part of a concat into its slice.
+    fn destination(&mut self, value: Value, preferred: TensorDesc) -> Result<Place> {
+        Ok(match (self.usages[value].output, self.concats.home(value)) {
+            (Some(index), _) => Place::whole(Storage::Output(index), *self.graph[value].desc()),
+            (_, Some(home)) => home,
+            _ => self.schedule.temporary(self.usages.padded_for_products(value, preferred)?),
+        })
     }
 
     /// Images are channels-last and matrices row-major. Any other result follows the memory order of its first input
@@ -153,9 +146,9 @@ impl<'a> Lowering<'a> {
         };
         let main_input = reads.iter().map(|read| &read.desc).find(orders_every_axis);
         match (problem.op(), main_input) {
-            _ if self.usages[value.index()].is_image => TensorDesc::channels_last(dtype, dims),
+            _ if self.usages[value].is_image => TensorDesc::channels_last(dtype, dims),
             (Op::Attention(_), _) => {
-                match self.usages[value.index()].transposed_by.and_then(|by| self.graph[by].as_view()) {
+                match self.usages[value].transposed_by.and_then(|by| self.graph[by].as_view()) {
                     // Writing in the order of the transpose that merges the heads makes that transpose a free view.
                     Some(ViewOp::Transpose(order)) => TensorDesc::dense(dtype, dims, order.iter().copied()),
                     _ => TensorDesc::new(dtype, dims),
@@ -165,8 +158,4 @@ impl<'a> Lowering<'a> {
             (_, Some(main)) => TensorDesc::dense(dtype, dims, main.memory_order().into_iter()),
         }
     }
-}
-
-fn slides_a_window(problem: &Problem) -> bool {
-    matches!(problem.op(), Op::Conv(_) | Op::Pool { .. })
 }

@@ -3,10 +3,13 @@
 mod arena;
 pub(crate) mod cache;
 pub(crate) mod choice;
+mod concats;
 pub mod cost;
 mod dynamic;
 mod executable;
 mod join;
+#[cfg(test)]
+mod layout_tests;
 mod lower;
 mod placement;
 mod planner;
@@ -16,6 +19,7 @@ mod resize;
 pub(crate) mod runner;
 pub(crate) mod schedule;
 pub(crate) mod unfuse;
+mod usage;
 pub(crate) mod verify;
 
 pub use choice::chosen_config;

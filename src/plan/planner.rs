@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::cache::Cache;
+use super::cache::{Cache, migrate};
 use super::choice::first_unspilled;
 use super::executable::Executable;
 use super::program::{Program, Progress, Step};
@@ -52,7 +52,14 @@ impl Plan {
         let Options { fuser, bounds, .. } = options;
         let tuned = tuned_for(device, graph, options);
         let fused = fuse_for(device, graph, fuser)?;
-        let schedule = schedule_of(device, &fused, fuser, bounds, tuned.as_ref())?;
+        let mut schedule = schedule_of(device, &fused, fuser, bounds, tuned.as_ref())?;
+        // An earlier release tuned other steps than these, so its result cannot say which of them to join.
+        if tuned
+            .as_ref()
+            .is_some_and(|pins| schedule.tasks.iter().any(|task| !pins.contains_key(&task.signature())))
+        {
+            schedule = schedule_of(device, &fused, fuser, bounds, None)?;
+        }
         let shortlists = choice::shortlists(device, &schedule, bounds, tuned.as_ref())?;
         let program = Program::prepare_by(device, &schedule, options.progress, |step, task| {
             first_unspilled(&shortlists[step], |config| task.prepare(device, config))
@@ -170,8 +177,13 @@ pub(crate) fn schedule_of(
     tuned: Option<&Pins>,
 ) -> Result<Schedule> {
     schedule_joining(device, fused, fuser, |task| {
-        bounds.pins().or(tuned).is_none_or(|pins| pins.contains_key(&task.signature()))
-            && task.configurations(device, bounds).is_ok()
+        let is_listed = match bounds.pins() {
+            Some(pins) if bounds.pins_are_released() => {
+                migrate::pins_for(pins, &task.signature()).next().is_some()
+            }
+            pins => pins.or(tuned).is_none_or(|pins| pins.contains_key(&task.signature())),
+        };
+        is_listed && task.configurations(device, bounds).is_ok()
     })
 }
 
@@ -182,7 +194,7 @@ pub(super) fn schedule_joining(
     fuser: &Fuser,
     takes: impl Fn(&Task) -> bool,
 ) -> Result<Schedule> {
-    let schedule = lower::lower(fused.graph())?;
+    let schedule = lower::lower(fused.graph(), device.backend.layout_preference())?;
     if !fuser.fuses_chains() || device.backend.longest_sequence() == 1 {
         return Ok(schedule);
     }

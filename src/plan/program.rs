@@ -129,13 +129,11 @@ impl Program {
 
     /// Views of the intermediate results that the last step keeps in the workspace.
     pub(crate) fn last_kept<'a>(&self, workspace: &'a Buffer) -> Result<Vec<View<'a>>> {
-        let kept = self
-            .steps
-            .last()
-            .into_iter()
-            .flat_map(|step| &step.task.kept)
-            .filter_map(|place| Some((place.temporary()?, place.desc)));
-        kept.map(|(index, desc)| workspace.view().part(self.arena.offsets[index], desc)).collect()
+        let kept =
+            self.steps.last().into_iter().flat_map(|step| &step.task.kept).filter_map(|place| {
+                Some((self.arena.offsets[place.temporary()?] + place.offset, place.desc))
+            });
+        kept.map(|(offset, desc)| workspace.view().part(offset, desc)).collect()
     }
 
     pub(crate) fn all_steps(&self) -> Range<usize> {
@@ -186,7 +184,7 @@ impl Program {
         let mut arena = arena.divide();
         let (dst, before, after): (_, &[ViewMut<'_>], &[ViewMut<'_>]) = match task.write.storage {
             Storage::Temporary(index) => {
-                (arena.take(self.arena.offsets[index], task.write.desc)?, outputs, &[])
+                (arena.take(self.arena.offsets[index] + task.write.offset, task.write.desc)?, outputs, &[])
             }
             Storage::Output(index) => {
                 let (before, rest) = outputs.split_at_mut(index);
@@ -199,7 +197,7 @@ impl Program {
         };
         let keep = |place: &Place| {
             let index = place.temporary().expect("only a last result can be an output");
-            arena.take(self.arena.offsets[index], place.desc)
+            arena.take(self.arena.offsets[index] + place.offset, place.desc)
         };
         let mut kept: Vec<_> = task.kept.iter().map(keep).collect::<Result<_>>()?;
         let view = |place: &Place| match place.storage {

@@ -1,9 +1,11 @@
 //! What a plan will run, before any kernel is chosen: problems in order, and where each reads and writes.
 
+use std::collections::HashMap;
+
 use super::arena::Lifetime;
 use crate::backend::{Bounds, Config, Device, Prepared, View};
 use crate::error::{Error, Result};
-use crate::graph::Value;
+use crate::graph::{Value, ViewOp};
 use crate::op::{Problem, Sequence};
 use crate::tensor::{Tensor, TensorDesc};
 
@@ -102,16 +104,18 @@ impl Schedule {
 
     /// Adds a temporary, which the next task to be pushed will write.
     pub(crate) fn temporary(&mut self, desc: TensorDesc) -> Place {
+        Place::whole(self.reserve(desc.span_bytes()), desc)
+    }
+
+    fn reserve(&mut self, bytes: usize) -> Storage {
         let now = self.tasks.len();
-        self.lifetimes.push(Lifetime { bytes: desc.span_bytes(), first: now, last: now });
-        Place::whole(Storage::Temporary(self.lifetimes.len() - 1), desc)
+        self.lifetimes.push(Lifetime { bytes, first: now, last: now });
+        Storage::Temporary(self.lifetimes.len() - 1)
     }
 
     pub(crate) fn push(&mut self, task: Task) {
-        for read in &task.reads {
-            if let Storage::Temporary(index) = read.storage {
-                self.lifetimes[index].last = self.tasks.len();
-            }
+        for index in task.reads.iter().chain(&task.kept).chain([&task.write]).filter_map(Place::temporary) {
+            self.lifetimes[index].last = self.tasks.len();
         }
         self.tasks.push(task);
     }
@@ -119,16 +123,12 @@ impl Schedule {
     /// Replaces the tasks with others that compute the same outputs. Temporaries are renumbered, their lifetimes are
     /// computed again, and those that no task writes are dropped.
     pub(crate) fn with_tasks(mut self, tasks: Vec<Task>) -> Self {
-        let mut renamed = vec![Storage::Temporary(usize::MAX); self.lifetimes.len()];
-        (self.tasks, self.lifetimes) = (Vec::new(), Vec::new());
+        let (old, mut renamed) = (std::mem::take(&mut self.lifetimes), HashMap::new());
+        self.tasks.clear();
         for mut task in tasks {
-            for read in &mut task.reads {
-                read.storage = read.temporary().map_or(read.storage, |index| renamed[index]);
-            }
-            for write in task.kept.iter_mut().chain([&mut task.write]) {
-                if let Some(index) = write.temporary() {
-                    *write = self.temporary(write.desc);
-                    renamed[index] = write.storage;
+            for place in task.reads.iter_mut().chain(&mut task.kept).chain([&mut task.write]) {
+                if let Some(index) = place.temporary() {
+                    place.storage = *renamed.entry(index).or_insert_with(|| self.reserve(old[index].bytes));
                 }
             }
             self.push(task);
@@ -140,6 +140,12 @@ impl Schedule {
 impl Place {
     pub(crate) fn whole(storage: Storage, desc: TensorDesc) -> Self {
         Self { storage, offset: 0, desc }
+    }
+
+    /// Where a view of it lies, if strides can express the view.
+    pub(crate) fn viewed(&self, view: &ViewOp) -> Option<Self> {
+        let (desc, offset) = view.layout(&self.desc)?;
+        Some(Self { storage: self.storage, offset: self.offset + offset, desc })
     }
 
     /// Its number among the temporaries, if it lies in one.

@@ -19,10 +19,16 @@ use crate::plan::cache::FORMAT;
 use crate::plan::cache::results::{Choice, pins};
 use crate::plan::{choice, earliest_error};
 
+/// Raise this when a release changes which steps a model is planned as, so that older schedules are migrated.
+const PLANNER: u32 = 1;
+
 /// The contents of a schedule file: every choice that was made, with nothing left to the device or the cache.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Replay {
     format: u32,
+    /// The revision of the planner that formed the steps. Version 0.1.0 wrote none, which is read as 0.
+    #[serde(default)]
+    planner: u32,
     device: DeviceKind,
     fused: bool,
     steps: Vec<Choice>,
@@ -49,9 +55,10 @@ impl Replay {
         self.fused
     }
 
-    /// Bounds that allow each step only its own configuration. A step that the schedule lacks is an error.
+    /// Bounds that allow each step only its own configuration. A step that the schedule lacks is an error, unless an
+    /// earlier release wrote it: the step then takes the configuration of one with its shape, or else the untuned one.
     pub fn bounds(&self) -> Bounds {
-        Bounds::pinned(pins(&self.steps))
+        Bounds::pinned(pins(&self.steps)).with_released_pins(self.planner < PLANNER)
     }
 }
 
@@ -61,6 +68,7 @@ impl Tuning {
         let (candidate, timing) = self.selected();
         Replay {
             format: FORMAT,
+            planner: PLANNER,
             device: candidate.device.kind(),
             fused: candidate.fused,
             steps: timing.steps.clone(),

@@ -3,6 +3,7 @@
 mod attention;
 mod builder;
 mod chains;
+mod concats;
 mod encoders;
 mod extending;
 mod gates;

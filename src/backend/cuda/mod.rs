@@ -24,7 +24,7 @@ use self::kernel::CudaKernel;
 pub(super) use self::runtime::locate;
 use self::runtime::{CudaQueue, DeviceMemory, Gpu};
 use self::target::Target;
-use super::{Allocation, Backend, Bounds, Config, Kernel, Location, Queue, Suitability};
+use super::{Allocation, Backend, Bounds, Config, Kernel, LayoutPreference, Location, Queue, Suitability};
 use crate::error::Result;
 use crate::op::{Op, Sequence};
 use crate::tensor::DType;
@@ -94,10 +94,17 @@ impl Backend for Cuda {
         !convolves || !matches!(config.template(), "wgmma" | "stem" | "stem_wgmma")
     }
 
+    fn layout_preference(&self) -> LayoutPreference {
+        LAYOUT_PREFERENCE
+    }
+
     fn activation_type(&self, dtype: DType, zero_point: i32) -> DType {
         activation_type(dtype, zero_point)
     }
 }
+
+/// TMA and `cp.async` take any stride between rows, as long as each row starts at a multiple of 16 bytes.
+const LAYOUT_PREFERENCE: LayoutPreference = LayoutPreference { row_alignment: 16, reads_slices: true };
 
 /// Prefers the type in which the zero point is 0: the accumulators then need no correction, and padding is zero bytes.
 fn activation_type(dtype: DType, zero_point: i32) -> DType {

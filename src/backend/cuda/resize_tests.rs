@@ -5,15 +5,16 @@ use std::sync::{Arc, Mutex};
 
 use super::templates;
 use super::tests::{A100, H100};
-use super::{Target, activation_type};
+use super::{LAYOUT_PREFERENCE, Target, activation_type};
 use crate::backend::host::{HostMemory, HostQueue};
 use crate::backend::{
-    Allocation, Backend, Bindings, Bounds, Config, Device, DeviceKind, Fit, Kernel, Location, Queue,
+    Allocation, Backend, Bindings, Bounds, Config, Device, DeviceKind, Fit, Kernel, LayoutPreference,
+    Location, Queue,
 };
 use crate::error::{Result, error};
 use crate::graph::{Builder, Graph, Value};
 use crate::onnx;
-use crate::op::{Binary, Normalization, Problem, Quantization, Sequence, Unary};
+use crate::op::{Binary, Normalization, Problem, Quantization, Sequence, Unary, Window};
 use crate::plan::{Options, Plan, Runner, Verifier};
 use crate::tensor::{DType, Quant, Tensor, TensorDesc};
 
@@ -60,6 +61,10 @@ impl Backend for Offline {
 
     fn longest_sequence(&self) -> usize {
         templates::LONGEST_SEQUENCE
+    }
+
+    fn layout_preference(&self) -> LayoutPreference {
+        LAYOUT_PREFERENCE
     }
 
     fn activation_type(&self, dtype: DType, zero_point: i32) -> DType {
@@ -116,6 +121,25 @@ fn a_convolutional_network_serves_any_batch() -> Result<()> {
     };
     let late = compiled_by_resizing(&[1, 2, 37, 4096], at)?;
     assert!(late.is_empty(), "{}", late.join("\n"));
+    Ok(())
+}
+
+#[test]
+fn rows_are_padded_so_that_any_channel_count_suits_wgmma() -> Result<()> {
+    let (mut builder, quant) = (Builder::new(), Quant::new(0.1, 0));
+    let mut x = builder.input("x", DType::S8, &[8, 3, 28, 28])?;
+    for (inputs, outputs, kernel) in [(3, 24, 3), (24, 40, 3), (40, 10, 1), (10, 72, 1)] {
+        let weights = Tensor::random(TensorDesc::new(DType::S8, &[outputs, inputs, kernel, kernel])?, 0)?;
+        let weights = builder.constant(weights)?;
+        let (source, weights) = (builder.dequantize(x, quant)?, builder.dequantize(weights, quant)?);
+        let y = builder.conv(source, weights, None, Window::new([kernel; 2]), 1)?;
+        x = builder.quantize(y, DType::S8, quant)?;
+    }
+    builder.output("y", x)?;
+    let device = Device::of_test(Offline(H100, Sources::default()));
+    let plan = Plan::new(&device, &builder.finish()?, &Options::default())?;
+    let templates: Vec<_> = plan.steps().iter().map(|step| step.config().template()).collect();
+    assert_eq!(templates, ["stem", "wgmma", "wgmma", "wgmma"]);
     Ok(())
 }
 

@@ -20,7 +20,7 @@ use self::context::OneDnn;
 use self::lower::Template;
 use self::sycl::{SyclMemory, SyclQueue};
 use super::host::{HostMemory, HostQueue};
-use super::{Allocation, Backend, Bounds, Config, Kernel, Location, Queue, Suitability};
+use super::{Allocation, Backend, Bounds, Config, Kernel, LayoutPreference, Location, Queue, Suitability};
 use crate::error::{Result, error};
 use crate::op::Sequence;
 use crate::tensor::{DType, Memo};
@@ -103,6 +103,10 @@ impl Backend for OneDnn {
 
     fn longest_sequence(&self) -> usize {
         if self.engine.is_asynchronous { 2 } else { 3 }
+    }
+
+    fn layout_preference(&self) -> LayoutPreference {
+        LayoutPreference { row_alignment: 1, reads_slices: false }
     }
 
     fn activation_type(&self, dtype: DType, _zero_point: i32) -> DType {

@@ -2,7 +2,9 @@
 
 use super::device::{Evaluation, Reference};
 use crate::backend::host::HostMemory;
-use crate::backend::{Allocation, Backend, Bindings, Bounds, Config, DevicePtr, Kernel, Location, Queue};
+use crate::backend::{
+    Allocation, Backend, Bindings, Bounds, Config, DevicePtr, Kernel, LayoutPreference, Location, Queue,
+};
 use crate::error::Result;
 use crate::op::{Link, Problem, Sequence};
 
@@ -28,6 +30,10 @@ impl Backend for Joining {
 
     fn queue(&self) -> Result<Box<dyn Queue>> {
         Reference.queue()
+    }
+
+    fn layout_preference(&self) -> LayoutPreference {
+        LayoutPreference { row_alignment: 16, reads_slices: true }
     }
 
     fn longest_sequence(&self) -> usize {

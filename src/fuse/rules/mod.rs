@@ -3,6 +3,7 @@
 mod activations;
 mod attention;
 mod chains;
+mod concats;
 mod constants;
 mod conversions;
 mod dynamic;
@@ -65,7 +66,7 @@ pub(super) fn stages(fuses_chains: bool) -> [Vec<Rule>; 4] {
     let if_fusing = |rule| Vec::from_iter(fuses_chains.then_some(rule));
     let write_integers = vec![products::integer_bias(), movement::quantize_above_selection()];
     [
-        [early_folding(), composites, hoisting].concat(),
+        [early_folding(), composites, hoisting, if_fusing(concats::quantize_above_concat())].concat(),
         [
             early_folding(),
             read_integers,

@@ -233,6 +233,6 @@ pub(super) fn plain_max_pool() -> Rule {
     })
 }
 
-fn quantized(dims: &[usize], dtype: DType, quant: Quant) -> Result<Operand> {
+pub(super) fn quantized(dims: &[usize], dtype: DType, quant: Quant) -> Result<Operand> {
     Ok(Operand::new(TensorDesc::new(dtype, dims)?).quantized(quant))
 }

@@ -2,10 +2,19 @@
 //!
 //! That version had no [`Op::DynamicQuant`], and found a dynamic quantization with three problems: a reduction to the
 //! minimum, a reduction to the scale, and a pointwise step to the zero point. Its signatures and cache keys name those.
+//! It also gave every tensor dense memory of its own, and ran each concat as a kernel.
 
+use crate::backend::{Config, Pins};
 use crate::error::Result;
 use crate::graph::{Builder, Graph, NodeKind};
 use crate::op::{Binary, Op, Operand, Param, Problem, QuantParameter, Quantization, Reduction, Unary, step};
+
+/// The configurations that an old schedule has for the same operations on the same shapes as `signature`, whatever their
+/// layouts and chains were then.
+pub(crate) fn pins_for<'a>(pins: &'a Pins, signature: &'a str) -> impl Iterator<Item = &'a Config> {
+    let shapes = |signature: &'a str| signature.split(" > ").flat_map(|member| member.split(' ').take(2));
+    pins.iter().filter(move |(old, _)| shapes(old).eq(shapes(signature))).map(|(_, config)| config)
+}
 
 /// Today's signature for the kernel of an old signature that ends in the three problems. Any other gives `None`.
 pub(super) fn signature(old: &str) -> Option<String> {

@@ -1,6 +1,6 @@
 //! The tuning cache, which the tuner writes and the planner reads. Each result is one JSON file.
 
-mod migrate;
+pub(super) mod migrate;
 pub(crate) mod results;
 
 use std::collections::BTreeMap;

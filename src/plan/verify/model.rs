@@ -6,11 +6,11 @@ use std::fmt;
 use std::rc::Rc;
 
 use super::poisoned;
-use crate::backend::reference::{IntervalTensor, Mismatch};
+use crate::backend::reference::{self, IntervalTensor, Mismatch};
 use crate::backend::{Buffer, Stream};
 use crate::error::Result;
 use crate::graph::{Node, NodeKind, Value};
-use crate::op::Link;
+use crate::op::{Link, Member, Op, Problem};
 use crate::plan::schedule::{Place, Purpose};
 use crate::plan::{Plan, Progress, Runner, Step};
 use crate::tensor::{DType, Tensor, TensorDesc};
@@ -61,18 +61,21 @@ impl Runner {
     }
 }
 
-/// The values in the order of their steps. Views and constants come before the first step that reads them.
+/// The values in the order of their steps. One that has no step comes before the first step that reads it.
 fn order(plan: &Plan) -> Vec<Value> {
     let graph = plan.fused().graph();
     let (mut order, mut is_placed) = (Vec::new(), vec![false; graph.nodes().len()]);
     let mut place = |values: &[Value]| {
         let mut is_new = |value: &Value| !std::mem::replace(&mut is_placed[value.index()], true);
         let new: Vec<_> = values.iter().copied().filter(&mut is_new).collect();
-        for &read in new.iter().flat_map(|&value| graph[value].inputs()) {
-            let views = std::iter::successors(Some(read), |&view| graph[view].inputs().first().copied());
-            order.extend(views.take_while(&mut is_new).collect::<Vec<_>>().into_iter().rev());
+        let (mut unvisited, mut read) = (new.clone(), Vec::new());
+        while let Some(value) = unvisited.pop() {
+            let inputs: Vec<_> = graph[value].inputs().iter().copied().filter(&mut is_new).collect();
+            unvisited.extend(&inputs);
+            read.extend(inputs);
         }
-        order.extend(new);
+        read.sort_unstable();
+        order.extend(read.into_iter().chain(new));
     };
     plan.steps().iter().for_each(|step| place(step.task.values()));
     graph.nodes().for_each(|(value, _)| place(&[value]));
@@ -104,6 +107,19 @@ impl Results {
     }
 }
 
+/// The stored values of a concat's parts, as the buffer that they share holds them.
+fn side_by_side(concat: &Problem, read: &[Results]) -> Result<Results> {
+    let Op::Concat { ref sources, axis } = *concat.op() else { unreachable!("only a concat has parts") };
+    let dst = concat.dst().desc.with_dtype(sources[0].dtype());
+    let op = Op::Concat { sources: sources.iter().map(|source| source.desc.into()).collect(), axis };
+    let copy = Problem::new(op, Vec::new(), dst.into())?;
+    let [reference, device] = [Results::reference, Results::device].map(|side| {
+        let parts = read[..sources.len()].iter().map(|part| side(part).to_row_major());
+        reference::evaluate(&copy, &parts.collect::<Result<Vec<_>>>()?)
+    });
+    Ok(Results::known(reference?, device?))
+}
+
 /// A node whose step has yet to run.
 struct Pending {
     value: Value,
@@ -114,7 +130,7 @@ struct Pending {
 struct Checker<'a> {
     plan: &'a Plan,
     stream: Stream,
-    /// For each value, the step whose destination it is, and the steps that reorder it.
+    /// For each value, the step that computes it, and the steps that reorder it.
     writers: Vec<Option<usize>>,
     reorders: Vec<Vec<usize>>,
     pending: Vec<Pending>,
@@ -126,9 +142,8 @@ impl<'a> Checker<'a> {
         let values = plan.fused().graph().nodes().len();
         let (mut writers, mut reorders) = (vec![None; values], vec![Vec::new(); values]);
         for (index, step) in plan.steps().iter().enumerate() {
-            if let Some(value) = step.task.values().last() {
-                writers[value.index()] = Some(index);
-            } else if let Some((_, Purpose::Reorders(value))) = step.task.node {
+            step.task.values().iter().for_each(|value| writers[value.index()] = Some(index));
+            if let Some((_, Purpose::Reorders(value))) = step.task.node {
                 reorders[value.index()].push(index);
             }
         }
@@ -144,13 +159,17 @@ impl<'a> Checker<'a> {
 
     fn node(&mut self, value: Value, node: &Node, read: Vec<Results>) -> Result<Results> {
         let result = Results::default();
-        let (from_reference, device) = match node.kind() {
-            NodeKind::View(view) => (view.apply(read[0].reference())?, view.apply(read[0].device())?),
-            NodeKind::Constant(tensor) => (tensor.clone(), tensor.clone()),
-            NodeKind::Input => unreachable!("an input is given"),
-            NodeKind::Compute(_) => {
+        let (from_reference, device) = match (node.kind(), self.writers[value.index()]) {
+            (NodeKind::View(view), _) => (view.apply(read[0].reference())?, view.apply(read[0].device())?),
+            (NodeKind::Constant(tensor), _) => (tensor.clone(), tensor.clone()),
+            (NodeKind::Input, _) => unreachable!("an input is given"),
+            (NodeKind::Compute(concat), None) => side_by_side(concat, &read)?.both().clone().into(),
+            (NodeKind::Compute(_), Some(step)) => {
                 self.pending.push(Pending { value, read, result: result.clone() });
-                return self.writers[value.index()].map_or(Ok(()), |step| self.step(step)).map(|()| result);
+                if self.plan.steps()[step].task.values().last() == Some(&value) {
+                    self.step(step)?;
+                }
+                return Ok(result);
             }
         };
         let references: Vec<_> =
@@ -166,11 +185,22 @@ impl<'a> Checker<'a> {
         let sequence = &step.task.sequence;
         let (mut inputs, mut expected) = (BTreeMap::new(), Vec::<IntervalTensor>::new());
         for (member, Pending { value, read, .. }) in members.iter().enumerate() {
+            let Member { problem, reads: links } = &sequence.members[member];
+            let written = self.plan.fused().graph()[*value].problem().unwrap_or(problem);
+            // A concat that runs as a pointwise step reads all its parts as one tensor.
+            let merged = read.len() - links.len();
+            let first = (merged > 0).then(|| side_by_side(written, read)).transpose()?;
+            for (link, results) in links
+                .iter()
+                .zip(first.as_ref().or(read.first()).into_iter().chain(read.iter().skip(merged + 1)))
+            {
+                if let Link::Input(input) = *link {
+                    inputs.insert(input, results.clone());
+                }
+            }
             let intervals = read.iter().enumerate().map(|(position, results)| {
-                match sequence.members[member].reads[position] {
-                    Link::Input(input) => {
-                        IntervalTensor::exact(inputs.entry(input).or_insert(results).reference())
-                    }
+                match links[position.saturating_sub(merged)] {
+                    Link::Input(_) => IntervalTensor::exact(results.reference()),
                     Link::Result(earlier) => expected[earlier].clone(),
                 }
             });

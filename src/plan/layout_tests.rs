@@ -1,0 +1,62 @@
+//! Random networks of concats and slices give the same results whatever the plan packs together or pads.
+
+use crate::backend::reference::Joining;
+use crate::fuse::Fuser;
+use crate::graph::{Builder, Graph, Value};
+use crate::op::{Binary, Pooling, Unary, Window};
+use crate::plan::{Options, Plan, Runner};
+use crate::{DType, Device, Quant, Result, Tensor, TensorDesc};
+
+fn network(seed: u64) -> Result<Graph> {
+    let (mut builder, mut random) = (Builder::new(), fastrand::Rng::with_seed(seed));
+    let quants = [Quant::new(0.05, 3), Quant::new(0.07, -9)];
+    let x = builder.input("x", DType::S8, &[random.usize(1..3), 6, 2, 3])?;
+    let mut values = vec![builder.dequantize(x, quants[0])?];
+    for _ in 0..12 {
+        let mut pick = || values[values.len() - 1 - random.usize(..values.len().min(4))];
+        let [x, y, z]: [Value; 3] = std::array::from_fn(|_| pick());
+        let channels = builder.node(x)?.dims()[1];
+        let result = match random.u8(..10) {
+            0..=2 => {
+                let dims = [[1, 5, 16, 16][random.usize(..4)], channels, 1, 1];
+                let weights = builder.constant(Tensor::random(TensorDesc::new(DType::S8, &dims)?, seed)?)?;
+                let weights = builder.dequantize(weights, Quant::new(0.003, 0))?;
+                builder.conv(x, weights, None, Window::new([1, 1]), 1)?
+            }
+            3..=5 if channels < 40 => builder.concat(&[x, y, z][..random.usize(2..4)], 1)?,
+            6 if channels > 1 => {
+                let half = channels / 2;
+                let left = builder.slice(x, 1, 0, half, 1)?;
+                let right = builder.slice(x, 1, half, channels - half, 1)?;
+                values.push(right);
+                builder.concat(&[left, right, y], 1)?
+            }
+            7 => builder.pool(Pooling::Max, x, Window { pad_after: [1; 2], ..Window::new([2; 2]) }, false)?,
+            8 if builder.node(y)?.dims()[1] == channels => builder.binary(Binary::Add, x, y)?,
+            _ => builder.unary(Unary::Abs, x)?,
+        };
+        let quant = quants[usize::from(random.u8(..4) == 0)];
+        let stored = builder.quantize(result, DType::S8, quant)?;
+        values.push(builder.dequantize(stored, quant)?);
+    }
+    builder.output("last", values[values.len() - 1])?;
+    builder.output("other", values[random.usize(values.len() / 2..values.len())])?;
+    builder.finish()
+}
+
+#[test]
+fn shared_buffers_and_padded_rows_change_no_result() -> Result<()> {
+    let mut strided_writes = 0;
+    for seed in 0..150 {
+        let graph = network(seed)?;
+        let device = Device::of_test(Joining { longest: 1 + seed as usize % 3, forgets_kept_results: false });
+        let mut runner = Runner::new(Plan::new(&device, &graph, &Options::default())?)?;
+        let inputs = runner.plan().random_inputs(seed)?;
+        assert_eq!(runner.run(&inputs)?, Fuser::new().fuse(&graph)?.check(&inputs)?, "seed {seed}");
+        let findings = runner.verify(&inputs, &|_, _| {})?;
+        assert!(findings.is_empty(), "seed {seed}: {findings:#?}");
+        strided_writes += runner.plan().steps().iter().filter(|step| step.task.write.offset > 0).count();
+    }
+    assert!(strided_writes > 50, "{strided_writes}");
+    Ok(())
+}

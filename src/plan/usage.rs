@@ -1,0 +1,116 @@
+//! How each value of a fused graph is used, and the layouts that follow from that.
+
+use std::ops::Index;
+
+use crate::backend::LayoutPreference;
+use crate::error::Result;
+use crate::graph::{Graph, Value, ViewOp};
+use crate::op::Op;
+use crate::tensor::TensorDesc;
+
+/// Rows of up to this many channels are not padded. They would grow fourfold, and such convolutions have their own kernels.
+const MAX_UNPADDED_CHANNELS: usize = 4;
+
+/// How the caller and later nodes use a value.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Usage {
+    /// Its position among the graph's inputs, if it is one.
+    pub input: usize,
+    pub output: Option<usize>,
+    /// Whether a convolution or a pooling reads or writes it, or a slice of it. A residual that one adds counts too.
+    pub is_image: bool,
+    /// Whether it, or a slice of it, is the source of a product or a pooling.
+    pub is_source: bool,
+    /// The axis that a dense integer layer sums over, if one takes it or a slice of it as its source.
+    pub summed_axis: Option<usize>,
+    /// A transpose that reads it.
+    pub transposed_by: Option<Value>,
+}
+
+pub(super) struct Usages {
+    each: Vec<Usage>,
+    pub preference: LayoutPreference,
+}
+
+impl Usages {
+    pub fn new(graph: &Graph, preference: LayoutPreference) -> Self {
+        let mut each = vec![Usage::default(); graph.nodes().len()];
+        for (index, port) in graph.inputs().iter().enumerate() {
+            each[port.value.index()].input = index;
+        }
+        for (index, port) in graph.outputs().iter().enumerate() {
+            each[port.value.index()].output.get_or_insert(index);
+        }
+        for (value, problem) in graph.problems() {
+            let (node, op, rank) = (&graph[value], problem.op(), problem.dst().desc.rank());
+            let slides_a_window = matches!(op, Op::Conv(_) | Op::Pool { .. });
+            for &read in node.inputs().iter().chain([&value]).filter(|_| slides_a_window) {
+                each[read.index()].is_image |= graph[read].desc().rank() == rank;
+            }
+            let is_heavy = slides_a_window || op.product().is_some();
+            if let Some(source) = is_heavy.then(|| node.input_of(op.operands()[0])).flatten() {
+                let usage = &mut each[source.index()];
+                (usage.is_source, usage.summed_axis) = (true, usage.summed_axis.or(summed_axis(op)));
+            }
+        }
+        for (value, node) in graph.nodes().rev() {
+            let (Some(view), part) = (node.as_view(), each[value.index()]) else { continue };
+            let whole = &mut each[node.inputs()[0].index()];
+            match view {
+                ViewOp::Transpose(_) => whole.transposed_by = whole.transposed_by.or(Some(value)),
+                ViewOp::Slice { .. } => {
+                    whole.is_image |= part.is_image;
+                    whole.is_source |= part.is_source;
+                    whole.summed_axis = whole.summed_axis.or(part.summed_axis);
+                }
+                _ => {}
+            }
+        }
+        Self { each, preference }
+    }
+
+    /// The layout for `value`: `dense`, or that with padded rows if a product would then read it faster.
+    pub fn padded_for_products(&self, value: Value, dense: TensorDesc) -> Result<TensorDesc> {
+        self[value].summed_axis.map_or(Ok(dense), |axis| self.padded(dense, axis))
+    }
+
+    /// A dense layout with a gap after each row along `axis`, so that every row starts as the device prefers. It is
+    /// unchanged unless that is the fastest axis.
+    pub fn padded(&self, dense: TensorDesc, axis: usize) -> Result<TensorDesc> {
+        let (dtype, mut dims) = (dense.dtype(), dense.dims().to_vec());
+        if dense.strides()[axis] != 1 || dims[axis] <= MAX_UNPADDED_CHANNELS || dense.is_empty() {
+            return Ok(dense);
+        }
+        dims[axis] = dims[axis].next_multiple_of(self.preference.row_alignment.div_ceil(dtype.size()));
+        let wide = TensorDesc::dense(dtype, &dims, dense.memory_order().into_iter())?;
+        TensorDesc::strided(dtype, dense.dims(), wide.strides())
+    }
+
+    /// Whether the readers of `value` lose nothing if it lies in a slice of a larger tensor.
+    pub fn reads_well_from(&self, value: Value, slice: &TensorDesc) -> bool {
+        let LayoutPreference { row_alignment, reads_slices } = self.preference;
+        let is_aligned = |axis: usize| {
+            let strides = slice.strides().iter().enumerate().filter(|&(other, _)| other != axis);
+            let mut bytes = strides.map(|(_, stride)| stride * slice.dtype().size());
+            slice.alignment() >= row_alignment && bytes.all(|stride| stride.is_multiple_of(row_alignment))
+        };
+        !self[value].is_source || reads_slices && self[value].summed_axis.is_none_or(is_aligned)
+    }
+}
+
+impl Index<Value> for Usages {
+    type Output = Usage;
+
+    fn index(&self, value: Value) -> &Usage {
+        &self.each[value.index()]
+    }
+}
+
+fn summed_axis(op: &Op) -> Option<usize> {
+    let (src, weights, _) = op.product().filter(|_| op.is_integer_product())?;
+    weights.as_constant()?;
+    match op {
+        Op::Conv(conv) => (conv.groups < src.dims()[1]).then_some(1),
+        _ => Some(src.desc.rank() - 1),
+    }
+}
