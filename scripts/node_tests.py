@@ -134,6 +134,14 @@ def run_case(qfuse: Path, device: str, case: Path) -> Outcome:
     return outcome("passed")
 
 
+def unsupported_in(refusal: str) -> list[str]:
+    """The types, or else the one feature, that a refusal names."""
+    cause = re.sub(r" \(\d+ tensors\)", "", refusal.rpartition(": ")[2])
+    if "these types are not supported" in refusal:
+        return cause.split(", ")
+    return [re.sub(",? (is|are) not supported.*|^the type ", "", cause)]
+
+
 def tables(outcomes: list[Outcome]) -> str:
     """Lists each op by the cases that test it alone."""
     by_op: dict[str, list[Outcome]] = defaultdict(list)
@@ -142,11 +150,11 @@ def tables(outcomes: list[Outcome]) -> str:
             by_op[min(outcome.ops)].append(outcome)
     rows, refused_ops = [], []
     for op, cases in sorted(by_op.items()):
-        causes = [case.reason.rpartition(": ")[2] for case in cases if case.verdict == "refused"]
+        causes = [case.reason for case in cases if case.verdict == "refused"]
         if any(cause.startswith("the operator ") for cause in causes):
             refused_ops.append(op)
         else:
-            subjects = {re.sub("^the type | (is|are) not supported.*", "", c) for c in causes}
+            subjects = {subject for cause in causes for subject in unsupported_in(cause)}
             why = ", ".join(sorted(subjects))
             rows.append(f"| {op} | {len(cases) - len(causes)} | {len(causes) or ''} | {why} |")
     counts = Counter(outcome.verdict for outcome in outcomes)

@@ -10,8 +10,8 @@ use super::operand::{
 use super::{Scale, Words, all, one_of, shape, sometimes, word};
 
 pub const FLOAT_FUNCTIONS: &str = "relu clip leaky_relu hardsigmoid hardswish sigmoid tanh silu gelu gelu_tanh \
-    linear:3:1 requantize narrow:f16 neg abs exp log sqrt erf floor ceil round trunc add sub mul div min max pow \
-    remainder floor_divide fmod eq ne gt lt ge le and or where lerp";
+    atan+linear:3:1 requantize narrow:f16 neg+sin cos+abs exp log sqrt erf floor ceil round trunc add sub mul div min \
+    max pow remainder floor_divide fmod eq ne gt lt ge le and or where lerp";
 
 pub const INTEGER_FUNCTIONS: &str = "neg abs+relu add+sub mul div min+max remainder floor_divide fmod lt eq:0 \
     bitwise_and bitwise_or bitwise_xor where";
