@@ -98,6 +98,8 @@ macro_rules! on_every_device {
     )+};
 }
 
+pub(crate) use on_every_device;
+
 on_every_device!(
     dynamic_quantization,
     a_scale_that_is_an_input_divides,

@@ -168,6 +168,37 @@ fn constants_that_follow_the_shape_need_no_new_fusion() {
     assert_eq!(counts, [counts[0]; 3]);
 }
 
+#[test]
+fn an_optimized_layer_takes_any_shape_with_one_fusion() {
+    let attention = node("com.microsoft.Attention", "x weights bias lengths", "mixed").int("num_heads", 2);
+    let bytes = Model::new(17)
+        .input("ids", DType::S32, "batch length")
+        .input("mask", DType::S32, "batch length")
+        .constant("table", random(DType::F32, &[MAX_LENGTH, 8], 4))
+        .node(node(
+            "com.microsoft.EmbedLayerNormalization",
+            "ids _ table table _ gain gain mask",
+            "x lengths",
+        ))
+        .constant("weights", random(DType::F32, &[8, 24], 1))
+        .constant("bias", random(DType::F32, &[24], 2))
+        .constant("gain", random(DType::F32, &[8], 3))
+        .node(attention)
+        .node(node("com.microsoft.SkipLayerNormalization", "mixed x gain", "y"))
+        .encode();
+    let (options, fusions) = counting_fusions();
+    let (session, mut after_first) = (open(&bytes, DeviceKind::Cpu, &options), None);
+    for (batch, length) in [(2, 5), (1, 4), (3, 9), (2, 2)] {
+        let filled = |value: fn(i32) -> i32| {
+            crate::tensor(&[batch, length], &Vec::from_iter((0..).map(value).take(batch * length)))
+        };
+        let inputs = [("ids", filled(|at| at)), ("mask", filled(|at| i32::from(at != 1)))];
+        assert_close(&run(&session, &inputs).unwrap(), &planned(&bytes, DeviceKind::Cpu, &inputs));
+        let count = fusions.load(Ordering::Relaxed);
+        assert_eq!(*after_first.get_or_insert(count), count, "{batch} x {length} was fused again");
+    }
+}
+
 /// Each of these imports as other nodes for some sizes than for the traced ones.
 fn takes_models_whose_nodes_depend_on_the_shape(kind: DeviceKind) {
     let image = || Model::new(17).input("x", DType::F32, "batch 2 height width");
@@ -187,6 +218,15 @@ fn takes_models_whose_nodes_depend_on_the_shape(kind: DeviceKind) {
             .node(node("Cast", "size", "count").int("to", 1))
             .node(node("Div", "x count", "y")),
         image().node(node("Shape", "x", "y")),
+        image()
+            .constant("pads", list(&[0_i64, 0, 1, 2, 0, 0, 2, 1]))
+            .constant("w", counting(&[3, 2, 2, 2]))
+            .node(node("Pad", "x pads", "padded"))
+            .node(node("Conv", "padded w", "y").ints("strides", &[2, 2])),
+        image()
+            .constant("w", counting(&[2, 3, 3, 4]))
+            .node(node("ConvTranspose", "x w", "sums").ints("strides", &[2, 2]))
+            .node(node("Relu", "sums", "y")),
     ];
     for bytes in models.map(|model| model.encode()) {
         let session = open(&bytes, kind, &Default::default());

@@ -1,5 +1,6 @@
 //! The layer norms that ONNX Runtime's optimizer fuses with the residual or the embeddings before them.
 
+use super::constant::positions;
 use super::contrib_products::plus;
 use super::normalize::scaled_norm;
 use super::quantize::Parameters;
@@ -60,17 +61,12 @@ fn embedded(
     // This comes first, so that the norm is next to the step that reads it.
     let lengths = lengths(node, batch)?;
     let words = lookup(node, 2, node.operand(0)?)?;
-    let positions = match position_ids {
-        Some(ids) => lookup(node, 3, ids)?,
-        None => {
-            let [longest, _] = node.dims_of_rank(node.operand(3)?)?;
-            ensure!(sequence <= longest, "there are {sequence} tokens, but only {longest} positions");
-            let rows = node.graph.slice(node.operand(3)?, 0, 0, sequence, 1)?;
-            real(node, rows, 3)?
-        }
-    };
+    let [longest, _] = node.dims_of_rank(node.operand(3)?)?;
+    ensure!(position_ids.is_some() || sequence <= longest, "{sequence} tokens have only {longest} positions");
+    let position_ids = position_ids.map_or_else(|| positions(node, 0..sequence, 0), Ok)?;
+    let places = lookup(node, 3, position_ids)?;
     let segments = node.optional(1).map(|ids| lookup(node, 4, ids)).transpose()?;
-    let sum = plus(node, words, Some(positions))?;
+    let sum = plus(node, words, Some(places))?;
     let sum = plus(node, sum, segments)?;
     let (gamma, beta) = (real(node, node.operand(5)?, 5)?, real(node, node.operand(6)?, 6)?);
     Ok(vec![norm(node, Normalization::Layer, sum, gamma, Some(beta))?, lengths, sum])

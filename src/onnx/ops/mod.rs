@@ -240,6 +240,7 @@ fn microsoft(op_type: &str) -> Option<Operator> {
         "FusedConv" => one(contrib_products::fused_conv),
         "FusedGemm" => one(contrib_products::fused_gemm),
         "FusedMatMul" | "TransposeMatMul" => one(contrib_products::fused_matmul),
+        "GatherND" => one(scatter::gather_nd),
         "Gelu" => one(|node| activation::unary(node, Unary::Gelu)),
         "GemmFastGelu" => one(contrib_products::gemm_fast_gelu),
         "MatMulIntegerToFloat" => one(contrib_products::matmul_integer_to_float),
@@ -265,6 +266,7 @@ fn microsoft(op_type: &str) -> Option<Operator> {
         "QuickGelu" => one(|node| activation::swish(node, 1.702)),
         "SkipLayerNormalization" => several(|node| contrib_norms::skip(node, Normalization::Layer)),
         "SkipSimplifiedLayerNormalization" => several(|node| contrib_norms::skip(node, Normalization::Rms)),
+        "Trilu" => one(select::trilu),
         _ => return None,
     })
 }
