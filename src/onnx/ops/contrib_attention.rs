@@ -122,7 +122,7 @@ fn additive_mask(node: &mut Node, mask: Value, [batch, keys]: [usize; 2], hidden
         [count] if count == batch || count == 2 * batch => {
             let own = positions(node, 0..keys, 0)?;
             let (own, bounds) = (node.graph.operand(own)?, node.graph.reshape(mask, &[count, 1])?);
-            let ends = node.graph.slice(bounds, 0, 0, batch, 1)?;
+            let ends = if count > batch { node.graph.slice(bounds, 0, 0, batch, 1)? } else { bounds };
             let mut steps = vec![step(Binary::Gt, own.clone())];
             if count > batch {
                 let starts = node.graph.slice(bounds, 0, batch, batch, 1)?;
