@@ -42,12 +42,35 @@ template <class NumberType, int SCALAR_COUNT, bool IS_COMPLEMENTED, class Result
   static constexpr bool COMPLEMENTED = IS_COMPLEMENTED;
   Number scalars[SCALAR_COUNT ? SCALAR_COUNT : 1];
 
-  DEVICE Number apply(Number first, const Number* loads) const {
+  DEVICE Number apply(Number first, const Number* loads) const { return of(first, loads, scalars); }
+
+  DEVICE static Number of(Number first, const Number* loads, const Number* scalars) {
     Number values[1 + sizeof...(Steps)] = {first};
     Scope<Number> scope{values, loads, scalars};
     [[maybe_unused]] int count = 0;
     ((values[++count] = Steps::of(scope)), ...);
     return Result::of(scope);
+  }
+
+  // Every thread of a block calls this before the first `apply`, in the kernels that may be given a `Tabulated`.
+  DEVICE void fill_table() const {}
+};
+
+template <class T> DEVICE T* byte_table() {
+  __shared__ T entries[256];
+  return entries;
+}
+
+// The step that stands for a function of the byte nearest to `x`.
+template <class T> DEVICE f32 look_up(f32 x) { return byte_table<T>()[real::round_to_byte(x)]; }
+
+// A chain with a `look_up` step. Each block fills the table for itself with Function, which has the steps that were
+// replaced, so the results are those of the whole chain.
+template <class Rest, class Function, class T> struct Tabulated : Rest {
+  DEVICE void fill_table() const {
+    for (u32 byte = threadIdx.x; byte < 256; byte += blockDim.x)
+      byte_table<T>()[byte] = T(push_bytes<T>(0, Function::of(byte, nullptr, this->scalars), 0));
+    __syncthreads();
   }
 };
 
@@ -186,6 +209,17 @@ template <class IndexType, int AXES, class Steps, class Result, class... Loads> 
     static_for<LOADS>([&](auto load) {
       constexpr int LOAD = decltype(load)::value;
       get<LOAD>(fetched) = get<1 + LOAD>(tensors).template read<WIDTH>(coord, column, skip);
+    });
+    return fetched;
+  }
+
+  // As `fetch`, but takes the loads in the bit mask COLUMN_LOADS, which are the same in all rows, from another row's.
+  template <int WIDTH, u32 COLUMN_LOADS>
+  DEVICE Fetched<WIDTH> refetch(Fetched<WIDTH> fetched, const Row& coord, Index column) const {
+    static_for<LOADS>([&](auto load) {
+      constexpr int LOAD = decltype(load)::value;
+      if constexpr (!has_bit(COLUMN_LOADS, LOAD))
+        get<LOAD>(fetched) = get<1 + LOAD>(tensors).template read<WIDTH>(coord, column);
     });
     return fetched;
   }

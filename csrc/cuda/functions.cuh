@@ -174,13 +174,15 @@ DEVICE f32 nan_to_zero(f32 x) { return x == x ? x : 0; }
 // `round(x) + whole` for |x| below 2^22, and a large value of x's sign beyond.
 DEVICE f32 round_and_add(f32 x, f32 whole) { return __fadd_rn(x, SHIFTER) - (SHIFTER - whole); }
 
-// Rounds `x` to the nearest of 0 to 255, and gives that times 2^-23 plus `offset`. The byte's bits, read as a float,
-// are a subnormal that is proportional to it, so one FMA both converts and offsets it.
-DEVICE f32 nearest_byte(f32 x, f32 offset) {
+DEVICE u32 round_to_byte(f32 x) {
   u32 byte;
   asm("cvt.rni.sat.u8.f32 %0, %1;" : "=r"(byte) : "f"(x));
-  return fmaf(__uint_as_float(byte), 0x1p126f, offset);
+  return byte;
 }
+
+// Rounds `x` to the nearest of 0 to 255, and gives that times 2^-23 plus `offset`. The byte's bits, read as a float,
+// are a subnormal that is proportional to it, so one FMA both converts and offsets it.
+DEVICE f32 nearest_byte(f32 x, f32 offset) { return fmaf(__uint_as_float(round_to_byte(x)), 0x1p126f, offset); }
 
 }  // namespace real
 

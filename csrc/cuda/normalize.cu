@@ -6,7 +6,7 @@
 //   HELD, HOLDS_ROW   The vectors that each thread keeps, and whether that covers the row.
 //   SUBTRACTS_MEAN    True for layer norm.
 //   SECOND_EPILOGUE   Optional. A pointwise problem that reads the result, such as its quantization, and is stored too.
-//   GATHERS_RANGE     Optional. The kernel also finds the result's dynamic scale and zero point; see range.cuh.
+//   GATHERS_RANGE     Optional. The kernel also reports the result's range; see range.cuh.
 #include "range.cuh"
 
 struct Params {
@@ -18,7 +18,7 @@ struct Params {
   FastDivmod extents[AXES];
   f32 epsilon, reciprocal;
 #ifdef GATHERS_RANGE
-  RangeResults range;
+  Range* reports;
 #endif
 };
 
@@ -66,7 +66,7 @@ extern "C" __global__ LAUNCH_BOUNDS(THREADS) void normalize(const __grid_constan
     for (int i = 0; i < WIDTH; ++i) values[i] = (params.source.number<f32>(fetched, i) - row_mean) * factor;
     return epilogue.compute(epilogue.fetch<WIDTH>(coord, column), values);
   };
-  Range seen;
+  StoredRange seen;
   auto store = [&](Index column, const Epilogue::Results<WIDTH>& results) {
     seen.store(epilogue, coord, column, results);
 #ifdef SECOND_EPILOGUE
@@ -84,6 +84,6 @@ extern "C" __global__ LAUNCH_BOUNDS(THREADS) void normalize(const __grid_constan
   for (int i = 0; i < HELD; ++i) store(first + i * STEP, results[i]);
   for_vectors_not_held([&](Index column, const auto& fetched) { store(column, compute(column, fetched)); });
 #ifdef GATHERS_RANGE
-  params.range.report_block(seen);
+  seen.range().report_block(params.reports);
 #endif
 }

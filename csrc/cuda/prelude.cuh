@@ -29,6 +29,7 @@ template <class A> constexpr bool is_same<A, A> = true;
 template <class T> DEVICE constexpr T least(T a, T b) { return a < b ? a : b; }
 template <class T> DEVICE constexpr T greatest(T a, T b) { return a > b ? a : b; }
 template <class T> DEVICE constexpr T ceil_div(T a, T b) { return (a + b - 1) / b; }
+DEVICE constexpr bool has_bit(u32 mask, int bit) { return bit < 32 && (mask >> bit & 1); }
 
 DEVICE s32 as_signed(u32 n) { return n; }
 DEVICE s64 as_signed(u64 n) { return n; }

@@ -1,4 +1,4 @@
-// The scale and zero point of a dynamic quantization, for a tensor whose producer does not gather its range. A
+// The range of a dynamic quantization, for a tensor whose producer does not gather it. A
 // grid-stride loop reads each element once, and range.cuh reduces the threads' minima and maxima.
 //
 // Given: Source, AXES (of its rows), HAS_ROWS (false if the whole tensor is one row), THREADS, WIDTH (columns in a
@@ -11,7 +11,7 @@ struct Params {
   u64 columns;
   // The vectors in all rows together. The last one of each row may be partial.
   u64 vectors;
-  RangeResults range;
+  Range* reports;
 };
 
 // Columns that lie outside the tensor are fetched as zeros, which every range includes anyway.
@@ -39,5 +39,5 @@ extern "C" __global__ __launch_bounds__(THREADS) void range(const __grid_constan
 #pragma unroll
     for (int i = 0; i < VECTORS * WIDTH; ++i) seen.add(params.source.number<f32>(fetched[i / WIDTH], i % WIDTH));
   }
-  params.range.report_block(seen);
+  seen.report_block(params.reports);
 }

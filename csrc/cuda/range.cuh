@@ -1,22 +1,53 @@
-// The scale and zero point of a dynamic quantization, gathered by whichever kernel has the values in registers. It is a
-// single-pass grid reduction: each block merges its minimum and maximum into global memory with atomics, and the last
-// one to finish computes the results.
+// The range of a tensor that is quantized dynamically, gathered by whichever kernel has the values in registers. Each
+// block or warp writes its own minimum and maximum to the workspace, and range_scale.cu merges them. Atomics on one
+// word would save that launch, but thousands of them at the end of a kernel take longer.
 //
 // The lowest negative float has the greatest bits as an unsigned integer, and the highest positive one as a signed
 // integer. So two integer maxima give the range. Both start from zero bits, and keep a NaN on the side of its sign.
 #pragma once
 #include "epilogue.cuh"
 
-// The minimum and the maximum of 0 and the values that one thread has seen.
-struct Range {
+// The minimum and the maximum of 0 and some values.
+struct alignas(8) Range {
   u32 low = 0;
   s32 high = 0;
 
-  DEVICE void add(f32 value) {
-    low = greatest(low, __float_as_uint(value)), high = greatest(high, __float_as_int(value));
+  DEVICE void merge(Range other) { low = greatest(low, other.low), high = greatest(high, other.high); }
+  DEVICE void add(f32 value) { merge({__float_as_uint(value), __float_as_int(value)}); }
+  DEVICE Range of_warp() const { return {__reduce_max_sync(ALL_LANES, low), __reduce_max_sync(ALL_LANES, high)}; }
+
+  // Every thread of a block calls this, and the first warp gets the result. It overwrites the start of the dynamic shared
+  // memory.
+  DEVICE Range of_block() const {
+    extern __shared__ uint2 ranges_of_warps[];
+    const Range own = of_warp();
+    __syncthreads();
+    if (threadIdx.x % WARP == 0) ranges_of_warps[threadIdx.x / WARP] = make_uint2(own.low, own.high);
+    __syncthreads();
+    const uint2 other = ranges_of_warps[threadIdx.x % (THREADS / WARP)];
+    return Range{other.x, s32(other.y)}.of_warp();
   }
 
-  // Calls the epilogue's `store`. With GATHERS_RANGE it also adds the stored values, but not the padding of a tile.
+  DEVICE void report_block(Range* reports) const {
+    const Range all = of_block();
+    if (threadIdx.x == 0) reports[blockIdx.x] = all;
+  }
+
+  // The first `warps` warps of each block call this.
+  DEVICE void report_warp(Range* reports, u32 warps) const {
+    const Range all = of_warp();
+    if (threadIdx.x % WARP == 0) reports[blockIdx.x * warps + threadIdx.x / WARP] = all;
+  }
+};
+
+// The range of what a thread has stored through an epilogue. It is gathered only if GATHERS_RANGE is defined, as the
+// type of the result.
+struct StoredRange {
+  Range of_floats;
+  // 16-bit floats are compared in pairs, as they are stored.
+  u32 lowest_pair = 0, highest_pair = 0;
+
+  // Calls the epilogue's `store`. The padding of a tile does not count.
   template <class Epilogue, class T, int WIDTH>
   DEVICE void store(const Epilogue& epilogue, const typename Epilogue::Row& coord, typename Epilogue::Index column,
                     const Packet<T, WIDTH>& results, int skip = 0) {
@@ -24,55 +55,34 @@ struct Range {
 #ifdef GATHERS_RANGE
     epilogue.tensors.first.template for_each_access<WIDTH>(coord, column, skip, [&](auto run, int first, T*) {
 #pragma unroll
-      for (int i = 0; i < run; ++i) add(results.real(first + i, 0));
+      for (int i = 0; i < run; i += sizeof(T) == 2 ? 2 : 1) {
+        if constexpr (sizeof(T) == 2) add_pair<T>(results.bits(first + i) & (run == 1 ? 0xffff : ~0u));
+        else of_floats.add(results.real(first + i, 0));
+      }
     });
     // This keeps the compiler from deferring the comparisons, which would hold every result in a register until then.
-    asm volatile("" : "+r"(low), "+r"(high));
+    if constexpr (sizeof(T) == 2) asm volatile("" : "+r"(lowest_pair), "+r"(highest_pair));
+    else asm volatile("" : "+r"(of_floats.low), "+r"(of_floats.high));
 #endif
   }
 
-  DEVICE void widen_to_warp() { low = __reduce_max_sync(ALL_LANES, low), high = __reduce_max_sync(ALL_LANES, high); }
-};
-
-// Scratch words in the run's workspace. The host zeroes them before the first kernel of a run that needs them, and each
-// kernel leaves them zeroed for the next. A kernel must call `pdl_wait` before it reports, so that two never overlap.
-struct RangeScratch {
-  Range range;
-  u32 reports;
-};
-
-// Where a kernel reports its range. Either result may be null, if nothing reads it.
-struct RangeResults {
-  RangeScratch* scratch;
-  f32* scale;
-  u8* zero_point;
-
-  // Every lane of a warp calls this, and `warps` warps of each block do. The last of them writes the results.
-  DEVICE void report_warp(Range range, u32 warps) const {
-    range.widen_to_warp();
-    if (threadIdx.x % WARP != 0) return;
-    Range& all = scratch->range;
-    atomicMax(&all.low, range.low), atomicMax(&all.high, range.high);
-    __threadfence();
-    // The count wraps to 0 at the last report.
-    u32 last = gridDim.x * warps - 1;
-    if (atomicInc(&scratch->reports, last) != last) return;
-    __threadfence();
-    f32 lowest = __uint_as_float(greatest(atomicExch(&all.low, 0u), 0x80000000u));
-    f32 span = __int_as_float(atomicExch(&all.high, 0)) - lowest, step = span == 0 ? 1 : __fdiv_rn(span, 255);
-    if (scale) *scale = step;
-    if (zero_point) *zero_point = u8(push_bytes<u8>(0, __fdiv_rn(-lowest, step), 0));
+#ifdef GATHERS_RANGE
+  template <class T> DEVICE void add_pair(u32 pair) {
+#define EXTREMES(TYPE) \
+  asm("min.NaN." TYPE " %0, %0, %2; max.NaN." TYPE " %1, %1, %2;" : "+r"(lowest_pair), "+r"(highest_pair) : "r"(pair))
+    if constexpr (is_same<T, f16>) EXTREMES("f16x2");
+    else EXTREMES("bf16x2");
+#undef EXTREMES
   }
 
-  // Every thread of a block calls this. It overwrites the start of the dynamic shared memory.
-  DEVICE void report_block(Range range) const {
-    extern __shared__ uint2 ranges_of_warps[];
-    range.widen_to_warp();
-    __syncthreads();
-    if (threadIdx.x % WARP == 0) ranges_of_warps[threadIdx.x / WARP] = make_uint2(range.low, range.high);
-    __syncthreads();
-    if (threadIdx.x >= WARP) return;
-    uint2 other = ranges_of_warps[threadIdx.x % (THREADS / WARP)];
-    report_warp({other.x, s32(other.y)}, 1);
+  template <class T = GATHERS_RANGE> DEVICE Range range() const {
+    Range all = of_floats;
+    if constexpr (sizeof(T) == 2) {
+      const Packet<T, 4> extremes{{lowest_pair, highest_pair}};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) all.add(extremes.real(i, 0));
+    }
+    return all;
   }
+#endif
 };

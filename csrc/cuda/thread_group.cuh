@@ -9,9 +9,9 @@ template <int THREADS, int GROUP_SIZE, int SPACING> struct ThreadGroupOf {
 
   DEVICE static u32 rank() { return threadIdx.x / SPACING % SIZE; }
 
-  // The group's index in the grid.
-  template <class Index> DEVICE static Index number() {
-    return Index(blockIdx.x) * (THREADS / SIZE) + threadIdx.x / SPAN * SPACING + threadIdx.x % SPACING;
+  // The group's index, if it is in this block.
+  template <class Index> DEVICE static Index number(u32 block = blockIdx.x) {
+    return Index(block) * (THREADS / SIZE) + threadIdx.x / SPAN * SPACING + threadIdx.x % SPACING;
   }
 
   // Leaves every thread of the group with the merge of all their values. The whole block must call it. A group that

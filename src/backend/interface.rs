@@ -250,11 +250,6 @@ pub(crate) trait Kernel: Send + Sync {
         0
     }
 
-    /// The bytes at the start of its workspace that a launch leaves zeroed. See [`Bindings::zeroed_bytes`].
-    fn zeroed_bytes(&self) -> usize {
-        0
-    }
-
     /// Queues the work. It does not compile, allocate or wait.
     ///
     /// # Safety
@@ -273,9 +268,6 @@ pub(crate) struct Bindings<'a> {
     pub dst: DevicePtr,
     /// Aligned to [`WORKSPACE_ALIGNMENT`].
     pub workspace: DevicePtr,
-    /// The bytes at the start of the workspace that an earlier launch of the same run left zeroed. A kernel that needs
-    /// zeros there can skip clearing them.
-    pub zeroed_bytes: usize,
 }
 
 impl Bindings<'_> {

@@ -171,13 +171,11 @@ impl Prepared {
         dst: ViewMut<'_>,
         workspace: ViewMut<'_>,
     ) -> Result<()> {
-        self.run_keeping(stream, inputs, &mut [], dst, workspace, &mut 0)
+        self.run_keeping(stream, inputs, &mut [], dst, workspace)
     }
 
     /// As [`run`](Self::run), with a view for each earlier result that the sequence keeps. Those are not checked for
     /// overlap, since only a plan has them, and it splits them off its arena.
-    ///
-    /// The steps of one run share `zeroed_bytes`, which starts at 0. See [`Bindings::zeroed_bytes`].
     pub(crate) fn run_keeping(
         &self,
         stream: &Stream,
@@ -185,7 +183,6 @@ impl Prepared {
         kept: &mut [ViewMut<'_>],
         ViewMut(dst): ViewMut<'_>,
         ViewMut(workspace): ViewMut<'_>,
-        zeroed_bytes: &mut usize,
     ) -> Result<()> {
         let (expected, kept) = (&self.sequence.inputs, &*kept);
         ensure!(stream.location == self.device.location(), "the stream belongs to another device");
@@ -207,10 +204,6 @@ impl Prepared {
             offset: workspace.start.offset.next_multiple_of(WORKSPACE_ALIGNMENT),
             ..workspace.start
         };
-        let known_zeros = if self.launches.len() == 1 { *zeroed_bytes } else { 0 };
-        if self.workspace_bytes() > 0 {
-            *zeroed_bytes = if let [only] = &self.launches[..] { only.kernel.zeroed_bytes() } else { 0 };
-        }
         let launch_all = || {
             self.launches.iter().enumerate().try_for_each(|(index, Launch { kernel, reads })| {
                 let bindings = Bindings {
@@ -221,7 +214,6 @@ impl Prepared {
                     kept: &|position| kept[position].0.start,
                     dst: if index + 1 == self.launches.len() { dst.start } else { intermediate },
                     workspace: intermediate + self.intermediate_bytes,
-                    zeroed_bytes: known_zeros,
                 };
                 // SAFETY: the checks above are the kernel's conditions.
                 unsafe { kernel.launch(&*stream.queue, &bindings) }

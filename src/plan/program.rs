@@ -163,10 +163,8 @@ impl Program {
         workspace: ViewMut<'_>,
     ) -> Result<()> {
         let (mut arena, mut scratch) = workspace.split_at(self.arena.bytes)?;
-        let mut zeroed_bytes = 0;
         self.steps[steps].iter().try_for_each(|step| {
-            let scratch = (scratch.reborrow(), &mut zeroed_bytes);
-            let queued = self.queue(step, stream, inputs, outputs, arena.reborrow(), scratch);
+            let queued = self.queue(step, stream, inputs, outputs, arena.reborrow(), scratch.reborrow());
             queued.map_err(|error| step.task.blame(error))
         })
     }
@@ -178,7 +176,7 @@ impl Program {
         inputs: &[View<'_>],
         outputs: &mut [ViewMut<'_>],
         arena: ViewMut<'_>,
-        (scratch, zeroed_bytes): (ViewMut<'_>, &mut usize),
+        scratch: ViewMut<'_>,
     ) -> Result<()> {
         // The destination is split off first, so that the inputs cannot alias it.
         let mut arena = arena.divide();
@@ -209,7 +207,7 @@ impl Program {
             }
         };
         let inputs: Vec<_> = task.reads.iter().map(view).collect::<Result<_>>()?;
-        prepared.run_keeping(stream, &inputs, &mut kept, dst, scratch, zeroed_bytes)
+        prepared.run_keeping(stream, &inputs, &mut kept, dst, scratch)
     }
 }
 

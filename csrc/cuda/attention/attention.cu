@@ -15,7 +15,7 @@
 //   PROBABILITIES_ARE_STEPS  Whether the probabilities are quantized, and so are multiplied as integers.
 //   IS_ONE_TILE, TILES_ARE_WHOLE  What is known of the number of keys.
 //   GUARDS_NAN               Whether, in one pass, a row whose probabilities are NaN gives zeros.
-//   GATHERS_RANGE            Optional. The kernel also finds the result's dynamic scale and zero point; see range.cuh.
+//   GATHERS_RANGE            Optional. The kernel also reports the result's range; see range.cuh.
 #include "attention/scores.cuh"
 #include "attention/tile.cuh"
 #include "range.cuh"
@@ -42,7 +42,7 @@ struct Params {
   // The scales of the two products' accumulators, and the reciprocal of quantized probabilities' scale.
   f32 score_scale, result_scale, probability_steps;
 #ifdef GATHERS_RANGE
-  RangeResults range;
+  Range* reports;
 #endif
 };
 
@@ -82,7 +82,7 @@ template <class Change> DEVICE void change_row(Accumulators& acc, int row, Chang
 }
 
 // The accumulators are transposed through the warp's part of `shared`, so that each lane stores eight neighbours.
-DEVICE Range finish(const Params& params, const Accumulators& acc, f32* shared, u32 first_row, u32 rows_end) {
+DEVICE StoredRange finish(const Params& params, const Accumulators& acc, f32* shared, u32 first_row, u32 rows_end) {
   constexpr int RUN = 8, PITCH = WIDTH + RUN, RUNS = WIDTH / RUN;
   u32 lane = threadIdx.x % WARP;
   f32* own = shared + threadIdx.x / WARP * MMA_SIDE * PITCH;
@@ -93,7 +93,7 @@ DEVICE Range finish(const Params& params, const Accumulators& acc, f32* shared, 
     *(float2*)(own + (lane / 4 + 8 * row) * PITCH + run * RUN + lane % 4 * 2) = make_float2(from[0], from[1]);
   }
   __syncwarp();
-  Range seen;
+  StoredRange seen;
 #pragma unroll 4
   for (int pass = 0; pass < MMA_SIDE * RUNS / WARP; ++pass) {
     u32 row = (pass * WARP + lane) / RUNS, column = (pass * WARP + lane) % RUNS * RUN;
@@ -161,7 +161,9 @@ extern "C" __global__ __launch_bounds__(THREADS) void attention(const __grid_con
       const f32 correction = fragment.exponentiate(row, softmax[row], step <= last);
       if constexpr (NORMALIZES_LAST) change_row(acc, row, [&](f32 sum) { return sum * correction; });
       if (NORMALIZES_LAST || !takes_values) continue;
-      fragment.for_row(row, [share = softmax[row].reciprocal_sum()](f32& value, int) { value = normalized<GUARDS_NAN>(value, share); });
+      fragment.for_row(row, [share = softmax[row].reciprocal_sum()](f32& value, int) {
+        value = normalized<GUARDS_NAN>(value, share);
+      });
     }
     if (takes_values) fragment.apply(params.probabilities, own, first_key, 0);
     cp_async_wait<0>();
@@ -177,8 +179,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void attention(const __grid_con
       change_row(acc, row,
                  [share = softmax[row].reciprocal_sum()](f32 sum) { return normalized<GUARDS_NAN>(sum, share); });
   }
-  [[maybe_unused]] Range seen = finish(params, acc, (f32*)shared, first_row, rows_end);
+  [[maybe_unused]] StoredRange seen = finish(params, acc, (f32*)shared, first_row, rows_end);
 #ifdef GATHERS_RANGE
-  params.range.report_block(seen);
+  seen.range().report_block(params.reports);
 #endif
 }

@@ -13,8 +13,10 @@
 //   Scores, Epilogue     The chains before the softmax and after the product with the values.
 //   HAS_SCORE_CHAIN      False if Scores only multiplies by a positive number, which then joins the exponent's FMA.
 //   QUERIES_SHARE_MASKS  Whether the tensors that Scores reads are the same for all queries of a head.
+//   PREFETCHED_PAIRS     The pairs of keys for which a thread loads those tensors before their scores are ready.
+//   MASK_BYTES           The shared memory through which the warps pass shared masks.
 //   GUARDS_NAN           Whether a row whose probabilities are NaN, as a fully masked one's are, gives zeros.
-//   GATHERS_RANGE        Optional. The kernel also finds the result's dynamic scale and zero point; see range.cuh.
+//   GATHERS_RANGE        Optional. The kernel also reports the result's range; see range.cuh.
 #include "attention/online_softmax.cuh"
 #include "attention/wgmma_operands.cuh"
 #include "range.cuh"
@@ -28,7 +30,7 @@ struct Params {
   // What multiplies a score to give a power of two.
   f32 exponent_scale;
 #ifdef GATHERS_RANGE
-  RangeResults range;
+  Range* reports;
 #endif
 };
 
@@ -70,6 +72,12 @@ DEVICE void transpose_in_quad(u32 (&words)[4]) {
   }
 }
 
+// What the chain before the softmax reads for two neighbouring keys.
+struct alignas(8) MaskPair {
+  Scores::Fetched<2> fetched;
+};
+static_assert(!QUERIES_SHARE_MASKS || CONSUMER_WARPS * KEYS / 2 * sizeof(MaskPair) <= MASK_BYTES);
+
 struct Consumer {
   const SharedStorage& shared;
   const Params& params;
@@ -77,19 +85,20 @@ struct Consumer {
   QueryPipeline::State queries{0};
   KeyPipeline::State keys{0};
   ValuePipeline::State values{0};
-  Range seen;
+  StoredRange seen;
 
   // A thread's part of the current tile's scores, the previous tile's probabilities, and the result.
   f32 scores[KEYS / 2];
   u32 probabilities[KEYS / 4];
   f32 acc[WIDTH / 2];
+  MaskPair prefetched[greatest(PREFETCHED_PAIRS, 1)];
 
   // The ping-pong order: a consumer issues its MMAs between these two calls, and then lets the next one issue its own.
   DEVICE void await_turn() const {
-    if constexpr (PING_PONG) named_barrier_sync<2 * WARPGROUP>(1 + warpgroup);
+    if constexpr (CONSUMERS > 1) named_barrier_sync<2 * WARPGROUP>(1 + warpgroup);
   }
   DEVICE void pass_turn() const {
-    if constexpr (PING_PONG) named_barrier_arrive<2 * WARPGROUP>(warpgroup + 1 == CONSUMERS ? 1 : 2 + warpgroup);
+    if constexpr (CONSUMERS > 1) named_barrier_arrive<2 * WARPGROUP>(warpgroup + 1 == CONSUMERS ? 1 : 2 + warpgroup);
   }
 
   DEVICE void issue_scores(QueryTile query, KeyTile key) {
@@ -117,18 +126,43 @@ struct Consumer {
     shared.values.consumer_release(values), values.advance();
   }
 
+  DEVICE Scores::Fetched<2> fetch_pair(const Scores::Row& row, u32 first_key, int pair) const {
+    return params.scores.fetch<2>(row, first_key + own_column(), 8 * pair);
+  }
+
+  // Starts the loads of a tile's masks, so that their latency hides behind the MMAs. Of masks that all queries share,
+  // each lane loads a different part.
+  DEVICE void prefetch_masks(const Scores::Row (&rows)[2], u32 first_key) {
+#pragma unroll
+    for (int i = 0; i < PREFETCHED_PAIRS; ++i) {
+      prefetched[i].fetched = QUERIES_SHARE_MASKS
+                                  ? params.scores.fetch<2>(rows[0], first_key + threadIdx.x % WARP * 2, 2 * WARP * i)
+                                  : fetch_pair(rows[i % 2], first_key, i / 2);
+    }
+  }
+
   // Applies the chain, and masks the keys past the end.
   DEVICE void mask(const Scores::Row (&rows)[2], u32 first_key) {
+    [[maybe_unused]] MaskPair* of_warp =
+        (MaskPair*)__cvta_shared_to_generic(shared.end()) + threadIdx.x / WARP * (KEYS / 2);
+    if constexpr (QUERIES_SHARE_MASKS) {
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < PREFETCHED_PAIRS; ++i)
+        if (u32 pair = i * WARP + threadIdx.x % WARP; pair < KEYS / 2) of_warp[pair] = prefetched[i];
+      __syncwarp();
+    }
     if constexpr (HAS_SCORE_CHAIN) {
 #pragma unroll
       for (int pair = 0; pair < KEYS / 8; ++pair) {
-        Scores::Fetched<2> fetched;
 #pragma unroll
         for (int row = 0; row < 2; ++row) {
-          if (row == 0 || !QUERIES_SHARE_MASKS)
-            fetched = params.scores.fetch<2>(rows[row], first_key + own_column(), 8 * pair);
+          MaskPair masks;
+          if constexpr (QUERIES_SHARE_MASKS) masks = of_warp[4 * pair + threadIdx.x % 4];
+          else if constexpr (PREFETCHED_PAIRS > 0) masks = prefetched[2 * pair + row];
+          else masks.fetched = fetch_pair(rows[row], first_key, pair);
           f32* own = scores + accumulator(row, 2 * pair);
-          const auto results = params.scores.compute<2>(fetched, {own[0], own[1]});
+          const auto results = params.scores.compute<2>(masks.fetched, {own[0], own[1]});
           own[0] = results.real(0, 0), own[1] = results.real(1, 0);
         }
       }
@@ -188,7 +222,10 @@ struct Consumer {
     auto coord = [&](const auto& chain, int row) {
       return chain.coord(work.head * params.queries + query + 8 * row, query + 8 * row < params.queries);
     };
-    const Scores::Row rows[] = {coord(params.scores, 0), coord(params.scores, 1)};
+    const Scores::Row rows[] = {
+        QUERIES_SHARE_MASKS ? params.scores.coord(work.head * params.queries, true) : coord(params.scores, 0),
+        coord(params.scores, 1)};
+    prefetch_masks(rows, work.first_tile * KEYS);
     const QueryTile query_tile(shared.queries.consumer_wait(queries));
     OnlineSoftmax softmax[2];
     f32 corrections[2];
@@ -205,6 +242,7 @@ struct Consumer {
     round_probabilities();
 #pragma unroll 1
     for (u32 tile = work.first_tile + 1; tile < work.end_tile; ++tile) {
+      prefetch_masks(rows, tile * KEYS);
       const KeyTile key_tile(shared.keys.consumer_wait(keys));
       await_turn();
       issue_scores(query_tile, key_tile);
@@ -234,7 +272,7 @@ struct Consumer {
     // The last consumer has passed the turn once more than the first has taken it.
     if (warpgroup == 0) await_turn();
 #ifdef GATHERS_RANGE
-    params.range.report_warp(seen, CONSUMER_WARPS);
+    seen.range().report_warp(params.reports, CONSUMER_WARPS);
 #endif
   }
 };

@@ -6,6 +6,19 @@
 #include "mma/instructions.cuh"
 #include "source.cuh"
 
+// Converts two bytes at a time: each is placed in the mantissa of 1024, which is then subtracted with the zero point.
+template <class T> DEVICE uint4 bytes_as_halves(const Packet<T, 8>& bytes, f32 zero_point) {
+  constexpr u32 TO_UNSIGNED = is_same<T, s8> ? 0x80808080 : 0;
+  const f32 zero = 1024 + (TO_UNSIGNED & 0xff) + zero_point;
+  u32 pairs[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const u32 biased = __byte_perm(bytes.words[i / 2] ^ TO_UNSIGNED, 0x64, i % 2 ? 0x4342 : 0x4140);
+    asm("sub.f16x2 %0, %1, %2;" : "=r"(pairs[i]) : "r"(biased), "r"(narrow_pair<f16>(zero, zero)));
+  }
+  return make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
+}
+
 enum class Role { QUERY, KEY, VALUE };
 
 // IS_COPY says that the source already is aligned vectors of `Half`.
@@ -22,7 +35,8 @@ template <Role ROLE, class Half, int TERMS, int ROWS, int COLUMNS, bool IS_COPY>
 
   // Loads the rows from `coord` on, and zeros for those from `end` on. Asynchronous copies are only started.
   template <class Source> DEVICE void load(const Source& source, const RowCoord<AXES, u32>& coord, u32 end) const {
-    constexpr int PASSES = ceil_div(ROWS * VECTORS, THREADS), IN_FLIGHT = IS_COPY ? PASSES : least(PASSES, 4);
+    constexpr int PASSES = ceil_div(ROWS * VECTORS, THREADS),
+                  IN_FLIGHT = IS_COPY ? PASSES : least(PASSES, sizeof(typename Source::Element) == 1 ? 8 : 4);
 #pragma unroll 1
     for (int first = 0; first < PASSES; first += IN_FLIGHT) {
       auto for_own_vectors = [&](auto visit) {
@@ -54,6 +68,12 @@ template <Role ROLE, class Half, int TERMS, int ROWS, int COLUMNS, bool IS_COPY>
 
   // Only the first `count` elements exist. The others were read as zeros, which a zero point would spoil.
   template <class T> DEVICE static void store(const Packet<T, VECTOR>& held, f32 zero_point, s32 count, u8* to) {
+    if constexpr (sizeof(T) == 1 && is_same<Half, f16>) {
+      if (count >= VECTOR || count <= 0) {
+        *(uint4*)to = count > 0 ? bytes_as_halves(held, zero_point) : uint4{};
+        return;
+      }
+    }
     auto steps = [&](int index) { return sizeof(T) > 1 || index < count ? held.real(index, zero_point) : 0; };
     u32 terms[TERMS][4];
 #pragma unroll

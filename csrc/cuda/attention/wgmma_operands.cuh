@@ -83,6 +83,8 @@ struct SharedStorage {
         keys{queries.stages + QueryPipeline::BYTES, queries.barriers + QueryPipeline::BARRIER_BYTES},
         values{keys.stages + KeyPipeline::BYTES, keys.barriers + KeyPipeline::BARRIER_BYTES} {}
 
+  DEVICE u32 end() const { return values.barriers + ValuePipeline::BARRIER_BYTES; }
+
   DEVICE void initialise(int warp, int lane) const {
     if (warp == 0) queries.initialise(lane);
     if (warp == 1) keys.initialise(lane);

@@ -132,6 +132,7 @@ DEVICE constexpr int row_at(int line, int tap) {
 // With a minimum of one block, ptxas spends registers on loading early, which gains more than extra warps would.
 extern "C" __global__ __launch_bounds__(THREADS, 1) void depthwise(const __grid_constant__ Params params) {
   pdl_launch_dependents();
+  params.epilogue.chain.fill_table();
   const Tile tile = own_tile(params);
   const Filter filter(params, tile.channel);
   if (tile.image_row() >= Index(params.epilogue.rows)) return;

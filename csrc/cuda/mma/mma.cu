@@ -18,6 +18,7 @@
 extern "C" __global__ __launch_bounds__(THREADS) void mma(const __grid_constant__ Params params) {
   extern __shared__ __align__(128) u8 stages[];
   pdl_launch_dependents();
+  params.epilogue.chain.fill_table();
 
   const Tile tile = params.tile();
   const int steps = ceil_div<int>(params.source.depth, TILE_K);

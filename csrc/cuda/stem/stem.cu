@@ -28,6 +28,7 @@ extern "C" __global__ LAUNCH_BOUNDS(THREADS) void stem(const __grid_constant__ P
   extern __shared__ uint4 patch[];
   u8* pixels = (u8*)(patch + PatchLoader<Reader>::QUADS);
   pdl_launch_dependents();
+  params.conv.epilogue.chain.fill_table();
 
   Corner tile{blockIdx.x};
   tile.x = params.tiles_across.divmod(tile.image) * TILE_X;

@@ -82,6 +82,7 @@ extern "C" __global__ __launch_bounds__(2 * THREADS, 2) void stem_wgmma(const __
   extern __shared__ __align__(128) u8 patches[];
   u8* pixels = patches + 2 * PATCH_BYTES;
   pdl_launch_dependents();
+  params.conv.epilogue.chain.fill_table();
 
   // The shuffle tells the compiler that a warp's threads agree.
   if (__shfl_sync(ALL_LANES, threadIdx.x / THREADS, 0) == 0) {

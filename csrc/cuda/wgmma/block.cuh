@@ -28,9 +28,10 @@ constexpr int STEPS_PER_LOAD = PATCH ? Main::KERNEL_Y * Main::KERNEL_X : 1;
 constexpr int GEMMS_IN_STEP = 1 + SHARES_SOURCE, STREAMED_LAYERS = 1 + HAS_DUAL - SHARES_SOURCE,
               ALL_LOADS = Main::EARLIER_LOADS + Main::LOADS;
 
-// The epilogue's constants for a tile: each column's scale, its offset, and its negated sum of weights for each kind of
-// border.
-template <class Layer> constexpr int CONSTANT_BYTES = (2 + Layer::BORDERS) * Layer::COLUMNS * 4;
+// The epilogue's constants for a tile: each column's scale, its offset, its negated sum of weights for each kind of
+// border, and its values in the chain's column constants.
+template <class Layer>
+constexpr int CONSTANT_BYTES = (2 + Layer::BORDERS + Layer::COLUMN_CONSTANTS) * Layer::COLUMNS * 4;
 
 constexpr int SWIZZLE_PERIOD = 1024;
 constexpr int SOURCE_PART_BYTES = (SOURCE_ROWS * SWIZZLE_BYTES + SWIZZLE_PERIOD - 1) / SWIZZLE_PERIOD * SWIZZLE_PERIOD;

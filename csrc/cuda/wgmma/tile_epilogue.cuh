@@ -9,6 +9,11 @@ DEVICE u32 first_row_of(int warp) { return warp / 4 * MMAS_M * WGMMA_M + warp % 
 // A thread's results of one tile. They take registers only if another layer reads them.
 template <class L> using ResultFragment = typename L::Epilogue::template Results<L::COLUMNS / 4>[THREAD_ROWS];
 
+DEVICE Packet<f32, 4> read_shared_four(u32 address) {
+  const uint4 words = read_shared<uint4>(address);
+  return {{words.x, words.y, words.z, words.w}};
+}
+
 // A thread's rows of a tile. The four threads of a quad share them.
 template <class L> struct Rows {
   const typename L::Epilogue& epilogue;
@@ -63,7 +68,7 @@ template <class L, int FIRST = 0, bool IS_PAST_END = FIRST == L::COLUMNS> struct
   // FORWARDED from the `earlier` layer's results.
   template <class Earlier>
   DEVICE void finish(const Rows<L>& rows, const Accumulators<L>& acc, u32 constants, u32 zero_point,
-                     const Earlier& earlier, ResultFragment<L>& results, Range& seen) {
+                     const Earlier& earlier, ResultFragment<L>& results, StoredRange& seen) {
     fetch<FIRST + L::LOOKAHEAD, FIRST + BLOCK + L::LOOKAHEAD>(rows);
 #pragma unroll
     for (int first = 0; first < THREAD_COLUMNS; first += 4) {
@@ -82,6 +87,11 @@ template <class L, int FIRST = 0, bool IS_PAST_END = FIRST == L::COLUMNS> struct
         }
         if constexpr (L::FORWARDED >= 0)
           get<L::FORWARDED>(fetched[row]) = earlier[row].template part<THREAD_COLUMNS>(FIRST / 4);
+        u32 array = 2 + L::BORDERS;
+        static_for<Epilogue::LOADS>([&](auto load) {
+          if constexpr (has_bit(L::COLUMN_LOADS, decltype(load)::value))
+            get<decltype(load)::value>(fetched[row]).put(first, read_shared_four(at + array++ * ARRAY_BYTES));
+        });
         auto four = rows.epilogue.compute(fetched[row], values, first);
         // Without this fence the compiler sinks the chain into the store's branch, and keeps its inputs in registers
         // until then.

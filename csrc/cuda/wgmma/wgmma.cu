@@ -19,7 +19,7 @@
 //   BackToBack  A back-to-back GEMM: a 1x1 convolution or linear layer whose source is Main's result.
 //
 // src/backend/cuda/templates/wgmma/emit.rs defines the layers and the constants, and says what each means. With
-// GATHERS_RANGE, the kernel also finds the result's dynamic scale and zero point; see range.cuh.
+// GATHERS_RANGE, the kernel also reports the result's range; see range.cuh.
 #include "wgmma/loaders.cuh"
 #include "wgmma/main_loop.cuh"
 #include "wgmma/tile_epilogue.cuh"
@@ -45,7 +45,7 @@ struct Params {
   u32 positions;
   Grid grid;
 #ifdef GATHERS_RANGE
-  RangeResults range;
+  Range* reports;
 #endif
 };
 
@@ -57,7 +57,7 @@ struct Consumer {
   const Params& params;
   // The warp's index within its consumer.
   int warp;
-  Range seen;
+  StoredRange seen;
 
   // Runs one layer's main loop and epilogue on one tile. `earlier(acc, constants)` gives the results of the dual GEMM,
   // which are forwarded to the layer's chain.
@@ -140,7 +140,7 @@ struct Consumer {
       compute_work_tile(
           {first, consumer, scheduler.consumers_in_wave(first), 0, first + CONSUMERS >= scheduler.work_tiles});
 #ifdef GATHERS_RANGE
-    params.range.report_warp(seen, ALL_CONSUMER_WARPS);
+    seen.range().report_warp(params.reports, ALL_CONSUMER_WARPS);
 #endif
   }
 };
@@ -153,6 +153,7 @@ CLUSTER_ATTRIBUTE void wgmma(const __grid_constant__ Params params) {
   // The shuffle tells the compiler that a warp's lanes agree, which keeps descriptors in uniform registers.
   const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), lane = threadIdx.x % WARP;
   pdl_launch_dependents();
+  params.main.epilogue.chain.fill_table();
   shared.initialise(warp, lane);
 
   if (warp >= ALL_CONSUMER_WARPS) {

@@ -1,11 +1,15 @@
 //! Prints a [`Chain`] as the C++ type that epilogue.cuh evaluates, and writes that type's bytes as a kernel argument.
 
 use super::program::{Address, Arguments, Definitions};
+use super::table::{LOOKUP_INSTRUCTIONS, Table};
 use crate::codegen::{Arithmetic, Axis, Chain, Function, Indexer, Load, Memory, Value};
 use crate::op::{Binary, Source, Unary};
 use crate::tensor::{DType, TensorDesc};
 
 pub(super) const VECTOR_BYTES: usize = 16;
+
+/// Each takes shared memory in every pipeline stage of constants.
+const MAX_COLUMN_CONSTANTS: usize = 4;
 
 /// What may differ among the problems that one compiled epilogue serves. Each includes those before it.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -25,14 +29,28 @@ pub(super) struct Epilogue {
     indexer: Indexer,
     /// The load that the kernel supplies from its registers rather than from memory.
     forwarded: Option<usize>,
+    /// The loads that the kernel supplies from its constants, with their value in each column.
+    column_constants: Vec<(usize, Vec<f32>)>,
+    table: Option<Table>,
     varying: Varying,
 }
 
 impl Epilogue {
+    pub(super) fn new(chain: Chain, indexer: Indexer) -> Self {
+        Self {
+            chain,
+            indexer,
+            forwarded: None,
+            column_constants: Vec::new(),
+            table: None,
+            varying: Varying::RowCount,
+        }
+    }
+
     /// Columns run along `column_axis` of the result, and rows over the other axes in logical order.
     pub(super) fn along(chain: Chain, column_axis: usize) -> Self {
         let indexer = Indexer::along(chain.tensors(), column_axis);
-        Self { chain, indexer, forwarded: None, varying: Varying::RowCount }
+        Self::new(chain, indexer)
     }
 
     /// As [`along`](Self::along), for a result that stays in registers, so that only the loads decide how rows merge.
@@ -45,7 +63,7 @@ impl Epilogue {
     /// Follows the result through memory, with rows as long as all the tensors allow.
     pub(super) fn in_memory_order(chain: Chain) -> Self {
         let indexer = Indexer::in_memory_order(chain.tensors());
-        Self { chain, indexer, forwarded: None, varying: Varying::RowCount }
+        Self::new(chain, indexer)
     }
 
     pub(super) fn generalize(&mut self, varying: Varying) {
@@ -68,6 +86,54 @@ impl Epilogue {
 
     pub(super) fn forwarded(&self) -> Option<usize> {
         self.forwarded
+    }
+
+    /// Lets the kernel look up a function of one byte. It must call `fill_table`, and leave [`Self::table_bytes`] free.
+    pub(super) fn tabulate(&mut self) {
+        self.table = Table::find(&self.chain, machine_instructions);
+    }
+
+    /// The static shared memory that a table takes, with the padding that keeps the dynamic part aligned.
+    pub(super) fn table_bytes(&self) -> usize {
+        if self.table.is_some() { 1024 } else { 0 }
+    }
+
+    /// A bit for each load that differs from column to column alone, such as a bias.
+    pub(super) fn column_loads(&self) -> u32 {
+        let is_by_column = |desc: &TensorDesc| {
+            self.varies_by_column(desc) && self.indexer.rows.iter().all(|axis| axis.stride(desc) == 0)
+        };
+        (0..)
+            .zip(self.chain.loads.iter().take(31))
+            .map(|(bit, load)| u32::from(is_by_column(&load.desc)) << bit)
+            .sum()
+    }
+
+    /// Lets the kernel supply, as `f32`, a few of the [column loads](Self::column_loads) that are constant floats.
+    pub(super) fn take_column_constants(&mut self) {
+        let (mask, columns) = (self.column_loads(), self.indexer.columns);
+        for (index, Load { desc, memory, .. }) in self.chain.loads.iter_mut().enumerate().take(31) {
+            if let Memory::Operand(Source::Constant(tensor)) = memory
+                && mask >> index & 1 == 1
+                && desc.dtype().is_float()
+                && self.column_constants.len() < MAX_COLUMN_CONSTANTS
+            {
+                let value = |column| {
+                    desc.dtype().load(&tensor.bytes()[column * columns.stride(desc) * desc.dtype().size()..])
+                };
+                self.column_constants
+                    .push((index, (0..columns.extent).map(|column| value(column) as f32).collect()));
+                *desc = desc.with_dtype(DType::F32);
+            }
+        }
+    }
+
+    pub(super) fn column_constants(&self) -> &[(usize, Vec<f32>)] {
+        &self.column_constants
+    }
+
+    fn is_supplied(&self, load: usize) -> bool {
+        self.forwarded == Some(load) || self.column_constants.iter().any(|&(index, _)| index == load)
     }
 
     fn varies_by_column(&self, desc: &TensorDesc) -> bool {
@@ -100,21 +166,45 @@ impl Epilogue {
 
     /// The element sizes of the result, and of each load that differs from column to column.
     pub(super) fn element_sizes(&self) -> impl Iterator<Item = usize> {
-        let loads = self.chain.tensors().skip(1).filter(|desc| self.varies_by_column(desc));
+        self.element_sizes_but(0)
+    }
+
+    /// As [`Self::element_sizes`], without the loads in a bit mask.
+    pub(super) fn element_sizes_but(&self, skipped: u32) -> impl Iterator<Item = usize> {
+        let loads = self.fetched_but(skipped).filter(|desc| self.varies_by_column(desc));
         [&self.chain.dst].into_iter().chain(loads).map(|desc| desc.dtype().size())
     }
 
     /// The registers that the loads for `width` columns take.
     pub(super) fn fetched_words(&self, width: usize) -> usize {
-        let loads = self.chain.loads.iter().enumerate().filter(|&(load, _)| self.forwarded != Some(load));
+        self.fetched_words_but(0, width)
+    }
+
+    /// As [`Self::fetched_words`], without the loads in a bit mask.
+    pub(super) fn fetched_words_but(&self, skipped: u32, width: usize) -> usize {
         let elements = |desc| if self.varies_by_column(desc) { width } else { 1 };
-        loads.map(|(_, Load { desc, .. })| (desc.dtype().size() * elements(desc)).div_ceil(4)).sum()
+        self.fetched_but(skipped).map(|desc| (desc.dtype().size() * elements(desc)).div_ceil(4)).sum()
+    }
+
+    fn fetched_but(&self, skipped: u32) -> impl Iterator<Item = &TensorDesc> {
+        let is_fetched =
+            move |load: usize| !self.is_supplied(load) && skipped.unbounded_shr(load as u32) & 1 == 0;
+        self.chain
+            .loads
+            .iter()
+            .enumerate()
+            .filter(move |&(load, _)| is_fetched(load))
+            .map(|(_, load)| &load.desc)
     }
 
     /// Roughly the machine instructions that it spends on a value.
     pub(super) fn instructions(&self) -> usize {
         let steps = self.chain.instructions.iter().map(|each| machine_instructions(each.function));
-        steps.sum::<usize>() + 2 * self.chain.loads.len() + 1
+        let saved = self.table.map_or(0, |table| {
+            table.replaced(&self.chain).iter().map(|each| machine_instructions(each.function)).sum::<usize>()
+                - LOOKUP_INSTRUCTIONS
+        });
+        steps.sum::<usize>() - saved + 2 * (self.chain.loads.len() - self.column_constants.len()) + 1
     }
 
     /// Defines the type `Epilogue`, and appends one to the arguments.
@@ -136,20 +226,23 @@ impl Epilogue {
             let (element, stride) = (type_name(desc.dtype()), if is_narrow { "u32" } else { "s64" });
             let vector = self.vector_length(desc).max(usize::from(index == 0));
             let tensor = format!("Tensor<{element}, {vector}, {divisor}, {}, {stride}>", rows.len());
-            let is_forwarded = self.forwarded.is_some_and(|load| index == 1 + load);
+            let is_forwarded = index > 0 && self.is_supplied(index - 1);
             if is_forwarded { format!(",\n  Forwarded<{tensor}>") } else { format!(",\n  {tensor}") }
         });
         let (tensors, index) = (tensors.collect::<String>(), if wide_index { "u64" } else { "u32" });
-        definitions
-            .alias(name, format!("EpilogueOf<{index}, {},\n  {}{tensors}>", rows.len(), print(&self.chain)));
+        definitions.alias(
+            name,
+            format!("EpilogueOf<{index}, {},\n  {}{tensors}>", rows.len(), print(&self.chain, self.table)),
+        );
         self.append_to(arguments);
     }
 
     fn append_to(&self, arguments: &mut Arguments) {
         arguments.value(self.rows() as u64).value(self.columns() as u64).extents(&self.indexer.rows);
         arguments.tensor(Address::Destination, self.indexer.strides(&self.chain.dst), 0);
-        for Load { desc, memory, quant } in &self.chain.loads {
+        for (load, Load { desc, memory, quant }) in self.chain.loads.iter().enumerate() {
             let address = match memory {
+                _ if self.column_constants.iter().any(|&(index, _)| index == load) => Address::Nowhere,
                 Memory::Operand(source) => source.into(),
                 Memory::Destination => Address::Destination,
             };
@@ -186,7 +279,7 @@ impl Epilogue {
 }
 
 /// A `Chain` of epilogue.cuh. Its scalars are launch arguments, so chains that differ only in those share their code.
-fn print(chain: &Chain) -> String {
+fn print(chain: &Chain, table: Option<Table>) -> String {
     let (number, namespace) = match chain.arithmetic {
         Arithmetic::Real => ("f32", "real"),
         Arithmetic::Integer => ("s64", "integer"),
@@ -196,12 +289,31 @@ fn print(chain: &Chain) -> String {
         Value::Load(index) => format!("Load<{index}>"),
         Value::Scalar(index) => format!("Scalar<{index}>"),
     };
-    let steps = chain.instructions.iter().map(|instruction| {
-        let arguments = Vec::from_iter(instruction.arguments.iter().map(value)).join(", ");
-        format!(",\n    Step<{namespace}::{}, {arguments}>", function_name(instruction.function))
-    });
-    let (scalars, steps) = (chain.scalars.len(), steps.collect::<String>());
-    format!("Chain<{number}, {scalars}, {}, {}{steps}>", chain.complemented, value(&chain.result))
+    let step = |function: Function, arguments: &[Value]| {
+        format!(
+            "Step<{namespace}::{}, {}>",
+            function_name(function),
+            Vec::from_iter(arguments.iter().map(value)).join(", ")
+        )
+    };
+    let print = |steps: &[String], result: Value| {
+        let steps = String::from_iter(steps.iter().map(|step| format!(",\n    {step}")));
+        format!("Chain<{number}, {}, {}, {}{steps}>", chain.scalars.len(), chain.complemented, value(&result))
+    };
+    let mut steps =
+        Vec::from_iter(chain.instructions.iter().map(|each| step(each.function, &each.arguments)));
+    let Some(Table { first, last, dtype }) = table else { return print(&steps, chain.result) };
+
+    // Steps whose values nothing reads keep the numbering, and the compiler drops them.
+    let (rounding, mut function) = (&chain.instructions[first], steps[..=last].to_vec());
+    function[..first].fill(step(Function::NanToZero, &[Value::Computed(0)]));
+    function[first] = step(rounding.function, &[Value::Computed(0), rounding.arguments[1]]);
+    steps[last] = format!("Step<look_up<{dtype}>, {}>", value(&rounding.arguments[0]));
+    format!(
+        "Tabulated<{},\n  {}, {dtype}>",
+        print(&steps, chain.result),
+        print(&function, Value::Computed(last + 1))
+    )
 }
 
 /// A function's name in functions.cuh.

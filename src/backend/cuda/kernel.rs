@@ -1,5 +1,6 @@
 //! A loaded program, and how each launch completes its argument.
 
+use std::collections::BTreeMap;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
@@ -11,18 +12,14 @@ use crate::error::{Result, error};
 /// The most that every driver accepts as a kernel's arguments.
 const MAX_ARGUMENT_BYTES: usize = 4096;
 
-/// Where staged data starts in the workspace, after the few bytes that a kernel may need zeroed.
-const STAGED_OFFSET: usize = 256;
-
 pub(super) struct CudaKernel {
     gpu: &'static Gpu,
     module: Arc<Module>,
     /// Its constants have been replaced by their addresses on the device.
     program: Program,
     _constants: Vec<Arc<dyn Send + Sync>>,
-    zeroed_bytes: usize,
-    /// The kernel that runs first, and the bytes that it stages.
-    prepass: Option<(Box<Self>, usize)>,
+    workspace_bytes: usize,
+    prepass: Option<Box<Self>>,
 }
 
 impl CudaKernel {
@@ -36,21 +33,52 @@ impl CudaKernel {
         }
         let module = gpu.module(&program.source(), program.kernel_name())?;
         program.arguments.bytes.resize(size, 0);
-        let (mut constants, mut zeroed_bytes) = (Vec::new(), 0);
+        let (mut constants, workspace_bytes) = (Vec::new(), program.workspace_bytes());
         for (_, value) in &mut program.arguments.deferred {
-            match value {
-                Deferred::Pointer(address) | Deferred::TensorMap(address, _) => {
-                    constants.extend(upload(gpu, address)?)
-                }
-                Deferred::ZeroedWorkspace(bytes) => zeroed_bytes += *bytes,
-                Deferred::Direction | Deferred::IndexFault => {}
+            if let Deferred::Pointer(address) | Deferred::TensorMap(address, _) = value {
+                constants.extend(upload(gpu, address)?);
             }
         }
-        let prepass = match program.prepass.take() {
-            Some(first) => Some((Box::new(Self::load(gpu, first.program)?), first.bytes)),
-            None => None,
+        let prepass =
+            program.prepass.take().map(|first| Self::load(gpu, *first).map(Box::new)).transpose()?;
+        Ok(Self { gpu, module, program, _constants: constants, workspace_bytes, prepass })
+    }
+
+    /// The last launch first.
+    fn launches(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |kernel| kernel.prepass.as_deref())
+    }
+
+    /// # Safety
+    /// The GPU's context is current, and the conditions of [`Kernel::launch`] hold.
+    unsafe fn launch_in_order(
+        &self,
+        queue: &CudaQueue,
+        bindings: &Bindings<'_>,
+        backwards: bool,
+    ) -> Result<()> {
+        if let Some(prepass) = &self.prepass {
+            // SAFETY: it has the same bindings.
+            unsafe { prepass.launch_in_order(queue, bindings, backwards)? };
+        }
+        let Program { arguments, blocks, threads, shared_bytes, .. } = &self.program;
+        let mut params = [MaybeUninit::<u8>::uninit(); MAX_ARGUMENT_BYTES];
+        let mut put = |offset: usize, bytes: &[u8]| {
+            params[offset..].iter_mut().zip(bytes).for_each(|(slot, &byte)| *slot = MaybeUninit::new(byte));
         };
-        Ok(Self { gpu, module, program, _constants: constants, zeroed_bytes, prepass })
+        put(0, &arguments.bytes);
+        for (offset, value) in &arguments.deferred {
+            match value {
+                Deferred::Pointer(address) => put(*offset, &resolve(address, bindings).to_le_bytes()),
+                Deferred::TensorMap(address, map) => {
+                    put(*offset, bytemuck::bytes_of(&map.encode(self.gpu, resolve(address, bindings))?.0));
+                }
+                Deferred::IndexFault => put(*offset, &queue.index_fault.address().to_le_bytes()),
+                Deferred::Direction => put(*offset, &u32::from(backwards).to_le_bytes()),
+            }
+        }
+        // SAFETY: the kernel takes one struct of these bytes, and the caller vouches for the memory in it.
+        unsafe { queue.launch(&self.module, [*blocks, *threads, *shared_bytes], &params) }
     }
 }
 
@@ -73,7 +101,7 @@ fn resolve(address: &Address, bindings: &Bindings<'_>) -> usize {
         Address::Input(position) => bindings.input(position).address(),
         Address::Destination => bindings.dst.address(),
         Address::Kept(position) => bindings.kept(position).address(),
-        Address::Staged => bindings.workspace.address() + STAGED_OFFSET,
+        Address::Workspace(ref bytes) => bindings.workspace.address() + bytes.start,
         Address::Nowhere => 0,
         Address::Uploaded(address) => address,
         Address::Constant(_) | Address::Packed(_) => unreachable!("loading uploads every constant"),
@@ -82,58 +110,34 @@ fn resolve(address: &Address, bindings: &Bindings<'_>) -> usize {
 
 impl Kernel for CudaKernel {
     fn implementation(&self) -> String {
-        let prepass = self.prepass.as_ref().map_or(String::new(), |(first, _)| first.implementation() + "+");
-        prepass + &self.program.implementation + if self.module.spills { "+spills" } else { "" }
+        let mut names = Vec::from_iter(self.spills().then_some("spills"));
+        names.extend(self.launches().map(|kernel| kernel.program.implementation.as_str()));
+        names.dedup();
+        names.reverse();
+        names.join("+")
     }
 
     fn spills(&self) -> bool {
-        self.module.spills
+        self.launches().any(|kernel| kernel.module.spills)
     }
 
     fn workspace_bytes(&self) -> usize {
-        self.prepass.as_ref().map_or(self.zeroed_bytes, |(_, bytes)| STAGED_OFFSET + bytes)
-    }
-
-    fn zeroed_bytes(&self) -> usize {
-        self.zeroed_bytes
+        self.workspace_bytes
     }
 
     fn listing(&self, stem: &str) -> Result<Vec<(String, String)>> {
-        self.gpu.compiler.listing(self.program.source(), stem)
+        let mut files = BTreeMap::new();
+        for Self { gpu, program, .. } in self.launches() {
+            let stem =
+                if self.prepass.is_some() { &format!("{stem}-{}", program.kernel_name()) } else { stem };
+            files.extend(gpu.compiler.listing(program.source(), stem)?);
+        }
+        Ok(Vec::from_iter(files))
     }
 
     unsafe fn launch(&self, queue: &dyn Queue, bindings: &Bindings<'_>) -> Result<()> {
-        if let Some((prepass, _)) = &self.prepass {
-            // SAFETY: it reads the same inputs, and writes only the workspace.
-            unsafe { prepass.launch(queue, bindings)? };
-        }
         let (queue, _current) = (CudaQueue::of(queue)?, self.gpu.enter()?);
-        let Program { arguments, blocks, threads, shared_bytes, .. } = &self.program;
-        let mut params = [MaybeUninit::<u8>::uninit(); MAX_ARGUMENT_BYTES];
-        let mut put = |offset: usize, bytes: &[u8]| {
-            params[offset..].iter_mut().zip(bytes).for_each(|(slot, &byte)| *slot = MaybeUninit::new(byte));
-        };
-        put(0, &arguments.bytes);
-        let (backwards, workspace) = (queue.next_is_backwards(), bindings.workspace.address());
-        for (offset, value) in &arguments.deferred {
-            match value {
-                Deferred::Pointer(address) => put(*offset, &resolve(address, bindings).to_le_bytes()),
-                Deferred::TensorMap(address, map) => {
-                    put(*offset, bytemuck::bytes_of(&map.encode(self.gpu, resolve(address, bindings))?.0));
-                }
-                Deferred::IndexFault => put(*offset, &queue.index_fault.address().to_le_bytes()),
-                Deferred::ZeroedWorkspace(_) => put(*offset, &workspace.to_le_bytes()),
-                Deferred::Direction => put(*offset, &u32::from(backwards).to_le_bytes()),
-            }
-        }
-        let clears = self.zeroed_bytes > bindings.zeroed_bytes;
-        // SAFETY: the kernel takes one struct of these bytes. The caller vouches for the memory in it, and for a
-        // workspace of this size.
-        unsafe {
-            if clears {
-                queue.clear(workspace, self.zeroed_bytes)?;
-            }
-            queue.launch(&self.module, [*blocks, *threads, *shared_bytes], &params, !clears)
-        }
+        // SAFETY: the context is current, and the other conditions are this function's own.
+        unsafe { self.launch_in_order(queue, bindings, queue.next_is_backwards()) }
     }
 }

@@ -13,6 +13,7 @@ mod resize_tests;
 mod revisions;
 mod runtime;
 mod source;
+mod table;
 mod target;
 mod templates;
 #[cfg(test)]

@@ -1,6 +1,7 @@
 //! One kernel launch, described without a GPU: its source, its shape and its argument.
 
 use std::fmt::{Display, Write};
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytemuck::Pod;
@@ -22,19 +23,30 @@ pub(super) struct Program {
     pub blocks: usize,
     pub threads: usize,
     pub shared_bytes: usize,
-    pub prepass: Option<Box<Prepass>>,
-}
-
-/// A kernel that runs before another, and leaves this many bytes for it at [`Address::Staged`].
-pub(super) struct Prepass {
-    pub program: Program,
-    pub bytes: usize,
+    /// A kernel that runs first, and leaves its results in the workspace.
+    pub prepass: Option<Box<Self>>,
 }
 
 impl Program {
-    /// Its prepass, if it has one, and then itself.
+    /// Itself, and then the kernels that run before it.
     pub(super) fn launches(&self) -> impl Iterator<Item = &Self> {
-        self.prepass.iter().map(|prepass| &prepass.program).chain([self])
+        std::iter::successors(Some(self), |program| program.prepass.as_deref())
+    }
+
+    pub(super) fn workspace_bytes(&self) -> usize {
+        let ends =
+            self.launches().flat_map(|program| &program.arguments.deferred).map(|(_, value)| match value {
+                Deferred::Pointer(Address::Workspace(bytes))
+                | Deferred::TensorMap(Address::Workspace(bytes), _) => bytes.end,
+                _ => 0,
+            });
+        ends.max().unwrap_or(0)
+    }
+
+    /// Translates the addresses of all its launches from the first member's problem to the whole sequence.
+    pub(super) fn link(&mut self, sequence: &Sequence) {
+        self.arguments.link(0, sequence, 0);
+        self.prepass.iter_mut().for_each(|prepass| prepass.link(sequence));
     }
 
     pub(super) fn kernel_name(&self) -> &'static str {
@@ -102,8 +114,8 @@ pub(super) enum Address {
     Destination,
     /// A sequence's earlier result, by its position among those that are kept.
     Kept(usize),
-    /// The part of the workspace that a [`Prepass`] fills.
-    Staged,
+    /// These bytes of the workspace.
+    Workspace(Range<usize>),
     /// A null pointer, for a result that never reaches memory.
     Nowhere,
     /// Uploaded when the program is loaded, and aligned to 256 bytes.
@@ -153,8 +165,6 @@ pub(super) enum Deferred {
     Direction,
     /// A pointer to the stream's fault flag. Setting it makes the next wait fail, for an index out of range.
     IndexFault,
-    /// A pointer to this many bytes of the workspace. The kernel finds them zeroed, and must leave them so.
-    ZeroedWorkspace(usize),
 }
 
 /// The bytes of a kernel's `Params`, written field by field with C's alignment.
@@ -181,7 +191,7 @@ impl Arguments {
 
     pub(super) fn defer(&mut self, value: Deferred) -> &mut Self {
         let (size, alignment) = match value {
-            Deferred::Pointer(_) | Deferred::IndexFault | Deferred::ZeroedWorkspace(_) => (8, 8),
+            Deferred::Pointer(_) | Deferred::IndexFault => (8, 8),
             Deferred::TensorMap(..) => (128, 64),
             Deferred::Direction => (4, 4),
         };
@@ -209,7 +219,7 @@ impl Arguments {
     }
 
     /// Translates the deferred addresses from the `first` on, from one member's problem to the whole sequence.
-    pub(super) fn link(&mut self, first: usize, sequence: &Sequence, member: usize) {
+    fn link(&mut self, first: usize, sequence: &Sequence, member: usize) {
         for (_, value) in &mut self.deferred[first..] {
             if let Deferred::Pointer(address) | Deferred::TensorMap(address, _) = value {
                 *address = address.in_sequence(sequence, member);

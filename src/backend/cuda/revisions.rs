@@ -21,6 +21,7 @@ pub(super) const REVISIONS: &[(&str, u32)] = &[
     ("softmax", 1),
     ("stem", 1),
     ("stem_wgmma", 1),
+    ("strided_norm", 1),
     ("topk", 1),
     ("wgmma", 1),
 ];

@@ -253,14 +253,7 @@ impl<'a> Checker<'a> {
         let mut workspace = poisoned(device, TensorDesc::new(DType::U8, &[prepared.workspace_bytes()])?)?;
         let views: Vec<_> = inputs.iter().map(Buffer::view).collect();
         let mut kept_views: Vec<_> = kept.iter_mut().map(Buffer::view_mut).collect();
-        prepared.run_keeping(
-            &self.stream,
-            &views,
-            &mut kept_views,
-            dst.view_mut(),
-            workspace.view_mut(),
-            &mut 0,
-        )?;
+        prepared.run_keeping(&self.stream, &views, &mut kept_views, dst.view_mut(), workspace.view_mut())?;
         kept.iter().chain([&dst]).map(|buffer| self.stream.download(buffer.view())).collect()
     }
 

@@ -32,20 +32,25 @@ impl Module {
         name: &str,
         shared_bytes: usize,
     ) -> Result<Self> {
+        const STATIC_SHARED_BYTES: u32 = 1;
         const LOCAL_BYTES: u32 = 3;
         const MAX_DYNAMIC_SHARED_BYTES: u32 = 8;
         let name = CString::new(name).map_err(|cause| error!(Invalid, "{cause}"))?;
         let (driver, _current) = (&context.driver, context.enter()?);
-        let (mut handle, mut local_bytes) = (Handle::default(), 0);
+        let (mut handle, mut static_bytes, mut local_bytes) = (Handle::default(), 0, 0);
         // SAFETY: the image is whole, and the other pointers are to locals.
         unsafe {
             call!(driver, cuModuleLoadData(&mut handle, cubin.as_ptr()))?;
             let mut module = Self { context, handle, function: Handle::default(), spills: false };
             call!(driver, cuModuleGetFunction(&mut module.function, handle, name.as_ptr()))?;
-            // No kernel has static shared memory, so all of it can be dynamic.
+            call!(driver, cuFuncGetAttribute(&mut static_bytes, STATIC_SHARED_BYTES, module.function))?;
             call!(
                 driver,
-                cuFuncSetAttribute(module.function, MAX_DYNAMIC_SHARED_BYTES, shared_bytes as i32)
+                cuFuncSetAttribute(
+                    module.function,
+                    MAX_DYNAMIC_SHARED_BYTES,
+                    shared_bytes as i32 - static_bytes
+                )
             )?;
             call!(driver, cuFuncGetAttribute(&mut local_bytes, LOCAL_BYTES, module.function))?;
             module.spills = local_bytes > 0;

@@ -107,29 +107,18 @@ impl CudaQueue {
     }
 
     /// # Safety
-    /// The GPU's context is current, and `address` is that of so many writable bytes.
-    pub unsafe fn clear(&self, address: usize, bytes: usize) -> Result<()> {
-        // SAFETY: the conditions are this function's own.
-        unsafe { call!(self.stream.gpu.driver, cuMemsetD8Async(address, 0, bytes, self.submit())) }
-    }
-
-    /// `may_overlap` allows programmatic dependent launch, which must follow a kernel.
-    ///
-    /// # Safety
     /// The GPU's context is current, and `params` starts with a valid argument of the module's kernel.
     pub unsafe fn launch(
         &self,
         module: &Module,
         [blocks, threads, shared_bytes]: [usize; 3],
         params: &[MaybeUninit<u8>],
-        may_overlap: bool,
     ) -> Result<()> {
         const PROGRAMMATIC_STREAM_SERIALIZATION: LaunchAttribute =
             LaunchAttribute { id: 6, value: [1, 0, 0, 0, 0, 0, 0, 0] };
         let gpu = self.stream.gpu;
         // CUDA graphs have had edges for programmatic dependent launch only since 12.3.
-        let overlaps = may_overlap
-            && gpu.target.architecture >= 90
+        let overlaps = gpu.target.architecture >= 90
             && (gpu.driver_version >= Version(12, 3) || !self.is_recording()?);
         let config = LaunchConfig {
             grid: [blocks as u32, 1, 1],

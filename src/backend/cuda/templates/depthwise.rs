@@ -160,7 +160,8 @@ impl Template<4> for Depthwise {
         if conv.weights.dims()[..2] != [conv.groups, 1] {
             return Ok(None);
         }
-        let Some(product) = Product::of_integers(problem)? else { return Ok(None) };
+        let Some(mut product) = Product::of_integers(problem)? else { return Ok(None) };
+        product.epilogue.tabulate();
         product.constant_weights()?;
         let Window { stride, dilation, .. } = conv.window;
         if conv.groups.max(dilation[0] * stride[0]).max(dilation[1] * stride[1]) > 1 << 24 {

@@ -21,6 +21,7 @@ mod scatter;
 mod softmax;
 mod split;
 mod stem;
+mod strided_norm;
 mod template;
 mod topk;
 mod wgmma;
@@ -45,6 +46,7 @@ const TEMPLATES: &[Entry] = &[
     Entry::of::<_, Problem, pool::Pool>(),
     Entry::of::<_, Problem, reduce::Reduce>(),
     Entry::of::<_, Problem, softmax::Softmax>(),
+    Entry::of::<_, Problem, strided_norm::StridedNorm>(),
     Entry::of::<_, Problem, norm::Norm>(),
     Entry::of::<_, Problem, gather::Gather>(),
     Entry::of::<_, Problem, scatter::Scatter>(),

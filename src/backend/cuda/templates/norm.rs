@@ -2,6 +2,7 @@
 
 use super::Template;
 use super::reducer::{self, THREADS, ThreadGroup};
+use super::strided_norm::line_axis;
 use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::{Epilogue, Varying};
 use crate::backend::cuda::program::{Arguments, Definitions, Program};
@@ -76,6 +77,7 @@ impl<W: Normed> Template<2, W> for Norm {
 
     fn space<'a>(job: &'a Job<'_>) -> Space<'a, 2> {
         Space::new("norm", [Knob::new("width", &[1, 2, 4, 8]), Knob::new("group_size", ThreadGroup::SIZES)])
+            .prefer("rows do not lie side by side in memory", |_| line_axis(job.source.operand).is_none())
             .require("a row is whole vectors that are one load and fit in registers", |[width, _]| {
                 let mut epilogues = job.second.iter().map(|(_, epilogue)| epilogue).chain([&job.epilogue]);
                 epilogues.all(|epilogue| reducer::fits(&job.source, epilogue, width as usize))

@@ -5,27 +5,58 @@ use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::{Epilogue, Varying};
 use crate::backend::cuda::program::{Arguments, Deferred, Definitions, Program};
 use crate::backend::{Knob, Space};
-use crate::codegen::Chain;
+use crate::codegen::{Axis, Chain, Indexer};
 use crate::error::Result;
 use crate::op::{Op, Problem};
+use crate::tensor::TensorDesc;
 
 const THREADS: usize = 256;
 
 /// More loads in flight than this cost a thread its neighbours' registers.
 const MAX_FETCHED_WORDS: usize = 64;
 
+/// Along a shorter axis, a transposition gains nothing from its own order.
+const SHORTEST_TRANSPOSED: usize = 8;
+
 pub(super) struct Pointwise;
 
 pub(super) struct Job {
     epilogue: Epilogue,
+    /// The size of the elements whose vectors are one access, if the problem is a transposition.
+    transposed_size: Option<usize>,
+    column_loads: u32,
     multiprocessors: usize,
 }
 
 impl Job {
-    fn blocks(&self, width: u32, vectors: u32) -> usize {
-        let vectors_in_row = self.epilogue.columns().div_ceil(width as usize);
-        (self.epilogue.rows() * vectors_in_row).div_ceil(THREADS * vectors as usize)
+    fn row_run(&self) -> usize {
+        if self.transposed_size.is_some() { 32 } else { 1 }
     }
+
+    fn blocks(&self, width: u32, vectors: u32) -> usize {
+        let (vectors_in_row, rows, run) =
+            (self.epilogue.columns().div_ceil(width as usize), self.epilogue.rows(), self.row_run());
+        let is_stacked = self.column_loads != 0 || run > 1;
+        let rows = if is_stacked { rows.next_multiple_of(run * vectors as usize) } else { rows };
+        (rows * vectors_in_row).div_ceil(THREADS * vectors as usize)
+    }
+}
+
+/// If the source and the result are contiguous along different axes, columns follow the one with the smaller elements,
+/// which needs vectors more, and rows follow the other. That size is given too.
+fn transposition(chain: &Chain, src: &TensorDesc) -> Option<(Indexer, usize)> {
+    let [by_column, by_row] =
+        if src.dtype().size() < chain.dst.dtype().size() { [src, &chain.dst] } else { [&chain.dst, src] };
+    let columns = Axis::innermost(by_column);
+    let rows = Axis::merged(
+        chain.tensors(),
+        by_row.memory_order().into_iter().filter(|&axis| axis != columns.fastest),
+    );
+    let is_contiguous = |axis: Axis, desc| axis.stride(desc) == 1 && axis.extent >= SHORTEST_TRANSPOSED;
+    (src.dims() == chain.dst.dims()
+        && is_contiguous(columns, by_column)
+        && is_contiguous(rows[rows.len() - 1], by_row))
+    .then(|| (Indexer { rows, columns }, by_column.dtype().size()))
 }
 
 impl Template<2> for Pointwise {
@@ -34,8 +65,13 @@ impl Template<2> for Pointwise {
 
     fn accept(problem: &Problem, target: &Target) -> Result<Option<Job>> {
         let Op::Pointwise { src } = problem.op() else { return Ok(None) };
-        let epilogue = Epilogue::in_memory_order(Chain::from_source(problem, src)?);
-        Ok(Some(Job { epilogue, multiprocessors: target.multiprocessors }))
+        let chain = Chain::from_source(problem, src)?;
+        let (epilogue, transposed_size) = match transposition(&chain, &src.desc) {
+            Some((indexer, size)) => (Epilogue::new(chain, indexer), Some(size)),
+            None => (Epilogue::in_memory_order(chain), None),
+        };
+        let column_loads = if epilogue.rows() > 1 { epilogue.column_loads() } else { 0 };
+        Ok(Some(Job { epilogue, transposed_size, column_loads, multiprocessors: target.multiprocessors }))
     }
 
     fn space<'a>(job: &'a Self::Job<'_>) -> Space<'a, 2> {
@@ -45,20 +81,28 @@ impl Template<2> for Pointwise {
                 (width as usize) < 2 * epilogue.columns()
             })
             .require("a thread's loads fit in its registers", |[width, vectors]| {
-                width * vectors == 1
-                    || epilogue.fetched_words(width as usize) * vectors as usize <= MAX_FETCHED_WORDS
+                let [all, own] =
+                    [0, job.column_loads].map(|shared| epilogue.fetched_words_but(shared, width as usize));
+                width * vectors == 1 || all + own * (vectors as usize - 1) <= MAX_FETCHED_WORDS
             })
     }
 
-    /// Best is a 16-byte access to the widest tensor, two for each thread once the GPU is full.
+    /// Best is a 16-byte access to the widest tensor, and more of them for each thread once the GPU is full.
     fn cost(job: &Job, [width, vectors]: [u32; 2]) -> f64 {
-        let widest = job.epilogue.element_sizes().max().unwrap_or(1) as u32;
-        let best_vectors: u32 = if job.blocks(width, 2) >= 8 * job.multiprocessors { 2 } else { 1 };
+        let widest =
+            job.transposed_size.or(job.epilogue.element_sizes_but(job.column_loads).max()).unwrap_or(1)
+                as u32;
+        let most = if job.column_loads != 0 { 4 } else { 2 - u32::from(job.transposed_size.is_some()) };
+        let fills = |vectors: &u32| {
+            *vectors <= most && job.blocks(width, *vectors) >= 16 / *vectors as usize * job.multiprocessors
+        };
+        let best_vectors = [4, 2].into_iter().find(fills).unwrap_or(1);
         f64::from(4 * (width * widest).ilog2().abs_diff(4) + vectors.abs_diff(best_vectors))
     }
 
     fn generalize(job: &mut Job, setting: &mut [u32; 2]) {
         job.epilogue.generalize(Varying::Columns);
+        job.column_loads = 0;
         // Each element is an access of its own, which takes a register.
         *setting = [4, 1];
     }
@@ -66,6 +110,7 @@ impl Template<2> for Pointwise {
     fn build(job: &Job, [width, vectors]: [u32; 2]) -> Result<Program> {
         let (mut definitions, mut arguments) = (Definitions::default(), Arguments::default());
         definitions.int("THREADS", THREADS).int("WIDTH", width).int("VECTORS", vectors);
+        definitions.int("COLUMN_LOADS", job.column_loads).int("ROW_RUN", job.row_run());
         job.epilogue.emit(&mut definitions, &mut arguments);
         arguments.divisor(job.epilogue.columns().div_ceil(width as usize)).defer(Deferred::Direction);
         Ok(Program {

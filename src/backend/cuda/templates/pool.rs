@@ -41,7 +41,7 @@ impl Template<1> for Pool {
         // A dilated window can step over the whole image.
         let may_be_empty = src.desc.is_empty() || window.dilation != [1; 2] && window.is_padded();
         let op = if kind == Pooling::Max { ReduceOp::Max } else { ReduceOp::Sum };
-        let reducer = Reducer::new(op, src, if may_be_empty { 0 } else { window.taps() });
+        let reducer = Reducer::new(op, src, if may_be_empty { 0 } else { window.taps() }, false);
         Ok(Some(Job {
             source: Source::image(src),
             epilogue: Epilogue::along(reducer.chain(problem)?, 1),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::split::Split;
 use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::Epilogue;
-use crate::backend::cuda::program::{Address, Prepass};
+use crate::backend::cuda::program::{Address, Program};
 use crate::backend::cuda::runtime::Packed;
 use crate::codegen::Chain;
 use crate::error::{Result, error, supported};
@@ -140,11 +140,11 @@ impl<'a> Product<'a> {
         if self.split.as_ref().is_none_or(Split::is_in_place) {
             Address::of(self.src)
         } else {
-            Address::Staged
+            Address::Workspace(0..self.factor().desc.len())
         }
     }
 
-    pub(super) fn prepass(&self) -> Option<Box<Prepass>> {
+    pub(super) fn prepass(&self) -> Option<Box<Program>> {
         self.split.as_ref()?.prepass(self.problem, self.src)
     }
 
@@ -195,8 +195,13 @@ impl<'a> Product<'a> {
         static PACKED: Memo<(Identity, String, Vec<u32>), Packed> = Memo::new();
         let constants = ColumnConstants { problem: self.problem, columns: self.scales.len() };
         let zero_points = constants.of_weights(self.weights.zero_point()).into_iter().flatten();
-        let columns =
-            self.scales.iter().chain(&self.offsets).copied().chain(zero_points.map(|each| each as f32));
+        let columns = self
+            .scales
+            .iter()
+            .chain(&self.offsets)
+            .chain(self.epilogue.column_constants().iter().flat_map(|(_, values)| values))
+            .copied()
+            .chain(zero_points.map(|each| each as f32));
         let layout = format!(
             "{} {} {:?} {layout}",
             target.ordinal,

@@ -5,8 +5,8 @@ use std::marker::PhantomData;
 
 use super::Template;
 use crate::backend::cuda::Target;
-use crate::backend::cuda::epilogue::VECTOR_BYTES;
-use crate::backend::cuda::program::{Address, Arguments, Deferred, Definitions, Program};
+use crate::backend::cuda::epilogue::{VECTOR_BYTES, type_name};
+use crate::backend::cuda::program::{Address, Arguments, Definitions, Program};
 use crate::backend::cuda::source::Source;
 use crate::backend::{Knob, Space};
 use crate::codegen::Indexer;
@@ -14,22 +14,43 @@ use crate::error::Result;
 use crate::op::Sequence;
 
 const THREADS: usize = 512;
+const SCALE_THREADS: usize = 256;
+
+/// The size of a `Range`.
+const REPORT_BYTES: usize = 8;
 
 /// The shared memory that `report_block` takes for a block of this size.
 fn reporting_bytes(threads: usize) -> usize {
-    threads / 32 * 8
+    threads / 32 * REPORT_BYTES
 }
 
-/// The size of a `RangeScratch`.
-const SCRATCH_BYTES: usize = 12;
+/// Completes a kernel that makes `reports` reports of a range in each block, and follows it by range_scale.cu.
+fn with_scale(mut gathering: Program, reports: usize, sequence: &Sequence) -> Program {
+    let (start, count) =
+        (gathering.workspace_bytes().next_multiple_of(REPORT_BYTES), gathering.blocks * reports);
+    let reports = Address::Workspace(start..start + count * REPORT_BYTES);
+    gathering.arguments.pointer(reports.clone());
+    gathering.shared_bytes = reporting_bytes(gathering.threads).max(gathering.shared_bytes);
 
-/// Appends the `RangeResults` of a range group, which keeps every result but its last.
-fn append_results(arguments: &mut Arguments, sequence: &Sequence) {
-    arguments.defer(Deferred::ZeroedWorkspace(SCRATCH_BYTES));
+    let (mut definitions, mut arguments) = (Definitions::default(), Arguments::default());
+    definitions.int("THREADS", SCALE_THREADS);
+    arguments.pointer(reports);
+    // A range group keeps every result but its last.
+    let stored =
+        |member| if member < sequence.kept.len() { Address::Kept(member) } else { Address::Destination };
     for member in sequence.range_group().iter().flat_map(|group| group.results) {
-        let stored =
-            |member| if member < sequence.kept.len() { Address::Kept(member) } else { Address::Destination };
         arguments.pointer(member.map_or(Address::Nowhere, stored));
+    }
+    arguments.value(count as u32);
+    Program {
+        file: "range_scale",
+        implementation: "range".into(),
+        definitions,
+        arguments,
+        blocks: 1,
+        threads: SCALE_THREADS,
+        shared_bytes: reporting_bytes(SCALE_THREADS),
+        prepass: Some(Box::new(gathering)),
     }
 }
 
@@ -68,18 +89,18 @@ impl Template<1, Sequence> for Range {
         definitions.int("THREADS", THREADS).int("WIDTH", width).int("VECTORS", vectors);
         definitions.int("AXES", rows.len()).flag("HAS_ROWS", source.indexer.row_count() != 1);
         source.emit("Source", &mut definitions, &mut arguments);
-        append_results(arguments.extents(rows).value(source.columns() as u64).value(count as u64), sequence);
-        Ok(Program {
+        arguments.extents(rows).value(source.columns() as u64).value(count as u64);
+        let gathering = Program {
             file: "range",
-            implementation: format!("range:{vectors}x{width}"),
+            implementation: format!("min_max:{vectors}x{width}"),
             definitions,
             arguments,
-            // Every block ends with atomics on the same words, so there are only as many as fill the GPU.
-            blocks: count.div_ceil(THREADS * vectors as usize).clamp(1, 2 * multiprocessors),
+            blocks: count.div_ceil(THREADS * vectors as usize).clamp(1, 4 * multiprocessors),
             threads: THREADS,
-            shared_bytes: reporting_bytes(THREADS),
+            shared_bytes: 0,
             prepass: None,
-        })
+        };
+        Ok(with_scale(gathering, 1, sequence))
     }
 }
 
@@ -109,14 +130,9 @@ impl<const KNOBS: usize, T: Template<KNOBS>> Template<KNOBS, Sequence> for Range
 
     fn build((job, sequence): &Self::Job<'_>, setting: [u32; KNOBS]) -> Result<Program> {
         let mut program = T::build(job, setting)?;
-        let Program { implementation, definitions, arguments, threads, shared_bytes, prepass, .. } =
-            &mut program;
-        arguments.link(0, sequence, 0);
-        prepass.iter_mut().for_each(|prepass| prepass.program.arguments.link(0, sequence, 0));
-        append_results(arguments, sequence);
-        definitions.line("#define GATHERS_RANGE");
-        implementation.push_str("+range");
-        *shared_bytes = reporting_bytes(*threads).max(*shared_bytes);
-        Ok(program)
+        program.link(sequence);
+        let stored = type_name(sequence.members[0].problem.dst().dtype());
+        program.definitions.line(format_args!("#define GATHERS_RANGE {stored}"));
+        Ok(with_scale(program, T::range_reports(job, setting), sequence))
     }
 }

@@ -1,7 +1,7 @@
 //! csrc/cuda/reduce.cu.
 
 use super::Template;
-use super::reducer::{self, ReduceOp, Reducer, THREADS, ThreadGroup};
+use super::reducer::{self, ReduceOp, Reducer, Slices, THREADS, ThreadGroup};
 use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::Epilogue;
 use crate::backend::cuda::program::{Arguments, Definitions, Program};
@@ -65,7 +65,12 @@ impl Template<2> for Reduce {
             Reduction::Max => ReduceOp::Max,
             Reduction::Min => ReduceOp::Min,
         };
-        let reducer = Reducer::new(op, src, src.desc.len() / problem.dst().desc.len().max(1));
+        let reducer = Reducer::new(
+            op,
+            src,
+            src.desc.len() / problem.dst().desc.len().max(1),
+            problem.computes_in_integers(),
+        );
         Ok(Some(Job {
             kept: kept.len(),
             source: Source::new(src, [kept, reduced].concat(), columns),
@@ -103,38 +108,42 @@ impl Template<2> for Reduce {
     fn build(job: &Job<'_>, [width, size]: [u32; 2]) -> Result<Program> {
         let (Job { source, epilogue, .. }, width) = (job, width as usize);
         let (group, terms) = (job.group(width, size), job.terms(width));
-        let (mut definitions, mut arguments) = (Definitions::default(), Arguments::default());
-        definitions
-            .int("THREADS", THREADS)
-            .int("WIDTH", width)
-            .int("BATCH", reducer::batch(source, width, terms.div_ceil(size as usize)))
-            .int("KEPT", job.kept)
-            .int("REDUCED", source.indexer.rows.len() - job.kept)
-            .flag("COLUMNS_REDUCE", job.columns_reduce);
-        epilogue.emit_as(
-            "Epilogue",
-            epilogue.is_huge() || source.is_huge(),
-            &mut definitions,
-            &mut arguments,
-        );
-        source.emit("Source", &mut definitions, &mut arguments);
-        job.reducer.emit(&mut definitions);
-        group.emit(&mut definitions);
-        definitions.line(format_args!("constexpr ReduceOp REDUCE_OP = {};", job.reducer.op.name()));
+        let slices = Slices::new(group, job.groups(width), terms, job.multiprocessors);
+        // The extreme of a single byte has two parts.
+        let part_bytes = width.max(2) * if job.in_integers { 8 } else { 4 };
+        Ok(slices.launches(1, |launch| {
+            let (mut definitions, mut arguments) = (Definitions::default(), Arguments::default());
+            definitions
+                .int("THREADS", THREADS)
+                .int("WIDTH", width)
+                .int("BATCH", reducer::batch(source, width, terms.div_ceil(size as usize)))
+                .int("KEPT", job.kept)
+                .int("REDUCED", source.indexer.rows.len() - job.kept)
+                .flag("COLUMNS_REDUCE", job.columns_reduce);
+            epilogue.emit_as(
+                "Epilogue",
+                epilogue.is_huge() || source.is_huge(),
+                &mut definitions,
+                &mut arguments,
+            );
+            source.emit("Source", &mut definitions, &mut arguments);
+            job.reducer.emit(&mut definitions);
+            definitions.line(format_args!("constexpr ReduceOp REDUCE_OP = {};", job.reducer.op.name()));
 
-        let factor = if job.kind == Reduction::Mean { 1.0 / job.terms(1) as f64 } else { 1.0 };
-        arguments.extents(&source.indexer.rows).divisor(source.columns().div_ceil(width));
-        arguments.value(terms as u64).value(factor as f32);
-        Ok(Program {
-            file: "reduce",
-            implementation: format!("reduce:{size}x{width}"),
-            definitions,
-            arguments,
-            blocks: group.blocks(job.groups(width)),
-            threads: THREADS,
-            // The extreme of a single byte has two parts.
-            shared_bytes: group.shared_bytes(width.max(2) * if job.in_integers { 8 } else { 4 }),
-            prepass: None,
-        })
+            let factor = if job.kind == Reduction::Mean { 1.0 / job.terms(1) as f64 } else { 1.0 };
+            arguments.extents(&source.indexer.rows).divisor(source.columns().div_ceil(width));
+            slices.emit(launch, part_bytes, &mut definitions, &mut arguments);
+            arguments.value(terms as u64).value(factor as f32);
+            Program {
+                file: "reduce",
+                implementation: format!("reduce:{size}x{width}"),
+                definitions,
+                arguments,
+                blocks: if launch == 0 { slices.all_blocks() } else { slices.blocks },
+                threads: THREADS,
+                shared_bytes: group.shared_bytes(part_bytes),
+                prepass: None,
+            }
+        }))
     }
 }

@@ -1,7 +1,7 @@
-//! The host side of reducer.cuh and thread_group.cuh, which pooling, reductions, norms and softmax share.
+//! The host side of reducer.cuh, thread_group.cuh and slices.cuh, which pooling, reductions, norms and softmax share.
 
 use crate::backend::cuda::epilogue::Epilogue;
-use crate::backend::cuda::program::Definitions;
+use crate::backend::cuda::program::{Address, Arguments, Definitions, Program};
 use crate::backend::cuda::source::Source;
 use crate::codegen::{Axis, Chain};
 use crate::error::Result;
@@ -41,9 +41,8 @@ pub(super) struct Reducer {
 
 impl Reducer {
     /// `terms` is the most that one result has, or 0 if a result may have none.
-    pub(super) fn new(op: ReduceOp, src: &Operand, terms: usize) -> Self {
-        let packs =
-            src.dtype().is_int8() && src.quantization.is_some() && (1..MAX_BYTE_TERMS).contains(&terms);
+    pub(super) fn new(op: ReduceOp, src: &Operand, terms: usize, in_integers: bool) -> Self {
+        let packs = src.dtype().is_int8() && !in_integers && (1..MAX_BYTE_TERMS).contains(&terms);
         Self { op, byte_scale: src.fixed_quant().filter(|_| packs).map(|quant| quant.scale) }
     }
 
@@ -124,5 +123,52 @@ impl ThreadGroup {
         definitions
             .include("thread_group.cuh")
             .alias("ThreadGroup", format!("ThreadGroupOf<{THREADS}, {}, {}>", self.size, self.spacing));
+    }
+}
+
+/// How the terms of long reductions are dealt out among blocks.
+pub(super) struct Slices {
+    group: ThreadGroup,
+    /// In one slice.
+    pub blocks: usize,
+    count: usize,
+}
+
+impl Slices {
+    /// There are enough slices to fill the GPU, as long as each thread has enough terms to pay for another launch.
+    pub(super) fn new(group: ThreadGroup, groups: usize, terms: usize, multiprocessors: usize) -> Self {
+        const TERMS_OF_A_THREAD: usize = 16;
+        const FEWEST_SLICES: usize = 4;
+        let blocks = group.blocks(groups);
+        let count = (8 * multiprocessors / blocks.max(1)).min(terms / group.size / TERMS_OF_A_THREAD);
+        Self { group, blocks, count: if count < FEWEST_SLICES { 1 } else { count } }
+    }
+
+    pub(super) fn all_blocks(&self) -> usize {
+        self.blocks * self.count
+    }
+
+    /// Defines `ThreadGroup` and `IS_SLICED`, and appends a `Slices`. A group's partial results take `bytes` in all.
+    pub(super) fn emit(
+        &self,
+        launch: usize,
+        bytes: usize,
+        definitions: &mut Definitions,
+        arguments: &mut Arguments,
+    ) {
+        self.group.emit(definitions.flag("IS_SLICED", self.count > 1));
+        let bytes = if self.count > 1 { self.all_blocks() * THREADS / self.group.size * bytes } else { 0 };
+        arguments
+            .divisor(self.blocks)
+            .pointer(Address::Workspace(0..bytes))
+            .value([self.count as u32, launch as u32]);
+    }
+
+    /// The launches of a kernel with this many reductions in a row.
+    pub(super) fn launches(&self, reductions: usize, launch: impl Fn(usize) -> Program) -> Program {
+        let earlier = if self.count > 1 { 0..reductions } else { 0..0 };
+        let prepass =
+            earlier.fold(None, |prepass, index| Some(Box::new(Program { prepass, ..launch(index) })));
+        Program { prepass, ..launch(reductions) }
     }
 }

@@ -8,7 +8,7 @@ use rayon::prelude::*;
 
 use super::product::{Factor, by_column};
 use crate::backend::cuda::epilogue::{VECTOR_BYTES, type_name};
-use crate::backend::cuda::program::{Address, Arguments, Definitions, Prepass, Program};
+use crate::backend::cuda::program::{Address, Arguments, Definitions, Program};
 use crate::backend::cuda::source::Source;
 use crate::codegen::Axis;
 use crate::error::{Result, supported};
@@ -145,7 +145,7 @@ impl Split {
     }
 
     /// The kernel that splits the source into the workspace, unless it is read in place.
-    pub(super) fn prepass(&self, problem: &Problem, src: &Operand) -> Option<Box<Prepass>> {
+    pub(super) fn prepass(&self, problem: &Problem, src: &Operand) -> Option<Box<Program>> {
         let (window, Factor { desc, groups, .. }) = (self.staging?, self.factor);
         let is_conv = matches!(problem.op(), Op::Conv(_));
         let source = if is_conv { Source::image(src) } else { Source::along(src, src.desc.rank() - 1) };
@@ -172,7 +172,12 @@ impl Split {
             .alias("Half", type_name(self.half))
             .window(&window);
         source.emit("Source", &mut definitions, &mut arguments);
-        arguments.pointer(Address::Staged).extents(&rows).divisor(vectors).divisor(groups).divisor(channels);
+        arguments
+            .pointer(Address::Workspace(0..desc.len()))
+            .extents(&rows)
+            .divisor(vectors)
+            .divisor(groups)
+            .divisor(channels);
         arguments.value(row_count as u32).value([2, 3].map(|axis| Axis::of(&src.desc, axis).extent as u32));
         let program = Program {
             file: "split",
@@ -184,7 +189,7 @@ impl Split {
             shared_bytes: 0,
             prepass: None,
         };
-        Some(Box::new(Prepass { program, bytes: desc.len() }))
+        Some(Box::new(program))
     }
 }
 

@@ -42,6 +42,11 @@ pub(super) trait Template<const KNOBS: usize, W: Work = Problem> {
     /// Turns whatever depends on the batch size and the sequence length into launch arguments. See [`Fit::General`].
     fn generalize(_job: &mut Self::Job<'_>, _setting: &mut [u32; KNOBS]) {}
 
+    /// The ranges that each block reports, if the kernel can gather them. See range.cuh.
+    fn range_reports(_job: &Self::Job<'_>, _setting: [u32; KNOBS]) -> usize {
+        1
+    }
+
     fn build(job: &Self::Job<'_>, setting: [u32; KNOBS]) -> Result<Program>;
 }
 

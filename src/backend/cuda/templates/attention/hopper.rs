@@ -84,8 +84,9 @@ pub(in crate::backend::cuda::templates) struct Job<'a> {
     key: Input<'a>,
     value: Input<'a>,
     half: DType,
-    /// The registers that the chain before the softmax needs.
-    chain_registers: usize,
+    /// The registers that the loads of the chain before the softmax take for two keys, and its machine instructions.
+    mask_words: usize,
+    score_instructions: usize,
     target: Target,
 }
 
@@ -106,7 +107,30 @@ impl Tiling<'_> {
             + self.keys / 4
             + self.job.value.padded() / 2
             + WORKING_REGISTERS
-            + self.job.chain_registers
+            + self.chain_registers()
+    }
+
+    /// The pairs of keys whose masks a thread loads before the scores are ready. A warp shares those of a padding mask.
+    fn prefetched_pairs(&self) -> usize {
+        match self.job.queries_share_masks() {
+            true => (self.keys / 2).div_ceil(32),
+            false if self.keys * self.job.mask_words <= 128 => self.keys / 4,
+            false => 0,
+        }
+    }
+
+    fn chain_registers(&self) -> usize {
+        let pairs = if self.prefetched_pairs() > 0 { self.prefetched_pairs() } else { 8 };
+        pairs * self.job.mask_words + self.job.score_instructions / 8
+    }
+
+    /// The shared memory through which each warp passes its masks. In the general form, a pair may take twice its words.
+    fn mask_bytes(&self) -> usize {
+        if self.job.queries_share_masks() {
+            4 * self.consumers * self.keys * 4 * self.job.mask_words
+        } else {
+            0
+        }
     }
 
     /// The registers of a producer and of a consumer thread after `setmaxnreg`. A lone consumer has only a producer warp
@@ -137,7 +161,8 @@ impl Tiling<'_> {
     /// For this many stages of queries, and of keys and values. Each stage has two barriers.
     fn shared_bytes(&self, [query_stages, stages]: [usize; 2]) -> usize {
         let Job { key, value, .. } = self.job;
-        query_stages * (2 * self.queries() * key.padded() + 16)
+        self.mask_bytes()
+            + query_stages * (2 * self.queries() * key.padded() + 16)
             + stages * (2 * self.keys * (key.padded() + value.padded()) + 32)
     }
 
@@ -161,8 +186,10 @@ impl Tiling<'_> {
     /// fully the more of them there are.
     fn cycles(&self) -> f64 {
         let Job { chains, key, value, target, .. } = self.job;
-        let for_key =
-            ((key.padded() + value.padded()) as f64 / 32.0).max(4.0 + self.job.chain_registers as f64 / 8.0);
+        let for_key = ((key.padded() + value.padded()) as f64 / 32.0)
+            .max(3.5 + self.job.score_instructions as f64 / 2.0);
+        // Longer tiles leave the compiler too few registers to overlap the softmax.
+        let for_key = for_key * if self.keys > 128 { 1.2 } else { 1.0 };
         let tiles = chains.keys.div_ceil(self.keys) as f64;
         let busy = tiles * (for_key * self.keys as f64 + 80.0) + 2.0 * value.padded() as f64 + 150.0;
         let work_tiles = self.work_tiles().div_ceil(target.multiprocessors);
@@ -173,7 +200,7 @@ impl Tiling<'_> {
 }
 
 impl Job<'_> {
-    fn tiling(&self, [consumers, keys, _]: [u32; 3]) -> Tiling<'_> {
+    fn tiling(&self, [consumers, keys]: [u32; 2]) -> Tiling<'_> {
         Tiling { job: self, consumers: consumers as usize, keys: keys as usize }
     }
 
@@ -181,11 +208,11 @@ impl Job<'_> {
         let is_shared = |mask: &Operand| {
             mask.layouts().all(|desc| desc.axes().nth_back(1).is_none_or(|axis| axis.1 == 0))
         };
-        self.chains.problem(Stage::Scores).chain_operands().all(is_shared)
+        self.mask_words > 0 && self.chains.problem(Stage::Scores).chain_operands().all(is_shared)
     }
 }
 
-impl Template<3> for AttentionWgmma {
+impl Template<2> for AttentionWgmma {
     const NAME: &'static str = "attention_wgmma";
     type Job<'a> = Job<'a>;
 
@@ -206,21 +233,18 @@ impl Template<3> for AttentionWgmma {
             key: Input::new(&attention.key, [1, 2])?,
             value: Input::new(&attention.value, [2, 1])?,
             half,
-            chain_registers: 16 * chains.problem(Stage::Scores).chain_operands().count()
-                + scores.instructions() / 8,
+            mask_words: scores.fetched_words(2),
+            score_instructions: scores.instructions(),
             chains,
             target: *target,
         }))
     }
 
-    fn space<'a>(job: &'a Job<'_>) -> Space<'a, 3> {
-        let knobs = [
-            Knob::new("consumers", &[1, 2, 3]),
-            Knob::new("keys", &[32, 64, 96, 112, 128, 176, 208]),
-            Knob::new("ping_pong", &[1, 0]),
-        ];
+    fn space<'a>(job: &'a Job<'_>) -> Space<'a, 2> {
+        let knobs =
+            [Knob::new("consumers", &[1, 2, 3]), Knob::new("keys", &[32, 64, 96, 112, 128, 176, 208])];
         Space::new(Self::NAME, knobs)
-            .prefer("a tile is less than twice as large as the sequence", |[consumers, keys, _]| {
+            .prefer("a tile is less than twice as large as the sequence", |[consumers, keys]| {
                 (keys as usize) < 2 * job.chains.keys.max(32)
                     && (consumers as usize - 1) * WGMMA_M < job.chains.queries
             })
@@ -231,15 +255,19 @@ impl Template<3> for AttentionWgmma {
             .require("the pipelines fit in shared memory", |setting| job.tiling(setting).stages().is_some())
     }
 
-    fn cost(job: &Job<'_>, setting: [u32; 3]) -> f64 {
+    fn cost(job: &Job<'_>, setting: [u32; 2]) -> f64 {
         job.tiling(setting).cycles()
     }
 
-    fn generalize(job: &mut Job<'_>, _: &mut [u32; 3]) {
+    fn generalize(job: &mut Job<'_>, _: &mut [u32; 2]) {
         job.chains.is_general = true;
     }
 
-    fn build(job: &Job<'_>, setting: [u32; 3]) -> Result<Program> {
+    fn range_reports(_: &Job<'_>, [consumers, _]: [u32; 2]) -> usize {
+        4 * consumers as usize
+    }
+
+    fn build(job: &Job<'_>, setting: [u32; 2]) -> Result<Program> {
         let (Job { chains, query, key, value, half, .. }, tiling) = (job, job.tiling(setting));
         let [query_stages, stages] = tiling.stages().expect("the setting has been checked");
         let (producer_registers, consumer_registers) = tiling.register_split().unwrap_or_default();
@@ -267,7 +295,8 @@ impl Template<3> for AttentionWgmma {
             .int("OCCUPANCY", tiling.occupancy())
             .int("PRODUCER_REGISTERS", producer_registers)
             .int("CONSUMER_REGISTERS", consumer_registers)
-            .flag("PING_PONG", tiling.consumers > 1 && setting[2] == 1)
+            .int("PREFETCHED_PAIRS", if job.mask_words > 0 { tiling.prefetched_pairs() } else { 0 })
+            .int("MASK_BYTES", tiling.mask_bytes())
             .flag("HAS_SCORE_CHAIN", chains.score_scale().is_none())
             .flag("QUERIES_SHARE_MASKS", job.queries_share_masks())
             .flag("GUARDS_NAN", chains.guards_nan())

@@ -1,20 +1,21 @@
 //! csrc/cuda/mma/: the template of last resort, which takes every integer product, and float ones with constant
 //! weights, on every GPU.
 
+mod job;
 mod operand;
 mod tiling;
 
+use self::job::Job;
 use self::operand::{MmaOperand, Role, Shape};
 use self::tiling::Tiling;
 use super::Template;
-use super::product::{Product, by_column, column_table, corrections};
+use super::product::{Product, column_table};
 use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::Varying;
-use crate::backend::cuda::program::{Address, Arguments, Deferred, Definitions, Program};
-use crate::backend::cuda::runtime::{Constant, Packed};
+use crate::backend::cuda::program::{Arguments, Deferred, Definitions, Program};
 use crate::backend::{Knob, Space};
 use crate::error::Result;
-use crate::op::{Op, Problem};
+use crate::op::Problem;
 
 const TILE_SIDES: &[u32] = &[16, 32, 64, 128, 256];
 
@@ -26,66 +27,13 @@ const MAX_EPILOGUE_INSTRUCTIONS: usize = 2048;
 
 pub(super) struct Mma;
 
-pub(super) struct Job<'a> {
-    product: Product<'a>,
-    target: Target,
-    shape: Shape,
-    source: MmaOperand,
-    weights: MmaOperand,
-    /// Whether the weights' zero points are taken out in advance.
-    is_centred: bool,
-}
-
-impl Job<'_> {
-    fn splits_columns(&self) -> bool {
-        self.shape.groups > 1 && matches!(self.product.problem.op(), Op::Conv(_))
-    }
-
-    /// The source's zero point, if it can be taken out in advance and is not 0.
-    fn corrected_zero_point(&self) -> Option<i32> {
-        self.product.zero_point().fixed().filter(|&zero_point| self.is_centred && zero_point != 0)
-    }
-
-    /// Whether the kernel takes out the weights' zero points.
-    fn sums_rows(&self) -> bool {
-        !self.is_centred && self.product.weights.zero_point().fixed() != Some(0)
-    }
-
-    /// Whether the kernel takes out the source's zero points.
-    fn sums_columns(&self) -> bool {
-        self.corrected_zero_point().is_none() && self.product.zero_point().fixed() != Some(0)
-    }
-
-    /// The weights, and each column's initial accumulator and scale.
-    fn weights_and_columns(&self) -> Result<(Address, Vec<i32>, Vec<f32>)> {
-        let (product, depth) = (&self.product, self.shape.depth);
-        let Some(weights) = product.weights.as_constant() else {
-            return Ok((Address::of(product.weights), Vec::new(), product.scales.clone()));
-        };
-        let zero_point = self.corrected_zero_point();
-        let packed = product.packed(
-            &self.target,
-            weights,
-            format!("mma {depth} {} {zero_point:?}", self.is_centred),
-            || {
-                let (lines, scales) = match self.is_centred {
-                    true => product.lines()?,
-                    false => (by_column(product.problem, weights)?, product.scales.clone()),
-                };
-                let corrections = zero_point.map_or(Vec::new(), |zero_point| corrections(&lines, zero_point));
-                Ok(Packed { weights: Constant::new(operand::pack(lines, depth)?), corrections, scales })
-            },
-        )?;
-        Ok((Address::Packed(packed.clone()), packed.corrections.clone(), packed.scales.clone()))
-    }
-}
-
 impl Template<5> for Mma {
     const NAME: &'static str = "mma";
     type Job<'a> = Job<'a>;
 
     fn accept<'a>(problem: &'a Problem, target: &Target) -> Result<Option<Job<'a>>> {
-        let Some(product) = Product::of(problem, false)? else { return Ok(None) };
+        let Some(mut product) = Product::of(problem, false)? else { return Ok(None) };
+        product.epilogue.tabulate();
         let (shape, is_centred) = (Shape::of(&product), product.constant_weights().is_ok());
         let source = MmaOperand::in_place(&product, Role::Source)?;
         let weights = match product.weights.as_constant() {
@@ -113,7 +61,9 @@ impl Template<5> for Mma {
             .require("a warp has 16 to 64 rows and columns", holds(|_, tiling| tiling.divides_among_warps()))
             .require(
                 "the stages fit in shared memory",
-                holds(|job, tiling| tiling.shared_bytes() <= job.target.shared_bytes),
+                holds(|job, tiling| {
+                    tiling.shared_bytes() + job.product.epilogue.table_bytes() <= job.target.shared_bytes
+                }),
             )
             .require(
                 "a thread copies from at most 8 lines of each operand",

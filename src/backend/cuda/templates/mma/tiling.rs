@@ -1,6 +1,6 @@
 //! What a setting of the knobs means for one problem: each thread's work, its registers, and the likely time.
 
-use super::Job;
+use super::job::Job;
 
 /// No warp's share of a tile is longer on a side.
 const MAX_WARP_SIDE: usize = 64;

@@ -1,6 +1,6 @@
 //! The host side of csrc/cuda/stem/filters.cuh: the order of the taps, and the weights in that order.
 
-use super::{Job, MAX_CHANNELS, QUAD};
+use super::job::{Job, MAX_CHANNELS, QUAD};
 use crate::backend::cuda::program::{Address, Arguments};
 use crate::backend::cuda::templates::product::{column_table, corrections};
 use crate::error::Result;

@@ -1,7 +1,7 @@
 //! csrc/cuda/stem/stem_wgmma.cu.
 
 use super::filters::Bank;
-use super::{HasStem, Job, QUAD};
+use super::job::{HasStem, Job, QUAD};
 use crate::backend::Space;
 use crate::backend::cuda::Target;
 use crate::backend::cuda::program::{Arguments, Definitions, Program};

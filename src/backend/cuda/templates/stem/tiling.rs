@@ -1,6 +1,7 @@
 //! What a setting of the knobs means for one stem: a block's pixels, its memory, and the likely time.
 
-use super::{Job, QUAD, Reader, Taps};
+use super::filters::Taps;
+use super::job::{Job, QUAD, Reader};
 use crate::backend::cuda::program::Definitions;
 
 /// A thread may have 255, and the estimate is rough.

@@ -107,6 +107,7 @@ fn define_block(shape: &Shape<'_>, stages: Stages, definitions: &mut Definitions
 ///   source for one tile, and `EARLIER_LOADS` those of the layers before it.
 /// - `COLUMNS` is its tile's width. The epilogue finishes at most `MAX_BLOCK` of them at once, and its loads run
 ///   `LOOKAHEAD` columns ahead. `FORWARDED` is the load that the dual GEMM supplies, or -1.
+/// - `COLUMN_LOADS` has a bit for each of the `COLUMN_CONSTANTS` loads that come with the weights.
 /// - K runs over the source `REPEATS` times. `GROUP_COLUMNS` is 0 unless the convolution is grouped.
 /// - `RESULT` is the size of the output image, and `PITCH` that of the grid that rows run over.
 /// - `HEAD` and `TAIL` count the windows at each end of an axis that meet the padding, which make `BORDERS` kinds.
@@ -128,6 +129,11 @@ fn define_layer(
         .int("MAX_BLOCK", packing.max_block)
         .int("LOOKAHEAD", shape.lookahead(layer).filter(|_| is_streamed).unwrap_or(0))
         .int("FORWARDED", layer.product.epilogue.forwarded().map_or(-1, |load| load as i32))
+        .int(
+            "COLUMN_LOADS",
+            product.epilogue.column_constants().iter().map(|(load, _)| 1 << load).sum::<u32>(),
+        )
+        .int("COLUMN_CONSTANTS", product.epilogue.column_constants().len())
         .int("EARLIER_LOADS", earlier_loads)
         .int("LOADS", shape.loads_of(layer))
         .int("REPEATS", factor.repeats)

@@ -37,7 +37,8 @@ pub(super) struct Layer<'a> {
 
 impl<'a> Layer<'a> {
     fn of(problem: &'a Problem, target: &Target) -> Result<Option<Self>> {
-        let Some(product) = Product::of(problem, true)? else { return Ok(None) };
+        let Some(mut product) = Product::of(problem, true)? else { return Ok(None) };
+        product.epilogue.take_column_constants();
         if !target.has_wgmma {
             return Err(error!(Unsupported, "it needs sm_90, and NVRTC 12.4 or later"));
         }
@@ -98,9 +99,10 @@ impl<'a> Layer<'a> {
         if self.product.zero_point().fixed() == Some(0) { 0 } else { kinds[0] * kinds[1] }
     }
 
-    /// The size of a tile's constants: each column's scale, its offset, and its sum of weights for each kind of border.
+    /// The size of a tile's constants: each column's scale, its offset, its sum of weights for each kind of border, and
+    /// its values in the chain's column constants.
     pub(super) fn constant_bytes(&self, columns: usize) -> usize {
-        (2 + self.borders()) * columns * 4
+        (2 + self.borders() + self.product.epilogue.column_constants().len()) * columns * 4
     }
 
     fn is_conv(&self) -> bool {
@@ -119,7 +121,9 @@ impl<'a> Job<'a> {
             target: *target,
             is_general: false,
         };
-        Ok(Layer::of(problem, target)?.map(alone))
+        let mut job = Layer::of(problem, target)?.map(alone);
+        job.iter_mut().for_each(|job| job.main.product.epilogue.tabulate());
+        Ok(job)
     }
 
     /// Only dense integer layers with one tap are fused. The others are bound by the tensor cores, and have variants of their own.
@@ -140,6 +144,7 @@ impl<'a> Job<'a> {
         let back_to_back = layers.pop_if(|_| follows);
         let (Some(mut main), dual) = (layers.pop(), layers.pop()) else { return Ok(None) };
 
+        main.product.epilogue.tabulate();
         let is_wired = match (&dual, &results_read(sequence, usize::from(dual.is_some()))[..]) {
             (None, _) => true,
             (Some(dual), &[(input, _)]) => {

@@ -10,16 +10,13 @@ mod source;
 use std::ops::RangeInclusive;
 
 use self::job::{Job, Layer};
-use self::shape::Shape;
+use self::shape::{KNOBS, Setting, Shape};
 use super::Template;
 use crate::backend::cuda::Target;
 use crate::backend::cuda::program::Program;
 use crate::backend::{Knob, Space};
 use crate::error::Result;
 use crate::op::{Problem, Sequence};
-
-const KNOBS: usize = 11;
-type Setting = [u32; KNOBS];
 
 const TILE_WIDTHS: &[u32] = &[16, 32, 64, 96, 128, 160, 192, 256];
 
@@ -114,6 +111,10 @@ impl<W: HasProducts> Template<KNOBS, W> for Wgmma {
 
     fn generalize(job: &mut Job<'_>, _: &mut Setting) {
         job.generalize();
+    }
+
+    fn range_reports(job: &Job<'_>, setting: Setting) -> usize {
+        4 * Shape::new(job, setting).consumer_warpgroups()
     }
 
     fn build(job: &Job<'_>, setting: Setting) -> Result<Program> {

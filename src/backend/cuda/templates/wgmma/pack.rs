@@ -65,12 +65,7 @@ impl Packing {
                     self.place_weights(layer, [row, column], chunks, own, steps);
                     self.place_constants(
                         row,
-                        column_constants(
-                            layer,
-                            [scales[column], layer.product.offsets[column]],
-                            own,
-                            borders,
-                        ),
+                        column_constants(layer, column, scales[column], own, borders),
                         constants,
                     );
                 }
@@ -123,11 +118,12 @@ fn in_register_order(channels: &[u8]) -> Vec<u8> {
 
 fn column_constants(
     layer: &Layer<'_>,
-    scale_and_offset: [f32; 2],
+    column: usize,
+    scale: f32,
     weights: &[u8],
     borders: &[Vec<bool>],
 ) -> Vec<[u8; 4]> {
-    let mut constants = Vec::from(scale_and_offset.map(f32::to_le_bytes));
+    let mut constants = Vec::from([scale, layer.product.offsets[column]].map(f32::to_le_bytes));
     if !borders.is_empty() {
         let sum = |tap: &[u8]| tap.iter().map(|&weight| i32::from(weight as i8)).sum::<i32>();
         let taps: Vec<i32> = weights.chunks(layer.product.factor().channels()).map(sum).collect();
@@ -136,5 +132,8 @@ fn column_constants(
         };
         constants.extend(borders.iter().map(|meets| (-met(meets)).to_le_bytes()));
     }
+    constants.extend(
+        layer.product.epilogue.column_constants().iter().map(|(_, values)| values[column].to_le_bytes()),
+    );
     constants
 }

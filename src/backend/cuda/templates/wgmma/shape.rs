@@ -1,8 +1,10 @@
 //! What a setting of the knobs implies: the grid, the registers and the shared memory.
 
-use super::Setting;
 use super::job::{Job, Layer};
 use super::pack::{MAX_SWIZZLE_BYTES, Packing};
+
+pub(super) const KNOBS: usize = 11;
+pub(super) type Setting = [u32; KNOBS];
 
 const WGMMA_M: usize = 64;
 const WARPGROUP: usize = 128;
@@ -316,7 +318,9 @@ impl<'a> Shape<'a> {
             weights: if self.resident { weights } else { enough(weights) },
             constants,
         };
-        let budget = (self.job.target.shared_bytes + RESERVED_BYTES) / self.occupancy - RESERVED_BYTES;
+        let budget = (self.job.target.shared_bytes + RESERVED_BYTES) / self.occupancy
+            - RESERVED_BYTES
+            - self.job.main.product.epilogue.table_bytes();
         if self.shared_bytes(stages) > budget {
             return None;
         }
