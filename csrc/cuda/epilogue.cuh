@@ -83,8 +83,9 @@ template <int AXES, class Index> struct RowCoord {
 
 // A strided tensor in global memory. VECTOR neighbouring columns can be one aligned access, and a VECTOR of 0 means
 // that the tensor is broadcast along the columns. The number of columns is a multiple of COLUMN_DIVISOR, and the
-// strides of rows fit in a Stride.
-template <class T, int VECTOR, int COLUMN_DIVISOR, int AXES, class Stride = s64> struct Tensor {
+// strides of rows fit in a Stride. If it IS_CONTIGUOUS, the stride of the columns is 1.
+template <class T, int VECTOR, int COLUMN_DIVISOR, int AXES, class Stride = s64, bool IS_CONTIGUOUS = (VECTOR > 1)>
+struct Tensor {
   using Element = T;
   T* start;
   s64 row_strides[AXES], column_stride;
@@ -93,7 +94,7 @@ template <class T, int VECTOR, int COLUMN_DIVISOR, int AXES, class Stride = s64>
   template <int WIDTH> using Fragment = Packet<T, VECTOR ? WIDTH : 1>;
 
   template <class Index> DEVICE T* at(const RowCoord<AXES, Index>& coord, Index column) const {
-    T* pointer = start + (VECTOR > 1 ? s64(column) : VECTOR ? column * column_stride : 0);
+    T* pointer = start + (IS_CONTIGUOUS ? s64(column) : VECTOR ? column * column_stride : 0);
 #pragma unroll
     for (int axis = 0; axis < AXES; ++axis) pointer += u64(coord.along[axis]) * Stride(row_strides[axis]);
     return pointer;
@@ -105,12 +106,12 @@ template <class T, int VECTOR, int COLUMN_DIVISOR, int AXES, class Stride = s64>
   template <int WIDTH, class Index, class Access>
   DEVICE void for_each_access(const RowCoord<AXES, Index>& coord, Index column, int skip, Access access) const {
     constexpr int STEP = VECTOR ? least(VECTOR, WIDTH) : 1;
-    T* pointer = at(coord, column) + (VECTOR > 1 ? skip : VECTOR ? skip * column_stride : 0);
+    T* pointer = at(coord, column) + (IS_CONTIGUOUS ? skip : VECTOR ? skip * column_stride : 0);
     auto left = as_signed(coord.columns - column);
 #pragma unroll
     for (int first = 0; first < (VECTOR ? WIDTH : 1); first += STEP) {
       if (skip + first + STEP <= left) {
-        access(Int<STEP>(), first, pointer + (VECTOR > 1 ? first : first * column_stride));
+        access(Int<STEP>(), first, pointer + (IS_CONTIGUOUS ? first : first * column_stride));
       } else if constexpr (STEP > COLUMN_DIVISOR) {
 #pragma unroll
         for (int i = first; i < first + STEP - 1; ++i)

@@ -149,12 +149,11 @@ DEVICE f32 hardswish(f32 x) { return x * __saturatef(fmaf(x, 1.f / 6, 0.5f)); }
 DEVICE f32 sigmoid(f32 x) { return reciprocal(1 + power_of_two(-LOG2_E * x)); }
 DEVICE f32 silu(f32 x) { return x * sigmoid(x); }
 
-// The polynomial is a minimax fit of log2 of the normal distribution's tail, and gives the tail to within 5e-8. It
+// The polynomial is a minimax fit of log2 of the normal distribution's tail, and gives the tail to within 3e-7. It
 // decreases without bound, so a large argument needs no clamp.
 DEVICE f32 gelu(f32 x) {
-  constexpr f32 COEFFICIENTS[] = {2.70179589e-5f, -1.35254319e-4f, -2.4165267e-4f, 7.17706978e-3f,
-                                  -5.2559346e-2f, -0.459192306f,   -1.15110648f,   -1};
-  f32 logarithm = -1.66227824e-6f;
+  constexpr f32 COEFFICIENTS[] = {7.39751002e-3f, -5.25612365e-2f, -0.459254683f, -1.15109136f, -1};
+  f32 logarithm = -5.20458374e-4f;
 #pragma unroll
   for (f32 coefficient : COEFFICIENTS) logarithm = fmaf(logarithm, fabsf(x), coefficient);
   f32 tail = power_of_two(logarithm);

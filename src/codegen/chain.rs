@@ -117,13 +117,15 @@ pub(crate) struct Chain {
     pub loads: Vec<Load>,
     pub scalars: Vec<f64>,
     pub result: Value,
+    /// Whether the last post-op's value is known not to be NaN.
+    pub never_nan: bool,
     pub dst: TensorDesc,
     /// What the store quantizes with. It is the identity in [`Dialect::Scalar`].
     pub dst_quant: Quant,
     /// Whether the store must invert the bits of the rounded result, which is how an odd zero point keeps ties even.
     pub complemented: bool,
     /// The kernel must supply `first_scale * value + first_offset`. They are 1 and 0, except
-    /// [after accumulators](Self::after_accumulators).
+    /// [after accumulators](Self::after_accumulators) and [after scaling](Self::after_scaling).
     pub first_scale: f64,
     pub first_offset: f64,
 }

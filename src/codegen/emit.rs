@@ -30,6 +30,7 @@ impl Lowering {
             loads: Vec::new(),
             scalars: Vec::new(),
             result: FIRST,
+            never_nan: false,
             dst,
             dst_quant: Quant::IDENTITY,
             complemented: false,
@@ -81,8 +82,9 @@ impl Lowering {
     pub fn load(&mut self, desc: TensorDesc, memory: Memory, mut quant: Quant) -> Result<Affine> {
         // In registers the scale is free, since it folds into whatever reads the value.
         let folded_scale = if self.is_scalar() { std::mem::replace(&mut quant.scale, 1.0) } else { 1.0 };
+        let never_nan = !desc.dtype().is_float() || self.is_scalar() && is_moderate_constant(&memory);
         self.chain.loads.push(Load { desc: desc.broadcast_to(self.chain.dst.dims())?, memory, quant });
-        let value = Affine::of(Value::Load(self.chain.loads.len() - 1), !desc.dtype().is_float());
+        let value = Affine::of(Value::Load(self.chain.loads.len() - 1), never_nan);
         Ok(self.scaled(value, folded_scale.into()))
     }
 
@@ -159,4 +161,12 @@ impl Lowering {
         self.chain.scalars.push(value);
         Value::Scalar(self.chain.scalars.len() - 1)
     }
+}
+
+/// Whether it is a constant, such as a bias, that is quick to scan and too small in value to overflow or to hide a rounding.
+fn is_moderate_constant(memory: &Memory) -> bool {
+    const MOST_ELEMENTS: usize = 1 << 20;
+    const LARGEST: f64 = 4096.0;
+    let Memory::Operand(crate::op::Source::Constant(tensor)) = memory else { return false };
+    tensor.desc().len() <= MOST_ELEMENTS && tensor.values().all(|value| value.abs() < LARGEST)
 }

@@ -24,6 +24,11 @@ impl Chain {
         Lowering::of_problem(problem, false, |_| Ok(Affine::of(FIRST, true)))
     }
 
+    /// As [`Self::after_op`], for a kernel that scales its value anyway, and so takes on the chain's first affine form.
+    pub fn after_scaling(problem: &Problem, never_nan: bool) -> Result<Self> {
+        Lowering::of_problem(problem, true, |_| Ok(Affine::of(FIRST, never_nan)))
+    }
+
     /// The chain of a kernel that supplies nothing: it starts by loading `src`.
     pub fn from_source(problem: &Problem, src: &Operand) -> Result<Self> {
         Lowering::of_problem(problem, false, |lowering| lowering.read(src))
@@ -85,8 +90,9 @@ impl Lowering {
             }
             values.push(self.post_op(post_op, &values)?);
         }
+        let never_nan = values[post_ops.len()].never_nan;
         let result = self.stored(values.swap_remove(post_ops.len()), dst)?;
-        Ok(Chain { result, ..self.chain })
+        Ok(Chain { result, never_nan, ..self.chain })
     }
 
     fn in_integers(&self) -> bool {

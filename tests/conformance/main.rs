@@ -100,6 +100,39 @@ fn cuda_depthwise() {
     }
 }
 
+/// Tables, constants that come with the weights, sliced reductions, strided norms, transpositions, float depthwise
+/// convolutions and the widest windows, which are too large or too particular to be generated.
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn cuda_special_paths() {
+    let problems = [
+        "conv mb2ic16oc96ih30oh30kh1 s8:s8 requantize+sigmoid+requantize+mul:x1:x",
+        "conv mb2ic24oc40ih13oh13kh3ph1 u8:u8 requantize+sigmoid+requantize+mul:x1:x dst.zp=7",
+        "conv mb2ic32oc32ih13oh13kh3ph1 s8:s8 requantize+sigmoid+requantize+mul:x1:x+requantize+add",
+        "conv g24mb2ic24oc24ih15oh15kh3ph1 s8:s8 requantize+sigmoid+requantize+mul:x1:x dst.zp=-3",
+        "conv mb2ic3oc32ih40oh20kh3sh2ph1 s8:s8 requantize+sigmoid+requantize+mul:x1:x",
+        "linear 300x64:64x200 s8:f16 requantize+gelu+requantize+add",
+        "linear 300x384:384x200 s8:s8 requantize+add+gelu bias=none arg0.type=f32 arg0.shape=200 arg0.data=const",
+        "linear 300x384:384x104 u8:f16 requantize+add+add+mul arg0.type=f16 arg0.shape=104 arg0.data=const arg2.type=f32 arg2.shape=1x104 arg2.data=const src.zp=3",
+        "reduce 700x1030:1x1 f16:f32",
+        "reduce 70001x24:1x24 s8:f32 kind=max",
+        "reduce 3x200001:3x1 s32",
+        "norm 2x64x5999 f16 mul+gelu src.layout=acb dst.layout=acb arg0.type=f32 arg0.shape=64x1",
+        "norm 3x9x10x20 s8:f32 add src.layout=adbc",
+        "norm 2x12x30001 f32 kind=rms src.layout=acb",
+        "pointwise 3x50x70 s8:f32 src.layout=acb",
+        "add 3x50x70 f32:u8 dst.layout=acb",
+        "pointwise 64x48x55x56 s8:u8 requantize+mul+add layout=nhwc arg0.type=f32 arg0.shape=48x1x1 arg1.type=f32 arg1.shape=48x1x1",
+        "pool mb2ic32ih20oh20kh5ph2 s8 src.scale=none dst.scale=none",
+        "conv g24mb2ic24oc24ih15oh15kh7ph3 f16:f32:f16 gelu",
+        "conv g16mb2ic16oc16ih1oh1kh1iw70ow35kw31sw2pw15 f32:s8:f32 add",
+        "conv g6mb2ic6oc6ih9oh9kh3dh1ph2 u8:f32:s8 src.zp=9 wei.data=input layout=nchw",
+        "conv g4mb2ic192oc192ih1oh1kh1iw149ow150kw128pw64 f16:f32:f16",
+        "conv mb1ic32oc32ih1oh1kh1iw149ow22kw128 s8:s8 src.zp=5",
+    ];
+    Suite { explores: true, ..Suite::new(open(DeviceKind::Cuda)) }.run(&problems.map(String::from));
+}
+
 #[test]
 fn reference_attention() {
     Suite { judge: naive::judge, ..Suite::new(open(DeviceKind::Reference)) }.run(&attentions(Scale::Host));

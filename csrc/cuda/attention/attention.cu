@@ -39,14 +39,16 @@ struct Params {
   // For each block of a head, the first tile of keys and the end of those that a constant mask leaves visible, or null.
   const uint2* visible;
   u32 queries, keys, depth;
-  // The scales of the two products' accumulators, and the reciprocal of quantized probabilities' scale.
-  f32 score_scale, result_scale, probability_steps;
+  // What is applied to the scores and to the normalized probabilities before their chains.
+  f32 score_scale, score_offset, probability_scale, probability_offset;
+  // The scale of the result's accumulators, and the reciprocal of quantized probabilities' scale.
+  f32 result_scale, probability_steps;
 #ifdef GATHERS_RANGE
   Range* reports;
 #endif
 };
 
-DEVICE ScoreFragment compute_scores(const QueryTile& queries, const KeyTile& keys, f32 scale) {
+DEVICE ScoreFragment compute_scores(const QueryTile& queries, const KeyTile& keys, f32 scale, f32 offset) {
   ScoreFragment fragment{};
 #pragma unroll
   for (int depth = 0; depth < DEPTH / MMA_SIDE; ++depth) {
@@ -59,7 +61,8 @@ DEVICE ScoreFragment compute_scores(const QueryTile& queries, const KeyTile& key
     }
   }
 #pragma unroll
-  for (int row = 0; row < 2; ++row) fragment.for_row(row, [&](f32& sum, int) { sum *= SCORES_ARE_SCALED ? scale : 1; });
+  for (int row = 0; row < 2; ++row)
+    fragment.for_row(row, [&](f32& sum, int) { sum = SCORES_ARE_SCALED ? fmaf(sum, scale, offset) : sum; });
   return fragment;
 }
 
@@ -154,15 +157,16 @@ extern "C" __global__ __launch_bounds__(THREADS) void attention(const __grid_con
     cp_async_wait<1>();
     __syncthreads();
 
-    ScoreFragment fragment = compute_scores(queries, keys, params.score_scale);
+    ScoreFragment fragment = compute_scores(queries, keys, params.score_scale, params.score_offset);
     fragment.apply(params.scores, own, first_key, minus_infinity());
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const f32 correction = fragment.exponentiate(row, softmax[row], step <= last);
       if constexpr (NORMALIZES_LAST) change_row(acc, row, [&](f32 sum) { return sum * correction; });
       if (NORMALIZES_LAST || !takes_values) continue;
-      fragment.for_row(row, [share = softmax[row].reciprocal_sum()](f32& value, int) {
-        value = normalized<GUARDS_NAN>(value, share);
+      const f32 share = softmax[row].reciprocal_sum() * params.probability_scale;
+      fragment.for_row(row, [&](f32& value, int) {
+        value = IS_ONE_PASS ? normalized<GUARDS_NAN>(value, share) : fmaf(value, share, params.probability_offset);
       });
     }
     if (takes_values) fragment.apply(params.probabilities, own, first_key, 0);

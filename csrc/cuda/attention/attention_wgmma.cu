@@ -175,11 +175,13 @@ struct Consumer {
 
   // Turns the scores into exponentials, and gives the factor by which each row's earlier ones shrink.
   DEVICE void exponentiate(OnlineSoftmax (&softmax)[2], f32 (&corrections)[2]) {
+    auto of_row = [&](int row) { return [this, row](int index) -> f32& { return scores[accumulator(row, index)]; }; };
 #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      auto own = [&](int index) -> f32& { return scores[accumulator(row, index)]; };
-      corrections[row] = softmax[row].add_tile<KEYS / 4, HAS_SCORE_CHAIN>(own, params.exponent_scale);
-    }
+    for (int row = 0; row < 2; ++row)
+      corrections[row] = softmax[row].raise_max<KEYS / 4, HAS_SCORE_CHAIN>(of_row(row), params.exponent_scale);
+#pragma unroll
+    for (int row = 0; row < 2; ++row)
+      softmax[row].row_sum += softmax[row].exponentiate<KEYS / 4, HAS_SCORE_CHAIN>(of_row(row), params.exponent_scale);
   }
 
   DEVICE void round_probabilities() {

@@ -36,18 +36,25 @@ struct ScoreFragment {
         for (int i = 0; i < 4; ++i) tiles[tile][row][i] = results.real(i, 0);
       }
     }
-    s32 keys_left = rows.keys - first_key - own_key();
+    if constexpr (!TILES_ARE_WHOLE) {
+      const s32 keys_left = rows.keys - first_key;
 #pragma unroll
-    for (int row = 0; row < 2; ++row)
-      for_row(row, [&](f32& value, int key) { value = TILES_ARE_WHOLE || key < keys_left ? value : fill; });
+      for (int tile = MMA_TILES - 1; tile >= 0; --tile) {
+        if (keys_left >= (tile + 1) * MMA_SIDE) break;
+#pragma unroll
+        for (int i = 0; i < 8; ++i)
+          if (tile * MMA_SIDE + i % 4 >= keys_left - s32(own_key())) tiles[tile][i / 4][i % 4] = fill;
+      }
+    }
   }
 
   // Turns a row's scores into exponentials. A tile that `is_new` also updates the row's maximum and sum, and the result
   // is then the factor by which earlier exponentials shrink.
   DEVICE f32 exponentiate(int row, OnlineSoftmax& softmax, bool is_new) {
     auto own = [&](int index) -> f32& { return tiles[index / 4][row][index % 4]; };
-    if (is_new) return softmax.add_tile<4 * MMA_TILES, true>(own, real::LOG2_E);
-    softmax.exponentiate<4 * MMA_TILES, true>(own, real::LOG2_E);
-    return 1;
+    const f32 correction = is_new ? softmax.raise_max<4 * MMA_TILES, true>(own, real::LOG2_E) : 1;
+    const f32 sum = softmax.exponentiate<4 * MMA_TILES, true>(own, real::LOG2_E);
+    if (is_new) softmax.row_sum += sum;
+    return correction;
   }
 };

@@ -84,6 +84,11 @@ impl Epilogue {
         self.forwarded.is_some()
     }
 
+    /// The scale and the offset that the kernel must apply to its value before the chain.
+    pub(super) fn first_affine(&self) -> [f64; 2] {
+        [self.chain.first_scale, self.chain.first_offset]
+    }
+
     pub(super) fn forwarded(&self) -> Option<usize> {
         self.forwarded
     }
@@ -225,7 +230,9 @@ impl Epilogue {
             let is_narrow = rows.iter().all(|axis| u32::try_from(axis.stride(desc)).is_ok());
             let (element, stride) = (type_name(desc.dtype()), if is_narrow { "u32" } else { "s64" });
             let vector = self.vector_length(desc).max(usize::from(index == 0));
-            let tensor = format!("Tensor<{element}, {vector}, {divisor}, {}, {stride}>", rows.len());
+            let is_contiguous = self.indexer.columns.stride(desc) == 1 && self.varying < Varying::Columns;
+            let tensor =
+                format!("Tensor<{element}, {vector}, {divisor}, {}, {stride}, {is_contiguous}>", rows.len());
             let is_forwarded = index > 0 && self.is_supplied(index - 1);
             if is_forwarded { format!(",\n  Forwarded<{tensor}>") } else { format!(",\n  {tensor}") }
         });
@@ -331,7 +338,8 @@ fn machine_instructions(function: Function) -> usize {
     match function.name() {
         "pow" => 45,
         "fmod" | "remainder" | "floor_divide" | "erf" | "tanh" | "log" | "sin" | "cos" | "atan" => 22,
-        "gelu" | "exp" | "div" | "sqrt" => 12,
+        "exp" | "div" | "sqrt" => 12,
+        "gelu" => 9,
         "sigmoid" | "silu" | "gelu_tanh" => 7,
         "round_and_add" | "nearest_byte" | "hardswish" | "leaky_relu" | "nan_to_zero" => 2,
         _ => 1,

@@ -8,6 +8,7 @@ pub(super) const REVISIONS: &[(&str, u32)] = &[
     ("concat", 1),
     ("cumsum", 1),
     ("depthwise", 1),
+    ("float_depthwise", 1),
     ("float_product", 1),
     ("gather", 1),
     ("mma", 1),

@@ -22,6 +22,7 @@ pub(super) const SOURCES: &[(&str, &str)] = embed![
     "depthwise/taps.cuh",
     "elements.cuh",
     "epilogue.cuh",
+    "float_depthwise.cu",
     "float_product.cu",
     "functions.cuh",
     "gather.cu",

@@ -4,6 +4,8 @@ mod attention;
 mod concat;
 mod cumsum;
 mod depthwise;
+mod factor;
+mod float_depthwise;
 mod float_product;
 mod gather;
 mod instruction;
@@ -37,6 +39,7 @@ use crate::op::{Problem, Sequence};
 /// Every template. Where several take a problem, an earlier one is the likely faster.
 const TEMPLATES: &[Entry] = &[
     Entry::of::<_, Problem, depthwise::Depthwise>(),
+    Entry::of::<_, Problem, float_depthwise::FloatDepthwise>(),
     Entry::of::<_, Problem, stem::Stem>(),
     Entry::of::<_, Problem, wgmma::Wgmma>(),
     Entry::of::<_, Problem, mma::Mma>(),

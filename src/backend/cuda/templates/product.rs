@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::factor::{Factor, by_column};
 use super::split::Split;
 use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::Epilogue;
@@ -9,50 +10,11 @@ use crate::backend::cuda::program::{Address, Program};
 use crate::backend::cuda::runtime::Packed;
 use crate::codegen::Chain;
 use crate::error::{Result, error, supported};
-use crate::op::{Binary, Op, Operand, Param, Problem, Window};
+use crate::op::{Binary, Op, Operand, Param, Problem};
 use crate::tensor::{DType, Element, Identity, Memo, Tensor, TensorDesc};
 
 /// With fewer columns in each group, as in a depthwise convolution, a float product wastes the tensor cores.
 const FEWEST_FLOAT_COLUMNS: usize = 4;
-
-/// A product's source as bytes. The main loops move only bytes, and leave the type to the MMA instruction.
-#[derive(Clone, Copy)]
-pub(super) struct Factor {
-    /// `[N, bytes, H, W]` for a convolution, and otherwise `[.., rows, bytes]`.
-    pub desc: TensorDesc,
-    /// `None` unless it is a convolution's.
-    pub window: Option<Window>,
-    pub groups: usize,
-    /// How many times K runs over it: once for each term of float weights.
-    pub repeats: usize,
-}
-
-impl Factor {
-    pub(super) fn in_place(problem: &Problem, desc: TensorDesc) -> Self {
-        match problem.op() {
-            Op::Conv(conv) => Self { desc, window: Some(conv.window), groups: conv.groups, repeats: 1 },
-            _ => Self { desc, window: None, groups: 1, repeats: 1 },
-        }
-    }
-
-    pub(super) fn channel_axis(&self) -> usize {
-        if self.window.is_some() { 1 } else { self.desc.rank() - 1 }
-    }
-
-    /// Those of one group.
-    pub(super) fn channels(&self) -> usize {
-        self.desc.dims()[self.channel_axis()] / self.groups
-    }
-
-    pub(super) fn taps(&self) -> usize {
-        self.window.map_or(1, |window| window.taps())
-    }
-
-    /// The GEMM's K.
-    pub(super) fn depth(&self) -> usize {
-        self.repeats * self.taps() * self.channels()
-    }
-}
 
 /// A convolution or a matrix product. Its kernel subtracts the zero points from each accumulator, and gives the epilogue
 /// `f32(accumulator) * scales[column] + offsets[column]`. An epilogue in integers gets the accumulator itself.
@@ -265,16 +227,6 @@ pub(super) fn column_table<T: Element>(values: &[T], length: usize) -> Result<Ad
     let mut padded = values.to_vec();
     padded.resize(length, T::zeroed());
     Ok(Address::Constant(Tensor::new(&[length], &padded)?))
-}
-
-/// The weights with each column's depth together.
-pub(super) fn by_column(problem: &Problem, weights: &Tensor) -> Result<Tensor> {
-    let batch = weights.desc().rank() - 2;
-    let order = match problem.op() {
-        Op::Conv(_) => vec![0, 2, 3, 1],
-        _ => (0..batch).chain([batch + 1, batch]).collect(),
-    };
-    weights.viewed_as(weights.desc().permuted(&order)?)?.to_row_major()
 }
 
 pub(super) fn is_one_matrix(dims: &[usize]) -> bool {

@@ -6,7 +6,7 @@
 
 use rayon::prelude::*;
 
-use super::product::{Factor, by_column};
+use super::factor::{Factor, by_column};
 use crate::backend::cuda::epilogue::{VECTOR_BYTES, type_name};
 use crate::backend::cuda::program::{Address, Arguments, Definitions, Program};
 use crate::backend::cuda::source::Source;

@@ -92,9 +92,24 @@ impl Chains {
         (1e-9..1e3).contains(&scale).then_some(scale)
     }
 
+    /// With a quantized query and key, the kernel scales each stage's values anyway, and NaN is often impossible.
+    fn chain(&self, stage: Stage) -> Result<Chain> {
+        let problem = self.problem(stage);
+        if !self.problem(Stage::Scores).op().is_integer_product() {
+            return Chain::after_op(problem);
+        }
+        match stage {
+            Stage::Scores => Chain::after_scaling(problem, true),
+            Stage::Probabilities if self.one_pass.is_none() => {
+                Chain::after_scaling(problem, self.chain(Stage::Scores)?.never_nan)
+            }
+            _ => Chain::after_op(problem),
+        }
+    }
+
     pub(super) fn epilogue(&self, stage: Stage) -> Result<Epilogue> {
         let problem = self.problem(stage);
-        let (chain, last_axis) = (Chain::after_op(problem)?, problem.dst().desc.rank() - 1);
+        let (chain, last_axis) = (self.chain(stage)?, problem.dst().desc.rank() - 1);
         let (mut epilogue, varying) = match stage {
             Stage::Result => (Epilogue::along(chain, last_axis), Varying::Axes),
             _ => (Epilogue::unstored(chain, last_axis), Varying::Columns),

@@ -225,11 +225,14 @@ impl Template<2> for Attention {
         arguments.pointer(job.chains.visibility([warps * MMA_SIDE, keys])?);
         arguments
             .value([job.chains.queries, job.chains.keys, key.source.columns()].map(|count| count as u32));
-        arguments.value([
-            query.scale() * key.scale(),
-            probability_step * value.scale(),
-            probability_step.recip(),
-        ]);
+        let [score_scale, score_offset] = job.chains.epilogue(Stage::Scores)?.first_affine();
+        let [probability_scale, probability_offset] =
+            job.chains.epilogue(Stage::Probabilities)?.first_affine();
+        let score_scale = f64::from(query.scale()) * f64::from(key.scale()) * score_scale;
+        arguments.value(
+            [score_scale, score_offset, probability_scale, probability_offset].map(|number| number as f32),
+        );
+        arguments.value([probability_step * value.scale(), probability_step.recip()]);
         Ok(Program {
             file: "attention/attention",
             implementation: format!("attention:{}x{keys}", warps * MMA_SIDE),

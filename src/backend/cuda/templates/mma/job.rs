@@ -4,7 +4,8 @@ use super::operand::{self, MmaOperand, Shape};
 use crate::backend::cuda::Target;
 use crate::backend::cuda::program::Address;
 use crate::backend::cuda::runtime::{Constant, Packed};
-use crate::backend::cuda::templates::product::{Product, by_column, corrections};
+use crate::backend::cuda::templates::factor::by_column;
+use crate::backend::cuda::templates::product::{Product, corrections};
 use crate::error::Result;
 use crate::op::Op;
 

@@ -1,7 +1,8 @@
 //! The host side of csrc/cuda/mma/operand.cuh: the source and the weights as lines of bytes along the summed axis.
 
 use crate::backend::cuda::program::{Address, Arguments, Definitions};
-use crate::backend::cuda::templates::product::{Factor, Product, is_one_matrix};
+use crate::backend::cuda::templates::factor::Factor;
+use crate::backend::cuda::templates::product::{Product, is_one_matrix};
 use crate::codegen::Axis;
 use crate::error::Result;
 use crate::op::{Op, Param, Problem, Window};

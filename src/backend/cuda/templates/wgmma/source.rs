@@ -1,7 +1,7 @@
 //! The source as TMA sees it.
 
 use crate::backend::cuda::program::{Im2col, TensorMap};
-use crate::backend::cuda::templates::product::Factor;
+use crate::backend::cuda::templates::factor::Factor;
 use crate::error::{Result, error};
 use crate::op::Window;
 
@@ -51,13 +51,13 @@ impl Source {
                 "the source is not made of rows of channels aligned to 16 bytes"
             ));
         }
-        let sizes = [window.pad_before, window.pad_after, [window.reach(0), window.reach(1)]];
+        let sizes = [window.pad_before, window.pad_after, [0, 1].map(|axis| window.reach(axis) - 1)];
         if window.stride.iter().any(|&stride| stride > MAX_STRIDE)
             || sizes.concat().iter().any(|&n| n > MAX_CORNER)
         {
             return Err(error!(
                 Unsupported,
-                "the stride is over {MAX_STRIDE}, or the window or padding over {MAX_CORNER}"
+                "the stride is over {MAX_STRIDE}, the padding over {MAX_CORNER}, or the window over 128"
             ));
         }
         let (batch, image) = (images.dims()[0], [images.dims()[1], images.dims()[2]]);
