@@ -3,7 +3,8 @@
 #pragma once
 #include "source.cuh"
 
-template <class Epilogue, int AXES, int THREADS, int WIDTH> struct OutputIndexerOf {
+// ROW_RUN neighbouring threads take neighbouring rows.
+template <class Epilogue, int AXES, int THREADS, int WIDTH, int ROW_RUN> struct OutputIndexerOf {
   using Index = typename Epilogue::Index;
 
   Epilogue epilogue;
@@ -13,8 +14,9 @@ template <class Epilogue, int AXES, int THREADS, int WIDTH> struct OutputIndexer
   // column.
   template <class Make> DEVICE void run(Make make) const {
     pdl_launch_dependents();
-    Index row = Index(blockIdx.x) * THREADS + threadIdx.x, at[AXES + 1];
+    Index row = (Index(blockIdx.x) * THREADS + threadIdx.x) / ROW_RUN, at[AXES + 1];
     at[AXES] = vectors_in_row.divmod(row) * WIDTH;
+    row = row * ROW_RUN + threadIdx.x % ROW_RUN;
     unravel(row, extents, at);
     typename Epilogue::Row coord = epilogue.coord(row);
     pdl_wait();

@@ -177,6 +177,10 @@ impl Lowering {
             (Binary::Mul, Some(factor), _) => self.scaled(b, factor),
             (Binary::Max, _, Some(low)) => a.clamped(low, f64::INFINITY),
             (Binary::Min, _, Some(high)) => a.clamped(f64::NEG_INFINITY, high),
+            (Binary::Mul, ..) if self.is_scalar() => Affine {
+                never_nan: a.never_nan && b.never_nan,
+                ..self.call(Function::Binary(function), [a, b])
+            },
             _ => self.call(Function::Binary(function), [a, b]),
         }
     }
@@ -283,7 +287,8 @@ impl Lowering {
         let mut value = self.load(operand.desc, memory, Quant::new(1.0, fixed_zero_point.unwrap_or(0)))?;
         if fixed_zero_point.is_none() {
             let zero_point = self.param(operand.zero_point())?;
-            value = self.call(Function::Binary(Binary::Sub), [value, zero_point]);
+            let never_nan = self.is_scalar() && value.never_nan && zero_point.never_nan;
+            value = Affine { never_nan, ..self.call(Function::Binary(Binary::Sub), [value, zero_point]) };
         }
         let scale = self.param(operand.scale())?;
         Ok(self.binary(Binary::Mul, value, scale))

@@ -121,6 +121,7 @@ fn cuda_special_paths() {
         "norm 3x9x10x20 s8:f32 add src.layout=adbc",
         "norm 2x12x30001 f32 kind=rms src.layout=acb",
         "pointwise 3x50x70 s8:f32 src.layout=acb",
+        "concat 2x24x50:2x24x21 s8:f32 requantize axis=2 src0.layout=acb src1.layout=acb",
         "add 3x50x70 f32:u8 dst.layout=acb",
         "pointwise 64x48x55x56 s8:u8 requantize+mul+add layout=nhwc arg0.type=f32 arg0.shape=48x1x1 arg1.type=f32 arg1.shape=48x1x1",
         "pool mb2ic32ih20oh20kh5ph2 s8 src.scale=none dst.scale=none",

@@ -6,8 +6,10 @@ use crate::backend::Space;
 use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::Varying;
 use crate::backend::cuda::program::Program;
+use crate::codegen::Axis;
 use crate::error::Result;
 use crate::op::{Op, Operand, Problem};
+use crate::tensor::TensorDesc;
 
 pub(super) struct Concat;
 
@@ -20,13 +22,25 @@ pub(super) struct Job<'a> {
     starts: Vec<usize>,
 }
 
+/// The fastest axis of channels-last sources that become a row-major result, such as a detector's output.
+fn transposed_axis(sources: &[Operand], dst: &TensorDesc, concat_axis: usize) -> Option<Axis> {
+    const SHORTEST: usize = 16;
+    let columns = Axis::innermost(&sources.first()?.desc);
+    let suits =
+        |source: &Operand| columns.stride(&source.desc) == 1 && source.dtype().size() <= dst.dtype().size();
+    let is_long = columns.extent.min(Axis::innermost(dst).extent) >= SHORTEST;
+    (dst.is_row_major() && is_long && columns.fastest != concat_axis && sources.iter().all(suits))
+        .then_some(columns)
+}
+
 impl Template<1> for Concat {
     const NAME: &'static str = "concat";
     type Job<'a> = Job<'a>;
 
     fn accept<'a>(problem: &'a Problem, _: &Target) -> Result<Option<Job<'a>>> {
         let Op::Concat { ref sources, axis } = *problem.op() else { return Ok(None) };
-        let output = OutputIndexer::new(problem)?;
+        let output = transposed_axis(sources, &problem.dst().desc, axis)
+            .map_or_else(|| OutputIndexer::new(problem), |columns| OutputIndexer::along(problem, columns))?;
         let concat_axis = output.axes.iter().take_while(|each| each.fastest != axis).count();
         let mut starts = vec![0];
         for source in sources {

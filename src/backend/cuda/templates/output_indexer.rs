@@ -19,15 +19,26 @@ pub(super) struct OutputIndexer<'a> {
     pub epilogue: Epilogue,
     /// Each of the result's axes: those of the rows, and last the columns, which are the fastest in memory.
     pub axes: Vec<Axis>,
+    /// Whether the columns are the fastest axis of the sources instead, and a warp runs along the result's.
+    transposes: bool,
 }
 
 impl<'a> OutputIndexer<'a> {
     pub(super) fn new(problem: &'a Problem) -> Result<Self> {
+        Self::along(problem, Axis::innermost(&problem.dst().desc))
+    }
+
+    pub(super) fn along(problem: &'a Problem, columns: Axis) -> Result<Self> {
         let dst = &problem.dst().desc;
-        let columns = Axis::innermost(dst);
+        let transposes = columns.fastest != Axis::innermost(dst).fastest;
         let rows = (0..dst.rank()).filter(|&axis| axis != columns.fastest).map(|axis| Axis::of(dst, axis));
         let axes = if dst.rank() > 1 { rows.chain([columns]).collect() } else { vec![Axis::NONE, columns] };
-        Ok(Self { problem, epilogue: Epilogue::along(Chain::after_op(problem)?, columns.fastest), axes })
+        Ok(Self {
+            problem,
+            epilogue: Epilogue::along(Chain::after_op(problem)?, columns.fastest),
+            axes,
+            transposes,
+        })
     }
 
     /// An operand of the result's rank, along the same axes.
@@ -53,7 +64,10 @@ impl<'a> OutputIndexer<'a> {
     pub(super) fn cost(&self, width: u32) -> f64 {
         let sources = self.problem.op().operands().into_iter().filter(|src| self.source(src).columns() > 1);
         let sources = sources.map(|operand| operand.dtype().size());
-        let widest = sources.chain(self.epilogue.element_sizes()).max().unwrap_or(1);
+        let widest = sources
+            .chain(self.epilogue.element_sizes().skip(usize::from(self.transposes)))
+            .max()
+            .unwrap_or(1);
         f64::from((width as usize * widest).ilog2().abs_diff(VECTOR_BYTES.ilog2()))
     }
 
@@ -62,6 +76,7 @@ impl<'a> OutputIndexer<'a> {
         let (mut definitions, mut arguments) = (Definitions::default(), Arguments::default());
         let (rows, vectors) =
             (&self.axes[..self.axes.len() - 1], self.epilogue.columns().div_ceil(width as usize));
+        let row_run = if self.transposes { 32 } else { 1 };
         let has_huge_source = self.problem.op().operands().into_iter().any(|src| self.source(src).is_huge());
         definitions.int("THREADS", THREADS).int("WIDTH", width).int("AXES", rows.len());
         self.epilogue.emit_as(
@@ -72,14 +87,14 @@ impl<'a> OutputIndexer<'a> {
         );
         definitions
             .include("output_indexer.cuh")
-            .alias("OutputIndexer", "OutputIndexerOf<Epilogue, AXES, THREADS, WIDTH>");
+            .alias("OutputIndexer", format!("OutputIndexerOf<Epilogue, AXES, THREADS, WIDTH, {row_run}>"));
         arguments.extents(rows).divisor(vectors);
         Program {
             file,
             implementation: format!("{file}:{width}"),
             definitions,
             arguments,
-            blocks: (self.epilogue.rows() * vectors).div_ceil(THREADS),
+            blocks: (self.epilogue.rows().next_multiple_of(row_run) * vectors).div_ceil(THREADS),
             threads: THREADS,
             shared_bytes: 0,
             prepass: None,

@@ -92,6 +92,8 @@ impl Template<2> for Pointwise {
         let widest =
             job.transposed_size.or(job.epilogue.element_sizes_but(job.column_loads).max()).unwrap_or(1)
                 as u32;
+        // Loads that a thread's rows share are usually f32, and 16 of each would take too many registers.
+        let widest = if job.column_loads != 0 { widest.max(2) } else { widest };
         let most = if job.column_loads != 0 { 4 } else { 2 - u32::from(job.transposed_size.is_some()) };
         let fills = |vectors: &u32| {
             *vectors <= most && job.blocks(width, *vectors) >= 16 / *vectors as usize * job.multiprocessors
