@@ -9,7 +9,8 @@ pub(in super::super) fn has_fma() -> bool {
     true
 }
 
-/// Evaluates an expression that is compiled twice on x86, with and without AVX2. Only what inlines into it benefits.
+/// Evaluates an expression that is compiled three times on x86: for AVX-512, for AVX2 and for neither. Only what inlines
+/// into it benefits.
 macro_rules! vectorised {
     ($work:expr) => {
         $crate::backend::onednn::loops::simd::with_widest_vectors(
@@ -24,12 +25,19 @@ pub(super) use vectorised;
 pub(super) fn with_widest_vectors<T>(work: impl FnOnce() -> T) -> T {
     #[cfg(target_arch = "x86_64")]
     if has_fma() {
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
+        fn with_avx512<T>(work: impl FnOnce() -> T) -> T {
+            work()
+        }
         #[target_feature(enable = "avx2,fma")]
         fn with_avx2<T>(work: impl FnOnce() -> T) -> T {
             work()
         }
+        let has_avx512 = is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl");
         // SAFETY: the processor has the features.
-        return unsafe { with_avx2(work) };
+        return unsafe { if has_avx512 { with_avx512(work) } else { with_avx2(work) } };
     }
     work()
 }
@@ -49,6 +57,10 @@ pub(super) fn fold(
     let mut partials = [start; PARTIALS];
     for chunk in chunks {
         partials.iter_mut().zip(chunk).for_each(|(partial, &x)| *partial = join(*partial, term(x)));
+    }
+    let (vectors, rest) = rest.as_chunks::<8>();
+    for vector in vectors {
+        partials.iter_mut().zip(vector).for_each(|(partial, &x)| *partial = join(*partial, term(x)));
     }
     // If the compiler could see how the partial results are joined, it would keep each in a scalar register.
     let partials = std::hint::black_box(partials);

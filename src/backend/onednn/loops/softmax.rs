@@ -14,12 +14,27 @@ pub(in super::super) struct Softmax {
     pub tensors: [Operand; 2],
 }
 
+/// The elements of the widest vector.
+const VECTOR: usize = 16;
+
+#[inline(always)]
+fn exponentiate(values: &mut [f32], peak: f32) {
+    for x in values {
+        *x = exp_up_to_zero(*x - peak);
+    }
+}
+
 #[inline(always)]
 fn softmax(row: &mut [f32]) {
     // The maximum ignores a NaN, which still reaches the whole row through the sum.
     let peak = fold(row, f32::NEG_INFINITY, |x| x, |a, b| if b > a { b } else { a });
-    for x in &mut *row {
-        *x = exp_up_to_zero(*x - peak);
+    // The elements past the last whole vector are computed as one more vector, which ends where the row does.
+    let last = row.last_chunk::<VECTOR>().copied().filter(|_| !row.len().is_multiple_of(VECTOR));
+    let whole = if last.is_some() { row.len() - row.len() % VECTOR } else { row.len() };
+    exponentiate(&mut row[..whole], peak);
+    if let (Some(mut values), Some(last)) = (last, row.last_chunk_mut()) {
+        exponentiate(&mut values, peak);
+        *last = values;
     }
     let factor = sum(row, |x| x).recip();
     row.iter_mut().for_each(|x| *x *= factor);
