@@ -238,12 +238,12 @@ fn lengths_of(node: &Node) -> Vec<usize> {
     }
 }
 
-/// Equality, but for the names of the nodes. It compares the parts of problems, which is faster than their texts.
+/// Equality, but for the names of the nodes.
 fn is_same(a: &Graph, b: &Graph) -> bool {
     let is_same_node = |(a, b): (&Node, &Node)| {
         (&a.inputs, a.desc) == (&b.inputs, b.desc)
             && match a.problem().zip(b.problem()) {
-                Some((a, b)) => (a.op(), a.post_ops(), a.dst()) == (b.op(), b.post_ops(), b.dst()),
+                Some((a, b)) => a.has_same_parts(b),
                 None => a.kind == b.kind,
             }
     };

@@ -73,6 +73,11 @@ impl Problem {
         &self.0.inputs
     }
 
+    /// Whether the two compute the same from the same constants. This is much faster than comparing their texts.
+    pub(crate) fn has_same_parts(&self, other: &Self) -> bool {
+        (self.op(), self.post_ops(), self.dst()) == (other.op(), other.post_ops(), other.dst())
+    }
+
     /// Makes a device pack its own copy of each constant, and not share one with another problem.
     pub(crate) fn unshare_constants(&mut self) {
         let Parts { op, post_ops, .. } = Arc::make_mut(&mut self.0);

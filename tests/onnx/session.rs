@@ -199,6 +199,36 @@ fn an_optimized_layer_takes_any_shape_with_one_fusion() {
     }
 }
 
+/// The processor covers the rows with chunks of a few lengths, which may overlap. The addends vary by row, by position
+/// alone, and by batch alone.
+#[test]
+fn a_linear_layer_gives_a_plans_bytes_for_any_number_of_rows() {
+    for addend in ["batch length 24", "batch length 1", "length 24", "batch 1 24"] {
+        let model = Model::new(17).input("x", DType::U8, "batch length 40").input("z", DType::F32, addend);
+        let bytes = model
+            .constant("weights", random(DType::S8, &[40, 24], 1))
+            .constant("scales", random(DType::F32, &[24], 2))
+            .constant("zero_point", scalar(3_u8))
+            .node(node("MatMulInteger", "x weights zero_point", "sums"))
+            .node(node("Cast", "sums", "floats").int("to", 1))
+            .node(node("Mul", "floats scales", "scaled"))
+            .node(node("Add", "scaled z", "y"))
+            .encode();
+        let session = open(&bytes, DeviceKind::Cpu, &Default::default());
+        for (batch, length) in [(1, 1), (8, 8), (5, 13), (1, 200), (2, 96), (3, 111), (1, 1021)] {
+            let dims = addend.replace("batch", &batch.to_string()).replace("length", &length.to_string());
+            let dims = Vec::from_iter(dims.split(' ').map(|dim| dim.parse().unwrap()));
+            let inputs =
+                [("x", random(DType::U8, &[batch, length, 40], 3)), ("z", random(DType::F32, &dims, 4))];
+            assert_eq!(
+                run(&session, &inputs).unwrap(),
+                planned(&bytes, DeviceKind::Cpu, &inputs),
+                "{dims:?}"
+            );
+        }
+    }
+}
+
 /// Each of these imports as other nodes for some sizes than for the traced ones.
 fn takes_models_whose_nodes_depend_on_the_shape(kind: DeviceKind) {
     let image = || Model::new(17).input("x", DType::F32, "batch 2 height width");

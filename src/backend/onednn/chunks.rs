@@ -9,11 +9,17 @@ use super::program::{Buffer, Program};
 use crate::backend::host::HostQueue;
 use crate::backend::{Bindings, Kernel, Queue};
 use crate::error::Result;
-use crate::op::Source;
+use crate::op::{Problem, Source};
+
+/// A chunk's problem, and the program that runs it.
+pub(super) struct Lowered {
+    pub problem: Problem,
+    pub program: Program,
+}
 
 pub(super) struct Chunk {
     /// Chunks of the same shape share it.
-    pub program: Arc<Program>,
+    pub lowered: Arc<Lowered>,
     /// For each input of the program, the whole problem's tensor and the byte offset of this chunk in it.
     pub inputs: Vec<(Source, usize)>,
     pub dst_offset: usize,
@@ -29,7 +35,7 @@ pub(super) struct Chunks {
 
 impl Kernel for Chunks {
     fn implementation(&self) -> String {
-        self.chunks[0].program.implementation()
+        self.chunks[0].lowered.program.implementation()
     }
 
     fn workspace_bytes(&self) -> usize {
@@ -49,7 +55,7 @@ impl Kernel for Chunks {
                     Buffer::Workspace => workspace,
                 };
                 // SAFETY: the chunk lies inside the caller's tensors, and no other worker uses it or this workspace.
-                if let Err(error) = unsafe { chunk.program.run_at(&HostQueue, &locate) } {
+                if let Err(error) = unsafe { chunk.lowered.program.run_at(&HostQueue, &locate) } {
                     failure.get_or_init(|| error);
                 }
             }

@@ -8,6 +8,7 @@ use std::iter;
 use std::sync::Arc;
 
 use super::api::Engine;
+use super::chunks::Lowered;
 use super::program::Derived;
 use crate::op::Operand;
 use crate::tensor::{Identity, Memo, TensorDesc};
@@ -16,6 +17,17 @@ pub(super) struct OneDnn {
     pub engine: Arc<Engine>,
     /// The key is a constant, the view of it that was read, and what was done to that.
     pub derivations: Memo<(Identity, TensorDesc, Recipe), Derived>,
+    /// The programs of the chunks that live kernels run.
+    pub chunks: Memo<ChunkKey, Lowered>,
+}
+
+/// It tells most chunks apart, without keeping their constants alive.
+#[derive(PartialEq, Eq, Hash)]
+pub(super) struct ChunkKey {
+    pub constants: Vec<Identity>,
+    pub tensors: Vec<TensorDesc>,
+    pub template: &'static str,
+    pub threads: usize,
 }
 
 /// Everything that a derived value depends on, beside the constant that it is derived from.

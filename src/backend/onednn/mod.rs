@@ -35,7 +35,7 @@ pub(super) fn open_intel() -> Result<Arc<dyn Backend>> {
 }
 
 fn open(engine: Arc<Engine>) -> Arc<dyn Backend> {
-    Arc::new(OneDnn { engine, derivations: Memo::new() })
+    Arc::new(OneDnn { engine, derivations: Memo::new(), chunks: Memo::new() })
 }
 
 impl Backend for OneDnn {
@@ -98,7 +98,7 @@ impl Backend for OneDnn {
         let template = templates.into_iter().find(|template| Config::plain(template.name()) == *config);
         let template =
             template.ok_or_else(|| error!(Invalid, "oneDNN cannot run this problem as `{config}`"))?;
-        lower::problem(self, problem, template)
+        lower::problem(self, problem, template, config.fit())
     }
 
     fn longest_sequence(&self) -> usize {

@@ -20,6 +20,7 @@ mod post_ops;
 mod problem;
 mod product;
 mod range;
+mod rows;
 mod sequence;
 mod series;
 mod sums;
