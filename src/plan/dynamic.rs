@@ -21,6 +21,22 @@ pub(super) fn role(task: &Task) -> Role {
     (task.node.as_ref().map(|(name, _)| name.clone()), operations.collect())
 }
 
+/// Prepares a task in the configuration that its role had `before`. If there is none, or it no longer fits, the task
+/// takes the first that suits of those that `rank` gives.
+pub(super) fn prepare_as_before(
+    device: &Device,
+    task: &Task,
+    before: &HashMap<Role, Config>,
+    bounds: &Bounds,
+    rank: impl Fn(&Bounds) -> Result<Vec<Config>>,
+) -> Result<Prepared> {
+    let prepare = |config: &Config| task.prepare(device, config);
+    if let Some(Ok(prepared)) = before.get(&role(task)).map(prepare) {
+        return Ok(prepared);
+    }
+    first_unspilled(&rank(bounds).or_else(|_| rank(&bounds.any_template()))?, prepare)
+}
+
 pub(crate) struct DynamicPlan {
     device: Device,
     fuser: Fuser,
@@ -29,6 +45,8 @@ pub(crate) struct DynamicPlan {
     images_vary: bool,
     /// The configuration of each step's general kernel.
     configs: HashMap<Role, Config>,
+    /// The most problems in a step, by the name of its first node.
+    lengths: HashMap<String, usize>,
     /// These keep the general kernels loaded, and the packed weights on the device.
     samples: Vec<Executable>,
 }
@@ -38,12 +56,16 @@ impl DynamicPlan {
     /// too, so that any variant of the code that they need, as a batch of 1 may, is compiled now.
     pub fn new(device: &Device, samples: &[Graph], images_vary: bool, options: &Options<'_>) -> Result<Self> {
         let (fuser, bounds) = (options.fuser.clone(), options.bounds.clone());
-        let (configs, kept) = Default::default();
-        let mut plan = Self { device: device.clone(), fuser, bounds, images_vary, configs, samples: kept };
+        let (configs, lengths, kept) = Default::default();
+        let mut plan =
+            Self { device: device.clone(), fuser, bounds, images_vary, configs, lengths, samples: kept };
         let schedule = plan.schedule(&samples[0], |task| plan.general_configs(task, &plan.bounds).is_ok())?;
-        let program =
-            Program::prepare_by(device, &schedule, options.progress, |_, task| plan.prepare_first(task))?;
+        let program = Program::prepare_by(device, &schedule, options.progress, |_, task| plan.prepare(task))?;
         plan.configs = program.steps.iter().map(|step| (role(&step.task), step.config().clone())).collect();
+        for values in schedule.tasks.iter().map(Task::values).filter(|values| !values.is_empty()) {
+            let length = plan.lengths.entry(samples[0][values[0]].name().into()).or_default();
+            *length = values.len().max(*length);
+        }
         plan.samples.push(Executable::new(schedule, program));
         for sample in &samples[1..] {
             plan.samples.extend(plan.bind(sample).ok());
@@ -60,8 +82,11 @@ impl DynamicPlan {
             Ok(Executable::new(schedule, program))
         };
         let was_joined = |task: &Task| self.configs.contains_key(&role(task));
+        let longest = |first: &Task| {
+            first.node.as_ref().and_then(|(name, _)| self.lengths.get(name).copied()).unwrap_or(1)
+        };
         // Asking the device about each join is slow, so that waits until one of them has failed.
-        self.schedule(graph, was_joined).and_then(prepare).or_else(|_| {
+        prepare(self.schedule_within(graph, longest, was_joined)?).or_else(|_| {
             let still_joins =
                 |task: &Task| was_joined(task) && self.general_configs(task, &self.bounds).is_ok();
             prepare(self.schedule(graph, still_joins)?)
@@ -102,18 +127,21 @@ impl DynamicPlan {
 
     fn schedule(&self, graph: &Graph, takes: impl Fn(&Task) -> bool) -> Result<Schedule> {
         let longest = if self.fuser.fuses_chains() { self.device.backend.longest_sequence() } else { 1 };
+        self.schedule_within(graph, |_| longest, takes)
+    }
+
+    fn schedule_within(
+        &self,
+        graph: &Graph,
+        longest: impl Fn(&Task) -> usize,
+        takes: impl Fn(&Task) -> bool,
+    ) -> Result<Schedule> {
         Ok(join::join(lower::lower(graph, self.device.backend.layout_preference())?, graph, longest, takes))
     }
 
     fn prepare(&self, task: &Task) -> Result<Prepared> {
-        let known = self.configs.get(&role(task)).and_then(|config| task.prepare(&self.device, config).ok());
-        known.map_or_else(|| self.prepare_first(task), Ok)
-    }
-
-    fn prepare_first(&self, task: &Task) -> Result<Prepared> {
-        let within = |bounds: &Bounds| self.general_configs(task, bounds);
-        let ranked = within(&self.bounds).or_else(|_| within(&self.bounds.any_template()))?;
-        first_unspilled(&ranked, |config| task.prepare(&self.device, config))
+        let rank = |bounds: &Bounds| self.general_configs(task, bounds);
+        prepare_as_before(&self.device, task, &self.configs, &self.bounds, rank)
     }
 
     /// The task's configurations in their general form, the likely fastest first.

@@ -5,18 +5,18 @@ use crate::graph::Graph;
 use crate::op::{Link, Member, Sequence};
 
 /// Greedily, from the first task on, joins the longest run of tasks that the device `takes`. A result that is read only
-/// inside its run gets no memory.
+/// inside its run gets no memory. `longest` bounds the run that starts with a task.
 pub(super) fn join(
     mut schedule: Schedule,
     graph: &Graph,
-    longest: usize,
+    longest: impl Fn(&Task) -> usize,
     takes: impl Fn(&Task) -> bool,
 ) -> Schedule {
     let tasks = addends_last(std::mem::take(&mut schedule.tasks), schedule.lifetimes.len());
     let readers = readers(&tasks, schedule.lifetimes.len());
     let (mut joined, mut first) = (Vec::new(), 0);
     while first < tasks.len() {
-        let mut ends = (first + 2..=tasks.len().min(first + longest)).rev();
+        let mut ends = (first + 2..=tasks.len().min(first + longest(&tasks[first]))).rev();
         let found = ends.find_map(|end| {
             let task =
                 as_one(&tasks[first..end], graph, |temporary| readers[temporary].last() >= Some(&end))?;

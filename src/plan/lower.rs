@@ -93,7 +93,7 @@ impl<'a> Lowering<'a> {
 
     fn compute(&mut self, value: Value, node: &Node, problem: &Problem) -> Result<Place> {
         let mut reads: Vec<_> = node.inputs().iter().map(|input| self.places[input.index()]).collect();
-        let mut op = problem.op().clone();
+        let mut replaced = None;
         if let (Op::Concat { sources, axis }, Some(Assembly { whole, copies })) =
             (problem.op(), self.concats.assemblies.remove(&value))
         {
@@ -101,18 +101,11 @@ impl<'a> Lowering<'a> {
             if only_copies(problem) {
                 return Ok(whole);
             }
-            (op, reads[0]) = (Op::Pointwise { src: assembled(sources, *axis, whole.desc)? }, whole);
+            (replaced, reads[0]) =
+                (Some(Op::Pointwise { src: assembled(sources, *axis, whole.desc)? }), whole);
         }
         let write = self.destination(value, self.layout(value, problem, &reads)?)?;
-        let mut parts = Computation::new(op, problem.post_ops().to_vec(), problem.dst().clone());
-        parts.for_each_read(|operand| {
-            if let Source::Input(position) = operand.source {
-                operand.desc = reads[position].desc;
-            }
-        });
-        parts.dst.desc = write.desc;
-        let (problem, positions) = Problem::with_labels(parts.op, parts.post_ops, parts.dst)?;
-        let reads = positions.into_iter().map(|position| reads[position]).collect();
+        let (problem, reads) = with_layouts(problem, replaced, reads, write.desc)?;
         let node = Some((node.name().into(), Purpose::Computes(vec![value])));
         self.schedule.push(Task::new(node, problem, reads, write));
         Ok(write)
@@ -158,4 +151,29 @@ impl<'a> Lowering<'a> {
             (_, Some(main)) => TensorDesc::dense(dtype, dims, main.memory_order().into_iter()),
         }
     }
+}
+
+/// The problem in the layouts of its places, with its op `replaced` if one is given, and the places that it then reads.
+fn with_layouts(
+    problem: &Problem,
+    replaced: Option<Op>,
+    reads: Vec<Place>,
+    dst: TensorDesc,
+) -> Result<(Problem, Vec<Place>)> {
+    if replaced.is_none()
+        && dst == problem.dst().desc
+        && reads.iter().map(|read| &read.desc).eq(problem.inputs())
+    {
+        return Ok((problem.clone(), reads));
+    }
+    let op = replaced.unwrap_or_else(|| problem.op().clone());
+    let mut parts = Computation::new(op, problem.post_ops().to_vec(), problem.dst().clone());
+    parts.for_each_read(|operand| {
+        if let Source::Input(position) = operand.source {
+            operand.desc = reads[position].desc;
+        }
+    });
+    parts.dst.desc = dst;
+    let (problem, positions) = Problem::with_labels(parts.op, parts.post_ops, parts.dst)?;
+    Ok((problem, positions.into_iter().map(|position| reads[position]).collect()))
 }

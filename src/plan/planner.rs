@@ -198,7 +198,7 @@ pub(super) fn schedule_joining(
     if !fuser.fuses_chains() || device.backend.longest_sequence() == 1 {
         return Ok(schedule);
     }
-    Ok(join::join(schedule, fused.graph(), device.backend.longest_sequence(), takes))
+    Ok(join::join(schedule, fused.graph(), |_| device.backend.longest_sequence(), takes))
 }
 
 pub(crate) fn check_ports<'a>(

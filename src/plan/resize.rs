@@ -5,11 +5,10 @@ use std::collections::{HashMap, HashSet};
 use rayon::prelude::*;
 
 use super::Step;
-use super::choice::first_unspilled;
-use super::dynamic::role;
+use super::dynamic::{prepare_as_before, role};
 use super::planner::{Options, Plan, fuse_for, schedule_joining};
 use super::program::Program;
-use crate::backend::{Bounds, Config, Device, Fit};
+use crate::backend::{Bounds, Device, Fit};
 use crate::error::Result;
 use crate::graph::Graph;
 
@@ -63,15 +62,7 @@ impl Plan {
             }
         })?;
         let program = Program::prepare_by(device, &schedule, options.progress, |_, task| {
-            let prepare = |config: &Config| task.prepare(device, config);
-            if let Some(Ok(prepared)) = earlier.get(&role(task)).map(prepare) {
-                return Ok(prepared);
-            }
-            let ranked = task.configurations(device, bounds);
-            first_unspilled(
-                &ranked.or_else(|_| task.configurations(device, &bounds.any_template()))?,
-                prepare,
-            )
+            prepare_as_before(device, task, &earlier, bounds, |bounds| task.configurations(device, bounds))
         })?;
         let general_kernels = self.general_kernels.clone();
         Ok(Self { fused, inputs: schedule.inputs, outputs: schedule.outputs, program, general_kernels })

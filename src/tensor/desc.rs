@@ -193,14 +193,16 @@ impl TensorDesc {
 
     /// The same memory, repeated to `dims` by NumPy's rule.
     pub(crate) fn broadcast_to(&self, dims: &[usize]) -> Result<Self> {
+        let mut pairs = self.dims().iter().rev().zip(dims.iter().rev());
         ensure!(
-            broadcast_dims(self.dims(), dims).is_ok_and(|both| both == dims),
+            self.rank() <= dims.len() && pairs.all(|(own, dim)| own == dim || *own == 1),
             "the shape {:?} does not broadcast to {dims:?}",
             self.dims()
         );
-        let mut strides = vec![0; dims.len() - self.rank()];
-        strides.extend(self.strides());
-        Ok(Self::strided(self.dtype, dims, &strides)?.aligned_to(self.alignment()))
+        ensure!(dims.len() <= MAX_RANK, "the shape has {} axes; the limit is {MAX_RANK}", dims.len());
+        let mut strides = [0; MAX_RANK];
+        strides[dims.len() - self.rank()..dims.len()].copy_from_slice(self.strides());
+        Ok(Self::strided(self.dtype, dims, &strides[..dims.len()])?.aligned_to(self.alignment()))
     }
 
     /// The same elements in the same logical order as `dims`, if strides can express that without a copy.

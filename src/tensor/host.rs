@@ -108,6 +108,20 @@ impl Tensor {
         self.desc.offsets().map(move |offset| dtype.load(&bytes[offset * dtype.size()..]))
     }
 
+    /// All of [`values`](Self::values), and much faster for the usual scales and zero points.
+    pub(crate) fn to_values(&self) -> Vec<f64> {
+        fn widened<T: bytemuck::Pod + Into<f64>>(bytes: &[u8]) -> Vec<f64> {
+            bytemuck::cast_slice::<u8, T>(bytes).iter().map(|&value| value.into()).collect()
+        }
+        match self.desc.is_row_major().then_some(self.dtype()) {
+            Some(DType::F32) => widened::<f32>(self.bytes()),
+            Some(DType::S32) => widened::<i32>(self.bytes()),
+            Some(DType::S8) => widened::<i8>(self.bytes()),
+            Some(DType::U8) => widened::<u8>(self.bytes()),
+            _ => self.values().collect(),
+        }
+    }
+
     /// The same memory read as `desc`: a transpose, a broadcast or a reshape that needs no copy.
     pub fn viewed_as(&self, desc: TensorDesc) -> Result<Self> {
         ensure!(desc.span_bytes() <= self.desc.span_bytes(), "{desc} does not fit in {}", self.desc);

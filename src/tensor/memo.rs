@@ -1,9 +1,10 @@
 //! A weak cache for data that is derived from constants, such as packed weights.
 
-use std::collections::HashMap;
 use std::hash::Hash;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock, Mutex, PoisonError, Weak};
+
+use rustc_hash::FxHashMap;
 
 use super::TensorDesc;
 use crate::error::Result;
@@ -19,7 +20,7 @@ pub(super) fn next_revision() -> u64 {
 }
 
 /// A cache of weak references: an entry lives only as long as something else holds its value.
-pub(crate) struct Memo<K, T>(LazyLock<Mutex<HashMap<K, Weak<T>>>>);
+pub(crate) struct Memo<K, T>(LazyLock<Mutex<FxHashMap<K, Weak<T>>>>);
 
 impl<K: Hash + Eq, T> Memo<K, T> {
     pub const fn new() -> Self {

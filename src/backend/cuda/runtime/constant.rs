@@ -55,6 +55,14 @@ pub(in crate::backend::cuda) struct Packed {
     pub corrections: Vec<i32>,
     /// What multiplies each column's accumulator, if the packed layout does not include it.
     pub scales: Vec<f32>,
+    /// Keeps alive the finding that the weights less their zero points fit in s8.
+    pub _centring: Option<Arc<()>>,
+}
+
+impl Packed {
+    pub fn new(weights: Tensor, corrections: Vec<i32>, scales: Vec<f32>) -> Self {
+        Self { weights: Constant::new(weights), corrections, scales, _centring: None }
+    }
 }
 
 impl fmt::Debug for Packed {

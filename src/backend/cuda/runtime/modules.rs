@@ -3,10 +3,11 @@
 //! A module stays loaded while a prepared kernel uses it. The most recently requested of the unused ones stay too, so that
 //! planning a model again, or tuning it, does not reload them.
 
-use std::collections::HashMap;
 use std::ffi::CString;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Instant;
+
+use rustc_hash::FxHashMap;
 
 use super::context::Context;
 use super::driver::{Handle, call};
@@ -68,7 +69,7 @@ impl Drop for Module {
 
 /// Modules by their source text.
 #[derive(Default)]
-pub(super) struct ModuleCache(Mutex<HashMap<String, Entry>>);
+pub(super) struct ModuleCache(Mutex<FxHashMap<String, Entry>>);
 
 struct Entry {
     /// Threads that want the same kernel wait here for one compilation.
@@ -120,7 +121,7 @@ impl ModuleCache {
         entries.extract_if(|_, entry| entry.is_unused() && entry.requested < oldest_kept).collect()
     }
 
-    fn entries(&self) -> MutexGuard<'_, HashMap<String, Entry>> {
+    fn entries(&self) -> MutexGuard<'_, FxHashMap<String, Entry>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

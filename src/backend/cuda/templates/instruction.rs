@@ -1,8 +1,16 @@
 //! Prints Hopper's `wgmma` instruction. Inline assembly must list each accumulator, which C++ templates cannot do.
 
 use std::fmt;
+use std::sync::LazyLock;
 
 use crate::tensor::DType;
+
+/// For each accumulator that a thread can have: its name, and its constraint as a float and as an integer. They are
+/// printed once, since a session prints its kernels again for each new shape.
+static ACCUMULATORS: LazyLock<[Vec<String>; 3]> = LazyLock::new(|| {
+    let constraints = |kind| (0..128).map(|index| format!("\"+{kind}\"(acc[{index}])")).collect();
+    [(0..128).map(|index| format!("%{index}")).collect(), constraints('f'), constraints('r')]
+});
 
 /// A static member function `wgmma(acc, a, b, accumulate)` that multiplies 64 rows by `columns`, over 32 bytes of K.
 pub(super) struct Wgmma {
@@ -21,10 +29,9 @@ impl fmt::Display for Wgmma {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (Self { types: [a, b], columns, .. }, count) = (self, self.columns / 2);
         let (depth, ptx_type) = if a.is_float() { (16, "f32") } else { (32, "s32") };
-        let (element, constraint) = if self.declares_floats { ("f32", 'f') } else { ("u32", 'r') };
-        let names = Vec::from_iter((0..count).map(|index| format!("%{index}"))).join(", ");
-        let acc =
-            Vec::from_iter((0..count).map(|index| format!("\"+{constraint}\"(acc[{index}])"))).join(", ");
+        let [names, floats, integers] = &*ACCUMULATORS;
+        let (element, constraints) = if self.declares_floats { ("f32", floats) } else { ("u32", integers) };
+        let (names, acc) = (names[..count].join(", "), constraints[..count].join(", "));
         let [accumulate, b_name, a0, a1, a2, a3] = [0, 1, 2, 3, 4, 5].map(|operand| count + operand);
         let (a_type, a_names, a_operands) = match self.a_in_registers {
             true => (

@@ -154,23 +154,25 @@ impl<'a> Product<'a> {
         layout: String,
         pack: impl FnOnce() -> Result<Packed>,
     ) -> Result<Arc<Packed>> {
-        static PACKED: Memo<(Identity, String, Vec<u32>), Packed> = Memo::new();
+        static PACKED: Memo<(Identity, String, Vec<u8>), Packed> = Memo::new();
         let constants = ColumnConstants { problem: self.problem, columns: self.scales.len() };
-        let zero_points = constants.of_weights(self.weights.zero_point()).into_iter().flatten();
-        let columns = self
-            .scales
-            .iter()
-            .chain(&self.offsets)
-            .chain(self.epilogue.column_constants().iter().flat_map(|(_, values)| values))
-            .copied()
-            .chain(zero_points.map(|each| each as f32));
+        let zero_points = constants.of_weights(self.weights.zero_point()).unwrap_or_default();
+        let mut columns = vec![
+            bytemuck::cast_slice(&self.scales),
+            bytemuck::cast_slice(&self.offsets),
+            bytemuck::cast_slice(&zero_points),
+        ];
+        let of_chain = self.epilogue.column_constants();
+        columns.extend(of_chain.iter().map(|(_, values)| bytemuck::cast_slice::<_, u8>(values)));
         let layout = format!(
             "{} {} {:?} {layout}",
             target.ordinal,
             self.problem.op().name(),
             self.split.as_ref().map(Split::layout)
         );
-        PACKED.get_or_make((weights.identity(), layout, columns.map(f32::to_bits).collect()), pack)
+        PACKED.get_or_make((weights.identity(), layout, columns.concat()), || {
+            Ok(Packed { _centring: self.check_centring(weights, &zero_points).ok().flatten(), ..pack()? })
+        })
     }
 
     /// The weights and each column's zero point, or the reason why [`Self::centred_weights`] would fail.
@@ -184,19 +186,32 @@ impl<'a> Product<'a> {
         if !is_conv(self.problem) && !is_one_matrix(weights.dims()) {
             return Err(error!(Unsupported, "the weights are a batch of matrices"));
         }
+        self.check_centring(weights, &zero_points)?;
+        Ok((weights, zero_points))
+    }
+
+    /// Refuses weights that do not fit in s8 once their zero points are subtracted. While the token that it gives is
+    /// alive, the same weights are not read again.
+    fn check_centring(&self, weights: &Tensor, zero_points: &[f64]) -> Result<Option<Arc<()>>> {
+        static CHECKED: Memo<(Identity, bool, Vec<u64>), ()> = Memo::new();
         let centre = if weights.dtype() == DType::U8 { 128.0 } else { 0.0 };
-        if self.split.is_none() && zero_points.iter().any(|&zero_point| zero_point != centre) {
+        if self.split.is_some()
+            || zero_points.iter().fold(true, |all, &zero_point| all & (zero_point == centre))
+        {
+            return Ok(None);
+        }
+        let key = (weights.identity(), is_conv(self.problem), bytemuck::cast_slice(zero_points).to_vec());
+        let check = || {
             let run = if is_conv(self.problem) { weights.desc().len() / zero_points.len() } else { 1 };
             let own = (0..weights.desc().len()).map(|index| zero_points[index / run % zero_points.len()]);
-            if weights
-                .values()
-                .zip(own)
-                .any(|(weight, zero_point)| !(-128.0..=127.0).contains(&(weight - zero_point)))
-            {
-                return Err(error!(Unsupported, "the weights less their zero points do not fit in s8"));
-            }
-        }
-        Ok((weights, zero_points))
+            let fits = |(weight, zero_point): (f64, f64)| (-128.0..=127.0).contains(&(weight - zero_point));
+            supported!(
+                weights.values().zip(own).all(fits),
+                "the weights less their zero points do not fit in s8"
+            );
+            Ok(())
+        };
+        CHECKED.get_or_make(key, check).map(Some)
     }
 }
 
@@ -259,7 +274,7 @@ impl ColumnConstants<'_> {
             return None;
         }
         let units = if bias.is_plain_integer() { scales.clone() } else { self.read(bias.scale(), Some(0))? };
-        let stored = bias.as_constant()?.values().zip(self.read(bias.zero_point(), Some(0))?);
+        let stored = bias.as_constant()?.to_values().into_iter().zip(self.read(bias.zero_point(), Some(0))?);
         let offsets =
             stored.zip(units).map(|((stored, zero_point), unit)| (stored - zero_point) * unit).collect();
         Some((scales, offsets))
@@ -276,8 +291,8 @@ impl ColumnConstants<'_> {
             Param::Tensor(operand) => operand.as_constant()?,
         };
         let varies_by_column_alone = tensor.desc().len() == column_axis.map_or(1, |axis| tensor.dims()[axis]);
-        let values: Vec<f64> = varies_by_column_alone.then(|| tensor.values().collect())?;
-        Some(values.into_iter().cycle().take(self.columns).collect())
+        let values = varies_by_column_alone.then(|| tensor.to_values())?;
+        Some(if let [value] = values[..] { vec![value; self.columns] } else { values })
     }
 }
 

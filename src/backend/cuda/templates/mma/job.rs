@@ -3,7 +3,7 @@
 use super::operand::{self, MmaOperand, Shape};
 use crate::backend::cuda::Target;
 use crate::backend::cuda::program::Address;
-use crate::backend::cuda::runtime::{Constant, Packed};
+use crate::backend::cuda::runtime::Packed;
 use crate::backend::cuda::templates::factor::by_column;
 use crate::backend::cuda::templates::product::{Product, corrections};
 use crate::error::Result;
@@ -56,7 +56,7 @@ impl Job<'_> {
                     false => (by_column(product.problem, weights)?, product.scales.clone()),
                 };
                 let corrections = zero_point.map_or(Vec::new(), |zero_point| corrections(&lines, zero_point));
-                Ok(Packed { weights: Constant::new(operand::pack(lines, depth)?), corrections, scales })
+                Ok(Packed::new(operand::pack(lines, depth)?, corrections, scales))
             },
         )?;
         Ok((Address::Packed(packed.clone()), packed.corrections.clone(), packed.scales.clone()))

@@ -5,7 +5,7 @@ use rayon::prelude::*;
 use super::job::Layer;
 use crate::backend::cuda::Target;
 use crate::backend::cuda::program::Address;
-use crate::backend::cuda::runtime::{Constant, Packed};
+use crate::backend::cuda::runtime::Packed;
 use crate::backend::cuda::templates::product::column_order;
 use crate::error::Result;
 use crate::tensor::{DType, Tensor, TensorDesc};
@@ -40,13 +40,7 @@ impl Packing {
             "{self:?} {:?} {borders:?}",
             [layer.source.channels, layer.depth(), layer.product.factor().groups]
         );
-        let pack = || {
-            Ok(Packed {
-                weights: Constant::new(self.pack(layer, &borders)?),
-                corrections: Vec::new(),
-                scales: Vec::new(),
-            })
-        };
+        let pack = || Ok(Packed::new(self.pack(layer, &borders)?, Vec::new(), Vec::new()));
         layer.product.packed(target, layer.product.constant_weights()?.0, layout, pack).map(Address::Packed)
     }
 
