@@ -1,6 +1,7 @@
 //! Counts how much of a fused graph's arithmetic is done in integers.
 
 use super::Fused;
+use crate::graph::Graph;
 use crate::graph::Int16;
 use crate::op::{Attention, Op, Operand, PostOp, Problem, Unary};
 
@@ -55,15 +56,17 @@ impl Fused {
         self.graph.problems().for_each(|(_, problem)| counts.add_problem(problem));
         counts
     }
+}
 
+impl Graph {
     /// Whether the model quantizes or dequantizes anything, or multiplies integers.
     pub fn is_quantized(&self) -> bool {
         let is_quantized = |(value, problem): (_, &Problem)| {
             let mut operands = problem.op().operands().into_iter().chain([problem.dst()]);
             problem.op().is_integer_product()
                 || operands.any(|operand| operand.quantization.is_some())
-                || Int16::held_by(&self.original, value).is_some()
+                || Int16::held_by(self, value).is_some()
         };
-        self.original.problems().any(is_quantized)
+        self.problems().any(is_quantized)
     }
 }

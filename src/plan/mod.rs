@@ -29,6 +29,7 @@ pub use planner::{Options, Plan};
 pub(crate) use planner::{check_ports, fuse_for, schedule_of, tuned_for};
 pub(crate) use program::earliest_error;
 pub use program::{Progress, Step};
+pub use random::inputs as random_inputs;
 pub use runner::Runner;
 pub use schedule::Port;
 pub use verify::{Finding, Verifier};

@@ -4,7 +4,8 @@ use crate::error::Result;
 use crate::graph::Graph;
 use crate::tensor::{DType, Tensor};
 
-pub(crate) fn inputs(graph: &Graph, seed: u64) -> Result<Vec<Tensor>> {
+/// Seeded values for each of a graph's inputs. Indices lie inside their table, and masks are 0 or 1.
+pub fn inputs(graph: &Graph, seed: u64) -> Result<Vec<Tensor>> {
     let (mut random, limits) = (fastrand::Rng::with_seed(seed), limits(graph));
     let input = |port: &crate::graph::Port| match (*graph[port.value].desc(), limits[port.value.index()]) {
         (desc, Some(limit)) if matches!(desc.dtype(), DType::S32 | DType::S64) => {

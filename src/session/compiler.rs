@@ -13,13 +13,25 @@ use crate::onnx::{Bound, Dim, Input, Model, Trace};
 use crate::plan::{self, DynamicPlan, Plan};
 use crate::tensor::{Tensor, TensorDesc};
 
+#[derive(Clone)]
+pub(super) struct Settings {
+    pub fuser: Fuser,
+    pub bounds: Bounds,
+    pub progress: Arc<dyn Fn(usize, usize) + Send + Sync>,
+    /// Whether each shape gets a plan of its own, and waits for it.
+    pub plans_each_shape: bool,
+}
+
+impl Settings {
+    pub fn options(&self) -> plan::Options<'_> {
+        plan::Options { fuser: self.fuser.clone(), bounds: self.bounds.clone(), progress: &*self.progress }
+    }
+}
+
 pub(super) struct Compiler {
     pub model: Model,
     pub device: Device,
-    fuser: Fuser,
-    bounds: Bounds,
-    /// Whether each shape gets a plan of its own, and waits for it.
-    plans_each_shape: bool,
+    settings: Settings,
     compiled: OnceLock<Compiled>,
     /// Threads whose first requests come together wait here for one compilation.
     compiling: Mutex<()>,
@@ -32,25 +44,18 @@ struct Compiled {
 }
 
 impl Compiler {
-    pub fn new(model: Model, device: Device, options: &plan::Options<'_>, plans_each_shape: bool) -> Self {
+    pub fn new(model: Model, device: Device, mut settings: Settings) -> Self {
         let is_fixed = |input: &Input| {
             input.dims.as_ref().is_some_and(|dims| dims.iter().all(|dim| matches!(dim, Dim::Fixed(_))))
         };
         let has_one_shape = model.inputs().iter().all(is_fixed) && !model.steering_inputs().contains(&true);
-        Self {
-            plans_each_shape: plans_each_shape || has_one_shape || options.bounds.pins().is_some(),
-            model,
-            device,
-            fuser: options.fuser.clone(),
-            bounds: options.bounds.clone(),
-            compiled: OnceLock::new(),
-            compiling: Mutex::new(()),
-        }
+        settings.plans_each_shape |= has_one_shape || settings.bounds.pins().is_some();
+        Self { model, device, settings, compiled: OnceLock::new(), compiling: Mutex::new(()) }
     }
 
     pub fn bind(&self, request: &Request) -> Result<Binding> {
-        if self.plans_each_shape {
-            let plan = Plan::new(&self.device, &self.import(request)?, &self.options())?;
+        if self.settings.plans_each_shape {
+            let plan = Plan::new(&self.device, &self.import(request)?, &self.settings.options())?;
             return Ok(Binding::new(request, Vec::new(), plan.into_executable(), None));
         }
         self.model.check_shapes(&request.import_options(&self.model))?;
@@ -76,7 +81,7 @@ impl Compiler {
         else {
             return Ok(());
         };
-        let tuned = plan::tuned_for(&self.device, &self.import(&binding.request)?, &self.options());
+        let tuned = plan::tuned_for(&self.device, &self.import(&binding.request)?, &self.settings.options());
         let executable = compiled.plan.specialize(graph, &binding.first, tuned.as_ref(), is_wanted)?;
         binding.specialized.get_or_init(|| Arc::new(executable));
         Ok(())
@@ -103,8 +108,9 @@ impl Compiler {
                 .as_ref()
                 .is_none_or(|dims| dims.iter().skip(1).any(|dim| matches!(dim, Dim::Symbol(_))))
         });
-        let plan_for =
-            |samples: &[Graph]| DynamicPlan::new(&self.device, samples, images_vary, &self.options());
+        let plan_for = |samples: &[Graph]| {
+            DynamicPlan::new(&self.device, samples, images_vary, &self.settings.options())
+        };
         let traced = TRACED.iter().find_map(|pair| {
             let options =
                 pair.map(|lengths| Some(lengths.apply(&self.model, first)?.import_options(&self.model)));
@@ -112,8 +118,8 @@ impl Compiler {
             let trace = self.model.trace(&[a, b], |graph| self.fuse(graph)).ok()??;
             let sample =
                 |lengths: Lengths| Some(self.bind_traced(&trace, &lengths.apply(&self.model, first)?)?.graph);
-            let samples =
-                [sample(pair[0])?].into_iter().chain(pair[0].corners().into_iter().filter_map(sample));
+            let corners = pair[0].corners().into_iter().filter(|_| self.device.backend.compiles_kernels());
+            let samples = [sample(pair[0])?].into_iter().chain(corners.filter_map(sample));
             let plan = plan_for(&Vec::from_iter(samples)).ok()?;
             Some(Compiled { plan, trace: Some((trace, first.values.clone())) })
         });
@@ -129,10 +135,6 @@ impl Compiler {
     }
 
     fn fuse(&self, graph: &Graph) -> Result<Graph> {
-        Ok(plan::fuse_for(&self.device, graph, &self.fuser)?.graph().clone())
-    }
-
-    fn options(&self) -> plan::Options<'static> {
-        plan::Options { fuser: self.fuser.clone(), bounds: self.bounds.clone(), ..Default::default() }
+        Ok(plan::fuse_for(&self.device, graph, &self.settings.fuser)?.graph().clone())
     }
 }

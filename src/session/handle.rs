@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::binding::Binding;
 use super::cache::Cache;
-use super::compiler::Compiler;
+use super::compiler::{Compiler, Settings};
 use super::request::{self, Request};
 use super::workspace::{self, Pool, Run};
 use crate::backend::{Device, Stream, View, ViewMut};
@@ -42,9 +42,8 @@ pub struct Session {
 #[must_use]
 pub struct SessionBuilder {
     device: Option<Device>,
-    options: plan::Options<'static>,
+    settings: Settings,
     cached_shapes: usize,
-    plans_each_shape: bool,
 }
 
 impl SessionBuilder {
@@ -55,13 +54,13 @@ impl SessionBuilder {
 
     /// Stores the unquantized activations between kernels in this type. See [`Fuser::float`](crate::fuse::Fuser::float).
     pub fn float(mut self, dtype: DType) -> Self {
-        self.options.fuser = self.options.fuser.float(dtype);
+        self.settings.fuser = self.settings.fuser.float(dtype);
         self
     }
 
     /// Takes the rules and the bounds of these options.
     pub fn options(mut self, options: &plan::Options<'_>) -> Self {
-        (self.options.fuser, self.options.bounds) = (options.fuser.clone(), options.bounds.clone());
+        (self.settings.fuser, self.settings.bounds) = (options.fuser.clone(), options.bounds.clone());
         self
     }
 
@@ -73,8 +72,15 @@ impl SessionBuilder {
 
     /// Gives each shape a [`Plan`](plan::Plan) of its own at its first run, which waits for it. That is best for a program
     /// that uses one shape, since no general kernels are compiled.
-    pub fn plan_each_shape(self) -> Self {
-        Self { plans_each_shape: true, ..self }
+    pub fn plan_each_shape(mut self) -> Self {
+        self.settings.plans_each_shape = true;
+        self
+    }
+
+    /// Follows the steps that a request waits for, as [`Options::progress`](plan::Options::progress) does a plan's.
+    pub fn progress(mut self, progress: impl Fn(usize, usize) + Send + Sync + 'static) -> Self {
+        self.settings.progress = Arc::new(progress);
+        self
     }
 
     /// Opens a model file.
@@ -84,9 +90,9 @@ impl SessionBuilder {
 
     /// Takes a model that has been read, from a file or from memory.
     pub fn load(self, model: Model) -> Result<Session> {
-        let device = self.device.map_or_else(|| best_device(&model, &self.options), Ok)?;
+        let device = self.device.map_or_else(|| best_device(&model, &self.settings.options()), Ok)?;
         let (outputs, steers) = (model.output_names().map(String::from).collect(), model.steering_inputs());
-        let compiler = Compiler::new(model, device, &self.options, self.plans_each_shape);
+        let compiler = Compiler::new(model, device, self.settings);
         Ok(Session {
             pool: Pool::default(),
             cache: Cache::new(compiler, self.cached_shapes),
@@ -111,12 +117,9 @@ impl Session {
 
     /// The default settings, to be changed before a model is opened.
     pub fn builder() -> SessionBuilder {
-        SessionBuilder {
-            device: None,
-            options: Default::default(),
-            cached_shapes: 64,
-            plans_each_shape: false,
-        }
+        let plan::Options { fuser, bounds, .. } = Default::default();
+        let settings = Settings { fuser, bounds, progress: Arc::new(|_, _| {}), plans_each_shape: false };
+        SessionBuilder { device: None, settings, cached_shapes: 64 }
     }
 
     /// Where it runs.
@@ -255,7 +258,7 @@ impl Shaped<'_> {
 }
 
 fn no_value(_name: &str) -> Result<Tensor> {
-    Err(error!(Invalid, "the shapes depend on the value, which was not given"))
+    Err(error!(Invalid, "its value is needed, and was not given"))
 }
 
 /// Fetches an input whose value steers a shape, which waits for the stream.

@@ -6,7 +6,7 @@
 enum { MAX_BATCH = 4, THREADS = 3 };
 
 static const char *const NAMES[] = {"image"};
-static const qfuse_model DIGITS = {sizeof DIGITS, "assets/digits.onnx"};
+static const qfuse_model DIGITS = {sizeof DIGITS, .path = "assets/digits.onnx"};
 static float images[MAX_BATCH][8][8], expected[MAX_BATCH][10];
 static qfuse_session *session;
 

@@ -149,7 +149,7 @@ fn multiply_adds_are_counted_by_their_factors() {
     let fused = net.fuse(&[y]).fused;
     let counts = fused.multiply_adds();
     assert_eq!((counts.integer, counts.float), (2 * 5 * 5 * 4 * 3 * 3, 2 * 5 * 7 * 5));
-    assert!(fused.is_quantized());
+    assert!(fused.original().is_quantized());
 
     let x = net.float_input(&[3]);
     let fused = net.fuse(&[x]).fused;

@@ -94,7 +94,7 @@ pub fn name(name: &str) -> String {
 }
 
 /// A callback that draws a bar on a terminal, and nothing elsewhere. The bar is erased when it is dropped.
-pub fn progress(label: &'static str) -> impl Fn(usize, usize) + Sync {
+pub fn progress(label: &'static str) -> impl Fn(usize, usize) + Send + Sync {
     let style = ProgressStyle::with_template("{msg} [{bar:30}] {pos}/{len} {elapsed}");
     let style = style.expect("the template is well formed").progress_chars("=> ");
     let bar = ProgressBar::no_length().with_style(style).with_message(label);

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use qfuse::fuse::{Declined, MultiplyAdds};
 use qfuse::plan::{Plan, Port, Step};
-use qfuse::{Problem, Result};
+use qfuse::{Problem, Result, TensorDesc};
 use serde_json::{Value, json};
 
 use crate::args::{Common, Setup};
@@ -106,8 +106,11 @@ pub fn step_json(step: &Step) -> Value {
 }
 
 pub fn ports_json(ports: &[Port]) -> Value {
-    let port = |Port { name, desc, .. }: &_| json!({"name": name, "type": desc.dtype().name(), "shape": desc.dims()});
-    ports.iter().map(port).collect()
+    ports.iter().map(|port| port_json(&port.name, &port.desc)).collect()
+}
+
+pub fn port_json(name: &str, desc: &TensorDesc) -> Value {
+    json!({"name": name, "type": desc.dtype().name(), "shape": desc.dims()})
 }
 
 /// The bytes in all, in the workspace, in constants, and in inputs and outputs.

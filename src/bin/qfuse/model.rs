@@ -6,14 +6,17 @@ use std::path::{Path, PathBuf};
 use qfuse::graph::Graph;
 use qfuse::plan::{self, Plan};
 use qfuse::tune::Workload;
-use qfuse::{Device, Result, Tensor, onnx};
+use qfuse::{Device, Result, Session, Tensor, onnx};
 
 use crate::args::Setup;
 use crate::console::{invalid, note, progress};
 use crate::npz::Npz;
 
+const PREPARING: &str = "preparing steps";
+
 pub struct Model {
     name: String,
+    source: onnx::Model,
     graph: Graph,
     /// The model, its external data, and the files that the options name.
     files: Vec<PathBuf>,
@@ -47,7 +50,7 @@ impl Model {
             note(format_args!("the input {name:?} is needed at import, so its value is compiled in"));
         }
         let files = [vec![path.into()], model.external_files(), setup.files()].concat();
-        Ok(Self { name: path.display().to_string(), graph: imported.graph, files, given })
+        Ok(Self { name: path.display().to_string(), source: model, graph: imported.graph, files, given })
     }
 
     pub fn files(&self) -> &[PathBuf] {
@@ -66,6 +69,22 @@ impl Model {
         plan(device, &self.graph, setup, fuse).map_err(|error| error.context(&self.name))
     }
 
+    /// Runs it once in a session, and gives each output with its name.
+    pub fn run(self, device: Device, setup: &Setup, fuse: bool) -> Result<Vec<(String, Tensor)>> {
+        let names = self.graph.inputs().iter().map(|port| port.name.clone());
+        let random = || Ok(names.zip(plan::random_inputs(&self.graph, 0)?).collect());
+        let inputs: BTreeMap<_, _> = self.given.map_or_else(random, Result::Ok)?;
+        let inputs = Vec::from_iter(inputs.iter().map(|(name, tensor)| (name.as_str(), tensor)));
+        let builder = Session::builder().device(device).options(&setup.options(fuse)).plan_each_shape();
+        let session = builder.progress(progress(PREPARING)).load(self.source)?;
+        let outputs = session.run(&inputs).map_err(|error| error.context(&self.name))?;
+        Ok(session.outputs().iter().cloned().zip(outputs).collect())
+    }
+
+    pub fn graph(&self) -> &Graph {
+        &self.graph
+    }
+
     /// A tensor for each of the plan's inputs.
     pub fn inputs(&self, plan: &Plan) -> Result<Vec<Tensor>> {
         match &self.given {
@@ -76,7 +95,7 @@ impl Model {
 }
 
 pub fn plan(device: &Device, graph: &Graph, setup: &Setup, fuse: bool) -> Result<Plan> {
-    Plan::new(device, graph, &plan::Options { progress: &progress("preparing steps"), ..setup.options(fuse) })
+    Plan::new(device, graph, &plan::Options { progress: &progress(PREPARING), ..setup.options(fuse) })
 }
 
 /// The symbolic dimension to bind, unless the model's batch size is fixed at this one.
