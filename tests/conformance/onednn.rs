@@ -188,6 +188,24 @@ fn cpu() {
     assert!(Device::cpu_with_threads(0).unwrap_err().to_string().contains("the thread count is 0"));
 }
 
+/// With these zero points a few of the random weights leave `s8`, at one end or the other.
+#[test]
+fn weights_with_a_zero_point_take_one_primitive() {
+    let device = Device::cpu_with_threads(3).unwrap();
+    let problems = [
+        "linear 2x21x1100:1100x66 u8:u8:f32 gelu wei.zp=123 src.zp=per:tensor src.zp.data=input",
+        "linear 9x70:70x13 s8:u8:s8 add wei.zp=133 bias.type=s32",
+        "conv mb2ic34oc19ih9kh3sh2ph1 u8:u8:u8 relu wei.zp=124",
+        "conv mb1ic16oc9ih6kh3ph1 s8:s8:f32 wei.zp=4 src.zp=per:tensor src.zp.data=input layout=nchw",
+    ];
+    Suite { explores: true, ..Suite::new(device.clone()) }.run(&problems.map(String::from));
+    #[cfg(target_arch = "x86_64")]
+    for text in problems.iter().filter(|_| is_x86_feature_detected!("avx2")) {
+        let prepared = device.prepare(&text.parse().unwrap()).unwrap();
+        assert!(prepared.implementation().contains("correction"), "{text}: {}", prepared.implementation());
+    }
+}
+
 /// The change of layout needs scratch memory on any processor, while overlapping images and a long stride keep
 /// the data small.
 #[test]

@@ -3,11 +3,13 @@
 //! Its kernels add the products of two neighbouring channels in 16 bits. With a `u8` source that is exact while the
 //! two weights, if they share a sign, total at most 128 in size. Trained weights rarely break this: a few pairs
 //! for each output channel. We take the excess out of those pairs, and this loop computes its sparse convolution.
+//!
+//! On any processor with AVX2, it does the same for the few weights that leave `s8` once their zero point is subtracted.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::frame::{Frame, GRAIN, Loop};
+use super::frame::{Frame, GRAIN, Loop, blocks};
 use crate::op::{Operand, Window};
 
 /// The output channels of a term: one vector of `i32`.
@@ -59,7 +61,7 @@ impl Block {
     }
 }
 
-/// The sparse weights that were subtracted from a layer's, so that no pair of those saturates.
+/// The sparse weights that were subtracted from a layer's, so that a primitive multiplies the rest exactly.
 pub(in super::super) struct Excess {
     blocks: Vec<Block>,
     /// The number of taps times the number of groups of [`INPUTS`] channels.
@@ -69,7 +71,32 @@ pub(in super::super) struct Excess {
 impl Excess {
     /// Takes the excess out of channels-last `weights`. It gives up if the excess's sums could be too large.
     pub fn extract(weights: &mut [i8], taps: usize, inputs: usize) -> Option<Self> {
-        let blocks = weights.chunks_mut(OUTPUTS * taps * inputs).map(|weights| {
+        Self::new([weights.len() / (taps * inputs), taps, inputs], MAX_SUM, |at| {
+            if at % 2 == 1 {
+                return 0;
+            }
+            let total = i16::from(weights[at]) + i16::from(weights[at + 1]);
+            let excess = total - total.clamp(-128, 128);
+            weights[at] = (i16::from(weights[at]) - excess) as i8;
+            excess
+        })
+    }
+
+    /// The amounts by which channels-last whole numbers lie outside the range of `s8`.
+    pub fn beyond_s8(weights: &[f32], taps: usize, inputs: usize) -> Option<Self> {
+        // Weights that have been clamped may have an excess to extract as well, so this one has a lower limit.
+        Self::new([weights.len() / (taps * inputs), taps, inputs], MAX_SUM / 8, |at| {
+            (weights[at] - weights[at].clamp(-128.0, 127.0)) as i16
+        })
+    }
+
+    /// `excess_at` is called once for each position in channels-last weights. No sum may be able to pass `max_sum`.
+    fn new(
+        [outputs, taps, inputs]: [usize; 3],
+        max_sum: i32,
+        mut excess_at: impl FnMut(usize) -> i16,
+    ) -> Option<Self> {
+        let blocks = blocks(0..outputs, OUTPUTS).map(|outputs| {
             let (mut block, mut reach) = (Block::default(), [[0; 2]; OUTPUTS]);
             for (tap, first) in
                 (0..taps).flat_map(|tap| (0..inputs).step_by(INPUTS).map(move |first| (tap, first)))
@@ -77,13 +104,10 @@ impl Excess {
                 let (picks, first_input) = ([[0x8000; 2]; OUTPUTS], first.min(inputs - INPUTS));
                 let (open, empty) =
                     (block.terms.len(), Term { picks, weights: [[0; 2]; OUTPUTS], tap, first_input });
-                for (output, filter) in weights.chunks_mut(taps * inputs).enumerate() {
-                    let pixel = &mut filter[tap * inputs..][..inputs];
-                    for input in (first..inputs.min(first + INPUTS)).step_by(2) {
-                        let total = i16::from(pixel[input]) + i16::from(pixel[input + 1]);
-                        let excess = total - total.clamp(-128, 128);
+                for (output, filter) in outputs.clone().enumerate() {
+                    for input in first..inputs.min(first + INPUTS) {
+                        let excess = excess_at((filter * taps + tap) * inputs + input);
                         if excess != 0 {
-                            pixel[input] = (i16::from(pixel[input]) - excess) as i8;
                             block.insert(open, &empty, output, input, excess);
                             block.totals[output] += i32::from(excess);
                             reach[output][usize::from(excess > 0)] += 255 * i32::from(excess.abs());
@@ -91,7 +115,7 @@ impl Excess {
                     }
                 }
             }
-            reach.as_flattened().iter().all(|&sum| sum <= MAX_SUM).then_some(block)
+            reach.as_flattened().iter().all(|&sum| sum <= max_sum).then_some(block)
         });
         Some(Self { blocks: blocks.collect::<Option<_>>()?, places: taps * inputs.div_ceil(INPUTS) })
     }

@@ -27,7 +27,7 @@ fn pads_ordinarily(window: &Window, image: &[usize], has_zero_point: bool) -> bo
 }
 
 /// The window that reads an image whose padding has been written out.
-fn unpadded(window: Window) -> Window {
+pub(super) fn unpadded(window: Window) -> Window {
     Window { pad_before: [0; 2], pad_after: [0; 2], ..window }
 }
 
@@ -167,9 +167,9 @@ impl Lowering<'_> {
             && Correction::applies_to(weights.dims());
         if is_correctable && let Some((excess, trimmed)) = self.sparse_excess(weights)? {
             let image = self.image(&src.values, dtype, border, [1, 1])?;
-            let correction = self.correction(excess, inner, &image, zero_point, dims)?;
+            let corrections = Vec::from_iter(self.correction(excess, inner, &image, zero_point, dims)?);
             return Ok(Product {
-                correction,
+                corrections,
                 ..self.convolution(inner, 1, image, weights, Some(trimmed), dims)?
             });
         }
@@ -189,7 +189,7 @@ impl Lowering<'_> {
     }
 
     /// Adds the loop that convolves the image with the excess, if there is any, and gives its sums.
-    fn correction(
+    pub(super) fn correction(
         &mut self,
         excess: Arc<Excess>,
         window: Window,

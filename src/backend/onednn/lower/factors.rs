@@ -96,8 +96,8 @@ pub(super) struct Product {
     pub zero_point: Option<Operand>,
     /// The number of terms in each sum.
     pub depth: usize,
-    /// The sums of the excess that was taken out of the weights, laid out as `result`.
-    pub correction: Option<Operand>,
+    /// The sums of each excess that was taken out of the weights, laid out as `result`.
+    pub corrections: Vec<Operand>,
     /// The layout that the primitive writes, in the problem's shape.
     pub result: TensorDesc,
     pub result_is_image: bool,
@@ -118,7 +118,7 @@ impl Product {
             pending: None,
             zero_point: None,
             depth,
-            correction: None,
+            corrections: Vec::new(),
             result,
             result_is_image: is_conv,
             may_overflow: false,

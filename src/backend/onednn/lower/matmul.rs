@@ -86,6 +86,12 @@ impl Lowering<'_> {
         Ok(Product { may_overflow, ..self.matmul(src, dtype, 1, weights, dims)? })
     }
 
+    /// An image of one row, with a pixel for each row of the matrices.
+    pub(super) fn as_pixels(&mut self, src: &Operand) -> Result<Operand> {
+        let (matrix, depth) = (self.row_major(src, src.dtype())?, src.dims()[src.desc.rank() - 1]);
+        permute(&reshape(&matrix, &[1, 1, src.desc.len() / depth, depth]), &[0, 3, 1, 2])
+    }
+
     /// A linear layer as a 1x1 convolution over one row of pixels.
     pub(super) fn rows_as_pixels(
         &mut self,
@@ -95,15 +101,11 @@ impl Lowering<'_> {
     ) -> Result<Product> {
         let (depth, columns) = (src.values.dims()[src.values.desc.rank() - 1], dims[dims.len() - 1]);
         let (rows, result) = (src.values.desc.len() / depth, TensorDesc::new(DType::S32, dims)?);
-        let matrix = self.row_major(&src.values, src.values.dtype())?;
-        let image = Factor {
-            values: permute(&reshape(&matrix, &[1, 1, rows, depth]), &[0, 3, 1, 2])?,
-            ..src.clone()
-        };
+        let image = Factor { values: self.as_pixels(&src.values)?, ..src.clone() };
         let filters = permute(&reshape(weights, &[depth, columns, 1, 1]), &[1, 0, 2, 3])?;
         let product =
             self.integer_convolution(Window::new([1, 1]), 1, &image, &filters, &[1, columns, 1, rows], true)?;
-        let correction = product.correction.as_ref().map(|sums| view(sums, result));
-        Ok(Product { correction, result, result_is_image: false, ..product })
+        let corrections = product.corrections.iter().map(|sums| view(sums, result)).collect();
+        Ok(Product { corrections, result, result_is_image: false, ..product })
     }
 }

@@ -4,6 +4,7 @@
 //! is computed at once, so one piece of code serves weights and scales whether they are known or come with each run.
 
 mod attention;
+mod centred;
 mod chunks;
 mod convolution;
 mod factors;

@@ -62,7 +62,15 @@ impl Lowering<'_> {
             return self.float_product(kind, [src, weights], &scaling, epilogue);
         }
 
-        let (src, weights) = (Factor::of(src)?, self.signed_weights(&Factor::of(weights)?)?);
+        let (src, weights) = (Factor::of(src)?, Factor::of(weights)?);
+        let centred = |this: &mut Self| match this.centred_factors(kind, &src, &weights, dims)? {
+            Some(product) => this.scaled_product(&product, &scaling, epilogue),
+            None => Ok(false),
+        };
+        if !yields_sums && self.attempt(centred)? {
+            return Ok(());
+        }
+        let weights = self.signed_weights(&weights)?;
         let is_direct = !yields_sums && weights.zero_point.is_none() && src.has_one_zero_point();
         let direct = |this: &mut Self| {
             let product = this.integer_factors(kind, &src, &weights.values, dims, true)?;
@@ -152,11 +160,11 @@ impl Lowering<'_> {
         };
         let mut bias = dense(&scaling.integer_bias)?;
         // A correction must be added before the scales, while the sums are exact, so the scales become post-ops then.
-        if product.correction.is_some()
+        if !product.corrections.is_empty()
             || src.iter().any(|scale| scale.desc.len() > 1)
             || !weights.iter().all(is_per_channel)
         {
-            let mut first: Vec<_> = product.correction.iter().map(|sums| with(Binary::Add, sums)).collect();
+            let mut first: Vec<_> = product.corrections.iter().map(|sums| with(Binary::Add, sums)).collect();
             first.extend(self.scaling_steps(scaling)?);
             return Ok((Scaling { bias, ..Scaling::default() }, first));
         }
