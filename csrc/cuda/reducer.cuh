@@ -5,10 +5,10 @@
 #pragma once
 #include "source.cuh"
 
-enum class ReduceOp { SUM, MAX, MIN };
+enum class ReduceOp { SUM, MAX, MIN, ABS_MAX };
 
 template <ReduceOp REDUCE_OP> DEVICE f32 reduce_pair(f32 a, f32 b) {
-  return REDUCE_OP == ReduceOp::SUM ? a + b : REDUCE_OP == ReduceOp::MAX ? real::max(a, b) : real::min(a, b);
+  return REDUCE_OP == ReduceOp::SUM ? a + b : REDUCE_OP == ReduceOp::MIN ? real::min(a, b) : real::max(a, b);
 }
 
 template <ReduceOp REDUCE_OP> DEVICE s64 reduce_pair(s64 a, s64 b) {
@@ -18,7 +18,7 @@ template <ReduceOp REDUCE_OP> DEVICE s64 reduce_pair(s64 a, s64 b) {
 // The result of reducing no numbers.
 template <ReduceOp REDUCE_OP, class Number> DEVICE Number identity() {
   constexpr s64 HIGHEST = ~0ull >> 1;
-  if constexpr (REDUCE_OP == ReduceOp::SUM) return 0;
+  if constexpr (REDUCE_OP == ReduceOp::SUM || REDUCE_OP == ReduceOp::ABS_MAX) return 0;
   else if constexpr (is_same<Number, s64>) return REDUCE_OP == ReduceOp::MAX ? ~HIGHEST : HIGHEST;
   else return __uint_as_float(REDUCE_OP == ReduceOp::MAX ? 0xff800000 : 0x7f800000);
 }
@@ -36,7 +36,11 @@ template <ReduceOp REDUCE_OP, class Source, class Number, int WIDTH> struct Numb
 
   DEVICE void add(const Source& source, const typename Source::template Fetched<WIDTH>& row) {
 #pragma unroll
-    for (int i = 0; i < WIDTH; ++i) parts[i] = merge(parts[i], source.template number<Number>(row, i));
+    for (int i = 0; i < WIDTH; ++i) {
+      Number number = source.template number<Number>(row, i);
+      if constexpr (REDUCE_OP == ReduceOp::ABS_MAX) number = fabsf(number);
+      parts[i] = merge(parts[i], number);
+    }
   }
 
   DEVICE void finish(const Source&, u32, Number (&values)[WIDTH]) const {

@@ -100,6 +100,11 @@ pub(crate) trait Backend: Send + Sync {
         Suitability::Always
     }
 
+    /// Whether a gather runs on the device itself, so that fusion may put one in the place of several copies.
+    fn has_gather_kernel(&self) -> bool {
+        true
+    }
+
     fn location(&self) -> Location;
 
     /// Zeroed memory, aligned to at least 64 bytes.

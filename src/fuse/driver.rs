@@ -1,11 +1,12 @@
 //! Applies rules to a graph until none matches. Rules only return patches; this is what applies them.
 
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::sync::Arc;
 
 use super::{Declined, Fused, Miss, Origin, Rule, pattern};
 use crate::error::{Result, ensure};
 use crate::graph::{Draft, Graph, NodeRef, Patch, Provenance, Value};
-use crate::tensor::DType;
+use crate::tensor::{DType, Tensor};
 
 /// Catches a rule that loops. The built-in rules stay far below it, since a chain has at most 128 steps.
 const MAX_REWRITES_OF_A_NODE: usize = 1000;
@@ -14,14 +15,15 @@ pub(super) struct Driver {
     draft: Draft,
     verifies_each_rewrite: bool,
     duplicates: HashMap<Value, Value>,
+    cached: Vec<Arc<Tensor>>,
     declined: Vec<Declined>,
     attempts: usize,
 }
 
 impl Driver {
     pub fn new(original: &Graph, verifies_each_rewrite: bool) -> Self {
-        let (duplicates, declined, attempts) = Default::default();
-        Self { draft: Draft::new(original), verifies_each_rewrite, duplicates, declined, attempts }
+        let (duplicates, cached, declined, attempts) = Default::default();
+        Self { draft: Draft::new(original), verifies_each_rewrite, duplicates, cached, declined, attempts }
     }
 
     /// Rewrites until no rule returns a patch. A node is revisited only when it or a neighbour changes.
@@ -76,6 +78,7 @@ impl Driver {
 
     fn apply(&mut self, patch: Patch) -> Result<Vec<Value>> {
         self.duplicates.extend(patch.duplicates.iter().copied());
+        self.cached.extend(patch.cached.iter().cloned());
         let changed = patch.apply(&mut self.draft)?;
         if self.verifies_each_rewrite {
             self.draft.to_graph()?;
@@ -89,7 +92,7 @@ impl Driver {
         while let Some(provenance) = self.draft.provenance(value) {
             match provenance {
                 Provenance::Quantized(older, own) => (value, quant) = (*older, quant.or(Some(*own))),
-                Provenance::BehindView(older, view) => {
+                Provenance::BehindView(older, view) | Provenance::ViewOf(older, view) => {
                     views.push(view.clone());
                     value = *older;
                 }
@@ -118,6 +121,7 @@ impl Driver {
             original,
             declined: self.declined,
             duplicates: self.duplicates,
+            _cached: self.cached,
             float: DType::F32,
             attempts: self.attempts,
         })

@@ -22,6 +22,8 @@ pub struct Fused {
     /// For each merged projection, the slices that hold the original products, and the joined weights. Holding the
     /// weights lets another shape of the same model reuse them.
     pub(super) concatenations: HashMap<Value, (Vec<Value>, Arc<Tensor>)>,
+    /// Slices of weights. Holding them lets another shape of the same model reuse them.
+    pub(super) _cached: Vec<Arc<Tensor>>,
     /// The type that `F32` activations are stored in.
     pub(super) float: DType,
     pub(super) attempts: usize,

@@ -34,6 +34,7 @@ type Preference = Arc<dyn Fn(DType, i32) -> DType + Send + Sync>;
 pub struct Fuser {
     own_rules: Vec<Rule>,
     fuses_chains: bool,
+    gathers_rows: bool,
     verifies_each_rewrite: bool,
     float: DType,
     activation_type: Option<Preference>,
@@ -51,6 +52,7 @@ impl Fuser {
         Self {
             own_rules: Vec::new(),
             fuses_chains: true,
+            gathers_rows: true,
             verifies_each_rewrite: false,
             float: DType::F32,
             activation_type: None,
@@ -93,6 +95,11 @@ impl Fuser {
         Self { activation_type: Some(Arc::new(prefer)), ..self }
     }
 
+    /// Sets whether a permutation of rows may become a gather, which not every device runs by itself.
+    pub(crate) fn gathering_rows(self, gathers_rows: bool) -> Self {
+        Self { gathers_rows, ..self }
+    }
+
     /// The unfused baseline, with this fuser's other options.
     pub(crate) fn without_chains(self) -> Self {
         Self { fuses_chains: false, ..self }
@@ -117,7 +124,7 @@ impl Fuser {
         driver.run(&[rules::merge_equal()])?;
         // A quantize must meet its clip before it moves above a view.
         driver.run(&[rules::clip_above_quantize()])?;
-        for stage in rules::stages(self.fuses_chains) {
+        for stage in rules::stages(self.fuses_chains, self.gathers_rows) {
             driver.run(&[self.own_rules.clone(), stage].concat())?;
         }
         if self.fuses_chains {

@@ -34,6 +34,8 @@ pub(crate) enum Provenance {
     Quantized(Value, Quant),
     /// Applying the view to it gives this value.
     BehindView(Value, ViewOp),
+    /// It is a view of this value, added for one reader. Applying the given view to it gives that value back.
+    ViewOf(Value, ViewOp),
     /// It is these products side by side. The joined weights stay cached for as long as the `Arc` is held.
     Concatenated(Vec<Value>, Arc<Tensor>),
 }
@@ -211,6 +213,11 @@ impl<'g> NodeRef<'g> {
     /// Whether a patch added it as the concatenation of several products.
     pub(crate) fn is_concatenation(self) -> bool {
         matches!(self.slot().provenance, Some(Provenance::Concatenated(..)))
+    }
+
+    /// Whether a patch added it as a view of an older value.
+    pub(crate) fn is_added_view(self) -> bool {
+        matches!(self.slot().provenance, Some(Provenance::ViewOf(..)))
     }
 
     fn slot(self) -> &'g Slot {

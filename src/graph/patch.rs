@@ -1,7 +1,10 @@
 //! Changes to a graph, described as values, and their application to a [`Draft`].
 
-use super::{Computation, Draft, Node, NodeKind, NodeRef, Provenance, Value};
+use std::sync::Arc;
+
+use super::{Computation, Draft, Node, NodeKind, NodeRef, Provenance, Value, ViewOp};
 use crate::error::{Result, ensure, error};
+use crate::tensor::Tensor;
 
 /// A change to a graph that keeps the value of every node it touches. Making one changes nothing.
 #[derive(Clone, Debug)]
@@ -10,6 +13,8 @@ pub struct Patch {
     edits: Vec<(Value, Edit)>,
     /// New nodes for the targets to read. Their values count up from [`NodeRef::next_value`].
     added: Vec<(Node, Provenance)>,
+    /// Cached tensors that the new nodes were made from. They stay cached for as long as the result of fusion lives.
+    pub(crate) cached: Vec<Arc<Tensor>>,
     /// Nodes whose work has moved into a target.
     pub(crate) absorbed: Vec<Value>,
     /// Targets that were equal to another node, each with that node.
@@ -26,7 +31,13 @@ enum Edit {
 
 impl Patch {
     pub(crate) fn empty() -> Self {
-        Self { edits: Vec::new(), added: Vec::new(), absorbed: Vec::new(), duplicates: Vec::new() }
+        Self {
+            edits: Vec::new(),
+            added: Vec::new(),
+            cached: Vec::new(),
+            absorbed: Vec::new(),
+            duplicates: Vec::new(),
+        }
     }
 
     /// Puts a node of the same type and shape in the place of `target`.
@@ -67,6 +78,23 @@ impl Patch {
     pub(crate) fn add(&mut self, anchor: NodeRef<'_>, node: Node, provenance: Provenance) -> Value {
         self.added.push((node, provenance));
         Value(anchor.next_value().0 + self.added.len() - 1)
+    }
+
+    /// Replaces `target` by a new node that is seen through `views`, in order.
+    pub(crate) fn replacing_by_views(
+        mut self,
+        target: NodeRef<'_>,
+        mut node: Node,
+        views: &[ViewOp],
+    ) -> Result<Self> {
+        for (position, view) in views.iter().enumerate() {
+            let own = Value(target.next_value().0 + self.added.len());
+            let viewed = if position + 1 == views.len() { target.value() } else { Value(own.0 + 1) };
+            let next = Node::view(target.name(), view.clone(), own, &node.desc)?;
+            self.added
+                .push((std::mem::replace(&mut node, next), Provenance::BehindView(viewed, view.clone())));
+        }
+        Ok(self.replacing(target, node))
     }
 
     /// Replaces one more node.

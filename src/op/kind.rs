@@ -206,6 +206,8 @@ pub enum Reduction {
     Max,
     /// The smallest, or NaN if there is one.
     Min,
+    /// The largest magnitude, or NaN if there is one. It is a real value, and 0 if there are no elements.
+    AbsMax,
 }
 
 /// The result of an [`Op::DynamicQuant`]. `low` and `high` are the least and the greatest of the elements and 0.

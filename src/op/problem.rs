@@ -124,7 +124,7 @@ impl Problem {
         let op_does = match self.op() {
             Op::Pointwise { .. } | Op::Gather { .. } | Op::Concat { .. } => true,
             Op::Scatter { .. } | Op::CumSum { .. } | Op::TopK { .. } => true,
-            Op::Reduce { kind, .. } => *kind != Reduction::Mean,
+            Op::Reduce { kind, .. } => !matches!(kind, Reduction::Mean | Reduction::AbsMax),
             Op::Resample { axes, fill, .. } => {
                 fill.fract() == 0.0 && axes.iter().flatten().all(|taps| taps.weights.is_none())
             }

@@ -140,16 +140,28 @@ impl<'a> Lowering<'a> {
         let main_input = reads.iter().map(|read| &read.desc).find(orders_every_axis);
         match (problem.op(), main_input) {
             _ if self.usages[value].is_image => TensorDesc::channels_last(dtype, dims),
+            // Writing in the order of the transpose that merges the heads makes that merge a free view.
             (Op::Attention(_), _) => {
-                match self.usages[value].transposed_by.and_then(|by| self.graph[by].as_view()) {
-                    // Writing in the order of the transpose that merges the heads makes that transpose a free view.
-                    Some(ViewOp::Transpose(order)) => TensorDesc::dense(dtype, dims, order.iter().copied()),
-                    _ => TensorDesc::new(dtype, dims),
-                }
+                self.row_major_once_transposed(value).map_or_else(|| TensorDesc::new(dtype, dims), Ok)
             }
             (Op::MatMul(_), _) | (_, None) => TensorDesc::new(dtype, dims),
             (_, Some(main)) => TensorDesc::dense(dtype, dims, main.memory_order().into_iter()),
         }
+    }
+
+    /// The layout of `value` in which a transpose that reads it, directly or after one reshape, is row-major.
+    fn row_major_once_transposed(&self, value: Value) -> Option<TensorDesc> {
+        let reader = |value: Value| self.usages[value].viewed_by;
+        let undo = |view: Value, desc: TensorDesc| {
+            let (node, source) = (&self.graph[view], &self.graph[self.graph[view].inputs()[0]]);
+            Some(node.as_view()?.inverse(source.dims())?.layout(&desc)?.0)
+        };
+        let first = reader(value)?;
+        let viewed = match (self.graph[first].as_view(), reader(first)) {
+            (Some(ViewOp::Reshape(_)), Some(second)) => undo(second, *self.graph[second].desc())?,
+            _ => *self.graph[first].desc(),
+        };
+        undo(first, viewed)
     }
 }
 

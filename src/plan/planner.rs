@@ -165,6 +165,7 @@ pub(crate) fn fuse_for(device: &Device, graph: &Graph, fuser: &Fuser) -> Result<
     fuser
         .clone()
         .activation_type(move |dtype, zero_point| reader.backend.activation_type(dtype, zero_point))
+        .gathering_rows(device.backend.has_gather_kernel())
         .fuse(graph)
 }
 

@@ -23,8 +23,8 @@ pub(super) struct Usage {
     pub is_source: bool,
     /// The axis that a dense integer layer sums over, if one takes it or a slice of it as its source.
     pub summed_axis: Option<usize>,
-    /// A transpose that reads it.
-    pub transposed_by: Option<Value>,
+    /// A transpose that reads it, or else a reshape.
+    pub viewed_by: Option<Value>,
 }
 
 pub(super) struct Usages {
@@ -57,7 +57,8 @@ impl Usages {
             let (Some(view), part) = (node.as_view(), each[value.index()]) else { continue };
             let whole = &mut each[node.inputs()[0].index()];
             match view {
-                ViewOp::Transpose(_) => whole.transposed_by = whole.transposed_by.or(Some(value)),
+                ViewOp::Transpose(_) => whole.viewed_by = Some(value),
+                ViewOp::Reshape(_) => whole.viewed_by = whole.viewed_by.or(Some(value)),
                 ViewOp::Slice { .. } => {
                     whole.is_image |= part.is_image;
                     whole.is_source |= part.is_source;

@@ -89,8 +89,8 @@ fn evaluate(trial: &Trial) -> Outcome<Tensor> {
     let (op, dst) = (trial.problem.op(), trial.problem.dst());
     let (at, desc) = (indices(dst.dims()), TensorDesc::new(dst.dtype(), dst.dims())?);
     let is_whole = |operand: &Operand| !operand.dtype().is_float() && operand.quantization.is_none();
-    let is_mean = matches!(op, Op::Reduce { kind: Reduction::Mean, .. });
-    if is_whole(dst) && op.operands().into_iter().all(is_whole) && !is_mean {
+    let is_real = matches!(op, Op::Reduce { kind: Reduction::Mean | Reduction::AbsMax, .. });
+    if is_whole(dst) && op.operands().into_iter().all(is_whole) && !is_real {
         let whole = |operand: &Operand| {
             let array = trial.whole(operand);
             at.iter().map(|at| array.at(at)).collect::<Vec<_>>()
@@ -314,6 +314,7 @@ fn reduce(kind: Reduction, values: &[f64]) -> f64 {
         Reduction::Sum => values.iter().sum(),
         Reduction::Max => values.iter().copied().fold(f64::NEG_INFINITY, f64::max),
         Reduction::Min => values.iter().copied().fold(f64::INFINITY, f64::min),
+        Reduction::AbsMax => values.iter().fold(0.0, |largest, value| value.abs().max(largest)),
         _ => unimplemented!("{kind:?}"),
     }
 }

@@ -17,4 +17,5 @@ mod precision;
 mod products;
 mod random;
 mod spellings;
+mod transformers;
 mod traps;

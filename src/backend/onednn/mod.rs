@@ -47,6 +47,10 @@ impl Backend for OneDnn {
         if self.engine.is_asynchronous { Location::Intel } else { Location::Host }
     }
 
+    fn has_gather_kernel(&self) -> bool {
+        !self.engine.is_asynchronous
+    }
+
     fn suitability(&self) -> Suitability {
         if self.engine.is_asynchronous { Suitability::DependsOnModel } else { Suitability::Always }
     }

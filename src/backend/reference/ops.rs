@@ -98,6 +98,9 @@ fn reduce<V: Arithmetic>(src: &Reader, kind: Reduction, reduced: &[usize], index
         Reduction::Mean => mean(values, reduced.iter().product()),
         Reduction::Sum => V::sum(values),
         Reduction::Max => largest(values),
+        Reduction::AbsMax => {
+            values.fold(V::number(0.0), |a, b| V::binary(Binary::Max, a, V::unary(Unary::Abs, b)))
+        }
         Reduction::Min => values.fold(V::number(f32::INFINITY), |a, b| V::binary(Binary::Min, a, b)),
     }
 }

@@ -3,18 +3,61 @@
 //! Exporters differ in how they scale, mask and round, but all of that is pointwise. The chain rules fuse it into the
 //! first product and into the softmax, so every variant ends as the same three nodes.
 
-use super::chains::Chain;
+use super::chains::{Chain, only_read, substitute};
+use super::heads::{matrix_transpose, split_leading_axes};
 use super::inspect::{applied_to_previous, computation, number, problem, source};
-use crate::fuse::{Miss, Outcome, Pattern, Rule};
+use super::paths::{behind_reshapes, is_reshape, upstream};
+use crate::fuse::{Miss, Pattern, Rule};
 use crate::graph::{Computation, Node, NodeRef, Patch, Value, ViewOp};
 use crate::op::{Attention, Binary, MatMul, Op, Operand, PostOp, Term};
 use crate::tensor::DType;
 
 pub(super) fn attention() -> Rule {
-    Rule::new("attention", [Pattern::matmul(), softmax(), Pattern::matmul()], join)
+    Rule::new("attention", [Pattern::matmul(), softmax(), Pattern::matmul()], |[first, softmax, second]| {
+        let scores = softmax_source(softmax, first)?;
+        let joined = join([first, softmax, second], &scores)?;
+        let joined = Node::compute(softmax.name(), joined).map_err(not_fused)?;
+        Ok(Patch::replace(second, joined).absorbing(first).absorbing(softmax))
+    })
 }
 
-fn softmax() -> Pattern {
+/// Attention whose scores are masked between two reshapes. Shifted windows split the batch axis in this way, into images
+/// and windows, to add each window's mask. The joined step keeps that axis split.
+pub(super) fn windowed_attention() -> Rule {
+    let pattern = [Pattern::pointwise(), Pattern::view(), softmax(), Pattern::matmul()];
+    Rule::new("windowed-attention", pattern, |[masked, merged, softmax, second]| {
+        let is_scores = |&split: &NodeRef<'_>| {
+            let is_product = behind_reshapes(split).is_some_and(|node| Pattern::matmul().matches(node));
+            is_reshape(split) && split.dims() == masked.dims() && is_product
+        };
+        let split = masked.producers().find(is_scores).ok_or(Miss::Unrelated)?;
+        let first = behind_reshapes(split).ok_or(Miss::Unrelated)?;
+        let (leading, matrix) = masked.dims().split_last_chunk::<2>().ok_or(Miss::Unrelated)?;
+        Miss::unless(is_reshape(merged) && first.dims() == softmax.dims() && first.dims().ends_with(matrix))?;
+
+        let masking = problem(masked)?;
+        let read =
+            only_read(split, masked, masking.op().operands().into_iter().chain(masking.chain_operands()))?;
+        let (mut joined, mut patch) = (join([first, softmax, second], read)?, Patch::empty());
+        split_leading_axes(&mut patch, second, &mut joined, leading, |_| None)?;
+        let (Op::Attention(Attention { scores, .. }), src) = (&mut joined.op, source(masked)?) else {
+            return Err(Miss::Unrelated);
+        };
+        let mut chain = Chain(std::mem::take(scores));
+        let unmasked = chain.last();
+        let from_registers = substitute(split.value(), &unmasked);
+        let last = chain.append(computation(masked)?.post_ops, from_registers(src.into()), &from_registers);
+        chain.store_and_read(last, masked, &softmax_source(softmax, merged)?)?;
+        *scores = chain.0;
+
+        let joined = Node::compute(softmax.name(), joined).map_err(not_fused)?;
+        let patch = patch.replacing_by_views(second, joined, &[ViewOp::Reshape(second.dims().to_vec())])?;
+        let reshapes = upstream(split).take_while(|&node| is_reshape(node));
+        Ok(reshapes.chain([first, masked, merged, softmax]).fold(patch, Patch::absorbing))
+    })
+}
+
+pub(super) fn softmax() -> Pattern {
     Pattern::problem(|problem| matches!(problem.op(), Op::Softmax { .. }))
 }
 
@@ -22,22 +65,32 @@ fn not_fused(why: impl std::fmt::Display) -> Miss {
     Miss::Declined(format!("not fused into one attention: {why}"))
 }
 
-fn join([first, softmax, second]: [NodeRef<'_>; 3]) -> Outcome {
+/// Whether `operand` reads `producer`, and is the only operand of `node` that does.
+fn reads_only(node: NodeRef<'_>, operand: &Operand, producer: NodeRef<'_>) -> bool {
+    let reads = node.inputs().iter().filter(|&&input| input == producer.value()).count();
+    reads == 1 && Value::read_by(operand) == Some(producer.value())
+}
+
+/// The source of a softmax, if that is its only read of `producer`.
+fn softmax_source(softmax: NodeRef<'_>, producer: NodeRef<'_>) -> Result<Operand, Miss> {
+    match computation(softmax)?.op {
+        Op::Softmax { src, .. } if reads_only(softmax, &src, producer) => Ok(src),
+        _ => Err(Miss::Unrelated),
+    }
+}
+
+/// The three nodes as one attention. `scores` is the operand through which the first product's result is read.
+fn join([first, softmax, second]: [NodeRef<'_>; 3], scores: &Operand) -> Result<Computation, Miss> {
     let (scoring, normalizing, last) = (computation(first)?, computation(softmax)?, computation(second)?);
-    let (Op::MatMul(qk), Op::Softmax { src: scores, axis }, Op::MatMul(pv)) =
-        (scoring.op, normalizing.op, last.op)
+    let (Op::MatMul(qk), Op::Softmax { axis, .. }, Op::MatMul(pv)) = (scoring.op, normalizing.op, last.op)
     else {
         return Err(Miss::Unrelated);
     };
-    let reads_only = |node: NodeRef<'_>, operand: &Operand, producer: NodeRef<'_>| {
-        let reads = node.inputs().iter().filter(|&&input| input == producer.value()).count();
-        reads == 1 && Value::read_by(operand) == Some(producer.value())
-    };
-    Miss::unless(reads_only(softmax, &scores, first) && reads_only(second, &pv.src, softmax))?;
+    Miss::unless(reads_only(second, &pv.src, softmax))?;
     Miss::unless(!second.inputs().contains(&first.value()))?;
     // A softmax between two linear layers is not an attention, and their own kernels pack their constant weights.
     Miss::unless([&qk, &pv].iter().any(|each| each.weights.as_constant().is_none()))?;
-    if axis + 1 != scores.desc.rank() {
+    if axis + 1 != softmax.desc().rank() {
         return Err(not_fused(format_args!("the softmax {:?} is not along the keys", softmax.name())));
     }
     if problem(first)?.yields_sums() || problem(second)?.yields_sums() {
@@ -48,15 +101,13 @@ fn join([first, softmax, second]: [NodeRef<'_>; 3]) -> Outcome {
         chain.store_and_read(chain.last(), producer, read).map(|_| chain.0)
     };
     let attention = Attention {
-        scores: stored(with_bias(&qk, scoring.post_ops)?, first, &scores)?,
+        scores: stored(with_bias(&qk, scoring.post_ops)?, first, scores)?,
         probabilities: stored(Chain(normalizing.post_ops), softmax, &pv.src)?,
         query: qk.src,
         key: qk.weights,
         value: pv.weights.clone(),
     };
-    let joined = Computation::new(Op::Attention(attention), with_bias(&pv, last.post_ops)?.0, last.dst);
-    let joined = Node::compute(softmax.name(), joined).map_err(not_fused)?;
-    Ok(Patch::replace(second, joined).absorbing(first).absorbing(softmax))
+    Ok(Computation::new(Op::Attention(attention), with_bias(&pv, last.post_ops)?.0, last.dst))
 }
 
 /// A product's chain, preceded by the addition of its bias. An earlier rule folds a constant mask into that bias.
@@ -112,13 +163,11 @@ pub(super) fn leads_to_softmax(node: NodeRef<'_>) -> bool {
 pub(super) fn transpose_of_matrices() -> Rule {
     let pattern = [Pattern::any(), Pattern::view(), Pattern::view(), Pattern::view()];
     Rule::new("transpose-of-matrices", pattern, |[x, merged, transposed, split]| {
-        let swap = |rank: usize| (0..rank - 2).chain([rank - 1, rank - 2]).collect::<Vec<_>>();
-        let is_reshape = |node: NodeRef<'_>| matches!(node.as_view(), Some(ViewOp::Reshape(_)));
         let matrix = |node: NodeRef<'_>| node.dims().last_chunk::<2>().copied();
         Miss::unless(is_reshape(merged) && is_reshape(split))?;
         Miss::unless(matrix(x).is_some() && matrix(x) == matrix(merged))?;
-        Miss::unless(transposed.as_view() == Some(&ViewOp::Transpose(swap(merged.dims().len()))))?;
-        let direct = Node::view(split.name(), ViewOp::Transpose(swap(x.dims().len())), x.value(), x.desc())?;
+        Miss::unless(transposed.as_view() == Some(&matrix_transpose(merged.dims().len())))?;
+        let direct = Node::view(split.name(), matrix_transpose(x.dims().len()), x.value(), x.desc())?;
         Miss::unless(direct.dims() == split.dims())?;
         Ok(Patch::replace(split, direct))
     })

@@ -32,19 +32,24 @@ pub(super) fn quantize_alone() -> Rule {
 pub(super) fn inline_term() -> Rule {
     let pattern = [Pattern::pointwise(), Pattern::compute().except(Pattern::pointwise())];
     let rule = Rule::new("inline-term", pattern, |[producer, node]| {
-        let (inlined, Computation { op, post_ops, dst }) = (computation(producer)?, computation(node)?);
-        let (Op::Pointwise { src }, false) = (inlined.op, post_ops.is_empty()) else {
-            return Err(Miss::Unrelated);
-        };
         check_same_shape(producer, node)?;
-        let read = only_read(producer, node, problem(node)?.chain_operands())?;
-        let mut chain = Chain::default();
-        let unstored = chain.append(inlined.post_ops, src.into(), |term| term);
-        let stored = chain.store_and_read(unstored, producer, read)?;
-        chain.append(post_ops, Term::Earlier(0), substitute(producer.value(), &stored));
-        replace(node, producer, Node::compute(node.name(), Computation::new(op, chain.0, dst))?)
+        inline([producer, node])
     });
     rule.quiet()
+}
+
+/// Computes the pointwise `producer` in the chain of `node`, once for each element of that node's result.
+pub(super) fn inline([producer, node]: [NodeRef<'_>; 2]) -> Outcome {
+    let (inlined, Computation { op, post_ops, dst }) = (computation(producer)?, computation(node)?);
+    let (Op::Pointwise { src }, false) = (inlined.op, post_ops.is_empty()) else {
+        return Err(Miss::Unrelated);
+    };
+    let read = only_read(producer, node, problem(node)?.chain_operands())?;
+    let mut chain = Chain::default();
+    let unstored = chain.append(inlined.post_ops, src.into(), |term| term);
+    let stored = chain.store_and_read(unstored, producer, read)?;
+    chain.append(post_ops, Term::Earlier(0), substitute(producer.value(), &stored));
+    replace(node, producer, Node::compute(node.name(), Computation::new(op, chain.0, dst))?)
 }
 
 fn neither_product_nor_pointwise() -> Pattern {
@@ -96,7 +101,7 @@ fn check_same_shape(producer: NodeRef<'_>, node: NodeRef<'_>) -> Result<(), Miss
 }
 
 /// The operand through which `node` reads `producer`. Every read must be among `operands`, and have the same quantization.
-fn only_read<'g>(
+pub(super) fn only_read<'g>(
     producer: NodeRef<'_>,
     node: NodeRef<'_>,
     operands: impl Iterator<Item = &'g Operand>,
@@ -107,7 +112,7 @@ fn only_read<'g>(
     Ok(reads[0])
 }
 
-fn substitute(value: Value, with: &Term) -> impl Fn(Term) -> Term {
+pub(super) fn substitute(value: Value, with: &Term) -> impl Fn(Term) -> Term {
     move |term| match &term {
         Term::Tensor(operand) if Value::read_by(operand) == Some(value) => with.clone(),
         _ => term,
@@ -139,7 +144,7 @@ impl Chain {
     }
 
     /// Appends a chain whose initial value is `first`, passing its other terms through `map`. Returns its last value.
-    fn append(&mut self, post_ops: Vec<PostOp>, first: Term, map: impl Fn(Term) -> Term) -> Term {
+    pub(super) fn append(&mut self, post_ops: Vec<PostOp>, first: Term, map: impl Fn(Term) -> Term) -> Term {
         let mut values = vec![first];
         for (step, mut post_op) in post_ops.into_iter().enumerate() {
             for term in post_op.terms_mut() {

@@ -6,7 +6,7 @@ use super::inspect::computation;
 use crate::fuse::{Miss, Outcome, Pattern, Rule};
 use crate::graph::{Computation, Node, NodeRef, Patch, ViewOp};
 use crate::op::{Operand, Source, tensors_mut};
-use crate::tensor::TensorDesc;
+use crate::tensor::{Identity, Memo, Tensor, TensorDesc};
 
 /// Makes one half a product of its own. That leaves the other half to [`slice_of_linear`].
 pub(super) fn gated_linear() -> Rule {
@@ -43,19 +43,31 @@ fn columns() -> Pattern {
 /// Puts the product, with its chain and its rounding, in the place of a slice of its columns.
 fn sliced(linear: NodeRef<'_>, slice: NodeRef<'_>) -> Outcome {
     let Some(&ViewOp::Slice { start, len, step, .. }) = slice.as_view() else { return Err(Miss::Unrelated) };
-    let cut = |tensor: &mut Operand| {
+    let mut patch = Patch::empty();
+    let product = columns_of(&mut patch, linear, [start, len, step])?;
+    Ok(patch.replacing(slice, product))
+}
+
+/// The product that computes `len` of the columns of `linear`, from `start` on and `step` apart.
+pub(super) fn columns_of(
+    patch: &mut Patch,
+    linear: NodeRef<'_>,
+    [start, len, step]: [usize; 3],
+) -> Result<Node, Miss> {
+    static SLICES: Memo<(Identity, [usize; 3]), Tensor> = Memo::new();
+    let mut cut = |tensor: &mut Operand| {
         let Some(axis) = tensor.desc.rank().checked_sub(1).filter(|&axis| tensor.dims()[axis] > 1) else {
             return Ok(());
         };
         let whole = tensor.as_constant().ok_or(Miss::Unrelated)?;
-        let part = ViewOp::Slice { axis, start, len, step }.apply(whole)?;
-        // A dense copy, since a strided view would keep all of the other columns in memory.
-        let part = part.to_layout(TensorDesc::dense(
-            part.dtype(),
-            part.dims(),
-            part.desc().memory_order().into_iter(),
-        )?)?;
-        (tensor.desc, tensor.source) = (*part.desc(), Source::Constant(part));
+        let part = SLICES.get_or_make((whole.identity(), [start, len, step]), || {
+            let part = ViewOp::Slice { axis, start, len, step }.apply(whole)?;
+            // A dense copy, since a strided view would keep all of the other columns in memory.
+            let order = part.desc().memory_order();
+            part.to_layout(TensorDesc::dense(part.dtype(), part.dims(), order.into_iter())?)
+        })?;
+        (tensor.desc, tensor.source) = (*part.desc(), Source::Constant(Tensor::clone(&part)));
+        patch.cached.push(part);
         Ok::<_, Miss>(())
     };
 
@@ -63,9 +75,10 @@ fn sliced(linear: NodeRef<'_>, slice: NodeRef<'_>) -> Outcome {
     let chained = tensors_mut(&mut post_ops);
     for operand in op.operands_mut().into_iter().skip(1).chain(chained) {
         cut(operand)?;
-        operand.params_mut().try_for_each(cut)?;
+        operand.params_mut().try_for_each(&mut cut)?;
     }
     dst.params_mut().try_for_each(cut)?;
-    dst.desc = *slice.desc();
-    Ok(Patch::replace(slice, Node::compute(linear.name(), Computation::new(op, post_ops, dst))?))
+    dst.desc =
+        TensorDesc::new(linear.dtype(), &[&linear.dims()[..linear.desc().rank() - 1], &[len]].concat())?;
+    Ok(Node::compute(linear.name(), Computation::new(op, post_ops, dst))?)
 }

@@ -9,13 +9,19 @@ mod conversions;
 mod dynamic;
 mod folding;
 mod gates;
+mod heads;
 mod inspect;
 mod masks;
 mod movement;
 mod norms;
+mod packed;
 mod padding;
+mod paths;
+mod permutations;
 mod products;
 mod projections;
+mod reindex;
+mod row_scales;
 
 pub(super) use conversions::{clip_above_quantize, merge_equal};
 pub(super) use projections::merge_projections;
@@ -23,13 +29,17 @@ pub(super) use projections::merge_projections;
 use super::Rule;
 
 /// Each stage runs to a fixed point. Within a stage, the rules are tried in order.
-pub(super) fn stages(fuses_chains: bool) -> [Vec<Rule>; 4] {
+pub(super) fn stages(fuses_chains: bool, gathers_rows: bool) -> [Vec<Rule>; 4] {
     let early_folding = || vec![constants::inline(), constants::view(), constants::fold_all_but_weights()];
     let late_folding = vec![constants::inline(), constants::view(), constants::fold(), constants::scalar()];
 
     // These match subgraphs of single functions, so they must run before any chains form.
-    let composites =
-        vec![norms::name_norm(), dynamic::dynamic_scale(), conversions::dequantize_into_gather()];
+    let composites = vec![
+        norms::name_norm(),
+        row_scales::name_absmax(),
+        dynamic::dynamic_scale(),
+        conversions::dequantize_into_gather(),
+    ];
     // Quantizes move up a stage before dequantizes move down. Otherwise the two would swap places at a view.
     let hoisting = vec![
         movement::quantize_above_view(),
@@ -59,23 +69,41 @@ pub(super) fn stages(fuses_chains: bool) -> [Vec<Rule>; 4] {
             movement::chain_above_view(),
             gates::gated_linear(),
             gates::slice_of_linear(),
+            packed::split_projections(),
+            row_scales::inline_row_factor(),
         ]
     } else {
         vec![products::scale_and_bias_alone(), chains::quantize_alone()]
     };
-    let if_fusing = |rule| Vec::from_iter(fuses_chains.then_some(rule));
+    let if_fusing = |rules| if fuses_chains { rules } else { Vec::new() };
+    let permutations = match fuses_chains && gathers_rows {
+        true => vec![permutations::permute_rows(), permutations::quantize_above_gather()],
+        false => Vec::new(),
+    };
+    let attention = vec![
+        attention::attention(),
+        attention::windowed_attention(),
+        heads::grouped_heads(),
+        movement::range_above_view(),
+    ];
     let write_integers = vec![products::integer_bias(), movement::quantize_above_selection()];
     [
-        [early_folding(), composites, hoisting, if_fusing(concats::quantize_above_concat())].concat(),
+        [
+            early_folding(),
+            composites,
+            permutations,
+            hoisting,
+            if_fusing(vec![concats::quantize_above_concat()]),
+        ]
+        .concat(),
         [
             early_folding(),
             read_integers,
             padding::pad_into_conv().into(),
-            if_fusing(attention::scale_after_product()),
-            if_fusing(masks::mask_run()),
+            if_fusing(vec![attention::scale_after_product(), masks::mask_run()]),
         ]
         .concat(),
         [late_folding, fusion, write_integers].concat(),
-        [vec![movement::plain_max_pool()], if_fusing(attention::attention())].concat(),
+        [vec![movement::plain_max_pool()], if_fusing(attention)].concat(),
     ]
 }

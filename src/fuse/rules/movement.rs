@@ -1,15 +1,20 @@
 //! Keeps values in 8 bits while they are only moved or chosen from: through views, max pools, concats and pads.
 
+use std::slice;
+
+use super::attention::softmax;
 use super::chains::not_fused;
 use super::conversions::round_trip_quant;
 use super::inspect::{computation, problem, real_values, source};
+use super::paths::{downstream, is_private, upstream};
+use super::reindex::{reindexed, view_of_broadcast};
 use crate::backend::reference;
 use crate::error::Result;
 use crate::fuse::pattern::{compares, selects};
 use crate::fuse::{Miss, Pattern, Rule};
 use crate::graph::{Computation, Node, NodeKind, NodeRef, Patch, Provenance, Value, ViewOp};
 use crate::op::{Binary, Op, Operand, Param, PostOp, Problem, Quantization, Term, Unary};
-use crate::tensor::{DType, Quant, Tensor, TensorDesc};
+use crate::tensor::{DType, Quant, TensorDesc};
 
 /// Rewrites `quantize(view(x))` as `view(quantize(x))`, so that the quantize can fuse into the producer of `x`.
 pub(super) fn quantize_above_view() -> Rule {
@@ -82,71 +87,67 @@ fn weights() -> Pattern {
     Pattern::dequantize().and(Pattern::new(|node| node.inputs().is_empty()))
 }
 
-/// Moves pointwise work above a reshape or a transpose, so that it can fuse into the kernel before the view.
+/// Moves pointwise work above a reshape or a transpose, so that it can fuse into the kernel before the view. Its other
+/// operands, such as a residual, are read through the inverse view.
 pub(super) fn chain_above_view() -> Rule {
     Rule::new("chain-above-view", [Pattern::view(), Pattern::pointwise()], |[view, node]| {
         let kernel = kernel_behind(view).filter(|_| view.dims() == node.dims()).ok_or(Miss::Unrelated)?;
         let (x, indexing) = view.producers().next().zip(view.as_view()).ok_or(Miss::Unrelated)?;
         let inverse = indexing.inverse(x.dims()).ok_or(Miss::Unrelated)?;
-        let mut raised = computation(node)?;
-        let mut can_rise = true;
-        raised.for_each_read(|read| match moved_above(view, x, &inverse, read) {
-            Some(moved) => *read = moved,
-            None => can_rise = false,
+        let (mut raised, mut patch, mut can_rise) = (computation(node)?, Patch::empty(), true);
+        raised.for_each_read(|read| {
+            let moved = match Value::read_by(read) {
+                Some(value) if value == view.value() => {
+                    Some(Operand { quantization: read.quantization.clone(), ..x.operand() })
+                }
+                Some(_) if read.desc.len() > 1 && !is_undone_by_strides(view) => None,
+                _ => reindexed(&mut patch, node, read, view.dims(), &inverse),
+            };
+            match moved {
+                Some(moved) => *read = moved,
+                None => can_rise = false,
+            }
         });
         if !can_rise {
-            Miss::unless(Pattern::product().matches(kernel))?;
+            // A mask between two reshapes is left to `windowed-attention`.
+            let is_mask = downstream(node).take(3).any(|node| softmax().matches(node));
+            Miss::unless(Pattern::product().matches(kernel) && !is_mask)?;
             return Err(not_fused(
                 kernel,
                 format_args!("the {} {:?} lies between", indexing.name(), view.name()),
             ));
         }
         raised.dst.desc = TensorDesc::new(node.dtype(), x.dims())?;
-        let raised = Node::compute(node.name(), raised)?;
-        let lowered = Node::view(view.name(), indexing.clone(), node.next_value(), raised.desc())?;
-        Ok(Patch::replace(node, lowered)
-            .adding(raised, Provenance::BehindView(node.value(), indexing.clone())))
+        Ok(patch.replacing_by_views(node, Node::compute(node.name(), raised)?, slice::from_ref(indexing))?)
     })
 }
 
 /// The kernel that produces `view` through a few views, if nothing else reads any value on the way.
+///
+/// The views that this rule adds end the search. Otherwise a sum of two views could rise above each in turn for ever.
 fn kernel_behind(view: NodeRef<'_>) -> Option<NodeRef<'_>> {
-    // Without a limit, a long run of alternating views and functions would take quadratic time.
-    const MAX_VIEWS: usize = 3;
-    let upstream = std::iter::successors(Some(view), |node| node.producers().next()).take(MAX_VIEWS + 1);
-    let mut private = upstream.take_while(|node| node.readers().len() == 1 && !node.is_output());
+    let mut private = upstream(view).take_while(|&node| is_private(node) && !node.is_added_view());
     private.find(|node| node.as_view().is_none()).filter(|node| node.problem().is_some())
 }
 
-/// What a pointwise node reads in place of `read` when it works on `x`, the input of `view`.
-fn moved_above(view: NodeRef<'_>, x: NodeRef<'_>, inverse: &ViewOp, read: &Operand) -> Option<Operand> {
-    let moved = match read.as_constant() {
-        Some(tensor) => view_of_broadcast(inverse, tensor, view.dims()).ok()?.into(),
-        None if Value::read_by(read) == Some(view.value()) => x.operand(),
-        // A single number, such as a dynamic scale, broadcasts to either shape.
-        None => {
-            Some(read.clone()).filter(|read| read.desc.len() == 1 && read.desc.rank() <= x.desc().rank())?
-        }
-    };
-    // Every run reads a constant in full, so it may grow only to a value for each position along one axis.
-    (moved.desc.len() <= read.desc.len() || moved.dims().contains(&moved.desc.len()))
-        .then(|| Operand { quantization: read.quantization.clone(), ..moved })
+/// Whether a row-major tensor of the view's shape can take the shape of the kernel behind it without a copy.
+fn is_undone_by_strides(view: NodeRef<'_>) -> bool {
+    let mut steps = upstream(view).map_while(|node| node.node().as_view().zip(node.producers().next()));
+    steps.try_fold(*view.desc(), |desc, (step, x)| Some(step.inverse(x.dims())?.layout(&desc)?.0)).is_some()
 }
 
-/// Applies a view to a constant broadcast to `dims`, and shrinks the axes along which it still repeats to length 1.
-fn view_of_broadcast(view: &ViewOp, param: &Tensor, dims: &[usize]) -> Result<Tensor> {
-    let whole = param.viewed_as(param.desc().broadcast_to(dims)?)?;
-    // A reshape that strides cannot express has copied the repeats, so only the elements show them.
-    let was_copied = param.desc().len() < whole.desc().len() && view.layout(whole.desc()).is_none();
-    let mut shrunk = view.apply(&whole)?;
-    for (axis, (dim, stride)) in shrunk.desc().axes().enumerate().collect::<Vec<_>>() {
-        let first = ViewOp::Slice { axis, start: 0, len: dim.min(1), step: 1 }.apply(&shrunk)?;
-        let repeated = first.viewed_as(first.desc().broadcast_to(shrunk.dims())?)?;
-        if stride == 0 || (was_copied && repeated.values().eq(shrunk.values())) {
-            shrunk = first;
-        }
-    }
-    shrunk.to_row_major()
+/// Moves a dynamic quantization's search for the range above a reshape or a transpose, next to the kernel that computes
+/// the tensor. A device can then gather the range in that kernel.
+pub(super) fn range_above_view() -> Rule {
+    let range = Pattern::problem(|problem| matches!(problem.op(), Op::DynamicQuant { .. }));
+    Rule::new("range-above-view", [Pattern::any(), Pattern::view(), range], |[x, view, node]| {
+        let Op::DynamicQuant { src, kind } = problem(node)?.op() else { return Err(Miss::Unrelated) };
+        let keeps_elements = view.as_view().is_some_and(|view| view.inverse(x.dims()).is_some());
+        Miss::unless(keeps_elements && src.quantization.is_none())?;
+        let (op, dst) = kind.of(&x.operand())?;
+        let raised = Node::compute(node.name(), Computation::new(op, Vec::new(), dst))?;
+        Ok(Patch::empty().replacing_by_views(node, raised, &[ViewOp::Reshape(node.dims().to_vec())])?)
+    })
 }
 
 fn selection() -> Pattern {

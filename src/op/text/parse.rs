@@ -21,8 +21,13 @@ pub(super) const POOLINGS: [(&str, Pooling); 3] = [
     ("average_with_padding", Pooling::AverageWithPadding),
 ];
 
-pub(super) const REDUCTIONS: [(&str, Reduction); 4] =
-    [("mean", Reduction::Mean), ("sum", Reduction::Sum), ("max", Reduction::Max), ("min", Reduction::Min)];
+pub(super) const REDUCTIONS: [(&str, Reduction); 5] = [
+    ("mean", Reduction::Mean),
+    ("sum", Reduction::Sum),
+    ("max", Reduction::Max),
+    ("min", Reduction::Min),
+    ("absmax", Reduction::AbsMax),
+];
 
 pub(super) const QUANT_PARAMETERS: [(&str, QuantParameter); 2] =
     [("scale", QuantParameter::Scale), ("zero_point", QuantParameter::ZeroPoint)];

@@ -15,6 +15,7 @@ pub fn nth(position: usize) -> Words {
         3 => pool("average_with_padding"),
         4 => reduce("mean"),
         5 => reduce("sum"),
+        6 if position % 30 == 21 => reduce("absmax"),
         6 => reduce("max"),
         7 => reduce("min"),
         8 => softmax(),

@@ -64,6 +64,7 @@ impl Template<2> for Reduce {
             Reduction::Mean | Reduction::Sum => ReduceOp::Sum,
             Reduction::Max => ReduceOp::Max,
             Reduction::Min => ReduceOp::Min,
+            Reduction::AbsMax => ReduceOp::AbsMax,
         };
         let reducer = Reducer::new(
             op,

@@ -20,6 +20,7 @@ pub(super) enum ReduceOp {
     Sum,
     Max,
     Min,
+    AbsMax,
 }
 
 impl ReduceOp {
@@ -28,6 +29,7 @@ impl ReduceOp {
             Self::Sum => "ReduceOp::SUM",
             Self::Max => "ReduceOp::MAX",
             Self::Min => "ReduceOp::MIN",
+            Self::AbsMax => "ReduceOp::ABS_MAX",
         }
     }
 }
@@ -42,7 +44,10 @@ pub(super) struct Reducer {
 impl Reducer {
     /// `terms` is the most that one result has, or 0 if a result may have none.
     pub(super) fn new(op: ReduceOp, src: &Operand, terms: usize, in_integers: bool) -> Self {
-        let packs = src.dtype().is_int8() && !in_integers && (1..MAX_BYTE_TERMS).contains(&terms);
+        let packs = op != ReduceOp::AbsMax
+            && src.dtype().is_int8()
+            && !in_integers
+            && (1..MAX_BYTE_TERMS).contains(&terms);
         Self { op, byte_scale: src.fixed_quant().filter(|_| packs).map(|quant| quant.scale) }
     }
 

@@ -49,6 +49,7 @@ impl Total for f32 {
             Reduction::Sum | Reduction::Mean => 0.0,
             Reduction::Max => f64::NEG_INFINITY,
             Reduction::Min => f64::INFINITY,
+            Reduction::AbsMax => unreachable!("it is lowered to a maximum"),
         }
     }
 
@@ -63,7 +64,7 @@ impl Total for f32 {
             Reduction::Sum | Reduction::Mean => a + b,
             Reduction::Max if a > b || a.is_nan() => a,
             Reduction::Min if a < b || a.is_nan() => a,
-            Reduction::Max | Reduction::Min => b,
+            _ => b,
         }
     }
 
@@ -91,7 +92,7 @@ impl Total for i64 {
         match kind {
             Reduction::Sum | Reduction::Mean => Binary::Add.apply_integer(a, b),
             Reduction::Max => a.max(b),
-            Reduction::Min => a.min(b),
+            _ => a.min(b),
         }
     }
 
@@ -112,7 +113,7 @@ fn accumulate<T: Total>(kind: Reduction, totals: &mut [T::Wide], values: &[T], w
     match kind {
         Reduction::Sum | Reduction::Mean => pairs.for_each(join(Reduction::Sum)),
         Reduction::Max => pairs.for_each(join(Reduction::Max)),
-        Reduction::Min => pairs.for_each(join(Reduction::Min)),
+        _ => pairs.for_each(join(Reduction::Min)),
     }
 }
 

@@ -1,8 +1,9 @@
 //! Copies the stored elements that indices point to. Unlike a [`Loop`](super::frame::Loop), it can fail.
 
 use std::ptr;
+use std::sync::OnceLock;
 
-use super::frame::Frame;
+use super::frame::{Frame, GRAIN};
 use crate::error::Result;
 use crate::op::{Operand, gather_position};
 use crate::tensor::TensorDesc;
@@ -37,14 +38,21 @@ impl Lookup {
     pub unsafe fn run(&self, frame: &Frame<'_>) -> Result<()> {
         let [src, indices, dst] = self.tensors.each_ref().map(|each| frame.address(&each.source));
         let ((length, stride), size) = (self.axis, self.tensors[0].dtype().size());
-        for (done, (start, index)) in self.starts[0].offsets().zip(self.starts[1].offsets()).enumerate() {
-            // SAFETY: the caller vouches for the tensors, and the position is checked.
-            unsafe {
-                let position = gather_position((indices as *const i64).add(index).read(), length)?;
-                let (from, to) = (src + (start + position * stride) * size, dst + done * self.run * size);
-                ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, self.run * size);
+        let fault = OnceLock::new();
+        frame.threads.share(self.starts[0].len(), GRAIN / self.run.max(1), &|runs| {
+            let offsets = self.starts[0].offsets().zip(self.starts[1].offsets());
+            for (done, (start, index)) in runs.clone().zip(offsets.skip(runs.start)) {
+                // SAFETY: the caller vouches for the tensors, the position is checked, and each run is one thread's.
+                unsafe {
+                    let position = match gather_position((indices as *const i64).add(index).read(), length) {
+                        Ok(position) => position,
+                        Err(error) => return drop(fault.set(error)),
+                    };
+                    let (from, to) = (src + (start + position * stride) * size, dst + done * self.run * size);
+                    ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, self.run * size);
+                }
             }
-        }
-        Ok(())
+        });
+        fault.into_inner().map_or(Ok(()), Err)
     }
 }

@@ -1,5 +1,6 @@
 //! A norm of `f32` rows, its chain and the quantization of its result, in one pass over memory.
 
+use std::ops::Range;
 use std::slice;
 
 use super::code::{Code, Registers};
@@ -75,6 +76,31 @@ impl Norm {
             (block, start) = (later, start + run.len());
         }
     }
+
+    /// Computes and stores some rows.
+    ///
+    /// # Safety
+    /// As for [`Loop::run`], and no other thread works on these rows.
+    pub(super) unsafe fn run_rows(
+        &self,
+        frame: &Frame<'_>,
+        rows: Range<usize>,
+        registers: &mut Registers<f32>,
+        extremes: &Extremes,
+    ) {
+        let (src, mut statistics) = (frame.address(&self.src), (0.0, 0.0));
+        for block in blocks(rows.start * self.length..rows.end * self.length, self.code.block_size()) {
+            // SAFETY: the conditions are this function's own.
+            unsafe {
+                let values = registers.first(block.len());
+                vectorised!(self.fill(values, src as *const f32, block.start, &mut statistics));
+                registers.run(&self.code, frame, block.clone());
+            }
+            if self.range.is_some() {
+                extremes.include(registers.first(block.len()));
+            }
+        }
+    }
 }
 
 impl Loop for Norm {
@@ -83,21 +109,10 @@ impl Loop for Norm {
     }
 
     unsafe fn run(&self, frame: &Frame<'_>) {
-        let (Self { code, length, .. }, src, extremes) =
-            (self, frame.address(&self.src), Extremes::default());
-        frame.threads.share(code.tensors[0].desc.len() / length, GRAIN / length, &|rows| {
-            let (mut registers, mut statistics) = (Registers::new(), (0.0, 0.0));
-            for block in blocks(rows.start * length..rows.end * length, code.block_size()) {
-                // SAFETY: each row is one thread's, and the caller vouches for the rest.
-                unsafe {
-                    let values = registers.first(block.len());
-                    vectorised!(self.fill(values, src as *const f32, block.start, &mut statistics));
-                    registers.run(code, frame, block.clone());
-                }
-                if self.range.is_some() {
-                    extremes.include(registers.first(block.len()));
-                }
-            }
+        let extremes = Extremes::default();
+        frame.threads.share(self.code.tensors[0].desc.len() / self.length, GRAIN / self.length, &|rows| {
+            // SAFETY: each row is one thread's, and the caller vouches for the rest.
+            unsafe { self.run_rows(frame, rows, &mut Registers::new(), &extremes) };
         });
         if let Some(results) = &self.range {
             // SAFETY: the caller vouches for both.

@@ -231,6 +231,12 @@ impl Lowering<'_> {
     }
 
     pub(super) fn reduce(&mut self, src: &Operand, kind: Reduction, epilogue: Epilogue<'_>) -> Result<()> {
+        if kind == Reduction::AbsMax {
+            let desc = dense_like(&src.desc, DType::F32, src.dims())?;
+            let magnitudes = self.compute(src, &[Unary::Abs.into()], desc, Arithmetic::Real)?;
+            let chain = prefixed(vec![op::step(Binary::Max, 0.0)], epilogue.chain);
+            return self.reduce(&magnitudes, Reduction::Max, Epilogue::real(&chain, epilogue.dst));
+        }
         let dims = epilogue.dst.dims();
         let reduced: Vec<_> =
             src.desc.memory_order().into_iter().filter(|&axis| src.dims()[axis] != dims[axis]).collect();
@@ -244,7 +250,7 @@ impl Lowering<'_> {
         let (algorithm, loses_nan) = match kind {
             Reduction::Mean => (sys::dnnl_reduction_mean, false),
             Reduction::Sum => (sys::dnnl_reduction_sum, false),
-            Reduction::Max => (sys::dnnl_reduction_max, true),
+            Reduction::Max | Reduction::AbsMax => (sys::dnnl_reduction_max, true),
             Reduction::Min => (sys::dnnl_reduction_min, true),
         };
         let source = |this: &mut Self| {

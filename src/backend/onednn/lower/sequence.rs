@@ -3,11 +3,15 @@
 use super::lowering::{Epilogue, Lowering};
 use super::template::Template;
 use crate::backend::onednn::context::OneDnn;
+use crate::backend::onednn::loops::RowQuantization;
 use crate::backend::onednn::program::{Buffer, Program, Slot};
 use crate::codegen::{Chain, Dialect};
 use crate::error::Result;
 use crate::op::{Link, Member, Op, Operand, PostOp, Problem, Sequence, Source, tensors_mut};
 use crate::tensor::DType;
+
+/// Where a kept first result and a follower's result are stored.
+const PAIR: [Slot; 2] = [(Buffer::Kept(0), 0), (Buffer::Destination, 0)];
 
 /// The one template that runs several problems as one kernel, if any does.
 pub(in super::super) fn sequence_template(backend: &OneDnn, sequence: &Sequence) -> Option<&'static str> {
@@ -16,6 +20,7 @@ pub(in super::super) fn sequence_template(backend: &OneDnn, sequence: &Sequence)
     match sequence.range_group().map(|group| group.producer) {
         Some(None) => Some("range"),
         Some(Some(_)) => is_norm_loop.then_some("norm"),
+        None if sequence.quantizes_rows() => has_loops.then_some("row_quantization"),
         None if sequence.follower().is_none() => None,
         None if is_norm_loop => Some("norm"),
         None => (has_loops && adds_float_residual(first)).then_some("residual"),
@@ -38,7 +43,11 @@ fn adds_float_residual(problem: &Problem) -> bool {
 /// Lowers a sequence that has a [`sequence_template`].
 pub(in super::super) fn sequence(backend: &OneDnn, sequence: &Sequence) -> Result<Program> {
     let mut lowering = Lowering::new(backend, Template::Fused, backend.engine.threads);
-    let (op, chain, result) = lowering.member(&sequence.members[0], (Buffer::Kept(0), 0));
+    if sequence.quantizes_rows() {
+        lowering.row_quantization(sequence)?;
+        return Ok(lowering.program);
+    }
+    let (op, chain, result) = lowering.member(sequence, 0, &PAIR);
     let epilogue = Epilogue::real(&chain, &result);
     match &op {
         Op::Conv(_) => {
@@ -74,25 +83,57 @@ fn renumber(operand: &mut Operand, first: usize) {
 impl Lowering<'_> {
     /// The chain of a [`Sequence::follower`], which starts by loading the first result, and its destination.
     fn follower(&mut self, sequence: &Sequence) -> Result<(Chain, Operand)> {
-        let (op, chain, dst) = self.member(&sequence.members[1], (Buffer::Destination, 0));
+        let (op, chain, dst) = self.member(sequence, 1, &PAIR);
         let chain =
             self.lower_chain(Dialect::Vector, Some(op.operands()[0]), Epilogue::real(&chain, &dst))?;
         Ok((chain, dst))
     }
 
-    /// Gives slots to the tensors of one problem of a sequence, and returns its operation, chain and destination. The only
-    /// earlier result that it may read is the first.
-    fn member(&mut self, Member { problem, reads }: &Member, written: Slot) -> (Op, Vec<PostOp>, Operand) {
+    /// Runs a [`Sequence::quantizes_rows`] as one loop. A result that is not kept goes to the workspace.
+    fn row_quantization(&mut self, sequence: &Sequence) -> Result<()> {
+        let (mut results, last) = (Vec::new(), sequence.members.len() - 1);
+        for (member, problem) in sequence.problems().enumerate().take(last) {
+            results.push(match sequence.kept.binary_search(&member) {
+                Ok(position) => (Buffer::Kept(position), 0),
+                Err(_) => {
+                    let slot = self.reserve(problem.dst().desc.span_bytes());
+                    self.program.slots[slot]
+                }
+            });
+        }
+        results.push((Buffer::Destination, 0));
+        let norm = match self.member(sequence, 0, &results) {
+            (Op::Norm { src, kind, epsilon }, chain, dst) => {
+                Some(self.norm_loop(&src, kind, epsilon, Epilogue::real(&chain, &dst))?)
+            }
+            _ => None,
+        };
+        let (_, chain, scales) = self.member(sequence, last - 1, &results);
+        let scale = self.lower_chain(Dialect::Vector, None, Epilogue::real(&chain, &scales))?;
+        let (op, chain, dst) = self.member(sequence, last, &results);
+        let src = op.operands()[0];
+        let round = self.lower_chain(Dialect::Vector, Some(src), Epilogue::real(&chain, &dst))?;
+        self.push_loop(
+            "row_quantization",
+            RowQuantization::new(norm, src, [(&scale, &scales), (&round, &dst)]),
+        );
+        Ok(())
+    }
+
+    /// Gives slots to the tensors of one problem of a sequence, and returns its operation, chain and destination.
+    /// `results` says where each member's result is stored.
+    fn member(&mut self, sequence: &Sequence, member: usize, results: &[Slot]) -> (Op, Vec<PostOp>, Operand) {
+        let Member { problem, reads } = &sequence.members[member];
         let first = self.program.slots.len();
         self.program.slots.extend(reads.iter().map(|read| match *read {
             Link::Input(position) => (Buffer::Input(position), 0),
-            Link::Result(_) => (Buffer::Kept(0), 0),
+            Link::Result(earlier) => results[earlier],
         }));
         let (mut op, mut dst) = (problem.op().clone(), problem.dst().clone());
         let mut chain = problem.post_ops().to_vec();
         let operands = tensors_mut(&mut chain).chain(op.operands_mut()).chain([&mut dst]);
         operands.for_each(|operand| renumber(operand, first));
-        dst.source = self.slot(written);
+        dst.source = self.slot(results[member]);
         (op, chain, dst)
     }
 }

@@ -1,0 +1,184 @@
+//! What transformers do around their products leaves no step that only moves or rounds values.
+
+use qfuse::DType::{F16, F32, S8, S32};
+use qfuse::fuse::Fuser;
+use qfuse::graph::{Graph, Value};
+use qfuse::op::{Binary, MatMul, Normalization, Op, Reduction, Unary};
+use qfuse::plan::{Options, Plan, Runner};
+use qfuse::{Device, DeviceKind, Quant, Result, TensorDesc};
+
+use crate::net::Net;
+
+const HEADS: usize = 2;
+const SIZE: usize = 4;
+const WIDTH: usize = HEADS * SIZE;
+
+/// Verifies the plan on the processor, and gives the operations of each of its kernels, copies included.
+fn kernels(net: &Net, graph: &Graph) -> Result<Vec<String>> {
+    let mut runner = Runner::new(Plan::new(&Device::new(DeviceKind::Cpu)?, graph, &Options::default())?)?;
+    let findings = runner.verify(&net.inputs, &|_, _| {})?;
+    assert!(findings.is_empty(), "{findings:#?}");
+    let steps = runner.plan().steps().iter();
+    Ok(steps
+        .map(|step| Vec::from_iter(step.problems().iter().map(|it| it.op().name())).join(" > "))
+        .collect())
+}
+
+fn checked_kernels(net: &Net, y: Value) -> Result<Vec<String>> {
+    net.fuse(&[y]);
+    net.fuse_with(Fuser::new().float(F16), &[y]);
+    kernels(net, &net.graph(&[y]))
+}
+
+fn roll(net: &mut Net, mut x: Value, by: usize) -> Result<Value> {
+    for axis in [1, 2] {
+        let rest = net.dims(x)[axis] - by;
+        let parts = [net.slice(x, axis, by, rest, 1)?, net.slice(x, axis, 0, by, 1)?];
+        x = net.concat(&parts, axis)?;
+    }
+    Ok(x)
+}
+
+fn rearranged(net: &mut Net, x: Value, split: &[usize], order: &[usize], merged: &[usize]) -> Result<Value> {
+    let x = net.reshape(x, split)?;
+    let x = net.transpose(x, order)?;
+    net.reshape(x, merged)
+}
+
+/// One product for the query, the key and the value, each of which is then quantized in its own way.
+fn packed_projections(net: &mut Net, x: Value) -> Result<[Value; 3]> {
+    let [batch, length, _] = net.dims(x)[..] else { unreachable!() };
+    let (packed, bias) = (net.dense(x, 3 * WIDTH), net.random(F32, &[3 * WIDTH], -0.5, 0.5));
+    let packed = net.rounded(packed);
+    let packed = net.add(packed, bias);
+    let packed = net.reshape(packed, &[batch, length, 3, HEADS, SIZE])?;
+    let packed = net.transpose(packed, &[2, 0, 3, 1, 4])?;
+    Ok([0, 1, 2].map(|part| {
+        let y = net.slice(packed, 0, part, 1, 1).unwrap();
+        let y = net.reshape(y, &[batch, HEADS, length, SIZE]).unwrap();
+        let y = if part == 1 { net.transpose(y, &[0, 1, 3, 2]).unwrap() } else { y };
+        let y = if part < 2 { net.with_number(Binary::Mul, y, 0.7) } else { y };
+        net.rounded_to(y, S8, Quant::new(0.02 + 0.003 * part as f32, part as i32 - 4))
+    }))
+}
+
+/// Attention within the six 2x2 windows of two 4x6 images, and its residual.
+fn window_block(is_shifted: bool) -> Result<Vec<String>> {
+    const PARTITION: &[usize] = &[0, 1, 3, 2, 4, 5];
+    let mut net = Net::new(1);
+    let x = net.float_input(&[2, 4, 6, WIDTH]);
+    let y = net.norm(Normalization::Layer, x, 1e-5)?;
+    let y = if is_shifted { roll(&mut net, y, 1)? } else { y };
+    let y = rearranged(&mut net, y, &[2, 2, 2, 3, 2, WIDTH], PARTITION, &[12, 4, WIDTH])?;
+    let y = net.rounded(y);
+    let [query, key, value] = packed_projections(&mut net, y)?;
+    let (y, bias) = (net.matmul(query, key, None)?, net.random(F32, &[1, HEADS, 4, 4], -1.0, 1.0));
+    let mut y = net.add(y, bias);
+    if is_shifted {
+        let (split, mask) =
+            (net.reshape(y, &[2, 6, HEADS, 4, 4])?, net.random(F32, &[6, 1, 4, 4], -9.0, 0.0));
+        let masked = net.add(split, mask);
+        y = net.reshape(masked, &[12, HEADS, 4, 4])?;
+    }
+    let y = net.softmax(y, 3)?;
+    let y = net.rounded_to(y, S8, Quant::new(0.0039, -128));
+    let y = net.matmul(y, value, None)?;
+    let y = rearranged(&mut net, y, &[12, HEADS, 4, SIZE], &[0, 2, 1, 3], &[12, 4, WIDTH])?;
+    let y = net.rounded(y);
+    let y = net.dense(y, WIDTH);
+    let y = rearranged(&mut net, y, &[2, 2, 3, 2, 2, WIDTH], PARTITION, &[2, 4, 6, WIDTH])?;
+    let y = if is_shifted { roll(&mut net, y, 3)? } else { y };
+    let y = net.add(x, y);
+    let y = net.norm(Normalization::Layer, y, 1e-5)?;
+    checked_kernels(&net, y)
+}
+
+#[test]
+fn windows_take_one_copy_on_each_side_of_their_attention() -> Result<()> {
+    assert_eq!(window_block(true)?, ["norm", "gather", "linear", "attention", "linear", "gather", "norm"]);
+    assert_eq!(
+        window_block(false)?,
+        ["norm", "pointwise", "linear", "attention", "linear", "gather", "norm"]
+    );
+    Ok(())
+}
+
+#[test]
+fn grouped_heads_share_keys_and_values_without_a_copy() -> Result<()> {
+    let mut net = Net::new(2);
+    let query = net.float_input(&[2, 6, 5, SIZE]);
+    let [key, value] = [(); 2].map(|()| {
+        let shared = net.float_input(&[2, 2, 1, 7, SIZE]);
+        let repeated = net.expand(shared, &[2, 2, 3, 7, SIZE]).unwrap();
+        net.reshape(repeated, &[2, 6, 7, SIZE]).unwrap()
+    });
+    let key = net.transpose(key, &[0, 1, 3, 2])?;
+    let mut y = net.matmul(query, key, None)?;
+    for mask in [net.float_input(&[2, 1, 5, 7]), net.random(F32, &[6, 1, 7], -1.0, 1.0)] {
+        y = net.add(y, mask);
+    }
+    let y = net.softmax(y, 3)?;
+    let y = net.matmul(y, value, None)?;
+    let y = rearranged(&mut net, y, &[2, 6, 5, SIZE], &[0, 2, 1, 3], &[2, 5, 6 * SIZE])?;
+    let y = net.norm(Normalization::Rms, y, 1e-5)?;
+    assert_eq!(checked_kernels(&net, y)?, ["attention", "norm"]);
+    Ok(())
+}
+
+#[test]
+fn a_residual_joins_a_product_across_a_reshape() -> Result<()> {
+    let mut net = Net::new(3);
+    let mut x = net.float_input(&[2, 3, WIDTH]);
+    for _ in 0..2 {
+        let y = net.norm(Normalization::Layer, x, 1e-5)?;
+        let y = net.reshape(y, &[6, WIDTH])?;
+        let y = net.rounded(y);
+        let y = net.dense(y, WIDTH);
+        let y = net.reshape(y, &[2, 3, WIDTH])?;
+        x = net.add(x, y);
+    }
+    let y = net.norm(Normalization::Layer, x, 1e-5)?;
+    assert_eq!(checked_kernels(&net, y)?, ["norm", "linear", "norm", "linear", "norm"]);
+    Ok(())
+}
+
+/// torchao's symmetric quantization of each row, and a linear layer that reads it.
+fn layer_with_row_scales(net: &mut Net, x: Value, columns: usize) -> Result<Value> {
+    let [batch, length, depth] = net.dims(x)[..] else { unreachable!() };
+    let zeros = net.random(F32, &[batch, length, 1], 0.0, 0.0);
+    let (low, high) = (net.reduce(Reduction::Min, x, &[2])?, net.reduce(Reduction::Max, x, &[2])?);
+    let (low, high) = (net.binary(Binary::Min, low, zeros)?, net.binary(Binary::Max, high, zeros)?);
+    let low = net.apply(Unary::Neg, low);
+    let scales = net.binary(Binary::Max, low, high)?;
+    let scales = net.with_number(Binary::Div, scales, 127.5);
+    let (scales, one) = (net.with_number(Binary::Max, scales, f32::EPSILON), net.known(&[], &[1_f32]));
+    let reciprocals = net.binary(Binary::Div, one, scales)?;
+    let y = net.mul(x, reciprocals);
+    let y = net.quantize(y, S8, Quant::new(1.0, 0))?;
+
+    let (y, scales) = (net.reshape(y, &[batch * length, depth])?, net.reshape(scales, &[batch * length, 1])?);
+    let weights = net.uniform(S8, &[depth, columns], -128.0, 127.0).into();
+    let product = Op::MatMul(MatMul { src: net.operand(y)?, weights, bias: None });
+    let y = net.compute(product, Vec::new(), TensorDesc::new(S32, &[batch * length, columns])?.into())?;
+    let (y, weight_scales) = (net.cast(y, F32)?, net.random(F32, &[columns], 0.001, 0.002));
+    let y = net.mul(y, scales);
+    let y = net.mul(y, weight_scales);
+    let (y, bias) = (net.reshape(y, &[batch, length, columns])?, net.random(F32, &[columns], -0.5, 0.5));
+    Ok(net.add(y, bias))
+}
+
+#[test]
+fn rows_are_scaled_and_rounded_in_one_kernel() -> Result<()> {
+    let mut net = Net::new(4);
+    let x = net.float_input(&[2, 11, 24]);
+    let y = net.norm(Normalization::Layer, x, 1e-5)?;
+    let y = layer_with_row_scales(&mut net, y, 1030)?;
+    let y = layer_with_row_scales(&mut net, y, 5)?;
+    let y = net.norm(Normalization::Layer, y, 1e-5)?;
+    let expected = ["norm > reduce > pointwise", "linear", "reduce > pointwise", "linear", "norm"];
+    assert_eq!(checked_kernels(&net, y)?, expected);
+    let checked = net.fuse(&[y]);
+    assert_eq!(checked.reads(3), [S8, S8, F32]);
+    assert!(checked.problem(3).post_ops().is_empty(), "{}", checked.problem(3));
+    Ok(())
+}
