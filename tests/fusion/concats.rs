@@ -145,3 +145,16 @@ fn a_channel_shuffle_is_one_copy() {
     let y = net.reshape(y, &[2, 8, 4, 6]).unwrap();
     assert_eq!(steps(net, y), "conv conv reorder conv");
 }
+
+#[test]
+fn a_pixel_shuffle_writes_beside_its_skip_connection() {
+    let (mut net, x) = start();
+    let skip = layer(&mut net, x, 4, 1);
+    let phases = net.layer(skip, 12, 3, 2);
+    let y = net.reshape(phases, &[2, 2, 2, 3, 2, 3]).unwrap();
+    let y = net.transpose(y, &[0, 3, 4, 1, 5, 2]).unwrap();
+    let y = net.reshape(y, &[2, 3, 4, 6]).unwrap();
+    let large = rounded(&mut net, y, 2);
+    let y = concat(&mut net, &[large, skip], 3);
+    assert_eq!(steps(net, y), "conv conv reorder pointwise conv");
+}

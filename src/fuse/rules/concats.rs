@@ -6,7 +6,7 @@ use super::conversions::round_trip_quant;
 use super::inspect::{computation, problem};
 use super::movement::quantized;
 use crate::fuse::{Miss, Pattern, Rule};
-use crate::graph::{Computation, Node, NodeRef, Patch, Provenance};
+use crate::graph::{Computation, Node, NodeRef, Patch, Provenance, ViewOp};
 use crate::op::Op;
 use crate::tensor::DType;
 
@@ -55,12 +55,17 @@ fn is_worth_splitting(node: NodeRef<'_>, quantize: NodeRef<'_>) -> bool {
     };
     let has_private_producer = |part| {
         upstream(part).all(|each| each.readers().len() == 1 && !each.is_output())
-            && upstream(part).last().is_some_and(|producer| producer.problem().is_some())
+            && upstream(part).last().is_some_and(takes_chains)
     };
     !quantize.is_output()
         && real_readers(quantize).into_iter().any(|reader| !pointwise.matches(reader))
         && node.producers().any(has_private_producer)
         && node.producers().filter(|&part| is_in_another(part)).nth(1).is_none()
+}
+
+/// Whether pointwise work can join the kernel that produces a node's value, which a pixel shuffle may lie behind.
+fn takes_chains(node: NodeRef<'_>) -> bool {
+    node.problem().is_some() || matches!(node.as_view(), Some(ViewOp::Reshape(_) | ViewOp::Transpose(_)))
 }
 
 /// A value, and the nodes behind it as far as the producer of what a quantize and a dequantize round.
