@@ -135,6 +135,11 @@ pub(crate) trait Backend: Send + Sync {
         true
     }
 
+    /// What keeps a sequence from a faster template than the general one that `config` names.
+    fn slow_path(&self, _sequence: &Sequence, _config: &Config) -> Option<String> {
+        None
+    }
+
     fn layout_preference(&self) -> LayoutPreference {
         LayoutPreference { row_alignment: 1, reads_slices: true }
     }
@@ -248,6 +253,11 @@ pub(crate) trait Kernel: Send + Sync {
     /// Whether a launch on a GPU brings its tensors to the host and computes there.
     fn falls_back_to_host(&self) -> bool {
         false
+    }
+
+    /// Why it takes a slow general path, where only preparing it could show that.
+    fn slow_path(&self) -> Option<&'static str> {
+        None
     }
 
     /// Scratch memory for one launch. It arrives with any contents.

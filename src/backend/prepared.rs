@@ -136,6 +136,12 @@ impl Prepared {
         self.launches.iter().map(|launch| &*launch.kernel)
     }
 
+    /// If it runs on a slow general path, what kept it from the fast one.
+    pub fn slow_path(&self) -> Option<String> {
+        let of_kernel = self.kernels().find_map(Kernel::slow_path).map(String::from);
+        of_kernel.or_else(|| self.device.backend.slow_path(&self.sequence, &self.config))
+    }
+
     /// See [`Kernel::spills`].
     pub(crate) fn spills(&self) -> bool {
         self.kernels().any(Kernel::spills)

@@ -68,6 +68,11 @@ impl Step {
     pub fn implementation(&self) -> String {
         self.prepared.implementation()
     }
+
+    /// If it runs on a slow general path, what kept it from the fast one.
+    pub fn slow_path(&self) -> Option<String> {
+        self.prepared.slow_path()
+    }
 }
 
 /// Clones share their kernels and constants.

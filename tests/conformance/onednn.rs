@@ -209,6 +209,32 @@ fn weights_with_a_zero_point_take_one_primitive() {
 /// The change of layout needs scratch memory on any processor, while overlapping images and a long stride keep
 /// the data small.
 #[test]
+fn functions_of_one_byte_are_tables() {
+    let device = open(DeviceKind::Cpu);
+    let swish = "requantize:s8:0.05:3+sigmoid+requantize:u8:0.004:0+mul:x1:x";
+    let layer = "conv mb2ic16oc24ih9kh3ph1 u8";
+    let problems = [
+        format!("{layer} {swish}"),
+        format!("{layer} {swish}+requantize:s8:0.03:-119+add"),
+        format!("{layer} requantize:s8:0.05:3 dst.strides=3240x1x360x40"),
+        format!("linear 5x32:32x7 s8 {swish}"),
+        "gelu 3x5000 s8:u8".into(),
+    ];
+    for text in &problems {
+        let implementation = device.prepare(&text.parse().unwrap()).unwrap().implementation();
+        assert!(implementation.contains("loop:table"), "{text} as {implementation}");
+    }
+    Suite { explores: true, ..Suite::new(device) }.run(&problems);
+}
+
+#[test]
+fn a_slow_path_gives_its_reason() {
+    let reason = |text: &str| open(DeviceKind::Cpu).prepare(&text.parse().unwrap()).unwrap().slow_path();
+    assert!(reason("linear 8x64:64x32 u8:u8:f32 wei.zp=9").unwrap().contains("weights have zero points"));
+    assert_eq!(reason("conv g32mb1ic32oc32ih14kh3ph1 u8"), None);
+}
+
+#[test]
 fn a_large_batch_runs_in_chunks_with_bounded_scratch_memory() {
     const OPERANDS: &str =
         "src.strides=7x300x256x1 arg1.shape=1x3x1x1 arg0.scale=per:0 arg0.scale.data=input";

@@ -95,6 +95,10 @@ impl Backend for Cuda {
         !convolves || !matches!(config.template(), "wgmma" | "stem" | "stem_wgmma")
     }
 
+    fn slow_path(&self, sequence: &Sequence, config: &Config) -> Option<String> {
+        templates::slow_path(sequence, &self.0.target, config)
+    }
+
     fn layout_preference(&self) -> LayoutPreference {
         LAYOUT_PREFERENCE
     }

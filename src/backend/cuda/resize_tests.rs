@@ -63,6 +63,10 @@ impl Backend for Offline {
         templates::LONGEST_SEQUENCE
     }
 
+    fn slow_path(&self, sequence: &Sequence, config: &Config) -> Option<String> {
+        templates::slow_path(sequence, &self.0, config)
+    }
+
     fn layout_preference(&self) -> LayoutPreference {
         LAYOUT_PREFERENCE
     }
@@ -140,6 +144,11 @@ fn rows_are_padded_so_that_any_channel_count_suits_wgmma() -> Result<()> {
     let plan = Plan::new(&device, &builder.finish()?, &Options::default())?;
     let templates: Vec<_> = plan.steps().iter().map(|step| step.config().template()).collect();
     assert_eq!(templates, ["stem", "wgmma", "wgmma", "wgmma"]);
+    assert!(plan.steps().iter().all(|step| step.slow_path().is_none()));
+
+    let dense = device.prepare(&"conv mb8ic24oc40ih28oh28kh1 s8:s8".parse()?)?;
+    let reason = dense.slow_path().unwrap();
+    assert!(reason.starts_with("not on wgmma: ") && reason.contains("16 bytes"), "{reason}");
     Ok(())
 }
 

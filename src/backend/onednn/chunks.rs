@@ -38,6 +38,10 @@ impl Kernel for Chunks {
         self.chunks[0].lowered.program.implementation()
     }
 
+    fn slow_path(&self) -> Option<&'static str> {
+        self.chunks[0].program.slow_path()
+    }
+
     fn workspace_bytes(&self) -> usize {
         self.workers.count().min(self.chunks.len()) * self.bytes_per_worker
     }

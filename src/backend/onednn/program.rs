@@ -40,6 +40,11 @@ pub(super) enum Step {
     },
 }
 
+/// Whether an implementation is one of oneDNN's optimized kernels, and not its reference code.
+pub(super) fn is_optimized(implementation: &str) -> bool {
+    !implementation.contains("ref")
+}
+
 pub(super) type Derived = Box<dyn Any + Send + Sync>;
 
 pub(super) struct Program {
@@ -47,6 +52,8 @@ pub(super) struct Program {
     pub slots: Vec<Slot>,
     pub steps: Vec<Step>,
     pub workspace_bytes: usize,
+    /// See [`Kernel::slow_path`].
+    pub slow_path: Option<&'static str>,
     /// The threads that work on each step.
     pub threads: Threads,
     /// Packed weights and other values derived from constants. Other programs can share them while this one lives.
@@ -144,6 +151,13 @@ impl Program {
 impl Kernel for Program {
     fn implementation(&self) -> String {
         self.names(&self.steps)
+    }
+
+    fn slow_path(&self) -> Option<&'static str> {
+        let is_reference = |step: &Step| matches!(step, Step::Call(call, _) if !is_optimized(&call.name()));
+        let on_reference = self.steps.iter().any(is_reference);
+        self.slow_path
+            .or(on_reference.then_some("oneDNN has only its reference kernel for these types and shapes"))
     }
 
     fn falls_back_to_host(&self) -> bool {

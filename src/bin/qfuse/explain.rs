@@ -1,5 +1,6 @@
 //! `qfuse explain`, and the descriptions of a plan that other commands share.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use qfuse::fuse::{Declined, MultiplyAdds};
@@ -39,18 +40,33 @@ pub fn explain(common: &Common, path: &Path, dot: bool, setup: &Setup) -> Result
     say!("{}", integer_share(multiply_adds))?;
     heading(&model, &plan)?;
     let row = |(index, step): (usize, &Step)| {
-        [index.to_string(), chain(step), result(step), step.node().into(), step.implementation()]
+        let mark = if step.slow_path().is_some() { " (slow)" } else { "" };
+        [index.to_string(), chain(step), result(step), step.node().into(), step.implementation() + mark]
     };
     console::table(
         [">step", "kernel", "result", "node", "implementation"],
         plan.steps().iter().enumerate().map(row),
     )?;
     say!("\n{}", memory(&plan))?;
+    slow_paths(&plan)?;
     if declined.is_empty() {
         return say!("no fusion was declined");
     }
     say!("{} declined:", count(declined.len(), "fusion"))?;
     declined.iter().try_for_each(|declined| say!("  {}", console::name(&declined.to_string())))
+}
+
+/// Prints each reason for a slow path once, with the steps that it applies to.
+fn slow_paths(plan: &Plan) -> Result<()> {
+    let mut steps_by_reason = BTreeMap::<_, Vec<_>>::new();
+    for (index, reason) in
+        plan.steps().iter().enumerate().filter_map(|(index, step)| Some((index, step.slow_path()?)))
+    {
+        steps_by_reason.entry(reason).or_default().push(index.to_string());
+    }
+    steps_by_reason.iter().try_for_each(|(reason, steps)| {
+        say!("{} on a slow path ({}): {reason}", count(steps.len(), "step"), steps.join(", "))
+    })
 }
 
 /// The percentage is rounded down, and shows as 0 or 100 only if it is exactly that.
@@ -96,6 +112,7 @@ pub fn step_json(step: &Step) -> Value {
         "op": step.op(),
         "post_ops": problems.iter().flat_map(|problem| problem.post_op_names()).collect::<Vec<_>>(),
         "impl": step.implementation(),
+        "slow_path": step.slow_path(),
         "config": step.config(),
         "node": step.node(),
         "type": step.destination().dtype().name(),

@@ -89,6 +89,20 @@ pub(super) fn configurations(sequence: &Sequence, target: &Target, bounds: &Boun
     Ok(configs)
 }
 
+/// If `config` names a general template, why the faster one for its kind of work refuses the sequence.
+pub(super) fn slow_path(sequence: &Sequence, target: &Target, config: &Config) -> Option<String> {
+    let faster = match config.template() {
+        "mma" if target.has_wgmma => "wgmma",
+        "attention" if target.has_wgmma => "attention_wgmma",
+        "float_product" => "mma",
+        _ => return None,
+    };
+    let mut named = TEMPLATES.iter().filter(|template| template.name == faster);
+    let refusal =
+        named.find_map(|template| (template.configurations)(sequence, target, &Bounds::default()).err());
+    refusal.map(|reason| format!("not on {reason}"))
+}
+
 /// The program in the form that the configuration's [`Fit`] asks for.
 pub(super) fn build_fitting(
     sequence: &Sequence,

@@ -16,6 +16,7 @@ mod scan;
 mod simd;
 mod softmax;
 mod strided;
+mod table;
 
 pub(super) use correction::{Correction, Excess};
 pub(super) use fold::{Fold, TapList, Taps};
@@ -29,3 +30,4 @@ pub(super) use row_quantization::RowQuantization;
 pub(super) use scan::{MAX_MAGNITUDE, Scan, largest_magnitude};
 pub(super) use simd::has_fma;
 pub(super) use softmax::Softmax;
+pub(super) use table::{ByteMap, Table};

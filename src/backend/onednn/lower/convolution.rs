@@ -16,6 +16,10 @@ use crate::tensor::{DType, Tensor, TensorDesc};
 /// The fewest output pixels that repay the copies of [`Lowering::columns_as_channels`].
 const PIXELS_WORTH_WIDENING: usize = 256;
 
+/// A correction turns the scales and the bias into binary post-ops. In a 1x1 layer with up to this many inputs, such as
+/// MobileNet's expansions, those take longer than multiplying twice.
+const MAX_INPUTS_WORTH_SPLITTING: usize = 96;
+
 /// Whether oneDNN's kernels pad this window correctly. Some of them assume that each window reaches the image, and that
 /// the borders where a zero point matters do not meet.
 fn pads_ordinarily(window: &Window, image: &[usize], has_zero_point: bool) -> bool {
@@ -160,7 +164,9 @@ impl Lowering<'_> {
 
         // The correction loop pads with the zero point, so a padded layer's zero point must be a constant.
         let can_pad = !inner.is_padded() || zero_point.is_none_or(|each| each.as_constant().is_some());
+        let is_shallow = window.taps() == 1 && weights.dims()[1] <= MAX_INPUTS_WORTH_SPLITTING;
         let is_correctable = may_correct
+            && (!is_shallow || self.template == Template::Corrected)
             && is_layer
             && can_pad
             && self.template != Template::Split
@@ -172,6 +178,10 @@ impl Lowering<'_> {
                 corrections,
                 ..self.convolution(inner, 1, image, weights, Some(trimmed), dims)?
             });
+        }
+        if !is_shallow {
+            self.program.slow_path =
+                Some("without VNNI these weights could saturate, so each is split in two");
         }
         let image = self.image(&src.values, dtype, border, [groups, 2])?;
         self.convolution(inner, groups, image, weights, Some(Rewrite::Halves), dims)

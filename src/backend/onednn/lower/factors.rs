@@ -2,12 +2,13 @@
 
 use std::ffi::c_int;
 
-use super::lowering::{Epilogue, Lowering, is_optimized};
+use super::lowering::{Epilogue, Lowering};
 use super::template::Template;
 use super::values::{known_values, linear, param, reshape, scalar, stored, view, with};
 use crate::backend::onednn::api::{Operation, Request, onednn_sys as sys};
 use crate::backend::onednn::context::Recipe;
 use crate::backend::onednn::loops::largest_magnitude;
+use crate::backend::onednn::program::is_optimized;
 use crate::codegen::Arithmetic;
 use crate::error::Result;
 use crate::op::{Binary, Conv, Op, Operand, Window};

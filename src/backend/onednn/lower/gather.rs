@@ -40,6 +40,28 @@ fn table_taps(table: &op::Taps, length: usize) -> Result<Vec<TapList>> {
         .collect())
 }
 
+/// The source and the result of a resampling that repeats each element a whole number of times, as a nearest upsampling
+/// does. Each repeated axis is split in two, so that the source broadcasts to the result.
+fn as_broadcast(src: &Operand, axes: &[Option<op::Taps>], epilogue: Epilogue<'_>) -> Option<[Operand; 2]> {
+    let (dst, mut read, mut written) = (epilogue.dst, Vec::new(), Vec::new());
+    let has_tensors = op::tensors(epilogue.chain).chain(src.params()).chain(dst.params()).next().is_some();
+    (!has_tensors).then_some(())?;
+    for ((table, &length), &results) in axes.iter().zip(src.dims()).zip(dst.dims()) {
+        read.push(length);
+        written.push(length);
+        if let Some(table) = table {
+            let copies = results.checked_div(length).filter(|copies| copies * length == results)?;
+            let repeated = (0..results).map(|at| (at / copies) as f64);
+            (table.weights.is_none() && table.indices.values().eq(repeated)).then_some(())?;
+            read.push(1);
+            written.push(copies);
+        }
+    }
+    let split =
+        |operand: &Operand, dims| Some(Operand { desc: operand.desc.reshaped(dims)?, ..operand.clone() });
+    Some([split(src, &read)?, split(dst, &written)?])
+}
+
 impl Lowering<'_> {
     /// The values of `src` as a dense tensor in the type that `arithmetic` computes in, with the same order of axes.
     fn dense_values(&mut self, src: &Operand, arithmetic: Arithmetic) -> Result<Operand> {
@@ -306,6 +328,11 @@ impl Lowering<'_> {
         fill: f32,
         epilogue: Epilogue<'_>,
     ) -> Result<()> {
+        if !self.engine.is_asynchronous
+            && let Some([src, dst]) = as_broadcast(src, axes, epilogue)
+        {
+            return self.pointwise(&src, Epilogue { dst: &dst, ..epilogue });
+        }
         let (mut folds, mut padded_dims) = (Vec::new(), src.dims().to_vec());
         for (axis, table) in axes.iter().enumerate().filter_map(|(axis, table)| Some((axis, table.as_ref()?)))
         {

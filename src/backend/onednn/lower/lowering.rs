@@ -23,11 +23,6 @@ use crate::tensor::{Tensor, TensorDesc};
 /// The padding after each constant, because oneDNN's kernels may read a whole vector of a shorter one.
 const VECTOR_BYTES: usize = 64;
 
-/// Whether an implementation is one of oneDNN's optimized kernels, and not its reference code.
-pub(super) fn is_optimized(implementation: &str) -> bool {
-    !implementation.contains("ref")
-}
-
 /// What follows an operation: the chain that is applied to its value, and the tensor that stores the result.
 #[derive(Clone, Copy)]
 pub(super) struct Epilogue<'a> {
@@ -58,9 +53,16 @@ pub(super) struct Lowering<'a> {
 impl<'a> Lowering<'a> {
     pub fn new(backend: &'a OneDnn, template: Template, threads: Threads) -> Self {
         let engine = &backend.engine;
-        let (slots, steps, derived) = Default::default();
-        let program =
-            Program { engine: Arc::clone(engine), slots, steps, workspace_bytes: 0, threads, derived };
+        let (slots, steps, derived, slow_path) = Default::default();
+        let program = Program {
+            engine: Arc::clone(engine),
+            slots,
+            steps,
+            workspace_bytes: 0,
+            slow_path,
+            threads,
+            derived,
+        };
         Self { backend, engine, template, program, reserved: 0, in_fallback: false }
     }
 
@@ -137,8 +139,10 @@ impl<'a> Lowering<'a> {
     /// Takes back whatever `lower` added, if it declines.
     pub(super) fn attempt(&mut self, lower: impl FnOnce(&mut Self) -> Result<bool>) -> Result<bool> {
         let (steps, bytes) = (self.program.steps.len(), (self.reserved, self.program.workspace_bytes));
+        let slow_path = self.program.slow_path;
         let succeeded = lower(self)?;
         if !succeeded {
+            self.program.slow_path = slow_path;
             self.program.steps.truncate(steps);
             (self.reserved, self.program.workspace_bytes) = bytes;
         }

@@ -25,6 +25,7 @@ mod rows;
 mod sequence;
 mod series;
 mod sums;
+mod tables;
 mod template;
 mod values;
 

@@ -1,11 +1,13 @@
 //! A chain with no product before it. It runs as one reorder, eltwise or binary primitive, as a series of them, or as
 //! a loop.
 
-use super::lowering::{Epilogue, Lowering, is_optimized};
+use super::lowering::{Epilogue, Lowering};
 use super::post_ops::{Bound, Output, Reshape};
 use super::template::Template;
 use super::values::{exact_for, filled, linear, prefixed, share_memory, stored, view};
 use crate::backend::onednn::api::{DnnlPostOp, Operation, Request, onednn_sys as sys};
+use crate::backend::onednn::loops::ByteMap;
+use crate::backend::onednn::program::is_optimized;
 use crate::codegen::{Arithmetic, Axis};
 use crate::error::Result;
 use crate::op::{Binary, Operand, PostOp, Term, Ternary, Unary};
@@ -97,6 +99,9 @@ impl Lowering<'_> {
         if keeps_values && src.fixed_quant().is_some() {
             return self.copy(&stored(src), &stored(dst));
         }
+        if self.table(src, epilogue)? {
+            return Ok(());
+        }
         let prefers_primitive = self.avoids_loop(src, epilogue) && epilogue.arithmetic == Arithmetic::Real;
         if prefers_primitive && self.attempt(|this| this.pointwise_primitive(src, epilogue))? {
             return Ok(());
@@ -123,6 +128,10 @@ impl Lowering<'_> {
         let transposes = src.desc.is_dense() && dst.desc.is_dense() && fastest(src) != fastest(dst);
         let prefers_primitive = self.engine.is_asynchronous || transposes;
         if prefers_primitive && self.is_native(dst.dtype()) && self.reorder_primitive(src, dst)? {
+            return Ok(());
+        }
+        if dst.dtype().is_int8() && !self.engine.is_asynchronous {
+            self.push_loop("copy", ByteMap::new(src, None, dst)?);
             return Ok(());
         }
         self.series_or_loop(src, Epilogue { chain: &[], dst, arithmetic: exact_for(dst.dtype()) })

@@ -33,6 +33,7 @@ pub(super) fn program(
     let epilogue = Epilogue { chain: &chain, dst: &dst, arithmetic };
 
     match problem.op() {
+        Op::Conv(_) | Op::MatMul(_) if lowering.product_then_table(problem.op(), epilogue)? => Ok(()),
         Op::Conv(_) | Op::MatMul(_) => lowering.product(problem.op(), problem.yields_sums(), epilogue),
         Op::Attention(attention) => lowering.attention(attention, epilogue),
         Op::Pointwise { src } => lowering.elementwise(src, epilogue),

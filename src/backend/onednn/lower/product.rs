@@ -83,6 +83,12 @@ impl Lowering<'_> {
             return Err(error!(Unsupported, "oneDNN has no single exact primitive for this problem"));
         }
         let sums = self.exact_sums(kind, &src, &weights, dims)?;
+        self.program.slow_path = Some(match (&weights.zero_point, src.has_one_zero_point()) {
+            (Some(_), _) => "not one primitive: the weights have zero points that do not fold away",
+            (_, false) => "not one primitive: each row has a zero point of its own",
+            _ if yields_sums => "not one primitive: oneDNN would round the s32 sums",
+            _ => "not one primitive: oneDNN has no exact and fast kernel for this shape",
+        });
         self.after_sums(&sums, &scaling, yields_sums, epilogue)
     }
 
