@@ -14,6 +14,8 @@ pub mod onnx;
 pub mod op;
 #[path = "plan/mod.rs"]
 mod planning;
+#[cfg(feature = "python")]
+mod python;
 mod session;
 mod tensor;
 pub mod tune;

@@ -139,6 +139,12 @@ impl Model {
         self.graph.output.iter().map(|output| output.name.as_str())
     }
 
+    /// Each output's declared type and shape, which a model may leave out.
+    #[cfg(feature = "python")]
+    pub(crate) fn declared_outputs(&self) -> Vec<Option<Input>> {
+        self.graph.output.iter().map(|output| Input::declared(output).ok()).collect()
+    }
+
     /// For each input, whether its value decides a shape or an attribute, so that an import needs it.
     pub(crate) fn steering_inputs(&self) -> Vec<bool> {
         let needed = import::needed_at_import(&self.graph.node);

@@ -10,7 +10,7 @@ use qfuse::fuse::Fuser;
 use qfuse::tune::{Aim, Replay, Workload};
 use qfuse::{Bounds, DType, Device, DeviceKind, Result, plan};
 
-use crate::console::{invalid, note};
+use super::console::{invalid, note};
 
 /// Fused, exact int8 inference on CPUs and GPUs.
 #[derive(Parser)]

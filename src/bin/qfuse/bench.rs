@@ -7,11 +7,11 @@ use qfuse::tune::Bench;
 use qfuse::{Config, Device, Problem, Result};
 use serde_json::{Value, json};
 
-use crate::args::{Common, Workloads};
-use crate::console::{self, Status, duration, microseconds, print, progress, say, scaled};
-use crate::explain;
-use crate::model::Model;
-use crate::workload::{self, Workload};
+use super::args::{Common, Workloads};
+use super::console::{self, Status, duration, microseconds, print, progress, say, scaled};
+use super::explain;
+use super::model::Model;
+use super::workload::{self, Workload};
 
 /// The fused and the unfused time. Either is `None` if it was not asked for.
 #[derive(Clone, Copy)]

@@ -28,8 +28,8 @@ pub fn invalid(cause: impl Display) -> Error {
 
 /// `say!("{count} steps")?` prints a line of the result.
 macro_rules! say {
-    () => { $crate::console::print("") };
-    ($($text:tt)+) => { $crate::console::print(format_args!($($text)+)) };
+    () => { super::console::print("") };
+    ($($text:tt)+) => { super::console::print(format_args!($($text)+)) };
 }
 pub(crate) use say;
 

@@ -8,11 +8,11 @@ use qfuse::tune::{Bench, Workload};
 use qfuse::{Bounds, DType, Device, DeviceKind, Result, Tensor, onnx};
 use serde_json::json;
 
-use crate::args::{Common, Setup};
-use crate::bench::Times;
-use crate::console::{self, duration, print, progress, say};
-use crate::npz::Npz;
-use crate::{explain, model};
+use super::args::{Common, Setup};
+use super::bench::Times;
+use super::console::{self, duration, print, progress, say};
+use super::npz::Npz;
+use super::{explain, model};
 
 const MODEL: &[u8] = include_bytes!("../../../assets/digits.onnx");
 const HELD_OUT: &[u8] = include_bytes!("../../../assets/digits_held_out.npz");

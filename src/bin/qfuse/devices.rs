@@ -3,8 +3,8 @@
 use qfuse::{Device, DeviceKind, Result};
 use serde_json::json;
 
-use crate::args::Common;
-use crate::console::{print, say};
+use super::args::Common;
+use super::console::{print, say};
 
 pub fn devices(common: &Common) -> Result<()> {
     let opened = DeviceKind::ALL.iter().map(|&kind| {

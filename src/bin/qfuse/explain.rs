@@ -8,9 +8,9 @@ use qfuse::plan::{Plan, Port, Step};
 use qfuse::{Problem, Result, TensorDesc};
 use serde_json::{Value, json};
 
-use crate::args::{Common, Setup};
-use crate::console::{self, bytes, count, invalid, print, say};
-use crate::model::Model;
+use super::args::{Common, Setup};
+use super::console::{self, bytes, count, invalid, print, say};
+use super::model::Model;
 
 pub fn explain(common: &Common, path: &Path, dot: bool, setup: &Setup) -> Result<()> {
     if dot && common.json {

@@ -15,6 +15,8 @@ mod tune;
 mod verify;
 mod workload;
 
+use std::env;
+use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -24,7 +26,12 @@ use args::{Cli, Command};
 use console::{Status, fail};
 
 fn main() -> ExitCode {
-    ExitCode::from(execute(Cli::parse()).unwrap_or_else(|error| fail(&error)) as u8)
+    ExitCode::from(exit_status(env::args_os()))
+}
+
+/// Runs a command line, whose first word is the program's name. The Python package also calls this.
+pub fn exit_status(words: impl IntoIterator<Item = OsString>) -> u8 {
+    execute(Cli::parse_from(words)).unwrap_or_else(|error| fail(&error)) as u8
 }
 
 fn execute(cli: Cli) -> Result<Status> {

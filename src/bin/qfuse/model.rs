@@ -8,9 +8,9 @@ use qfuse::plan::{self, Plan};
 use qfuse::tune::Workload;
 use qfuse::{Device, Result, Session, Tensor, onnx};
 
-use crate::args::Setup;
-use crate::console::{invalid, note, progress};
-use crate::npz::Npz;
+use super::args::Setup;
+use super::console::{invalid, note, progress};
+use super::npz::Npz;
 
 const PREPARING: &str = "preparing steps";
 

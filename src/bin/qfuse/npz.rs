@@ -11,7 +11,7 @@ use qfuse::{DType, Element, Result, Tensor, TensorDesc, f16};
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
-use crate::console::invalid;
+use super::console::invalid;
 
 /// A zip entry's name has at most 65,535 bytes, of which `.npy` takes four.
 const MAX_NAME_BYTES: usize = u16::MAX as usize - ".npy".len();

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use qfuse::{Result, files};
 
-use crate::console::{self, invalid};
+use super::console::{self, invalid};
 
 /// A path that the user asked a command to write.
 pub struct Output {

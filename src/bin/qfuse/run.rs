@@ -6,11 +6,11 @@ use std::path::Path;
 use qfuse::Result;
 use serde_json::json;
 
-use crate::args::{Common, Setup};
-use crate::console::{self, note, print, say};
-use crate::model::Model;
-use crate::output::Output;
-use crate::{explain, npz};
+use super::args::{Common, Setup};
+use super::console::{self, note, print, say};
+use super::model::Model;
+use super::output::Output;
+use super::{explain, npz};
 
 pub fn run(common: &Common, path: &Path, destination: &Path, setup: &Setup) -> Result<()> {
     let output = Output::new(destination);

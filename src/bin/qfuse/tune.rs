@@ -10,11 +10,11 @@ use qfuse::tune::{Candidate, Timing, Trial, Tuner, Tuning};
 use qfuse::{Result, plan};
 use serde_json::{Value, json};
 
-use crate::args::{Common, TuneOptions, Workloads};
-use crate::console::{self, Status, count, invalid, note, print, progress, say, time};
-use crate::output::Output;
-use crate::plot;
-use crate::workload::{self, Workload};
+use super::args::{Common, TuneOptions, Workloads};
+use super::console::{self, Status, count, invalid, note, print, progress, say, time};
+use super::output::Output;
+use super::plot;
+use super::workload::{self, Workload};
 
 /// How many of a lone kernel's fastest trials are printed.
 const SHOWN_TRIALS: usize = 8;

@@ -4,10 +4,10 @@ use qfuse::plan::{Finding, Runner, Verifier, chosen_config};
 use qfuse::{Config, Device, Mismatch, Problem, Result};
 use serde_json::json;
 
-use crate::args::{Common, Setup, Workloads};
-use crate::console::{self, Status, count, print, progress, say};
-use crate::model::Model;
-use crate::workload::{self, Workload};
+use super::args::{Common, Setup, Workloads};
+use super::console::{self, Status, count, print, progress, say};
+use super::model::Model;
+use super::workload::{self, Workload};
 
 pub fn verify(common: &Common, workloads: &Workloads) -> Result<Status> {
     workload::for_each(common, workloads, |device, workload| {

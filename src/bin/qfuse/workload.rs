@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use qfuse::{Device, Error, Problem, Result, files, tune};
 use serde_json::json;
 
-use crate::args::{Common, Setup, Workloads};
-use crate::console::{Status, fail, invalid, print};
-use crate::model::Model;
+use super::args::{Common, Setup, Workloads};
+use super::console::{Status, fail, invalid, print};
+use super::model::Model;
 
 pub enum Workload<'a> {
     Model(Box<Model>),

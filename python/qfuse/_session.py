@@ -1,0 +1,208 @@
+"""`InferenceSession`: an ONNX model on a device."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qfuse import _libraries, _native, _tensors
+from qfuse._devices import open_device
+from qfuse._native import Error
+from qfuse._reports import Report, run_command
+from qfuse._types import TYPES, as_array
+
+Feed = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    """An input or an output as the model declares it, in ONNX Runtime's terms.
+
+    Each axis of `shape` is a length, a name, or None if it is open and has no name.
+    `type` is as in `tensor(float)`, or None for an output whose type is not declared.
+    """
+
+    name: str
+    shape: list[int | str | None]
+    type: str | None
+
+
+class InferenceSession:
+    """An ONNX model on a device, which runs on inputs of any shape.
+
+    Threads can share a session. It pickles as its arguments, so a worker process opens its own.
+
+    Args:
+        model: The path of an `.onnx` file, or its bytes.
+        device: `auto`, `cuda`, `cuda:N`, `intel`, `cpu` or `reference`.
+        float: The type of unquantized activations between kernels: `f32`, `f16` or `bf16`.
+        threads: How many threads the `cpu` device uses. The default is OpenMP's.
+        providers: ONNX Runtime's list of providers. Under `auto`, a list that names only
+            `CPUExecutionProvider` selects `cpu`.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | bytes,
+        device: str = "auto",
+        float: str = "f32",
+        threads: int | None = None,
+        *,
+        providers: Sequence[object] | None = None,
+    ) -> None:
+        if float not in ("f32", "f16", "bf16"):
+            raise Error(f"float is {float!r}; it must be f32, f16 or bf16")
+        if threads is not None and threads < 1:
+            raise Error(f"threads is {threads}; it must be at least 1")
+        if device == "auto" and list(providers or []) == ["CPUExecutionProvider"]:
+            device = "cpu"
+        is_in_memory = isinstance(model, bytes | bytearray | memoryview)
+        self._model = bytes(model) if is_in_memory else str(Path(model).absolute())  # type: ignore[arg-type]
+        self._device, self._float, self._threads = str(device), float, threads
+        self._native = self._open()
+        self._replaced: list[_native.Session] = []
+        self._input_types = {
+            name: TYPES[str(dtype)].numpy for name, dtype, _ in self._native.inputs
+        }
+        self._output_positions = {port[0]: at for at, port in enumerate(self._native.outputs)}
+
+    def _open(self) -> _native.Session:
+        _libraries.load()
+        device = self._device
+        if device == "auto":
+            session = _native.Session(self._model, None, self._float)
+            if session.device != "cpu" or self._threads is None:
+                return session
+            device = "cpu"
+        return _native.Session(self._model, open_device(device, self._threads), self._float)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self._model, self._device, self._float, self._threads)
+
+    def __repr__(self) -> str:
+        model = repr(self._model) if isinstance(self._model, str) else f"<{len(self._model)} bytes>"
+        return f"InferenceSession({model}, device={self.device!r}, float={self._float!r})"
+
+    @property
+    def device(self) -> str:
+        """Where it runs, such as `cpu` or `cuda`."""
+        return self._native.device if self._device == "auto" else self._device
+
+    def get_inputs(self) -> list[NodeArg]:
+        """The inputs, each of which a run must be given."""
+        return [_node_arg(*port) for port in self._native.inputs]
+
+    def get_outputs(self) -> list[NodeArg]:
+        """The outputs, in the order in which `run(None, ...)` returns them."""
+        return [_node_arg(*port) for port in self._native.outputs]
+
+    def run(self, output_names: Sequence[str] | None, input_feed: Feed) -> list[Any]:
+        """Runs the model, without holding the GIL, and returns the named outputs or all of them.
+
+        NumPy arrays give NumPy arrays. DLPack tensors, such as PyTorch's, give tensors of their own
+        library on their own device. On a GPU the run is then queued on that library's current
+        stream, and this returns without waiting for it.
+        """
+        positions = [self._output_position(name) for name in output_names or ()]
+        values = self._in_order(input_feed)
+        library = _tensors.library_of(values)
+        if library is None:
+            outputs = self._run_arrays(values)
+        elif library.device == "cpu" and self.device not in _tensors.HOST_DEVICES:
+            arrays = self._run_arrays([library.to_numpy(value) for value in values])
+            outputs = [library.from_numpy(array) for array in arrays]
+        else:
+            outputs = library.run(self._native, self.device, self._input_types, values)
+        return [outputs[at] for at in positions] if positions else outputs
+
+    def prepare(self, input_feed: Feed) -> None:
+        """Compiles the fastest kernels for inputs of these shapes now, not once they have recurred.
+
+        Call it before timing a shape, or capturing it in a CUDA graph.
+        """
+        self._native.prepare([np.shape(value) for value in self._in_order(input_feed)])
+
+    def explain(
+        self, inputs: Feed | None = None, *, dims: Mapping[str, int] | None = None
+    ) -> Report:
+        """The kernels, and each fusion that was declined with its reason.
+
+        Like `verify`, `bench` and `tune`, it works on `inputs`, or else on random inputs whose
+        named dimensions have the lengths in `dims`, or 1.
+        """
+        return self._report(["explain"], inputs, dims)
+
+    def verify(
+        self, inputs: Feed | None = None, *, dims: Mapping[str, int] | None = None
+    ) -> Report:
+        """Checks each kernel against the nodes that it replaced. The verdict is `report["ok"]`."""
+        return self._report(["verify"], inputs, dims)
+
+    def bench(self, inputs: Feed | None = None, *, dims: Mapping[str, int] | None = None) -> Report:
+        """Times each kernel, and the whole model fused and unfused."""
+        return self._report(["bench"], inputs, dims)
+
+    def tune(
+        self,
+        inputs: Feed | None = None,
+        *,
+        dims: Mapping[str, int] | None = None,
+        budget: float = 60,
+    ) -> Report:
+        """Measures kernels for about `budget` seconds, and keeps the fastest. Ctrl-C stops it."""
+        report = self._report(["tune", f"--budget={budget}"], inputs, dims)
+        # Shapes that have already run would otherwise keep their untuned kernels. The old session
+        # stays alive, because a CUDA graph that the caller captured may launch its kernels.
+        self._replaced.append(self._native)
+        self._native = self._open()
+        return report
+
+    def _report(
+        self, words: list[str], feed: Feed | None, dims: Mapping[str, int] | None
+    ) -> Report:
+        words = [*words, f"--float={self._float}"]
+        words += [f"--dim={name}={length}" for name, length in (dims or {}).items()]
+        inputs = None
+        if feed is not None:
+            values = self._in_order(feed)
+            if library := _tensors.library_of(values):
+                values = [library.to_numpy(value) for value in values]
+            inputs = dict(zip(self._input_types, self._as_arrays(values), strict=True))
+        return run_command(words, self._model, inputs, self.device, self._threads)
+
+    def _run_arrays(self, values: Sequence[Any]) -> list[Any]:
+        # Each goes as flat bytes, since the buffer protocol has no code for bfloat16.
+        arrays = [(array.ravel().view(np.uint8), array.shape) for array in self._as_arrays(values)]
+        return [
+            np.ndarray(shape, TYPES[dtype].numpy, buffer)
+            for (dtype, shape), buffer in self._native.run(arrays)
+        ]
+
+    def _as_arrays(self, values: Sequence[Any]) -> list[NDArray[Any]]:
+        ports = zip(self._input_types.items(), values, strict=True)
+        return [as_array(name, value, dtype) for (name, dtype), value in ports]
+
+    def _in_order(self, feed: Feed) -> list[Any]:
+        expected = self._input_types.keys()
+        if feed.keys() != expected:
+            faults = [f"there is no input {name!r}" for name in feed if name not in expected]
+            faults += [f"the input {name!r} is missing" for name in expected if name not in feed]
+            raise Error(f"{faults[0]}; the model expects {list(expected)}")
+        return [feed[name] for name in expected]
+
+    def _output_position(self, name: str) -> int:
+        if name not in self._output_positions:
+            raise Error(
+                f"there is no output {name!r}; the model has {list(self._output_positions)}"
+            )
+        return self._output_positions[name]
+
+
+def _node_arg(name: str, dtype: str | None, dims: list[int | str] | None) -> NodeArg:
+    # The importer names an anonymous axis after its tensor and its position.
+    shape = [None if dim == f"{name}.{axis}" else dim for axis, dim in enumerate(dims or [])]
+    return NodeArg(name, shape, dtype and f"tensor({TYPES[dtype].onnx_name})")

@@ -1,0 +1,402 @@
+"""Each ATen operator that qfuse takes, in ONNX's operators. Fusing them is left to the fuser.
+
+A rule takes a `Call` and then the operator's own arguments. It returns the result, or a list of
+the first results of an operator that has several.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias, TypeVar
+
+import numpy as np
+import torch
+from torch.fx import Node
+
+from qfuse._activations import ACTIVATIONS
+from qfuse._torch import nodes
+from qfuse._torch.call import Call, require
+from qfuse._torch.nodes import aten, quantized
+
+Rule: TypeAlias = Callable[..., str | list[str]]
+Operand: TypeAlias = Node | float
+
+RULES: dict[object, Rule] = {}
+
+
+_Rule = TypeVar("_Rule", bound=Rule)
+
+
+def _rule(*targets: object) -> Callable[[_Rule], _Rule]:
+    def register(rule: _Rule) -> _Rule:
+        RULES.update(dict.fromkeys(targets, rule))
+        return rule
+
+    return register
+
+
+# Quantization
+
+
+def _parameters(
+    c: Call, scale: Operand, zero_point: Operand | None, dtype: torch.dtype
+) -> list[str]:
+    require(dtype in (torch.int8, torch.uint8), f"quantized to {dtype}")
+    if zero_point is None:
+        return [c.floats(scale)]
+    if isinstance(zero_point, Node):
+        return [c.floats(scale), c.values.value(zero_point, nodes.numpy_type(dtype))]
+    return [c.floats(scale), c.graph.constant(zero_point, nodes.numpy_type(dtype))]
+
+
+@_rule(quantized.quantize_per_tensor.default, quantized.quantize_per_tensor.tensor)
+def _quantize(
+    c: Call, x: Node, scale: Operand, zero_point: Operand, low: int, high: int, dtype: torch.dtype
+) -> str:
+    value, parameters = c.floats(x), _parameters(c, scale, zero_point, dtype)
+    if (low, high) == (torch.iinfo(dtype).min, torch.iinfo(dtype).max):
+        return c.op("QuantizeLinear", value, *parameters)
+    # ONNX saturates only at the ends of the type, so a narrower range is a clip of the floats.
+    for op, limit in (("Max", low), ("Min", high)):
+        steps = c.op("Sub", c.floats(limit), c.floats(zero_point))
+        value = c.op(op, value, c.op("Mul", steps, parameters[0]))
+    return c.op("QuantizeLinear", value, *parameters)
+
+
+@_rule(quantized.dequantize_per_tensor.default, quantized.dequantize_per_tensor.tensor)
+def _dequantize(
+    c: Call, x: Node, scale: Operand, zero_point: Operand, *_: object, **__: object
+) -> str:
+    return _dequantize_per_channel(c, x, scale, zero_point, 0)
+
+
+@_rule(quantized.dequantize_per_channel.default)
+def _dequantize_per_channel(
+    c: Call,
+    x: Node,
+    scale: Operand,
+    zero_point: Operand | None,
+    axis: int,
+    *_: object,
+    **__: object,
+) -> str:
+    parameters = _parameters(c, scale, zero_point, nodes.example(x).dtype)
+    value = c.op("DequantizeLinear", c.values.value(x), *parameters, axis=axis)
+    return value if c.is_factor else c.rounded(value)
+
+
+@_rule(quantized.choose_qparams.tensor)
+def _choose_qparams(c: Call, x: Node, low: int, high: int, eps: float, _: object) -> list[str]:
+    """`DynamicQuantizeLinear` would differ, since it has no least scale and gives only u8."""
+    require(nodes.example(x).dtype == torch.float32, "a range of 16-bit floats")
+    least = c.op("Min", c.op("ReduceMin", c.floats(x), keepdims=0), c.floats(0))
+    most = c.op("Max", c.op("ReduceMax", c.floats(x), keepdims=0), c.floats(0))
+    scale = c.op("Max", c.op("Div", c.op("Sub", most, least), c.floats(high - low)), c.floats(eps))
+    zero_point = c.op("Sub", c.floats(low), c.op("Round", c.op("Div", least, scale)))
+    zero_point = c.graph.cast(ACTIVATIONS["clip"](c.graph, zero_point, low, high), np.int64)
+    return [c.op("Reshape", each, c.integers(1)) for each in (scale, zero_point)]
+
+
+# Products
+
+
+@_rule(aten.convolution.default)
+def _convolution(
+    c: Call,
+    x: Node,
+    weights: Node,
+    bias: Node | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    _output_padding: object,
+    groups: int,
+) -> str:
+    inputs = [c.factor(x), c.factor(weights), *([] if bias is None else [c.floats(bias)])]
+    axes = len(nodes.shape(weights)) - 2
+    require(axes <= 2 and not transposed, "transposed or 3-D")
+    return c.rounded(
+        c.op("Conv", *inputs, group=groups, **_window(axes, stride, padding, dilation))
+    )
+
+
+def _window(
+    axes: int, stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int]
+) -> dict[str, tuple[int, ...]]:
+    return {
+        "strides": _for_each_axis(axes, stride),
+        "pads": _for_each_axis(axes, padding) * 2,
+        "dilations": _for_each_axis(axes, dilation),
+    }
+
+
+def _for_each_axis(axes: int, numbers: Sequence[int]) -> tuple[int, ...]:
+    return tuple(numbers) * (axes // len(numbers))
+
+
+@_rule(aten.mm.default, aten.bmm.default)
+def _product(c: Call, x: Node, weights: Node, bias: Node | None = None) -> str:
+    product = c.op("MatMul", c.factor(x), c.factor(weights))
+    return c.rounded(product if bias is None else c.op("Add", product, c.floats(bias)))
+
+
+@_rule(aten.addmm.default)
+def _addmm(c: Call, bias: Node, x: Node, weights: Node, beta: float = 1, alpha: float = 1) -> str:
+    require(beta == alpha == 1, "alpha or beta")
+    return _product(c, x, weights, bias)
+
+
+@_rule(aten._int_mm.default)
+def _integer_product(c: Call, x: Node, weights: Node) -> str:
+    return c.op("MatMulInteger", c.values.value(x), c.values.value(weights))
+
+
+def _unflattened_product(c: Call, product: Node) -> str | None:
+    """Undoes ATen's flattening of a linear layer's input, which stops a residual from fusing."""
+    if product.target not in (aten.mm.default, aten.addmm.default) or len(product.users) > 1:
+        return None
+    *bias, flat, weights = product.args
+    is_plain = not product.kwargs and all(len(nodes.shape(each)) == 1 for each in bias)
+    if not is_plain or flat.target not in nodes.RESHAPES or not nodes.is_dequantized(flat):
+        return None
+    x = flat.args[0]
+    if not nodes.is_dequantized(weights) or nodes.shape(x) != [
+        *nodes.shape(c.node)[:-1],
+        nodes.shape(weights)[0],
+    ]:
+        return None
+    return _product(c, x, weights, *bias)
+
+
+# Pointwise operators
+
+
+def _activation(name: str) -> Rule:
+    return lambda c, x, *numbers: c.rounded(ACTIVATIONS[name](c.graph, c.floats(x), *numbers))
+
+
+def _pointwise(op: str) -> Rule:
+    def rule(c: Call, *operands: Operand, alpha: float = 1) -> str:
+        require(alpha == 1, "alpha")
+        # torchao's symmetric quantization compares with, and adds, whole tensors of zeros.
+        others = [each for each in operands if isinstance(each, Node) and not nodes.is_zeros(each)]
+        if any(nodes.shape(each) == nodes.shape(c.node) for each in others):
+            operands = tuple(
+                0 if isinstance(each, Node) and each not in others else each for each in operands
+            )
+        return c.rounded(c.op(op, *map(c.floats, operands)))
+
+    return rule
+
+
+for _name in (
+    "relu",
+    "hardtanh",
+    "leaky_relu",
+    "hardsigmoid",
+    "hardswish",
+    "sigmoid",
+    "tanh",
+    "silu",
+):
+    RULES[getattr(aten, _name).default] = _activation(_name)
+for _name in ("neg", "abs", "exp", "sqrt", "erf", "round", "reciprocal"):
+    RULES[getattr(aten, _name).default] = _pointwise(_name.capitalize())
+for _name in ("add", "sub", "mul", "div"):
+    RULES[getattr(aten, _name).Tensor] = _pointwise(_name.capitalize())
+RULES[aten.minimum.default] = _pointwise("Min")
+RULES[aten.maximum.default] = RULES[aten.clamp_min.default] = _pointwise("Max")
+
+
+@_rule(aten.gelu.default)
+def _gelu(c: Call, x: Node, approximate: str = "none") -> str:
+    return c.rounded(c.op("Gelu", c.floats(x), approximate=approximate))
+
+
+@_rule(aten.clamp.default)
+def _clamp(c: Call, x: Node, low: float | None = None, high: float | None = None) -> str:
+    limits = ["" if limit is None else c.floats(limit) for limit in (low, high)]
+    return c.rounded(c.op("Clip", c.floats(x), *limits))
+
+
+@_rule(aten._to_copy.default)
+def _cast(c: Call, x: Node, **_: object) -> str:
+    return c.source(x) if c.is_factor else c.values.value(x, c.dtype)
+
+
+@_rule(aten.zeros_like.default, aten.full_like.default)
+def _full_like(c: Call, x: Node, fill: float = 0, **_: object) -> str:
+    return c.op("Expand", c.graph.constant(fill, c.dtype), c.op("Shape", c.values.value(x)))
+
+
+# Pooling, reductions and norms
+
+
+@_rule(aten.max_pool2d_with_indices.default)
+def _max_pool(
+    c: Call,
+    x: Node,
+    kernel: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    dilation: Sequence[int] = (1,),
+    ceil_mode: bool = False,
+) -> list[str]:
+    window = _pool_window(x, kernel, stride, padding, dilation)
+    # PyTorch drops a last window that starts in the padding, and ONNX's versions differ on that.
+    reach = zip(window["kernel_shape"], window["strides"], window["pads"], strict=False)
+    require(not ceil_mode or all(step + pad <= size for size, step, pad in reach), "ceil_mode")
+    return [c.rounded(c.op("MaxPool", c.floats(x), ceil_mode=int(ceil_mode), **window))]
+
+
+@_rule(aten.avg_pool2d.default)
+def _average_pool(
+    c: Call,
+    x: Node,
+    kernel: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    ceil_mode: bool = False,
+    counts_padding: bool = True,
+    divisor: int | None = None,
+) -> str:
+    require(not ceil_mode and divisor is None, "ceil_mode or divisor_override")
+    window = _pool_window(x, kernel, stride, padding, (1,))
+    return c.rounded(
+        c.op("AveragePool", c.floats(x), count_include_pad=int(counts_padding), **window)
+    )
+
+
+def _pool_window(
+    x: Node,
+    kernel: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+) -> dict[str, tuple[int, ...]]:
+    require(len(nodes.shape(x)) == 4, "no batch axis")
+    window = _window(2, stride or kernel, padding, dilation)
+    return {"kernel_shape": _for_each_axis(2, kernel), **window}
+
+
+def _reduction(op: str) -> Rule:
+    def rule(c: Call, x: Node, axes: Sequence[int] = (), keepdim: bool = False, **_: object) -> str:
+        return c.rounded(c.op(op, c.floats(x), c.integers(*axes or ()), keepdims=int(keepdim)))
+
+    return rule
+
+
+RULES[aten.mean.dim] = _reduction("ReduceMean")
+RULES[aten.amin.default] = _reduction("ReduceMin")
+RULES[aten.amax.default] = _reduction("ReduceMax")
+
+
+@_rule(aten._softmax.default)
+def _softmax(c: Call, x: Node, axis: int, _half_to_float: bool) -> str:
+    return c.rounded(c.op("Softmax", c.floats(x), axis=axis))
+
+
+@_rule(aten.native_layer_norm.default)
+def _layer_norm(
+    c: Call, x: Node, shape: Sequence[int], gain: Node | None, bias: Node | None, eps: float
+) -> list[str]:
+    inputs = [
+        c.floats(x),
+        c.graph.constant(np.ones(shape), np.float32) if gain is None else c.floats(gain),
+        "" if bias is None else c.floats(bias),
+    ]
+    return [c.rounded(c.op("LayerNormalization", *inputs, axis=-len(shape), epsilon=float(eps)))]
+
+
+# Views and copies
+
+
+@_rule(*nodes.COPIES)
+def _copy(c: Call, x: Node, **_: object) -> str:
+    return c.source(x)
+
+
+@_rule(aten.as_strided.default)
+def _as_strided(c: Call, x: Node, _shape: object, _strides: object, offset: object = None) -> str:
+    """Global pooling uses it to change only the strides of axes of length 1."""
+    axes = zip(
+        nodes.shape(x), nodes.example(x).stride(), nodes.example(c.node).stride(), strict=False
+    )
+    keeps_strides = all(length == 1 or str(old) == str(new) for length, old, new in axes)
+    require(
+        nodes.shape(x) == nodes.shape(c.node) and keeps_strides and offset is None, "new strides"
+    )
+    return c.source(x)
+
+
+@_rule(*nodes.RESHAPES)
+def _reshape(c: Call, x: Node, *_: object) -> str:
+    if nodes.shape(x) == nodes.shape(c.node):
+        return c.source(x)
+    return _unflattened_product(c, x) or c.op(
+        "Reshape", c.source(x), _lengths(c, nodes.shape(c.node))
+    )
+
+
+@_rule(aten.expand.default)
+def _expand(c: Call, x: Node, *_: object, **__: object) -> str:
+    old, new = nodes.shape(x), nodes.shape(c.node)
+    if old == new:
+        return c.source(x)
+    padded = [1] * (len(new) - len(old)) + old
+    repeats = [1 if before == after else after for before, after in zip(padded, new, strict=True)]
+    return c.op("Expand", c.source(x), _lengths(c, repeats, inferred=0))
+
+
+def _lengths(c: Call, shape: Sequence[int | str], inferred: int = 1) -> str:
+    """A shape as a value. Up to `inferred` lengths may be left as -1, for `Reshape` to work out."""
+    require(0 not in shape, "an empty tensor")
+    if sum(isinstance(length, str) for length in shape) <= inferred:
+        return c.integers(*(-1 if isinstance(length, str) else length for length in shape))
+    parts = [c.values.length(each) if isinstance(each, str) else c.integers(each) for each in shape]
+    require(parts.count(None) <= inferred, "lengths that no input has")
+    return c.op("Concat", *(part or c.integers(-1) for part in parts), axis=0)
+
+
+@_rule(aten.permute.default)
+def _permute(c: Call, x: Node, order: Sequence[int]) -> str:
+    if len(order) < 2:
+        return c.source(x)
+    return c.op("Transpose", c.source(x), perm=tuple(axis % len(order) for axis in order))
+
+
+@_rule(aten.transpose.int, aten.t.default)
+def _transpose(c: Call, x: Node, first: int = 0, second: int = -1) -> str:
+    order = list(range(len(nodes.shape(x))))
+    if order:
+        order[first], order[second] = order[second], order[first]
+    return _permute(c, x, order)
+
+
+@_rule(aten.slice.Tensor)
+def _slice(
+    c: Call, x: Node, axis: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> str:
+    bounds = (start or 0, np.iinfo(np.int64).max if end is None else end, axis, step)
+    return c.op("Slice", c.source(x), *map(c.integers, bounds))
+
+
+@_rule(aten.select.int)
+def _select(c: Call, x: Node, axis: int, index: int) -> str:
+    return c.op("Squeeze", _slice(c, x, axis, index, index + 1 or None), c.integers(axis))
+
+
+@_rule(aten.unbind.int)
+def _unbind(c: Call, x: Node, axis: int = 0) -> list[str]:
+    return [_select(c, x, axis, index) for index in range(len(nodes.example(c.node)))]
+
+
+@_rule(aten.split.Tensor)
+def _split(c: Call, x: Node, size: int, axis: int = 0) -> list[str]:
+    starts = range(0, size * len(nodes.example(c.node)), size)
+    return [_slice(c, x, axis, start, start + size) for start in starts]
+
+
+@_rule(aten.cat.default)
+def _concatenate(c: Call, parts: Sequence[Node], axis: int = 0) -> str:
+    require(all(0 not in nodes.shape(part) for part in parts), "an empty tensor")
+    return c.op("Concat", *(c.values.value(part, c.dtype) for part in parts), axis=axis)
