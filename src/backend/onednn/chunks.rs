@@ -39,7 +39,7 @@ impl Kernel for Chunks {
     }
 
     fn slow_path(&self) -> Option<&'static str> {
-        self.chunks[0].program.slow_path()
+        self.chunks[0].lowered.program.slow_path()
     }
 
     fn workspace_bytes(&self) -> usize {
