@@ -21,6 +21,7 @@ COMMENT_OR_LITERAL = re.compile(
     r"""//[^\n]*|r#".*?"#|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])'""", re.DOTALL
 )
 TEST_MODULE = re.compile(r"^#\[cfg\(test\)\]\nmod \w+ \{.*?^\}", re.DOTALL | re.MULTILINE)
+INLINE_MODULE = re.compile(r"^(?:pub\S* )?mod \w+ \{.*?^\}", re.DOTALL | re.MULTILINE)
 USE = re.compile(r"\buse ([^;]+);")
 # A path that is not the tail of a longer one, and not a field or a method.
 PATH = re.compile(r"(?<![\w.])(?<!::)[A-Za-z_]\w*(?:::\w+)*")
@@ -55,7 +56,10 @@ def read_crate(root: Path, files: list[Path]) -> dict[Names, Module]:
         if file.stem.endswith("tests"):
             continue
         code = TEST_MODULE.sub("", COMMENT_OR_LITERAL.sub("", file.read_text()))
-        uses = dict(binding for tree in USE.findall(code) for binding in expand(tree))
+        # An inline module counts as part of its file, which is what its `super` names.
+        code = INLINE_MODULE.sub(lambda body: re.sub(r"(?<!::)\bsuper::", "self::", body[0]), code)
+        bindings = (binding for tree in USE.findall(code) for binding in expand(tree))
+        uses = {bound: path for bound, path in bindings if path != ("self", bound)}
         mentions = {
             tuple(path.split("::"))
             for path in PATH.findall(re.sub(r"\bmod \w+;", "", USE.sub("", code)))
