@@ -6,14 +6,15 @@
 #pragma once
 #include "functions.cuh"
 
-// Turns a product's accumulator, which holds the bits of an f32 if it IS_FLOAT, into the chain's first value. The host has folded the operands' scales, the
-// bias and the chain's leading affine steps into `scale` and `offset`.
+// Turns a product's accumulator, which holds the bits of an f32 if it IS_FLOAT, into the chain's first value. The host
+// has folded the operands' scales, the bias and the chain's leading affine steps into `scale` and `offset`.
 template <class Number, bool IS_FLOAT = false> DEVICE Number scale_accumulator(s32 sum, f32 scale, f32 offset) {
   if constexpr (is_same<Number, s64>) return sum;
   else return fmaf(IS_FLOAT ? __int_as_float(sum) : f32(sum), scale, offset);
 }
 
-// The numbers that a step of the chain can read.
+// The numbers that a step of the chain can read: earlier steps' results, one element of each tensor that the chain
+// loads, and the scalars among the kernel's arguments.
 template <class Number> struct Scope {
   const Number *values, *loads, *scalars;
 };
@@ -177,6 +178,7 @@ template <int INDEX, class Items> DEVICE auto& get(Items& items) {
   else return get<INDEX - 1>(items.rest);
 }
 
+// `Steps` is a `Chain`, `Result` is the `Tensor` that it is stored in, and `Loads` are the tensors that it reads.
 template <class IndexType, int AXES, class Steps, class Result, class... Loads> struct EpilogueOf {
   using Index = IndexType;
   using Number = typename Steps::Number;

@@ -17,7 +17,7 @@ struct Params {
   Weights weights;
   Bias bias;
   FastDivmod row_extents[AXES], column_tiles, products;
-  // Of one product.
+  // The input channels of one product of the batch.
   FastDivmod channels;
   u64 rows, columns;
   u32 height, width;

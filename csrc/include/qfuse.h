@@ -155,7 +155,7 @@ typedef struct qfuse_device_options {
     enum qfuse_device_kind kind;
     // For `QFUSE_CUDA`: the GPU, as CUDA numbers them.
     size_t ordinal;
-    // For `QFUSE_CPU`: the threads that a run uses. 0 is OpenMP's usual number.
+    // For `QFUSE_CPU`: the threads that a run uses. 0 is OpenMP's default number.
     size_t threads;
 } qfuse_device_options;
 
@@ -242,7 +242,7 @@ typedef struct qfuse_operation {
     const struct qfuse_quantization *old_quantization;
     // A pooling's window. A convolution's is that of its weights.
     size_t kernel[2];
-    // 0 is 1, here and in `dilation` and `groups`.
+    // 0 stands for 1, here and in `dilation` and `groups`.
     size_t stride[2];
     size_t dilation[2];
     size_t pad_before[2];
@@ -256,7 +256,7 @@ typedef struct qfuse_operation {
     const char *scores;
     // Null, or its chain after the softmax, such as "narrow:f16".
     const char *probabilities;
-    // What a norm adds to the mean square. 0 is 0.
+    // What a norm adds to the mean square. It has no default: 0 adds nothing.
     float epsilon;
     // The real value that a resampling reads at an index outside its source.
     float fill;

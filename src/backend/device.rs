@@ -85,7 +85,7 @@ impl Device {
         Self::opened(DeviceKind::Cuda, super::cuda::open(ordinal))
     }
 
-    /// Opens the processor with this many threads, rather than OpenMP's usual number.
+    /// Opens the processor with this many threads, rather than OpenMP's default number.
     pub fn cpu_with_threads(threads: usize) -> Result<Self> {
         Self::opened(DeviceKind::Cpu, super::onednn::open_cpu(Some(threads)))
     }

@@ -47,7 +47,7 @@ pub struct qfuse_device_options {
     pub kind: MaybeUninit<qfuse_device_kind>,
     /// For `QFUSE_CUDA`: the GPU, as CUDA numbers them.
     pub ordinal: usize,
-    /// For `QFUSE_CPU`: the threads that a run uses. 0 is OpenMP's usual number.
+    /// For `QFUSE_CPU`: the threads that a run uses. 0 is OpenMP's default number.
     pub threads: usize,
 }
 

@@ -96,7 +96,7 @@ pub struct qfuse_operation {
     pub old_quantization: *const qfuse_quantization,
     /// A pooling's window. A convolution's is that of its weights.
     pub kernel: [usize; 2],
-    /// 0 is 1, here and in `dilation` and `groups`.
+    /// 0 stands for 1, here and in `dilation` and `groups`.
     pub stride: [usize; 2],
     pub dilation: [usize; 2],
     pub pad_before: [usize; 2],
@@ -110,7 +110,7 @@ pub struct qfuse_operation {
     pub scores: *const c_char,
     /// Null, or its chain after the softmax, such as "narrow:f16".
     pub probabilities: *const c_char,
-    /// What a norm adds to the mean square. 0 is 0.
+    /// What a norm adds to the mean square. It has no default: 0 adds nothing.
     pub epsilon: f32,
     /// The real value that a resampling reads at an index outside its source.
     pub fill: f32,

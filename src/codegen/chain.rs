@@ -122,7 +122,8 @@ pub(crate) struct Chain {
     pub dst: TensorDesc,
     /// What the store quantizes with. It is the identity in [`Dialect::Scalar`].
     pub dst_quant: Quant,
-    /// Whether the store must invert the bits of the rounded result, which is how an odd zero point keeps ties even.
+    /// Whether the store must invert the bits of the rounded result. Adding an odd zero point before rounding would
+    /// send ties to the odd side, so the chain then computes the complement, whose zero point is even.
     pub complemented: bool,
     /// The kernel must supply `first_scale * value + first_offset`. They are 1 and 0, except
     /// [after accumulators](Self::after_accumulators) and [after scaling](Self::after_scaling).

@@ -88,6 +88,7 @@ impl Lowering {
         Ok(self.scaled(value, folded_scale.into()))
     }
 
+    /// Emits a function that has no affine form, after the instructions for its arguments.
     pub fn call<const COUNT: usize>(&mut self, function: Function, arguments: [Affine; COUNT]) -> Affine {
         let arguments = arguments.map(|argument| self.emit(argument));
         Affine::of(self.instruction(function, &arguments), false)

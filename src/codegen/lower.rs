@@ -63,6 +63,7 @@ impl Chain {
 }
 
 impl Lowering {
+    /// `start` gives the value that the post-ops begin with.
     fn of_problem(
         problem: &Problem,
         can_scale_first: bool,
@@ -85,6 +86,7 @@ impl Lowering {
                     .flat_map(PostOp::terms)
                     .filter(|term| **term == Term::Earlier(step))
                     .count();
+            // An affine form that is read twice would be computed twice, so its instructions are emitted now.
             if readers > 1 {
                 values[step] = self.computed(values[step].clone());
             }
@@ -213,7 +215,7 @@ impl Lowering {
         self.scaled(steps, scale)
     }
 
-    /// The value in steps of `scale`, with NaN as 0.
+    /// `x / scale`, which counts quantization steps, with NaN as 0.
     fn in_steps(&mut self, x: Affine, scale: f32) -> Affine {
         let steps = self.scaled(x, 1.0 / f64::from(scale));
         if steps.never_nan {
@@ -223,6 +225,7 @@ impl Lowering {
         }
     }
 
+    /// The real value that `x` has after a quantize and a dequantize.
     fn requantized(&mut self, x: Affine, dtype: DType, quant: Quant) -> Affine {
         let (low, high) = step_range(dtype, quant);
         if self.dialect == Dialect::PostOps {
@@ -302,7 +305,7 @@ impl Lowering {
     }
 }
 
-/// The lowest and highest number of steps from zero that an 8-bit type holds.
+/// The least and the greatest `stored - zero_point` of an 8-bit type.
 fn step_range(dtype: DType, quant: Quant) -> (f64, f64) {
     let lowest = if dtype == DType::S8 { -128 } else { 0 } - quant.zero_point;
     (lowest.into(), (lowest + 255).into())

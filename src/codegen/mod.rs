@@ -1,8 +1,9 @@
 //! What every back end needs to generate code for a post-op chain, in a form that knows no device.
 //!
 //! A problem's post-ops and the quantization of its result are lowered once, to a [`Chain`] of instructions on
-//! typed values. CUDA C++, oneDNN's post-ops and the processor's loops are printers of that form, each in the
-//! [`Dialect`] that suits it. An [`Indexer`] says how a kernel addresses strided tensors.
+//! typed values. A *printer* translates that form, in the [`Dialect`] that suits it, for one target: to C++ types in
+//! backend/cuda/epilogue.rs, to oneDNN's post-ops in backend/onednn/lower/post_ops.rs, and to the processor's loops in
+//! backend/onednn/loops/code.rs. An [`Indexer`] says how a kernel addresses strided tensors.
 
 mod affine;
 mod chain;

@@ -5,7 +5,7 @@ use crate::error::{Result, ensure};
 use crate::op::{Operand, Problem, Source};
 use crate::tensor::{DType, Tensor, TensorDesc};
 
-/// A node of one graph, and the tensor that it gives.
+/// Identifies a node of one graph, and so the tensor that it gives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Value(pub(super) usize);
 

@@ -16,7 +16,7 @@ const STAGE_BEFORE: usize = usize::MAX;
 /// A chain on the probabilities that a kernel may apply without normalizing them first, and so in one pass over the keys.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct OnePass {
-    /// The 16-bit float that they are rounded to.
+    /// The 16-bit float that the probabilities are rounded to.
     pub rounding: Option<DType>,
     /// Whether NaN is replaced by 0, as PyTorch does for rows that are masked whole.
     pub guards_nan: bool,

@@ -87,6 +87,7 @@ impl Sequence {
     }
 
     /// The second of two problems, if it is a pointwise chain on the first's float result, and that result is kept too.
+    /// A norm followed by the next layer's quantization is such a pair.
     pub(crate) fn follower(&self) -> Option<&Problem> {
         let [_, Member { problem, reads }] = &self.members[..] else { return None };
         let Op::Pointwise { src } = problem.op() else { return None };

@@ -32,7 +32,7 @@ impl Slot {
 /// Where the parts of one concat lie side by side.
 pub(super) struct Assembly {
     pub whole: Place,
-    /// The parts whose home is elsewhere, each with the slice that it must be copied to.
+    /// The parts that their producers write elsewhere, each with the slice that it must be copied to.
     pub copies: Vec<(Value, Place)>,
 }
 
@@ -40,7 +40,7 @@ pub(super) struct Assembly {
 pub(super) struct Concats {
     /// The slot that each part is written to as soon as it has been computed.
     homes: HashMap<Value, Slot>,
-    /// A concat that has none runs as a kernel.
+    /// The assembly of each concat that is written in place. Any other concat runs as a kernel.
     pub assemblies: HashMap<Value, Assembly>,
 }
 

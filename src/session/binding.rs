@@ -12,7 +12,7 @@ pub(super) struct Binding {
     pub request: Request,
     /// The tensors that depend only on the shapes, such as positions. They are the executable's last inputs.
     pub derived: Vec<Tensor>,
-    /// What serves from the first run on.
+    /// The kernels that the first run uses, and later ones until `specialized` is set.
     pub first: Arc<Executable>,
     /// The fused graph, if `first` has general kernels that faster ones can replace.
     pub graph: Option<Graph>,

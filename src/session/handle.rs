@@ -1,4 +1,4 @@
-//! The session's public face.
+//! [`Session`] and its builder.
 
 use std::fmt;
 use std::path::Path;

@@ -10,9 +10,9 @@ use crate::tensor::TensorDesc;
 /// A length for each symbolic dimension.
 #[derive(Clone, Copy)]
 pub(super) struct Lengths {
-    /// For those that are some input's first axis, which is taken to be the batch.
+    /// The lengths for the dimensions that are some input's first axis, which is taken to be the batch.
     batch: &'static [usize],
-    /// For the rest. Where a list has run out, a dimension keeps its length in the first request.
+    /// The lengths for the others. Where a list has run out, a dimension keeps its length in the first request.
     others: &'static [usize],
 }
 

@@ -16,8 +16,8 @@ template <class Layer> using Accumulators = u32[MMAS_M][Layer::COLUMNS / 2];
 // The blocks of a cluster either share their weights by TMA multicast, or split K among them.
 constexpr int CLUSTER = MULTICAST * SPLIT_K;
 
-// A step of the main loop multiplies TILE_K bytes of the channels of one tap. A row in shared memory is at most as long as the
-// widest swizzle, so a step's operands may be several matrices.
+// A step of the main loop multiplies TILE_K bytes of the channels of one tap. A row in shared memory is at most as long
+// as the widest swizzle, so each operand of a step is K_PARTS matrices.
 constexpr int SWIZZLE_BYTES = TILE_K < 128 ? TILE_K : 128, K_PARTS = TILE_K / SWIZZLE_BYTES;
 
 // One load of the source normally serves one step. A PATCH is the tile's pixels with their halo, and serves every tap.
@@ -28,11 +28,12 @@ constexpr int STEPS_PER_LOAD = PATCH ? Main::KERNEL_Y * Main::KERNEL_X : 1;
 constexpr int GEMMS_IN_STEP = 1 + SHARES_SOURCE, STREAMED_LAYERS = 1 + HAS_DUAL - SHARES_SOURCE,
               ALL_LOADS = Main::EARLIER_LOADS + Main::LOADS;
 
-// The epilogue's constants for a tile: each column's scale, its offset, its negated sum of weights for each kind of
-// border, and its values in the chain's column constants.
+// The epilogue's constants for a tile, as arrays with an entry for each column: the scale, the offset, the negated sum
+// of weights for each kind of border (see `Pixel::border`), and any constants that the chain reads by column.
 template <class Layer>
 constexpr int CONSTANT_BYTES = (2 + Layer::BORDERS + Layer::COLUMN_CONSTANTS) * Layer::COLUMNS * 4;
 
+// The widest swizzle repeats after this many bytes, so each matrix starts at a multiple of it.
 constexpr int SWIZZLE_PERIOD = 1024;
 constexpr int SOURCE_PART_BYTES = (SOURCE_ROWS * SWIZZLE_BYTES + SWIZZLE_PERIOD - 1) / SWIZZLE_PERIOD * SWIZZLE_PERIOD;
 constexpr int WEIGHT_BYTES = TILE_N * TILE_K;

@@ -20,6 +20,8 @@ DEVICE void load_sources(const SharedStorage& shared, const TileScheduler& sched
         L::GROUP_COLUMNS ? tile.column_tile * TILE_N / greatest(L::GROUP_COLUMNS, 1) * L::GROUP_CHANNELS & ~15 : 0;
 #pragma unroll 1
     for (u32 load = TileScheduler::first_load<L>(), end = load + TileScheduler::loads<L>(); load < end; ++load) {
+      // K goes over all the taps for one chunk of TILE_K bytes of channels, and then on to the next chunk. Float
+      // weights that are split into terms take REPEATS such passes over the source.
       u32 step = load * STEPS_PER_LOAD, chunk = step / TAPS, tap = step % TAPS;
       u32 channel =
           first_channel + (L::REPEATS > 1 ? chunk % (L::LOADS * STEPS_PER_LOAD / TAPS / L::REPEATS) : chunk) * TILE_K;

@@ -20,6 +20,7 @@ DEVICE SharedStorage::Constants::State main_loop(const SharedStorage& shared, co
   SharedStorage::Weights::State last_weights = weights;
   SharedStorage::Constants::State constants(RESIDENT ? work.resident_item(STREAMED_LAYERS, L::INDEX)
                                                      : work.item(STREAMED_LAYERS, L::INDEX, 1));
+  // Resident weights and constants arrive during the first wave, so later waves skip the wait.
   bool has_arrived = work.wave_start > 0;
 
   work.begin<L>();
@@ -28,6 +29,7 @@ DEVICE SharedStorage::Constants::State main_loop(const SharedStorage& shared, co
     SharedMatrix<SWIZZLE_BYTES> a(shared.sources.consumer_wait(source) + warpgroup * MMAS_M * WGMMA_M * SWIZZLE_BYTES);
 #pragma unroll(STEPS_PER_LOAD <= 9 ? STEPS_PER_LOAD : 1)
     for (int tap = 0; tap < STEPS_PER_LOAD; ++tap) {
+      // The row of the patch at which this tap starts.
       int shift = tap / L::KERNEL_X * L::DILATION_Y * L::PITCH_X + tap % L::KERNEL_X * L::DILATION_X;
       bool is_first = load == 0 && tap == 0;
       SharedMatrix<SWIZZLE_BYTES> b(shared.weights.consumer_wait(weights, has_arrived));
@@ -78,6 +80,7 @@ DEVICE void back_to_back_gemm(u32 weights, u32 column_tile, const Results (&resu
   wait_for_accumulators(acc);
 }
 
+// Whether this block of a split-K cluster runs the epilogue for the warp's rows. Without split-K it always does.
 DEVICE bool finishes_here(int warp) { return warp % SPLIT_K == TileScheduler::split(); }
 
 // The split-K reduction through distributed shared memory. A warp sends its accumulators to the block that finishes its

@@ -144,6 +144,7 @@ DEVICE void fence_operand(f32& value) { asm volatile("" : "+f"(value)); }
 
 // A matrix in shared memory whose rows hold ROW_BYTES of the summed axis, swizzled by that width.
 template <int ROW_BYTES> struct SharedMatrix {
+  // The low word of a `wgmma` descriptor: the address in units of 16 bytes, and an unused leading offset of 1.
   u32 start_field;
 
   DEVICE explicit SharedMatrix(u32 address) : start_field((address & 0x3ffff) >> 4 | 1 << 16) {}

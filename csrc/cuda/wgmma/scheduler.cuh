@@ -24,6 +24,7 @@ template <class L> struct Pixel {
   }
 };
 
+// A tile's first row, and its index along N.
 struct Tile {
   u32 first_position, column_tile;
 };
@@ -31,15 +32,17 @@ struct Tile {
 struct Grid {
   // The tiles along M. Those that share their weights by multicast count as one.
   u32 tiles_m;
+  // Whether M is taken backwards. Launches alternate, so that each starts on what the previous one left in L2.
   u32 reversed;
 };
 
-// The persistent tile scheduler. A block computes its work tiles in waves, one for each consumer. A work tile is one
-// tile, or for a back-to-back GEMM all TILES_IN_WORK tiles of the same rows. The pipelines carry a wave's tiles ordered
-// by column, then by layer, then by consumer.
+// The persistent tile scheduler. A work tile is one tile, or for a back-to-back GEMM all TILES_IN_WORK tiles of the
+// same rows. A block numbers its work tiles from 0, and computes them in waves that have one for each consumer. The
+// pipelines carry a wave's tiles ordered by column, then by layer, then by consumer.
 struct TileScheduler {
   static constexpr u32 WORK_TILES_N = TILES_N / TILES_IN_WORK;
   Grid grid;
+  // How many this block computes.
   u32 work_tiles;
 
   DEVICE static u32 cluster() { return blockIdx.x / CLUSTER; }
@@ -51,8 +54,8 @@ struct TileScheduler {
   // The last wave may not have a work tile for every consumer.
   DEVICE u32 consumers_in_wave(u32 first_work) const { return least<u32>(CONSUMERS, work_tiles - first_work); }
 
-  // Tiles are rasterized in groups of RASTER_M rows of tiles, so that those that run together share both operands in
-  // L2.
+  // The tile at position `column` within the block's work tile number `work`. Tiles are rasterized in groups of
+  // RASTER_M rows of tiles, so that those that run together share both operands in L2.
   DEVICE Tile tile(u32 work, u32 column) const {
     u32 index = cluster() + work * clusters();
     u32 top = index / (RASTER_M * WORK_TILES_N) * RASTER_M, inside = index % (RASTER_M * WORK_TILES_N);
@@ -89,6 +92,8 @@ struct TileScheduler {
 
 // A consumer's position in the pipelines' order while it computes one tile.
 struct WorkTile {
+  // The wave starts at the block's work tile `wave_start`, and has work for this many `consumers`. `column` counts the
+  // tiles within a work tile.
   u32 wave_start, consumer, consumers, column;
   bool is_last_wave;
 
@@ -98,11 +103,12 @@ struct WorkTile {
     return (wave_start * TILES_IN_WORK + column * consumers) * all + consumers * earlier + consumer * own;
   }
 
+  // As `item`, in a resident pipeline, where all waves and consumers read the same items.
   DEVICE u32 resident_item(u32 all, u32 earlier) const { return column * all + earlier; }
 
   // The ping-pong order: `begin` and `end` make the consumers run their main loops one after another, so that one's
   // epilogue overlaps the others' MMAs. It also keeps a consumer from waiting on a stage that is more than a phase
-  // ahead of the producer.
+  // ahead of the producer. Consumer `i` waits at the named barrier `1 + i`, where the one before it arrives.
   static constexpr int BARRIER_THREADS = 2 * CONSUMER_WARPS * WARP;
 
   template <class Layer> DEVICE void begin() const {

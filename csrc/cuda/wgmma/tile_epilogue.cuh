@@ -14,7 +14,8 @@ DEVICE Packet<f32, 4> read_shared_four(u32 address) {
   return {{words.x, words.y, words.z, words.w}};
 }
 
-// A thread's rows of a tile. The four threads of a quad share them.
+// A thread's rows of a tile. The four threads of a quad share them. Rows that are not `wanted`, because another block
+// finishes them, are neither read nor written.
 template <class L> struct Rows {
   const typename L::Epilogue& epilogue;
   typename L::Epilogue::Row coords[THREAD_ROWS];
@@ -54,7 +55,7 @@ template <class L, int FIRST = 0, bool IS_PAST_END = FIRST == L::COLUMNS> struct
 
   DEVICE static u32 column(const Rows<L>& rows) { return rows.first_column + threadIdx.x % 4 * THREAD_COLUMNS; }
 
-  // Starts the loads of the blocks that begin in [FROM, TO).
+  // Starts the chain's loads from global memory, for the blocks that begin in the columns [FROM, TO).
   template <int FROM = 0, int TO = L::LOOKAHEAD> DEVICE void fetch(const Rows<L>& rows) {
     if constexpr (FROM <= FIRST && FIRST < TO) {
 #pragma unroll
@@ -87,6 +88,7 @@ template <class L, int FIRST = 0, bool IS_PAST_END = FIRST == L::COLUMNS> struct
         }
         if constexpr (L::FORWARDED >= 0)
           get<L::FORWARDED>(fetched[row]) = earlier[row].template part<THREAD_COLUMNS>(FIRST / 4);
+        // The chain's constants by column came with the weights, and follow the sums of weights in shared memory.
         u32 array = 2 + L::BORDERS;
         static_for<Epilogue::LOADS>([&](auto load) {
           if constexpr (has_bit(L::COLUMN_LOADS, decltype(load)::value))

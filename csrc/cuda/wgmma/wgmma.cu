@@ -1,16 +1,18 @@
 // Convolutions and linear layers on Hopper's tensor cores: a persistent, warp-specialized implicit GEMM.
 //
 // The result is a matrix with a row for each pixel and a column for each output channel, cut into tiles of TILE_M x
-// TILE_N. Two producer threads use TMA to stream the source and the weights, TILE_K at a time, through pipelines in
-// shared memory. A consumer is WARPGROUPS warpgroups, which multiply one tile with `wgmma` and run the epilogue
-// straight from their accumulators. With several CONSUMERS the schedule is ping-pong: each has its own tile, and one
-// multiplies while the others are in their epilogues.
+// TILE_N. The source (the activations) is operand A, and the weights are B. K runs over the input channels and over
+// the taps, which are the filter's positions. Two producer threads use TMA to stream both operands, TILE_K bytes at a
+// time, through pipelines in shared memory. A consumer is WARPGROUPS warpgroups, which multiply one tile with `wgmma`
+// and run the epilogue straight from their accumulators: it applies the chain of post-ops, and stores. With several
+// CONSUMERS the schedule is ping-pong: each has its own tile, and one multiplies while the others are in their
+// epilogues.
 //
 // TMA pads an image with zero bytes, not with the zero point. The accumulators therefore hold sums of stored values,
 // and the epilogue subtracts the zero point times the sum of the weights that met a real pixel.
 //
-// The factors are 8-bit integers or 16-bit floats, which differ only in the instruction: all else counts bytes. Several
-// groups of a grouped convolution share a tile, whose weights are then block-diagonal.
+// The operands are 8-bit integers or 16-bit floats, which differ only in the instruction: all else counts bytes.
+// Several groups of a grouped convolution share a tile, whose weights are then block-diagonal.
 //
 // Up to three layers share the kernel, and pass their results on in registers:
 //   Dual        A dual GEMM: a product of the same shape that Main's chain reads, such as a projection shortcut or the
@@ -18,16 +20,24 @@
 //   Main        The product itself.
 //   BackToBack  A back-to-back GEMM: a 1x1 convolution or linear layer whose source is Main's result.
 //
-// src/backend/cuda/templates/wgmma/emit.rs defines the layers and the constants, and says what each means. With
-// GATHERS_RANGE, the kernel also reports the result's range; see range.cuh.
+// src/backend/cuda/templates/wgmma/emit.rs defines those three structs (an `L` or a `Layer` in a template) and the
+// constants, and says what each means. These options change the kernel's structure:
+//   MULTICAST      The blocks of a cluster that take tiles of the same columns, and share one load of the weights.
+//   SPLIT_K        The blocks of a cluster that divide one tile's K, and reduce through distributed shared memory.
+//   RESIDENT       A block keeps to the same columns, and loads their weights into shared memory only once.
+//   PATCH          A tile's pixels are loaded once with their halo, and each tap reads them from another row on.
+//   PREFETCH       The tensors that the chain reads, such as a residual, are prefetched into L2 one wave early.
+//   GATHERS_RANGE  The kernel also finds the result's minimum and maximum, for a dynamic quantization; see range.cuh.
 #include "wgmma/loaders.cuh"
 #include "wgmma/main_loop.cuh"
 #include "wgmma/tile_epilogue.cuh"
 
+// One layer's arguments.
 template <class L> struct Operands {
   TensorMap source;
   typename L::Epilogue epilogue;
   const u8* packed_weights;
+  // The source's zero point, which is in memory if it comes with the run.
   const typename L::Source* zero_point_at;
   u32 fixed_zero_point;
 
@@ -42,6 +52,7 @@ struct Params {
 #if HAS_BACK_TO_BACK
   Operands<BackToBack> back_to_back;
 #endif
+  // The GEMM's M; see `Pixel`.
   u32 positions;
   Grid grid;
 #ifdef GATHERS_RANGE
@@ -49,6 +60,7 @@ struct Params {
 #endif
 };
 
+// What a layer gets in place of a dual GEMM's results, if it reads none.
 struct Nothing {};
 
 struct Consumer {
@@ -57,10 +69,11 @@ struct Consumer {
   const Params& params;
   // The warp's index within its consumer.
   int warp;
+  // The range of the results that this thread has stored.
   StoredRange seen;
 
   // Runs one layer's main loop and epilogue on one tile. `earlier(acc, constants)` gives the results of the dual GEMM,
-  // which are forwarded to the layer's chain.
+  // which are forwarded to the layer's chain. Its arguments are the dual GEMM's only if that SHARES_SOURCE.
   template <class L, class Earlier>
   DEVICE void compute_tile(const Operands<L>& operands, const WorkTile& work, ResultFragment<L>& results,
                            Earlier earlier) {
@@ -68,6 +81,7 @@ struct Consumer {
     Tile tile = scheduler.tile(number, work.column);
     Rows<L> rows(operands.epilogue, tile, warp, finishes_here(warp));
     Columns<L> columns;
+    // The chain's first loads start before the main loop, which hides their latency.
     columns.fetch(rows);
     u32 zero_point = operands.zero_point();
     if (L::LOOKAHEAD < L::COLUMNS && (!PREFETCH || work.wave_start == 0)) rows.prefetch();
@@ -77,6 +91,7 @@ struct Consumer {
     Accumulators<L> acc[GEMMS_IN_STEP];
     auto constants = main_loop<L>(shared, work, warp / 4, acc);
     if constexpr (SPLIT_K > 1) {
+      // A warp whose rows all lie past the end has nothing to reduce.
       if (tile.first_position + first_row_of(warp) >= params.positions) return;
       reduce_split_k(shared, warp, acc[0]);
       if (!finishes_here(warp)) return;
@@ -97,6 +112,7 @@ struct Consumer {
                         results, seen);
   }
 
+  // Computes one tile of the dual GEMM, if there is one, and then the same tile of Main.
   DEVICE void compute_layers(const WorkTile& work, ResultFragment<Main>& results) {
     [[maybe_unused]] auto nothing = [](const auto&, u32) { return Nothing(); };
 #if HAS_DUAL
@@ -113,6 +129,7 @@ struct Consumer {
 #endif
   }
 
+  // Each tile of Main's results is one slice of a back-to-back GEMM's K, so that GEMM ends after a whole row of tiles.
   DEVICE void compute_work_tile(WorkTile work) {
     ResultFragment<Main> results;
 #if HAS_BACK_TO_BACK
@@ -153,6 +170,7 @@ CLUSTER_ATTRIBUTE void wgmma(const __grid_constant__ Params params) {
   // The shuffle tells the compiler that a warp's lanes agree, which keeps descriptors in uniform registers.
   const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), lane = threadIdx.x % WARP;
   pdl_launch_dependents();
+  // This does nothing unless the chain has a lookup table; see `Tabulated` in epilogue.cuh.
   params.main.epilogue.chain.fill_table();
   shared.initialise(warp, lane);
 

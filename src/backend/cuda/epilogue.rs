@@ -8,7 +8,7 @@ use crate::tensor::{DType, TensorDesc};
 
 pub(super) const VECTOR_BYTES: usize = 16;
 
-/// Each takes shared memory in every pipeline stage of constants.
+/// The most loads that come with the packed weights. Each takes shared memory in every pipeline stage of constants.
 const MAX_COLUMN_CONSTANTS: usize = 4;
 
 /// What may differ among the problems that one compiled epilogue serves. Each includes those before it.
@@ -311,7 +311,8 @@ fn print(chain: &Chain, table: Option<Table>) -> String {
         Vec::from_iter(chain.instructions.iter().map(|each| step(each.function, &each.arguments)));
     let Some(Table { first, last, dtype }) = table else { return print(&steps, chain.result) };
 
-    // Steps whose values nothing reads keep the numbering, and the compiler drops them.
+    // Two chains are printed: `function` fills the table from a byte, and `steps` looks its value up. Both keep the
+    // steps that they no longer need, so that values keep their numbers, and the compiler drops those.
     let (rounding, mut function) = (&chain.instructions[first], steps[..=last].to_vec());
     function[..first].fill(step(Function::NanToZero, &[Value::Computed(0)]));
     function[first] = step(rounding.function, &[Value::Computed(0), rounding.arguments[1]]);

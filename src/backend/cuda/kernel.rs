@@ -44,7 +44,7 @@ impl CudaKernel {
         Ok(Self { gpu, module, program, _constants: constants, workspace_bytes, prepass })
     }
 
-    /// The last launch first.
+    /// This launch, and then those that run before it.
     fn launches(&self) -> impl Iterator<Item = &Self> {
         std::iter::successors(Some(self), |kernel| kernel.prepass.as_deref())
     }

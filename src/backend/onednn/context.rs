@@ -21,7 +21,7 @@ pub(super) struct OneDnn {
     pub chunks: Memo<ChunkKey, Lowered>,
 }
 
-/// It tells most chunks apart, without keeping their constants alive.
+/// A cache key that tells most chunks apart, without keeping their constants alive.
 #[derive(PartialEq, Eq, Hash)]
 pub(super) struct ChunkKey {
     pub constants: Vec<Identity>,

@@ -14,6 +14,7 @@ pub(super) fn post_op() -> Rule {
     Rule::new("post-op", [Pattern::product(), Pattern::pointwise()], absorb)
 }
 
+/// Joins two consecutive pointwise nodes into one chain.
 pub(super) fn pointwise_run() -> Rule {
     Rule::new("pointwise-run", [Pattern::pointwise(), Pattern::pointwise()], absorb).quiet()
 }
@@ -56,6 +57,7 @@ fn neither_product_nor_pointwise() -> Pattern {
     Pattern::compute().except(Pattern::product().or(Pattern::pointwise()))
 }
 
+/// Replaces `producer` and the pointwise `node` that reads it with one node, whose chain does the work of both.
 fn absorb([producer, node]: [NodeRef<'_>; 2]) -> Outcome {
     let joined = Node::compute(producer.name(), join(producer, node)?);
     replace(node, producer, joined.map_err(|error| not_fused(producer, error))?)
@@ -83,6 +85,7 @@ pub(super) fn join_broadcast(producer: NodeRef<'_>, node: NodeRef<'_>) -> Result
     let mut chain = Chain(first);
     let stored = chain.store_and_read(chain.last(), producer, read)?;
     let from_registers = substitute(producer.value(), &stored);
+    // Where both nodes read the same source, the second takes the value that the first has already loaded.
     let read_once = |term| match (from_registers(term), &op) {
         (Term::Tensor(operand), Op::Pointwise { src }) if *operand == *src => Term::Earlier(0),
         (term, _) => term,
@@ -112,6 +115,7 @@ pub(super) fn only_read<'g>(
     Ok(reads[0])
 }
 
+/// The function that turns each term which reads `value` from memory into `with`.
 pub(super) fn substitute(value: Value, with: &Term) -> impl Fn(Term) -> Term {
     move |term| match &term {
         Term::Tensor(operand) if Value::read_by(operand) == Some(value) => with.clone(),
@@ -123,11 +127,12 @@ pub(super) fn not_fused(producer: NodeRef<'_>, why: impl std::fmt::Display) -> M
     Miss::Declined(format!("not fused into {:?}: {why}", producer.name()))
 }
 
-/// A chain under construction.
+/// A list of post-ops under construction.
 #[derive(Default)]
 pub(super) struct Chain(pub Vec<PostOp>);
 
 impl Chain {
+    /// The term for the value after all the steps so far.
     pub(super) fn last(&self) -> Term {
         Term::Earlier(self.0.len())
     }
@@ -168,6 +173,7 @@ impl Chain {
     ) -> Result<Term, Miss> {
         let problem = problem(producer)?;
         let (dst, is_plain) = (problem.dst(), read.quantization.is_none());
+        // The second part is `None` without quantization, and `Some(None)` if the scale or the zero point is a tensor.
         let post_op = match (dst.dtype(), dst.quantization.as_ref().map(|_| dst.fixed_quant())) {
             (DType::F32, _) => return Ok(value),
             (DType::S64, _) if problem.computes_in_integers() => return Ok(value),

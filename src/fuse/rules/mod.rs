@@ -29,6 +29,8 @@ pub(super) use projections::merge_projections;
 use super::Rule;
 
 /// Each stage runs to a fixed point. Within a stage, the rules are tried in order.
+///
+/// `fuses_chains` is false for the unfused baseline, and `gathers_rows` for a device whose gathers run on the host.
 pub(super) fn stages(fuses_chains: bool, gathers_rows: bool) -> [Vec<Rule>; 4] {
     let early_folding = || vec![constants::inline(), constants::view(), constants::fold_all_but_weights()];
     let late_folding = vec![constants::inline(), constants::view(), constants::fold(), constants::scalar()];

@@ -11,7 +11,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use super::driver::{Driver, Handle, RELAXED_CAPTURE, call};
 use crate::error::Result;
 
-/// It is never released.
+/// A GPU's primary context, which is never released.
 pub(super) struct Context {
     pub driver: &'static Driver,
     pub handle: Handle,

@@ -1,4 +1,4 @@
-//! The factors of a product in the order that the tensor cores read them.
+//! The two operands of a product, which are called its factors, in the order that the tensor cores read them.
 
 use crate::error::Result;
 use crate::op::{Op, Problem, Window};
@@ -28,7 +28,7 @@ impl Factor {
         if self.window.is_some() { 1 } else { self.desc.rank() - 1 }
     }
 
-    /// Those of one group.
+    /// The input channels of one group, in bytes.
     pub(super) fn channels(&self) -> usize {
         self.desc.dims()[self.channel_axis()] / self.groups
     }
@@ -43,7 +43,7 @@ impl Factor {
     }
 }
 
-/// The weights with each column's depth together.
+/// The weights in K-major order: those of each output channel are contiguous.
 pub(super) fn by_column(problem: &Problem, weights: &Tensor) -> Result<Tensor> {
     let batch = weights.desc().rank() - 2;
     let order = match problem.op() {

@@ -27,7 +27,7 @@ pub(super) struct Job<'a> {
     window: Option<Window>,
     /// A convolution's groups, or the matrices that have weights of their own.
     products: usize,
-    /// Of one product.
+    /// The rows of one product.
     rows: usize,
     columns: usize,
     multiprocessors: usize,

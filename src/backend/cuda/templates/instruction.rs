@@ -14,7 +14,7 @@ static ACCUMULATORS: LazyLock<[Vec<String>; 3]> = LazyLock::new(|| {
 
 /// A static member function `wgmma(acc, a, b, accumulate)` that multiplies 64 rows by `columns`, over 32 bytes of K.
 pub(super) struct Wgmma {
-    /// Those of A and B. Both are 8-bit, or the same 16-bit float.
+    /// The element types of A and B. Both are 8-bit, or the same 16-bit float.
     pub types: [DType; 2],
     pub columns: usize,
     /// Whether the accumulators are declared as `f32`, rather than as the `u32` bits of either type of sum.

@@ -12,7 +12,7 @@ use crate::tensor::TensorDesc;
 
 const THREADS: usize = 256;
 
-/// More loads in flight than this cost a thread its neighbours' registers.
+/// The most registers for a thread's loads in flight. More would lower the occupancy.
 const MAX_FETCHED_WORDS: usize = 64;
 
 /// Along a shorter axis, a transposition gains nothing from its own order.

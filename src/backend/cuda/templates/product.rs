@@ -22,7 +22,7 @@ pub(super) struct Product<'a> {
     pub problem: &'a Problem,
     pub src: &'a Operand,
     pub weights: &'a Operand,
-    /// `None` for an integer product.
+    /// How float operands become sums of 16-bit terms. It is `None` for an integer product.
     pub split: Option<Split>,
     /// Its columns are the output channels.
     pub epilogue: Epilogue,
@@ -115,7 +115,7 @@ impl<'a> Product<'a> {
         if self.split.is_some() { &Param::Fixed(0) } else { self.src.zero_point() }
     }
 
-    /// The types of the factor and of the [lines](Self::lines).
+    /// The types in which the tensor cores read the source and the weights.
     pub(super) fn types(&self) -> [DType; 2] {
         self.split.as_ref().map_or([self.src.dtype(), DType::S8], |split| [split.half; 2])
     }

@@ -134,7 +134,7 @@ impl ThreadGroup {
 /// How the terms of long reductions are dealt out among blocks.
 pub(super) struct Slices {
     group: ThreadGroup,
-    /// In one slice.
+    /// The blocks in one slice.
     pub blocks: usize,
     count: usize,
 }

@@ -14,7 +14,7 @@ pub(super) const GRAIN: usize = 16 * BLOCK;
 /// The memory and the threads of one launch.
 pub(in super::super) struct Frame<'a> {
     pub threads: Threads,
-    /// The host address of each slot.
+    /// The host address of each of the program's slots, which are what a `Source::Input` indexes here.
     pub address_of: &'a (dyn Fn(usize) -> usize + Sync),
 }
 

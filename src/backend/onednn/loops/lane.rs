@@ -11,7 +11,8 @@ use crate::codegen::Function;
 use crate::op::{Binary, Ternary, Unary};
 use crate::tensor::{DType, Quant};
 
-/// `f32`, which is stored in an integer type rounded and saturated, or `i64`, which wraps, also when it is stored.
+/// The type of one SIMD lane. An `f32` is rounded and saturated when it is stored as an integer. An `i64` wraps, both
+/// in arithmetic and when it is stored.
 pub(super) trait Lane: Copy + Default + Send + Sync + 'static {
     fn number(value: f32) -> Self;
     fn xor(self, bits: u32) -> Self;

@@ -87,7 +87,7 @@ impl Lowering<'_> {
         self.pointwise(src, epilogue)
     }
 
-    /// Stores `chain(src)`. The processor does that in one loop, and an asynchronous engine with primitives if it can.
+    /// Stores `chain(src)`. The processor does that in one loop, and an Intel GPU with primitives if it can.
     pub(super) fn pointwise(&mut self, src: &Operand, epilogue: Epilogue<'_>) -> Result<()> {
         let dst = epilogue.dst;
         let keeps_values =

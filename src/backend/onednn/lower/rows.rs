@@ -1,4 +1,4 @@
-//! Integer linear layers with any number of rows, on kernels for a few recurring numbers.
+//! Runs integer linear layers with any number of rows on kernels that were generated for only a few row counts.
 //!
 //! oneDNN generates code for each exact shape, which can take longer than the product. Here the rows are covered by two
 //! chunks whose lengths come from a short list. The second ends at the last row, so it may repeat a few rows of the

@@ -38,7 +38,7 @@ pub(in crate::backend::cuda::templates) struct Job<'a> {
     /// Without a pooling it has one tap.
     pub(super) pool_window: Window,
     pub(super) pool: Option<Epilogue>,
-    /// The last problem's.
+    /// The shape of the last problem's result.
     pub(super) result_dims: &'a [usize],
 }
 

@@ -108,7 +108,10 @@ fn define_block(shape: &Shape<'_>, stages: Stages, definitions: &mut Definitions
 /// - `COLUMNS` is its tile's width. The epilogue finishes at most `MAX_BLOCK` of them at once, and its loads run
 ///   `LOOKAHEAD` columns ahead. `FORWARDED` is the load that the dual GEMM supplies, or -1.
 /// - `COLUMN_LOADS` has a bit for each of the `COLUMN_CONSTANTS` loads that come with the weights.
-/// - K runs over the source `REPEATS` times. `GROUP_COLUMNS` is 0 unless the convolution is grouped.
+/// - K runs over the source `REPEATS` times, once for each term of split float weights.
+/// - A group has `GROUP_CHANNELS` bytes of input and `GROUP_COLUMNS` outputs. The latter is 0 if there is one group.
+/// - `IS_MATRIX` says that TMA loads the source as a plain matrix, and not in im2col mode.
+/// - `IS_STORED` is false for a result that only another layer of the kernel reads.
 /// - `RESULT` is the size of the output image, and `PITCH` that of the grid that rows run over.
 /// - `HEAD` and `TAIL` count the windows at each end of an axis that meet the padding, which make `BORDERS` kinds.
 fn define_layer(

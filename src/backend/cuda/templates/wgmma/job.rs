@@ -15,6 +15,7 @@ const MAX_BACK_TO_BACK_COLUMNS: usize = 128;
 /// A K this short gains nothing from split-K, which a kernel with several layers cannot use.
 const SHORT_K: usize = 1024;
 
+/// The work that the template has accepted, before any knob is set.
 pub(in crate::backend::cuda::templates) struct Job<'a> {
     /// A dual GEMM: a product of the same shape, whose result `main`'s chain reads.
     pub(super) dual: Option<Layer<'a>>,

@@ -28,6 +28,7 @@ const INSTRUCTION_REGISTERS: usize = 26;
 /// With a K below this, the main loop ends before the chain's loads that were started with it arrive.
 const SHORT_K: usize = 512;
 
+/// A job with a value for each knob: the shape of the kernel, and not of a tensor.
 #[derive(Clone, Copy)]
 pub(super) struct Shape<'a> {
     pub job: &'a Job<'a>,
