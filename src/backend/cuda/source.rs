@@ -1,6 +1,6 @@
 //! The host side of source.cuh: an operand of any type, layout and quantization that a kernel reads as a matrix.
 
-use super::epilogue::{VECTOR_BYTES, type_name};
+use super::epilogue::{Epilogue, VECTOR_BYTES, type_name};
 use super::program::{Address, Arguments, Definitions};
 use crate::codegen::{Axis, Indexer};
 use crate::op::{Operand, Param};
@@ -59,6 +59,17 @@ impl<'a> Source<'a> {
         definitions
             .include("source.cuh")
             .alias(name, format!("SourceOf<{element}, {stored}, {scales}, {zero_points}>"));
+    }
+
+    /// Emits `Epilogue` and then `Source`, for a kernel that addresses both with the epilogue's type of index.
+    pub(super) fn emit_after(
+        &self,
+        epilogue: &Epilogue,
+        definitions: &mut Definitions,
+        arguments: &mut Arguments,
+    ) {
+        epilogue.emit_as("Epilogue", epilogue.is_huge() || self.is_huge(), definitions, arguments);
+        self.emit("Source", definitions, arguments);
     }
 
     fn param<T: Copy + Into<f64>>(&self, param: &Param<T>, arguments: &mut Arguments) -> String {

@@ -79,13 +79,7 @@ impl Template<1> for Pool {
             .flag("COUNTS_PADDING", *kind == Pooling::AverageWithPadding)
             .flag("REPEATS_EDGE", *kind == Pooling::Max && window.dilation == [1; 2] && !desc.is_empty())
             .flag("CHANNELS_LAST", Axis::innermost(desc).fastest == 1);
-        epilogue.emit_as(
-            "Epilogue",
-            epilogue.is_huge() || source.is_huge(),
-            &mut definitions,
-            &mut arguments,
-        );
-        source.emit("Source", &mut definitions, &mut arguments);
+        source.emit_after(epilogue, &mut definitions, &mut arguments);
         job.reducer.emit(&mut definitions);
 
         let image = [2, 3].map(|axis| desc.dims()[axis]);

@@ -55,13 +55,7 @@ impl Template<1> for TopK {
         definitions.int("THREADS", THREADS).int("AXES", source.indexer.rows.len()).flag("LARGEST", *largest);
         definitions.int("CANDIDATES", epilogue.columns().next_power_of_two().min(MAX_CANDIDATES));
         definitions.alias("Compared", if source.operand.is_plain_integer() { "s64" } else { "f32" });
-        epilogue.emit_as(
-            "Epilogue",
-            epilogue.is_huge() || source.is_huge(),
-            &mut definitions,
-            &mut arguments,
-        );
-        source.emit("Source", &mut definitions, &mut arguments);
+        source.emit_after(epilogue, &mut definitions, &mut arguments);
         group.emit(&mut definitions);
         arguments.extents(&source.indexer.rows).value(source.columns() as u64);
         Ok(Program {
