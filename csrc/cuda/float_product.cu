@@ -1,8 +1,9 @@
-// A convolution or a matrix product of real values, summed in f32 from tiles in shared memory.
+// A convolution or a matrix product of real values, as an implicit GEMM in f32 without tensor cores. A block computes
+// TILE_ROWS x TILE_COLUMNS results, and takes TILE_DEPTH of the summed axis at a time through shared memory.
 //
 // It is a batch of products: a convolution's groups, or the matrices of the weights.
-// Given: Epilogue, Source, Weights, Bias, THREADS, TILE_ROWS, TILE_COLUMNS, TILE_DEPTH, WIDTH (a thread's
-// columns), STORED (those that it finishes at once), AXES, IS_CONV, KERNEL, STRIDE, DILATION and PAD.
+// The host defines those sizes, Epilogue, Source, Weights, Bias, THREADS, WIDTH (a thread's columns), STORED (those
+// that it finishes at once), AXES, IS_CONV, KERNEL, STRIDE, DILATION and PAD.
 //
 // The columns of both operands are what is summed. The rows of the source are the result's: image, y, x, or the
 // batch and then M. Those of the weights are output channel, y, x, or the batch and then N.

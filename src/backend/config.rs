@@ -19,7 +19,7 @@ pub struct Config {
     fit: Fit,
 }
 
-/// How closely a compiled kernel's code follows the batch size and the sequence length.
+/// How far a compiled kernel is specialized for one batch size and sequence length.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Fit {
     /// It is the fastest for these lengths, and may serve few others.
@@ -138,7 +138,7 @@ impl Bounds {
         self.pins.as_ref()
     }
 
-    /// Replaces a knob's usual range, in every template that has it, with a narrower or a wider one.
+    /// Replaces a knob's default range, in every template that has it, with a narrower or a wider one.
     #[must_use]
     pub fn knob(mut self, name: &str, range: RangeInclusive<u32>) -> Self {
         self.knobs.insert(name.into(), range);
@@ -181,13 +181,13 @@ pub(crate) struct Knob {
     /// Every value that the template can express.
     pub values: &'static [u32],
     /// The range that is searched unless [`Bounds`] give another.
-    pub usual: RangeInclusive<u32>,
+    pub default_range: RangeInclusive<u32>,
 }
 
 impl Knob {
     /// A knob whose values are all worth trying.
     pub(crate) const fn new(name: &'static str, values: &'static [u32]) -> Self {
-        Self { name, values, usual: 0..=u32::MAX }
+        Self { name, values, default_range: 0..=u32::MAX }
     }
 }
 
@@ -232,8 +232,8 @@ impl<'a, const KNOBS: usize> Space<'a, KNOBS> {
     pub(crate) fn enumerate(&self, bounds: &Bounds) -> Result<Vec<[u32; KNOBS]>> {
         let template = self.template;
         let mut choices = Vec::new();
-        for Knob { name, values, usual } in &self.knobs {
-            let range = find_knob(&bounds.knobs, name).unwrap_or(usual);
+        for Knob { name, values, default_range } in &self.knobs {
+            let range = find_knob(&bounds.knobs, name).unwrap_or(default_range);
             let allowed: Vec<u32> = values.iter().copied().filter(|value| range.contains(value)).collect();
             if allowed.is_empty() {
                 return Err(error!(

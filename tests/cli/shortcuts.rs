@@ -16,7 +16,7 @@ struct Block {
     zero_point: i32,
 }
 
-/// With enough rows for every multiprocessor to have several turns, and a ragged last round.
+/// With enough rows for every multiprocessor to have several work tiles, and a ragged last wave.
 const FIRST_STAGE: Block =
     Block { batch: 19, side: 55, channels: (64, 128, Some(64)), projection: Some((64, 1)), zero_point: -128 };
 

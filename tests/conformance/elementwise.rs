@@ -176,7 +176,7 @@ fn conforms(suite: Suite) -> Outcome {
 
 #[test]
 fn reference() -> Outcome {
-    conforms(Suite { judge: naive::judge, ..Suite::new(open(DeviceKind::Reference)) })
+    conforms(Suite { check: naive::check, ..Suite::new(open(DeviceKind::Reference)) })
 }
 
 #[test]

@@ -22,7 +22,7 @@ mod verbose;
 use qfuse::op::Op;
 use qfuse::{Bounds, Device, DeviceKind, Problem};
 
-use crate::generate::{Scale, USUAL_COUNT, attentions};
+use crate::generate::{DEFAULT_COUNT, Scale, attentions};
 use crate::suite::{Suite, problems};
 
 fn open(kind: DeviceKind) -> Device {
@@ -46,7 +46,7 @@ fn suits_tensor_cores(problem: &Problem) -> bool {
 
 #[test]
 fn reference() {
-    Suite { judge: naive::judge, ..Suite::new(open(DeviceKind::Reference)) }.run(&problems(Scale::Host));
+    Suite { check: naive::check, ..Suite::new(open(DeviceKind::Reference)) }.run(&problems(Scale::Host));
 }
 
 #[test]
@@ -136,7 +136,7 @@ fn cuda_special_paths() {
 
 #[test]
 fn reference_attention() {
-    Suite { judge: naive::judge, ..Suite::new(open(DeviceKind::Reference)) }.run(&attentions(Scale::Host));
+    Suite { check: naive::check, ..Suite::new(open(DeviceKind::Reference)) }.run(&attentions(Scale::Host));
 }
 
 #[test]
@@ -165,7 +165,7 @@ fn cuda_floats_and_groups() {
 
 #[test]
 fn dynamic_quant_on_the_host() {
-    Suite { judge: naive::judge, ..Suite::new(open(DeviceKind::Reference)) }.run(&generate::dynamic_quants());
+    Suite { check: naive::check, ..Suite::new(open(DeviceKind::Reference)) }.run(&generate::dynamic_quants());
     Suite::new(open(DeviceKind::Cpu)).run(&generate::dynamic_quants());
 }
 
@@ -199,7 +199,7 @@ fn every_feature_is_reached() {
         std::fs::write(path, lines).unwrap();
     }
     for scale in [Scale::Host, Scale::Gpu] {
-        let problems: Vec<Problem> = generate::problems(scale, USUAL_COUNT).iter().map(parse).collect();
+        let problems: Vec<Problem> = generate::problems(scale, DEFAULT_COUNT).iter().map(parse).collect();
         assert_eq!(features::missing(&problems), [""; 0]);
     }
 }

@@ -14,7 +14,7 @@ use qfuse::{DType, Quant, Tensor, TensorDesc};
 use crate::trial::{Outcome, Trial};
 
 /// The naive result must be one that the reference allows, and nearly all of it must be the reference's own.
-pub fn judge(trial: &Trial, result: &Tensor) -> Outcome {
+pub fn check(trial: &Trial, result: &Tensor) -> Outcome {
     let naive = evaluate(trial)?;
     trial.check(&naive)?;
     let tolerance = if result.dtype().is_float() { 1e-5 } else { 0.0 };

@@ -55,7 +55,7 @@ fn conforms(kind: DeviceKind) {
 
 #[test]
 fn reference() {
-    Suite { judge: naive::judge, ..Suite::new(open(DeviceKind::Reference)) }.run(&SMALL.map(String::from));
+    Suite { check: naive::check, ..Suite::new(open(DeviceKind::Reference)) }.run(&SMALL.map(String::from));
 }
 
 #[test]

@@ -9,14 +9,14 @@ use fastrand::Rng;
 use qfuse::{Bounds, Config, Device, Tensor};
 use rayon::prelude::*;
 
-use crate::generate::{self, Scale, USUAL_COUNT};
+use crate::generate::{self, DEFAULT_COUNT, Scale};
 use crate::trial::{Outcome, Trial};
 
 /// The generated problems, as many as `QFUSE_CONFORMANCE_CASES` says.
 pub fn problems(scale: Scale) -> Vec<String> {
     let count =
         std::env::var("QFUSE_CONFORMANCE_CASES").map(|count| count.parse().expect("a number of cases"));
-    generate::problems(scale, count.unwrap_or(USUAL_COUNT))
+    generate::problems(scale, count.unwrap_or(DEFAULT_COUNT))
 }
 
 pub struct Suite {
@@ -24,13 +24,13 @@ pub struct Suite {
     pub bounds: Bounds,
     /// Whether to run, beside the default configuration, one other of each template.
     pub explores: bool,
-    pub judge: fn(&Trial, &Tensor) -> Outcome,
+    pub check: fn(&Trial, &Tensor) -> Outcome,
 }
 
 impl Suite {
     /// Checks the default configuration of each problem against the reference.
     pub fn new(device: Device) -> Self {
-        Self { device, bounds: Bounds::default(), explores: false, judge: Trial::check }
+        Self { device, bounds: Bounds::default(), explores: false, check: Trial::check }
     }
 
     pub fn run(&self, problems: &[String]) {
@@ -82,7 +82,7 @@ impl Suite {
 
     fn run_one(&self, trial: &Trial, config: &Config) -> Outcome {
         let prepared = self.device.prepare_with(&trial.problem, config)?;
-        (self.judge)(trial, &trial.run(&self.device, &prepared)?)
+        (self.check)(trial, &trial.run(&self.device, &prepared)?)
     }
 }
 

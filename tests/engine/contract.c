@@ -2,7 +2,7 @@
 #include <pthread.h>
 #include <unistd.h>
 
-#include "rig.h"
+#include "support.h"
 
 static const float RECTIFIED[] = {1, 0, 3, 6};
 static const qfuse_operation RELU = {sizeof RELU, QFUSE_POINTWISE, &IMAGE, 1, "relu", .result = &IMAGE};
@@ -80,19 +80,19 @@ static void an_older_callers_struct_is_read(void) {
 
 static void bad_runs_are_refused(void) {
     qfuse_program *relu = prepared(&RELU);
-    Rig good = rig_for(device, relu, SQUARE), rig;
+    RunArgs good = args_for(device, relu, SQUARE), args;
 #define MISRUN(cause, change) \
-    rig = good, change;       \
-    REFUSED(cause, run(relu, rig))
-    MISRUN("stream is null", rig.stream = NULL);
-    MISRUN("input 0: the pointer is null", rig.input.data = NULL);
-    MISRUN("output 0: it has 15 bytes", rig.output.bytes = 15);
-    MISRUN("was described", rig.input.dims[3] = 1);
-    MISRUN("was described", rig.output.dtype = QFUSE_S32);
-    MISRUN("not aligned", rig.input.data = (char *)rig.input.data + 1);
-    MISRUN("overlaps", rig.output.data = rig.input.data);
+    args = good, change;       \
+    REFUSED(cause, run(relu, args))
+    MISRUN("stream is null", args.stream = NULL);
+    MISRUN("input 0: the pointer is null", args.input.data = NULL);
+    MISRUN("output 0: it has 15 bytes", args.output.bytes = 15);
+    MISRUN("was described", args.input.dims[3] = 1);
+    MISRUN("was described", args.output.dtype = QFUSE_S32);
+    MISRUN("not aligned", args.input.data = (char *)args.input.data + 1);
+    MISRUN("overlaps", args.output.data = args.input.data);
     if (options.kind == QFUSE_CUDA) {
-        MISRUN("in host memory", rig.input.data = (void *)SQUARE);
+        MISRUN("in host memory", args.input.data = (void *)SQUARE);
         REFUSED("in cuda:0 memory", qfuse_stream_download(good.stream, good.output.data, good.input.data, 4));
     }
     REFUSED("program is null", run(NULL, good));
@@ -154,11 +154,11 @@ static void a_model_is_loaded(void) {
     // A blank image, and an upright stroke.
     float images[2][8][8] = {0}, scores[2][10];
     for (int row = 0; row < 8; row++) images[1][row][3] = images[1][row][4] = 1;
-    Rig good = rig_for(device, program, images), rig = good;
-    rig.workspace_bytes--;
-    REFUSED("the workspace has", run(program, rig));
-    rig = good, rig.workspace = NULL;
-    REFUSED("the workspace: the pointer is null", run(program, rig));
+    RunArgs good = args_for(device, program, images), args = good;
+    args.workspace_bytes--;
+    REFUSED("the workspace has", run(program, args));
+    args = good, args.workspace = NULL;
+    REFUSED("the workspace: the pointer is null", run(program, args));
     OK(run(program, good));
     OK(qfuse_stream_download(good.stream, scores, good.output.data, sizeof scores));
     for (int digit = 0; digit < 10; digit++) REQUIRE(digit == 1 || scores[1][digit] < scores[1][1]);
@@ -192,17 +192,17 @@ static void handles_go_in_any_order(void) {
         qfuse_program *relu;
         OK(qfuse_device_create(&options, &own));
         OK(qfuse_program_from_operation(own, &RELU, NULL, &relu));
-        Rig rig = rig_for(own, relu, SQUARE);
+        RunArgs args = args_for(own, relu, SQUARE);
         int left[] = {0, 1, 2, 3};
         for (int count = 4, digits = order; count > 0; digits /= count--) {
             // Whatever can still run, does.
-            if (relu && rig.stream && rig.buffer) OK(run(relu, rig));
-            if (rig.stream && rig.buffer) REQUIRE(holds(rig, RECTIFIED));
+            if (relu && args.stream && args.buffer) OK(run(relu, args));
+            if (args.stream && args.buffer) REQUIRE(holds(args, RECTIFIED));
             switch (left[digits % count]) {
                 case 0: qfuse_device_destroy(own); break;
                 case 1: qfuse_program_destroy(relu), relu = NULL; break;
-                case 2: qfuse_stream_destroy(rig.stream), rig.stream = NULL; break;
-                case 3: qfuse_buffer_destroy(rig.buffer), rig.buffer = NULL; break;
+                case 2: qfuse_stream_destroy(args.stream), args.stream = NULL; break;
+                case 3: qfuse_buffer_destroy(args.buffer), args.buffer = NULL; break;
             }
             left[digits % count] = left[count - 1];
         }

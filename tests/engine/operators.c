@@ -1,7 +1,7 @@
 // Each op, against values on paper or plain loops, on the device that the argument names.
 #include <math.h>
 
-#include "rig.h"
+#include "support.h"
 
 static void each_op_computes_what_it_names(void) {
     const struct {
@@ -40,14 +40,14 @@ static void each_op_computes_what_it_names(void) {
 
 // As `gives`, for one run that writes floats, up to their rounding.
 static int nearly_gives(qfuse_program *program, const void *input, const double *expected) {
-    Rig rig = rig_for(device, program, input);
+    RunArgs args = args_for(device, program, input);
     float result[256];
-    OK(run(program, rig));
-    OK(qfuse_stream_download(rig.stream, result, rig.output.data, rig.output.bytes));
+    OK(run(program, args));
+    OK(qfuse_stream_download(args.stream, result, args.output.data, args.output.bytes));
     int is_right = 1;
-    for (size_t at = 0; at < rig.output.bytes / sizeof *result; at++)
+    for (size_t at = 0; at < args.output.bytes / sizeof *result; at++)
         is_right &= fabs(result[at] - expected[at]) < 1e-5;
-    release(rig);
+    release(args);
     qfuse_program_destroy(program);
     return is_right;
 }
@@ -142,9 +142,9 @@ static void an_embedding_is_gathered(void) {
     REQUIRE(gives(prepared(gather), 1, (int64_t[]){-1, 1}, (float[]){2, 2.5, 1, 1.5}));
 
     qfuse_program *program = prepared(gather);
-    Rig rig = rig_for(device, program, (int64_t[]){0, 3});
-    REQUIRE(run(program, rig) == QFUSE_INVALID || qfuse_stream_wait(rig.stream) == QFUSE_INVALID);
-    release(rig);
+    RunArgs args = args_for(device, program, (int64_t[]){0, 3});
+    REQUIRE(run(program, args) == QFUSE_INVALID || qfuse_stream_wait(args.stream) == QFUSE_INVALID);
+    release(args);
     qfuse_program_destroy(program);
 }
 
@@ -212,15 +212,15 @@ static void an_output_may_be_listed_twice(void) {
     REQUIRE(info.output_count == 2 && !strcmp(info.output_names[0], "y") && !strcmp(info.output_names[1], "y"));
 
     qfuse_program *one_output = prepared(OPERATION(QFUSE_POINTWISE, &IMAGE, 1, "neg", .result = &IMAGE));
-    Rig rig = rig_for(device, one_output, SQUARE);
-    qfuse_tensor outputs[] = {rig.output, rig.output};
+    RunArgs args = args_for(device, one_output, SQUARE);
+    qfuse_tensor outputs[] = {args.output, args.output};
     outputs[1].data = (char *)outputs[0].data + 256;
-    OK(qfuse_program_run(program, rig.stream, &rig.input, 1, outputs, 2, rig.workspace, rig.workspace_bytes));
+    OK(qfuse_program_run(program, args.stream, &args.input, 1, outputs, 2, args.workspace, args.workspace_bytes));
     for (int listed = 0; listed < 2; listed++) {
-        rig.output = outputs[listed];
-        REQUIRE(holds(rig, (float[]){-1, 2, -3, -6}));
+        args.output = outputs[listed];
+        REQUIRE(holds(args, (float[]){-1, 2, -3, -6}));
     }
-    release(rig);
+    release(args);
     qfuse_program_destroy(one_output);
     qfuse_program_destroy(program);
 }

@@ -1,7 +1,7 @@
 // A session, on the device that the argument names. A program made for each shape gives the expected values.
 #include <pthread.h>
 
-#include "rig.h"
+#include "support.h"
 
 enum { MAX_BATCH = 4, THREADS = 3 };
 
@@ -25,11 +25,11 @@ static void work_out_the_expected_scores(void) {
     qfuse_program *program;
     OK(qfuse_graph_load(&model, &graph));
     OK(qfuse_program_from_graph(device, graph, NULL, &program));
-    Rig rig = rig_for(device, program, images);
-    OK(run(program, rig));
-    OK(qfuse_stream_download(rig.stream, expected, rig.output.data, sizeof expected));
+    RunArgs args = args_for(device, program, images);
+    OK(run(program, args));
+    OK(qfuse_stream_download(args.stream, expected, args.output.data, sizeof expected));
     REQUIRE(memcmp(expected[0], expected[1], sizeof *expected) != 0);
-    release(rig), qfuse_program_destroy(program), qfuse_graph_destroy(graph);
+    release(args), qfuse_program_destroy(program), qfuse_graph_destroy(graph);
 }
 
 static void the_model_is_described(void) {
@@ -72,24 +72,24 @@ static void threads_share_it(void) {
 // One shape recurs, so a GPU replays it, while its addresses change.
 static void it_runs_on_the_callers_memory(void) {
     enum { RUNS = 6, SLOT = 1024 };
-    Rig rig;
+    RunArgs args;
     void *memory;
-    OK(qfuse_stream_create(device, &rig.stream));
-    OK(qfuse_buffer_create(device, 2 * RUNS * SLOT, &memory, &rig.buffer));
+    OK(qfuse_stream_create(device, &args.stream));
+    OK(qfuse_buffer_create(device, 2 * RUNS * SLOT, &memory, &args.buffer));
     for (int at = 0; at < RUNS; at++) {
-        rig.input = batch_of(2), rig.input.data = (char *)memory + 2 * at * SLOT;
-        OK(qfuse_stream_upload(rig.stream, rig.input.data, images[at % 3], rig.input.bytes));
-        OK(qfuse_session_describe_outputs(session, rig.stream, NULL, &rig.input, 1, &rig.output, 1));
-        rig.output.data = (char *)rig.input.data + SLOT;
-        OK(qfuse_session_run_on(session, rig.stream, NULL, &rig.input, 1, &rig.output, 1));
-        REQUIRE(holds(rig, expected[at % 3]));
+        args.input = batch_of(2), args.input.data = (char *)memory + 2 * at * SLOT;
+        OK(qfuse_stream_upload(args.stream, args.input.data, images[at % 3], args.input.bytes));
+        OK(qfuse_session_describe_outputs(session, args.stream, NULL, &args.input, 1, &args.output, 1));
+        args.output.data = (char *)args.input.data + SLOT;
+        OK(qfuse_session_run_on(session, args.stream, NULL, &args.input, 1, &args.output, 1));
+        REQUIRE(holds(args, expected[at % 3]));
     }
-    rig.output.dims[0] = 1;
-    REFUSED("\"logits\"", qfuse_session_run_on(session, rig.stream, NULL, &rig.input, 1, &rig.output, 1));
-    rig.output.dims[0] = 2, rig.output.data = rig.input.data;
-    REFUSED("overlaps", qfuse_session_run_on(session, rig.stream, NULL, &rig.input, 1, &rig.output, 1));
-    REFUSED("stream is null", qfuse_session_run_on(session, NULL, NULL, &rig.input, 1, &rig.output, 1));
-    release(rig);
+    args.output.dims[0] = 1;
+    REFUSED("\"logits\"", qfuse_session_run_on(session, args.stream, NULL, &args.input, 1, &args.output, 1));
+    args.output.dims[0] = 2, args.output.data = args.input.data;
+    REFUSED("overlaps", qfuse_session_run_on(session, args.stream, NULL, &args.input, 1, &args.output, 1));
+    REFUSED("stream is null", qfuse_session_run_on(session, NULL, NULL, &args.input, 1, &args.output, 1));
+    release(args);
 }
 
 static void bad_requests_are_refused(void) {

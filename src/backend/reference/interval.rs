@@ -165,8 +165,8 @@ impl IntervalTensor {
                 !allows(low, found.center, high)
             })
         });
-        let tally = wrong.map(|position| (position, 1_usize)).reduce_with(|a, b| (a.0.min(b.0), a.1 + b.1));
-        let Some((first, count)) = tally else { return Ok(()) };
+        let summary = wrong.map(|position| (position, 1_usize)).reduce_with(|a, b| (a.0.min(b.0), a.1 + b.1));
+        let Some((first, count)) = summary else { return Ok(()) };
         let index = Index::nth(dims, first);
         let (Interval { low, center, high }, found) =
             (self.at(&index, &load), result.at(&index, &load).center);

@@ -24,7 +24,7 @@ pub enum Scale {
 }
 
 /// Enough to reach every feature.
-pub const USUAL_COUNT: usize = 300;
+pub const DEFAULT_COUNT: usize = 300;
 
 /// Problems that need more tiles than a GPU runs at once, or a long or a split sum.
 const LARGE: [&str; 7] = [
@@ -41,12 +41,12 @@ const LARGE: [&str; 7] = [
 pub fn problems(scale: Scale, count: usize) -> Vec<String> {
     let mut runner = seeded();
     let generated = (0..count).map(|position| {
-        let (round, turn) = (position / 20, position % 20);
-        let strategy = match turn {
+        let (cycle, slot) = (position / 20, position % 20);
+        let strategy = match slot {
             0..6 => product::tiled(scale),
             6..12 => product::general(),
-            12..17 => elementwise::nth(5 * round + turn - 12, scale),
-            _ => gather::nth(3 * round + turn - 17),
+            12..17 => elementwise::nth(5 * cycle + slot - 12, scale),
+            _ => gather::nth(3 * cycle + slot - 17),
         };
         draw(&strategy, &mut runner)
     });
@@ -70,7 +70,7 @@ pub fn floats_and_groups(scale: Scale) -> Vec<String> {
 
 fn several(strategy: &Words) -> Vec<String> {
     let mut runner = seeded();
-    (0..USUAL_COUNT / 5).map(|_| draw(strategy, &mut runner)).collect()
+    (0..DEFAULT_COUNT / 5).map(|_| draw(strategy, &mut runner)).collect()
 }
 
 /// Both parameters of a dynamic quantization, for each float type, and for sources with gaps, repeats or no elements.

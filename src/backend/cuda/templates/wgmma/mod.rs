@@ -129,7 +129,7 @@ fn knobs(job: &Job<'_>) -> [Knob; KNOBS] {
     let has_tiles =
         |each: usize| rows.div_ceil(64) * columns.div_ceil(64) >= each * job.target.multiprocessors;
     let is_grouped = job.main.product.factor().groups > 1;
-    let knob = |name, values, usual| Knob { name, values, usual };
+    let knob = |name, values, default_range| Knob { name, values, default_range };
     [
         knob(
             "tile_m",

@@ -42,51 +42,51 @@ static void open_device(int argc, char **argv) {
     OK(qfuse_device_create(&options, &device));
 }
 
-// A stream, and one buffer for a program's one input, one output and workspace.
+// The arguments of a run: a stream, and one buffer for a program's one input, one output and workspace.
 typedef struct {
     qfuse_stream *stream;
     qfuse_buffer *buffer;
     qfuse_tensor input, output;
     void *workspace;
     size_t workspace_bytes;
-} Rig;
+} RunArgs;
 
-static Rig rig_for(const qfuse_device *on, const qfuse_program *program, const void *input) {
+static RunArgs args_for(const qfuse_device *on, const qfuse_program *program, const void *input) {
     enum { SLOT = 1024 };
     qfuse_program_info info = {.struct_size = sizeof info};
     OK(qfuse_program_describe(program, &info));
     REQUIRE(info.input_count == 1 && info.output_count == 1);
-    Rig rig = {.input = info.inputs[0], .output = info.outputs[0], .workspace_bytes = info.workspace_bytes};
-    OK(qfuse_stream_create(on, &rig.stream));
-    OK(qfuse_buffer_create(on, 2 * SLOT + rig.workspace_bytes, &rig.input.data, &rig.buffer));
-    rig.output.data = (char *)rig.input.data + SLOT;
-    rig.workspace = (char *)rig.output.data + SLOT;
-    OK(qfuse_stream_upload(rig.stream, rig.input.data, input, rig.input.bytes));
-    return rig;
+    RunArgs args = {.input = info.inputs[0], .output = info.outputs[0], .workspace_bytes = info.workspace_bytes};
+    OK(qfuse_stream_create(on, &args.stream));
+    OK(qfuse_buffer_create(on, 2 * SLOT + args.workspace_bytes, &args.input.data, &args.buffer));
+    args.output.data = (char *)args.input.data + SLOT;
+    args.workspace = (char *)args.output.data + SLOT;
+    OK(qfuse_stream_upload(args.stream, args.input.data, input, args.input.bytes));
+    return args;
 }
 
-static qfuse_status run(const qfuse_program *program, Rig rig) {
-    return qfuse_program_run(program, rig.stream, &rig.input, 1, &rig.output, 1, rig.workspace,
-                             rig.workspace_bytes);
+static qfuse_status run(const qfuse_program *program, RunArgs args) {
+    return qfuse_program_run(program, args.stream, &args.input, 1, &args.output, 1, args.workspace,
+                             args.workspace_bytes);
 }
 
-static int holds(Rig rig, const void *expected) {
+static int holds(RunArgs args, const void *expected) {
     char result[1024];
-    OK(qfuse_stream_download(rig.stream, result, rig.output.data, rig.output.bytes));
-    return memcmp(result, expected, rig.output.bytes) == 0;
+    OK(qfuse_stream_download(args.stream, result, args.output.data, args.output.bytes));
+    return memcmp(result, expected, args.output.bytes) == 0;
 }
 
-static void release(Rig rig) {
-    qfuse_buffer_destroy(rig.buffer);
-    qfuse_stream_destroy(rig.stream);
+static void release(RunArgs args) {
+    qfuse_buffer_destroy(args.buffer);
+    qfuse_stream_destroy(args.stream);
 }
 
 // Whether a program, which is then destroyed, gives `expected` in the last of so many runs.
 static inline int gives(qfuse_program *program, int runs, const void *input, const void *expected) {
-    Rig rig = rig_for(device, program, input);
-    while (runs--) OK(run(program, rig));
-    int is_right = holds(rig, expected);
-    release(rig);
+    RunArgs args = args_for(device, program, input);
+    while (runs--) OK(run(program, args));
+    int is_right = holds(args, expected);
+    release(args);
     qfuse_program_destroy(program);
     return is_right;
 }
