@@ -55,7 +55,7 @@ def make(name: str, layers: int | None, model: Path) -> None:
             dynamo=False,
         )
         quant_pre_process(exported, folded, skip_symbolic_shape=True)
-        quantize(folded, quantized, zoo.MEMBERS[name].scheme, sample)
+        quantize(folded, quantized, zoo.member(name).scheme, sample)
         np.savez(model.with_suffix(".inputs.npz"), allow_pickle=False, **sample)
         np.savez(
             model.with_suffix(".expected.npz"),
@@ -67,7 +67,8 @@ def make(name: str, layers: int | None, model: Path) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="+", choices=zoo.MEMBERS, metavar="NAME", help="%(choices)s")
+    known = f"{', '.join(zoo.MEMBERS)}, or one of timm's"
+    parser.add_argument("names", nargs="+", metavar="NAME", help=known)
     parser.add_argument("--out", type=Path, default=Path("models/zoo"), help="default: %(default)s")
     parser.add_argument("--layers", type=int, help="of a transformer, or of each of its stages")
     arguments = parser.parse_args()

@@ -26,6 +26,6 @@ def inductor(case: str) -> Entry:
     compiled = torch.compile(network, dynamic=False, options={"freezing": True})
 
     def variant() -> Launch:
-        return partial(compiled, *map(_on_gpu, zoo.MEMBERS[name].inputs(int(batch)).values()))
+        return partial(compiled, *map(_on_gpu, zoo.member(name).inputs(int(batch)).values()))
 
     return Entry([variant])
