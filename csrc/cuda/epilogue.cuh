@@ -262,6 +262,16 @@ template <class IndexType, int AXES, class Steps, class Result, class... Loads> 
     store(coord, column, compute(fetched, values));
   }
 
+  // As `finish`, for a pointwise problem whose source is another epilogue's float results.
+  template <class T, int WIDTH>
+  DEVICE void follow(const Row& coord, Index column, const Fetched<WIDTH>& fetched, const Packet<T, WIDTH>& source,
+                     int skip = 0) const {
+    Number values[WIDTH];
+#pragma unroll
+    for (int i = 0; i < WIDTH; ++i) values[i] = source.real(i, 0);
+    store(coord, column, compute(fetched, values), skip);
+  }
+
   template <int WIDTH> DEVICE void finish(const Row& coord, Index column, Number (&values)[WIDTH]) const {
     finish<WIDTH>(coord, column, fetch<WIDTH>(coord, column), values);
   }

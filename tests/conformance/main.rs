@@ -158,6 +158,12 @@ fn cuda_half_attention() {
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
+fn cuda_byte_attention() {
+    Suite { explores: true, ..Suite::new(open(DeviceKind::Cuda)) }.run(&generate::byte_attentions());
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
 fn cuda_floats_and_groups() {
     Suite { explores: true, ..Suite::new(open(DeviceKind::Cuda)) }
         .run(&generate::floats_and_groups(Scale::Gpu));
@@ -189,6 +195,7 @@ fn every_feature_is_reached() {
             problems(Scale::Gpu),
             attentions(Scale::Gpu),
             generate::half_attentions(),
+            generate::byte_attentions(),
             generate::floats_and_groups(Scale::Gpu),
         ]
         .concat()

@@ -13,9 +13,9 @@ const HEADS: usize = 2;
 const SIZE: usize = 4;
 const WIDTH: usize = HEADS * SIZE;
 
-/// Verifies the plan on the processor, and gives the operations of each of its kernels, copies included.
-fn kernels(net: &Net, graph: &Graph) -> Result<Vec<String>> {
-    let mut runner = Runner::new(Plan::new(&Device::new(DeviceKind::Cpu)?, graph, &Options::default())?)?;
+/// Verifies the plan, and gives the operations of each of its kernels, copies included.
+fn kernels(device: DeviceKind, net: &Net, graph: &Graph) -> Result<Vec<String>> {
+    let mut runner = Runner::new(Plan::new(&Device::new(device)?, graph, &Options::default())?)?;
     let findings = runner.verify(&net.inputs, &|_, _| {})?;
     assert!(findings.is_empty(), "{findings:#?}");
     let steps = runner.plan().steps().iter();
@@ -27,7 +27,7 @@ fn kernels(net: &Net, graph: &Graph) -> Result<Vec<String>> {
 fn checked_kernels(net: &Net, y: Value) -> Result<Vec<String>> {
     net.fuse(&[y]);
     net.fuse_with(Fuser::new().float(F16), &[y]);
-    kernels(net, &net.graph(&[y]))
+    kernels(DeviceKind::Cpu, net, &net.graph(&[y]))
 }
 
 fn roll(net: &mut Net, mut x: Value, by: usize) -> Result<Value> {
@@ -180,5 +180,40 @@ fn rows_are_scaled_and_rounded_in_one_kernel() -> Result<()> {
     let checked = net.fuse(&[y]);
     assert_eq!(checked.reads(3), [S8, S8, F32]);
     assert!(checked.problem(3).post_ops().is_empty(), "{}", checked.problem(3));
+    Ok(())
+}
+
+/// The widths are odd, held in registers, and too long for that.
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn rows_are_scaled_and_rounded_in_one_kernel_on_cuda() -> Result<()> {
+    for [first, second] in [[24, 1031], [768, 3072], [9000, 16]] {
+        let mut net = Net::new(4);
+        let x = net.float_input(&[2, 37, first]);
+        let y = net.norm(Normalization::Layer, x, 1e-5)?;
+        let y = layer_with_row_scales(&mut net, y, second)?;
+        let y = layer_with_row_scales(&mut net, y, 16)?;
+        let y = net.norm(Normalization::Layer, y, 1e-5)?;
+        let expected = ["norm > reduce > pointwise", "linear", "reduce > pointwise", "linear", "norm"];
+        assert_eq!(kernels(DeviceKind::Cuda, &net, &net.graph(&[y]))?, expected);
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU with `wgmma`"]
+fn a_product_stores_a_float_residual_and_its_rounded_copy_on_cuda() -> Result<()> {
+    let mut net = Net::new(5);
+    let x = net.float_input(&[3, 50, 64]);
+    let x = net.rounded(x);
+    let y = net.dense(x, 80);
+    let residual = net.apply(Unary::Relu, y);
+    let y = net.rounded(residual);
+    let y = net.dense(y, 80);
+    let y = net.add(y, residual);
+    assert_eq!(
+        kernels(DeviceKind::Cuda, &net, &net.graph(&[y]))?,
+        ["pointwise", "linear > pointwise", "linear"]
+    );
     Ok(())
 }

@@ -8,14 +8,16 @@
 // The host defines THREADS, KEYS, the chains Scores, Probabilities and Epilogue, and:
 //   QuerySource, KeySource, ValueSource  Matrices with a row for each position, whose rows run over AXES axes.
 //   DEPTH, WIDTH             The sizes of a key and of a value, padded to whole MMA tiles.
-//   ScoreHalf, ValueHalf     The 16-bit types in which the two products are computed.
+//   QueryType, KeyType, ProbabilityType, ValueType  The types in which each is multiplied: 16-bit floats, or bytes.
+//   ZERO_POINT_TERMS         For a product of bytes; see byte_products.cuh.
 //   *_TERMS                  The 16-bit terms that each operand is split into; see mma_tile.cuh.
 //   *_IS_COPY                Whether a source can be copied to shared memory as it is.
 //   SCORES_ARE_SCALED        Whether the query or the key is quantized.
 //   PROBABILITIES_ARE_STEPS  Whether the probabilities are quantized, and so are multiplied as integers.
-//   IS_ONE_TILE, TILES_ARE_WHOLE  What is known of the number of keys.
+//   IS_ONE_TILE, TILES_ARE_WHOLE  What is known of the number of keys. One tile has KEYS_IN_TILE of them.
 //   GUARDS_NAN               Whether, in one pass, a row whose probabilities are NaN gives zeros.
 //   GATHERS_RANGE            Optional. The kernel also reports the result's range; see range.cuh.
+#include "attention/byte_products.cuh"
 #include "attention/scores.cuh"
 #include "attention/tile.cuh"
 #include "range.cuh"
@@ -23,9 +25,9 @@
 constexpr int QUERIES = THREADS / WARP * MMA_SIDE;
 constexpr bool NORMALIZES_LAST = IS_ONE_PASS && !IS_ONE_TILE;
 
-using QueryTile = Tile<Role::QUERY, ScoreHalf, QUERY_TERMS, QUERIES, DEPTH, QUERY_IS_COPY>;
-using KeyTile = Tile<Role::KEY, ScoreHalf, KEY_TERMS, KEYS, DEPTH, KEY_IS_COPY>;
-using ValueTile = Tile<Role::VALUE, ValueHalf, VALUE_TERMS, KEYS, WIDTH, VALUE_IS_COPY>;
+using QueryTile = Tile<Role::QUERY, QueryType, QUERY_TERMS, QUERIES, DEPTH, QUERY_IS_COPY>;
+using KeyTile = Tile<Role::KEY, KeyType, KEY_TERMS, KEYS, DEPTH, KEY_IS_COPY>;
+using ValueTile = Tile<Role::VALUE, ValueType, VALUE_TERMS, KEYS, WIDTH, VALUE_IS_COPY>;
 using Accumulators = MmaTile[WIDTH / MMA_SIDE];
 
 struct Params {
@@ -48,33 +50,50 @@ struct Params {
 #endif
 };
 
-DEVICE ScoreFragment compute_scores(const QueryTile& queries, const KeyTile& keys, f32 scale, f32 offset) {
+// These two are templates so that the branch for the other kind of operand is not compiled.
+template <class Query>
+DEVICE ScoreFragment compute_scores(const Params& params, const Query& queries, const KeyTile& keys) {
   ScoreFragment fragment{};
+  if constexpr (sizeof(typename Query::Element) == 1) {
+    multiply_bytes<ZERO_POINT_TERMS>(queries, params.query.zero_points.value, keys, params.key.zero_points.value,
+                                     params.depth, fragment);
+  } else {
 #pragma unroll
-  for (int depth = 0; depth < DEPTH / MMA_SIDE; ++depth) {
-    u32 left[QUERY_TERMS][4], right[KEY_TERMS][4];
-    queries.fragments(threadIdx.x / WARP, depth, left);
+    for (int depth = 0; depth < DEPTH / MMA_SIDE; ++depth) {
+      u32 left[QUERY_TERMS][4], right[KEY_TERMS][4];
+      queries.fragments(threadIdx.x / WARP, depth, left);
 #pragma unroll
-    for (int tile = 0; tile < ScoreFragment::MMA_TILES; ++tile) {
-      keys.fragments(tile, depth, right);
-      mma_tile<ScoreHalf>(fragment.tiles[tile], left, right);
+      for (int tile = 0; tile < ScoreFragment::MMA_TILES; ++tile) {
+        keys.fragments(tile, depth, right);
+        mma_tile<typename Query::Element>(fragment.tiles[tile], left, right);
+      }
     }
   }
 #pragma unroll
-  for (int row = 0; row < 2; ++row)
-    fragment.for_row(row, [&](f32& sum, int) { sum = SCORES_ARE_SCALED ? fmaf(sum, scale, offset) : sum; });
+  for (int row = 0; row < 2; ++row) {
+    fragment.for_row(row, [&](f32& sum, int) {
+      sum = SCORES_ARE_SCALED ? fmaf(sum, params.score_scale, params.score_offset) : sum;
+    });
+  }
   return fragment;
 }
 
-DEVICE void accumulate_values(const ScoreFragment& fragment, const ValueTile& values, f32 steps, Accumulators& acc) {
+template <class Value>
+DEVICE void accumulate_values(const Params& params, const ScoreFragment& fragment, const Value& values,
+                              Accumulators& acc) {
+  using Element = typename Value::Element;
+  if constexpr (sizeof(Element) == 1) {
+    accumulate_bytes<ProbabilityType>(fragment, values, params.value.zero_points.value, acc);
+  } else {
 #pragma unroll
-  for (int tile = 0; tile < ScoreFragment::MMA_TILES; ++tile) {
-    u32 left[PROBABILITY_TERMS][4], right[VALUE_TERMS][4];
-    as_operand<ValueHalf>(fragment.tiles[tile], PROBABILITIES_ARE_STEPS ? steps : 1, left);
+    for (int tile = 0; tile < ScoreFragment::MMA_TILES; ++tile) {
+      u32 left[PROBABILITY_TERMS][4], right[VALUE_TERMS][4];
+      as_operand<Element>(fragment.tiles[tile], PROBABILITIES_ARE_STEPS ? params.probability_steps : 1, left);
 #pragma unroll
-    for (int column = 0; column < WIDTH / MMA_SIDE; ++column) {
-      values.fragments(tile, column, right);
-      mma_tile<ValueHalf>(acc[column], left, right);
+      for (int column = 0; column < WIDTH / MMA_SIDE; ++column) {
+        values.fragments(tile, column, right);
+        mma_tile<Element>(acc[column], left, right);
+      }
     }
   }
 }
@@ -93,7 +112,9 @@ DEVICE StoredRange finish(const Params& params, const Accumulators& acc, f32* sh
   for (int pair = 0; pair < 2 * RUNS; ++pair) {
     int row = pair % 2, run = pair / 2;
     const f32* from = acc[run / 2][row] + run % 2 * 2;
-    *(float2*)(own + (lane / 4 + 8 * row) * PITCH + run * RUN + lane % 4 * 2) = make_float2(from[0], from[1]);
+    const u32 column =
+        sizeof(ValueType) == 1 ? run / 2 * MMA_SIDE + lane % 4 * 4 + run % 2 * 2 : run * RUN + lane % 4 * 2;
+    *(float2*)(own + (lane / 4 + 8 * row) * PITCH + column) = make_float2(from[0], from[1]);
   }
   __syncwarp();
   StoredRange seen;
@@ -131,7 +152,9 @@ extern "C" __global__ __launch_bounds__(THREADS) void attention(const __grid_con
   // Rows of the chains run over all heads.
   u32 first_row = head * params.queries + first_query + threadIdx.x / WARP * MMA_SIDE,
       rows_end = (head + 1) * params.queries;
-  Rows own{first_row + threadIdx.x % WARP / 4, rows_end, params.keys};
+  Rows own{first_row + threadIdx.x % WARP / 4, rows_end, IS_ONE_TILE ? KEYS_IN_TILE : params.keys};
+  // A warp past the last query only helps to load.
+  const bool has_queries = first_row < rows_end;
   const u32 last = IS_ONE_TILE ? 0 : (params.keys - 1) / KEYS;
   // Steps up to `last` go up the tiles, and later ones come down again.
   const uint2 steps = !IS_ONE_PASS                     ? make_uint2(0, 2 * last + 1)
@@ -151,30 +174,33 @@ extern "C" __global__ __launch_bounds__(THREADS) void attention(const __grid_con
 #pragma unroll 1
   for (u32 step = steps.x; step < (IS_ONE_TILE ? 1 : steps.y); ++step) {
     const u32 first_key = first_key_of(step);
-    const bool takes_values = IS_ONE_PASS || step >= last;
+    const bool takes_values = IS_ONE_PASS || IS_ONE_TILE || step >= last;
     if (takes_values) values.load(params.value, rows_from(first_key, params.epilogue.columns), params.keys);
     cp_async_commit();
     cp_async_wait<1>();
     __syncthreads();
 
-    ScoreFragment fragment = compute_scores(queries, keys, params.score_scale, params.score_offset);
-    fragment.apply(params.scores, own, first_key, minus_infinity());
+    ScoreFragment fragment;
+    if (has_queries) {
+      fragment = compute_scores(params, queries, keys);
+      fragment.apply(params.scores, own, first_key, minus_infinity());
 #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const f32 correction = fragment.exponentiate(row, softmax[row], step <= last);
-      if constexpr (NORMALIZES_LAST) change_row(acc, row, [&](f32 sum) { return sum * correction; });
-      if (NORMALIZES_LAST || !takes_values) continue;
-      const f32 share = softmax[row].reciprocal_sum() * params.probability_scale;
-      fragment.for_row(row, [&](f32& value, int) {
-        value = IS_ONE_PASS ? normalized<GUARDS_NAN>(value, share) : fmaf(value, share, params.probability_offset);
-      });
+      for (int row = 0; row < 2; ++row) {
+        const f32 correction = fragment.exponentiate(row, softmax[row], step <= last);
+        if constexpr (NORMALIZES_LAST) change_row(acc, row, [&](f32 sum) { return sum * correction; });
+        if (NORMALIZES_LAST || !takes_values) continue;
+        const f32 share = softmax[row].reciprocal_sum() * params.probability_scale;
+        fragment.for_row(row, [&](f32& value, int) {
+          value = IS_ONE_PASS ? normalized<GUARDS_NAN>(value, share) : fmaf(value, share, params.probability_offset);
+        });
+      }
+      if (takes_values) fragment.apply(params.probabilities, own, first_key, 0);
     }
-    if (takes_values) fragment.apply(params.probabilities, own, first_key, 0);
     cp_async_wait<0>();
     __syncthreads();
     // The next keys arrive during the product with the values.
     if constexpr (!IS_ONE_TILE) load_keys(step + 1);
-    if (takes_values) accumulate_values(fragment, values, params.probability_steps, acc);
+    if (takes_values && has_queries) accumulate_values(params, fragment, values, acc);
     __syncthreads();
   }
   if constexpr (NORMALIZES_LAST) {

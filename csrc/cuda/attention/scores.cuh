@@ -12,6 +12,8 @@ struct Rows {
 
 struct ScoreFragment {
   static constexpr int MMA_TILES = KEYS / MMA_SIDE;
+  // A lane has no more scores in a row than these. The compiler drops all work on the others.
+  static constexpr int SCORES = greatest(KEYS_IN_TILE / MMA_SIDE * 4 + least(KEYS_IN_TILE % MMA_SIDE, 4), 2);
   // A lane's four columns of each MMA tile are neighbouring keys; see `Tile::slot`.
   MmaTile tiles[MMA_TILES];
 
@@ -52,8 +54,8 @@ struct ScoreFragment {
   // is then the factor by which earlier exponentials shrink.
   DEVICE f32 exponentiate(int row, OnlineSoftmax& softmax, bool is_new) {
     auto own = [&](int index) -> f32& { return tiles[index / 4][row][index % 4]; };
-    const f32 correction = is_new ? softmax.raise_max<4 * MMA_TILES, true>(own, real::LOG2_E) : 1;
-    const f32 sum = softmax.exponentiate<4 * MMA_TILES, true>(own, real::LOG2_E);
+    const f32 correction = is_new ? softmax.raise_max<SCORES, true>(own, real::LOG2_E) : 1;
+    const f32 sum = softmax.exponentiate<SCORES, true>(own, real::LOG2_E);
     if (is_new) softmax.row_sum += sum;
     return correction;
   }

@@ -1,6 +1,7 @@
-// Rows of the query, the key or the value in shared memory, as one matrix of 16-bit floats for each term.
+// Rows of the query, the key or the value in shared memory: the stored bytes for an integer product, and otherwise one
+// matrix of 16-bit floats for each term.
 //
-// An 8-bit element is held less its zero point, which both f16 and bf16 represent exactly.
+// As a float, an 8-bit element is held less its zero point, which both f16 and bf16 represent exactly.
 #pragma once
 #include "attention/mma_tile.cuh"
 #include "mma/instructions.cuh"
@@ -21,11 +22,12 @@ template <class T> DEVICE uint4 bytes_as_halves(const Packet<T, 8>& bytes, f32 z
 
 enum class Role { QUERY, KEY, VALUE };
 
-// IS_COPY says that the source already is aligned vectors of `Half`.
-template <Role ROLE, class Half, int TERMS, int ROWS, int COLUMNS, bool IS_COPY> struct Tile {
+// IS_COPY says that the source already is aligned vectors of the type Held.
+template <Role ROLE, class Held, int TERMS, int ROWS, int COLUMNS, bool IS_COPY> struct Tile {
+  using Element = Held;
+  static constexpr int VECTOR = 16 / sizeof(Held), VECTORS = COLUMNS / VECTOR;
   // A pitch of an odd number of vectors keeps the rows of a fragment in different banks.
-  static constexpr int VECTOR = 8, PITCH = 2 * (COLUMNS + VECTOR), TERM_BYTES = ROWS * PITCH;
-  static constexpr int BYTES = TERMS * TERM_BYTES, VECTORS = COLUMNS / VECTOR;
+  static constexpr int PITCH = 16 * (VECTORS | 1), TERM_BYTES = ROWS * PITCH, BYTES = TERMS * TERM_BYTES;
   u8* start;
 
   // Keys are permuted within each 16, so that a lane's four scores belong to neighbouring keys.
@@ -47,7 +49,7 @@ template <Role ROLE, class Half, int TERMS, int ROWS, int COLUMNS, bool IS_COPY>
           RowCoord<AXES, u32> from = coord;
           if ((from.along[AXES - 1] += row) >= end) from.columns = 0;
           if (ROWS * VECTORS % (IN_FLIGHT * THREADS) == 0 || row < ROWS)
-            visit(pass, from, column, start + slot(row) * PITCH + 2 * column);
+            visit(pass, from, column, start + slot(row) * PITCH + sizeof(Held) * column);
         }
       };
       if constexpr (IS_COPY) {
@@ -68,7 +70,7 @@ template <Role ROLE, class Half, int TERMS, int ROWS, int COLUMNS, bool IS_COPY>
 
   // Only the first `count` elements exist. The others were read as zeros, which a zero point would spoil.
   template <class T> DEVICE static void store(const Packet<T, VECTOR>& held, f32 zero_point, s32 count, u8* to) {
-    if constexpr (sizeof(T) == 1 && is_same<Half, f16>) {
+    if constexpr (sizeof(T) == 1 && is_same<Held, f16>) {
       if (count >= VECTOR || count <= 0) {
         *(uint4*)to = count > 0 ? bytes_as_halves(held, zero_point) : uint4{};
         return;
@@ -77,7 +79,7 @@ template <Role ROLE, class Half, int TERMS, int ROWS, int COLUMNS, bool IS_COPY>
     auto steps = [&](int index) { return sizeof(T) > 1 || index < count ? held.real(index, zero_point) : 0; };
     u32 terms[TERMS][4];
 #pragma unroll
-    for (int word = 0; word < 4; ++word) split_pair<Half>(steps(2 * word), steps(2 * word + 1), terms, word);
+    for (int word = 0; word < 4; ++word) split_pair<Held>(steps(2 * word), steps(2 * word + 1), terms, word);
 #pragma unroll
     for (int term = 0; term < TERMS; ++term) {
       const u32* words = terms[term];
@@ -85,14 +87,17 @@ template <Role ROLE, class Half, int TERMS, int ROWS, int COLUMNS, bool IS_COPY>
     }
   }
 
-  // Loads the MMA tile at this row and column of tiles, in the layout of the operand that its role makes it.
+  // Loads the MMA tile at this row and column of tiles, in the layout of the operand that its role makes it. A tile is
+  // 16 rows of 32 bytes, but of 8-bit values it is 32 rows of 16.
   DEVICE void fragments(int row, int column, u32 (&terms)[TERMS][4]) const {
+    constexpr int TILE_ROWS = ROLE == Role::VALUE && sizeof(Held) == 1 ? 32 : 16, TILE_BYTES = 512 / TILE_ROWS;
     u32 lane = threadIdx.x % WARP, second = lane / 8 % 2, third = lane / 16;
     u32 down = ROLE == Role::KEY ? third : second, right = ROLE == Role::KEY ? second : third;
+    if constexpr (TILE_ROWS == 32) down = lane / 8, right = 0;
     u32 own = shared_address(start) + (8 * down + lane % 8) * PITCH + 16 * right;
 #pragma unroll
     for (int term = 0; term < TERMS; ++term) {
-      u32 address = own + term * TERM_BYTES + MMA_SIDE * (row * PITCH + 2 * column), (&words)[4] = terms[term];
+      u32 address = own + term * TERM_BYTES + row * TILE_ROWS * PITCH + column * TILE_BYTES, (&words)[4] = terms[term];
       if constexpr (ROLE == Role::VALUE) {
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
                      : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])

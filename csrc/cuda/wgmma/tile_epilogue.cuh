@@ -67,9 +67,9 @@ template <class L, int FIRST = 0, bool IS_PAST_END = FIRST == L::COLUMNS> struct
 
   // Finishes this block and the rest. The chain's loads run LOOKAHEAD columns ahead. One of them may instead be
   // FORWARDED from the `earlier` layer's results.
-  template <class Earlier>
+  template <class Earlier, class Stores>
   DEVICE void finish(const Rows<L>& rows, const Accumulators<L>& acc, u32 constants, u32 zero_point,
-                     const Earlier& earlier, ResultFragment<L>& results, StoredRange& seen) {
+                     const Earlier& earlier, ResultFragment<L>& results, Stores&& stores) {
     fetch<FIRST + L::LOOKAHEAD, FIRST + BLOCK + L::LOOKAHEAD>(rows);
 #pragma unroll
     for (int first = 0; first < THREAD_COLUMNS; first += 4) {
@@ -104,9 +104,9 @@ template <class L, int FIRST = 0, bool IS_PAST_END = FIRST == L::COLUMNS> struct
     }
 #pragma unroll
     for (int row = 0; row < THREAD_ROWS * L::IS_STORED; ++row)
-      seen.store(rows.epilogue, rows.coords[row], column(rows), results[row].template part<THREAD_COLUMNS>(FIRST / 4),
-                 FIRST);
-    rest.finish(rows, acc, constants, zero_point, earlier, results, seen);
+      stores.store(rows.epilogue, rows.coords[row], column(rows), results[row].template part<THREAD_COLUMNS>(FIRST / 4),
+                   FIRST);
+    rest.finish(rows, acc, constants, zero_point, earlier, results, stores);
   }
 };
 

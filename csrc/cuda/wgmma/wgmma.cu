@@ -28,6 +28,7 @@
 //   PATCH          A tile's pixels are loaded once with their halo, and each tap reads them from another row on.
 //   PREFETCH       The tensors that the chain reads, such as a residual, are prefetched into L2 one wave early.
 //   GATHERS_RANGE  The kernel also finds the result's minimum and maximum, for a dynamic quantization; see range.cuh.
+//   HAS_FOLLOWER   The kernel also stores a pointwise function of the result, such as a residual's quantized copy.
 #include "wgmma/loaders.cuh"
 #include "wgmma/main_loop.cuh"
 #include "wgmma/tile_epilogue.cuh"
@@ -58,7 +59,24 @@ struct Params {
 #ifdef GATHERS_RANGE
   Range* reports;
 #endif
+#ifdef HAS_FOLLOWER
+  Follower follower;
+#endif
 };
+
+#ifdef HAS_FOLLOWER
+// Stores Main's results, and then what the follower makes of them.
+struct FollowedStores {
+  const Follower& follower;
+
+  template <class Results>
+  DEVICE void store(const Main::Epilogue& epilogue, const Follower::Row& coord, u32 column, const Results& results,
+                    int skip) const {
+    epilogue.store(coord, column, results, skip);
+    follower.follow(coord, column, {}, results, skip);
+  }
+};
+#endif
 
 // What a layer gets in place of a dual GEMM's results, if it reads none.
 struct Nothing {};
@@ -98,7 +116,11 @@ struct Consumer {
     }
     u32 address = shared.constants.address(constants);
     const auto& forwarded = earlier(acc[SHARES_SOURCE], address + MAX_CONSTANT_BYTES);
+#ifdef HAS_FOLLOWER
+    columns.finish(rows, acc[0], address, zero_point, forwarded, results, FollowedStores{params.follower});
+#else
     columns.finish(rows, acc[0], address, zero_point, forwarded, results, seen);
+#endif
     __syncwarp();
     shared.constants.consumer_release_by_thread(constants);
   }

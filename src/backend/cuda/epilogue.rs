@@ -3,8 +3,9 @@
 use super::program::{Address, Arguments, Definitions};
 use super::table::{LOOKUP_INSTRUCTIONS, Table};
 use crate::codegen::{Arithmetic, Axis, Chain, Function, Indexer, Load, Memory, Value};
+use crate::error::Result;
 use crate::op::{Binary, Source, Unary};
-use crate::tensor::{DType, TensorDesc};
+use crate::tensor::{DType, Tensor, TensorDesc};
 
 pub(super) const VECTOR_BYTES: usize = 16;
 
@@ -75,12 +76,13 @@ impl Epilogue {
     }
 
     /// Lets the kernel supply an input from its registers. That is possible, and this returns true, if the chain
-    /// reads the input once and it differs from column to column.
-    pub(super) fn forward(&mut self, input: usize) -> bool {
+    /// reads the input once, and `by_column` says rightly whether it differs from column to column.
+    pub(super) fn forward(&mut self, input: usize, by_column: bool) -> bool {
         let loads = &self.chain.loads;
         let is_it = |load: &Load| matches!(load.memory, Memory::Operand(Source::Input(at)) if at == input);
         let (first, last) = (loads.iter().position(is_it), loads.iter().rposition(is_it));
-        self.forwarded = first.filter(|&load| first == last && self.varies_by_column(&loads[load].desc));
+        self.forwarded =
+            first.filter(|&load| first == last && self.varies_by_column(&loads[load].desc) == by_column);
         self.forwarded.is_some()
     }
 
@@ -133,6 +135,33 @@ impl Epilogue {
         }
     }
 
+    /// For a result that is not stored, and whose loads along the columns are all constants: pads their rows, so that
+    /// each `width` columns are one aligned access. The padding counts among the columns.
+    pub(super) fn pad_constant_rows(&mut self, width: usize) -> Result<()> {
+        let columns = self.indexer.columns;
+        let varying = self.chain.loads.iter_mut().filter(|load| columns.stride(&load.desc) != 0);
+        let constants = varying.map(|Load { desc, memory, .. }| match memory {
+            Memory::Operand(Source::Constant(tensor)) => Some((desc, tensor)),
+            _ => None,
+        });
+        let constants = constants.collect::<Option<Vec<_>>>().unwrap_or_default();
+        if constants.is_empty() || columns.extent.is_multiple_of(width) {
+            return Ok(());
+        }
+        let padded = columns.extent.next_multiple_of(width);
+        for (desc, tensor) in constants {
+            let mut dims = Vec::from_iter(desc.axes().map(|(dim, stride)| if stride == 0 { 1 } else { dim }));
+            let values =
+                tensor.viewed_as(TensorDesc::strided(desc.dtype(), &dims, desc.strides())?)?.to_values();
+            let rows = values.chunks(columns.extent).flat_map(|row| row.iter().cycle().take(padded).copied());
+            dims[columns.fastest] = padded;
+            *tensor = Tensor::from_values(TensorDesc::new(desc.dtype(), &dims)?, rows)?;
+            *desc = TensorDesc::strided(desc.dtype(), desc.dims(), tensor.desc().strides())?;
+        }
+        self.indexer.columns.extent = padded;
+        Ok(())
+    }
+
     pub(super) fn column_constants(&self) -> &[(usize, Vec<f32>)] {
         &self.column_constants
     }
@@ -152,6 +181,10 @@ impl Epilogue {
 
     pub(super) fn rows(&self) -> usize {
         self.indexer.row_count()
+    }
+
+    pub(super) fn row_axes(&self) -> usize {
+        self.indexer.rows.len()
     }
 
     pub(super) fn columns(&self) -> usize {

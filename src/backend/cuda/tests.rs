@@ -35,7 +35,8 @@ fn bounds(choice: &[&str]) -> Bounds {
 }
 
 /// Each problem reads the result of the one before, as its last input of that type and shape.
-/// Linear layers whose sources are alike share one. A norm's result is kept.
+/// Linear layers whose sources are alike share one, as does a reduction with the problem after it. A first result is kept
+/// if it is a norm's or has a follower, and so is a reduction's.
 fn pipeline(problems: &[Problem]) -> Sequence {
     let mut sequence = Sequence { members: Vec::new(), inputs: Vec::new(), kept: Vec::new() };
     for problem in problems {
@@ -52,12 +53,19 @@ fn pipeline(problems: &[Problem]) -> Sequence {
             {
                 reads[0] = Link::Input(0);
             }
+            if matches!(sequence.last().op(), Op::Reduce { .. }) {
+                reads[0] = sequence.members[previous].reads[0];
+                sequence.kept.push(previous);
+            }
             sequence.kept.extend(problem.op().product().filter(|_| previous > 0).map(|_| previous));
         }
         sequence.members.push(Member { problem: problem.clone(), reads });
     }
-    if matches!(problems[0].op(), Op::Norm { .. }) {
-        sequence.kept.push(0);
+    if matches!(
+        (problems[0].op(), problems[1].op()),
+        (Op::Norm { .. }, _) | (Op::Conv(_), Op::Pointwise { .. })
+    ) {
+        sequence.kept.insert(0, 0);
     }
     sequence
 }

@@ -65,6 +65,39 @@ pub fn halves() -> Words {
         .boxed()
 }
 
+/// 8-bit attentions for the integer tensor cores: each range of zero points, and constant masks of any length.
+pub fn bytes() -> Words {
+    let lengths = || select(vec![1, 30, 49, 64, 145, 197, 300]);
+    let sizes = || select(vec![16, 32, 48, 64, 80, 128]);
+    let operand = |role: &'static str| {
+        let formats = [("s8", 0), ("s8", -128), ("s8", -5), ("s8", 127), ("u8", 0), ("u8", 128), ("u8", 255)];
+        select(formats.to_vec()).prop_map(move |(dtype, zp)| (dtype, format!("{role}.zp={zp}")))
+    };
+    let probabilities = select(vec![
+        "requantize:u8:0.00391:0",
+        "requantize:s8:0.00173:-128",
+        "requantize:s8:0.002:0",
+        "requantize:u8:0.001:40",
+        "sub:x:0.01+requantize:s8:0.001:0",
+        "sub:x:0.01+requantize:u8:0.001:40",
+        "narrow:f16",
+    ]);
+    let scores = select(vec!["mul:0.01", "mul:0.01+add", "requantize:s8:7.13:3+mul:0.0125+add"]);
+    ([lengths(), lengths()], [sizes(), sizes()], ["src", "key", "value"].map(operand), scores, probabilities)
+        .prop_flat_map(|([queries, keys], [size, width], [query, key, value], scores, probabilities)| {
+            let shapes = format!("2x3x{queries}x{size}:2x3x{size}x{keys}:2x3x{keys}x{width}");
+            let types = format!("{}:f32 key.type={} value.type={}", query.0, key.0, value.0);
+            let mask = broadcast(&[2, 3, queries, keys])
+                .prop_map(|dims| format!("mask0.shape={} mask0.data=const", shape(&dims)));
+            all(vec![
+                word(format!("attention {shapes} {types} {} {} {}", query.1, key.1, value.1)),
+                word(format!("scores={scores} probabilities={probabilities} key.layout=abdc")),
+                if argument_count(scores) > 0 { mask.prop_flat_map(word).boxed() } else { word("") },
+            ])
+        })
+        .boxed()
+}
+
 pub fn any(scale: Scale) -> Words {
     let (lengths, sizes): (&[usize], &[usize]) = match scale {
         Scale::Host => (&[1, 2, 7, 16, 19], &[1, 5, 8, 16]),

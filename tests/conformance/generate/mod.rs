@@ -64,6 +64,10 @@ pub fn half_attentions() -> Vec<String> {
     several(&attention::halves())
 }
 
+pub fn byte_attentions() -> Vec<String> {
+    several(&attention::bytes())
+}
+
 pub fn floats_and_groups(scale: Scale) -> Vec<String> {
     [several(&product::floats(scale)), several(&product::grouped(scale))].concat()
 }

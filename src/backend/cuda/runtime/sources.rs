@@ -10,6 +10,7 @@ macro_rules! embed {
 pub(super) const SOURCES: &[(&str, &str)] = embed![
     "attention/attention.cu",
     "attention/attention_wgmma.cu",
+    "attention/byte_products.cuh",
     "attention/mma_tile.cuh",
     "attention/online_softmax.cuh",
     "attention/scores.cuh",

@@ -62,6 +62,7 @@ const TEMPLATES: &[Entry] = &[
     Entry::of::<_, Sequence, stem::StemWgmma>(),
     Entry::of::<_, Sequence, stem::Stem>(),
     Entry::of::<_, Sequence, wgmma::Wgmma>(),
+    Entry::of::<_, Sequence, wgmma::WithFollower>(),
     Entry::of::<_, Sequence, norm::Norm>(),
     Entry::of::<_, Sequence, range::Range>(),
     Entry::of::<_, Sequence, Ranged<wgmma::Wgmma>>(),
@@ -93,7 +94,9 @@ pub(super) fn configurations(sequence: &Sequence, target: &Target, bounds: &Boun
 pub(super) fn slow_path(sequence: &Sequence, target: &Target, config: &Config) -> Option<String> {
     let faster = match config.template() {
         "mma" if target.has_wgmma => "wgmma",
-        "attention" if target.has_wgmma => "attention_wgmma",
+        "attention" if target.has_wgmma && !attention::multiplies_bytes(sequence, target) => {
+            "attention_wgmma"
+        }
         "float_product" => "mma",
         _ => return None,
     };

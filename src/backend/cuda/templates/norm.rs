@@ -1,4 +1,4 @@
-//! csrc/cuda/normalize.cu: a norm alone, or with the quantization of its result beside it.
+//! csrc/cuda/normalize.cu: a norm, the quantization of each row with a scale of its own, or both.
 
 use super::Template;
 use super::reducer::{self, THREADS, ThreadGroup};
@@ -10,7 +10,8 @@ use crate::backend::cuda::source::Source;
 use crate::backend::{Knob, Space};
 use crate::codegen::Chain;
 use crate::error::Result;
-use crate::op::{Normalization, Op, Problem, Sequence};
+use crate::op::{Link, Normalization, Op, Operand, Problem, Sequence};
+use crate::tensor::{DType, TensorDesc};
 
 /// The most elements of a row that one thread holds.
 const HELD_VALUES: usize = 32;
@@ -20,14 +21,21 @@ pub(super) struct Norm;
 pub(super) struct Job<'a> {
     source: Source<'a>,
     epilogue: Epilogue,
-    kind: Normalization,
-    epsilon: f32,
-    /// The sequence, and the epilogue of its second member.
-    second: Option<(&'a Sequence, Epilogue)>,
+    /// The kind of norm and its epsilon. Rows that are only quantized have none.
+    norm: Option<(Normalization, f32)>,
+    sequence: Option<&'a Sequence>,
+    /// The epilogue of the member that turns each row's largest magnitude into a scale.
+    row_scale: Option<Epilogue>,
+    /// The epilogue of the last member, which is a pointwise problem on the same rows.
+    follower: Option<Epilogue>,
     multiprocessors: usize,
 }
 
-/// What the template takes: a norm, and perhaps a pointwise problem that reads it.
+fn along_rows(problem: &Problem) -> Result<Epilogue> {
+    Ok(Epilogue::along(Chain::after_op(problem)?, problem.dst().desc.rank() - 1))
+}
+
+/// What the template takes: a norm, perhaps with a pointwise problem that reads it, or a quantization of rows.
 pub(super) trait Normed: super::Work {
     fn job(&self, target: &Target) -> Result<Option<Job<'_>>>;
 }
@@ -35,28 +43,51 @@ pub(super) trait Normed: super::Work {
 impl Normed for Problem {
     fn job(&self, target: &Target) -> Result<Option<Job<'_>>> {
         let Op::Norm { ref src, kind, epsilon } = *self.op() else { return Ok(None) };
-        let axis = src.desc.rank() - 1;
-        Ok(Some(Job {
-            source: Source::along(src, axis),
-            epilogue: Epilogue::along(Chain::after_op(self)?, axis),
-            kind,
-            epsilon,
-            second: None,
-            multiprocessors: target.multiprocessors,
-        }))
+        Ok(Some(Job::new(src, along_rows(self)?, Some((kind, epsilon)), target)))
     }
 }
 
 impl Normed for Sequence {
     fn job(&self, target: &Target) -> Result<Option<Job<'_>>> {
-        let Some(second) = self.follower() else { return Ok(None) };
-        let Some(job) = self.members[0].problem.job(target)? else { return Ok(None) };
-        let epilogue = Epilogue::along(Chain::after_op(second)?, second.dst().desc.rank() - 1);
-        Ok(Some(Job { second: Some((self, epilogue)), ..job }))
+        let (first, quantizes_rows) = (&self.members[0].problem, self.quantizes_rows());
+        let mut job = match first.op() {
+            Op::Norm { src, kind, epsilon } if quantizes_rows || self.follower().is_some() => {
+                Job::new(src, along_rows(first)?, Some((*kind, *epsilon)), target)
+            }
+            Op::Reduce { src, .. } if quantizes_rows => {
+                let copy = Op::Pointwise { src: src.clone() };
+                let copy = Problem::new(copy, Vec::new(), TensorDesc::new(DType::F32, src.dims())?.into())?;
+                Job::new(src, along_rows(&copy)?, None, target)
+            }
+            _ => return Ok(None),
+        };
+        let mut follower = along_rows(self.last())?;
+        if let (true, [.., scales, rounding]) = (quantizes_rows, &self.members[..]) {
+            // Only the scale can pass in registers, so no chain may read another result.
+            let results = |reads: &[Link]| {
+                Vec::from_iter((1..reads.len()).filter(|&input| matches!(reads[input], Link::Result(_))))
+            };
+            match (&results(&scales.reads)[..], &results(&rounding.reads)[..]) {
+                ([], &[input]) if follower.forward(input, false) => {}
+                _ => return Ok(None),
+            }
+            job.row_scale = Some(along_rows(&scales.problem)?);
+        }
+        Ok(Some(Job { sequence: Some(self), follower: Some(follower), ..job }))
     }
 }
 
-impl Job<'_> {
+impl<'a> Job<'a> {
+    fn new(
+        src: &'a Operand,
+        epilogue: Epilogue,
+        norm: Option<(Normalization, f32)>,
+        target: &Target,
+    ) -> Self {
+        let (source, multiprocessors) = (Source::along(src, src.desc.rank() - 1), target.multiprocessors);
+        Self { source, epilogue, norm, sequence: None, row_scale: None, follower: None, multiprocessors }
+    }
+
     fn vectors(&self, width: u32) -> usize {
         self.epilogue.columns() / width as usize
     }
@@ -64,6 +95,34 @@ impl Job<'_> {
     /// The most vectors that a thread can hold.
     fn room(&self, width: u32) -> usize {
         (HELD_VALUES / self.source.fetched_words(width as usize).max(width as usize)).clamp(1, 8)
+    }
+
+    fn stores(&self, member: usize) -> bool {
+        self.sequence.is_none_or(|sequence| sequence.kept.contains(&member))
+    }
+
+    /// Defines and appends what comes after the norm in `sequence`.
+    fn emit_later_members(
+        &self,
+        sequence: &Sequence,
+        definitions: &mut Definitions,
+        arguments: &mut Arguments,
+    ) {
+        let last = sequence.members.len() - 1;
+        for (member, name, epilogue) in
+            [(last, "Follower", &self.follower), (last - 1, "RowScale", &self.row_scale)]
+        {
+            let Some(epilogue) = epilogue else { continue };
+            arguments.of_member(sequence, member, |arguments| {
+                epilogue.emit_as(name, self.epilogue.is_huge(), definitions, arguments);
+            });
+        }
+        definitions.line("#define HAS_FOLLOWER");
+        if let Some(load) = self.follower.as_ref().and_then(Epilogue::forwarded) {
+            definitions
+                .line(format_args!("#define SCALE_LOAD {load}"))
+                .flag("STORES_SCALE", self.stores(last - 1));
+        }
     }
 }
 
@@ -79,7 +138,7 @@ impl<W: Normed> Template<2, W> for Norm {
         Space::new("norm", [Knob::new("width", &[1, 2, 4, 8]), Knob::new("group_size", ThreadGroup::SIZES)])
             .prefer("rows do not lie side by side in memory", |_| line_axis(job.source.operand).is_none())
             .require("a row is whole vectors that are one load and fit in registers", |[width, _]| {
-                let mut epilogues = job.second.iter().map(|(_, epilogue)| epilogue).chain([&job.epilogue]);
+                let mut epilogues = job.follower.iter().chain([&job.epilogue]);
                 epilogues.all(|epilogue| reducer::fits(&job.source, epilogue, width as usize))
             })
             .require("a thread group is less than twice as wide as a row", |[width, group]| {
@@ -95,34 +154,36 @@ impl<W: Normed> Template<2, W> for Norm {
     }
 
     fn generalize(job: &mut Job<'_>, _: &mut [u32; 2]) {
-        let second = job.second.iter_mut().map(|(_, epilogue)| epilogue);
-        second.chain([&mut job.epilogue]).for_each(|epilogue| epilogue.generalize(Varying::Axes));
+        let epilogues = job.follower.iter_mut().chain(&mut job.row_scale).chain([&mut job.epilogue]);
+        epilogues.for_each(|epilogue| epilogue.generalize(Varying::Axes));
     }
 
     fn build(job: &Job<'_>, [width, size]: [u32; 2]) -> Result<Program> {
         let (Job { source, epilogue, .. }, group) = (job, ThreadGroup::new(size, None));
+        let (kind, epsilon) = job.norm.unzip();
         let own_vectors = job.vectors(width).div_ceil(size as usize);
         let (mut definitions, mut arguments) = (Definitions::default(), Arguments::default());
         definitions.int("THREADS", THREADS).int("WIDTH", width).int("AXES", source.indexer.rows.len());
         definitions
             .int("HELD", own_vectors.min(job.room(width)))
-            .flag("HOLDS_ROW", own_vectors <= job.room(width));
-        definitions.flag("SUBTRACTS_MEAN", job.kind == Normalization::Layer);
+            .flag("HOLDS_ROW", own_vectors <= job.room(width))
+            .flag("NORMALIZES", kind.is_some())
+            .flag("SUBTRACTS_MEAN", kind == Some(Normalization::Layer))
+            .flag("STORES_NORM", kind.is_some() && job.stores(0));
         let mut emit_norm = |arguments: &mut Arguments| {
             epilogue.emit(&mut definitions, arguments);
             source.emit("Source", &mut definitions, arguments);
         };
-        if let Some((sequence, second)) = &job.second {
+        if let Some(sequence) = job.sequence {
             arguments.of_member(sequence, 0, emit_norm);
-            arguments.of_member(sequence, 1, |arguments| {
-                second.emit_as("SecondEpilogue", epilogue.is_huge(), &mut definitions, arguments);
-            });
-            definitions.line("#define SECOND_EPILOGUE SecondEpilogue");
+            job.emit_later_members(sequence, &mut definitions, &mut arguments);
         } else {
             emit_norm(&mut arguments);
         }
         group.emit(&mut definitions);
-        arguments.extents(&source.indexer.rows).value(job.epsilon).value(1.0 / epilogue.columns() as f32);
+        arguments
+            .extents(&source.indexer.rows)
+            .value([epsilon.unwrap_or(0.0), 1.0 / epilogue.columns() as f32]);
         Ok(Program {
             file: "normalize",
             implementation: format!("norm:{size}x{width}"),

@@ -30,6 +30,11 @@ pub(super) struct Product<'a> {
     pub offsets: Vec<f32>,
 }
 
+/// The axis of a product's result that its output channels run along.
+pub(super) fn column_axis(problem: &Problem) -> usize {
+    if is_conv(problem) { 1 } else { problem.dst().desc.rank() - 1 }
+}
+
 impl<'a> Product<'a> {
     /// `None` unless the problem is an integer product.
     pub(super) fn of_integers(problem: &'a Problem) -> Result<Option<Self>> {
@@ -39,7 +44,7 @@ impl<'a> Product<'a> {
     /// `None` unless the problem is a product. See [`Split::new`] for `can_repeat`.
     pub(super) fn of(problem: &'a Problem, can_repeat: bool) -> Result<Option<Self>> {
         let Some((src, weights, bias)) = problem.op().product() else { return Ok(None) };
-        let column_axis = if is_conv(problem) { 1 } else { problem.dst().desc.rank() - 1 };
+        let column_axis = column_axis(problem);
         let columns = problem.dst().dims()[column_axis];
         let constants = ColumnConstants { problem, columns };
         let split = (!problem.op().is_integer_product()).then(|| {

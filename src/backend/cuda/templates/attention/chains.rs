@@ -8,6 +8,9 @@ use crate::error::{Result, supported};
 use crate::op::{Attention, Binary, OnePass, PostOp, Problem, Sequence, Term, Unary};
 use crate::tensor::{DType, Tensor};
 
+/// The most neighbouring keys whose masks a lane loads at once.
+const KEYS_OF_A_LANE: usize = 4;
+
 /// The three stages, in the order of [`Attention::stages`].
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Stage {
@@ -29,8 +32,8 @@ pub(super) struct Chains {
 }
 
 impl Chains {
-    /// `half` is the type in which the probabilities meet the values.
-    pub(super) fn new(problem: &Problem, attention: &Attention, half: DType) -> Result<Self> {
+    /// `held` is the type in which the probabilities meet the values.
+    pub(super) fn new(problem: &Problem, attention: &Attention, held: DType) -> Result<Self> {
         let matrix = attention.matrix()?;
         let &[ref heads @ .., queries, keys] = matrix.dims() else { unreachable!("matrices have 2 axes") };
         let rows = heads.iter().product::<usize>() * queries;
@@ -41,7 +44,14 @@ impl Chains {
             attention.probabilities = rounding.map(|half| Unary::Narrow(half).into()).into_iter().collect();
         }
         // Converting the probabilities to an MMA operand is this same rounding.
-        attention.probabilities.pop_if(|last| *last == Unary::Narrow(half).into());
+        match attention.probabilities.pop() {
+            Some(PostOp::Unary(Unary::Requantize(_, quant), term)) if held.is_int8() => {
+                attention
+                    .probabilities
+                    .push(PostOp::Binary(Binary::Mul, [term, Term::Scalar(quant.scale.recip())]));
+            }
+            last => attention.probabilities.extend(last.filter(|last| *last != Unary::Narrow(held).into())),
+        }
         // A division would take more instructions than the whole softmax.
         for post_op in &mut attention.scores {
             if let PostOp::Binary(function @ Binary::Div, [_, Term::Scalar(divisor)]) = post_op
@@ -127,8 +137,11 @@ impl Chains {
         definitions: &mut Definitions,
         arguments: &mut Arguments,
     ) -> Result<()> {
-        let (name, epilogue) =
+        let (name, mut epilogue) =
             (["Scores", "Probabilities", "Epilogue"][stage as usize], self.epilogue(stage)?);
+        if stage != Stage::Result && !self.is_general {
+            epilogue.pad_constant_rows(KEYS_OF_A_LANE)?;
+        }
         arguments.of_member(&self.stages, stage as usize, |arguments| {
             epilogue.emit_as(name, false, definitions, arguments)
         });

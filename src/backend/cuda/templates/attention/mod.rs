@@ -6,4 +6,4 @@ mod portable;
 mod visibility;
 
 pub(super) use self::hopper::AttentionWgmma;
-pub(super) use self::portable::Attention;
+pub(super) use self::portable::{Attention, multiplies_bytes};

@@ -2,20 +2,22 @@
 
 use super::chains::{Chains, Stage};
 use crate::backend::cuda::Target;
-use crate::backend::cuda::epilogue::type_name;
+use crate::backend::cuda::epilogue::{VECTOR_BYTES, type_name};
 use crate::backend::cuda::program::{Arguments, Definitions, Program};
 use crate::backend::cuda::source::Source;
 use crate::backend::cuda::templates::Template;
 use crate::backend::{Knob, Space};
 use crate::codegen::Axis;
 use crate::error::Result;
-use crate::op::{self, Op, Operand, PostOp, Problem, Unary};
-use crate::tensor::DType;
+use crate::op::{self, Op, Operand, PostOp, Problem, Sequence, Unary};
+use crate::tensor::{DType, Quant};
 
 /// The rows and columns of an MMA tile.
 const MMA_SIDE: usize = 16;
-/// The 16-bit elements of one copy, which also pad each row in shared memory.
-const VECTOR: usize = 8;
+/// The bytes that one instruction sums over.
+const MMA_K: usize = 32;
+/// The floats that pad each row of the result in shared memory.
+const RESULT_PADDING: usize = 8;
 /// The registers that the scores and the result's accumulators may take together.
 const ACCUMULATOR_REGISTERS: usize = 152;
 
@@ -39,31 +41,65 @@ fn terms(dtype: DType, half: DType) -> usize {
     }
 }
 
+/// The 8-bit type whose values are the probabilities' distances from their zero point, if the chain ends by quantizing.
+fn probability_bytes(chain: &[PostOp]) -> Option<DType> {
+    match *chain.last()? {
+        PostOp::Unary(Unary::Requantize(dtype, Quant { zero_point: 0, .. }), _) => Some(dtype),
+        PostOp::Unary(Unary::Requantize(DType::S8, Quant { zero_point: -128, .. }), _) => Some(DType::U8),
+        _ => None,
+    }
+}
+
 /// The query, the key or the value, with a row for each position.
 struct Input<'a> {
     source: Source<'a>,
-    half: DType,
+    /// The type in which it is multiplied.
+    held: DType,
 }
 
 impl<'a> Input<'a> {
     /// Axes count from the end, as they broadcast: 1 is the last.
-    fn new(operand: &'a Operand, head_axes: usize, [position, feature]: [usize; 2], half: DType) -> Self {
+    fn new(operand: &'a Operand, head_axes: usize, [position, feature]: [usize; 2], held: DType) -> Self {
         let desc = &operand.desc;
         let axis = |back| desc.rank().checked_sub(back).map_or(Axis::NONE, |axis| Axis::of(desc, axis));
         let rows = (3..3 + head_axes).rev().chain([position]).map(axis).collect();
-        Self { source: Source::new(operand, rows, axis(feature)), half }
+        Self { source: Source::new(operand, rows, axis(feature)), held }
+    }
+
+    fn stored(&self) -> DType {
+        self.source.operand.dtype()
+    }
+
+    fn is_whole_vectors(&self) -> bool {
+        let (vector, columns) = (VECTOR_BYTES / self.stored().size(), self.source.columns());
+        self.source.vector() == vector && columns.is_multiple_of(vector)
+    }
+
+    /// Whether the 8-bit tensor cores can take it, which needs `cp.async` to copy it.
+    fn is_bytes(&self) -> bool {
+        self.stored().is_int8() && self.is_whole_vectors()
+    }
+
+    fn is_copy(&self) -> bool {
+        self.stored() == self.held && self.is_whole_vectors()
     }
 
     fn terms(&self) -> usize {
-        terms(self.source.operand.dtype(), self.half)
+        terms(self.stored(), self.held)
     }
 
-    fn padded_size(&self) -> usize {
+    /// The features that the scores sum over, with their padding.
+    fn depth(&self) -> usize {
+        self.source.columns().max(1).next_multiple_of(MMA_K / self.held.size())
+    }
+
+    /// The features of the result, with their padding.
+    fn width(&self) -> usize {
         self.source.columns().max(1).next_multiple_of(MMA_SIDE)
     }
 
-    fn row_bytes(&self) -> usize {
-        self.terms() * (self.padded_size() + VECTOR) * self.half.size()
+    fn row_bytes(&self, features: usize) -> usize {
+        self.terms() * ((features * self.held.size()) | VECTOR_BYTES)
     }
 
     fn scale(&self) -> f32 {
@@ -71,12 +107,12 @@ impl<'a> Input<'a> {
     }
 
     fn emit(&self, name: &str, definitions: &mut Definitions, arguments: &mut Arguments) {
-        let (source, role) = (&self.source, name.to_uppercase());
-        let is_whole_vectors = source.vector() == VECTOR && source.columns().is_multiple_of(VECTOR);
-        source.emit(&format!("{name}Source"), definitions, arguments);
+        let role = name.to_uppercase();
+        self.source.emit(&format!("{name}Source"), definitions, arguments);
         definitions
+            .alias(&format!("{name}Type"), type_name(self.held))
             .int(&format!("{role}_TERMS"), self.terms())
-            .flag(&format!("{role}_IS_COPY"), source.operand.dtype() == self.half && is_whole_vectors);
+            .flag(&format!("{role}_IS_COPY"), self.is_copy());
     }
 }
 
@@ -87,6 +123,8 @@ pub(in crate::backend::cuda::templates) struct Job<'a> {
     value: Input<'a>,
     /// A type that holds each probability once its chain is done, and the size of an 8-bit one's step.
     probability: (DType, f32),
+    /// The type in which the probabilities are multiplied.
+    held_probability: DType,
     /// The result's axes before its last two, and at least one.
     heads: Vec<Axis>,
     target: Target,
@@ -103,13 +141,28 @@ impl Job<'_> {
 
     /// The results reuse the operands' shared memory.
     fn shared_bytes(&self, warps: usize, keys: usize) -> usize {
-        let tiles = warps * MMA_SIDE * self.query.row_bytes()
-            + keys * (self.key.row_bytes() + self.value.row_bytes());
-        tiles.max(warps * MMA_SIDE * (self.value.padded_size() + VECTOR) * size_of::<f32>())
+        let (depth, width) = (self.key.depth(), self.value.width());
+        let tiles = warps * MMA_SIDE * self.query.row_bytes(depth)
+            + keys * (self.key.row_bytes(depth) + self.value.row_bytes(width));
+        tiles.max(warps * MMA_SIDE * (width + RESULT_PADDING) * size_of::<f32>())
+    }
+
+    /// The keys that one instruction of the second product sums over.
+    fn key_step(&self) -> usize {
+        MMA_K / self.value.held.size()
+    }
+
+    /// How many signed bytes add up to the query's negated zero point.
+    fn zero_point_terms(&self) -> usize {
+        match self.query.source.operand.zero_point().fixed().filter(|_| self.query.held.is_int8()) {
+            None | Some(0) => 0,
+            Some(-127..=128) => 1,
+            Some(_) => 2,
+        }
     }
 
     fn accumulator_registers(&self, keys: usize) -> usize {
-        (keys + self.value.padded_size()) / 2
+        (keys + self.value.width()) / 2
     }
 
     fn is_one_tile(&self, keys: usize) -> bool {
@@ -122,6 +175,11 @@ impl Job<'_> {
         let carried = if self.is_one_tile(keys) { 0 } else { keys / 4 };
         self.accumulator_registers(keys) + carried <= ACCUMULATOR_REGISTERS
     }
+}
+
+/// Whether the sequence starts with an attention whose scores come from the 8-bit tensor cores.
+pub(in crate::backend::cuda::templates) fn multiplies_bytes(sequence: &Sequence, target: &Target) -> bool {
+    matches!(Attention::accept(&sequence.members[0].problem, target), Ok(Some(job)) if job.key.held.is_int8())
 }
 
 impl Template<2> for Attention {
@@ -140,25 +198,32 @@ impl Template<2> for Attention {
         };
         let score_half = half_for([query.dtype(), key.dtype()]);
         let value_half = half_for([probability.0, value.dtype()]);
-        let (chains, matrix) = (Chains::new(problem, attention, value_half)?, attention.matrix()?);
-        let mut heads: Vec<_> = (0..chains.heads.len()).map(|axis| Axis::of(&matrix, axis)).collect();
+        let matrix = attention.matrix()?;
+        let mut heads: Vec<_> = (0..matrix.rank() - 2).map(|axis| Axis::of(&matrix, axis)).collect();
         heads.resize(heads.len().max(1), Axis::NONE);
-        Ok(Some(Job {
-            chains,
-            query: Input::new(query, heads.len(), [2, 1], score_half),
-            key: Input::new(key, heads.len(), [1, 2], score_half),
-            value: Input::new(value, heads.len(), [2, 1], value_half),
-            probability,
-            heads,
-            target: *target,
-        }))
+        let mut query = Input::new(query, heads.len(), [2, 1], score_half);
+        let mut key = Input::new(key, heads.len(), [1, 2], score_half);
+        let mut value = Input::new(value, heads.len(), [2, 1], value_half);
+        if query.is_bytes() && key.is_bytes() {
+            (query.held, key.held) = (query.stored(), key.stored());
+        }
+        let bytes = probability_bytes(&attention.probabilities).filter(|_| value.is_bytes());
+        let held_probability;
+        (held_probability, value.held) =
+            bytes.map_or((value_half, value_half), |bytes| (bytes, value.stored()));
+        let chains = Chains::new(problem, attention, held_probability)?;
+        Ok(Some(Job { chains, query, key, value, probability, held_probability, heads, target: *target }))
     }
 
     fn space<'a>(job: &'a Job<'_>) -> Space<'a, 2> {
-        let knobs = [Knob::new("warps", &[2, 4, 8]), Knob::new("keys", &[16, 32, 64, 96, 128, 176, 224])];
+        let knobs =
+            [Knob::new("warps", &[2, 4, 8]), Knob::new("keys", &[16, 32, 64, 96, 128, 160, 176, 224])];
         Space::new(Self::NAME, knobs)
             .prefer("a tile is less than twice as long as the sequence", |[_, keys]| {
-                keys as usize == MMA_SIDE || (keys as usize) < 2 * job.chains.keys
+                keys as usize == job.key_step() || (keys as usize) < 2 * job.chains.keys
+            })
+            .require("a tile of keys is whole instructions", |[_, keys]| {
+                (keys as usize).is_multiple_of(job.key_step())
             })
             .require("scores and accumulators fit in registers", |[_, keys]| {
                 job.fits_registers(keys as usize)
@@ -174,12 +239,16 @@ impl Template<2> for Attention {
         let (warps, keys, target) = (warps as usize, keys as usize, &job.target);
         let tiles = job.chains.keys.max(1).div_ceil(keys);
         let products = if job.chains.one_pass.is_some() { 2 * tiles } else { 3 * tiles - 1 };
-        let of_a_warp = (products * (keys + KEYS_IN_A_WAIT)) as f64 * (1.0 + 1.0 / warps as f64);
+        // The warps of a block share the work of converting keys and values, which a copy does not have.
+        let loading = if job.key.is_copy() && job.value.is_copy() { 0.25 } else { 1.0 };
+        let of_a_warp = (products * (keys + KEYS_IN_A_WAIT)) as f64 * (1.0 + loading / warps as f64);
         let registers = job.accumulator_registers(keys) + 48;
         let resident = target.resident_blocks(32 * warps, registers, job.shared_bytes(warps, keys));
         let blocks = job.blocks(warps).div_ceil(target.multiprocessors).max(1);
         let active = (blocks.min(resident) * warps) as f64;
-        (blocks * warps) as f64 * of_a_warp / active.min(2.0 * active.sqrt())
+        // A lone block leaves its multiprocessor idle while it loads.
+        let idling = if resident == 1 && blocks > 1 { 1.25 } else { 1.0 };
+        idling * (blocks * warps) as f64 * of_a_warp / active.min(2.0 * active.sqrt())
     }
 
     fn generalize(job: &mut Job<'_>, setting: &mut [u32; 2]) {
@@ -190,7 +259,7 @@ impl Template<2> for Attention {
         };
         // Split operands take registers that a mask of unknown alignment needs, so they get smaller tiles.
         let tiles: &[u32] = if job.query.terms() == 1 { &[128, 64, 32] } else { &[96, 64, 32] };
-        *setting = [4, *tiles.iter().find(fits).unwrap_or(&16)];
+        *setting = [4, tiles.iter().find(fits).map_or(job.key_step() as u32, |keys| *keys)];
     }
 
     fn build(job: &Job<'_>, [warps, keys]: [u32; 2]) -> Result<Program> {
@@ -200,10 +269,12 @@ impl Template<2> for Attention {
         definitions
             .int("THREADS", 32 * warps)
             .int("KEYS", keys)
-            .int("DEPTH", key.padded_size())
-            .int("WIDTH", value.padded_size())
+            .int("KEYS_IN_TILE", if job.is_one_tile(keys) { job.chains.keys } else { keys })
+            .int("DEPTH", key.depth())
+            .int("WIDTH", value.width())
             .int("AXES", job.heads.len() + 1)
-            .int("PROBABILITY_TERMS", terms(probability_type, value.half))
+            .int("PROBABILITY_TERMS", terms(probability_type, value.held))
+            .int("ZERO_POINT_TERMS", job.zero_point_terms())
             .flag("IS_ONE_PASS", job.chains.one_pass.is_some())
             .flag("GUARDS_NAN", job.chains.guards_nan())
             .flag("IS_ONE_TILE", job.is_one_tile(keys))
@@ -211,10 +282,9 @@ impl Template<2> for Attention {
                 "TILES_ARE_WHOLE",
                 !job.chains.is_general && job.chains.keys > 0 && job.chains.keys.is_multiple_of(keys),
             )
-            .flag("SCORES_ARE_SCALED", [query, key].iter().any(|each| each.source.operand.dtype().is_int8()))
+            .flag("SCORES_ARE_SCALED", [query, key].iter().any(|each| each.stored().is_int8()))
             .flag("PROBABILITIES_ARE_STEPS", probability_type.is_int8())
-            .alias("ScoreHalf", type_name(key.half))
-            .alias("ValueHalf", type_name(value.half));
+            .alias("ProbabilityType", type_name(job.held_probability));
         for stage in [Stage::Scores, Stage::Probabilities, Stage::Result] {
             job.chains.emit(stage, &mut definitions, &mut arguments)?;
         }

@@ -153,7 +153,7 @@ impl<'a> Job<'a> {
                 layers.is_empty()
                     && same_shape
                     && !sequence.kept.contains(&0)
-                    && main.product.epilogue.forward(input)
+                    && main.product.epilogue.forward(input, true)
             }
             _ => false,
         };

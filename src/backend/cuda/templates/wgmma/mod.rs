@@ -2,6 +2,7 @@
 
 mod cost;
 mod emit;
+mod follower;
 mod job;
 mod pack;
 mod shape;
@@ -9,6 +10,7 @@ mod source;
 
 use std::ops::RangeInclusive;
 
+pub(super) use self::follower::WithFollower;
 use self::job::{Job, Layer};
 use self::shape::{KNOBS, Setting, Shape};
 use super::Template;
