@@ -135,11 +135,11 @@ def run_case(qfuse: Path, device: str, case: Path) -> Outcome:
 
 
 def unsupported_in(refusal: str) -> list[str]:
-    """The types, or else the one feature, that a refusal names."""
-    cause = re.sub(r" \(\d+ tensors\)", "", refusal.rpartition(": ")[2])
-    if "these types are not supported" in refusal:
+    """The types or the operators, or else the one feature, that a refusal names."""
+    cause = re.sub(r" \(\d+ (tensors|nodes)\)", "", refusal.rpartition(": ")[2])
+    if re.search("these (types|operators) are not supported", refusal):
         return cause.split(", ")
-    return [re.sub(",? (is|are) not supported.*|^the type ", "", cause)]
+    return [re.sub(",? (is|are) not supported.*|^the (type|operator) ", "", cause)]
 
 
 def tables(outcomes: list[Outcome]) -> str:
@@ -151,7 +151,8 @@ def tables(outcomes: list[Outcome]) -> str:
     rows, refused_ops = [], []
     for op, cases in sorted(by_op.items()):
         causes = [case.reason for case in cases if case.verdict == "refused"]
-        if any(cause.startswith("the operator ") for cause in causes):
+        # An `If` may be refused for an operator inside it.
+        if any(re.match(rf"the operator (\S+\.)?{op} ", cause) for cause in causes):
             refused_ops.append(op)
         else:
             subjects = {subject for cause in causes for subject in unsupported_in(cause)}
