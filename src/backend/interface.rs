@@ -187,8 +187,13 @@ pub(crate) trait Queue: Any + Send {
         Ok(false)
     }
 
-    /// Records what `work` queues without running it. A device that cannot record does not call `work`.
-    fn record(&self, _work: &mut dyn FnMut() -> Result<()>) -> Result<Option<Box<dyn Recording>>> {
+    /// Records what `work` queues without running it. A device that cannot record does not call `work`. Faults in
+    /// a replay are reported by the next wait of `reporter`.
+    fn record(
+        &self,
+        _reporter: &dyn Queue,
+        _work: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<Option<Box<dyn Recording>>> {
         Ok(None)
     }
 

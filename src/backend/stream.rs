@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Location, Queue, Recording, View, ViewMut, verbose};
+use super::{DevicePtr, Location, Queue, Recording, View, ViewMut, verbose};
 use crate::error::{Result, ensure};
 use crate::tensor::Tensor;
 
@@ -62,8 +62,22 @@ impl Stream {
 
     /// Captures what `work` queues, for replay. It gives `None`, without calling `work`, on a device that has no such
     /// graphs, and under `QFUSE_VERBOSE`, whose log must wait for each kernel.
-    pub(crate) fn record(&self, mut work: impl FnMut() -> Result<()>) -> Result<Option<Box<dyn Recording>>> {
-        if verbose::is_verbose() { Ok(None) } else { self.queue.record(&mut work) }
+    pub(crate) fn record(&self, work: impl FnMut() -> Result<()>) -> Result<Option<Box<dyn Recording>>> {
+        self.record_for(self, work)
+    }
+
+    /// As [`record`](Self::record), for replays on `target`, which then reports their faults.
+    pub(crate) fn record_for(
+        &self,
+        target: &Self,
+        mut work: impl FnMut() -> Result<()>,
+    ) -> Result<Option<Box<dyn Recording>>> {
+        if verbose::is_verbose() { Ok(None) } else { self.queue.record(&*target.queue, &mut work) }
+    }
+
+    /// Where a view starts, if this stream's kernels can use it.
+    pub(crate) fn address_of(&self, view: View<'_>) -> Option<DevicePtr> {
+        (view.location == self.location && !view.is_unregistered).then_some(view.start)
     }
 
     /// Whether work is being recorded rather than run, as in a caller's CUDA capture.

@@ -3,11 +3,16 @@
 //! A symbolic graph is made from two *samples*: the same graph at two sets of input shapes. A length that is equal in
 //! both is fixed. Any other is a variable, which its pair of sample values identifies.
 
+use rayon::prelude::*;
+
 use super::network::{Graph, Port};
 use super::node::{Node, NodeKind, Value};
 use super::view::ViewOp;
 use crate::op::{Operand, Source};
 use crate::tensor::{Tensor, TensorDesc};
+
+/// Binding fewer nodes than this is not worth waking another thread.
+const NODES_OF_A_THREAD: usize = 12;
 
 /// The variables that a model's symbolic graphs share, each with its two sample values.
 #[derive(Default)]
@@ -17,6 +22,7 @@ pub(crate) struct Variables {
 }
 
 /// The values of the variables for one set of input shapes, as far as they are known.
+#[derive(Clone)]
 pub(crate) struct Assignment {
     lengths: Vec<Option<usize>>,
     tensors: Vec<Option<Tensor>>,
@@ -111,6 +117,20 @@ impl Assignment {
         lengths.len() == values.len() && lengths.iter().zip(values).all(unify)
     }
 
+    /// Takes the values that only `other` has, and says whether the two agree on the rest.
+    pub fn merge(&mut self, other: Self) -> bool {
+        fn merge<T: PartialEq>(own: &mut [Option<T>], other: Vec<Option<T>>) -> bool {
+            own.iter_mut().zip(other).all(|pair| match pair {
+                (Some(own), Some(other)) => *own == other,
+                (own, other) => {
+                    *own = own.take().or(other);
+                    true
+                }
+            })
+        }
+        merge(&mut self.lengths, other.lengths) && merge(&mut self.tensors, other.tensors)
+    }
+
     fn unify_tensor(&mut self, known: &Known, value: &Tensor) -> bool {
         match known {
             Known::Fixed(tensor) => tensor == value,
@@ -177,57 +197,75 @@ impl SymbolicGraph {
     /// The graph under an assignment, without the views that then change nothing. It is `None` if a variable has no
     /// value, or if a node is not valid with these lengths.
     pub fn bind(&self, assignment: &Assignment) -> Option<Graph> {
-        let (mut nodes, mut copies) = (Vec::<Node>::new(), Vec::<Value>::new());
-        for (node, SymbolicNode { lengths, constant }) in self.sample.nodes.iter().zip(&self.nodes) {
-            let (dims, start) = lengths.split_at(node.desc.rank());
-            let dims = &dims.iter().map(|&length| assignment.length(length)).collect::<Option<Vec<_>>>()?[..];
-            let desc = TensorDesc::new(node.dtype(), dims).ok()?;
-            let bound = match &node.kind {
-                NodeKind::Input => Node { desc, ..node.clone() },
-                NodeKind::Constant(_) => {
-                    Node::constant(&node.name, assignment.tensor(constant.as_ref()?)?.clone()).ok()?
-                }
-                NodeKind::Compute(_) => {
-                    let mut computation = node.computation()?;
-                    computation.for_each_read(|operand: &mut Operand| {
-                        if let Source::Input(index) = &mut operand.source {
-                            *index = copies[*index].0;
-                            operand.desc = nodes[*index].desc;
-                        }
-                    });
-                    computation.dst.desc = desc;
-                    Node::compute(&node.name, computation).ok()?
-                }
-                NodeKind::View(view) => {
-                    let source = copies[node.inputs[0].0];
-                    let view = match *view {
-                        ViewOp::Transpose(_) => view.clone(),
-                        ViewOp::Reshape(_) => ViewOp::Reshape(dims.to_vec()),
-                        ViewOp::Expand(_) => ViewOp::Expand(dims.to_vec()),
-                        ViewOp::Slice { axis, step, .. } => {
-                            // A slice of the whole axis has no node in a guard, so nothing has assigned its start.
-                            let is_whole = dims[axis] == nodes[source.0].dims()[axis];
-                            let start = assignment.length(start[0]).or(is_whole.then_some(0))?;
-                            ViewOp::Slice { axis, start, len: dims[axis], step }
-                        }
-                    };
-                    let bound = Node::view(&node.name, view, source, &nodes[source.0].desc).ok()?;
-                    if bound.dims() == nodes[source.0].dims()
-                        && !matches!(node.kind, NodeKind::View(ViewOp::Transpose(_)))
-                    {
-                        copies.push(source);
-                        continue;
-                    }
-                    bound
-                }
-            };
-            copies.push(Value(nodes.len()));
-            nodes.push(Some(bound).filter(|bound| bound.dims() == dims)?);
+        let (mut descs, mut copies, mut kept) = (Vec::<TensorDesc>::new(), Vec::<Value>::new(), Vec::new());
+        for (node, SymbolicNode { lengths, .. }) in self.sample.nodes.iter().zip(&self.nodes) {
+            let dims = lengths[..node.desc.rank()].iter().map(|&length| assignment.length(length));
+            let desc = TensorDesc::new(node.dtype(), &dims.collect::<Option<Vec<_>>>()?).ok()?;
+            let changes_nothing = node.as_view().is_some_and(|view| {
+                !matches!(view, ViewOp::Transpose(_)) && desc.dims() == descs[node.inputs[0].0].dims()
+            });
+            copies.push(if changes_nothing { copies[node.inputs[0].0] } else { Value(kept.len()) });
+            kept.extend((!changes_nothing).then_some(descs.len()));
+            descs.push(desc);
         }
+        let bind = |position| self.bind_node(position, assignment, &descs, &copies);
+        // A view that has no node must still be valid.
+        (0..descs.len())
+            .filter(|position| kept.binary_search(position).is_err())
+            .try_for_each(|view| bind(view).map(drop))?;
+        let nodes = kept
+            .par_iter()
+            .with_min_len(NODES_OF_A_THREAD)
+            .map(|&position| bind(position))
+            .collect::<Option<_>>()?;
         let ports = |ports: &[Port]| {
             ports.iter().map(|port| Port { name: port.name.clone(), value: copies[port.value.0] }).collect()
         };
         Some(Graph { nodes, inputs: ports(&self.sample.inputs), outputs: ports(&self.sample.outputs) })
+    }
+
+    /// `descs` and `copies` have the shape and the new value of each of the sample's nodes.
+    fn bind_node(
+        &self,
+        position: usize,
+        assignment: &Assignment,
+        descs: &[TensorDesc],
+        copies: &[Value],
+    ) -> Option<Node> {
+        let (node, desc) = (&self.sample.nodes[position], descs[position]);
+        let (SymbolicNode { lengths, constant }, dims) = (&self.nodes[position], desc.dims());
+        let bound = match &node.kind {
+            NodeKind::Input => Ok(Node { desc, ..node.clone() }),
+            NodeKind::Constant(_) => {
+                Node::constant(&node.name, assignment.tensor(constant.as_ref()?)?.clone())
+            }
+            NodeKind::Compute(_) => {
+                let mut computation = node.computation()?;
+                computation.for_each_read(|operand: &mut Operand| {
+                    if let Source::Input(index) = &mut operand.source {
+                        (operand.desc, *index) = (descs[*index], copies[*index].0);
+                    }
+                });
+                computation.dst.desc = desc;
+                Node::compute(&node.name, computation)
+            }
+            NodeKind::View(view) => {
+                let source = node.inputs[0].0;
+                let view = match *view {
+                    ViewOp::Transpose(_) => view.clone(),
+                    ViewOp::Reshape(_) => ViewOp::Reshape(dims.to_vec()),
+                    ViewOp::Expand(_) => ViewOp::Expand(dims.to_vec()),
+                    ViewOp::Slice { axis, step, .. } => {
+                        // A slice of the whole axis has no node in a guard, so nothing has assigned its start.
+                        let is_whole = dims[axis] == descs[source].dims()[axis];
+                        let start = assignment.length(lengths[dims.len()]).or(is_whole.then_some(0))?;
+                        ViewOp::Slice { axis, start, len: dims[axis], step }
+                    }
+                };
+                Node::view(&node.name, view, copies[source], &descs[source])
+            }
+        };
+        bound.ok().filter(|bound| bound.dims() == dims)
     }
 }
 

@@ -169,7 +169,7 @@ impl Model {
 
     /// The compiled graph for these inputs, which leave out the steering ones, unless the trace does not hold for them.
     pub(crate) fn bind(&self, trace: &Trace, inputs: &[TensorDesc]) -> Option<Bound> {
-        trace.bind(&self.graph, &self.context(), inputs)
+        trace.bind(&self.graph, || self.context(), inputs)
     }
 }
 

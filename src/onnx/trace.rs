@@ -8,6 +8,8 @@
 
 use std::collections::{HashMap, HashSet};
 
+use rayon::prelude::*;
+
 use super::import::{self, Resolved};
 use super::node::Context;
 use super::{ops, proto};
@@ -90,29 +92,46 @@ impl Trace {
     }
 
     /// `None` if a guard fails. The model must then be imported for these inputs, which also explains any error.
-    pub(super) fn bind(
+    pub(super) fn bind<'a>(
         &self,
         stored: &proto::Graph,
-        context: &Context<'_>,
+        context: impl Fn() -> Context<'a> + Sync,
         inputs: &[TensorDesc],
     ) -> Option<Bound> {
         let mut assignment = self.variables.unassigned();
-        let holds =
-            self.inputs.iter().zip(inputs).all(|(lengths, desc)| assignment.unify(lengths, desc.dims()))
-                && self
-                    .guards
-                    .iter()
-                    .all(|guard| guard.holds(&stored.node[guard.node], context, &mut assignment));
+        let mut inputs = self.inputs.iter().zip(inputs);
+        inputs.all(|(lengths, desc)| assignment.unify(lengths, desc.dims())).then_some(())?;
+        // The guards whose operands are known are checked in parallel, which makes those of further guards known.
+        let mut waiting = Vec::from_iter(&self.guards);
+        while !waiting.is_empty() {
+            let ready = Vec::from_iter(waiting.extract_if(.., |guard| guard.is_ready(&assignment)));
+            let check =
+                |guard: &&Guard| guard.check(&stored.node[guard.node], &context(), assignment.clone());
+            let found: Vec<_> = ready.par_iter().with_min_len(2).map(check).collect::<Option<_>>()?;
+            (!found.is_empty() && found.into_iter().all(|own| assignment.merge(own))).then_some(())?;
+        }
         let derived = self.derived.iter().map(|known| assignment.tensor(known)?.to_row_major().ok());
-        Some(Bound {
-            derived: holds.then_some(derived)?.collect::<Option<_>>()?,
-            graph: self.compiled.bind(&assignment)?,
-        })
+        Some(Bound { derived: derived.collect::<Option<_>>()?, graph: self.compiled.bind(&assignment)? })
     }
 }
 
 impl Guard {
-    fn holds(&self, node: &proto::Node, context: &Context<'_>, assignment: &mut Assignment) -> bool {
+    fn is_ready(&self, assignment: &Assignment) -> bool {
+        self.operands.iter().flatten().all(|operand| match operand {
+            Operand::Constant(known) => assignment.tensor(known).is_some(),
+            Operand::Activation(_, lengths) => {
+                lengths.iter().all(|&length| assignment.length(length).is_some())
+            }
+        })
+    }
+
+    /// If it holds, the assignment with the values that the node gives.
+    fn check(
+        &self,
+        node: &proto::Node,
+        context: &Context<'_>,
+        mut assignment: Assignment,
+    ) -> Option<Assignment> {
         let bind = |operand: &Operand| match operand {
             Operand::Constant(known) => assignment.tensor(known).cloned().map(Resolved::Constant),
             Operand::Activation(dtype, lengths) => {
@@ -128,7 +147,7 @@ impl Guard {
         let graph = operands
             .collect::<Option<Vec<_>>>()
             .and_then(|operands| import::alone(node, &operands, context).ok());
-        graph.is_some_and(|graph| self.expected.unify(&graph, assignment))
+        self.expected.unify(&graph?, &mut assignment).then_some(assignment)
     }
 
     /// Whether `node` treats shapes as this guard's `own` node does. The values of weights have no bearing on that.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::Port;
 use super::program::{Program, Step};
 use super::schedule::{Schedule, Storage};
-use crate::backend::{Recording, Stream, View, ViewMut};
+use crate::backend::{DevicePtr, Recording, Stream, View, ViewMut};
 use crate::error::Result;
 
 /// A recording of fewer steps saves nothing over launching them.
@@ -17,12 +17,23 @@ pub(crate) struct Executable {
     pub(super) program: Program,
 }
 
-/// Recordings (CUDA graphs) of the steps that touch nothing but one workspace, in order.
-///
-/// The steps between them read the caller's inputs or write its outputs. They are launched one by one, so the caller's
-/// addresses may differ from run to run.
+/// The run in a row with the same addresses from which on they are taken to be the caller's usual ones.
+const SETTLED_RUNS: usize = 3;
+
+/// An executable's recordings (CUDA graphs) for one workspace.
 #[derive(Default)]
-pub(crate) struct Replay(Vec<(Range<usize>, Box<dyn Recording>)>);
+pub(crate) struct Replay {
+    /// Those of the steps that touch nothing but the workspace, in order. The steps between them read the caller's inputs
+    /// or write its outputs. They are launched one by one, so the caller's addresses may differ from run to run.
+    parts: Vec<(Range<usize>, Box<dyn Recording>)>,
+    /// That of all steps, for a caller that keeps to the same stream and addresses.
+    whole: Option<(Caller, Box<dyn Recording>)>,
+    /// The caller of the last run, and how many runs in a row it has made.
+    latest: (Caller, usize),
+}
+
+/// A stream, and the addresses of the inputs and outputs.
+type Caller = (usize, Vec<DevicePtr>);
 
 impl Executable {
     pub(super) fn new(schedule: Schedule, program: Program) -> Self {
@@ -37,7 +48,37 @@ impl Executable {
         self.program.workspace_bytes()
     }
 
-    /// Queues a run. The views match the ports, and `replay` is empty or was recorded with this very workspace.
+    /// Queues a run on `stream`. The views match the ports, and `replay` was recorded with this very workspace. If the
+    /// caller keeps to its addresses, the whole run is recorded on `own`.
+    pub fn replay(
+        &self,
+        [stream, own]: [&Stream; 2],
+        replay: &mut Replay,
+        inputs: &[View<'_>],
+        outputs: &mut [ViewMut<'_>],
+        mut workspace: ViewMut<'_>,
+    ) -> Result<()> {
+        let views = inputs.iter().copied().chain(outputs.iter().map(ViewMut::view));
+        let Some(addresses) = views.map(|view| stream.address_of(view)).collect() else {
+            return self.run(stream, replay, inputs, outputs, workspace);
+        };
+        let caller = (stream.id(), addresses);
+        let runs = if replay.latest.0 == caller { replay.latest.1.saturating_add(1) } else { 1 };
+        replay.latest = (caller, runs);
+        let is_latest = |(caller, _): &&(Caller, _)| *caller == replay.latest.0;
+        if runs == SETTLED_RUNS && replay.whole.as_ref().filter(is_latest).is_none() {
+            let queue =
+                || self.program.run(self.program.all_steps(), own, inputs, outputs, workspace.reborrow());
+            replay.whole =
+                own.record_for(stream, queue)?.map(|recording| (replay.latest.0.clone(), recording));
+        }
+        match replay.whole.as_ref().filter(is_latest) {
+            Some((_, recording)) => stream.replay(&**recording),
+            None => self.run(stream, replay, inputs, outputs, workspace),
+        }
+    }
+
+    /// As [`replay`](Self::replay), without recording anything. `replay` may be empty.
     pub fn run(
         &self,
         stream: &Stream,
@@ -47,7 +88,7 @@ impl Executable {
         mut workspace: ViewMut<'_>,
     ) -> Result<()> {
         let mut next = 0;
-        for (steps, recording) in &replay.0 {
+        for (steps, recording) in &replay.parts {
             self.program.run(next..steps.start, stream, inputs, outputs, workspace.reborrow())?;
             stream.replay(&**recording)?;
             next = steps.end;
@@ -63,7 +104,7 @@ impl Executable {
             start = steps.end;
             if is_internal(&run[0]) && run.len() >= MIN_RECORDED_STEPS {
                 let queue = || self.program.run(steps.clone(), stream, &[], &mut [], workspace.reborrow());
-                replay.0.extend(stream.record(queue)?.map(|recording| (steps, recording)));
+                replay.parts.extend(stream.record(queue)?.map(|recording| (steps, recording)));
             }
         }
         Ok(replay)

@@ -49,7 +49,7 @@ impl Cache {
         }
         // Other threads go on meanwhile, and one of them may bind the same shapes first.
         let new = Arc::new(self.compiler.bind(request)?);
-        let (binding, _evicted) = {
+        let (binding, evicted) = {
             let mut bindings = self.bindings();
             let binding = find(&mut bindings).unwrap_or_else(|| {
                 bindings.push_front(Arc::clone(&new));
@@ -58,6 +58,10 @@ impl Cache {
             let kept = bindings.len().min(self.capacity);
             (binding, bindings.split_off(kept))
         };
+        // Freeing a binding's many small parts takes a tenth as long as making them.
+        if !evicted.is_empty() && self.compiler.device.backend.compiles_kernels() {
+            rayon::spawn(move || drop(evicted));
+        }
         Ok(binding)
     }
 

@@ -273,7 +273,8 @@ fn launch(
         replays.retain(|(recorded, _)| recorded.strong_count() > 0);
         replays.push((Arc::downgrade(executable), executable.record(own, workspace.reborrow())?));
     }
-    let none = Replay::default();
-    let replay = replays.iter().find(|each| is_its(each)).map_or(&none, |(_, replay)| replay);
-    executable.run(stream, replay, inputs, outputs, workspace)
+    match replays.iter_mut().find(|each| is_its(each)) {
+        Some((_, replay)) => executable.replay([stream, own], replay, inputs, outputs, workspace),
+        None => executable.run(stream, &Replay::default(), inputs, outputs, workspace),
+    }
 }

@@ -391,6 +391,31 @@ fn runs_on_the_callers_memory(kind: DeviceKind) {
     }
 }
 
+/// A caller that keeps its buffers gets one CUDA graph for the whole run, which must still report a bad index to the
+/// caller's stream, and must give way when an address changes.
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn cuda_replays_a_whole_run_on_settled_addresses() {
+    let table = Tensor::new(&[3], &[10_f32, 20.0, 30.0]).unwrap();
+    let model = Model::new(17).input("ids", DType::S64, "length").constant("table", table);
+    let session =
+        open(&model.node(node("Gather", "table ids", "y")).encode(), DeviceKind::Cuda, &Default::default());
+    let (device, first) = (session.device(), list(&[0_i64, 0]));
+    session.prepare(&[("ids", *first.desc())]).unwrap();
+    let (stream, mut ids) = (device.stream().unwrap(), device.upload(&first).unwrap());
+    let mut outputs = [(); 2].map(|()| device.upload(&list(&[0_f32, 0.0])).unwrap());
+    for turn in 0..20_i64 {
+        let (index, output) =
+            (if turn == 8 { 3 } else { turn % 3 }, &mut outputs[usize::from(turn == 10 || turn > 13)]);
+        stream.upload(&list(&[index, 1]), ids.view_mut()).unwrap();
+        session.run_on(&stream, &[("ids", ids.view())], &mut [output.view_mut()]).unwrap();
+        match stream.download(output.view()) {
+            Ok(found) => assert_eq!(found, list(&[10.0 * (1 + index) as f32, 20.0])),
+            Err(error) => assert!(index == 3 && error.to_string().contains("index"), "{error}"),
+        }
+    }
+}
+
 #[test]
 fn cpu_runs_on_the_callers_memory() {
     runs_on_the_callers_memory(DeviceKind::Cpu);

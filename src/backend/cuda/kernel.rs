@@ -73,7 +73,7 @@ impl CudaKernel {
                 Deferred::TensorMap(address, map) => {
                     put(*offset, bytemuck::bytes_of(&map.encode(self.gpu, resolve(address, bindings))?.0));
                 }
-                Deferred::IndexFault => put(*offset, &queue.index_fault.address().to_le_bytes()),
+                Deferred::IndexFault => put(*offset, &queue.index_fault.get().address().to_le_bytes()),
                 Deferred::Direction => put(*offset, &u32::from(backwards).to_le_bytes()),
             }
         }

@@ -47,7 +47,7 @@ pub(in crate::backend::cuda) struct CudaQueue {
     stream: Owned,
     backwards: Cell<bool>,
     busy: Cell<Option<Busy>>,
-    pub index_fault: FaultFlag,
+    pub index_fault: Cell<FaultFlag>,
 }
 
 impl CudaQueue {
@@ -57,7 +57,7 @@ impl CudaQueue {
         let create = |stream: &mut Handle| unsafe { call!(gpu.driver, cuStreamCreate(stream, NON_BLOCKING)) };
         let queue = Self::on(Owned::new(gpu, gpu.driver.cuStreamDestroy_v2, create)?)?;
         // A destroyed stream may have had the same handle, and left its fault flag set.
-        queue.index_fault.take();
+        queue.index_fault.get().take();
         Ok(queue)
     }
 
@@ -84,7 +84,12 @@ impl CudaQueue {
 
     fn on(stream: Owned) -> Result<Self> {
         let index_fault = stream.gpu.fault_flags().of_stream(&stream.gpu.context, stream.handle)?;
-        Ok(Self { stream, backwards: Cell::new(false), busy: Cell::new(None), index_fault })
+        Ok(Self {
+            stream,
+            backwards: Cell::new(false),
+            busy: Cell::new(None),
+            index_fault: Cell::new(index_fault),
+        })
     }
 
     pub fn of(queue: &dyn Queue) -> Result<&Self> {
@@ -170,7 +175,10 @@ impl Queue for CudaQueue {
         if let Some(busy) = self.busy.take() {
             busy.finish();
         }
-        ensure!(!self.index_fault.take(), "gather or scatter: an index is outside the length of its axis");
+        ensure!(
+            !self.index_fault.get().take(),
+            "gather or scatter: an index is outside the length of its axis"
+        );
         Ok(())
     }
 
@@ -195,12 +203,19 @@ impl Queue for CudaQueue {
         Ok(status != 0)
     }
 
-    fn record(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Option<Box<dyn Recording>>> {
+    fn record(
+        &self,
+        reporter: &dyn Queue,
+        work: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<Option<Box<dyn Recording>>> {
         let (gpu, _context) = (self.stream.gpu, self.stream.gpu.enter()?);
+        let reported = Self::of(reporter)?.index_fault.get();
         let _no_release = gpu.context.lock_for_capture();
         // SAFETY: the stream is alive.
         unsafe { call!(gpu.driver, cuStreamBeginCapture_v2(self.handle(), RELAXED_CAPTURE))? };
+        let own = self.index_fault.replace(reported);
         let queued = work();
+        self.index_fault.set(own);
         // SAFETY: the stream is capturing. It must stop, even if `work` failed.
         let graph = Owned::new(gpu, gpu.driver.cuGraphDestroy, |graph| unsafe {
             call!(gpu.driver, cuStreamEndCapture(self.handle(), graph))
@@ -213,8 +228,9 @@ impl Queue for CudaQueue {
         Ok(Some(Box::new(CudaGraph(executable))))
     }
 
+    /// The handle would not do, since every thread's own default stream has the same.
     fn id(&self) -> usize {
-        self.handle().0
+        self.index_fault.get().address()
     }
 
     fn event(&self) -> Result<Option<Box<dyn Event>>> {

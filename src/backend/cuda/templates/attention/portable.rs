@@ -258,7 +258,7 @@ impl Template<2> for Attention {
                 && job.shared_bytes(4, **keys as usize) <= job.target.shared_bytes
         };
         // Split operands take registers that a mask of unknown alignment needs, so they get smaller tiles.
-        let tiles: &[u32] = if job.query.terms() == 1 { &[128, 64, 32] } else { &[96, 64, 32] };
+        let tiles: &[u32] = if job.query.terms() == 1 { &[128, 64, 32] } else { &[64, 32] };
         *setting = [4, tiles.iter().find(fits).map_or(job.key_step() as u32, |keys| *keys)];
     }
 
