@@ -10,6 +10,7 @@ mod features;
 mod functions;
 mod generate;
 mod intel;
+mod masks;
 mod naive;
 mod named;
 mod onednn;

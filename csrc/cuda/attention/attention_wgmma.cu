@@ -16,6 +16,7 @@
 //   PREFETCHED_PAIRS     The pairs of keys for which a thread loads those tensors before their scores are ready.
 //   MASK_BYTES           The shared memory through which the warps pass shared masks.
 //   GUARDS_NAN           Whether a row whose probabilities are NaN, as a fully masked one's are, gives zeros.
+//   SCANS_MASK           Optional. mask_ranges.cu runs first, and says which tiles need no work or no mask.
 //   GATHERS_RANGE        Optional. The kernel also reports the result's range; see range.cuh.
 #include "attention/online_softmax.cuh"
 #include "attention/wgmma_operands.cuh"
@@ -224,10 +225,17 @@ struct Consumer {
     auto coord = [&](const auto& chain, int row) {
       return chain.coord(work.head * params.queries + query + 8 * row, query + 8 * row < params.queries);
     };
-    const Scores::Row rows[] = {
+    Scores::Row rows[] = {
         QUERIES_SHARE_MASKS ? params.scores.coord(work.head * params.queries, true) : coord(params.scores, 0),
         coord(params.scores, 1)};
-    prefetch_masks(rows, work.first_tile * KEYS);
+    // A row with no columns loads nothing, and reads as zeros.
+    const u32 columns[] = {u32(rows[0].columns), u32(rows[1].columns)};
+    auto start_masks = [&](u32 tile) {
+      const bool is_unmasked = work.first_unmasked <= tile && tile < work.end_unmasked;
+      rows[0].columns = is_unmasked ? 0 : columns[0], rows[1].columns = is_unmasked ? 0 : columns[1];
+      prefetch_masks(rows, tile * KEYS);
+    };
+    start_masks(work.first_tile);
     const QueryTile query_tile(shared.queries.consumer_wait(queries));
     OnlineSoftmax softmax[2];
     f32 corrections[2];
@@ -244,7 +252,7 @@ struct Consumer {
     round_probabilities();
 #pragma unroll 1
     for (u32 tile = work.first_tile + 1; tile < work.end_tile; ++tile) {
-      prefetch_masks(rows, tile * KEYS);
+      start_masks(tile);
       const KeyTile key_tile(shared.keys.consumer_wait(keys));
       await_turn();
       issue_scores(query_tile, key_tile);

@@ -1,33 +1,59 @@
 // The work tiles of attention_wgmma.cu, and the way of its operands from global memory to the tensor cores.
 #pragma once
+#include "attention/key_ranges.cuh"
 #include "wgmma/pipeline.cuh"
 
 constexpr int WARPGROUP = 4 * WARP, WGMMA_M = 64, CONSUMER_WARPS = 4 * CONSUMERS, QUERIES = CONSUMERS * WGMMA_M;
-
-// A tensor map has five axes: the features, the positions, and these.
-constexpr int HEAD_AXES = 3;
 
 struct WorkTile {
   // The head's number, and its position along each axis, the fastest first.
   u32 head, along[HEAD_AXES];
   u32 first_query, first_tile, end_tile;
+  // The tiles of keys in which the mask is known to be 0.
+  u32 first_unmasked = 0, end_unmasked = 0;
 };
 
-// Neighbouring blocks take the same head, so that they share its keys and values in L2.
+// What mask_ranges.cu found, with an entry for each consumer's queries.
+struct MaskTable {
+  const KeyRanges* entries;
+  u32 steps[HEAD_AXES], groups;
+
+  DEVICE void narrow(WorkTile& work) const {
+    const KeyRanges* of_head = entries;
+#pragma unroll
+    for (int axis = 0; axis < HEAD_AXES; ++axis) of_head += work.along[axis] * steps[axis];
+    KeyRanges keys = KeyRanges::of_no_query();
+#pragma unroll
+    for (int i = 0; i < CONSUMERS; ++i) keys.merge(of_head[least(work.first_query / WGMMA_M + i, groups - 1)]);
+    work.first_tile = keys.first / KEYS, work.end_tile = ceil_div<u32>(keys.end, KEYS);
+    work.first_unmasked = ceil_div<u32>(least(keys.first_zero, keys.end), KEYS),
+    work.end_unmasked = keys.end_zero / KEYS;
+  }
+};
+
+// Neighbouring blocks take the same head, so that they share its keys and values in L2. But under a causal mask the last
+// queries take longest, and if it `is_by_length` those of all heads come first, which evens out the blocks' work.
 struct Scheduler {
-  FastDivmod query_tiles, head_extents[HEAD_AXES];
+  // `fastest` is the number of heads if it is by length, and otherwise `query_tiles`.
+  FastDivmod fastest, head_extents[HEAD_AXES];
+#ifdef SCANS_MASK
+  MaskTable mask;
+#endif
   // For each tile of queries, the first tile of keys and the end of those that a constant mask leaves visible.
   // It is null if they all are.
   const uint2* visible;
-  u32 key_tiles, work_tiles;
+  u32 is_by_length, query_tiles, key_tiles, work_tiles;
 
   DEVICE WorkTile work_tile(u32 index) const {
-    // Under a causal mask the last queries take longest, so they come first.
-    const u32 query_tile = u32(query_tiles.value) - 1 - query_tiles.divmod(index);
+    const u32 fast = fastest.divmod(index), query_tile = query_tiles - 1 - (is_by_length ? index : fast);
+    u32 head = is_by_length ? fast : index;
     const uint2 tiles = visible ? __ldg(visible + query_tile) : make_uint2(0, key_tiles);
-    WorkTile work{index, {}, query_tile * QUERIES, tiles.x, tiles.y};
+    WorkTile work{head, {}, query_tile * QUERIES, tiles.x, tiles.y};
 #pragma unroll
-    for (int axis = 0; axis < HEAD_AXES; ++axis) work.along[axis] = head_extents[axis].divmod(index);
+    for (int axis = 0; axis < HEAD_AXES; ++axis) work.along[axis] = head_extents[axis].divmod(head);
+#ifdef SCANS_MASK
+    mask.narrow(work);
+#endif
     return work;
   }
 };

@@ -141,7 +141,7 @@ impl Address {
     }
 
     /// What this address of one member's problem is to the whole sequence.
-    fn in_sequence(&self, sequence: &Sequence, member: usize) -> Self {
+    pub(super) fn in_sequence(&self, sequence: &Sequence, member: usize) -> Self {
         let link = match *self {
             Self::Input(position) => sequence.members[member].reads[position],
             Self::Destination => Link::Result(member),

@@ -121,13 +121,7 @@ impl Template<2> for Reduce {
                 .int("KEPT", job.kept)
                 .int("REDUCED", source.indexer.rows.len() - job.kept)
                 .flag("COLUMNS_REDUCE", job.columns_reduce);
-            epilogue.emit_as(
-                "Epilogue",
-                epilogue.is_huge() || source.is_huge(),
-                &mut definitions,
-                &mut arguments,
-            );
-            source.emit("Source", &mut definitions, &mut arguments);
+            source.emit_after(epilogue, &mut definitions, &mut arguments);
             job.reducer.emit(&mut definitions);
             definitions.line(format_args!("constexpr ReduceOp REDUCE_OP = {};", job.reducer.op.name()));
 

@@ -98,13 +98,7 @@ impl Template<2> for StridedNorm {
                 .int("BATCH", BATCH)
                 .int("AXES", outer_axes.len());
             definitions.int("COLUMN_LOADS", epilogue.column_loads()).flag("SUBTRACTS_MEAN", subtracts_mean);
-            epilogue.emit_as(
-                "Epilogue",
-                epilogue.is_huge() || source.is_huge(),
-                &mut definitions,
-                &mut arguments,
-            );
-            source.emit("Source", &mut definitions, &mut arguments);
+            source.emit_after(epilogue, &mut definitions, &mut arguments);
             arguments.extents(outer_axes).divisor(source.columns() / width);
             slices.emit(launch, 2 * width * size_of::<f32>(), &mut definitions, &mut arguments);
             arguments.value([job.length, job.outer_rows()].map(|count| count as u64));

@@ -5,7 +5,7 @@ use crate::backend::cuda::epilogue::{Epilogue, Varying};
 use crate::backend::cuda::program::{Address, Arguments, Definitions};
 use crate::codegen::Chain;
 use crate::error::{Result, supported};
-use crate::op::{Attention, Binary, OnePass, PostOp, Problem, Sequence, Term, Unary};
+use crate::op::{Attention, Binary, OnePass, Operand, PostOp, Problem, Sequence, Term, Unary};
 use crate::tensor::{DType, Tensor};
 
 /// The most neighbouring keys whose masks a lane loads at once.
@@ -87,6 +87,11 @@ impl Chains {
 
     pub(super) fn problem(&self, stage: Stage) -> &Problem {
         &self.stages.members[stage as usize].problem
+    }
+
+    /// Where one stage's operand lies among the tensors of the whole attention.
+    pub(super) fn address_of(&self, stage: Stage, operand: &Operand) -> Address {
+        Address::of(operand).in_sequence(&self.stages, stage as usize)
     }
 
     /// The positive number by which the scores are multiplied, if their chain does nothing else.

@@ -3,6 +3,7 @@
 use std::f32::consts::LOG2_E;
 
 use super::chains::{Chains, Stage};
+use super::mask_scan::MaskScan;
 use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::type_name;
 use crate::backend::cuda::program::{Address, Arguments, Deferred, Definitions, Program, TensorMap};
@@ -14,15 +15,18 @@ use crate::op::{Op, Operand, Problem};
 use crate::tensor::DType;
 
 /// The queries of one consumer.
-const WGMMA_M: usize = 64;
+pub(super) const WGMMA_M: usize = 64;
 const WARPGROUP: usize = 128;
 
 /// The axes that a tensor map has left for the heads.
-const HEAD_AXES: usize = 3;
+pub(super) const HEAD_AXES: usize = 3;
 const ALIGNMENT: usize = 16;
 
 /// The registers that a consumer thread needs besides the scores, the probabilities and the accumulators.
 const WORKING_REGISTERS: usize = 28;
+
+/// Keys and values of up to this size stay in L2, in whatever order the work tiles come.
+const CACHED_BYTES: usize = 24 << 20;
 
 pub(in crate::backend::cuda::templates) struct AttentionWgmma;
 
@@ -309,13 +313,31 @@ impl Template<2> for AttentionWgmma {
         }
         chains.emit(Stage::Scores, &mut definitions, &mut arguments)?;
         chains.emit(Stage::Result, &mut definitions, &mut arguments)?;
-        arguments.divisor(chains.queries.div_ceil(tiling.queries()));
+        let scan = MaskScan::of(chains, tiling.keys);
+        let visible = if scan.is_some() {
+            Address::Nowhere
+        } else {
+            chains.visibility([tiling.queries(), tiling.keys])?
+        };
+        let (heads, query_tiles) =
+            (chains.heads.iter().product::<usize>(), chains.queries.div_ceil(tiling.queries()));
+        let skips_tiles = scan.is_some() || !matches!(visible, Address::Nowhere);
+        let is_by_length =
+            skips_tiles && 2 * (key.operand.desc.len() + value.operand.desc.len()) <= CACHED_BYTES;
+        arguments.divisor(if is_by_length { heads } else { query_tiles });
         for extent in chains.heads.iter().rev().chain([&1; HEAD_AXES]).take(HEAD_AXES) {
             arguments.divisor(*extent);
         }
-        arguments.pointer(chains.visibility([tiling.queries(), tiling.keys])?);
-        let counts = [chains.keys.div_ceil(tiling.keys), tiling.work_tiles(), chains.queries, chains.keys];
-        arguments.value(counts.map(|count| count as u32)).value(chains.score_scale().unwrap_or(1.0) * LOG2_E);
+        if let Some(scan) = &scan {
+            definitions.line("#define SCANS_MASK");
+            scan.append_table(&mut arguments);
+        }
+        let tiles =
+            [usize::from(is_by_length), query_tiles, chains.keys.div_ceil(tiling.keys), tiling.work_tiles()];
+        arguments.pointer(visible).value(tiles.map(|count| count as u32));
+        arguments
+            .value([chains.queries as u32, chains.keys as u32])
+            .value(chains.score_scale().unwrap_or(1.0) * LOG2_E);
         Ok(Program {
             file: "attention/attention_wgmma",
             implementation: format!("attention_wgmma:{}x{}", tiling.queries(), tiling.keys),
@@ -324,7 +346,7 @@ impl Template<2> for AttentionWgmma {
             blocks: tiling.blocks(),
             threads: tiling.threads(),
             shared_bytes: tiling.shared_bytes([query_stages, stages]),
-            prepass: None,
+            prepass: scan.map(|scan| Box::new(scan.program())),
         })
     }
 }

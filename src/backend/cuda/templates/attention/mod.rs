@@ -2,6 +2,7 @@
 
 mod chains;
 mod hopper;
+mod mask_scan;
 mod portable;
 mod visibility;
 

@@ -4,7 +4,7 @@ use crate::op::{Binary, Operand, PostOp, Problem, Term, Ternary, Unary};
 use crate::tensor::Tensor;
 
 /// Beside any visible score, one at or below this has an exponential of exactly 0.
-const HIDDEN: f64 = -1e30;
+pub(super) const HIDDEN: f64 = -1e30;
 
 /// A constant mask, and the test for those of its elements that hide a key.
 type Mask<'a> = (&'a Tensor, fn(f64) -> bool);
@@ -33,23 +33,33 @@ pub(super) fn visible_tiles(
     tiles.iter().any(|tile| *tile != all).then_some(tiles)
 }
 
-/// The mask of a chain that reads no other tensor, and does nothing after masking but round.
+/// The last step of a chain that reads one tensor, not counting roundings.
+fn masking_step(scores: &Problem) -> Option<&PostOp> {
+    let rounds = |post_op: &&PostOp| matches!(post_op, PostOp::Unary(Unary::Narrow(_), Term::Previous));
+    scores
+        .post_ops()
+        .iter()
+        .rfind(|post_op| !rounds(post_op))
+        .filter(|_| scores.chain_operands().count() == 1)
+}
+
+/// The mask of a chain that reads no other tensor, and does nothing after adding it but round.
+pub(super) fn additive_mask(scores: &Problem) -> Option<&Operand> {
+    match masking_step(scores)? {
+        PostOp::Binary(
+            Binary::Add,
+            [Term::Previous, Term::Tensor(mask)] | [Term::Tensor(mask), Term::Previous],
+        ) => Some(mask),
+        _ => None,
+    }
+}
+
 fn constant_mask(scores: &Problem) -> Option<Mask<'_>> {
     fn constant(operand: &Operand) -> Option<&Tensor> {
         operand.as_constant().filter(|_| operand.quantization.is_none())
     }
     let is_hidden = |fill: &f32| f64::from(*fill) <= HIDDEN;
-    let rounds = |post_op: &&PostOp| matches!(post_op, PostOp::Unary(Unary::Narrow(_), Term::Previous));
-    let last = scores
-        .post_ops()
-        .iter()
-        .rfind(|post_op| !rounds(post_op))
-        .filter(|_| scores.chain_operands().count() == 1);
-    match last? {
-        PostOp::Binary(
-            Binary::Add,
-            [Term::Previous, Term::Tensor(mask)] | [Term::Tensor(mask), Term::Previous],
-        ) => Some((constant(mask)?, |value| value <= HIDDEN)),
+    match masking_step(scores)? {
         PostOp::Ternary(Ternary::Where, [Term::Tensor(mask), Term::Previous, Term::Scalar(fill)])
             if is_hidden(fill) =>
         {
@@ -60,7 +70,7 @@ fn constant_mask(scores: &Problem) -> Option<Mask<'_>> {
         {
             Some((constant(mask)?, |value| value != 0.0))
         }
-        _ => None,
+        _ => Some((constant(additive_mask(scores)?)?, |value| value <= HIDDEN)),
     }
 }
 
