@@ -7,7 +7,7 @@ cd "$(dirname "$0")/.."
 module=src/backend/onednn/api/onednn_sys.rs
 # The crate may not compile until the module is replaced. Only its build script has to run.
 out_dir=$(
-    (cargo check --lib --features bindgen --message-format json-render-diagnostics || true) |
+    (cargo check --profile lint --lib --features bindgen --message-format json-render-diagnostics || true) |
         grep '"reason":"build-script-executed".*[#/]qfuse[@#]' | sed 's/.*"out_dir":"\([^"]*\)".*/\1/'
 )
 generated=$(rustfmt --edition 2024 <"$out_dir/onednn_sys.rs")
