@@ -3,9 +3,9 @@
 
 #define DEVICE __device__ __forceinline__
 
-// On sm_80, ptxas would spill a few registers to fit one more block on a multiprocessor, unless it is told that one
+// Before sm_90, ptxas would spill a few registers to fit one more block on a multiprocessor, unless it is told that one
 // block is enough.
-#if __CUDA_ARCH__ == 800
+#if __CUDA_ARCH__ < 900
 #define LAUNCH_BOUNDS(threads) __launch_bounds__(threads, 1)
 #else
 #define LAUNCH_BOUNDS(threads) __launch_bounds__(threads)

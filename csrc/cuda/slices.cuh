@@ -36,10 +36,10 @@ struct Slices {
       }
     }
     ThreadGroup::all_reduce(parts, merge);
-    if (!IS_SLICED || launch != index) return true;
+    const bool is_partial = IS_SLICED && launch == index;
 #pragma unroll
     for (int i = 0; i < COUNT; ++i)
-      if (ThreadGroup::rank() == 0) own[slice() * COUNT + i] = parts[i];
-    return false;
+      if (is_partial && ThreadGroup::rank() == 0) own[slice() * COUNT + i] = parts[i];
+    return !is_partial;
   }
 };

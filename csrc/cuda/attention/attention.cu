@@ -134,7 +134,7 @@ DEVICE StoredRange finish(const Params& params, const Accumulators& acc, f32* sh
   return seen;
 }
 
-extern "C" __global__ __launch_bounds__(THREADS) void attention(const __grid_constant__ Params params) {
+extern "C" __global__ LAUNCH_BOUNDS(THREADS) void attention(const __grid_constant__ Params params) {
   extern __shared__ __align__(16) u8 shared[];
   pdl_launch_dependents();
 
