@@ -16,7 +16,7 @@ pub(super) fn lower(graph: &Graph, preference: LayoutPreference) -> Result<Sched
         lowering.node(value, node).map_err(|error| error.context(format_args!("node {:?}", node.name())))?;
     }
     for (index, port) in graph.outputs().iter().enumerate() {
-        // It was not computed in place if it is an input, a constant, a view, or also another output.
+        // It was not computed in place if it is an input, a constant, a view with other strides, or also another output.
         if lowering.places[port.value.index()].storage != Storage::Output(index) {
             lowering.reorder(port.value, Place::whole(Storage::Output(index), *graph[port.value].desc()))?;
         }
@@ -125,8 +125,23 @@ impl<'a> Lowering<'a> {
         Ok(match (self.usages[value].output, self.concats.home(value)) {
             (Some(index), _) => Place::whole(Storage::Output(index), *self.graph[value].desc()),
             (_, Some(home)) => home,
-            _ => self.schedule.temporary(self.usages.padded_for_products(value, preferred)?),
+            _ => {
+                let desc = self.usages.padded_for_products(value, preferred)?;
+                self.in_viewing_output(value, desc).unwrap_or_else(|| self.schedule.temporary(desc))
+            }
         })
+    }
+
+    /// The memory of an output that is a view of `value`, if that view is row-major when `value` has this layout. An image
+    /// that is transposed to channels-last is the usual case.
+    fn in_viewing_output(&self, value: Value, desc: TensorDesc) -> Option<Place> {
+        let index = self.usages[value].viewed_as_output?;
+        let (output, place) = (self.graph.outputs()[index].value, Place::whole(Storage::Output(index), desc));
+        let sources = std::iter::successors(Some(output), |&view| self.graph[view].inputs().first().copied());
+        let views = Vec::from_iter(sources.take_while(|&view| view != value));
+        let viewed =
+            views.iter().try_rfold(place, |place, &view| place.viewed(self.graph[view].as_view()?))?;
+        viewed.desc.same_layout(self.graph[output].desc()).then_some(place)
     }
 
     /// Images are channels-last and matrices row-major. Any other result follows the memory order of its first input

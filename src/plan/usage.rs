@@ -17,6 +17,8 @@ pub(super) struct Usage {
     /// Its position among the graph's inputs, if it is one.
     pub input: usize,
     pub output: Option<usize>,
+    /// An output that transposes and reshapes make of it.
+    pub viewed_as_output: Option<usize>,
     /// Whether a convolution or a pooling reads or writes it, or a slice of it. A residual that one adds counts too.
     pub is_image: bool,
     /// Whether it, or a slice of it, is the source of a product or a pooling.
@@ -56,6 +58,9 @@ impl Usages {
         for (value, node) in graph.nodes().rev() {
             let (Some(view), part) = (node.as_view(), each[value.index()]) else { continue };
             let whole = &mut each[node.inputs()[0].index()];
+            if matches!(view, ViewOp::Transpose(_) | ViewOp::Reshape(_)) {
+                whole.viewed_as_output = whole.viewed_as_output.or(part.output).or(part.viewed_as_output);
+            }
             match view {
                 ViewOp::Transpose(_) => whole.viewed_by = Some(value),
                 ViewOp::Reshape(_) => whole.viewed_by = whole.viewed_by.or(Some(value)),

@@ -33,6 +33,7 @@ macro_rules! on_every_device {
 on_every_device!(
     views_are_no_steps,
     a_reshape_across_strides_is_one_reorder,
+    a_channels_last_output_is_written_in_place,
     any_value_can_be_an_output,
     a_residual_that_is_an_output_stays_intact,
     a_chain_reuses_two_buffers,
@@ -94,6 +95,23 @@ fn a_reshape_across_strides_is_one_reorder(device: &Device) -> Result<()> {
         assert_eq!(steps, ["pool", "reorder", "concat"][..if is_output { 2 } else { 3 }]);
         assert!(outputs[0].chunks(8).all(|row| row == [4.0, 5.0, 7.0, 8.0, 13.0, 14.0, 16.0, 17.0]));
     }
+    Ok(())
+}
+
+fn a_channels_last_output_is_written_in_place(device: &Device) -> Result<()> {
+    let mut builder = Builder::new();
+    let x = builder.input("x", DType::F32, &[1, 2, 3, 3])?;
+    let pooled = builder.pool(Pooling::Max, x, Window::new([2, 2]), false)?;
+    let pixels = builder.transpose(pooled, &[0, 2, 3, 1])?;
+    let rows = builder.reshape(pixels, &[4, 2])?;
+    let negated = builder.unary(Unary::Neg, pooled)?;
+    builder.output("rows", rows)?;
+    builder.output("negated", negated)?;
+
+    let (steps, outputs) = run(device, &builder.finish()?, &Options::default())?;
+    assert_eq!(steps, ["pool", "pointwise"]);
+    assert_eq!(outputs[0], [4.0, 13.0, 5.0, 14.0, 7.0, 16.0, 8.0, 17.0]);
+    assert_eq!(outputs[1], [-4.0, -5.0, -7.0, -8.0, -13.0, -14.0, -16.0, -17.0]);
     Ok(())
 }
 
