@@ -8,7 +8,7 @@ On CUDA it also runs inside a graph that PyTorch captures.
 import argparse
 from ctypes import byref, c_size_t, c_void_p, pointer
 
-import qfuse
+import libqfuse
 import torch
 from torch.utils.dlpack import to_dlpack
 
@@ -20,7 +20,7 @@ class Linear:
 
     def __init__(
         self,
-        library: qfuse.Library,
+        library: libqfuse.Library,
         weights: torch.Tensor,
         scales: torch.Tensor,
         bias: torch.Tensor,
@@ -28,23 +28,26 @@ class Linear:
     ) -> None:
         """Constants are on the host. `example` has the shapes and the device of each call."""
         x, row_scales, residual = example
-        options = qfuse.DeviceOptions(kind=qfuse.CPU, threads=torch.get_num_threads())
+        options = libqfuse.DeviceOptions(kind=libqfuse.CPU, threads=torch.get_num_threads())
         if x.is_cuda:
-            options = qfuse.DeviceOptions(kind=qfuse.CUDA, ordinal=x.device.index)
+            options = libqfuse.DeviceOptions(kind=libqfuse.CUDA, ordinal=x.device.index)
         self.library, self.device = library, library.create("device_create", byref(options))
 
         def operand(
-            tensor: torch.Tensor, scales: qfuse.Operand | None = None, *, is_constant: bool = False
-        ) -> qfuse.Operand:
-            return qfuse.Operand(
+            tensor: torch.Tensor,
+            scales: libqfuse.Operand | None = None,
+            *,
+            is_constant: bool = False,
+        ) -> libqfuse.Operand:
+            return libqfuse.Operand(
                 tensor=library.tensor(None if is_constant else self.device, to_dlpack(tensor)),
                 is_constant=is_constant,
-                quantization=scales and pointer(qfuse.Quantization(scales=pointer(scales))),
+                quantization=scales and pointer(libqfuse.Quantization(scales=pointer(scales))),
             )
 
-        operation = qfuse.Operation(
-            op=qfuse.LINEAR,
-            operands=(qfuse.Operand * 3)(
+        operation = libqfuse.Operation(
+            op=libqfuse.LINEAR,
+            operands=(libqfuse.Operand * 3)(
                 operand(x, operand(row_scales)),
                 operand(weights.T, operand(scales[None], is_constant=True), is_constant=True),
                 operand(bias, is_constant=True),
@@ -56,7 +59,7 @@ class Linear:
             result=pointer(operand(residual)),
         )
         self.program = library.create("program_from_operation", self.device, byref(operation), None)
-        self.info = qfuse.ProgramInfo()
+        self.info = libqfuse.ProgramInfo()
         library.call("program_describe", self.program, byref(self.info))
 
     def __call__(
@@ -78,7 +81,7 @@ class Linear:
             library.call(
                 "program_run",
                 *(self.program, stream),
-                *((qfuse.Tensor * 3)(*inputs), c_size_t(3)),
+                *((libqfuse.Tensor * 3)(*inputs), c_size_t(3)),
                 *(byref(output), c_size_t(1)),
                 *(c_void_p(workspace.data_ptr()), c_size_t(workspace.numel())),
             )
@@ -104,7 +107,7 @@ def main() -> None:
     torch.manual_seed(0)
     weights = torch.randint(-128, 128, (COLUMNS, DEPTH), dtype=torch.int8)
     scales, bias = torch.rand(COLUMNS) / 512, torch.randn(COLUMNS)
-    library, inputs = qfuse.Library(arguments.library), random_inputs(arguments.device)
+    library, inputs = libqfuse.Library(arguments.library), random_inputs(arguments.device)
     linear = Linear(library, weights, scales, bias, inputs)
     print(linear.info.steps.decode(), end="")
 
