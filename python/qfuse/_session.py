@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from qfuse import _libraries, _native, _tensors
-from qfuse._devices import open_device
+from qfuse._devices import open_device, split_name
 from qfuse._native import Error
 from qfuse._reports import Report, run_command
-from qfuse._types import TYPES, as_array
+from qfuse._types import BFLOAT16, TYPES, as_array
 
 Feed = Mapping[str, Any]
 
@@ -69,6 +68,9 @@ class InferenceSession:
             name: TYPES[str(dtype)].numpy for name, dtype, _ in self._native.inputs
         }
         self._output_positions = {port[0]: at for at, port in enumerate(self._native.outputs)}
+        kind, ordinal = split_name(self.device)
+        # Where a tensor must be for the session to read it in place.
+        self._memory = "cpu" if kind in _tensors.HOST_DEVICES else f"{kind}:{ordinal}"
 
     def _open(self) -> _native.Session:
         _libraries.load()
@@ -107,16 +109,20 @@ class InferenceSession:
         library on their own device. On a GPU the run is then queued on that library's current
         stream, and this returns without waiting for it.
         """
-        positions = [self._output_position(name) for name in output_names or ()]
-        values = self._in_order(input_feed)
-        library = _tensors.library_of(values)
+        # A small model runs in microseconds, so this path makes as few calls as it can.
+        positions = [self._output_position(name) for name in output_names] if output_names else None
+        if input_feed.keys() != self._input_types.keys():
+            raise self._wrong_names(input_feed)
+        library = _tensors.library_of(input_feed.values())
         if library is None:
-            outputs = self._run_arrays(values)
-        elif library.device == "cpu" and self.device not in _tensors.HOST_DEVICES:
-            arrays = self._run_arrays([library.to_numpy(value) for value in values])
-            outputs = [library.from_numpy(array) for array in arrays]
+            outputs = self._run_arrays(input_feed)
+        elif library.device == self._memory:
+            outputs = library.run(self._native, self._input_types, input_feed)
+        elif library.device == "cpu":
+            arrays = {name: library.to_numpy(value) for name, value in input_feed.items()}
+            outputs = [library.from_numpy(array) for array in self._run_arrays(arrays)]
         else:
-            outputs = library.run(self._native, self.device, self._input_types, values)
+            raise Error(f"the inputs are on {library.device}, but the session is on {self.device}")
         return [outputs[at] for at in positions] if positions else outputs
 
     def prepare(self, input_feed: Feed) -> None:
@@ -171,28 +177,31 @@ class InferenceSession:
             values = self._in_order(feed)
             if library := _tensors.library_of(values):
                 values = [library.to_numpy(value) for value in values]
-            inputs = dict(zip(self._input_types, self._as_arrays(values), strict=True))
+            ports = zip(self._input_types.items(), values, strict=True)
+            inputs = {name: as_array(name, value, dtype) for (name, dtype), value in ports}
         return run_command(words, self._model, inputs, self.device, self._threads)
 
-    def _run_arrays(self, values: Sequence[Any]) -> list[Any]:
-        # Each goes as flat bytes, since the buffer protocol has no code for bfloat16.
-        arrays = [(array.ravel().view(np.uint8), array.shape) for array in self._as_arrays(values)]
-        return [
-            np.ndarray(shape, TYPES[dtype].numpy, buffer)
-            for (dtype, shape), buffer in self._native.run(arrays)
-        ]
-
-    def _as_arrays(self, values: Sequence[Any]) -> list[NDArray[Any]]:
-        ports = zip(self._input_types.items(), values, strict=True)
-        return [as_array(name, value, dtype) for (name, dtype), value in ports]
+    def _run_arrays(self, feed: Feed) -> list[Any]:
+        inputs, outputs = [], []
+        for name, dtype in self._input_types.items():
+            array = as_array(name, feed[name], dtype)
+            # The buffer protocol has no code for bfloat16, and gives no shape for a scalar.
+            flat = array.ravel()
+            inputs.append((flat.view(np.uint8) if dtype is BFLOAT16 else flat, array.shape))
+        for (type_name, shape), buffer in self._native.run(inputs):
+            outputs.append(np.ndarray(shape, TYPES[type_name].numpy, buffer))
+        return outputs
 
     def _in_order(self, feed: Feed) -> list[Any]:
-        expected = self._input_types.keys()
-        if feed.keys() != expected:
-            faults = [f"there is no input {name!r}" for name in feed if name not in expected]
-            faults += [f"the input {name!r} is missing" for name in expected if name not in feed]
-            raise Error(f"{faults[0]}; the model expects {list(expected)}")
-        return [feed[name] for name in expected]
+        if feed.keys() != self._input_types.keys():
+            raise self._wrong_names(feed)
+        return [feed[name] for name in self._input_types]
+
+    def _wrong_names(self, feed: Feed) -> Error:
+        expected = list(self._input_types)
+        faults = [f"there is no input {name!r}" for name in feed if name not in expected]
+        faults += [f"the input {name!r} is missing" for name in expected if name not in feed]
+        return Error(f"{faults[0]}; the model expects {expected}")
 
     def _output_position(self, name: str) -> int:
         if name not in self._output_positions:

@@ -1,15 +1,15 @@
 """Runs on the tensors of other array libraries, in their own memory and on their own streams."""
 
+import functools
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from qfuse import _native
-from qfuse._devices import split_name
 from qfuse._native import Error
 from qfuse._types import BFLOAT16, TYPES, as_array, is_float, wrong_type
 
@@ -28,17 +28,21 @@ _DLPACK_HOST, _DLPACK_CUDA = (1, 3), (2, 13)
 # DLPack's name for CUDA's legacy default stream, which is also a valid handle for it.
 _LEGACY_STREAM = 1
 
+_NUMPY_VALUES = (np.ndarray, np.generic)
+
 
 class Library(ABC):
     """One array library on one device."""
 
     # `cpu` or `cuda:N`.
     device: str
-    # The CUDA stream to queue work on.
-    stream: int | None = None
-    # Whether the library orders its work and its reuse of memory on that stream. If it does not, a
-    # run must be waited for.
+    # Whether the library orders its work and its reuse of memory on `stream`. If it does not, a run
+    # must be waited for.
     is_stream_ordered = False
+
+    @abstractmethod
+    def stream(self) -> int | None:
+        """The CUDA stream to queue work on."""
 
     @abstractmethod
     def owns(self, value: object) -> bool: ...
@@ -54,8 +58,13 @@ class Library(ABC):
         """A new row-major tensor of this type."""
 
     @abstractmethod
-    def locate(self, tensor: Tensor) -> tuple[int, bool]:
-        """The first element's address, and whether the tensor is row-major."""
+    def address(self, value: Tensor, dtype: np.dtype[Any]) -> int | None:
+        """Where the value starts, if it is a row-major tensor of this library, device and type."""
+
+    def allocate(self, shape: Sequence[int], dtype: np.dtype[Any]) -> tuple[int | None, Tensor]:
+        """A new tensor, after its address."""
+        tensor = self.empty(shape, dtype)
+        return self.address(tensor, dtype), tensor
 
     @abstractmethod
     def to_numpy(self, value: Tensor) -> NDArray[Any]: ...
@@ -64,42 +73,36 @@ class Library(ABC):
     def from_numpy(self, array: NDArray[Any]) -> Tensor: ...
 
     def run(
-        self,
-        session: _native.Session,
-        device: str,
-        types: Mapping[str, np.dtype[Any]],
-        values: Sequence[Tensor],
+        self, session: _native.Session, types: Mapping[str, np.dtype[Any]], feed: Mapping[str, Any]
     ) -> list[Tensor]:
-        """Runs a session on `device`, whose inputs have these names and types."""
-        if self.device != "cpu" and split_name(self.device) != split_name(device):
-            raise Error(f"the inputs are on {self.device}, but the session is on {device}")
-        ports = zip(types.items(), values, strict=True)
-        borrowed = [self._borrow(name, value, dtype) for (name, dtype), value in ports]
-        inputs = [(address, tuple(tensor.shape)) for address, tensor in borrowed]
+        """Runs a session on this device, whose inputs have these names and types."""
+        stream, inputs, copies = self.stream(), [], []
+        for name, dtype in types.items():
+            value = feed[name]
+            address = self.address(value, dtype)
+            if address is None or address % _ALIGNMENT:
+                address, value = self._converted(name, value, dtype)
+                copies.append(value)
+            inputs.append((address, value.shape))
         results, outputs = [], []
-        for dtype, shape in session.describe(self.stream, inputs):
-            results.append(self.empty(shape, TYPES[dtype].numpy))
-            outputs.append((self.locate(results[-1])[0], dtype, shape))
-        session.run_on(self.stream, inputs, outputs, not self.is_stream_ordered)
+        for type_name, shape in session.describe(stream, inputs):
+            address, result = self.allocate(shape, TYPES[type_name].numpy)
+            results.append(result)
+            outputs.append((address or 0, type_name, shape))
+        session.run_on(stream, inputs, outputs, not self.is_stream_ordered)
         return results
 
-    def _borrow(self, name: str, value: Tensor, dtype: np.dtype[Any]) -> tuple[int, Tensor]:
-        """The address of an input that kernels can read, and the tensor that holds that memory."""
+    def _converted(self, name: str, value: Tensor, dtype: np.dtype[Any]) -> tuple[int, Tensor]:
+        """A copy of an input that kernels can read, after its address."""
         if not self.owns(value):
             value = self.from_numpy(as_array(name, value, dtype))
         given = self.dtype(value)
-        if given == dtype:
-            address, is_row_major = self.locate(value)
-            if is_row_major and address % _ALIGNMENT == 0:
-                return address, value
         # Narrowing an integer would need its value, which may still be in the making on a GPU.
-        elif is_float(given) != is_float(dtype) or not (
-            is_float(given) or np.can_cast(given, dtype)
-        ):
+        if is_float(given) != is_float(dtype) or not (is_float(given) or np.can_cast(given, dtype)):
             raise wrong_type(name, given, dtype)
         copy = self.copy(value, dtype)
-        address, is_row_major = self.locate(copy)
-        if not is_row_major or self.dtype(copy) != dtype:
+        address = self.address(copy, dtype)
+        if address is None:
             raise Error(f"the input {name!r} could not be copied to a row-major tensor of {dtype}")
         return address, copy
 
@@ -107,13 +110,19 @@ class Library(ABC):
 class Torch(Library):
     is_stream_ordered = True
 
-    def __init__(self, first: Tensor) -> None:
-        self._torch, self._place = sys.modules["torch"], first.device
-        self.device = str(first.device)
-        if first.is_cuda:
-            self.stream = self._torch.cuda.current_stream(first.device).cuda_stream
-        elif not first.is_cpu:
-            raise Error(f"tensors on the device {first.device} are not supported")
+    def __init__(self, place: Any) -> None:  # noqa: ANN401
+        if place.type not in ("cpu", "cuda"):
+            raise Error(f"tensors on the device {place} are not supported")
+        self._torch, self._place, self.device = sys.modules["torch"], place, str(place)
+        self._ordinal = place.index if place.type == "cuda" else None
+        self._types = {each.numpy: getattr(self._torch, each.numpy.name) for each in TYPES.values()}
+
+    def stream(self) -> int | None:
+        # The public call builds a `Stream`, which takes as long as a kernel's launch.
+        if self._ordinal is None:
+            return None
+        stream: int = self._torch._C._cuda_getCurrentRawStream(self._ordinal)
+        return stream
 
     def owns(self, value: object) -> bool:
         if not isinstance(value, self._torch.Tensor):
@@ -129,13 +138,25 @@ class Torch(Library):
             raise Error(f"tensors of {tensor.dtype} are not supported") from None
 
     def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Tensor:
-        return self._torch.empty(shape, dtype=self._torch_type(dtype), device=self._place)
+        # PyTorch parses separate lengths microseconds faster than a list of them.
+        return self._torch.empty(*shape or [()], dtype=self._types[dtype], device=self._place)
 
     def copy(self, tensor: Tensor, dtype: np.dtype[Any]) -> Tensor:
         return self.empty(tensor.shape, dtype).copy_(tensor.detach())
 
-    def locate(self, tensor: Tensor) -> tuple[int, bool]:
-        return tensor.data_ptr(), tensor.is_contiguous() and not tensor.is_neg()
+    def address(self, value: Tensor, dtype: np.dtype[Any]) -> int | None:
+        is_readable = (
+            isinstance(value, self._torch.Tensor)
+            and value.dtype is self._types[dtype]
+            and value.device == self._place
+            and value.is_contiguous()
+            and not value.is_neg()
+        )
+        return value.data_ptr() if is_readable else None
+
+    def allocate(self, shape: Sequence[int], dtype: np.dtype[Any]) -> tuple[int | None, Tensor]:
+        tensor = self.empty(shape, dtype)
+        return tensor.data_ptr(), tensor
 
     def to_numpy(self, value: Tensor) -> NDArray[Any]:
         if not isinstance(value, self._torch.Tensor):
@@ -149,13 +170,6 @@ class Torch(Library):
             return self.from_numpy(array.view(np.int16)).view(self._torch.bfloat16)
         return self._torch.from_numpy(np.require(array, requirements="W")).to(self._place)
 
-    def _torch_type(self, dtype: np.dtype[Any]) -> object:
-        # `dtype.name` is computed in Python, and takes microseconds.
-        return getattr(self._torch, _NAMES[dtype])
-
-
-_NAMES = {each.numpy: each.numpy.name for each in TYPES.values()}
-
 
 class ArrayApi(Library):
     """A library that speaks DLPack and allocates through the array API, as CuPy and JAX do."""
@@ -168,8 +182,9 @@ class ArrayApi(Library):
         self.device = "cpu" if kind in _DLPACK_HOST else f"cuda:{ordinal}"
         self._namespace = first.__array_namespace__()
         self._placement = {"device": first.device}
-        if kind in _DLPACK_CUDA:
-            self.stream = _LEGACY_STREAM
+
+    def stream(self) -> int | None:
+        return None if self.device == "cpu" else _LEGACY_STREAM
 
     def owns(self, value: object) -> bool:
         if not isinstance(value, type(self._first)):
@@ -193,9 +208,12 @@ class ArrayApi(Library):
         flat = self._namespace.reshape(tensor, (-1,)).astype(dtype, copy=True)
         return self._namespace.reshape(flat, tensor.shape)
 
-    def locate(self, tensor: Tensor) -> tuple[int, bool]:
+    def address(self, value: Tensor, dtype: np.dtype[Any]) -> int | None:
+        if not self.owns(value) or self.dtype(value) != dtype:
+            return None
         # Exporting makes the stream wait for whatever is still writing the tensor.
-        return _native.read_dlpack(tensor.__dlpack__(stream=self.stream))
+        address, is_row_major = _native.read_dlpack(value.__dlpack__(stream=self.stream()))
+        return address if is_row_major else None
 
     def to_numpy(self, value: Tensor) -> NDArray[Any]:
         return np.asarray(value)
@@ -209,26 +227,43 @@ class CuPy(ArrayApi):
 
     is_stream_ordered = True
 
-    def __init__(self, first: Tensor) -> None:
-        self._first, self._namespace, self._placement = first, sys.modules["cupy"], {}
-        self.device = f"cuda:{first.device.id}"
-        if self._namespace.cuda.Device().id != first.device.id:
-            raise Error(f"the inputs are on {self.device}, which is not CuPy's current device")
-        self.stream = self._namespace.cuda.get_current_stream().ptr or _LEGACY_STREAM
+    def __init__(self) -> None:
+        self._namespace, self._placement = sys.modules["cupy"], {}
+        self._ordinal = self._namespace.cuda.runtime.getDevice()
+        self.device = f"cuda:{self._ordinal}"
+
+    def stream(self) -> int | None:
+        return int(self._namespace.cuda.get_current_stream().ptr)
+
+    def owns(self, value: object) -> bool:
+        if not isinstance(value, self._namespace.ndarray):
+            return False
+        if value.device.id != self._ordinal:
+            raise Error(
+                f"an input is on cuda:{value.device.id}, but CuPy's current device is {self.device}"
+            )
+        return True
+
+    def address(self, value: Tensor, dtype: np.dtype[Any]) -> int | None:
+        is_readable = self.owns(value) and value.dtype == dtype and value.flags.c_contiguous
+        return value.data.ptr if is_readable else None
 
     def to_numpy(self, value: Tensor) -> NDArray[Any]:
         return np.asarray(self._namespace.asnumpy(value))
 
 
-def library_of(values: Sequence[object]) -> Library | None:
+torch_on = functools.cache(Torch)
+
+
+def library_of(values: Iterable[Tensor]) -> Library | None:
     """The library of the first value that is a tensor, or None if all are for NumPy to read."""
     for value in values:
-        if isinstance(value, np.ndarray | np.generic):
+        if isinstance(value, _NUMPY_VALUES):
             continue
         if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
-            return Torch(value)
+            return torch_on(value.device)
         if "cupy" in sys.modules and isinstance(value, sys.modules["cupy"].ndarray):
-            return CuPy(value)
+            return CuPy()
         if hasattr(value, "__dlpack__") and hasattr(value, "__array_namespace__"):
             return ArrayApi(value)
     return None

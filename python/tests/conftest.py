@@ -12,6 +12,8 @@ ASSETS = Path(__file__).parents[2] / "assets"
 # The tests leave the user's kernels and tuning results alone.
 _cache = tempfile.TemporaryDirectory()
 os.environ["QFUSE_CACHE_DIR"] = _cache.name
+# JAX would take three quarters of a GPU's memory.
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
 
 def pytest_unconfigure():

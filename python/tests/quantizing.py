@@ -8,6 +8,8 @@ from torchao.quantization.pt2e.quantizer import xpu_inductor_quantizer as xpu
 
 
 def pt2e(model, inputs, quantizer="x86", shapes=None, **options):
+    """Calibrates on the processor, where that is quickest, and moves to the inputs' device."""
+    device, inputs = inputs[0].device, tuple(each.cpu() for each in inputs)
     if quantizer == "x86":
         config = x86.get_default_x86_inductor_quantization_config(**options)
         annotator = x86.X86InductorQuantizer().set_global(config)
@@ -20,4 +22,4 @@ def pt2e(model, inputs, quantizer="x86", shapes=None, **options):
     observed = (prepare_qat_pt2e if is_qat else prepare_pt2e)(exported.module(), annotator)
     with torch.no_grad():
         observed(*inputs)
-    return move_exported_model_to_eval(convert_pt2e(observed))
+    return move_exported_model_to_eval(convert_pt2e(observed)).to(device)

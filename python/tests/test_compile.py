@@ -1,15 +1,18 @@
 import copy
+import gc
 
 import pytest
 import torch
 from quantizing import pt2e
 from torch import nn
+from torch._higher_order_ops.out_dtype import out_dtype
 from torch.nn import functional as F
+from torchao.kernel import intmm
 from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
 
 from qfuse._torch.region import Region
 
-quantized = torch.ops.quantized_decomposed
+aten, quantized = torch.ops.aten, torch.ops.quantized_decomposed
 
 
 @pytest.fixture(autouse=True)
@@ -80,9 +83,10 @@ POST_OPS = {
     "add": lambda y, other: y + other,
     "add relu": lambda y, other: F.relu(y + other),
 }
+RESULTS = {torch.int8: "s8", torch.float32: "f32", torch.bfloat16: "bf16"}
 
 
-@pytest.mark.parametrize("result", [torch.int8, torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("result", RESULTS, ids=RESULTS.get)
 @pytest.mark.parametrize("post_op", POST_OPS)
 @pytest.mark.parametrize("product", ["conv", "linear"])
 def test_a_layer_is_one_kernel(device, sessions, caplog, product, post_op, result):
@@ -98,11 +102,9 @@ def test_a_layer_is_one_kernel(device, sessions, caplog, product, post_op, resul
     assert actual.stride() == expected.stride()
     assert not left_to_pytorch(caplog)
     (session,) = sessions
-    step, *copies = session.explain()["steps"]
-    # A channels-last output is a transposed view in the model, and a plan copies such outputs.
-    assert [each["op"] for each in copies] in ([], ["reorder"] if product == "conv" else [])
+    (step,) = session.explain()["steps"]
     assert step["op"] == product
-    assert "s8:s8" in step["problem"]
+    assert f" s8:{RESULTS[result]} " in step["problem"]
 
 
 class Network(nn.Module):
@@ -126,16 +128,29 @@ class Network(nn.Module):
 )
 def test_pt2e_networks(device, sessions, caplog, options):
     x = torch.randn(4, 3, 16, 16, device=device).to(memory_format=torch.channels_last)
-    model = pt2e(Network().to(device), (x,), **options)
+    model = pt2e(Network(), (x,), **options)
     compiled = torch.compile(model, backend="qfuse")
     assert_agrees(compiled(2 * x), model(2 * x))
     assert not left_to_pytorch(caplog)
     assert len(sessions) == 1
 
 
+@pytest.mark.parametrize("affine", [True, False])
+def test_a_batch_norm_that_was_not_folded(device, sessions, caplog, affine):
+    norm = nn.BatchNorm2d(32, affine=affine).eval()
+    for values in [*norm.parameters(), norm.running_mean, norm.running_var]:
+        nn.init.uniform_(values, 0.5, 2)
+    layer = Layer(F.conv2d, (32, 32, 1, 1), lambda y, _: norm(y.relu()), torch.float32)
+    layer.norm = norm
+    x = torch.randint(-128, 128, (2, 32, 5, 5), dtype=torch.int8, device=device)
+    assert_agrees(torch.compile(layer.to(device), backend="qfuse")(x, -x), layer(x, -x), 1e-4)
+    assert not left_to_pytorch(caplog)
+    assert len(sessions) == 1
+
+
 def test_autocast(device, sessions):
     x = torch.randn(4, 3, 16, 16, device=device)
-    model = pt2e(Network().to(device), (x,))
+    model = pt2e(Network(), (x,))
     with torch.autocast(device, torch.bfloat16):
         assert_agrees(torch.compile(model, backend="qfuse")(x), model(x), 0.03)
     assert len(sessions) == 1
@@ -148,7 +163,7 @@ def perceptron():
 @pytest.mark.parametrize("magnitude", [1, 0.001], ids=["usual", "below the least scale"])
 def test_dynamic_quantization(device, sessions, caplog, magnitude):
     x = torch.randn(2, 20, 32, device=device) * magnitude
-    model = pt2e(perceptron().to(device), (x,), is_dynamic=True)
+    model = pt2e(perceptron(), (x,), is_dynamic=True)
     assert_agrees(torch.compile(model, backend="qfuse")(x), model(x), 0.001)
     assert not left_to_pytorch(caplog)
     assert len(sessions) == 1
@@ -169,13 +184,28 @@ def test_one_session_serves_every_shape(device, sessions, caplog):
     assert len(sessions) == 1
 
 
+@pytest.mark.parametrize("hardware", ["gpu", "vnni", "amx"])
+def test_each_spelling_of_torchaos_integer_product(monkeypatch, sessions, caplog, hardware):
+    monkeypatch.setattr(intmm, "_is_device", lambda *_: hardware != "gpu")
+    monkeypatch.setattr(
+        intmm, "safe_int_mm", lambda a, b: out_dtype(aten.mm.default, torch.int32, a, b)
+    )
+    monkeypatch.setattr(intmm, "_cpu_is_vnni_supported", lambda: True)
+    monkeypatch.setattr(intmm, "_cpu_is_amx_tile_supported", lambda: hardware == "amx")
+    model, x = int8_dynamic(nn.Sequential(nn.Linear(32, 64)), "cpu"), torch.randn(20, 32)
+    assert_agrees(torch.compile(model, backend="qfuse")(x), model(x), 0.001)
+    assert not left_to_pytorch(caplog)
+    (session,) = sessions
+    last = session.explain()["steps"][-1]
+    assert last["op"] == "linear"
+    assert " s8:f32 " in last["problem"]
+
+
 @pytest.mark.parametrize("flow", ["pt2e", "quantize_"])
 def test_new_weights_are_noticed(device, sessions, flow):
     x = torch.randn(20, 32, device=device)
     model, other = (
-        pt2e(perceptron().to(device), (x,))
-        if flow == "pt2e"
-        else int8_dynamic(perceptron(), device)
+        pt2e(perceptron(), (x,)) if flow == "pt2e" else int8_dynamic(perceptron(), device)
         for _ in range(2)
     )
     compiled = torch.compile(model, backend="qfuse")
@@ -209,9 +239,7 @@ class Mixed(nn.Module):
 
 def test_what_is_missing_stays_in_pytorch(device, sessions, caplog):
     x = torch.randn(4, 9, 32, device=device)
-    model = pt2e(
-        Mixed().to(device), (x,), shapes=[{0: torch.export.Dim.AUTO, 1: torch.export.Dim.AUTO}]
-    )
+    model = pt2e(Mixed(), (x,), shapes=[{0: torch.export.Dim.AUTO, 1: torch.export.Dim.AUTO}])
     compiled = torch.compile(model, backend="qfuse", dynamic=True)
     for given in (x, x[:3, :5].contiguous()):
         assert_agrees(compiled(given), model(given))
@@ -243,13 +271,27 @@ def test_a_buffer_that_the_model_writes_is_not_frozen(device, sessions):
     [
         lambda y: F.avg_pool2d(y, 3, 2, 1, count_include_pad=False) + F.avg_pool2d(y, 3, 2, 1),
         lambda y: F.max_pool2d(y, 3, 2, ceil_mode=True),
+        lambda y: F.avg_pool2d(y, 3, 2, 1, True, False) + F.avg_pool2d(y, 3, 2, 1, True, True),
         lambda y: torch.cat([y[:, 1::2, -3:], y[:, :3, :3]], 1).transpose(0, -1),
         lambda y: y[:, -1].softmax(-1) * y.unbind(1)[1] - y.split(4, 1)[1].mean(1),
         lambda y: y.amax((1, 2), True).expand(-1, 5, -1, -1).unsqueeze(0).squeeze(3).clamp(max=2),
         lambda y: F.leaky_relu(y, 0.2).tanh() + F.hardsigmoid(y) / y.abs().exp().sqrt() - y.erf(),
         lambda y: F.layer_norm(F.gelu(y, approximate="tanh").sigmoid(), (6, 32)).half(),
+        lambda y: F.mish(y) * (y.pow(2).sum(-1, True) + 1).rsqrt(),
+        lambda y: F.pad(y.split([1, 5], 2)[1], (1, 2, 0, 3), value=0.5),
     ],
-    ids=["average", "max", "slices", "parts", "broadcast", "pointwise", "norm"],
+    ids=[
+        "average",
+        "max",
+        "ceil",
+        "slices",
+        "parts",
+        "broadcast",
+        "pointwise",
+        "norm",
+        "rms",
+        "pad",
+    ],
 )
 def test_other_operators(device, sessions, caplog, function):
     layer = Layer(F.linear, (32, 32), lambda y, _: function(y), torch.float32).to(device)
@@ -269,9 +311,10 @@ def test_a_float_model_is_left_alone(sessions, caplog):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch sees no GPU")
 def test_cuda_graphs_capture_a_compiled_model(sessions):
     x = torch.randn(4, 3, 16, 16, device="cuda")
-    model = pt2e(Network().cuda(), (x,))
+    model = pt2e(Network(), (x,))
     compiled = torch.compile(model, backend="qfuse")
     compiled(x)
+    gc.collect()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         result = compiled(x)
     x.normal_()

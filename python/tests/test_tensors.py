@@ -1,3 +1,5 @@
+import gc
+
 import models
 import numpy as np
 import pytest
@@ -52,14 +54,42 @@ def test_a_wrong_type_or_device_is_refused(session, device):
         session.run(None, {"image": torch.zeros(1, 1, 8, 8, device="meta")})
 
 
+@pytest.mark.parametrize(
+    "disguise",
+    [
+        lambda library, x: library.asarray(x),
+        lambda library, x: library.asarray(x.repeat(2, axis=3))[..., ::2],
+        lambda library, x: library.asarray(np.append(x.dtype.type(0), x))[1:].reshape(x.shape),
+        lambda library, x: library.asarray(x, np.float16),
+    ],
+    ids=["clean", "gaps", "unaligned", "float16"],
+)
 @pytest.mark.parametrize("module", ["jax.numpy", "cupy"])
-def test_other_libraries_get_their_own_arrays(module, digits, held_out):
+def test_other_libraries_get_their_own_arrays(module, disguise, digits, held_out):
     library = pytest.importorskip(module)
-    session, images = qfuse.InferenceSession(digits), held_out[0][:7]
-    given = library.asarray(images)
-    (logits,) = session.run(None, {"image": given})
-    assert type(logits) is type(given)
-    assert logits.tolist() == session.run(None, {"image": images})[0].tolist()
+    session = qfuse.InferenceSession(digits)
+    batches = held_out[0][:14].astype(np.float16).astype(np.float32).reshape(2, 7, 1, 8, 8)
+    given = [disguise(library, images) for images in batches]
+    results = [session.run(None, {"image": each})[0] for each in given]
+    for images, array, logits in zip(batches, given, results, strict=True):
+        assert (type(logits), logits.device) == (type(array), array.device)
+        assert logits.tolist() == session.run(None, {"image": images})[0].tolist()
+
+
+@needs_cuda
+def test_cupy_runs_follow_the_callers_stream(digits, held_out):
+    cupy = pytest.importorskip("cupy")
+    session, images = qfuse.InferenceSession(digits, "cuda"), held_out[0][:7]
+    source, given = cupy.asarray(images), cupy.zeros(images.shape, np.float32)
+    session.run(None, {"image": given})
+    torch.cuda.synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        # A run on any other stream would read the zeros.
+        with torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
+            torch.cuda._sleep(200_000_000)
+        cupy.copyto(given, source)
+        logits = session.run(None, {"image": given})[0].get()
+    assert_array_equal(logits, session.run(None, {"image": images})[0])
 
 
 @needs_cuda
@@ -81,6 +111,7 @@ def test_cuda_graphs_capture_a_run(digits, held_out):
     session, images = qfuse.InferenceSession(digits, "cuda"), held_out[0][:7]
     feed = {"image": torch.zeros(images.shape, device="cuda")}
     session.prepare(feed)
+    gc.collect()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         (logits,) = session.run(None, feed)
     feed["image"].copy_(torch.tensor(images))

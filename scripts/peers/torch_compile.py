@@ -17,11 +17,24 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
 
 ROUNDS, CALLS = 9, 10
+IMAGE = (3, 224, 224)
 
 
-def quantize(model: torch.nn.Module, images: torch.Tensor) -> torch.nn.Module:
+def float_model(name: str) -> torch.nn.Module:
+    torch.manual_seed(0)
+    model = timm.create_model(name).eval()
+    # timm starts the last norm of a residual block at zero, which would hide that block's errors.
+    for norm in model.modules():
+        if isinstance(norm, torch.nn.BatchNorm2d):
+            norm.weight.uniform_(0.5, 1)
+    return model
+
+
+def quantize(model: torch.nn.Module) -> torch.nn.Module:
+    """Calibrates on two images on the processor. The result takes any batch."""
+    images, shapes = torch.randn(2, *IMAGE), [{0: torch.export.Dim.AUTO}]
     config = x86.get_default_x86_inductor_quantization_config()
-    exported = torch.export.export(model, (images,), strict=True).module()
+    exported = torch.export.export(model, (images,), dynamic_shapes=shapes, strict=True).module()
     observed = prepare_pt2e(exported, x86.X86InductorQuantizer().set_global(config))
     observed(images)
     return convert_pt2e(observed)
@@ -58,13 +71,8 @@ def main() -> None:
     torch._inductor.config.freezing = True
     torch.backends.cudnn.benchmark = True
     placement = {"device": options.device, "memory_format": torch.channels_last}
-    model = timm.create_model(options.model).eval().to(**placement)
-    # timm starts the last norm of a residual block at zero, which would hide that block's errors.
-    for norm in model.modules():
-        if isinstance(norm, torch.nn.BatchNorm2d):
-            norm.weight.uniform_(0.5, 1)
-    images = torch.randn(options.batch, 3, 224, 224).to(**placement)
-    quantized = quantize(copy.deepcopy(model), images)
+    images = torch.randn(options.batch, *IMAGE).to(**placement)
+    quantized = quantize(float_model(options.model)).to(**placement)
 
     ours = torch.compile(quantized, backend="qfuse")
     expected = quantized(images)
@@ -72,7 +80,8 @@ def main() -> None:
     print(f"relative error against the uncompiled quantized model: {error:.4f}", flush=True)
     calls = {"qfuse": warmed(ours, images)}
     if options.device == "cuda":
-        calls["Inductor, fp16"] = warmed(torch.compile(model.half()), images.half())
+        model = float_model(options.model).to(dtype=torch.half, **placement)
+        calls["Inductor, fp16"] = warmed(torch.compile(model), images.half())
     else:
         calls["Inductor, int8"] = warmed(torch.compile(copy.deepcopy(quantized)), images)
 

@@ -4,14 +4,12 @@ Nodes are put in stages that alternate between PyTorch (even) and qfuse (odd), e
 earliest stage that its inputs allow. The nodes of an odd stage on one device are a region.
 """
 
-import functools
 import operator
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-import sympy
 import torch
 from torch import fx
 
@@ -38,37 +36,12 @@ def replace_regions(module: fx.GraphModule, weights: Collection[int]) -> Counter
 
     Returns how often each operator stays in PyTorch, and for which reason.
     """
-    _compute_lengths_from_inputs(module.graph)
     partition = _Partition(module, weights)
     module.graph = partition.rebuild()
     module.graph.eliminate_dead_code()
     module.recompile()
     left = [node for node in module.graph.nodes if "qfuse_objection" in node.meta]
     return Counter((str(node.target), node.meta["qfuse_objection"]) for node in left)
-
-
-def _compute_lengths_from_inputs(graph: fx.Graph) -> None:
-    """Asking a tensor for its length would make that tensor an output of its region."""
-    lengths = {
-        node: nodes.example(node).node.expr
-        for node in graph.nodes
-        if isinstance(nodes.example(node), torch.SymInt)
-    }
-    inputs = {expression: node for node, expression in lengths.items() if node.op == "placeholder"}
-    for node, expression in lengths.items():
-        symbols = tuple(expression.free_symbols)
-        if node.op != "placeholder" and all(symbol in inputs for symbol in symbols):
-            node.target, node.kwargs = _evaluator(expression, symbols), {}
-            node.args = tuple(inputs[symbol] for symbol in symbols)
-            node.meta["qfuse_length"] = True
-
-
-def _evaluator(expression: sympy.Expr, symbols: Sequence[object]) -> object:
-    @functools.lru_cache(maxsize=1024)
-    def length(*values: int) -> int:
-        return int(expression.subs(dict(zip(symbols, values, strict=True))))
-
-    return lambda *values: length(*values)
 
 
 class _Partition:

@@ -4,7 +4,8 @@ A rule takes a `Call` and then the operator's own arguments. It returns the resu
 the first results of an operator that has several.
 """
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Sequence
 from typing import TypeAlias, TypeVar
 
 import numpy as np
@@ -199,12 +200,18 @@ for _name in (
     "silu",
 ):
     RULES[getattr(aten, _name).default] = _activation(_name)
-for _name in ("neg", "abs", "exp", "sqrt", "erf", "round", "reciprocal"):
+for _name in ("neg", "abs", "exp", "sqrt", "erf", "round", "reciprocal", "mish"):
     RULES[getattr(aten, _name).default] = _pointwise(_name.capitalize())
 for _name in ("add", "sub", "mul", "div"):
-    RULES[getattr(aten, _name).Tensor] = _pointwise(_name.capitalize())
+    _rule(getattr(aten, _name).Tensor, getattr(aten, _name).Scalar)(_pointwise(_name.capitalize()))
+RULES[aten.pow.Tensor_Scalar] = _pointwise("Pow")
 RULES[aten.minimum.default] = _pointwise("Min")
 RULES[aten.maximum.default] = RULES[aten.clamp_min.default] = _pointwise("Max")
+
+
+@_rule(aten.rsqrt.default)
+def _reciprocal_root(c: Call, x: Node) -> str:
+    return c.rounded(c.op("Reciprocal", c.op("Sqrt", c.floats(x))))
 
 
 @_rule(aten.gelu.default)
@@ -241,11 +248,8 @@ def _max_pool(
     dilation: Sequence[int] = (1,),
     ceil_mode: bool = False,
 ) -> list[str]:
-    window = _pool_window(x, kernel, stride, padding, dilation)
-    # PyTorch drops a last window that starts in the padding, and ONNX's versions differ on that.
-    reach = zip(window["kernel_shape"], window["strides"], window["pads"], strict=False)
-    require(not ceil_mode or all(step + pad <= size for size, step, pad in reach), "ceil_mode")
-    return [c.rounded(c.op("MaxPool", c.floats(x), ceil_mode=int(ceil_mode), **window))]
+    window = _pool_window(x, kernel, stride, padding, dilation, ceil_mode)
+    return [c.rounded(c.op("MaxPool", c.floats(x), **window))]
 
 
 @_rule(aten.avg_pool2d.default)
@@ -259,8 +263,8 @@ def _average_pool(
     counts_padding: bool = True,
     divisor: int | None = None,
 ) -> str:
-    require(not ceil_mode and divisor is None, "ceil_mode or divisor_override")
-    window = _pool_window(x, kernel, stride, padding, (1,))
+    require(divisor is None, "divisor_override")
+    window = _pool_window(x, kernel, stride, padding, (1,), ceil_mode)
     return c.rounded(
         c.op("AveragePool", c.floats(x), count_include_pad=int(counts_padding), **window)
     )
@@ -272,10 +276,14 @@ def _pool_window(
     stride: Sequence[int],
     padding: Sequence[int],
     dilation: Sequence[int],
-) -> dict[str, tuple[int, ...]]:
+    ceil_mode: bool,
+) -> dict[str, Hashable]:
     require(len(nodes.shape(x)) == 4, "no batch axis")
-    window = _window(2, stride or kernel, padding, dilation)
-    return {"kernel_shape": _for_each_axis(2, kernel), **window}
+    sizes, window = _for_each_axis(2, kernel), _window(2, stride or kernel, padding, dilation)
+    # PyTorch drops a last window that starts in the padding, and ONNX's versions differ on that.
+    reach = zip(sizes, window["strides"], window["pads"], strict=False)
+    require(not ceil_mode or all(step + pad <= size for size, step, pad in reach), "ceil_mode")
+    return {"kernel_shape": sizes, "ceil_mode": int(ceil_mode), **window}
 
 
 def _reduction(op: str) -> Rule:
@@ -286,6 +294,7 @@ def _reduction(op: str) -> Rule:
 
 
 RULES[aten.mean.dim] = _reduction("ReduceMean")
+RULES[aten.sum.dim_IntList] = _reduction("ReduceSum")
 RULES[aten.amin.default] = _reduction("ReduceMin")
 RULES[aten.amax.default] = _reduction("ReduceMax")
 
@@ -305,6 +314,31 @@ def _layer_norm(
         "" if bias is None else c.floats(bias),
     ]
     return [c.rounded(c.op("LayerNormalization", *inputs, axis=-len(shape), epsilon=float(eps)))]
+
+
+@_rule(aten._native_batch_norm_legit_no_training.default)
+def _batch_norm(
+    c: Call,
+    x: Node,
+    gain: Node | None,
+    bias: Node | None,
+    mean: Node,
+    variance: Node,
+    _momentum: float,
+    eps: float,
+) -> list[str]:
+    def or_filled(values: Node | None, fill: float) -> str:
+        filled = np.full(nodes.example(mean).shape, fill, np.float32)
+        return c.graph.constant(filled) if values is None else c.floats(values)
+
+    inputs = [
+        c.floats(x),
+        or_filled(gain, 1),
+        or_filled(bias, 0),
+        c.floats(mean),
+        c.floats(variance),
+    ]
+    return [c.rounded(c.op("BatchNormalization", *inputs, epsilon=float(eps)))]
 
 
 # Views and copies
@@ -394,6 +428,20 @@ def _unbind(c: Call, x: Node, axis: int = 0) -> list[str]:
 def _split(c: Call, x: Node, size: int, axis: int = 0) -> list[str]:
     starts = range(0, size * len(nodes.example(c.node)), size)
     return [_slice(c, x, axis, start, start + size) for start in starts]
+
+
+@_rule(aten.split_with_sizes.default)
+def _split_with_sizes(c: Call, x: Node, sizes: Sequence[int], axis: int = 0) -> list[str]:
+    bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [_slice(c, x, axis, start, end) for start, end in bounds]
+
+
+@_rule(aten.constant_pad_nd.default)
+def _pad(c: Call, x: Node, padding: Sequence[int], fill: float = 0) -> str:
+    """ATen lists a pair of amounts for each axis, starting from the last."""
+    axes = c.integers(*range(-1, -1 - len(padding) // 2, -1))
+    amounts = c.integers(*padding[::2], *padding[1::2])
+    return c.op("Pad", c.values.value(x), amounts, c.graph.constant(fill, c.dtype), axes)
 
 
 @_rule(aten.cat.default)

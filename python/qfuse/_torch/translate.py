@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 from torch import fx
 
 from qfuse._graph import Graph
-from qfuse._tensors import Torch
+from qfuse._tensors import torch_on
 from qfuse._torch import nodes
 from qfuse._torch.call import Call, require
 from qfuse._torch.nodes import UnsupportedError, aten, quantized
@@ -91,7 +91,7 @@ class Translator:
         if (node, wanted) not in self._converted:
             if node in self._constants:
                 tensor = self._evaluate(node)
-                value = self.graph.constant(Torch(tensor).to_numpy(tensor).astype(wanted))
+                value = self.graph.constant(torch_on(tensor.device).to_numpy(tensor).astype(wanted))
             else:
                 value = self._values[node]
                 value = value if wanted == own else self.graph.cast(value, wanted)
