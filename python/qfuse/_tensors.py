@@ -139,7 +139,8 @@ class Torch(Library):
 
     def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Tensor:
         # PyTorch parses separate lengths microseconds faster than a list of them.
-        return self._torch.empty(*shape or [()], dtype=self._types[dtype], device=self._place)
+        lengths: Sequence[object] = shape or [()]
+        return self._torch.empty(*lengths, dtype=self._types[dtype], device=self._place)
 
     def copy(self, tensor: Tensor, dtype: np.dtype[Any]) -> Tensor:
         return self.empty(tensor.shape, dtype).copy_(tensor.detach())

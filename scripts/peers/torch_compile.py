@@ -74,16 +74,19 @@ def main() -> None:
     images = torch.randn(options.batch, *IMAGE).to(**placement)
     quantized = quantize(float_model(options.model)).to(**placement)
 
-    ours = torch.compile(quantized, backend="qfuse")
     expected = quantized(images)
-    error = (ours(images) - expected).norm() / expected.norm()
-    print(f"relative error against the uncompiled quantized model: {error:.4f}", flush=True)
-    calls = {"qfuse": warmed(ours, images)}
+
+    def checked(name: str, model: torch.nn.Module) -> Callable[[], object]:
+        error = (model(images) - expected).norm() / expected.norm()
+        print(f"{name}: relative error {error:.4f} against the uncompiled model", flush=True)
+        return warmed(model, images)
+
+    calls = {"qfuse": checked("qfuse", torch.compile(quantized, backend="qfuse"))}
     if options.device == "cuda":
         model = float_model(options.model).to(dtype=torch.half, **placement)
         calls["Inductor, fp16"] = warmed(torch.compile(model), images.half())
     else:
-        calls["Inductor, int8"] = warmed(torch.compile(copy.deepcopy(quantized)), images)
+        calls["Inductor, int8"] = checked("Inductor", torch.compile(copy.deepcopy(quantized)))
 
     rounds = [[seconds(call, options.device) for call in calls.values()] for _ in range(ROUNDS)]
     medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
