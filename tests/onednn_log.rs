@@ -322,7 +322,7 @@ fn the_single_template_keeps_the_problems_own_types() {
 fn an_unfused_layer_has_separate_primitives() {
     let unfused = |device: &Device, problem: &Problem| {
         let mut bench = Bench::new(device, problem).unwrap();
-        let mut timer = bench.unfused(&Bounds::default()).unwrap();
+        let mut timer = bench.unfused(&Bounds::default().template("fused")).unwrap();
         println!("{BEGIN}unfused");
         timer.sample().unwrap();
         println!("{END}");

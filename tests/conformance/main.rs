@@ -9,6 +9,8 @@ mod elementwise;
 mod features;
 mod functions;
 mod generate;
+#[cfg(target_arch = "x86_64")]
+mod int16;
 mod intel;
 mod masks;
 mod naive;

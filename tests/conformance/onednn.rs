@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use qfuse::{Bounds, Device, DeviceKind, Problem, Tensor};
+use qfuse::{Bounds, Device, DeviceKind, Prepared, Problem, Tensor};
 
 use crate::open;
 use crate::suite::Suite;
@@ -18,6 +18,11 @@ fn check_with(device: &Device, text: &str, input: usize, change: impl Fn(usize, 
         let outcome = trial.run(device, &prepared).and_then(|result| trial.check(&result));
         outcome.unwrap_or_else(|error| panic!("{text} as {}: {error}", prepared.implementation()));
     }
+}
+
+fn in_template(device: &Device, problem: &Problem, template: &str) -> Prepared {
+    let configs = device.configurations(problem, &Bounds::default().template(template)).unwrap();
+    device.prepare_with(problem, &configs[0]).unwrap()
 }
 
 fn nan_survives_or_becomes_the_zero_point(device: &Device) {
@@ -156,7 +161,7 @@ fn ordinary_layers_avoid_reference_kernels(device: &Device) {
             "bf16",
         ] {
             let problem: Problem = format!("{layer} {form}").parse().unwrap();
-            let implementation = device.prepare(&problem).unwrap().implementation();
+            let implementation = in_template(device, &problem, "fused").implementation();
             let mut products = implementation
                 .split('+')
                 .filter(|step| step.starts_with("conv") || step.starts_with("matmul"))
@@ -201,7 +206,7 @@ fn weights_with_a_zero_point_take_one_primitive() {
     Suite { explores: true, ..Suite::new(device.clone()) }.run(&problems.map(String::from));
     #[cfg(target_arch = "x86_64")]
     for text in problems.iter().filter(|_| is_x86_feature_detected!("avx2")) {
-        let prepared = device.prepare(&text.parse().unwrap()).unwrap();
+        let prepared = in_template(&device, &text.parse().unwrap(), "fused");
         assert!(prepared.implementation().contains("correction"), "{text}: {}", prepared.implementation());
     }
 }
@@ -229,7 +234,8 @@ fn functions_of_one_byte_are_tables() {
 
 #[test]
 fn a_slow_path_gives_its_reason() {
-    let reason = |text: &str| open(DeviceKind::Cpu).prepare(&text.parse().unwrap()).unwrap().slow_path();
+    let reason =
+        |text: &str| in_template(&open(DeviceKind::Cpu), &text.parse().unwrap(), "fused").slow_path();
     assert!(reason("linear 8x64:64x32 u8:u8:f32 wei.zp=9").unwrap().contains("weights have zero points"));
     assert_eq!(reason("conv g32mb1ic32oc32ih14kh3ph1 u8"), None);
 }
@@ -260,6 +266,7 @@ fn attention_runs_in_chunks_with_scratch_memory_linear_in_the_sequence() {
         "attention 2x131x4:2x4x70:70x3 f16 add scores=where:x:-inf probabilities=ne:x+where:x:0:x0 mask0.shape=131x1",
         "attention 2x3x70x8:2x3x8x40:2x3x40x8 f32:u8 src.strides=5040x8x72x1 key.strides=2880x8x1x72 key.data=const \
          dst.layout=acbd dst.scale=per:1",
+        "attention 3x53x19:3x19x77:3x77x35 s8:f32 key.layout=acb probabilities=requantize:u8:0.004:0",
     ];
     Suite { explores: true, ..Suite::new(device.clone()) }.run(&problems.map(String::from));
 

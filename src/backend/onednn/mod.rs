@@ -76,7 +76,7 @@ impl Backend for OneDnn {
             let none = || error!(Unsupported, "oneDNN has no allowed template that joins these problems");
             return Ok(vec![Config::plain(template.ok_or_else(none)?)]);
         };
-        let templates = Template::suited_to(problem, &self.engine);
+        let templates = Template::suited_to(problem, self)?;
         // `single` may be very slow, so it is offered only when it is asked for by name.
         let asked_for = |template: &&Template| {
             bounds.allows_template(template.name())
@@ -98,7 +98,7 @@ impl Backend for OneDnn {
             }
             return Ok(Box::new(lower::sequence(self, sequence)?));
         };
-        let templates = Template::suited_to(problem, &self.engine);
+        let templates = Template::suited_to(problem, self)?;
         let template = templates.into_iter().find(|template| Config::plain(template.name()) == *config);
         let template =
             template.ok_or_else(|| error!(Invalid, "oneDNN cannot run this problem as `{config}`"))?;

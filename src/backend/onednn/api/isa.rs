@@ -30,6 +30,11 @@ impl Isa {
         matches!(self, Self::X86(_)) && !self.has_vnni()
     }
 
+    /// Whether it is an x86 processor with neither VNNI nor AVX-512.
+    pub fn is_avx2_at_most(self) -> bool {
+        self.saturates() && !self.has(sys::dnnl_cpu_isa_avx512_core)
+    }
+
     /// Whether the implementation of this name adds any 8-bit products exactly. A processor with VNNI still falls
     /// back on kernels that do not use it.
     pub fn sums_exactly(self, implementation: &str) -> bool {

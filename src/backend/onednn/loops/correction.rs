@@ -10,6 +10,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::frame::{Frame, GRAIN, Loop, blocks};
+use super::simd::has_avx2;
 use crate::op::{Operand, Window};
 
 /// The output channels of a term: one vector of `i32`.
@@ -27,6 +28,12 @@ const MAX_TAPS: usize = 64;
 /// The largest sum of an excess. The primitive adds it to its own sum in `f32`. Up to this size it is exact there, and
 /// too small to cancel a sum that `f32` has had to round.
 const MAX_SUM: i32 = 1 << 23;
+
+/// The amount by which two neighbouring weights total too much.
+pub(in super::super) fn pair_excess(first: i16, second: i16) -> i16 {
+    let total = first + second;
+    total - total.clamp(-128, 128)
+}
 
 /// Up to two weights for each of [`OUTPUTS`] channels, on one tap and within [`INPUTS`] channels.
 #[derive(Clone)]
@@ -75,18 +82,28 @@ impl Excess {
             if at % 2 == 1 {
                 return 0;
             }
-            let total = i16::from(weights[at]) + i16::from(weights[at + 1]);
-            let excess = total - total.clamp(-128, 128);
+            let excess = pair_excess(weights[at].into(), weights[at + 1].into());
             weights[at] = (i16::from(weights[at]) - excess) as i8;
             excess
         })
     }
 
-    /// The amounts by which channels-last whole numbers lie outside the range of `s8`.
-    pub fn beyond_s8(weights: &[f32], taps: usize, inputs: usize) -> Option<Self> {
-        // Weights that have been clamped may have an excess to extract as well, so this one has a lower limit.
-        Self::new([weights.len() / (taps * inputs), taps, inputs], MAX_SUM / 8, |at| {
-            (weights[at] - weights[at].clamp(-128.0, 127.0)) as i16
+    /// Divides channels-last whole numbers into `s8` weights, which go to `rest`, and an excess. With `trims_pairs`, the
+    /// rest has nothing left for [`extract`](Self::extract) to take.
+    pub fn beyond_s8(
+        weights: &[f32],
+        rest: &mut [i8],
+        [taps, inputs]: [usize; 2],
+        trims_pairs: bool,
+    ) -> Option<Self> {
+        // Weights that are only clamped may have an excess to extract as well, so this one has a lower limit then.
+        let max_sum = if trims_pairs { MAX_SUM } else { MAX_SUM / 8 };
+        let clamped = |at: usize| weights[at].clamp(-128.0, 127.0) as i16;
+        Self::new([weights.len() / (taps * inputs), taps, inputs], max_sum, |at| {
+            let trimmed =
+                if trims_pairs && at % 2 == 0 { pair_excess(clamped(at), clamped(at + 1)) } else { 0 };
+            rest[at] = (clamped(at) - trimmed) as i8;
+            weights[at] as i16 - i16::from(rest[at])
         })
     }
 
@@ -147,12 +164,8 @@ impl Correction {
 
     /// Whether weights of the shape `[O, C, KH, KW]` can be corrected on this processor.
     pub fn applies_to(dims: &[usize]) -> bool {
-        #[cfg(target_arch = "x86_64")]
-        let has_avx2 = is_x86_feature_detected!("avx2");
-        #[cfg(not(target_arch = "x86_64"))]
-        let has_avx2 = false;
         // With an odd count, some kernels pair the last channel of one tap with the first of the next.
-        has_avx2 && dims[1] >= INPUTS && dims[1].is_multiple_of(2) && dims[2] * dims[3] <= MAX_TAPS
+        has_avx2() && dims[1] >= INPUTS && dims[1].is_multiple_of(2) && dims[2] * dims[3] <= MAX_TAPS
     }
 
     /// If the window is padded, the zero point is a constant.

@@ -39,8 +39,18 @@ fn power_of_two(exponent: i32) -> f32 {
 
 #[inline(always)]
 pub(super) fn exp(x: f32) -> f32 {
-    let (fraction, exponent) =
-        exp_in_parts(Unary::Clip { low: -104.0, high: 89.0 }.apply(x), |a, b, c| a * b + c);
+    exp_with(x, unfused)
+}
+
+/// A multiply-add for any processor. [`f32::mul_add`] is a slow call where it is not an instruction.
+#[inline(always)]
+fn unfused(a: f32, b: f32, c: f32) -> f32 {
+    a * b + c
+}
+
+#[inline(always)]
+fn exp_with(x: f32, mul_add: impl Fn(f32, f32, f32) -> f32) -> f32 {
+    let (fraction, exponent) = exp_in_parts(Unary::Clip { low: -104.0, high: 89.0 }.apply(x), mul_add);
     // The power of two is applied in two halves, because a single `f32` cannot reach the subnormals or overflow.
     fraction * power_of_two(exponent >> 1) * power_of_two(exponent - (exponent >> 1))
 }
@@ -147,7 +157,7 @@ pub(super) fn tanh(x: f32) -> f32 {
 
 /// The complementary error function of a `z` that is not negative.
 #[inline(always)]
-fn erfc(z: f32) -> f32 {
+fn erfc(z: f32, mul_add: impl Fn(f32, f32, f32) -> f32) -> f32 {
     // A least-squares fit of erfc(z) exp(z^2) / t in t = 1 / (1 + z / 2), within 2e-7 for z up to 10.5.
     const FIT: [f32; 10] = [
         0.005_368_731_5,
@@ -161,8 +171,9 @@ fn erfc(z: f32) -> f32 {
         0.282_677_26,
         0.282_072_3,
     ];
-    let t = 1.0 / (1.0 + 0.5 * z);
-    t * polynomial(FIT, t) * exp(-z * z)
+    let t = 1.0 / mul_add(0.5, z, 1.0);
+    t * FIT[1..].iter().fold(FIT[0], |sum, &coefficient| mul_add(sum, t, coefficient))
+        * exp_with(-z * z, mul_add)
 }
 
 #[inline(always)]
@@ -170,13 +181,24 @@ pub(super) fn erf(x: f32) -> f32 {
     const TAYLOR: [f32; 8] =
         [-1.0 / 75_600.0, 1.0 / 9360.0, -1.0 / 1320.0, 1.0 / 216.0, -1.0 / 42.0, 0.1, -1.0 / 3.0, 1.0];
     // The complement cancels near zero.
-    let (near, far) = (FRAC_2_SQRT_PI * x * polynomial(TAYLOR, x * x), 1.0 - erfc(x.abs()));
+    let (near, far) = (FRAC_2_SQRT_PI * x * polynomial(TAYLOR, x * x), 1.0 - erfc(x.abs(), unfused));
     if x.abs() < 0.75 { near } else { far.copysign(x) }
 }
 
 #[inline(always)]
 pub(super) fn gelu(x: f32) -> f32 {
-    let tail = 0.5 * erfc(x.abs() * FRAC_1_SQRT_2);
+    gelu_with(x, unfused)
+}
+
+/// [`gelu`] on a processor that fuses multiplies with adds.
+#[inline(always)]
+pub(super) fn fused_gelu(x: f32) -> f32 {
+    gelu_with(x, f32::mul_add)
+}
+
+#[inline(always)]
+fn gelu_with(x: f32, mul_add: impl Fn(f32, f32, f32) -> f32) -> f32 {
+    let tail = 0.5 * erfc(x.abs() * FRAC_1_SQRT_2, mul_add);
     x * if x < 0.0 { tail } else { 1.0 - tail }
 }
 
@@ -267,7 +289,9 @@ mod tests {
     fn gelu_is_within_four_units_of_its_argument() {
         for x in sweep() {
             let expected = 0.5 * f64::from(x) * libm::erfc(-f64::from(x) / 2_f64.sqrt());
-            assert!((f64::from(gelu(x)) - expected).abs() <= 2.4e-7 * f64::from(x.abs()), "at {x}");
+            for ours in [gelu, fused_gelu] {
+                assert!((f64::from(ours(x)) - expected).abs() <= 2.4e-7 * f64::from(x.abs()), "at {x}");
+            }
         }
     }
 

@@ -4,6 +4,8 @@ mod code;
 mod correction;
 mod fold;
 mod frame;
+#[cfg(target_arch = "x86_64")]
+pub(super) mod int16;
 mod lane;
 mod lookup;
 mod math;
@@ -18,7 +20,7 @@ mod softmax;
 mod strided;
 mod table;
 
-pub(super) use correction::{Correction, Excess};
+pub(super) use correction::{Correction, Excess, pair_excess};
 pub(super) use fold::{Fold, TapList, Taps};
 pub(super) use frame::{Frame, Loop};
 pub(super) use lookup::Lookup;
@@ -28,6 +30,6 @@ pub(super) use pointwise::Pointwise;
 pub(super) use range::Range;
 pub(super) use row_quantization::RowQuantization;
 pub(super) use scan::{MAX_MAGNITUDE, Scan, largest_magnitude};
-pub(super) use simd::has_fma;
+pub(super) use simd::{has_avx2, has_fma};
 pub(super) use softmax::Softmax;
 pub(super) use table::{ByteMap, Table};

@@ -9,6 +9,10 @@ pub(in super::super) fn has_fma() -> bool {
     true
 }
 
+pub(in super::super) fn has_avx2() -> bool {
+    cfg!(target_arch = "x86_64") && has_fma()
+}
+
 /// Evaluates an expression that is compiled three times on x86: for AVX-512, for AVX2 and for neither. Only what inlines
 /// into it benefits.
 macro_rules! vectorised {

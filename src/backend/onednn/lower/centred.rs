@@ -15,7 +15,7 @@ use crate::backend::onednn::loops::{Correction, Excess};
 use crate::codegen::Arithmetic;
 use crate::error::Result;
 use crate::op::{Binary, Operand, Window};
-use crate::tensor::{DType, TensorDesc};
+use crate::tensor::{DType, Tensor, TensorDesc};
 
 impl Lowering<'_> {
     /// The product with its correction, if this method applies. Its result has the shape `dims`.
@@ -40,19 +40,24 @@ impl Lowering<'_> {
 
         let centre = [with(Binary::Sub, zero_point)];
         let recipe = Recipe::new(("beyond s8", zero_point.desc)).reading([zero_point]);
-        let excess = self.derived(values, recipe, |this| {
-            let channels_last = TensorDesc::dense(DType::F32, values.dims(), order.iter().copied())?;
-            let centred = this.compute(values, &centre, channels_last, Arithmetic::Real)?;
+        let divided = self.derived(values, recipe, |this| {
+            let desc = TensorDesc::dense(DType::S8, values.dims(), order.iter().copied())?;
+            let centred = this.compute(values, &centre, desc.with_dtype(DType::F32), Arithmetic::Real)?;
             let centred =
                 bytemuck::cast_slice(centred.as_constant().expect("the weights are constant").bytes());
-            let excess = Excess::beyond_s8(centred, filters[2] * filters[3], filters[1]);
-            Ok(excess.filter(|excess| !excess.is_dense()).map(Arc::new))
+            let (mut rest, sizes) = (Tensor::zeros(desc)?, [filters[2] * filters[3], filters[1]]);
+            let mut divide = |trims_pairs| {
+                Excess::beyond_s8(centred, bytemuck::cast_slice_mut(rest.bytes_mut()), sizes, trims_pairs)
+                    .filter(|excess| !excess.is_dense())
+            };
+            // Where pairs saturate, one correction serves both causes if it is still sparse then.
+            let excess =
+                this.engine.isa.saturates().then(|| divide(true)).flatten().or_else(|| divide(false));
+            Ok(excess.map(|excess| (Arc::new(excess), Operand::constant(rest))))
         })?;
-        let Some(excess) = excess else { return Ok(None) };
+        let Some((excess, rest)) = divided else { return Ok(None) };
 
-        let clamped =
-            self.compute(values, &centre, TensorDesc::new(DType::S8, values.dims())?, Arithmetic::Real)?;
-        let mut product = self.integer_factors(kind, src, &clamped, dims, true)?;
+        let mut product = self.integer_factors(kind, src, &rest, dims, true)?;
         if !excess.is_empty() {
             let sums = self.excess_sums(excess, kind, src, dims)?;
             product.corrections.extend(sums.map(|sums| view(&sums, product.result)));

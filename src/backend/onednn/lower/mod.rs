@@ -6,10 +6,14 @@
 mod attention;
 mod centred;
 mod chunks;
+mod compute;
 mod convolution;
 mod factors;
 mod function;
 mod gather;
+#[cfg(target_arch = "x86_64")]
+mod int16;
+mod layer;
 mod lookup;
 mod lowering;
 mod matmul;

@@ -1,5 +1,6 @@
 //! Gives a problem's tensors their slots, and lowers its operation.
 
+use super::layer::Layer;
 use super::lowering::{Epilogue, Lowering};
 use super::template::Template;
 use crate::backend::onednn::api::Threads;
@@ -19,6 +20,8 @@ pub(super) fn program(
     let mut lowering = Lowering::new(backend, template, threads);
     let inputs = (0..problem.inputs().len()).map(|position| (Buffer::Input(position), 0));
     lowering.program.slots.extend(inputs);
+
+    lowering.program.derived.extend(Layer::of(problem).map(|layer| layer.preference(backend)).transpose()?);
 
     let mut dst = problem.dst().clone();
     dst.source = lowering.slot((Buffer::Destination, 0));

@@ -4,21 +4,24 @@ use super::factors::{Factor, Product, ProductKind};
 use super::lowering::{Epilogue, Lowering};
 use super::post_ops::{Bound, Output};
 use super::template::Template;
-use super::values::{filled, param, permute, prefixed, reshape, scalar, with};
+use super::values::{dense_like, filled, param, permute, prefixed, reshape, scalar, with};
 use crate::backend::onednn::api::{DnnlPostOp, Request, onednn_sys as sys};
 use crate::backend::onednn::loops::Scan;
 use crate::codegen::Arithmetic;
 use crate::error::{Result, error};
-use crate::op::{Binary, Op, Operand, PostOp};
+use crate::op::{Binary, MatMul, Op, Operand, Param, PostOp};
 use crate::tensor::{DType, TensorDesc};
+
+/// The most products of two 8-bit distances from a zero point whose every partial sum `f32` holds exactly.
+const MAX_DEPTH_IN_FLOATS: usize = (1 << f32::MANTISSA_DIGITS) / (255 * 255);
 
 /// The dequantization of a product's sums: `(sums + integer_bias) * scales + bias`. Each tensor broadcasts to the result.
 #[derive(Default)]
-struct Scaling {
+pub(super) struct Scaling {
     integer_bias: Option<Operand>,
     /// The scales of the source and of the weights.
-    scales: [Option<Operand>; 2],
-    bias: Option<Operand>,
+    pub scales: [Option<Operand>; 2],
+    pub bias: Option<Operand>,
 }
 
 impl Scaling {
@@ -60,6 +63,16 @@ impl Lowering<'_> {
         }
         if !op.is_integer_product() {
             return self.float_product(kind, [src, weights], &scaling, epilogue);
+        }
+
+        #[cfg(target_arch = "x86_64")]
+        if self.template == Template::Int16 {
+            return self.int16_product(op, &scaling, epilogue);
+        }
+
+        if self.prefers_floats(op) && !yields_sums {
+            let sums = self.sums_in_floats([src, weights], dims)?;
+            return self.after_sums(&sums, &scaling, false, epilogue);
         }
 
         let (src, weights) = (Factor::of(src)?, Factor::of(weights)?);
@@ -117,7 +130,30 @@ impl Lowering<'_> {
         Err(error!(Unsupported, "oneDNN has no implementation of this product"))
     }
 
-    /// Adds the steps that follow `s32` sums in memory: the bias, the scales, the chain and the store.
+    /// Whether an integer product is exact and faster in `f32`. Without VNNI, weights that come with each run, as
+    /// attention's do, would have to be split at each run and their zero points summed apart.
+    fn prefers_floats(&self, op: &Op) -> bool {
+        let Op::MatMul(MatMul { src, weights, .. }) = op else { return false };
+        let may_loop =
+            !self.engine.is_asynchronous && matches!(self.template, Template::Fused | Template::Staged);
+        let is_exact = src.dims()[src.desc.rank() - 1] <= MAX_DEPTH_IN_FLOATS;
+        self.engine.isa.saturates() && may_loop && is_exact && weights.as_constant().is_none()
+    }
+
+    /// The integer sums of a matrix product, computed and stored as `f32`.
+    fn sums_in_floats(&mut self, factors: [&Operand; 2], dims: &[usize]) -> Result<Operand> {
+        let [src, weights] = factors.map(|factor| {
+            let mut unscaled = factor.clone();
+            unscaled.quantization.iter_mut().for_each(|each| each.scale = Param::Fixed(1.0));
+            self.convert(&unscaled, dense_like(&factor.desc, DType::F32, factor.dims())?)
+        });
+        let sums = self.scratch(TensorDesc::new(DType::F32, dims)?);
+        let epilogue = Epilogue::real(&[], &sums);
+        self.float_product(ProductKind::MatMul, [&src?, &weights?], &Scaling::default(), epilogue)?;
+        Ok(sums)
+    }
+
+    /// Adds the steps that follow integer sums in memory: the bias, the scales, the chain and the store.
     fn after_sums(
         &mut self,
         sums: &Operand,
@@ -154,23 +190,28 @@ impl Lowering<'_> {
 
     /// Divides a scaling into the primitive's attributes, which are dense `f32` and have no integer bias, and steps
     /// that must come before the chain.
-    fn share_scaling(&mut self, product: &Product, scaling: &Scaling) -> Result<(Scaling, Vec<PostOp>)> {
+    pub(super) fn share_scaling(
+        &mut self,
+        scaling: &Scaling,
+        result_is_image: bool,
+        corrections: &[Operand],
+    ) -> Result<(Scaling, Vec<PostOp>)> {
         let mut dense = |operand: &Option<Operand>| {
             operand.as_ref().map(|each| self.row_major(each, DType::F32)).transpose()
         };
         let [src, weights] = &scaling.scales;
-        let channel_axis_from_end = if product.result_is_image { 3 } else { 1 };
+        let channel_axis_from_end = if result_is_image { 3 } else { 1 };
         let is_per_channel = |scale: &Operand| {
             scale.desc.len() == 1
                 || scale.desc.len() == scale.dims()[scale.desc.rank() - channel_axis_from_end]
         };
         let mut bias = dense(&scaling.integer_bias)?;
         // A correction must be added before the scales, while the sums are exact, so the scales become post-ops then.
-        if !product.corrections.is_empty()
+        if !corrections.is_empty()
             || src.iter().any(|scale| scale.desc.len() > 1)
             || !weights.iter().all(is_per_channel)
         {
-            let mut first: Vec<_> = product.corrections.iter().map(|sums| with(Binary::Add, sums)).collect();
+            let mut first: Vec<_> = corrections.iter().map(|sums| with(Binary::Add, sums)).collect();
             first.extend(self.scaling_steps(scaling)?);
             return Ok((Scaling { bias, ..Scaling::default() }, first));
         }
@@ -188,7 +229,8 @@ impl Lowering<'_> {
         scaling: &Scaling,
         epilogue: Epilogue<'_>,
     ) -> Result<bool> {
-        let (attributes, first) = self.share_scaling(product, scaling)?;
+        let (attributes, first) =
+            self.share_scaling(scaling, product.result_is_image, &product.corrections)?;
         let chain = prefixed(first, epilogue.chain);
         let (epilogue, dst) = (Epilogue::real(&chain, epilogue.dst), epilogue.dst);
         let staged = |this: &mut Self| {
@@ -213,7 +255,7 @@ impl Lowering<'_> {
         Ok(match self.template {
             Template::Staged => staged(self)?,
             Template::Single => can_store && fused(self, true)?,
-            Template::Fused | Template::Split | Template::Corrected => {
+            Template::Fused | Template::Split | Template::Corrected | Template::Int16 => {
                 can_store && self.attempt(|this| fused(this, true))?
                     || dst.dtype().size() == 2 && self.attempt(|this| fused(this, false))?
                     || staged(self)?

@@ -42,7 +42,8 @@ fn adds_float_residual(problem: &Problem) -> bool {
 
 /// Lowers a sequence that has a [`sequence_template`].
 pub(in super::super) fn sequence(backend: &OneDnn, sequence: &Sequence) -> Result<Program> {
-    let mut lowering = Lowering::new(backend, Template::Fused, backend.engine.threads);
+    let template = Template::suited_to(&sequence.members[0].problem, backend)?[0];
+    let mut lowering = Lowering::new(backend, template, backend.engine.threads);
     if sequence.quantizes_rows() {
         lowering.row_quantization(sequence)?;
         return Ok(lowering.program);

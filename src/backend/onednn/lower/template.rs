@@ -1,6 +1,9 @@
 //! The templates that a configuration can name.
 
-use crate::backend::onednn::api::Engine;
+use super::layer::Layer;
+use crate::backend::onednn::context::OneDnn;
+use crate::backend::onednn::loops::has_avx2;
+use crate::error::Result;
 use crate::op::Problem;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -13,22 +16,30 @@ pub(in super::super) enum Template {
     Split,
     /// As `Fused`, but a processor without VNNI corrects the weights that overflow, however many there are.
     Corrected,
+    /// A loop of ours multiplies in 16 bits with AVX2, and runs the chain.
+    Int16,
     /// One product primitive on the problem's own types, even if only a reference implementation is exact.
     Single,
 }
 
 impl Template {
     /// The templates that can run a problem, the likely fastest first.
-    pub fn suited_to(problem: &Problem, engine: &Engine) -> Vec<Self> {
+    pub fn suited_to(problem: &Problem, backend: &OneDnn) -> Result<Vec<Self>> {
+        let engine = &backend.engine;
         let (op, has_chain) = (problem.op(), !problem.post_ops().is_empty());
+        let layer = Layer::of(problem).filter(|_| has_avx2() && !engine.is_asynchronous);
+        let preference = layer.as_ref().map(|layer| layer.preference(backend)).transpose()?;
+        let prefers_int16 = preference.is_some_and(|flag| flag.downcast_ref() == Some(&true));
         let choices = [
+            (Self::Int16, prefers_int16),
             (Self::Fused, true),
             (Self::Staged, has_chain && !engine.is_asynchronous),
             (Self::Split, op.is_integer_product() && engine.isa.saturates()),
             (Self::Corrected, op.is_integer_product() && engine.isa.saturates()),
+            (Self::Int16, layer.is_some() && !prefers_int16),
             (Self::Single, op.is_integer_product()),
         ];
-        choices.into_iter().filter_map(|(template, suits)| suits.then_some(template)).collect()
+        Ok(choices.into_iter().filter_map(|(template, suits)| suits.then_some(template)).collect())
     }
 
     pub fn name(self) -> &'static str {
@@ -37,6 +48,7 @@ impl Template {
             Self::Staged => "staged",
             Self::Split => "split",
             Self::Corrected => "corrected",
+            Self::Int16 => "int16",
             Self::Single => "single",
         }
     }

@@ -1,0 +1,239 @@
+//! Convolutions and linear layers with constant 8-bit weights, multiplied in 16 bits with AVX2.
+//!
+//! Without VNNI, 8-bit multiplications saturate, and are only about a quarter faster than 16-bit ones. In 16 bits both zero points are
+//! simply subtracted, and a 3x3 layer can use [Winograd's algorithm](winograd). The result is computed a block at a time,
+//! and each block goes through the chain while it is in the cache.
+
+mod blocking;
+mod convolution;
+mod gemm;
+mod image;
+mod weights;
+mod winograd;
+
+use std::arch::x86_64::*;
+use std::ops::Range;
+use std::slice;
+
+use bytemuck::{cast, cast_slice};
+
+pub(in super::super) use self::blocking::Blocking;
+use self::blocking::{CACHE_LINE, Scratch};
+pub(in super::super) use self::convolution::Convolution;
+use self::gemm::{Accumulators, COLUMNS, multiply};
+use self::image::{Image, LANES, positions};
+pub(in super::super) use self::weights::Weights;
+use self::winograd::POINTS;
+pub(in super::super) use self::winograd::Winograd;
+use super::code::{Code, Registers};
+use super::frame::{Frame, Loop, blocks};
+use crate::codegen::Chain;
+use crate::op::{Operand, Source};
+
+/// The scales and the bias of one panel's output channels.
+struct Dequantizer {
+    scales: [__m256; 2],
+    bias: [__m256; 2],
+    count: usize,
+}
+
+impl Dequantizer {
+    fn new(scaling: [&[f32]; 2], columns: Range<usize>) -> Self {
+        let [scales, bias] = scaling.map(|all| match all[columns.start..].first_chunk::<COLUMNS>() {
+            Some(&values) => cast(values),
+            None => cast::<[f32; COLUMNS], _>(std::array::from_fn(|at| {
+                all[(columns.start + at).min(all.len() - 1)]
+            })),
+        });
+        Self { scales, bias, count: columns.len() }
+    }
+
+    /// Stores each row's real values, `pitch` apart.
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    fn store(&self, rows: &[Accumulators], values: &mut [f32], pitch: usize) {
+        // A copy of a constant length is a plain store.
+        match self.count {
+            COLUMNS => self.store_first(COLUMNS, rows, values, pitch),
+            8 => self.store_first(8, rows, values, pitch),
+            count => self.store_first(count, rows, values, pitch),
+        }
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    fn store_first(&self, count: usize, rows: &[Accumulators], values: &mut [f32], pitch: usize) {
+        let (scales, bias) = (self.scales, self.bias);
+        for (row, sums) in rows.iter().enumerate() {
+            let real = |half: usize| {
+                _mm256_add_ps(_mm256_mul_ps(_mm256_cvtepi32_ps(sums[half]), scales[half]), bias[half])
+            };
+            let real: [f32; COLUMNS] = cast([real(0), real(1)]);
+            values[row * pitch..][..count].copy_from_slice(&real[..count]);
+        }
+    }
+}
+
+pub(in super::super) struct Int16Product {
+    layer: Convolution,
+    blocking: Blocking,
+    code: Code,
+    workspace: Source,
+}
+
+impl Int16Product {
+    /// `chain` is of the vector dialect, and `order` nests its axes as pixels and then channels.
+    ///
+    /// # Panics
+    /// If the processor lacks AVX2.
+    pub fn new(
+        layer: Convolution,
+        (blocking, workspace): (Blocking, Source),
+        chain: &Chain,
+        dst: &Source,
+        order: Vec<usize>,
+    ) -> Self {
+        assert!(is_x86_feature_detected!("avx2"));
+        let mut code = Code::new(order);
+        code.append(chain, dst);
+        code.tensors.extend([&layer.image, &layer.zero_point].into_iter().chain(&layer.scaling).cloned());
+        Self { layer, blocking, code, workspace }
+    }
+
+    /// Fills `scratch.values` with a block whose output channels are `columns`.
+    #[target_feature(enable = "avx2")]
+    fn compute(
+        &self,
+        (image, scaling): (&Image<'_>, [&[f32]; 2]),
+        [rows, panels, columns]: [&Range<usize>; 3],
+        scratch: &mut Scratch<'_>,
+    ) {
+        let Convolution { window, weights, winograd, .. } = &self.layer;
+        let (&Blocking { grid, depth, pitch, .. }, width) = (&self.blocking, columns.len());
+        for panel in panels.clone() {
+            let (channels, next) = (weights.channels(panel), (panel + 1) % weights.panels.len());
+            let wanted = Some((rows.start, channels.clone()));
+            if scratch.holds != wanted {
+                let positions = positions(rows.clone(), grid);
+                match winograd {
+                    Some(_) => {
+                        winograd::transform_source(image, window, channels, positions, scratch.source, pitch)
+                    }
+                    None => image.im2col(window, channels, positions, scratch.source, pitch),
+                }
+                scratch.holds = wanted;
+            }
+            let own = weights.columns(panel);
+            let values = &mut scratch.values[own.start - columns.start..];
+            let dequantizer = Dequantizer::new(scaling, own);
+
+            let Some(Winograd(transformed)) = winograd.as_deref() else {
+                let products = &mut scratch.products[..rows.len()];
+                weights.panels[panel].widen(scratch.panel);
+                multiply(scratch.source, pitch, scratch.panel, weights.panels[next].bytes(), products);
+                dequantizer.store(products, values, width);
+                continue;
+            };
+            // The spare row puts the products of one tile in different sets of the cache.
+            let (pairs, height) = (depth.div_ceil(2), rows.len() | 1);
+            for (point, products) in scratch.products.chunks_mut(height).take(POINTS).enumerate() {
+                let (own, later) = transformed[panel][point * pairs..].split_at(pairs);
+                let next = cast_slice(&if later.is_empty() { &transformed[next] } else { later }[..pairs]);
+                let source = &scratch.source[point * depth.next_multiple_of(LANES)..];
+                multiply(source, pitch, own, next, &mut products[..rows.len()]);
+            }
+            for tile in 0..rows.len() {
+                let pixels = winograd::transform_products(&scratch.products[tile..], height);
+                for (down, sums) in pixels.iter().enumerate() {
+                    dequantizer.store(sums, &mut values[2 * (down * rows.len() + tile) * width..], width);
+                }
+            }
+        }
+    }
+
+    /// Calls `visit` for each run of neighbouring pixels in a block, with the position of its first among the block's
+    /// values, and its pixels in the result.
+    fn runs(&self, rows: &Range<usize>, mut visit: impl FnMut(usize, Range<usize>)) {
+        if self.layer.winograd.is_none() {
+            return visit(0, rows.clone());
+        }
+        let ([_, _, height, width], grid) = (self.layer.dims, self.blocking.grid);
+        let tiles = positions(rows.clone(), grid).enumerate();
+        for (tile, [image, y, x]) in tiles.filter(|&(tile, [_, _, x])| tile == 0 || x == 0) {
+            let end = width.min(2 * (x + rows.len() - tile));
+            for down in 0..2.min(height - 2 * y) {
+                let line = (image * height + 2 * y + down) * width;
+                visit(2 * (down * rows.len() + tile), line + 2 * x..line + end);
+            }
+        }
+    }
+
+    /// Runs the chain on a block's values, and stores them.
+    ///
+    /// # Safety
+    /// As for [`Loop::run`], and no other thread works on this block.
+    unsafe fn store(
+        &self,
+        frame: &Frame<'_>,
+        [rows, columns]: [&Range<usize>; 2],
+        values: &[f32],
+        registers: &mut Registers<f32>,
+    ) {
+        let outputs = self.layer.dims[1];
+        self.runs(rows, |first, pixels| {
+            // Whole pixels are one range of the result's elements.
+            let together = if columns.len() == outputs { pixels.len() } else { 1 };
+            let mut values = &values[first * columns.len()..];
+            for start in pixels.step_by(together).map(|pixel| pixel * outputs + columns.start) {
+                for block in blocks(start..start + together * columns.len(), self.code.block_size()) {
+                    let own;
+                    (own, values) = values.split_at(block.len());
+                    registers.first(block.len()).copy_from_slice(own);
+                    // SAFETY: the conditions are this function's own.
+                    unsafe { registers.run(&self.code, frame, block) };
+                }
+            }
+        });
+    }
+}
+
+impl Loop for Int16Product {
+    fn tensors(&self) -> &[Operand] {
+        &self.code.tensors
+    }
+
+    unsafe fn run(&self, frame: &Frame<'_>) {
+        let (Convolution { image, zero_point, weights, scaling, .. }, blocking) =
+            (&self.layer, &self.blocking);
+        let bytes = |tensor: &Operand| {
+            // SAFETY: the caller vouches for the tensor.
+            unsafe {
+                slice::from_raw_parts(frame.address(&tensor.source) as *const u8, tensor.desc.span_bytes())
+            }
+        };
+        // x86 is little-endian, so the first byte of an `s32` zero point is its 8-bit form.
+        let image = Image::new(bytes(image), &image.desc, bytes(zero_point)[0]);
+        let scaling = scaling.each_ref().map(|tensor| cast_slice(bytes(tensor)));
+        let (workspace, size) = (frame.address(&self.workspace), blocking.scratch.iter().sum::<usize>());
+        let across = weights.panels.len().div_ceil(blocking.block_panels);
+        let count = blocking.rows.div_ceil(blocking.block_rows) * across;
+        let nth = |index: usize, size: usize, total: usize| index * size..total.min((index + 1) * size);
+
+        frame.threads.share(blocking.workers, 1, &|workers| {
+            let start = workspace.next_multiple_of(CACHE_LINE) + workers.start * size;
+            // SAFETY: each worker has its own part of the workspace.
+            let memory = unsafe { slice::from_raw_parts_mut(start as *mut u8, size) };
+            let (mut scratch, mut registers) = (Scratch::new(memory, blocking.scratch), Registers::new());
+            for block in count * workers.start / blocking.workers..count * workers.end / blocking.workers {
+                let rows = nth(block / across, blocking.block_rows, blocking.rows);
+                let panels = nth(block % across, blocking.block_panels, weights.panels.len());
+                let columns = weights.columns(panels.start).start..weights.columns(panels.end - 1).end;
+                // SAFETY: `new` found AVX2, each block is one worker's, and the caller vouches for the rest.
+                unsafe {
+                    self.compute((&image, scaling), [&rows, &panels, &columns], &mut scratch);
+                    self.store(frame, [&rows, &columns], scratch.values, &mut registers);
+                }
+            }
+        });
+    }
+}
