@@ -3,7 +3,8 @@
 use std::fmt;
 
 use super::{Op, Problem};
-use crate::tensor::TensorDesc;
+use crate::error::Result;
+use crate::tensor::{Tensor, TensorDesc};
 
 /// Problems, in the order in which they would run. It means exactly what they mean one by one.
 ///
@@ -30,7 +31,8 @@ pub(crate) struct Member {
 pub(crate) enum Link {
     /// The sequence's input at this position.
     Input(usize),
-    /// The whole result of this earlier member, in the type, shape and layout of its destination.
+    /// The whole result of this earlier member, in the type, shape and layout of its destination. Only a
+    /// [shuffle](Sequence::shuffle) reads those bytes in another shape.
     Result(usize),
 }
 
@@ -86,16 +88,41 @@ impl Sequence {
         self.kept.iter().map(|&member| self.members[member].problem.dst().desc)
     }
 
-    /// The second of two problems, if it is a pointwise chain on the first's float result, and that result is kept too.
-    /// A norm followed by the next layer's quantization is such a pair.
-    pub(crate) fn follower(&self) -> Option<&Problem> {
+    /// The second of two problems, if the first's result is its source and none of its other operands, and is kept too.
+    pub(crate) fn reader_of_kept(&self) -> Option<&Problem> {
         let [_, Member { problem, reads }] = &self.members[..] else { return None };
-        let Op::Pointwise { src } = problem.op() else { return None };
         let follows = self.kept == [0]
-            && src.as_constant().is_none()
+            && problem.op().operands()[0].as_constant().is_none()
             && reads[0] == Link::Result(0)
             && !reads[1..].contains(&Link::Result(0));
-        (follows && src.dtype().is_float() && src.dims() == problem.dst().dims()).then_some(problem)
+        follows.then_some(problem)
+    }
+
+    /// The [reader of a kept result](Self::reader_of_kept), if it is a pointwise chain on floats.
+    /// A norm followed by the next layer's quantization is such a pair.
+    pub(crate) fn follower(&self) -> Option<&Problem> {
+        self.reader_of_kept().filter(|problem| {
+            matches!(problem.op(), Op::Pointwise { src } if src.dtype().is_float() && src.dims() == problem.dst().dims())
+        })
+    }
+
+    /// The second of two problems, if it copies a convolution's dense result with its axes split and permuted, as a
+    /// pixel shuffle does. Its source describes that view of the result's bytes.
+    pub(crate) fn shuffle(&self) -> Option<&Problem> {
+        let [conv, Member { problem: copy, reads }] = &self.members[..] else { return None };
+        let (Op::Conv(_), Op::Pointwise { src }) = (conv.problem.op(), copy.op()) else { return None };
+        let result = &conv.problem.dst().desc;
+        let is_view = src.desc.rank() > result.rank()
+            && src.desc.len() == result.len()
+            && src.desc.is_dense()
+            && result.is_dense();
+        (is_view && self.kept.is_empty() && reads[..] == [Link::Result(0)]).then_some(copy)
+    }
+
+    /// Undoes the [shuffle](Self::shuffle) of a stored result, if there is one, to give the convolution's own.
+    pub(crate) fn unshuffled(&self, stored: Tensor) -> Result<Tensor> {
+        let Some(copy) = self.shuffle() else { return Ok(stored) };
+        stored.to_layout(copy.inputs()[0])?.viewed_as(self.members[0].problem.dst().desc)
     }
 
     /// Whether each result but the last is the next member's source, and nothing else.

@@ -2,10 +2,11 @@
 
 use super::schedule::{Place, Purpose, Schedule, Task};
 use crate::graph::Graph;
-use crate::op::{Link, Member, Sequence};
+use crate::op::{Link, Member, Op, Sequence};
 
 /// Greedily, from the first task on, joins the longest run of tasks that the device `takes`. A result that is read only
-/// inside its run gets no memory. `longest` bounds the run that starts with a task.
+/// inside its run gets no memory. `longest` bounds the run that starts with a task. A product that starts no run may
+/// still take the shuffle after it, or a later step that requantizes its result.
 pub(super) fn join(
     mut schedule: Schedule,
     graph: &Graph,
@@ -14,19 +15,51 @@ pub(super) fn join(
 ) -> Schedule {
     let tasks = addends_last(std::mem::take(&mut schedule.tasks), schedule.lifetimes.len());
     let readers = readers(&tasks, schedule.lifetimes.len());
-    let (mut joined, mut first) = (Vec::new(), 0);
-    while first < tasks.len() {
-        let mut ends = (first + 2..=tasks.len().min(first + longest(&tasks[first]))).rev();
-        let found = ends.find_map(|end| {
-            let task =
-                as_one(&tasks[first..end], graph, |temporary| readers[temporary].last() >= Some(&end))?;
-            takes(&task).then_some((task, end))
+    let (mut joined, mut is_taken) = (Vec::new(), vec![false; tasks.len()]);
+    for (first, task) in tasks.iter().enumerate() {
+        if is_taken[first] {
+            continue;
+        }
+        let free = is_taken[first..].iter().take(longest(task)).take_while(|&&is_taken| !is_taken).count();
+        let runs = (first + 2..=first + free).rev().filter_map(|end| {
+            let run = as_one(&tasks[first..end], graph, |temporary| readers[temporary].last() >= Some(&end))?;
+            Some((run, first..end))
         });
-        let (task, end) = found.unwrap_or_else(|| (tasks[first].clone(), first + 1));
+        let own_readers = task.write.temporary().map_or(&[][..], |temporary| &readers[temporary]);
+        let later = own_readers.iter().filter(|&&reader| reader > first && !is_taken[reader]);
+        let pairs = later.filter_map(|&reader| {
+            let pair = match own_readers {
+                [_] => with_shuffle(task, &tasks[reader]),
+                _ => with_requantization(task, &tasks[reader], graph),
+            };
+            Some((pair?, reader..reader + 1))
+        });
+        let found = runs.chain(pairs).find(|(candidate, _)| takes(candidate));
+        let (task, members) = found.unwrap_or_else(|| (task.clone(), first..first + 1));
+        is_taken[members].fill(true);
         joined.push(task);
-        first = end;
     }
     schedule.with_tasks(joined)
+}
+
+/// A convolution that stores straight to where `copy`, its only reader, would [shuffle](Sequence::shuffle) its result.
+fn with_shuffle(conv: &Task, copy: &Task) -> Option<Task> {
+    let (Some((_, Purpose::Reorders(_))), [read]) = (&copy.node, &copy.reads[..]) else { return None };
+    let reads_destination = conv.reads.iter().any(|read| read.storage == copy.write.storage);
+    (read.offset == conv.write.offset && !reads_destination).then_some(())?;
+    let mut task = Task { write: copy.write, ..conv.clone() };
+    task.sequence.members.push(Member { problem: copy.problem().clone(), reads: vec![Link::Result(0)] });
+    task.sequence.shuffle().is_some().then_some(task)
+}
+
+/// A product with a pointwise task that reads nothing but its 8-bit result, and so can run as early as the product.
+/// A skip connection that a concat needs with another scale is the usual case.
+fn with_requantization(product: &Task, reader: &Task, graph: &Graph) -> Option<Task> {
+    let fits = product.problem().op().product().is_some()
+        && product.write.desc.dtype().is_int8()
+        && matches!(reader.problem().op(), Op::Pointwise { .. })
+        && reader.reads == [product.write];
+    fits.then(|| as_one(&[product.clone(), reader.clone()], graph, |_| true))?
 }
 
 /// For each temporary, the positions of the tasks that read it, in rising order and once for each read.
@@ -98,9 +131,9 @@ mod tests {
     use crate::backend::reference::Joining;
     use crate::fuse::Fuser;
     use crate::graph::{Builder, Graph};
-    use crate::op::Binary;
+    use crate::op::{Binary, Window};
     use crate::plan::{Options, Plan, Runner, Step};
-    use crate::{DType, Device, Result, Tensor, TensorDesc, onnx};
+    use crate::{DType, Device, Quant, Result, Tensor, TensorDesc, onnx};
 
     fn runner(graph: &Graph, longest: usize, forgets_kept_results: bool, fuser: Fuser) -> Result<Runner> {
         let device = Device::of_test(Joining { longest, forgets_kept_results });
@@ -159,6 +192,46 @@ mod tests {
         assert_eq!(Vec::from_iter(joined.plan().steps().iter().map(Step::node)), ["second", "third"]);
         assert!(joined.plan().steps().iter().all(|step| step.task.kept.is_empty()));
         assert!(joined.verify(&joined.plan().random_inputs(0)?, &|_, _| {})?.is_empty());
+        Ok(())
+    }
+
+    #[test]
+    fn a_product_takes_its_shuffle_or_a_later_requantization() -> Result<()> {
+        let mut builder = Builder::new();
+        let rounded = |builder: &mut Builder, x, scale| {
+            let integers = builder.quantize(x, DType::S8, Quant::new(scale, 3))?;
+            builder.dequantize(integers, Quant::new(scale, 3))
+        };
+        let layer = |builder: &mut Builder, x, [outputs, inputs]: [usize; 2], stride| {
+            let weights = Tensor::random(TensorDesc::new(DType::S8, &[outputs, inputs, 1, 1])?, 0)?;
+            let (weights, window) = (builder.constant(weights)?, Window { stride, ..Window::new([1, 1]) });
+            let weights = builder.dequantize(weights, Quant::new(0.004, 0))?;
+            builder.conv(x, weights, None, window, 1)
+        };
+        let x = builder.input("x", DType::S8, &[2, 3, 4, 6])?;
+        let x = builder.dequantize(x, Quant::new(0.02, 0))?;
+        let skip = layer(&mut builder, x, [4, 3], [1, 1])?;
+        let skip = rounded(&mut builder, skip, 0.02)?;
+        // A mock that joins pairs would take this layer with the one before it, if it read that one's result whole.
+        let some = builder.slice(skip, 1, 0, 2, 1)?;
+        let phases = layer(&mut builder, some, [12, 2], [2, 2])?;
+        let y = builder.reshape(phases, &[2, 2, 2, 3, 2, 3])?;
+        let y = builder.transpose(y, &[0, 3, 4, 1, 5, 2])?;
+        let y = builder.reshape(y, &[2, 3, 4, 6])?;
+        let large = rounded(&mut builder, y, 0.03)?;
+        let y = builder.concat(&[large, skip], 1)?;
+        let y = rounded(&mut builder, y, 0.05)?;
+        let y = layer(&mut builder, y, [2, 7], [1, 1])?;
+        builder.output("y", y)?;
+        let graph = builder.finish()?;
+
+        let mut joined = runner(&graph, 2, false, Fuser::new())?;
+        let steps = joined.plan().steps().iter().map(|step| &step.task.sequence);
+        let kinds = steps.map(|sequence| [sequence.reader_of_kept().is_some(), sequence.shuffle().is_some()]);
+        assert_eq!(Vec::from_iter(kinds), [[true, false], [false, true], [false, false]]);
+        let inputs = joined.plan().random_inputs(0)?;
+        assert_eq!(joined.run(&inputs)?, runner(&graph, 1, false, Fuser::new())?.run(&inputs)?);
+        assert!(joined.verify(&inputs, &|_, _| {})?.is_empty());
         Ok(())
     }
 }

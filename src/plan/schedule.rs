@@ -40,7 +40,7 @@ pub(crate) struct Place {
 /// Why a task is there.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Purpose {
-    /// Its members compute these values of the fused graph.
+    /// Its members compute these values of the fused graph. A [shuffle](Sequence::shuffle) at the end has no value.
     Computes(Vec<Value>),
     /// It moves a value of the fused graph to another layout or place.
     Reorders(Value),

@@ -28,6 +28,8 @@ pub(super) enum Verdict {
 
 /// Random operands for one kernel, and the reference's results for the samples that have been needed so far.
 pub(super) struct Checker {
+    /// What the kernel runs, and that without the shuffle which may end it.
+    whole: Sequence,
     sequence: Sequence,
     pub inputs: Vec<Tensor>,
     pub destination_before: Tensor,
@@ -42,21 +44,26 @@ impl Checker {
         Self::with_sample_cost(sequence, SAMPLE_COST)
     }
 
-    fn with_sample_cost(sequence: Sequence, sample_cost: usize) -> Result<Self> {
+    fn with_sample_cost(whole: Sequence, sample_cost: usize) -> Result<Self> {
+        let mut sequence = whole.clone();
+        sequence.members.pop_if(|_| whole.shuffle().is_some());
         let samples = sequence.problems().map(cost).fold(0, usize::saturating_add).div_ceil(sample_cost);
         let sampling = independent_axis(&sequence).filter(|_| samples > 2);
         Ok(Self {
             inputs: random_inputs(&sequence)?,
-            destination_before: Tensor::random(sequence.last().dst().desc, 1)?,
+            destination_before: Tensor::random(whole.last().dst().desc, 1)?,
             sampling: sampling.map(|(axis, length)| (axis, length, (length / samples).max(1))),
             expected: HashMap::new(),
             baseline: None,
+            whole,
             sequence,
         })
     }
 
     /// `results` are the kernel's kept intermediate results, followed by its last one.
     pub(super) fn check(&mut self, results: Vec<Tensor>) -> Result<Verdict> {
+        let results: Vec<_> =
+            results.into_iter().map(|result| self.whole.unshuffled(result)).collect::<Result<_>>()?;
         let baseline = self.baseline.clone();
         if baseline.as_ref() == Some(&results) {
             return Ok(Verdict::Correct);

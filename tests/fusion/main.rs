@@ -19,3 +19,4 @@ mod random;
 mod spellings;
 mod transformers;
 mod traps;
+mod vision;

@@ -14,7 +14,7 @@ const SIZE: usize = 4;
 const WIDTH: usize = HEADS * SIZE;
 
 /// Verifies the plan, and gives the operations of each of its kernels, copies included.
-fn kernels(device: DeviceKind, net: &Net, graph: &Graph) -> Result<Vec<String>> {
+pub fn kernels(device: DeviceKind, net: &Net, graph: &Graph) -> Result<Vec<String>> {
     let mut runner = Runner::new(Plan::new(&Device::new(device)?, graph, &Options::default())?)?;
     let findings = runner.verify(&net.inputs, &|_, _| {})?;
     assert!(findings.is_empty(), "{findings:#?}");

@@ -11,8 +11,10 @@
 //   CHANNELS_LAST           Whether the channels are the fastest axis in memory.
 //   FIXED_IMAGE             Whether the image's size and LINE_STRIDE are compiled in.
 //   FLAT                    Whether in each tensor of the epilogue a row starts where the previous one ends.
+//   SUMS_TILES              If it is defined, each thread also reports the sums of its results; see mean.cu.
 #include "depthwise/span.cuh"
 #include "depthwise/taps.cuh"
+#include "depthwise/tile_sums.cuh"
 
 using Index = Epilogue::Index;
 using Byte = Source::Element;
@@ -27,6 +29,9 @@ struct Params {
   const f32 *scales, *offsets;
   Extents y, x;
   u32 reversed;
+#ifdef SUMS_TILES
+  TileSums* sums;
+#endif
 };
 
 // The weights and constants of a thread's channels.
@@ -63,7 +68,7 @@ struct Tile {
 
   DEVICE Index image_row() const { return image * down.results() * along.results(); }
 
-  DEVICE void finish(int y, int x, const Filter& filter, const s32 (&acc)[WIDTH]) const {
+  DEVICE void finish(int y, int x, const Filter& filter, const s32 (&acc)[WIDTH], TileSums& sums) const {
     const Epilogue& epilogue = params.epilogue;
     Epilogue::Number values[WIDTH];
 #pragma unroll
@@ -78,7 +83,11 @@ struct Tile {
     // Expressing the bounds check as a number of columns lets the compiler merge it with the epilogue's own.
     coord.columns = channel + (down.has_result(y) && along.has_result(x) ? skip + WIDTH : 0);
     const auto fetched = epilogue.fetch<WIDTH>(coord, Index(channel), skip);
-    epilogue.store(coord, Index(channel), epilogue.compute(fetched, values), skip);
+    const auto results = epilogue.compute(fetched, values);
+    epilogue.store(coord, Index(channel), results, skip);
+#ifdef SUMS_TILES
+    if (down.has_result(y) && along.has_result(x)) sums.add(results);
+#endif
   }
 };
 
@@ -111,10 +120,12 @@ struct Patch {
   }
 };
 
+DEVICE Index thread_index(const Params& params) { return Index(block_index(params.reversed)) * THREADS + threadIdx.x; }
+
 // Neighbouring threads go along the axis that is fastest in memory.
 DEVICE Tile own_tile(const Params& params) {
   constexpr u32 VECTORS = CHANNELS / WIDTH;
-  Index index = Index(block_index(params.reversed)) * THREADS + threadIdx.x;
+  Index index = thread_index(params);
   u32 channel = 0;
   if constexpr (CHANNELS_LAST) channel = index % VECTORS * WIDTH, index /= VECTORS;
   const Span<X> along(params.x, index);
@@ -146,6 +157,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void depthwise(const __grid_
 #pragma unroll
   for (int i = 0; i < Y::TILE * X::TILE; ++i) filter.start(acc[i / X::TILE][i % X::TILE], patch.zero_point);
 
+  TileSums sums = {};
   TapWords columns[PATCH_X] = {};
   static_for<PATCH_Y>([&](auto line) {
     constexpr int LINE = decltype(line)::value;
@@ -178,8 +190,11 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void depthwise(const __grid_
         static_for<COLUMN_GROUPS>([&](int run) {
           filter.add(acc[LAST][x], ROW_GROUPS * X::KERNEL + run, runs[x * X::ADVANCE + last_tap(run, X::KERNEL)]);
         });
-        tile.finish(LAST, x, filter, acc[LAST][x]);
+        tile.finish(LAST, x, filter, acc[LAST][x], sums);
       }
     }
   });
+#ifdef SUMS_TILES
+  params.sums[thread_index(params)] = sums;
+#endif
 }

@@ -34,9 +34,9 @@ fn bounds(choice: &[&str]) -> Bounds {
     })
 }
 
-/// Each problem reads the result of the one before, as its last input of that type and shape.
+/// Each problem reads the result of the one before, as its last input of that type and shape, or else as a shuffle.
 /// Linear layers whose sources are alike share one, as does a reduction with the problem after it. A first result is kept
-/// if it is a norm's or has a follower, and so is a reduction's.
+/// if it is a norm's or has a follower or a mean, and so is a reduction's.
 fn pipeline(problems: &[Problem]) -> Sequence {
     let mut sequence = Sequence { members: Vec::new(), inputs: Vec::new(), kept: Vec::new() };
     for problem in problems {
@@ -45,7 +45,7 @@ fn pipeline(problems: &[Problem]) -> Sequence {
         sequence.inputs.extend(problem.inputs());
         if let Some(previous) = sequence.members.len().checked_sub(1) {
             let result = sequence.last().dst().desc;
-            reads[problem.inputs().iter().rposition(|input| *input == result).unwrap()] =
+            reads[problem.inputs().iter().rposition(|input| *input == result).unwrap_or(0)] =
                 Link::Result(previous);
             if problem.op().product().is_some()
                 && problem.inputs()[0] == sequence.inputs[0]
@@ -63,8 +63,9 @@ fn pipeline(problems: &[Problem]) -> Sequence {
     }
     if matches!(
         (problems[0].op(), problems[1].op()),
-        (Op::Norm { .. }, _) | (Op::Conv(_), Op::Pointwise { .. })
-    ) {
+        (Op::Norm { .. }, _) | (Op::Conv(_), Op::Pointwise { .. } | Op::Reduce { .. })
+    ) && sequence.shuffle().is_none()
+    {
         sequence.kept.insert(0, 0);
     }
     sequence

@@ -254,7 +254,8 @@ impl<'a> Checker<'a> {
         let views: Vec<_> = inputs.iter().map(Buffer::view).collect();
         let mut kept_views: Vec<_> = kept.iter_mut().map(Buffer::view_mut).collect();
         prepared.run_keeping(&self.stream, &views, &mut kept_views, dst.view_mut(), workspace.view_mut())?;
-        kept.iter().chain([&dst]).map(|buffer| self.stream.download(buffer.view())).collect()
+        let download = |buffer: &Buffer| task.sequence.unshuffled(self.stream.download(buffer.view())?);
+        kept.iter().chain([&dst]).map(download).collect()
     }
 
     fn place(&self, value: Value) -> String {

@@ -58,6 +58,10 @@ impl Job<'_> {
         Tile { job: self, channels, size: [rows, columns], ahead }
     }
 
+    pub(super) fn tiles_in_image(&self, setting: [u32; 4]) -> usize {
+        self.tile(setting).counts().iter().product()
+    }
+
     /// Whether the window's last row would be a row group by itself, and is packed horizontally. See taps.cuh.
     fn last_row_is_horizontal(&self) -> bool {
         self.window.kernel[0] % DP4A_TAPS == 1

@@ -4,6 +4,7 @@ mod attention;
 mod concat;
 mod cumsum;
 mod depthwise;
+mod depthwise_mean;
 mod factor;
 mod float_depthwise;
 mod float_product;
@@ -63,6 +64,8 @@ const TEMPLATES: &[Entry] = &[
     Entry::of::<_, Sequence, stem::Stem>(),
     Entry::of::<_, Sequence, wgmma::Wgmma>(),
     Entry::of::<_, Sequence, wgmma::WithFollower>(),
+    Entry::of::<_, Sequence, wgmma::WithShuffle>(),
+    Entry::of::<_, Sequence, depthwise_mean::DepthwiseMean>(),
     Entry::of::<_, Sequence, norm::Norm>(),
     Entry::of::<_, Sequence, range::Range>(),
     Entry::of::<_, Sequence, Ranged<wgmma::Wgmma>>(),

@@ -6,6 +6,7 @@ mod follower;
 mod job;
 mod pack;
 mod shape;
+mod shuffle;
 mod source;
 
 use std::ops::RangeInclusive;
@@ -13,6 +14,7 @@ use std::ops::RangeInclusive;
 pub(super) use self::follower::WithFollower;
 use self::job::{Job, Layer};
 use self::shape::{KNOBS, Setting, Shape};
+pub(super) use self::shuffle::WithShuffle;
 use super::Template;
 use crate::backend::cuda::Target;
 use crate::backend::cuda::program::Program;
