@@ -15,7 +15,7 @@ for source in examples/c/client.c tests/engine/contract.c tests/engine/operators
     cc -std=c11 -I "$work/release/csrc/include" "$work/release/$source" \
         -L "$work/prefix/lib" -Wl,-rpath,"$work/prefix/lib" -lqfuse -lm -pthread -o "$work/program"
     for device in reference cpu; do
-        "$work/program" $device
+        QFUSE_CACHE_DIR=$(mktemp -d -p "$work") "$work/program" $device
     done
 done
 
