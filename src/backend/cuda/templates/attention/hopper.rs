@@ -3,7 +3,7 @@
 use std::f32::consts::LOG2_E;
 
 use super::chains::{Chains, Stage};
-use super::mask_scan::MaskScan;
+use super::mask_scan::{HEAD_AXES, MaskScan, WGMMA_M};
 use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::type_name;
 use crate::backend::cuda::program::{Address, Arguments, Deferred, Definitions, Program, TensorMap};
@@ -14,12 +14,8 @@ use crate::error::{Result, supported};
 use crate::op::{Op, Operand, Problem};
 use crate::tensor::DType;
 
-/// The queries of one consumer.
-pub(super) const WGMMA_M: usize = 64;
 const WARPGROUP: usize = 128;
 
-/// The axes that a tensor map has left for the heads.
-pub(super) const HEAD_AXES: usize = 3;
 const ALIGNMENT: usize = 16;
 
 /// The registers that a consumer thread needs besides the scores, the probabilities and the accumulators.

@@ -3,11 +3,16 @@
 //! Exporters combine a causal mask with the padding of each sequence, so the mask is rarely a constant.
 
 use super::chains::{Chains, Stage};
-use super::hopper::{HEAD_AXES, WGMMA_M};
 use super::visibility::{HIDDEN, additive_mask};
 use crate::backend::cuda::epilogue::type_name;
 use crate::backend::cuda::program::{Address, Arguments, Definitions, Program};
 use crate::op::Operand;
+
+/// The queries of one of the attention kernel's consumers, which share an entry of the table.
+pub(super) const WGMMA_M: usize = 64;
+
+/// The axes that a tensor map has left for the heads.
+pub(super) const HEAD_AXES: usize = 3;
 
 const THREADS: usize = 1024;
 
