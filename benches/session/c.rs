@@ -105,7 +105,8 @@ pub fn against_a_capture(layout: &Session, model: &Path) -> Result<Value> {
     }));
 
     let (kind, path) = (layout.device().kind(), CString::new(model.as_os_str().as_bytes()).unwrap());
-    let (raw, kind) = ((kind == Cuda).then(engine_stream), number(kind, &[Cuda, Intel, Cpu, Reference]));
+    let (raw, kind) =
+        ((kind == Cuda).then(engine_stream), number(kind, &[Cuda, Intel, Cpu, Reference, Vulkan]));
     let options = DeviceOptions { struct_size: size_of::<DeviceOptions>(), kind, defaults: [0; 2] };
     let model = Model { struct_size: size_of::<Model>(), path: path.as_ptr(), defaults: [0; 5] };
     let [mut device, mut stream, mut session] = [null_mut(); 3];

@@ -38,7 +38,7 @@ typedef enum qfuse_status {
 
 // A family of devices.
 typedef enum qfuse_device_kind {
-    // The first of the next three that is present.
+    // The first that is present of CUDA, Intel, a Vulkan GPU and the processor.
     QFUSE_AUTO = 0,
     // An NVIDIA GPU, in its primary context.
     QFUSE_CUDA = 1,
@@ -48,6 +48,8 @@ typedef enum qfuse_device_kind {
     QFUSE_CPU = 3,
     // Plain, slow loops that define the right answer.
     QFUSE_REFERENCE = 4,
+    // A GPU of any maker, through Vulkan.
+    QFUSE_VULKAN = 5,
 } qfuse_device_kind;
 
 // The type of a tensor's elements.
@@ -153,7 +155,7 @@ typedef struct qfuse_stream qfuse_stream;
 typedef struct qfuse_device_options {
     size_t struct_size;
     enum qfuse_device_kind kind;
-    // For `QFUSE_CUDA`: the GPU, as CUDA numbers them.
+    // For `QFUSE_CUDA`: the GPU, as CUDA numbers them. For `QFUSE_VULKAN`: as `qfuse devices` does.
     size_t ordinal;
     // For `QFUSE_CPU`: the threads that a run uses. 0 is OpenMP's default number.
     size_t threads;

@@ -31,8 +31,8 @@ def _describe(kind: str) -> DeviceInfo:
 
 def split_name(name: str) -> tuple[str, int]:
     """The kind and the ordinal in a name such as `cpu` or `cuda:1`."""
-    numbered = re.fullmatch(r"cuda:(\d{1,4})", name)
-    return ("cuda", int(numbered[1])) if numbered else (name, 0)
+    numbered = re.fullmatch(r"(cuda|vulkan):(\d{1,4})", name)
+    return (numbered[1], int(numbered[2])) if numbered else (name, 0)
 
 
 @functools.cache

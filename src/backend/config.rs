@@ -210,6 +210,10 @@ impl<'a, const KNOBS: usize> Space<'a, KNOBS> {
         Self { template, knobs, constraints: Vec::new() }
     }
 
+    pub(crate) fn template(&self) -> &'static str {
+        self.template
+    }
+
     /// Adds a constraint on the knobs' values. `rule` completes "no configuration meets the rule that ...".
     pub(crate) fn require(mut self, rule: &'static str, holds: impl Fn([u32; KNOBS]) -> bool + 'a) -> Self {
         self.constraints.push(Constraint { rule, holds: Box::new(holds), is_needed: true });

@@ -26,11 +26,13 @@ pub enum DeviceKind {
     Cpu,
     /// Plain, slow loops that define the right answer.
     Reference,
+    /// A GPU of any maker, through Vulkan.
+    Vulkan,
 }
 
 impl DeviceKind {
     /// Every kind, the usually fastest first.
-    pub const ALL: &[Self] = &[Self::Cuda, Self::Intel, Self::Cpu, Self::Reference];
+    pub const ALL: &[Self] = &[Self::Cuda, Self::Intel, Self::Vulkan, Self::Cpu, Self::Reference];
 
     /// The name that `--device` takes.
     pub const fn name(self) -> &'static str {
@@ -39,6 +41,7 @@ impl DeviceKind {
             Self::Intel => "intel",
             Self::Cpu => "cpu",
             Self::Reference => "reference",
+            Self::Vulkan => "vulkan",
         }
     }
 }
@@ -55,7 +58,7 @@ impl FromStr for DeviceKind {
     fn from_str(name: &str) -> Result<Self> {
         let kind = Self::ALL.iter().copied().find(|kind| kind.name() == name);
         kind.ok_or_else(|| {
-            error!(Invalid, "unknown device {name:?}; there are cuda, intel, cpu and reference")
+            error!(Invalid, "unknown device {name:?}; there are cuda, intel, vulkan, cpu and reference")
         })
     }
 }
@@ -74,6 +77,7 @@ impl Device {
         let backend: Result<Arc<dyn Backend>> = match kind {
             DeviceKind::Cuda => super::cuda::open(0),
             DeviceKind::Intel => super::onednn::open_intel(),
+            DeviceKind::Vulkan => super::vulkan::open(0),
             DeviceKind::Cpu => super::onednn::open_cpu(None),
             DeviceKind::Reference => Ok(Arc::new(super::reference::Reference)),
         };
@@ -83,6 +87,11 @@ impl Device {
     /// Opens the NVIDIA GPU with this ordinal, in its primary context: the one that the CUDA runtime uses.
     pub fn cuda(ordinal: usize) -> Result<Self> {
         Self::opened(DeviceKind::Cuda, super::cuda::open(ordinal))
+    }
+
+    /// Opens the Vulkan device with this ordinal. Discrete GPUs come first, and software drivers last.
+    pub fn vulkan(ordinal: usize) -> Result<Self> {
+        Self::opened(DeviceKind::Vulkan, super::vulkan::open(ordinal))
     }
 
     /// Opens the processor with this many threads, rather than OpenMP's default number.
@@ -171,6 +180,11 @@ impl Device {
     /// The family that it belongs to.
     pub fn kind(&self) -> DeviceKind {
         self.kind
+    }
+
+    /// Whether its work runs on a GPU. That of a software Vulkan driver does not.
+    pub fn is_gpu(&self) -> bool {
+        !self.is_host() && !self.backend.is_emulated()
     }
 
     /// The hardware and the versions of the libraries that drive it.

@@ -18,6 +18,8 @@ pub(crate) enum Location {
     Cuda(usize),
     /// An asynchronous oneDNN engine.
     Intel,
+    /// The Vulkan device with this ordinal.
+    Vulkan(usize),
 }
 
 impl fmt::Display for Location {
@@ -26,6 +28,7 @@ impl fmt::Display for Location {
             Self::Host => f.write_str("host"),
             Self::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
             Self::Intel => f.write_str("intel"),
+            Self::Vulkan(ordinal) => write!(f, "vulkan:{ordinal}"),
         }
     }
 }
@@ -103,6 +106,11 @@ pub(crate) trait Backend: Send + Sync {
     /// Whether a gather runs on the device itself, so that fusion may put one in the place of several copies.
     fn has_gather_kernel(&self) -> bool {
         true
+    }
+
+    /// Whether it is a GPU's driver that runs on the processor.
+    fn is_emulated(&self) -> bool {
+        false
     }
 
     fn location(&self) -> Location;

@@ -7,6 +7,7 @@ mod cuda;
 mod device;
 mod host;
 mod interface;
+mod kernel_cache;
 mod memory;
 mod onednn;
 mod prepared;
@@ -14,6 +15,7 @@ pub(crate) mod reference;
 mod staging;
 mod stream;
 mod verbose;
+mod vulkan;
 
 pub use borrow::DlTensor;
 pub use config::{Bounds, Config};

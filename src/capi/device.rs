@@ -20,7 +20,7 @@ const MAX_INPUTS: usize = 3 * (MAX_OPERANDS + 1);
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub enum qfuse_device_kind {
-    /// The first of the next three that is present.
+    /// The first that is present of CUDA, Intel, a Vulkan GPU and the processor.
     QFUSE_AUTO = 0,
     /// An NVIDIA GPU, in its primary context.
     QFUSE_CUDA = 1,
@@ -30,14 +30,17 @@ pub enum qfuse_device_kind {
     QFUSE_CPU = 3,
     /// Plain, slow loops that define the right answer.
     QFUSE_REFERENCE = 4,
+    /// A GPU of any maker, through Vulkan.
+    QFUSE_VULKAN = 5,
 }
 
-const KINDS: [(qfuse_device_kind, Option<DeviceKind>); 5] = [
+const KINDS: [(qfuse_device_kind, Option<DeviceKind>); 6] = [
     (QFUSE_AUTO, None),
     (QFUSE_CUDA, Some(DeviceKind::Cuda)),
     (QFUSE_INTEL, Some(DeviceKind::Intel)),
     (QFUSE_CPU, Some(DeviceKind::Cpu)),
     (QFUSE_REFERENCE, Some(DeviceKind::Reference)),
+    (QFUSE_VULKAN, Some(DeviceKind::Vulkan)),
 ];
 
 /// Which device to open.
@@ -45,7 +48,7 @@ const KINDS: [(qfuse_device_kind, Option<DeviceKind>); 5] = [
 pub struct qfuse_device_options {
     pub struct_size: usize,
     pub kind: MaybeUninit<qfuse_device_kind>,
-    /// For `QFUSE_CUDA`: the GPU, as CUDA numbers them.
+    /// For `QFUSE_CUDA`: the GPU, as CUDA numbers them. For `QFUSE_VULKAN`: as `qfuse devices` does.
     pub ordinal: usize,
     /// For `QFUSE_CPU`: the threads that a run uses. 0 is OpenMP's default number.
     pub threads: usize,
@@ -118,11 +121,13 @@ pub unsafe extern "C" fn qfuse_device_create(
     create("device", device, || {
         let qfuse_device_options { kind, ordinal, threads, .. } = read_options(options)?;
         let kind = meaning("kind", kind, &KINDS)?;
-        ensure!(ordinal == 0 || kind == Some(DeviceKind::Cuda), "only QFUSE_CUDA takes an ordinal");
+        let is_numbered = matches!(kind, Some(DeviceKind::Cuda | DeviceKind::Vulkan));
+        ensure!(ordinal == 0 || is_numbered, "only QFUSE_CUDA and QFUSE_VULKAN take an ordinal");
         ensure!(threads == 0 || kind == Some(DeviceKind::Cpu), "only QFUSE_CPU takes a number of threads");
         let (device, passed_over) = match kind {
             None => Device::best()?,
             Some(DeviceKind::Cuda) => (Device::cuda(ordinal)?, Vec::new()),
+            Some(DeviceKind::Vulkan) => (Device::vulkan(ordinal)?, Vec::new()),
             Some(_) if threads > 0 => (Device::cpu_with_threads(threads)?, Vec::new()),
             Some(kind) => (Device::new(kind)?, Vec::new()),
         };

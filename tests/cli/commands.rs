@@ -50,13 +50,14 @@ fn digits_on_cuda() {
 #[test]
 fn devices_lists_every_kind() {
     let report = Folder::new().json("devices");
-    let devices = items(&report["devices"]);
+    let mut devices = items(&report["devices"]).to_vec();
+    devices.retain(|device| !device["name"].to_string().contains("vulkan:"));
     let names: Vec<_> = devices.iter().map(|device| &device["name"]).collect();
-    assert_eq!(names, ["cuda", "intel", "cpu", "reference"]);
-    for device in devices {
+    assert_eq!(names, ["cuda", "intel", "vulkan", "cpu", "reference"]);
+    for device in &devices {
         assert!(device[if device["available"] == true { "description" } else { "reason" }].is_string());
     }
-    assert_eq!(devices[3]["available"], true);
+    assert_eq!(devices[4]["available"], true);
 }
 
 #[test]

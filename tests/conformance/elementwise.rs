@@ -190,6 +190,12 @@ fn cuda() -> Outcome {
     conforms(Suite { explores: true, ..Suite::new(open(DeviceKind::Cuda)) })
 }
 
+#[test]
+#[ignore = "needs a Vulkan driver"]
+fn vulkan() -> Outcome {
+    conforms(Suite::new(open(DeviceKind::Vulkan)))
+}
+
 /// Broadcasts a column and a row to more than 2^31 bytes, then reads those as one run.
 fn past_two_to_the_31(device: &Device) -> Outcome {
     const ROWS: usize = 32_771;

@@ -21,6 +21,7 @@ mod suite;
 mod text;
 mod trial;
 mod verbose;
+mod vulkan;
 
 use qfuse::op::Op;
 use qfuse::{Bounds, Device, DeviceKind, Problem};

@@ -202,3 +202,9 @@ fn unsound_problems_are_refused_when_they_are_described() {
     }
     "linear 1x65793:65793x1 u8:s32 src.zp=0".parse::<Problem>().unwrap();
 }
+
+#[test]
+#[ignore = "needs a Vulkan driver"]
+fn vulkan() {
+    run_all(DeviceKind::Vulkan);
+}

@@ -74,3 +74,9 @@ fn intel() {
 fn cuda() {
     conforms(DeviceKind::Cuda);
 }
+
+#[test]
+#[ignore = "needs a Vulkan driver"]
+fn vulkan() {
+    conforms(DeviceKind::Vulkan);
+}

@@ -5,7 +5,7 @@ use std::io::Cursor;
 use qfuse::graph::Graph;
 use qfuse::plan::{Plan, Runner};
 use qfuse::tune::{Bench, Workload};
-use qfuse::{Bounds, DType, Device, DeviceKind, Result, Tensor, onnx};
+use qfuse::{Bounds, DType, Device, Result, Tensor, onnx};
 use serde_json::json;
 
 use super::args::{Common, Setup};
@@ -135,7 +135,7 @@ fn show_digits(images: &Tensor, read: &[usize]) -> Result<()> {
 
 /// The last convolution of a block in ResNet-50's first stage, with as many images as keep the device busy.
 fn time_layer(device: &Device) -> Result<(String, Times)> {
-    let batch = if matches!(device.kind(), DeviceKind::Cpu | DeviceKind::Reference) { 1 } else { 64 };
+    let batch = if device.is_gpu() { 64 } else { 1 };
     let text = format!("conv mb{batch}ic64oc256ih56oh56kh1 s8:s8 add+relu");
     let (mut bench, bounds) = (Bench::new(device, &text.parse()?)?, Bounds::default());
     let fused = Some(bench.fused(&bounds)?.median()?);

@@ -3,7 +3,6 @@
 //! An entry is the file `kernels/<hash of sources and options>/<NVRTC version>`. It holds a cubin's SHA-256, then the cubin.
 
 use std::fs;
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
@@ -13,8 +12,9 @@ use super::Version;
 use super::nvrtc::{Compiled, Nvrtc};
 use super::sources::SOURCES;
 use crate::backend::Suitability;
+use crate::backend::kernel_cache::{read, write};
 use crate::error::Result;
-use crate::files::{self, cache_dir};
+use crate::files::cache_dir;
 
 /// Makes cubins for one GPU, with NVRTC or from the cache alone.
 pub(in crate::backend::cuda) struct Compiler {
@@ -93,23 +93,11 @@ fn kernels_folder() -> Option<PathBuf> {
     cache_dir().map(|cache| cache.join("kernels"))
 }
 
-/// A damaged entry is a miss, and is then replaced.
-fn read(path: &Path) -> Option<Vec<u8>> {
-    let entry = fs::read(path).ok()?;
-    let (checksum, cubin) = entry.split_at_checked(Sha256::output_size())?;
-    (Sha256::digest(cubin)[..] == *checksum).then(|| cubin.to_vec())
-}
-
 /// An entry from any NVRTC whose major version is not above the driver's.
 fn read_any(folder: &Path, driver: Version) -> Option<Vec<u8>> {
     let major = |path: &Path| path.file_stem()?.to_str()?.parse::<i32>().ok();
     let paths = fs::read_dir(folder).ok()?.flatten().map(|entry| entry.path());
     paths.filter(|path| major(path).is_some_and(|major| major <= driver.0)).find_map(|path| read(&path))
-}
-
-fn write(folder: &Path, name: &str, cubin: &[u8]) -> io::Result<()> {
-    fs::create_dir_all(folder)?;
-    files::write(&folder.join(name), |file| file.write_all(&[&Sha256::digest(cubin), cubin].concat()))
 }
 
 #[cfg(test)]
