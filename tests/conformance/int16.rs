@@ -33,6 +33,8 @@ fn layers_conform_across_blocks_groups_and_zero_points() {
             "conv mb1ic18oc16ih9kh3ph2dh1 u8:u8:u8 wei.zp=per:0 src.strides=1620x1x180x20",
             "conv g12mb1ic36oc48ih7kh3sh2ph1 u8:u8:f32 wei.zp=per:0",
             "conv g3mb2ic6oc60ih5kh2ph3 s8",
+            "conv mb3ic3oc24ih15iw9kh3kw3sh2sw2ph1pw1 u8",
+            "linear 79x20:20x35 u8:s8:s8 dst.strides=48x1",
         ],
     );
 }

@@ -256,6 +256,18 @@ fn a_large_batch_runs_in_chunks_with_bounded_scratch_memory() {
     trial.check(&trial.run(&device, &device.prepare(&trial.problem).unwrap()).unwrap()).unwrap();
 }
 
+/// Lengths around a vector's, and one that several threads share, with NaN and values out of range.
+#[test]
+fn one_run_time_scale_and_zero_point_quantize_any_length() {
+    let device = Device::cpu_with_threads(3).unwrap();
+    let parameters = "dst.scale=per:tensor dst.scale.data=input dst.zp=per:tensor dst.zp.data=input";
+    for (length, dtype) in [(31, "u8"), (32, "s8"), (45, "u8"), (50_021, "s8")] {
+        let special = [f64::NAN, f64::INFINITY, f64::NEG_INFINITY, 1e20, -1e20];
+        let text = format!("pointwise {length} f32:{dtype} {parameters}");
+        check_with(&device, &text, 0, |at, x| special.get(at % 13).copied().unwrap_or(x));
+    }
+}
+
 /// Chunks of several sequences, of several heads and of part of a head, each with a shorter one at the end.
 #[test]
 fn attention_runs_in_chunks_with_scratch_memory_linear_in_the_sequence() {
@@ -267,6 +279,11 @@ fn attention_runs_in_chunks_with_scratch_memory_linear_in_the_sequence() {
         "attention 2x3x70x8:2x3x8x40:2x3x40x8 f32:u8 src.strides=5040x8x72x1 key.strides=2880x8x1x72 key.data=const \
          dst.layout=acbd dst.scale=per:1",
         "attention 3x53x19:3x19x77:3x77x35 s8:f32 key.layout=acb probabilities=requantize:u8:0.004:0",
+        "attention 2x53x19:2x19x77:2x77x35 f32 key.layout=acb",
+        "attention 2x200x9:2x9x17:2x17x16 f32 src.layout=acb value.layout=acb dst.layout=acb",
+        "attention 2x20x8:2x8x37:2x37x16 f32 sum scores=div:3+add mask0.shape=20x37 mask0.data=const",
+        "attention 2x20x8:2x8x37:2x37x17 f32 scores=add mask0.shape=2x20x1",
+        "attention 3x4:4x513:513x5 f32",
     ];
     Suite { explores: true, ..Suite::new(device.clone()) }.run(&problems.map(String::from));
 

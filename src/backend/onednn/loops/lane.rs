@@ -119,33 +119,6 @@ fn steps(quant: Quant, dtype: DType) -> impl Fn(f32) -> f32 + Copy {
     }
 }
 
-/// Quantizes at least 32 values with saturating packs, which the compiler does not find by itself.
-#[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx2")]
-fn quantize_with_avx2(values: &[f32], quant: Quant, dtype: DType, bytes: &mut [u8]) {
-    use std::arch::x86_64::*;
-
-    // An `s8` is packed as the `u8` that is 128 more, and then its top bit is flipped.
-    let shift = if dtype == DType::S8 { 128 } else { 0 };
-    let (inverse, zero_point) =
-        (_mm256_set1_ps(1.0 / quant.scale), _mm256_set1_epi16((quant.zero_point + shift) as i16));
-    let round = |values: __m256| {
-        let steps = _mm256_mul_ps(values, inverse);
-        let steps = _mm256_and_ps(steps, _mm256_cmp_ps::<_CMP_ORD_Q>(steps, steps));
-        // Any number out of range converts to the lowest integer, which is right only for negative ones.
-        _mm256_cvtps_epi32(_mm256_min_ps(steps, _mm256_set1_ps(255.0)))
-    };
-    let words = |low, high| _mm256_adds_epi16(_mm256_packs_epi32(round(low), round(high)), zero_point);
-    // The last vector ends where the values do, so it may repeat some.
-    for start in (0..values.len().div_ceil(32)).map(|vector| (32 * vector).min(values.len() - 32)) {
-        let [a, b, c, d] = bytemuck::pod_read_unaligned(bytemuck::cast_slice(&values[start..][..32]));
-        let packed = _mm256_packus_epi16(words(a, b), words(c, d));
-        let ordered = _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
-        let stored = _mm256_xor_si256(ordered, _mm256_set1_epi8(shift as i8));
-        bytes[start..][..32].copy_from_slice(bytemuck::bytes_of(&stored));
-    }
-}
-
 impl Lane for f32 {
     fn number(value: f32) -> Self {
         value
@@ -182,9 +155,11 @@ impl Lane for f32 {
         unsafe {
             match to.dtype {
                 #[cfg(target_arch = "x86_64")]
-                DType::S8 | DType::U8 if block.len() >= 32 && super::simd::has_avx2() => {
+                DType::S8 | DType::U8
+                    if block.len() >= super::quantize::PACKED && super::simd::has_avx2() =>
+                {
                     let bytes = &mut [0; BLOCK][..block.len()];
-                    quantize_with_avx2(block, quant, to.dtype, bytes);
+                    super::quantize::quantize(block, quant, to.dtype, bytes);
                     to.write(frame, start, bytes, |x| x);
                 }
                 DType::S8 | DType::U8 => {

@@ -12,9 +12,13 @@ mod math;
 mod norm;
 mod ordered;
 mod pointwise;
+#[cfg(target_arch = "x86_64")]
+pub(super) mod quantize;
 mod range;
 mod row_quantization;
 mod scan;
+#[cfg(target_arch = "x86_64")]
+pub(super) mod sgemm;
 mod simd;
 mod softmax;
 mod strided;

@@ -4,6 +4,8 @@
 //! is computed at once, so one piece of code serves weights and scales whether they are known or come with each run.
 
 mod attention;
+#[cfg(target_arch = "x86_64")]
+mod avx2;
 mod centred;
 mod chunks;
 mod compute;

@@ -102,6 +102,10 @@ impl Lowering<'_> {
         if self.table(src, epilogue)? {
             return Ok(());
         }
+        #[cfg(target_arch = "x86_64")]
+        if self.quantize_in_one_pass(src, epilogue) {
+            return Ok(());
+        }
         let prefers_primitive = self.avoids_loop(src, epilogue) && epilogue.arithmetic == Arithmetic::Real;
         if prefers_primitive && self.attempt(|this| this.pointwise_primitive(src, epilogue))? {
             return Ok(());

@@ -28,6 +28,17 @@ pub(super) fn positions(
     std::iter::successors(Some(first), next).take(numbers.len())
 }
 
+/// The same positions, as the first one and the count of those in each row of an image.
+pub(super) fn lines(
+    numbers: Range<usize>,
+    [height, width]: [usize; 2],
+) -> impl Iterator<Item = (Position, usize)> {
+    (numbers.start / width..numbers.end.div_ceil(width)).map(move |line| {
+        let (start, end) = (numbers.start.max(line * width), numbers.end.min((line + 1) * width));
+        ([line / height, line % height, start - line * width], end - start)
+    })
+}
+
 #[derive(Clone, Copy)]
 pub(super) struct Image<'a> {
     bytes: &'a [u8],
@@ -87,8 +98,8 @@ impl<'a> Image<'a> {
         self,
         window: &Window,
         channels: Range<usize>,
-        pixels: impl Iterator<Item = Position>,
-        rows: &mut [i16],
+        lines: impl Iterator<Item = (Position, usize)>,
+        mut rows: &mut [i16],
         pitch: usize,
     ) {
         let (count, [height, width]) = (channels.len(), window.kernel);
@@ -97,29 +108,46 @@ impl<'a> Image<'a> {
         let (runs, length) = if across == count { (1, width * count) } else { (width, count) };
         let span = (height - 1) * down + (runs - 1) * across + length.next_multiple_of(LANES);
         assert!(height * width * count + LANES <= pitch);
-        for ([image, y, x], row) in pixels.zip(rows.chunks_exact_mut(pitch)) {
-            let along = |axis: usize, at: usize, tap: usize| {
-                (at * window.stride[axis] + tap * window.dilation[axis]).wrapping_sub(window.pad_before[axis])
+        let step = window.stride[1] * self.strides[2];
+        let along = |axis: usize, at: usize, tap: usize| {
+            (at * window.stride[axis] + tap * window.dilation[axis]).wrapping_sub(window.pad_before[axis])
+        };
+        for ([image, y, x], pixels) in lines {
+            let line;
+            (line, rows) = rows.split_at_mut(pixels * pitch);
+            let offset = |pixel: usize, down, across| {
+                Some(self.offset([image, along(0, y, down), along(1, x + pixel, across)])? + channels.start)
             };
-            let offset = |down, across| {
-                Some(self.offset([image, along(0, y, down), along(1, x, across)])? + channels.start)
+            // The offset of a window that has no padding, and whose last vector ends inside the image.
+            let inside = |pixel| {
+                let first = offset(pixel, height - 1, width - 1).and(offset(pixel, 0, 0));
+                first.filter(|first| first + span <= self.bytes.len())
             };
-            let inside = offset(height - 1, width - 1).and(offset(0, 0));
-            let Some(bytes) = inside.and_then(|first| self.bytes.get(first..first + span)) else {
+            // Such windows are consecutive.
+            let (start, first) =
+                (0..pixels).find_map(|pixel| Some((pixel, inside(pixel)?))).unwrap_or((pixels, 0));
+            let end = (start..pixels).rfind(|&pixel| inside(pixel).is_some()).map_or(start, |last| last + 1);
+            for pixel in (0..start).chain(end..pixels) {
+                let row = &mut line[pixel * pitch..][..pitch];
                 for tap in 0..height * width {
-                    self.copy(offset(tap / width, tap % width), count, &mut row[tap * count..]);
+                    self.copy(offset(pixel, tap / width, tap % width), count, &mut row[tap * count..]);
                 }
-                continue;
-            };
+            }
+            // A vector may reach into the next run, which is written after it.
             for y in 0..height {
                 for x in 0..runs {
-                    let (from, to) = (y * down + x * across, (y * runs + x) * length);
+                    let (from, to) = (first + y * down + x * across, (y * runs + x) * length);
                     for at in (0..length.div_ceil(LANES)).map(|vector| vector * LANES) {
-                        // SAFETY: `span` covers every vector that is read, and the assertion every one that is written.
-                        unsafe {
-                            let vector =
-                                self.widen(bytes.as_ptr().add(from + at).cast::<[u8; LANES]>().read());
-                            _mm256_storeu_si256(row.as_mut_ptr().add(to + at).cast(), vector);
+                        for pixel in start..end {
+                            // SAFETY: `span` covers every vector that is read, and the assertion every one that is written.
+                            unsafe {
+                                let bytes = self.bytes.as_ptr().add(from + at + (pixel - start) * step);
+                                let vector = self.widen(bytes.cast::<[u8; LANES]>().read());
+                                _mm256_storeu_si256(
+                                    line.as_mut_ptr().add(pixel * pitch + to + at).cast(),
+                                    vector,
+                                );
+                            }
                         }
                     }
                 }

@@ -5,6 +5,7 @@
 //! and each block goes through the chain while it is in the cache.
 
 mod blocking;
+mod bytes;
 mod convolution;
 mod gemm;
 mod image;
@@ -19,9 +20,10 @@ use bytemuck::{cast, cast_slice};
 
 pub(in super::super) use self::blocking::Blocking;
 use self::blocking::{CACHE_LINE, Scratch};
+use self::bytes::ByteStore;
 pub(in super::super) use self::convolution::Convolution;
 use self::gemm::{Accumulators, COLUMNS, multiply};
-use self::image::{Image, LANES, positions};
+use self::image::{Image, LANES, lines, positions};
 pub(in super::super) use self::weights::Weights;
 use self::winograd::POINTS;
 pub(in super::super) use self::winograd::Winograd;
@@ -31,6 +33,7 @@ use crate::codegen::Chain;
 use crate::op::{Operand, Source};
 
 /// The scales and the bias of one panel's output channels.
+#[derive(Clone, Copy)]
 struct Dequantizer {
     scales: [__m256; 2],
     bias: [__m256; 2],
@@ -48,6 +51,15 @@ impl Dequantizer {
         Self { scales, bias, count: columns.len() }
     }
 
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    fn real(&self, sums: &Accumulators) -> [__m256; 2] {
+        let half = |at: usize| {
+            _mm256_add_ps(_mm256_mul_ps(_mm256_cvtepi32_ps(sums[at]), self.scales[at]), self.bias[at])
+        };
+        [half(0), half(1)]
+    }
+
     /// Stores each row's real values, `pitch` apart.
     #[inline]
     #[target_feature(enable = "avx2")]
@@ -63,12 +75,8 @@ impl Dequantizer {
     #[inline]
     #[target_feature(enable = "avx2")]
     fn store_first(&self, count: usize, rows: &[Accumulators], values: &mut [f32], pitch: usize) {
-        let (scales, bias) = (self.scales, self.bias);
         for (row, sums) in rows.iter().enumerate() {
-            let real = |half: usize| {
-                _mm256_add_ps(_mm256_mul_ps(_mm256_cvtepi32_ps(sums[half]), scales[half]), bias[half])
-            };
-            let real: [f32; COLUMNS] = cast([real(0), real(1)]);
+            let real: [f32; COLUMNS] = cast(self.real(sums));
             values[row * pitch..][..count].copy_from_slice(&real[..count]);
         }
     }
@@ -78,6 +86,8 @@ pub(in super::super) struct Int16Product {
     layer: Convolution,
     blocking: Blocking,
     code: Code,
+    /// It replaces the code where it can.
+    bytes: Option<ByteStore>,
     workspace: Source,
 }
 
@@ -94,16 +104,21 @@ impl Int16Product {
         order: Vec<usize>,
     ) -> Self {
         assert!(is_x86_feature_detected!("avx2"));
+        let bytes = ByteStore::new(chain, dst, &order, layer.dims[1]).filter(|_| layer.winograd.is_none());
         let mut code = Code::new(order);
         code.append(chain, dst);
         code.tensors.extend([&layer.image, &layer.zero_point].into_iter().chain(&layer.scaling).cloned());
-        Self { layer, blocking, code, workspace }
+        Self { layer, blocking, code, bytes, workspace }
     }
 
-    /// Fills `scratch.values` with a block whose output channels are `columns`.
+    /// Fills `scratch.values` with a block whose output channels are `columns`, or stores it if there is a [`ByteStore`].
+    ///
+    /// # Safety
+    /// As for [`store`](Self::store).
     #[target_feature(enable = "avx2")]
-    fn compute(
+    unsafe fn compute(
         &self,
+        frame: &Frame<'_>,
         (image, scaling): (&Image<'_>, [&[f32]; 2]),
         [rows, panels, columns]: [&Range<usize>; 3],
         scratch: &mut Scratch<'_>,
@@ -114,24 +129,31 @@ impl Int16Product {
             let (channels, next) = (weights.channels(panel), (panel + 1) % weights.panels.len());
             let wanted = Some((rows.start, channels.clone()));
             if scratch.holds != wanted {
-                let positions = positions(rows.clone(), grid);
                 match winograd {
                     Some(_) => {
+                        let positions = positions(rows.clone(), grid);
                         winograd::transform_source(image, window, channels, positions, scratch.source, pitch)
                     }
-                    None => image.im2col(window, channels, positions, scratch.source, pitch),
+                    None => image.im2col(window, channels, lines(rows.clone(), grid), scratch.source, pitch),
                 }
                 scratch.holds = wanted;
             }
             let own = weights.columns(panel);
             let values = &mut scratch.values[own.start - columns.start..];
-            let dequantizer = Dequantizer::new(scaling, own);
+            let dequantizer = Dequantizer::new(scaling, own.clone());
 
             let Some(Winograd(transformed)) = winograd.as_deref() else {
                 let products = &mut scratch.products[..rows.len()];
                 weights.panels[panel].widen(scratch.panel);
                 multiply(scratch.source, pitch, scratch.panel, weights.panels[next].bytes(), products);
-                dequantizer.store(products, values, width);
+                match &self.bytes {
+                    Some(bytes) => {
+                        let first = frame.address(&bytes.dst) + rows.start * bytes.pitch + own.start;
+                        // SAFETY: the conditions are this function's own.
+                        unsafe { bytes.store(&dequantizer, products, first as *mut u8) };
+                    }
+                    None => dequantizer.store(products, values, width),
+                }
                 continue;
             };
             // The spare row puts the products of one tile in different sets of the cache.
@@ -230,8 +252,10 @@ impl Loop for Int16Product {
                 let columns = weights.columns(panels.start).start..weights.columns(panels.end - 1).end;
                 // SAFETY: `new` found AVX2, each block is one worker's, and the caller vouches for the rest.
                 unsafe {
-                    self.compute((&image, scaling), [&rows, &panels, &columns], &mut scratch);
-                    self.store(frame, [&rows, &columns], scratch.values, &mut registers);
+                    self.compute(frame, (&image, scaling), [&rows, &panels, &columns], &mut scratch);
+                    if self.bytes.is_none() {
+                        self.store(frame, [&rows, &columns], scratch.values, &mut registers);
+                    }
                 }
             }
         });
