@@ -317,3 +317,16 @@ fn a_missing_or_wrong_library_is_a_clear_error() {
         assert!([library, cause, "pip install"].iter().all(|part| message.contains(part)), "{message}");
     }
 }
+
+/// An edge filter on a positive image: the top row of taps adds up to a large sum, which the bottom row takes away.
+#[test]
+fn float_taps_that_cancel_stay_within_the_bounds() {
+    let mut trial = Trial::random("conv mb1ic256oc16ih8kh3 f32:f32:f32 bias=none wei.data=input").unwrap();
+    let signs: [fn(usize) -> f64; 2] = [|_| 1.0, |at| 1.0 - (at / 3 % 3) as f64];
+    for (input, sign) in trial.inputs.iter_mut().zip(signs) {
+        let values = input.values().enumerate().map(|(at, value)| sign(at) * value.abs());
+        *input = Tensor::from_values(*input.desc(), values).unwrap();
+    }
+    let device = open(DeviceKind::Cpu);
+    trial.check(&trial.run(&device, &device.prepare(&trial.problem).unwrap()).unwrap()).unwrap();
+}

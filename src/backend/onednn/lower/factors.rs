@@ -151,6 +151,16 @@ impl Product {
         !matches!(self.weights.dims(), [groups, 1, 1, _, _] if !groups.is_multiple_of(16))
     }
 
+    /// Whether this is an `f32` convolution with several taps of many channels each. oneDNN's batch-reduce kernels sum
+    /// one whole tap after another, so where taps cancel, as in an edge filter, their partial sums grow until rounding
+    /// leaves the bounds. Its direct kernels take all taps of a few channels at a time.
+    fn has_long_float_taps(&self) -> bool {
+        const MAX_CHANNELS_IN_ONE_RUN: usize = 64;
+        let Operation::Convolution(window) = self.operation else { return false };
+        let channels = self.weights.dims()[self.weights.desc.rank() - 3];
+        self.src.dtype() == DType::F32 && window.taps() > 1 && channels > MAX_CHANNELS_IN_ONE_RUN
+    }
+
     /// Whether this is a convolution with a horizontal stride whose result has one column. In oneDNN 3.13.2, the
     /// `brg_conv` kernels may then read every row after the first from the wrong place.
     fn is_one_strided_column(&self) -> bool {
@@ -204,10 +214,12 @@ impl Lowering<'_> {
             let misreads = name.starts_with("brg_conv") && product.is_one_strided_column();
             is_exact && !misreads && (is_optimized(name) || product.allows_reference || is_single)
         };
-        match request.packs_weights {
-            true => self.packing_primitive(product, request, &suits),
-            false => self.primitive(request, &suits),
-        }
+        let mut add = |suits: &dyn Fn(&str) -> bool| match request.packs_weights {
+            true => self.packing_primitive(product, request, suits),
+            false => self.primitive(request, suits),
+        };
+        let is_direct = |name: &str| name.starts_with("jit:") && suits(name);
+        Ok(product.has_long_float_taps() && add(&is_direct)? || add(&suits)?)
     }
 
     /// The weights as `s8`. Constants also lose their zero points, if they still fit then.
