@@ -222,6 +222,9 @@ impl Template<2> for Attention {
             .prefer("a tile is less than twice as long as the sequence", |[_, keys]| {
                 keys as usize == job.key_step() || (keys as usize) < 2 * job.chains.keys
             })
+            .prefer("before sm_90, split operands spill in a tile of over 96 keys", |[_, keys]| {
+                keys <= 96 || job.key.terms() == 1 || job.target.architecture >= 90
+            })
             .require("a tile of keys is whole instructions", |[_, keys]| {
                 (keys as usize).is_multiple_of(job.key_step())
             })
