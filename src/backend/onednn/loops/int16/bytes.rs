@@ -6,7 +6,7 @@ use std::ptr;
 use bytemuck::cast;
 
 use super::super::quantize::Packer;
-use super::Dequantizer;
+use super::dequantizer::Dequantizer;
 use super::gemm::{Accumulators, COLUMNS};
 use crate::codegen::{Chain, Value};
 use crate::op::Source;

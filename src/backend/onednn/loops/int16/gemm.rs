@@ -97,7 +97,11 @@ unsafe fn microkernel<const HEIGHT: usize>(
     let rows: [*const i32; HEIGHT] = array::from_fn(|row| rows.wrapping_add(row * pitch).cast());
     let mut sums = [[_mm256_setzero_si256(); 2]; HEIGHT];
     for (pair, weights) in panel.iter().enumerate() {
-        _mm_prefetch::<_MM_HINT_T1>(ahead.cast());
+        #[allow(unused_unsafe, reason = "the oldest supported Rust still needs it")]
+        // SAFETY: a prefetch never faults, whatever the address.
+        unsafe {
+            _mm_prefetch::<_MM_HINT_T1>(ahead.cast());
+        }
         ahead = ahead.wrapping_add(step);
         for (sums, row) in sums.iter_mut().zip(rows) {
             // SAFETY: the conditions are this function's own.
