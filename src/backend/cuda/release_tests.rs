@@ -51,6 +51,18 @@ fn a_released_schedule_with_dynamic_quantization_replays() -> Result<()> {
 }
 
 #[test]
+fn a_released_tile_of_keys_still_serves_an_8_bit_attention() -> Result<()> {
+    let problem =
+        "attention 2x170x64:2x64x170:2x170x64 s8 probabilities=requantize:u8:0.004:0 key.layout=acb";
+    for (stored, whole) in [(16, 32), (176, 192)] {
+        let (_, source, _) =
+            kernels(&format!("{problem} | attention keys={stored} warps=4"), &H100)?.swap_remove(0);
+        assert!(source.contains(&format!(" KEYS = {whole};")), "{source}");
+    }
+    Ok(())
+}
+
+#[test]
 fn released_tuning_results_are_found() -> Result<()> {
     let problem = "linear 64x128:128x64 s8:s8 mul:0 dst.zp=0".parse()?;
     let tuned = h100().with_tuning_folder(Path::new(RELEASED).join("cuda/tuning"));

@@ -225,14 +225,15 @@ impl Template<2> for Attention {
             .prefer("before sm_90, split operands spill in a tile of over 96 keys", |[_, keys]| {
                 keys <= 96 || job.key.terms() == 1 || job.target.architecture >= 90
             })
-            .require("a tile of keys is whole instructions", |[_, keys]| {
+            .prefer("a tile of keys is whole instructions", |[_, keys]| {
                 (keys as usize).is_multiple_of(job.key_step())
             })
             .require("scores and accumulators fit in registers", |[_, keys]| {
                 job.fits_registers(keys as usize)
             })
             .require("the tiles fit in shared memory", |[warps, keys]| {
-                job.shared_bytes(warps as usize, keys as usize) <= job.target.shared_bytes
+                let keys = (keys as usize).next_multiple_of(job.key_step());
+                job.shared_bytes(warps as usize, keys) <= job.target.shared_bytes
             })
     }
 
@@ -266,7 +267,9 @@ impl Template<2> for Attention {
     }
 
     fn build(job: &Job<'_>, [warps, keys]: [u32; 2]) -> Result<Program> {
-        let (Job { query, key, value, .. }, warps, keys) = (job, warps as usize, keys as usize);
+        // A stored schedule may name a tile that is whole instructions only for 16-bit floats.
+        let keys = (keys as usize).next_multiple_of(job.key_step());
+        let (Job { query, key, value, .. }, warps) = (job, warps as usize);
         let (probability_type, probability_step) = job.probability;
         let (mut definitions, mut arguments) = (Definitions::default(), Arguments::default());
         definitions
