@@ -17,7 +17,7 @@ pub(crate) struct Executable {
     pub(super) program: Program,
 }
 
-/// The run in a row with the same addresses from which on they are taken to be the caller's usual ones.
+/// A whole run is recorded once this many in a row have had the same stream and addresses.
 const SETTLED_RUNS: usize = 3;
 
 /// An executable's recordings (CUDA graphs) for one workspace.

@@ -76,7 +76,7 @@ impl Epilogue {
     }
 
     /// Lets the kernel supply an input from its registers. That is possible, and this returns true, if the chain
-    /// reads the input once, and `by_column` says rightly whether it differs from column to column.
+    /// reads the input once. With `by_column` the input must differ from column to column, and otherwise it must not.
     pub(super) fn forward(&mut self, input: usize, by_column: bool) -> bool {
         let loads = &self.chain.loads;
         let is_it = |load: &Load| matches!(load.memory, Memory::Operand(Source::Input(at)) if at == input);
