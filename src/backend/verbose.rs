@@ -19,7 +19,7 @@ pub(super) fn log(device: &str, sequence: &Sequence, implementation: &str, confi
     let (problem, op) = (sequence.last(), sequence.last().op());
     let roles = if op.ungated().product().is_some() { &["src", "wei", "bia"][..] } else { &["src"] };
     let operands = roles.iter().cycle().zip(op.operands()).chain([(&"dst", problem.dst())]);
-    let types: Vec<_> = operands.map(|(role, operand)| format!("{role}_{}", operand.dtype())).collect();
+    let types: Vec<_> = operands.map(|(role, operand)| format!("{role}_{}", operand.type_name())).collect();
     let post_ops = problem.post_op_names().join("+");
     let fields = [
         device,

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Binary, Conv, MatMul, Op, Operand, Param, PostOp, Problem, Taps, Term, Unary, Window};
+use super::{Binary, Conv, MatMul, Op, Operand, Packing, Param, PostOp, Problem, Taps, Term, Unary, Window};
 use crate::error::{Result, ensure, error};
 use crate::tensor::{DType, Quant, TensorDesc, broadcast_dims};
 
@@ -31,6 +31,12 @@ fn check(problem: &Problem) -> Result<()> {
     ensure!(steps <= MAX_POST_OPS, "the chain has {steps} post-ops; the limit is {MAX_POST_OPS}");
     let operands = op.operands().len() + problem.chain_operands().count();
     ensure!(operands <= MAX_OPERANDS, "it reads {operands} tensors; the limit is {MAX_OPERANDS}");
+    let packed = op.operands().into_iter().chain(problem.chain_operands()).chain([dst]);
+    let packed = packed.flat_map(|read| read.params().chain([read])).filter(|read| read.packing.is_some());
+    ensure!(
+        packed.count() == usize::from(op.has_packed_weights() && matches!(op.ungated(), Op::MatMul(_))),
+        "only the weights of a linear layer can be packed"
+    );
     for (position, read) in op.operands().into_iter().enumerate() {
         let role =
             if op.ungated().product().is_some() { ["source", "weights", "bias"][position] } else { "source" };
@@ -80,9 +86,11 @@ fn operand(operand: &Operand) -> Result<()> {
     if let Some(tensor) = operand.as_constant() {
         ensure!(tensor.desc().same_layout(&desc), "the constant is {}, not {desc}", tensor.desc());
     }
+    operand.packing.map_or(Ok(()), |packing| packed_weights(operand, packing))?;
     if operand.quantization.is_none() {
         return Ok(());
     }
+    let param_dims = operand.param_dims();
     ensure!(dtype.is_int8() || dtype == DType::S32, "{dtype} has no scale or zero point");
     let params = [
         ("scales", operand.scale().tensor(), DType::F32),
@@ -90,13 +98,17 @@ fn operand(operand: &Operand) -> Result<()> {
     ];
     for (name, tensor, expected) in params {
         let Some(tensor) = tensor else { continue };
-        ensure!(tensor.dtype() == expected, "the {name} are {}, not {expected}", tensor.dtype());
+        let is_packed_float = operand.packing.is_some() && tensor.dtype() == DType::F32;
+        ensure!(
+            tensor.dtype() == expected || is_packed_float,
+            "the {name} are {}, not {expected}",
+            tensor.dtype()
+        );
         ensure!(tensor.quantization.is_none(), "the {name} are themselves quantized");
         ensure!(
-            tensor.desc.rank() == desc.rank() && tensor.desc.broadcast_to(desc.dims()).is_ok(),
-            "the {name} have the shape {:?}; it must have the rank of {:?} and broadcast to it",
-            tensor.dims(),
-            desc.dims()
+            tensor.desc.rank() == desc.rank() && tensor.desc.broadcast_to(&param_dims).is_ok(),
+            "the {name} have the shape {:?}; it must have the rank of {param_dims:?} and broadcast to it",
+            tensor.dims()
         );
         self::operand(tensor)?;
     }
@@ -112,6 +124,38 @@ fn operand(operand: &Operand) -> Result<()> {
     }
     if let (Some(zero_point), Some(range)) = (operand.zero_point().fixed(), dtype.range()) {
         ensure!(range.contains(&zero_point.into()), "the zero point {zero_point} is outside {dtype}");
+    }
+    Ok(())
+}
+
+fn packed_weights(weights: &Operand, packing @ Packing { bits, block }: Packing) -> Result<()> {
+    let dtype = weights.dtype();
+    ensure!(matches!(bits, 4 | 8), "packed weights have 4 or 8 bits, not {bits}");
+    if let Some(block) = block {
+        let is_allowed = block.is_power_of_two() && Packing::BLOCKS.contains(&block);
+        ensure!(is_allowed, "the block is {block}; it must be a power of two from 16 to 256");
+    }
+    let is_matrix = dtype.is_int8() && weights.desc.rank() == 2;
+    ensure!(is_matrix, "packed weights are a matrix of s8 or u8, not {}", weights.desc);
+    ensure!(
+        weights.params().chain([weights]).all(|each| each.as_constant().is_some()),
+        "packed weights, their scales and their zero points must be constants"
+    );
+    let (levels, zero_points) = (packing.levels(dtype), weights.zero_point());
+    let allowed = match zero_points.tensor().is_some_and(|tensor| tensor.dtype().is_float()) {
+        true => f64::from(f32::MIN)..=f64::from(f32::MAX),
+        false => f64::from(*levels.start())..=f64::from(*levels.end()),
+    };
+    // As for scales, a fast pass over the whole span comes first.
+    let is_plainly_allowed = zero_points.tensor().and_then(Operand::as_constant).is_some_and(|tensor| {
+        let (bytes, lowest) = (tensor.bytes(), *levels.start() as u8);
+        match tensor.dtype() {
+            DType::F32 => bytemuck::cast_slice(bytes).iter().fold(true, |all, x: &f32| all & x.is_finite()),
+            _ => u32::from(bytes.iter().fold(0, |all, byte| all | byte.wrapping_sub(lowest))) >> bits == 0,
+        }
+    });
+    if !is_plainly_allowed && let Some(outside) = known_values(zero_points).find(|x| !allowed.contains(x)) {
+        return Err(error!(Invalid, "the zero point {outside} does not suit weights of {bits} bits"));
     }
     Ok(())
 }
@@ -236,8 +280,16 @@ impl MatMul {
         else {
             return Err(error!(Invalid, "the shapes {src:?} and {weights:?} must each have at least 2 axes"));
         };
+        if let Some(packing) = self.weights.packing {
+            let (dtype, bytes) = (self.src.dtype(), packing.bytes(*depth));
+            ensure!(dtype.is_float(), "packed weights multiply floats, not {dtype}");
+            ensure!(
+                bytes == *weights_depth,
+                "the source {src:?} needs {bytes} bytes of weights in each column, but they are {weights:?}"
+            );
+        }
         ensure!(
-            depth == weights_depth,
+            depth == weights_depth || self.weights.packing.is_some(),
             "the source {src:?} has {depth} features, but the weights {weights:?} take {weights_depth}"
         );
         bias(self.bias.as_ref(), *columns)?;

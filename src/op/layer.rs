@@ -46,7 +46,8 @@ pub fn qconv2d(input: impl Into<Operand>, weights: impl Into<Operand>) -> Layer<
 
 /// Starts a product of `input`, `[.., M, K]`, and `weights`, `[K, N]` or `[.., K, N]`.
 ///
-/// Weights that are stored as `[N, K]` need no copy: pass a [`permuted`](TensorDesc::permuted) view of them.
+/// Weights that are stored as `[N, K]` need no copy: pass a [`permuted`](TensorDesc::permuted) view of them. With a float
+/// input, they may have 4 bits, or a scale for each block along K: see [`Operand::packed`].
 ///
 /// ```
 /// use qfuse::op::Unary;

@@ -1,5 +1,7 @@
 //! The tensors of a problem, and what their stored values mean.
 
+use std::ops::RangeInclusive;
+
 use crate::tensor::{DType, Quant, Tensor, TensorDesc};
 
 /// A tensor that a problem reads or writes.
@@ -12,6 +14,34 @@ pub struct Operand {
     pub source: Source,
     /// How stored integers map to real values. Without it, they are the values.
     pub quantization: Option<Quantization>,
+    /// Set by [`packed`](Self::packed). `desc` then describes the stored bytes.
+    pub(crate) packing: Option<Packing>,
+}
+
+/// How the weights of a linear layer lie in their bytes, and which of them share a scale.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Packing {
+    pub bits: usize,
+    pub block: Option<usize>,
+}
+
+impl Packing {
+    /// What any 8-bit operand has, so an [`Operand`] never holds it.
+    pub(crate) const BYTES: Self = Self { bits: 8, block: None };
+
+    /// The lengths that a block may have are the powers of two in this range.
+    pub(crate) const BLOCKS: RangeInclusive<usize> = 16..=256;
+
+    /// The bytes that hold a column of `depth` weights.
+    pub(crate) fn bytes(self, depth: usize) -> usize {
+        depth.saturating_mul(self.bits).div_ceil(8)
+    }
+
+    /// The integers that one weight can be, where `dtype` is that of the bytes.
+    pub(crate) fn levels(self, dtype: DType) -> RangeInclusive<i32> {
+        let lowest = if dtype == DType::S8 { -(1 << (self.bits - 1)) } else { 0 };
+        lowest..=lowest + (1 << self.bits) - 1
+    }
 }
 
 /// Where a tensor's elements come from.
@@ -45,12 +75,12 @@ pub enum Param<T> {
 impl Operand {
     /// A tensor given at each run, or a destination.
     pub fn new(desc: TensorDesc) -> Self {
-        Self { desc, source: Source::Input(0), quantization: None }
+        Self { desc, source: Source::Input(0), quantization: None, packing: None }
     }
 
     /// A tensor known in advance.
     pub fn constant(tensor: Tensor) -> Self {
-        Self { desc: *tensor.desc(), source: Source::Constant(tensor), quantization: None }
+        Self { desc: *tensor.desc(), source: Source::Constant(tensor), quantization: None, packing: None }
     }
 
     /// Sets the scale and the zero point.
@@ -59,9 +89,57 @@ impl Operand {
         Self { quantization: Some(quantization.into()), ..self }
     }
 
+    /// Marks constant `s8` or `u8` bytes as the `[K, N]` weights of a linear layer with float activations, of 4 or 8 `bits` each.
+    ///
+    /// The bytes are `[ceil(K * bits / 8), N]`. Each holds two consecutive 4-bit weights of a column, the earlier in its low
+    /// half, and its type says whether they are signed. A `block` is a power of two from 16 to 256. That many weights along K
+    /// share a scale and a zero point, so tensors of those broadcast to `[ceil(K / block), N]`, and without a block to `[1, N]`.
+    /// They are constants too. Zero points have the type of the bytes, one in each, or are `f32`.
+    ///
+    /// ```
+    /// use qfuse::op::Operand;
+    /// use qfuse::{DType, Device, DeviceKind, Tensor, qlinear};
+    ///
+    /// // One column of 32 weights. Less the zero point, a block of 1 and 2 in turn is followed by a block of -1.
+    /// let bytes = Tensor::new(&[16, 1], &[[0xa9_u8; 8], [0x77; 8]].concat())?;
+    /// let row = Tensor::new(&[1, 32], &[1_f32; 32])?;
+    /// let problem = qlinear(*row.desc(), Operand::constant(bytes).packed(4, Some(16)))
+    ///     .weight_scale(Tensor::new(&[2, 1], &[0.5_f32, 0.25])?)
+    ///     .weight_zero_point(8)
+    ///     .output(DType::F32)?;
+    ///
+    /// let device = Device::new(DeviceKind::Reference)?;
+    /// let (linear, mut result) = (device.prepare(&problem)?, Tensor::zeros(problem.dst().desc)?);
+    /// linear.run(&device.stream()?, &[row.view()], result.view_mut(), linear.workspace()?.view_mut())?;
+    /// assert_eq!(result.to_vec::<f32>()?, [24.0 * 0.5 - 16.0 * 0.25]);
+    /// # Ok::<(), qfuse::Error>(())
+    /// ```
+    #[must_use]
+    pub fn packed(self, bits: usize, block: Option<usize>) -> Self {
+        Self { packing: Some(Packing { bits, block }).filter(|&packing| packing != Packing::BYTES), ..self }
+    }
+
+    /// The shape that its tensors of scales and zero points broadcast to.
+    pub(crate) fn param_dims(&self) -> Vec<usize> {
+        let mut dims = self.dims().to_vec();
+        if let (Some(packing), Some(rows)) = (self.packing, dims.first_mut()) {
+            *rows = packing.block.map_or(1, |block| rows.div_ceil(packing.bytes(block).max(1)));
+        }
+        dims
+    }
+
     /// The element type.
     pub fn dtype(&self) -> DType {
         self.desc.dtype()
+    }
+
+    /// The name of the element type, which for 4-bit weights is `s4` or `u4`.
+    pub(crate) fn type_name(&self) -> &'static str {
+        match (self.packing, self.dtype()) {
+            (Some(Packing { bits: 4, .. }), DType::S8) => "s4",
+            (Some(Packing { bits: 4, .. }), _) => "u4",
+            (_, dtype) => dtype.name(),
+        }
     }
 
     /// The length of each axis.

@@ -35,14 +35,20 @@ impl Product {
         let op = problem.op();
         let Some((src, weights, bias)) = op.product() else { return Ok(None) };
         let (src, weights) = (Reader::new(src, inputs), Reader::new(weights, inputs));
-        let (layouts, in_integers) =
-            (Layouts::new(problem, src.dims(), weights.dims())?, op.is_integer_product());
+        let quantized = op.quantized_weights();
+        let dims =
+            quantized.map_or_else(|| weights.dims().to_vec(), |matrix| vec![matrix.depth, matrix.columns]);
+        let (layouts, in_integers) = (Layouts::new(problem, src.dims(), &dims)?, op.is_integer_product());
 
         let factor = |operand: &Reader, index: &[usize]| match in_integers {
             true => operand.steps(index).map(|steps| steps as f32),
             false => Real::read(operand, index),
         };
-        let (x, w) = (|index: &[usize]| factor(&src, index), |index: &[usize]| factor(&weights, index));
+        let x = |index: &[usize]| factor(&src, index);
+        let w = |index: &[usize]| match &quantized {
+            Some(matrix) => Real::weight(matrix, [index[0], index[1]], src.encoding.dtype),
+            None => factor(&weights, index),
+        };
         let sums = match in_integers {
             true => Accumulators::Integer(layouts.multiply(
                 op,

@@ -5,7 +5,7 @@
 
 use super::interval::Interval;
 use super::reader::{Arithmetic, Encoding, Reader};
-use crate::op::{Binary, Ternary, Unary};
+use crate::op::{Binary, QuantizedWeights, Ternary, Unary};
 use crate::tensor::DType;
 
 /// The relative error of one arithmetic operation: 2 to 4 units in the last place.
@@ -103,6 +103,19 @@ impl Real {
     fn dequantized(steps: Self, scale: Self, zero_point: f32) -> Self {
         let largest = (steps.magnitude() + zero_point.abs()) * scale.magnitude();
         Self::corners(steps, scale, |a, b| a * b).widened(ARITHMETIC, largest)
+    }
+
+    /// The weight at `[k, n]` of a weight-only product. A device may multiply in the `activations`' type, so it may round
+    /// the scale to that type, and then the weight. It may also offset the levels, to make them signed or unsigned.
+    pub(super) fn weight(weights: &QuantizedWeights<'_>, [k, n]: [usize; 2], activations: DType) -> Self {
+        let block = weights.block_of(k);
+        let (scale, zero_point) = (weights.scale(block, n), weights.zero_point(block, n));
+        let steps = Self::exact(weights.level(k, n) as f32 - zero_point);
+        let scale = Self::exact(scale).including(Unary::Narrow(activations).apply(scale));
+        let offset = zero_point.abs().max((1 << (weights.bits - 1)) as f32);
+        let weight = Self::dequantized(steps, scale, offset);
+        let rounded = weight.map(|bound| Unary::Narrow(activations).apply(bound));
+        weight.including(rounded.low).including(rounded.high)
     }
 
     /// Quantizes to the stored integer. A device may add the zero point before it rounds, and may have moved that zero

@@ -141,3 +141,19 @@ fn a_tie_in_one_problem_widens_only_the_sums_that_read_it() {
     let passes = |result: [i32; 2]| sums.check(&Tensor::new(&[2, 1], &result).unwrap()).is_ok();
     assert_eq!([[21, 21], [31, 21], [32, 21], [21, 22]].map(passes), [true, true, false, false]);
 }
+
+#[test]
+fn signed_nibbles_are_read_low_half_first_with_a_short_last_block() -> crate::Result<()> {
+    // Each column has 17 weights: -8 and 7 in turn, and then -1. The last half byte is not a weight.
+    let bytes = Tensor::new(&[9, 2], &[&[0x78_i8; 16][..], &[0x3f; 2]].concat())?;
+    let row =
+        Tensor::from_values(crate::TensorDesc::new(crate::DType::F32, &[1, 17])?, (1..=17).map(f64::from))?;
+    let problem = crate::qlinear(*row.desc(), crate::op::Operand::constant(bytes).packed(4, Some(16)))
+        .weight_scale(Tensor::new(&[2, 2], &[1_f32, 2.0, 10.0, 100.0])?)
+        .weight_zero_point(Tensor::new(&[2, 2], &[0_f32, 0.5, 0.0, -3.0])?)
+        .output(crate::DType::F32)?;
+    // The odd numbers to 15 add up to 64, and the even ones to 16 to 72.
+    let expected = [-8.0 * 64.0 + 7.0 * 72.0 - 170.0, 2.0 * (-8.5 * 64.0 + 6.5 * 72.0) + 3400.0];
+    assert_eq!(super::evaluate(&problem, &[row])?.to_vec::<f32>()?, expected);
+    Ok(())
+}

@@ -72,8 +72,11 @@ impl Attributes {
             operand.quantization = None;
             return Ok(operand);
         }
+        let (dims, zp_type) = (operand.param_dims(), format!("{name}.zp.type"));
+        let zp_type = if operand.packing.is_some() { self.take(&zp_type, str::parse)? } else { None };
         let scale = self.parameter(&format!("{name}.scale"), DType::F32, &dims, operand.scale())?;
-        let zero_point = self.parameter(&format!("{name}.zp"), dtype, &dims, operand.zero_point())?;
+        let zero_point =
+            self.parameter(&format!("{name}.zp"), zp_type.unwrap_or(dtype), &dims, operand.zero_point())?;
         if scale.is_some() || zero_point.is_some() {
             operand.quantization = Some(Quantization {
                 scale: scale.unwrap_or_else(|| operand.scale().clone()),
@@ -101,7 +104,7 @@ impl Attributes {
         let alignment = self.take(&format!("{name}.align"), number)?.unwrap_or(desc.alignment());
         let label = self.choice(&format!("{name}.data"), &[("const", PLACEHOLDER), ("input", 0)])?;
         let source = label.map_or(default.source, Source::Input);
-        Ok(Operand { desc: desc.aligned_to(alignment), source, quantization: default.quantization })
+        Ok(Operand { desc: desc.aligned_to(alignment), source, ..default })
     }
 
     /// The scale or zero point of an operand of the shape `dims`, unless it is fixed and not given.

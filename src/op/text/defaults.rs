@@ -3,7 +3,7 @@
 //! Scales are such that full-range random data gives results that spread over the result's range.
 
 use crate::error::Result;
-use crate::op::{Attention, Binary, Operand, Param, PostOp, Quantization, Source, Term, Ternary};
+use crate::op::{Attention, Binary, Operand, Packing, Param, PostOp, Quantization, Source, Term, Ternary};
 use crate::tensor::{DType, Quant, TensorDesc};
 
 /// The input number that marks a constant without data yet, so that a problem can be checked before any is allocated.
@@ -18,6 +18,9 @@ pub(super) const RESULT_SCALE: f32 = 0.0413;
 const SOURCE_ZERO_POINT: i32 = -3;
 const ARGUMENT_ZERO_POINT: i32 = 5;
 pub(super) const RESULT_ZERO_POINT: i32 = -7;
+
+/// The names of 4-bit weights, by the type of the bytes that hold them.
+pub(super) const NIBBLES: [(&str, DType); 2] = [("s4", DType::S8), ("u4", DType::U8)];
 
 pub(super) const EPSILON: f32 = 1e-5;
 
@@ -43,6 +46,7 @@ pub(super) struct Defaults {
     pub op: &'static str,
     pub src: DType,
     pub weights: DType,
+    pub packing: Packing,
     pub dst: DType,
     /// Whether activations with 4 axes are NHWC.
     pub channels_last: bool,
@@ -141,7 +145,7 @@ impl Defaults {
         Ok(if dtype.is_int8() { operand.quantized(quant) } else { operand })
     }
 
-    /// Each output channel's weights are contiguous, and have a scale of their own.
+    /// Each output channel's weights are contiguous, and have a scale of their own, or one for each block.
     fn weights(self, dtype: DType, dims: &[usize]) -> Result<Operand> {
         let (desc, output_axis) = match dims.len() {
             rank @ 2.. if self.op == "linear" => (transposed(dtype, dims)?, rank - 1),
@@ -150,12 +154,14 @@ impl Defaults {
         if !dtype.is_int8() {
             return Ok(placeholder(desc));
         }
+        let weights = placeholder(desc).packed(self.packing.bits, self.packing.block);
+        let axes = if self.packing.block.is_some() { vec![0, output_axis] } else { vec![output_axis] };
         let scale = match self.yields_sums() {
             true => Param::Fixed(1.0),
-            false => parameter(DType::F32, dims, &[output_axis])?.into(),
+            false => parameter(DType::F32, &weights.param_dims(), &axes)?.into(),
         };
-        Ok(placeholder(desc)
-            .quantized(Quantization { scale, zero_point: Param::Fixed(zero_point_as(dtype, 0)) }))
+        let zero_point = zero_point_as(dtype, 0) >> (8 - self.packing.bits);
+        Ok(weights.quantized(Quantization { scale, zero_point: Param::Fixed(zero_point) }))
     }
 
     /// The attribute name and the role of each term of a chain, in order. Tensors are `{prefix}0`, `{prefix}1` and so

@@ -1,14 +1,14 @@
 //! Parses a problem's text. Constants stay placeholders, so nothing large is allocated here.
 
 use super::attributes::Attributes;
-use super::chain::{self, GateSteps};
+use super::chain::{self, GateSteps, named};
 use super::defaults::{self, Defaults, Role};
 use super::shape::{Image, number, parse_dims};
 use crate::error::{Error, Result, ensure, error};
 use crate::op::check::concat_dims;
 use crate::op::{
-    Attention, Binary, Conv, Gate, MAX_OPERANDS, MAX_POST_OPS, MatMul, Normalization, Op, Operand, Pooling,
-    PostOp, QuantParameter, Reduction, Term, Window, gather_dims,
+    Attention, Binary, Conv, Gate, MAX_OPERANDS, MAX_POST_OPS, MatMul, Normalization, Op, Operand, Packing,
+    Pooling, PostOp, QuantParameter, Reduction, Term, Window, gather_dims,
 };
 use crate::tensor::DType;
 
@@ -96,8 +96,11 @@ pub(super) fn problem(text: &str) -> Result<Parsed> {
 
     let channels_last = attributes.choice("layout", &[("nchw", false), ("nhwc", true)])?;
     let channels_last = channels_last.unwrap_or(defaults::is_channels_last(name));
-    let (src, weights, dst) = parse_types(types, name, post_ops.last())?;
-    let defaults = Defaults { op: name, src, weights, dst, channels_last };
+    let ([src, weights, dst], bits) = parse_types(types, name, post_ops.last())?;
+    let packing =
+        Packing { bits, block: if name == "linear" { attributes.take("wei.block", number)? } else { None } };
+    ensure!(packing == Packing::BYTES || weights.is_int8(), "weights of {weights} have no blocks");
+    let defaults = Defaults { op: name, src, weights, packing, dst, channels_last };
     let mut parser = Parser { attributes, defaults, tables: Vec::new() };
     let shaped = match gate {
         Some(steps) => parser.gate(name, shape, steps),
@@ -110,12 +113,18 @@ pub(super) fn problem(text: &str) -> Result<Parsed> {
     Ok(Parsed { op, post_ops, dst, tables: parser.tables })
 }
 
-/// The types of the source, the weights and the result.
-fn parse_types(text: &str, op: &str, last: Option<&PostOp>) -> Result<(DType, DType, DType)> {
+/// The types of the source, the weights and the result, and the bits of a quantized weight.
+fn parse_types(text: &str, op: &str, last: Option<&PostOp>) -> Result<([DType; 3], usize)> {
+    if let [src, weights, dst] = text.split(':').collect::<Vec<_>>()[..]
+        && let Some(bytes) = named(&defaults::NIBBLES, weights)
+    {
+        ensure!(op == "linear", "only the weights of a linear layer can be {weights}");
+        return Ok(([src.parse()?, bytes, dst.parse()?], 4));
+    }
     match text.split(':').map(str::parse).collect::<Result<Vec<DType>>>()?[..] {
-        [src] => Ok((src, defaults::weights_type(src), defaults::result_type(src, last))),
-        [src, dst] => Ok((src, defaults::weights_type(src), dst)),
-        [src, weights, dst] if defaults::is_product(op) => Ok((src, weights, dst)),
+        [src] => Ok(([src, defaults::weights_type(src), defaults::result_type(src, last)], 8)),
+        [src, dst] => Ok(([src, defaults::weights_type(src), dst], 8)),
+        [src, weights, dst] if defaults::is_product(op) => Ok(([src, weights, dst], 8)),
         _ => {
             Err(error!(Invalid, "the types {text:?} are not SRC, SRC:DST or, for a product, SRC:WEIGHTS:DST"))
         }
@@ -236,7 +245,12 @@ impl Parser {
     }
 
     fn linear(&mut self, shape: &str) -> Result<Shaped> {
-        let (src, weights) = two_shapes(shape)?;
+        let (src, mut weights) = two_shapes(shape)?;
+        if let (packing @ Packing { bits: 4, .. }, Some(depth)) = (self.defaults.packing, weights.first_mut())
+        {
+            ensure!(src.last() == Some(depth), "the source {src:?} does not have {depth} features");
+            *depth = packing.bytes(*depth);
+        }
         let (weights, bias) = self.weights_and_bias(&weights, weights.last().copied().unwrap_or(1))?;
         let matmul = MatMul { src: self.source(&src)?, weights, bias };
         let dims = matmul.result_dims()?;

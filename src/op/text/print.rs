@@ -9,7 +9,7 @@ use super::parse::{
     COMBINATIONS, EXTREMES, NORMALIZATIONS, POOLINGS, QUANT_PARAMETERS, REDUCTIONS, default_tables,
 };
 use super::shape::{Detail, Image, print_dims};
-use crate::op::{Attention, Op, Operand, Param, PostOp, Problem, Source, Taps, Term, Window};
+use crate::op::{Attention, Op, Operand, Packing, Param, PostOp, Problem, Source, Taps, Term, Window};
 use crate::tensor::{TensorDesc, channels_last_order};
 
 pub(super) fn problem(problem: &Problem, detail: Detail) -> String {
@@ -22,7 +22,9 @@ pub(super) fn problem(problem: &Problem, detail: Detail) -> String {
         [dst, op.operands()[0]].into_iter().map(|operand| operand.desc).filter(|desc| desc.rank() == 4);
     let unambiguous = images.into_iter().find(|desc| desc.is_channels_last() != desc.is_row_major());
     let channels_last = unambiguous.map_or(defaults::is_channels_last(name), |desc| desc.is_channels_last());
-    let defaults = Defaults { op: name, src, weights, dst: dst.dtype(), channels_last };
+    let packing =
+        op.ungated().product().and_then(|(_, weights, _)| weights.packing).unwrap_or(Packing::BYTES);
+    let defaults = Defaults { op: name, src, weights, packing, dst: dst.dtype(), channels_last };
 
     let mut printer = Printer { defaults, detail, attributes: Vec::new() };
     let layout = |channels_last: bool| LAYOUTS[usize::from(channels_last)].0;
@@ -35,7 +37,9 @@ pub(super) fn problem(problem: &Problem, detail: Detail) -> String {
         printer.attribute("arithmetic", "integer");
     }
 
-    let types = if weights != defaults::weights_type(src) {
+    let types = if op.has_packed_weights() {
+        format!("{src}:{}:{}", op.operands()[1].type_name(), defaults.dst)
+    } else if weights != defaults::weights_type(src) {
         format!("{src}:{weights}:{}", defaults.dst)
     } else if defaults::is_product(name)
         || defaults.dst != defaults::result_type(src, problem.post_ops().last())
@@ -88,6 +92,10 @@ impl Printer {
         let src = operands[0].dims();
         let shape = match op {
             Op::Conv(conv) => self.image(src, dst, conv.window, Some(conv.groups)),
+            Op::MatMul(matmul) if op.has_packed_weights() => {
+                defaults.packing.block.into_iter().for_each(|block| self.attribute("wei.block", block));
+                shapes(&[src, &[src[src.len() - 1], matmul.weights.dims()[1]]])
+            }
             Op::MatMul(matmul) => shapes(&[src, matmul.weights.dims()]),
             Op::Attention(attention) => {
                 self.attention(attention);
@@ -220,6 +228,10 @@ impl Printer {
         let default_scale = default.quantization.as_ref().map(|quantization| &quantization.scale);
         let (scale, zp) = (format!("{name}.scale"), format!("{name}.zp"));
         if let Some(own) = &operand.quantization {
+            let dims = &operand.param_dims();
+            if let Some(zero_points) = own.zero_point.tensor() {
+                self.unless_default(format_args!("{zp}.type"), zero_points.dtype(), dtype);
+            }
             self.parameter(&scale, dims, &own.scale, default_scale, |x| detail.float(x));
             self.parameter(&zp, dims, &own.zero_point, Some(default.zero_point()), |x| detail.zero_point(x));
         } else if default_scale.is_some() {

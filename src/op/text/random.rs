@@ -6,7 +6,7 @@ use rayon::prelude::*;
 use super::defaults::{PLACEHOLDER, RESULT_SCALE, SOURCE_SCALE};
 use super::parse::{Parsed, Table};
 use crate::error::{Result, ensure};
-use crate::op::{Op, Operand, PostOp, Problem, Source, Taps, tensors_mut};
+use crate::op::{Op, Operand, PostOp, Problem, Source, Taps, Unary, tensors_mut};
 use crate::tensor::{DType, Tensor, TensorDesc};
 
 /// Limits on random data, since a short text can describe tensors of any size.
@@ -25,11 +25,15 @@ enum Distribution {
     Within(f64),
     /// Uniform between 0.75 and 1.25 times this.
     Near(f64),
+    /// As `Near`, and exact in this float type, as the scales of a 16-bit model are.
+    NearIn(f64, DType),
+    /// Uniform over the range of packed weights, in 8-bit tensors too.
+    Levels(i32, i32),
 }
 
 pub(super) fn constants(Parsed { mut op, mut post_ops, mut dst, tables }: Parsed) -> Result<Problem> {
-    // A resampling cannot be checked without its tables.
-    if tables.is_empty() {
+    // A resampling cannot be checked without its tables, nor packed weights before they are constants.
+    if tables.is_empty() && !op.has_packed_weights() {
         Problem::new(op.clone(), post_ops.clone(), dst.clone())?;
     }
     let mut descs = Vec::new();
@@ -89,9 +93,10 @@ fn visit(
     let activation = (Distribution::Data(4.0), f64::from(SOURCE_SCALE));
     // The distribution of each operand's values, and its typical scale.
     let mut parts = Vec::new();
-    if let Some((_, weights, bias)) = op.ungated().product() {
+    if let Some((src, weights, bias)) = op.ungated().product() {
         let summed = match (&*op, weights.dims()) {
             (Op::Conv(_), [_, summed @ ..]) => summed,
+            _ if op.has_packed_weights() => &src.dims()[src.desc.rank() - 1..],
             (_, dims) => &dims[dims.len() - 2..dims.len() - 1],
         };
         let growth = (summed.iter().product::<usize>().max(1) as f64).sqrt();
@@ -99,21 +104,31 @@ fn visit(
             if op.ungated().is_integer_product() { INT8_DEVIATION * INT8_DEVIATION * growth } else { 4.0 };
         let is_integer = bias.is_some_and(|bias| !bias.dtype().is_float());
         let bias = (Distribution::Within(if is_integer { sum } else { 1.0 }), 1.0 / sum);
-        parts = vec![activation, (Distribution::Within(1.0 / growth), 1.0 / (INT8_DEVIATION * growth)), bias];
+        let deviation =
+            INT8_DEVIATION / weights.packing.map_or(1.0, |packing| f64::from(256 >> packing.bits));
+        parts = vec![activation, (Distribution::Within(1.0 / growth), 1.0 / (deviation * growth)), bias];
     }
     if let Some((_, length)) = op.indices() {
         // One less than the length, because rounding an index to an integer may reach the bound.
         parts = vec![activation, (Distribution::Within(length as f64 - 1.0), 1.0)];
     }
+    let src_type = op.operands()[0].dtype();
     let terms = tensors_mut(post_ops);
     let operands = op.operands_mut().into_iter().zip(parts.into_iter().chain(std::iter::repeat(activation)));
     let read = operands.chain(terms.map(|operand| (operand, activation)));
     let read = read.map(|(operand, (values, scale))| (operand, Some(values), scale));
     for (operand, values, scale) in read.chain([(dst, None, RESULT_SCALE.into())]) {
         values.map_or(Ok(()), |values| each(operand, values))?;
-        for param in operand.params_mut() {
-            let (scales, zero_points) = (Distribution::Near(scale), Distribution::Within(INT8_DEVIATION));
-            each(param, if param.dtype() == DType::F32 { scales } else { zero_points })?;
+        let (scales, zero_points) = match operand.packing.map(|packing| packing.levels(operand.dtype())) {
+            Some(levels) => {
+                (Distribution::NearIn(scale, src_type), Distribution::Levels(*levels.start(), *levels.end()))
+            }
+            None => (Distribution::Near(scale), Distribution::Within(INT8_DEVIATION)),
+        };
+        let skipped = usize::from(operand.scale().tensor().is_none());
+        for (param, distribution) in operand.params_mut().zip([scales, zero_points].into_iter().skip(skipped))
+        {
+            each(param, distribution)?;
         }
     }
     Ok(())
@@ -125,7 +140,7 @@ fn tensor(desc: TensorDesc, distribution: Distribution, seed: u64) -> Result<Ten
     let (mut tensor, dtype) = (Tensor::zeros(desc)?, desc.dtype());
     tensor.bytes_mut().par_chunks_mut(CHUNK_BYTES).enumerate().for_each(|(chunk, bytes)| {
         let mut rng = Rng::with_seed(seed.wrapping_add(chunk as u64)).fork();
-        if dtype.is_int8() {
+        if dtype.is_int8() && !matches!(distribution, Distribution::Levels(..)) {
             return rng.fill(bytes);
         }
         for element in bytes.chunks_mut(dtype.size()) {
@@ -139,6 +154,15 @@ fn tensor(desc: TensorDesc, distribution: Distribution, seed: u64) -> Result<Ten
                     dtype.store(limit * (2.0 * rng.f64() - 1.0), element);
                 }
                 (_, Distribution::Near(typical)) => dtype.store(typical * (0.75 + rng.f64() / 2.0), element),
+                (_, Distribution::NearIn(typical, float)) => {
+                    dtype.store(
+                        Unary::Narrow(float).apply((typical * (0.75 + rng.f64() / 2.0)) as f32).into(),
+                        element,
+                    );
+                }
+                (_, Distribution::Levels(low, high)) => {
+                    dtype.store(f64::from(low) + f64::from(high - low) * rng.f64(), element);
+                }
             }
         }
     });

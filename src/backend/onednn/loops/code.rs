@@ -107,7 +107,7 @@ impl Code {
     }
 
     fn tensor(&mut self, source: &Source, desc: TensorDesc) -> Strided {
-        self.tensors.push(Operand { desc, source: source.clone(), quantization: None });
+        self.tensors.push(Operand { source: source.clone(), ..Operand::new(desc) });
         Strided::new(source, &desc, &self.order)
     }
 }

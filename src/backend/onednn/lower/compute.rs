@@ -6,7 +6,7 @@ use crate::backend::onednn::context::Recipe;
 use crate::backend::onednn::loops::{Loop, Pointwise};
 use crate::codegen::{Arithmetic, Chain, Dialect};
 use crate::error::Result;
-use crate::op::{Binary, Operand, Param, PostOp, Source, Term, tensors_mut};
+use crate::op::{Binary, Operand, Param, PostOp, Term, tensors_mut};
 use crate::tensor::{DType, Tensor, TensorDesc, broadcast_dims};
 
 fn is_known(operand: &Operand) -> bool {
@@ -33,7 +33,7 @@ impl Lowering<'_> {
         self.derived(src, recipe, |this| {
             let mut tensor = Tensor::zeros(desc)?;
             let address = tensor.bytes_mut().as_mut_ptr() as usize;
-            let dst = Operand { desc, source: Source::Input(0), quantization: None };
+            let dst = Operand::new(desc);
             let body = this.pointwise_loop(src, Epilogue { chain, dst: &dst, arithmetic })?;
             // SAFETY: the only slot is the new tensor.
             unsafe { body.run(&this.frame(&move |_| address)) };

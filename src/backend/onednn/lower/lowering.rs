@@ -85,7 +85,7 @@ impl<'a> Lowering<'a> {
 
     /// A tensor in the workspace.
     pub(super) fn scratch(&mut self, desc: TensorDesc) -> Operand {
-        Operand { desc, source: Source::Input(self.reserve(desc.span_bytes())), quantization: None }
+        Operand { source: Source::Input(self.reserve(desc.span_bytes())), ..Operand::new(desc) }
     }
 
     /// The part of a tensor that has the shape `dims` and begins at the index `start`.
@@ -104,7 +104,7 @@ impl<'a> Lowering<'a> {
                 self.slot((self.program.slots[slot].0, self.program.slots[slot].1 + bytes))
             }
         };
-        Ok(Operand { desc, source, quantization: whole.quantization.clone() })
+        Ok(Operand { desc, source, ..whole.clone() })
     }
 
     /// The frame for a loop over constants, which runs on the calling thread while the problem is prepared.

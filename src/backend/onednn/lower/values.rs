@@ -7,7 +7,7 @@ use crate::tensor::{DType, Element, Quant, Tensor, TensorDesc};
 
 /// The stored elements of `operand`, read through another description.
 pub(super) fn view(operand: &Operand, desc: TensorDesc) -> Operand {
-    Operand { desc, source: operand.source.clone(), quantization: None }
+    Operand { source: operand.source.clone(), ..Operand::new(desc) }
 }
 
 /// The stored elements of `operand`.
@@ -37,7 +37,7 @@ pub(super) fn loaded(Load { desc, memory, quant }: &Load) -> Result<Operand> {
         unreachable!("only a sum post-op reads the destination as such")
     };
     let quantization = (*quant != Quant::IDENTITY).then(|| (*quant).into());
-    Ok(Operand { desc: without_repeats(desc)?, source: source.clone(), quantization })
+    Ok(Operand { desc: without_repeats(desc)?, source: source.clone(), quantization, packing: None })
 }
 
 pub(super) fn scalar<T: Element>(value: T) -> Operand {
