@@ -1,4 +1,4 @@
-"""The sizes of the problems in the operators suite, read from qfuse's notation."""
+"""The sizes of the problems in the operators and weight_only suites, read from qfuse's notation."""
 
 import re
 from dataclasses import dataclass
@@ -20,11 +20,22 @@ class Operator:
     types: list[str]
     stride: Shape = ()
     padding: Shape = ()
+    block: int = 0
+    """The weights along K that share a scale, or 0 if a whole column does."""
 
     @property
     def traffic(self) -> int:
         """The bytes of the source and the result."""
         return sum(prod(self.shapes[end]) * ELEMENT_BYTES[self.types[end]] for end in (0, -1))
+
+    @property
+    def weight_bits(self) -> int:
+        return int(self.types[1][1:])
+
+    @property
+    def packed_traffic(self) -> int:
+        """The bytes of the source, the result and the quantized weights, without their scales."""
+        return self.traffic + prod(self.shapes[1]) * self.weight_bits // 8
 
     @property
     def fp16_traffic(self) -> int:
@@ -34,7 +45,7 @@ class Operator:
 
 def parse(problem: str) -> Operator:
     """Raises ValueError, with the cause, for a problem that no peer can run."""
-    op, sizes, types, *_ = problem.split()
+    op, sizes, types, *words = problem.split()
     if op not in PRODUCTS + MEMORY_BOUND:
         raise ValueError(f"{op} is not one of {', '.join(PRODUCTS + MEMORY_BOUND)}")
     if op in ("conv", "pool"):
@@ -42,7 +53,19 @@ def parse(problem: str) -> Operator:
     shapes = [tuple(map(int, shape.split("x"))) for shape in sizes.split(":")]
     if op in PRODUCTS:
         shapes.append((*shapes[0][:-1], shapes[-1][-1]))
-    return Operator(op, shapes, types.split(":"))
+    attributes = dict(word.split("=", 1) for word in words if "=" in word)
+    return Operator(op, shapes, types.split(":"), block=int(attributes.get("wei.block", 0)))
+
+
+def parse_weight_only(problem: str) -> Operator:
+    """As `parse`, for the weight_only suite."""
+    operator = parse(problem)
+    if operator.op != "linear" or operator.types not in (
+        ["f16", "s4", "f16"],
+        ["f16", "s8", "f16"],
+    ):
+        raise ValueError("expected a linear of the types f16:s4:f16 or f16:s8:f16")
+    return operator
 
 
 def _windowed(op: str, text: str, types: list[str]) -> Operator:

@@ -31,6 +31,11 @@ def _is_conv(problem: str) -> bool:
     return layers.parse(problem).op == "conv"
 
 
+def _has_blocks_of_4_bits(problem: str) -> bool:
+    operator = operators.parse(problem)
+    return operator.weight_bits == 4 and operator.block > 0
+
+
 def _is_one_of(*ops: str) -> Callable[[str], bool]:
     return lambda problem: operators.parse(problem).op in ops
 
@@ -111,6 +116,16 @@ def suites(cutlass: Path | None = None) -> dict[str, list[Peer]]:
             PythonPeer("cuBLAS-fp16", "torch_operators:linear", _is_one_of("linear")),
             PythonPeer("cuDNN-fp16", "torch_operators:convolution", _is_one_of("conv")),
             PythonPeer("copy", "torch_operators:copy", _is_one_of(*operators.MEMORY_BOUND)),
+        ],
+        "weight_only": [
+            PythonPeer(
+                "Humming",
+                "weight_only:humming",
+                compiles=True,
+                needs="humming",
+                processes=CORES,
+            ),
+            PythonPeer("tinygemm", "weight_only:tinygemm", _has_blocks_of_4_bits),
         ],
         "zoo": [
             PythonPeer(

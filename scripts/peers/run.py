@@ -109,7 +109,12 @@ def select(cases: list[str], texts: list[str] | None) -> list[str]:
 def choose_cases(arguments: argparse.Namespace) -> list[str]:
     if arguments.suite in BATCHES:
         return [str(batch) for batch in arguments.batch or BATCHES[arguments.suite]]
-    checks = {"layers": layers.parse, "operators": operators.parse, "zoo": check_zoo_case}
+    checks = {
+        "layers": layers.parse,
+        "operators": operators.parse,
+        "weight_only": operators.parse_weight_only,
+        "zoo": check_zoo_case,
+    }
     path = arguments.cases or ROOT / "benches" / f"{arguments.suite}.txt"
     return select(read_cases(path, checks[arguments.suite]), arguments.only)
 
@@ -118,7 +123,7 @@ def choose_qfuse(arguments: argparse.Namespace) -> Qfuse | QfuseOnZoo | None:
     if not arguments.qfuse:
         return None
     if arguments.suite not in BATCHES:
-        options = ("--no-unfused",) if arguments.suite == "operators" else ()
+        options = ("--no-unfused",) if arguments.suite in ("operators", "weight_only") else ()
         qfuse = Qfuse(arguments.qfuse, None, arguments.timeout, options)
         return (
             QfuseOnZoo(qfuse, arguments.zoo, arguments.float) if arguments.suite == "zoo" else qfuse

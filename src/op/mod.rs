@@ -29,7 +29,7 @@ pub use kind::{Attention, Conv, Gate, MatMul, Normalization, Op, Pooling, QuantP
 pub use layer::{Layer, qconv2d, qlinear};
 pub(crate) use operand::Packing;
 pub use operand::{Operand, Param, Quantization, Source};
-pub(crate) use packed::QuantizedWeights;
+pub(crate) use packed::{QuantizedWeights, WeightsKey};
 pub use post_op::{Binary, PostOp, Term, Ternary, Unary};
 pub(crate) use post_op::{step, tensors, tensors_mut};
 pub use problem::Problem;

@@ -1,4 +1,4 @@
-// The consumers' main loop, the back-to-back GEMM, and the split-K reduction.
+// The consumers' main loop, and the back-to-back GEMM.
 #pragma once
 #include "wgmma/scheduler.cuh"
 
@@ -82,34 +82,3 @@ DEVICE void back_to_back_gemm(u32 weights, u32 column_tile, const Results (&resu
 
 // Whether this block of a split-K cluster runs the epilogue for the warp's rows. Without split-K it always does.
 DEVICE bool finishes_here(int warp) { return warp % SPLIT_K == TileScheduler::split(); }
-
-// The split-K reduction through distributed shared memory. A warp sends its accumulators to the block that finishes its
-// rows, and there the warp adds the partial accumulators to its own.
-DEVICE void reduce_split_k(const SharedStorage& shared, int warp, Accumulators<Main>& acc) {
-  constexpr int VECTORS = sizeof(acc) / 16;
-  auto vector = [&](int index) { return &acc[index / (TILE_N / 8)][index % (TILE_N / 8) * 4]; };
-  auto add = [](u32& sum, u32 other) {
-    sum = IS_FLOAT ? __float_as_uint(__uint_as_float(sum) + __uint_as_float(other)) : sum + other;
-  };
-  CopyTarget reduction = shared.reduction(warp / SPLIT_K);
-  u32 owner = warp % SPLIT_K, lane = threadIdx.x % WARP;
-  reduction.address += lane * 16;
-  if (!finishes_here(warp)) {
-    u32 partial = TileScheduler::split() - (TileScheduler::split() > owner);
-    CopyTarget to{in_block(reduction.address + partial * PARTIAL_BYTES, owner),
-                  {in_block(reduction.barrier.address, owner)}};
-#pragma unroll
-    for (int i = 0; i < VECTORS; ++i) send(to + i * WARP * 16, vector(i)[0], vector(i)[1], vector(i)[2], vector(i)[3]);
-    return;
-  }
-  if (lane == 0) reduction.barrier.arrive_expecting(REDUCTION_BYTES);
-  reduction.barrier.wait(0);
-#pragma unroll 1
-  for (int partial = 0; partial < SPLIT_K - 1; ++partial) {
-#pragma unroll
-    for (int i = 0; i < VECTORS; ++i) {
-      uint4 other = read_shared<uint4>(reduction.address + partial * PARTIAL_BYTES + i * WARP * 16);
-      add(vector(i)[0], other.x), add(vector(i)[1], other.y), add(vector(i)[2], other.z), add(vector(i)[3], other.w);
-    }
-  }
-}

@@ -32,6 +32,7 @@
 //   HAS_SHUFFLE    The result is stored through a pixel shuffle: each run of PHASE_COLUMNS goes to another pixel.
 #include "wgmma/loaders.cuh"
 #include "wgmma/main_loop.cuh"
+#include "wgmma/split_k.cuh"
 #include "wgmma/tile_epilogue.cuh"
 
 // One layer's arguments.
@@ -141,7 +142,7 @@ struct Consumer {
     if constexpr (SPLIT_K > 1) {
       // A warp whose rows all lie past the end has nothing to reduce.
       if (tile.first_position + first_row_of(warp) >= params.positions) return;
-      reduce_split_k(shared, warp, acc[0]);
+      reduce_in_cluster<SPLIT_K, IS_FLOAT>(shared.reduction(warp / SPLIT_K), warp % SPLIT_K, acc[0]);
       if (!finishes_here(warp)) return;
     }
     u32 address = shared.constants.address(constants);

@@ -75,12 +75,10 @@ impl Backend for Cuda {
     }
 
     fn configurations(&self, sequence: &Sequence, bounds: &Bounds) -> Result<Vec<Config>> {
-        sequence.refuse_packed_weights()?;
         templates::configurations(sequence, &self.0.target, bounds)
     }
 
     fn prepare(&self, sequence: &Sequence, config: &Config) -> Result<Box<dyn Kernel>> {
-        sequence.refuse_packed_weights()?;
         let program = templates::build_fitting(sequence, &self.0.target, config, |exact| {
             exact.launches().all(|program| self.0.has_loaded(&program.source()))
         })?;

@@ -24,5 +24,7 @@ pub(super) const REVISIONS: &[(&str, u32)] = &[
     ("stem_wgmma", 1),
     ("strided_norm", 1),
     ("topk", 1),
+    ("weight_only", 1),
+    ("weight_only_wgmma", 1),
     ("wgmma", 1),
 ];

@@ -35,8 +35,8 @@ fn bounds(choice: &[&str]) -> Bounds {
 }
 
 /// Each problem reads the result of the one before, as its last input of that type and shape, or else as a shuffle.
-/// Linear layers whose sources are alike share one, as does a reduction with the problem after it. A first result is kept
-/// if it is a norm's or has a follower or a mean, and so is a reduction's.
+/// Linear layers whose sources are alike share one, as does a reduction with the problem after it, and those after a norm
+/// read that. A first result is kept if it is a norm's or has a follower or a mean, and so is a reduction's.
 fn pipeline(problems: &[Problem]) -> Sequence {
     let mut sequence = Sequence { members: Vec::new(), inputs: Vec::new(), kept: Vec::new() };
     for problem in problems {
@@ -57,7 +57,11 @@ fn pipeline(problems: &[Problem]) -> Sequence {
                 reads[0] = sequence.members[previous].reads[0];
                 sequence.kept.push(previous);
             }
-            sequence.kept.extend(problem.op().product().filter(|_| previous > 0).map(|_| previous));
+            if problem.op().product().is_some() && matches!(problems[0].op(), Op::Norm { .. }) {
+                reads[0] = Link::Result(0);
+            } else {
+                sequence.kept.extend(problem.op().product().filter(|_| previous > 0).map(|_| previous));
+            }
         }
         sequence.members.push(Member { problem: problem.clone(), reads });
     }

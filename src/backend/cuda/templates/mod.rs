@@ -27,6 +27,8 @@ mod stem;
 mod strided_norm;
 mod template;
 mod topk;
+mod warpgroups;
+mod weight_only;
 mod wgmma;
 
 use self::range::Ranged;
@@ -42,6 +44,8 @@ const TEMPLATES: &[Entry] = &[
     Entry::of::<_, Problem, depthwise::Depthwise>(),
     Entry::of::<_, Problem, float_depthwise::FloatDepthwise>(),
     Entry::of::<_, Problem, stem::Stem>(),
+    Entry::of::<_, Problem, weight_only::WeightOnlyWgmma>(),
+    Entry::of::<_, Problem, weight_only::WeightOnly>(),
     Entry::of::<_, Problem, wgmma::Wgmma>(),
     Entry::of::<_, Problem, mma::Mma>(),
     Entry::of::<_, Problem, attention::AttentionWgmma>(),
@@ -62,6 +66,7 @@ const TEMPLATES: &[Entry] = &[
     // These offer only the sequences that they run faster as one kernel than apart.
     Entry::of::<_, Sequence, stem::StemWgmma>(),
     Entry::of::<_, Sequence, stem::Stem>(),
+    Entry::of::<_, Sequence, weight_only::WeightOnly>(),
     Entry::of::<_, Sequence, wgmma::Wgmma>(),
     Entry::of::<_, Sequence, wgmma::WithFollower>(),
     Entry::of::<_, Sequence, wgmma::WithShuffle>(),

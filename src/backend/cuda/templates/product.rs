@@ -104,11 +104,7 @@ impl<'a> Product<'a> {
     }
 
     pub(super) fn factor_address(&self) -> Address {
-        if self.split.as_ref().is_none_or(Split::is_in_place) {
-            Address::of(self.src)
-        } else {
-            Address::Workspace(0..self.factor().desc.len())
-        }
+        self.split.as_ref().map_or_else(|| Address::of(self.src), |split| split.address(self.src))
     }
 
     pub(super) fn prepass(&self) -> Option<Box<Program>> {

@@ -140,8 +140,9 @@ impl Split {
         (self.half, &self.pairs, self.factor.repeats, self.factor.taps())
     }
 
-    pub(super) fn is_in_place(&self) -> bool {
-        self.staging.is_none()
+    /// Where the tensor cores read the source.
+    pub(super) fn address(&self, src: &Operand) -> Address {
+        if self.staging.is_none() { Address::of(src) } else { Address::Workspace(0..self.factor.desc.len()) }
     }
 
     /// The kernel that splits the source into the workspace, unless it is read in place.

@@ -28,6 +28,9 @@ impl Work for Sequence {
 pub(super) trait Template<const KNOBS: usize, W: Work = Problem> {
     const NAME: &'static str;
 
+    /// Whether it is offered products whose weights have 4 bits, or scales in blocks.
+    const READS_PACKED_WEIGHTS: bool = false;
+
     /// Its analysis of the work that it has accepted, which the other calls share.
     type Job<'a>;
 
@@ -90,5 +93,8 @@ fn accept<'a, const KNOBS: usize, W: Work, T: Template<KNOBS, W>>(
     sequence: &'a Sequence,
     target: &Target,
 ) -> Result<Option<T::Job<'a>>> {
+    if !T::READS_PACKED_WEIGHTS && sequence.refuse_packed_weights().is_err() {
+        return Ok(None);
+    }
     W::of(sequence).map_or(Ok(None), |work| T::accept(work, target)).map_err(|error| error.context(T::NAME))
 }

@@ -46,7 +46,7 @@ pub(super) fn program(shape: &Shape<'_>) -> Result<Program> {
         definitions,
         arguments,
         blocks: shape.blocks(),
-        threads: shape.threads(),
+        threads: shape.warpgroups().threads(),
         shared_bytes: shape.shared_bytes(stages),
         prepass: job.main.product.prepass(),
     })
@@ -66,7 +66,7 @@ fn implementation(shape: &Shape<'_>) -> String {
 
 /// Defines the block's constants. Most are the knob or the method of [`Shape`] of the same name, which explains them.
 fn define_block(shape: &Shape<'_>, stages: Stages, definitions: &mut Definitions) {
-    let (producer_registers, consumer_registers) = shape.register_split().unwrap_or_default();
+    let (producer_registers, consumer_registers) = shape.warpgroups().register_split().unwrap_or_default();
     let is_rasterized = !shape.resident && shape.tiles_n() > FEW_TILES_N;
     let cluster = if shape.cluster() > 1 { " __cluster_dims__(CLUSTER, 1, 1)" } else { "" };
     definitions
@@ -75,7 +75,7 @@ fn define_block(shape: &Shape<'_>, stages: Stages, definitions: &mut Definitions
         .int("TILE_K", shape.tile_k)
         .int("WARPGROUPS", shape.warpgroups)
         .int("CONSUMERS", shape.consumers)
-        .int("THREADS", shape.threads())
+        .int("THREADS", shape.warpgroups().threads())
         .int("OCCUPANCY", shape.occupancy)
         .int("PRODUCER_REGISTERS", producer_registers)
         .int("CONSUMER_REGISTERS", consumer_registers)

@@ -15,6 +15,7 @@ pub(super) use self::follower::WithFollower;
 use self::job::{Job, Layer};
 use self::shape::{KNOBS, Setting, Shape};
 pub(super) use self::shuffle::WithShuffle;
+pub(super) use self::source::Source;
 use super::Template;
 use crate::backend::cuda::Target;
 use crate::backend::cuda::program::Program;

@@ -2,12 +2,12 @@
 
 use super::job::{Job, Layer};
 use super::pack::{MAX_SWIZZLE_BYTES, Packing};
+use crate::backend::cuda::templates::warpgroups::Warpgroups;
 
 pub(super) const KNOBS: usize = 11;
 pub(super) type Setting = [u32; KNOBS];
 
 const WGMMA_M: usize = 64;
-const WARPGROUP: usize = 128;
 const SWIZZLE_PERIOD: usize = 1024;
 
 /// Shared memory that the driver keeps for each block.
@@ -211,26 +211,13 @@ impl<'a> Shape<'a> {
             .map_or(0, |(packing, back_to_back)| packing.bytes(back_to_back))
     }
 
-    /// The registers of a producer and of a consumer thread after `setmaxnreg`, which needs a whole producer warpgroup.
-    /// A small block has just two producer warps instead, and every thread keeps the registers that it starts with.
-    pub(super) fn register_split(&self) -> Option<(usize, usize)> {
-        match (self.occupancy, self.consumer_warpgroups()) {
-            (1, 2) => Some((40, 232)),
-            (1, 3) => Some((32, 160)),
-            (1, 4) => Some((32, 112)),
-            _ => None,
-        }
-    }
-
-    pub(super) fn threads(&self) -> usize {
-        self.consumer_warpgroups() * WARPGROUP
-            + if self.register_split().is_some() { WARPGROUP } else { WARPGROUP / 2 }
+    pub(super) fn warpgroups(&self) -> Warpgroups {
+        Warpgroups { consumers: self.consumer_warpgroups(), occupancy: self.occupancy }
     }
 
     /// The registers of a consumer that are free for operands fetched ahead, if it has enough at all.
     pub(super) fn spare_registers(&self) -> Option<usize> {
-        // Each of a multiprocessor's four schedulers has 512 registers for each lane of its warps.
-        let at_launch = (512 / (self.occupancy * self.threads()).div_ceil(WARPGROUP) / 8 * 8).min(255);
+        let at_launch = self.warpgroups().registers_at_launch();
         let (job, rows) = (self.job, 2 * self.mmas_m());
         let second_gemm = self.back_to_back_packing().map_or(0, |packing| packing.tile_n);
         at_launch.checked_sub(self.tile_n.max(second_gemm) / 2 + INSTRUCTION_REGISTERS)?;
@@ -248,7 +235,7 @@ impl<'a> Shape<'a> {
             rows * (job.gemms_in_step() * self.tile_n + second_gemm) / 4,
             rows * held + held.saturating_sub(16),
         );
-        let registers = self.register_split().map_or(at_launch, |(_, consumer)| consumer);
+        let registers = self.warpgroups().consumer_registers();
         registers.checked_sub(accumulators + FEWEST_OTHER_REGISTERS)?;
         registers.checked_sub(accumulators + operands + working)
     }

@@ -11,7 +11,7 @@ const MAX_CORNER: usize = 127;
 pub(super) const ALIGNMENT: usize = 16;
 
 /// Images with the channels last. A matrix is a batch of one-pixel images.
-pub(super) struct Source {
+pub(in crate::backend::cuda::templates) struct Source {
     pub batch: usize,
     pub image: [usize; 2],
     pub channels: usize,
@@ -22,7 +22,7 @@ pub(super) struct Source {
 }
 
 impl Source {
-    pub(super) fn of(factor: &Factor) -> Result<Self> {
+    pub fn of(factor: &Factor) -> Result<Self> {
         let src = &factor.desc;
         let (images, window) = match factor.window {
             Some(window) => (src.permuted(&[0, 2, 3, 1])?, window),
@@ -116,7 +116,7 @@ impl Source {
         rows.iter().flat_map(|row| columns.iter().map(|column| both(row, column))).collect()
     }
 
-    pub(super) fn tensor_map(&self, tile_bytes: usize, tile_rows: usize, patch: bool) -> TensorMap {
+    pub fn tensor_map(&self, tile_bytes: usize, tile_rows: usize, patch: bool) -> TensorMap {
         let (window, pitch) = (&self.window, self.pitch(patch));
         let last_origin =
             |axis: usize| ((pitch[axis] - 1) * window.stride[axis]) as i32 - window.pad_before[axis] as i32;
