@@ -1,4 +1,4 @@
-//! Installs oneDNN for the CPU device, and regenerates its bindings on request. Features decide on both.
+//! Installs oneDNN for the CPU device, and regenerates the bindings on request. Features decide on both.
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
@@ -6,6 +6,8 @@ fn main() {
     install::run();
     #[cfg(feature = "bindgen")]
     bindings::generate();
+    #[cfg(feature = "bindgen")]
+    onnxruntime::generate();
 }
 
 /// Has pip put one of Intel's oneDNN 3.2 wheels into the folder `prefix`, whole or not at all.
@@ -118,7 +120,7 @@ mod bindings {
         }
     }
 
-    /// Writes `$OUT_DIR/onednn_sys.rs`, which scripts/onednn_sys.sh compares with the checked-in module.
+    /// Writes `$OUT_DIR/onednn_sys.rs`, which scripts/bindings.sh compares with the checked-in module.
     pub fn generate() {
         let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets it"));
         let include = out.join("onednn").join("include");
@@ -144,5 +146,99 @@ mod bindings {
             .expect("oneDNN's headers parse")
             .write_to_file(out.join("onednn_sys.rs"))
             .expect("the build folder is writable");
+    }
+}
+
+#[cfg(feature = "bindgen")]
+mod onnxruntime {
+    use std::path::PathBuf;
+    use std::{env, fs};
+
+    const TYPES: &str = "Ort(Api|ApiBase|EpApi|Ep|EpFactory|EpDevice|EpGraphSupportInfo|HardwareDevice|Allocator\
+        |DataTransferImpl|NodeComputeInfo|NodeComputeContext|NodeFusionOptions|KernelContext|Graph|Node|OpAttr\
+        |Value|ValueInfo|TypeInfo|TensorTypeAndShapeInfo|MemoryInfo|MemoryDevice|KeyValuePairs|Logger|Status\
+        |StatusPtr|SessionOptions|SyncStream|ErrorCode|LoggingLevel|OpAttrType|AllocatorType\
+        |HardwareDeviceType|MemoryInfoDeviceType|DeviceMemoryType|MemType|KernelRegistry|KernelDef\
+        |KernelDefBuilder|KernelImpl|KernelInfo|KernelCreateFunc)";
+
+    /// The functions that the provider calls, of about five hundred.
+    const CALLED: &str = "GetApi GetVersionString GetEpApi CreateStatus GetErrorMessage ReleaseStatus \
+        Logger_LogMessage CreateKeyValuePairs AddKeyValuePair GetKeyValue GetKeyValuePairs ReleaseKeyValuePairs \
+        GetSessionOptionsConfigEntries HardwareDevice_Type CreateHardwareDevice CreateEpDevice \
+        EpDevice_AddAllocatorInfo CreateMemoryInfo_V2 MemoryInfoGetId Value_GetMemoryDevice \
+        MemoryDevice_GetDeviceType MemoryDevice_GetVendorId MemoryDevice_GetDeviceId SyncStream_GetHandle \
+        Graph_GetNumOperatorSets Graph_GetOperatorSets Graph_GetNumNodes Graph_GetNodes \
+        Node_GetName Node_GetOperatorType Node_GetDomain Node_GetEpName Node_GetNumInputs Node_GetInputs \
+        Node_GetNumOutputs Node_GetOutputs Node_GetNumImplicitInputs Node_GetImplicitInputs \
+        Node_GetNumAttributes Node_GetAttributes OpAttr_GetName OpAttr_GetType ReadOpAttr \
+        OpAttr_GetTensorAttributeAsOrtValue GetValueInfoName GetValueInfoTypeInfo ValueInfo_IsGraphOutput \
+        ValueInfo_IsConstantInitializer ValueInfo_GetInitializerValue CastTypeInfoToTensorInfo \
+        GetTensorElementType TensorTypeAndShape_HasShape GetDimensionsCount GetDimensions GetSymbolicDimensions \
+        GetTensorElementTypeAndShapeDataReference GetTensorData GetTensorSizeInBytes ReleaseValue \
+        EpGraphSupportInfo_AddNodesToFuse KernelContext_GetInput KernelContext_GetOutput \
+        KernelContext_GetGPUComputeStream CreateKernelRegistry KernelRegistry_AddKernel ReleaseKernelRegistry \
+        CreateKernelDefBuilder KernelDefBuilder_SetOperatorType KernelDefBuilder_SetDomain \
+        KernelDefBuilder_SetSinceVersion KernelDefBuilder_SetExecutionProvider KernelDefBuilder_SetInputMemType \
+        KernelDefBuilder_SetOutputMemType KernelDefBuilder_Build ReleaseKernelDefBuilder ReleaseKernelDef";
+
+    /// The callbacks that it implements.
+    const IMPLEMENTED: &str = "GetName GetVendor GetVendorId GetVersion GetSupportedDevices CreateEp ReleaseEp \
+        CreateAllocator ReleaseAllocator CreateDataTransfer IsStreamAware GetCapability Compile GetKernelRegistry \
+        ReleaseNodeComputeInfos CreateState Compute ReleaseState Alloc Free Info Release CanCopy CopyTensors";
+
+    /// Writes `$OUT_DIR/onnxruntime_sys.rs`, if `ONNXRUNTIME_INCLUDE` names the folder of `onnxruntime_c_api.h`.
+    pub fn generate() {
+        println!("cargo::rerun-if-env-changed=ONNXRUNTIME_INCLUDE");
+        let Ok(include) = env::var("ONNXRUNTIME_INCLUDE") else { return };
+        let bindings = bindgen::builder()
+            .header(format!("{include}/onnxruntime_c_api.h"))
+            .allowlist_type(TYPES)
+            .allowlist_var("ORT_API_VERSION")
+            .allowlist_recursively(false)
+            .prepend_enum_name(false)
+            .derive_copy(false)
+            .derive_debug(false)
+            .derive_default(true)
+            .no_default("Ort(Ep)?Api.*")
+            .generate_comments(false)
+            .layout_tests(false)
+            .ctypes_prefix("ffi")
+            .raw_line("use std::ffi;")
+            .raw_line("pub type ONNXTensorElementDataType = ffi::c_int;")
+            .generate()
+            .expect("ONNX Runtime's headers parse");
+        let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets it"));
+        fs::write(out.join("onnxruntime_sys.rs"), without_unused_functions(&bindings.to_string()))
+            .expect("the build folder is writable");
+    }
+
+    /// Replaces each run of unused function pointers in a struct by padding of the same size.
+    fn without_unused_functions(code: &str) -> String {
+        let (mut kept, mut lines, mut unused) = (String::new(), code.lines().peekable(), 0);
+        let mut used = CALLED;
+        while let Some(line) = lines.next() {
+            if line.starts_with("pub struct") {
+                used = if line.contains("Api") { CALLED } else { IMPLEMENTED };
+            }
+            let mut item = line.to_owned();
+            let field = line.strip_prefix("    pub ").and_then(|rest| Some(rest.split_once(':')?.0));
+            while field.is_some()
+                && let Some(more) = lines.next_if(|next| *next != "}" && !next.starts_with("    pub "))
+            {
+                item += more;
+            }
+            let is_unused = |name| !used.split(' ').any(|each| each == name);
+            if item.contains("extern") && field.is_some_and(is_unused) {
+                unused += 1;
+                continue;
+            }
+            if unused > 0 {
+                let next = field.unwrap_or("end");
+                kept += &format!("pub unused_before_{next}: [usize; {unused}],\n");
+                unused = 0;
+            }
+            kept += &(item.replace("::std::option::", "") + "\n");
+        }
+        kept
     }
 }

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Builds the C libraries, and lays them out under PREFIX with the header, a pkg-config file and a CMake package.
+# The shared one is also the execution provider for ONNX Runtime.
 # The result can be moved. Other arguments go to cargo, in place of --release.
 set -euo pipefail
 
@@ -16,7 +17,7 @@ version=$(sed -n '0,/^version = /s/^version = "\(.*\)"/\1/p' Cargo.toml)
 # The interface only grows, so one name serves every version.
 soname=libqfuse.so.0
 # The library's threads outlive its handles, so dlclose must leave it in place.
-messages=$("${CARGO:-cargo}" rustc --lib --features capi --crate-type cdylib,staticlib \
+messages=$("${CARGO:-cargo}" rustc --lib --features capi,provider --crate-type cdylib,staticlib \
     --message-format json-render-diagnostics "$@" -- -C "link-arg=-Wl,-soname,$soname,-z,nodelete")
 built=$(sed -n 's|.*"\([^"]*\)/libqfuse\.so".*|\1|p' <<<"$messages")
 

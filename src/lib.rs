@@ -14,6 +14,8 @@ pub mod onnx;
 pub mod op;
 #[path = "plan/mod.rs"]
 mod planning;
+#[cfg(feature = "provider")]
+mod provider;
 #[cfg(feature = "python")]
 mod python;
 mod session;

@@ -30,6 +30,13 @@ class NodeArg:
     type: str | None
 
 
+def check_options(float: str, threads: int | None) -> None:
+    if float not in ("f32", "f16", "bf16"):
+        raise Error(f"float is {float!r}; it must be f32, f16 or bf16")
+    if threads is not None and threads < 1:
+        raise Error(f"threads is {threads}; it must be at least 1")
+
+
 class InferenceSession:
     """An ONNX model on a device, which runs on inputs of any shape.
 
@@ -53,10 +60,7 @@ class InferenceSession:
         *,
         providers: Sequence[object] | None = None,
     ) -> None:
-        if float not in ("f32", "f16", "bf16"):
-            raise Error(f"float is {float!r}; it must be f32, f16 or bf16")
-        if threads is not None and threads < 1:
-            raise Error(f"threads is {threads}; it must be at least 1")
+        check_options(float, threads)
         if device == "auto" and list(providers or []) == ["CPUExecutionProvider"]:
             device = "cpu"
         is_in_memory = isinstance(model, bytes | bytearray | memoryview)

@@ -220,7 +220,7 @@ pub(crate) trait Queue: Any + Send {
         Ok(None)
     }
 
-    /// Queues a copy between device memory and pinned memory.
+    /// Queues a copy within device memory, or between it and pinned memory.
     ///
     /// # Safety
     /// Both have that many bytes, and the host leaves them alone until the copy is done.

@@ -118,7 +118,7 @@ impl<'a> View<'a> {
     }
 
     /// Whether the two may share a byte. Slices that interleave, as the parts of a concat along the channels do, share none.
-    pub(super) fn overlaps(&self, other: &View<'_>) -> bool {
+    pub(crate) fn overlaps(&self, other: &View<'_>) -> bool {
         let (own, theirs) = (self.span(), other.span());
         // Two tensors interleave if, modulo some stride, each stays within a range of bytes that the other is outside of.
         let interleave = |period: usize| {

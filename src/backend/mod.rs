@@ -20,6 +20,8 @@ mod vulkan;
 pub use borrow::DlTensor;
 pub use config::{Bounds, Config};
 pub(crate) use config::{Fit, Knob, Pins, Space};
+#[cfg(feature = "provider")]
+pub(crate) use cuda::gpu_count;
 pub use device::{Device, DeviceKind};
 pub(crate) use interface::{
     Allocation, Backend, Bindings, DevicePtr, Event, Kernel, LayoutPreference, Location, Queue, Recording,

@@ -48,6 +48,23 @@ impl Stream {
         unsafe { self.queue.download(to, from.start) }
     }
 
+    /// Queues a copy within the memory of the processor or of a CUDA device.
+    #[cfg(feature = "provider")]
+    pub(crate) fn copy(&self, from: View<'_>, mut to: ViewMut<'_>) -> Result<()> {
+        let bytes = to.desc().span_bytes();
+        self.check_bytes("the source", &from, bytes)?;
+        self.check_bytes("the destination", &to.0, bytes)?;
+        // SAFETY: both views are on this device and that long, and the destination is exclusive.
+        unsafe {
+            match self.location {
+                _ if bytes == 0 => {}
+                Location::Host => std::ptr::copy(from.as_ptr(), to.as_mut_ptr(), bytes),
+                _ => self.queue.copy(to.0.start, from.start, bytes)?,
+            }
+        }
+        Ok(())
+    }
+
     pub(super) fn check_bytes(&self, name: &str, view: &View<'_>, bytes: usize) -> Result<()> {
         self.check_location(name, view)?;
         ensure!(view.desc.is_dense(), "{name} is {}, which has gaps", view.desc);

@@ -220,7 +220,7 @@ impl<'a> Importer<'a> {
     }
 }
 
-fn results(
+pub(super) fn results(
     stored: &proto::Node,
     operands: Vec<Option<Value>>,
     builder: &mut Builder,

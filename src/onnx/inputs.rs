@@ -43,7 +43,7 @@ pub enum Dim {
 }
 
 impl Input {
-    pub(super) fn declared(info: &proto::ValueInfo) -> Result<Self> {
+    pub(crate) fn declared(info: &proto::ValueInfo) -> Result<Self> {
         let tensor = info.value_type.as_ref().and_then(|value_type| value_type.tensor.as_ref());
         let tensor =
             tensor.ok_or_else(|| error!(Unsupported, "values other than tensors are not supported"))?;

@@ -21,7 +21,9 @@ mod model;
 mod node;
 mod ops;
 mod order;
-mod proto;
+#[cfg(feature = "provider")]
+pub(crate) mod probe;
+pub(crate) mod proto;
 mod support;
 mod tensors;
 mod trace;
@@ -30,6 +32,8 @@ use std::path::Path;
 
 pub use inputs::{Dim, Input, Options};
 pub use model::{Imported, Model};
+#[cfg(feature = "provider")]
+pub(crate) use node::label;
 pub(crate) use trace::{Bound, Trace};
 
 use crate::error::Result;

@@ -56,13 +56,13 @@ impl Model {
     pub fn from_bytes(bytes: impl AsRef<[u8]> + Send + 'static) -> Result<Self> {
         let bytes = Bytes::from_owner(bytes);
         external::refuse_lfs_pointer(&bytes)?;
-        let damaged = |cause: &dyn std::fmt::Display| {
-            error!(Invalid, "this is not an ONNX model, or it is cut off or damaged ({cause})")
-        };
-        let model = proto::Model::decode(bytes).map_err(|cause| damaged(&cause))?;
-        let mut graph = model.graph.ok_or_else(|| damaged(&"it has no graph"))?;
+        Self::from_decoded(proto::Model::decode(bytes).map_err(damaged)?)
+    }
+
+    pub(crate) fn from_decoded(model: proto::Model) -> Result<Self> {
+        let mut graph = model.graph.ok_or_else(|| damaged("it has no graph"))?;
         if model.opset_import.is_empty() {
-            return Err(damaged(&"it names no opset"));
+            return Err(damaged("it names no opset"));
         }
         ensure!(!graph.output.is_empty(), "the model has no outputs");
         supported!(graph.sparse_initializer.is_empty(), "sparse initializers are not supported");
@@ -171,6 +171,10 @@ impl Model {
     pub(crate) fn bind(&self, trace: &Trace, inputs: &[TensorDesc]) -> Option<Bound> {
         trace.bind(&self.graph, || self.context(), inputs)
     }
+}
+
+fn damaged(cause: impl std::fmt::Display) -> Error {
+    error!(Invalid, "this is not an ONNX model, or it is cut off or damaged ({cause})")
 }
 
 fn read(path: &Path) -> Result<Vec<u8>> {

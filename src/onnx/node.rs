@@ -18,7 +18,7 @@ pub(super) fn name(node: &proto::Node) -> &str {
 }
 
 /// Identifies a node in an error message.
-pub(super) fn label(node: &proto::Node) -> String {
+pub(crate) fn label(node: &proto::Node) -> String {
     format!("node {:?} ({})", name(node), node.op_type.escape_debug())
 }
 

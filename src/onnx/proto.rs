@@ -6,7 +6,7 @@ use prost::Message;
 use prost::bytes::Bytes;
 
 #[derive(Message)]
-pub(super) struct Model {
+pub(crate) struct Model {
     #[prost(message, optional, tag = "7")]
     pub graph: Option<Graph>,
     #[prost(message, repeated, tag = "8")]
@@ -16,7 +16,7 @@ pub(super) struct Model {
 }
 
 #[derive(Message)]
-pub(super) struct Function {
+pub(crate) struct Function {
     #[prost(string, tag = "1")]
     pub name: String,
     #[prost(string, repeated, tag = "4")]
@@ -36,8 +36,8 @@ pub(super) struct Function {
     pub overload: String,
 }
 
-#[derive(Message)]
-pub(super) struct OperatorSet {
+#[derive(Message, Clone)]
+pub(crate) struct OperatorSet {
     #[prost(string, tag = "1")]
     pub domain: String,
     #[prost(int64, tag = "2")]
@@ -45,7 +45,7 @@ pub(super) struct OperatorSet {
 }
 
 #[derive(Message, Clone, PartialEq)]
-pub(super) struct Graph {
+pub(crate) struct Graph {
     #[prost(message, repeated, tag = "1")]
     pub node: Vec<Node>,
     #[prost(message, repeated, tag = "5")]
@@ -59,7 +59,7 @@ pub(super) struct Graph {
 }
 
 #[derive(Message, Clone, PartialEq)]
-pub(super) struct Node {
+pub(crate) struct Node {
     #[prost(string, repeated, tag = "1")]
     pub input: Vec<String>,
     #[prost(string, repeated, tag = "2")]
@@ -88,7 +88,7 @@ pub(super) fn is_standard(domain: &str) -> bool {
 }
 
 #[derive(Message, Clone, PartialEq)]
-pub(super) struct Attribute {
+pub(crate) struct Attribute {
     #[prost(string, tag = "1")]
     pub name: String,
     #[prost(float, tag = "2")]
@@ -114,7 +114,7 @@ pub(super) struct Attribute {
 
 /// Values of [`Attribute::kind`].
 #[derive(Clone, Copy, Debug)]
-pub(super) enum AttributeKind {
+pub(crate) enum AttributeKind {
     Float = 1,
     Int = 2,
     String = 3,
@@ -124,7 +124,7 @@ pub(super) enum AttributeKind {
 }
 
 #[derive(Message, Clone, PartialEq)]
-pub(super) struct Tensor {
+pub(crate) struct Tensor {
     #[prost(int64, repeated, tag = "1")]
     pub dims: Vec<i64>,
     #[prost(int32, tag = "2")]
@@ -147,7 +147,7 @@ pub(super) struct Tensor {
 }
 
 #[derive(Message, Clone, PartialEq)]
-pub(super) struct Entry {
+pub(crate) struct Entry {
     #[prost(string, tag = "1")]
     pub key: String,
     #[prost(string, tag = "2")]
@@ -155,7 +155,7 @@ pub(super) struct Entry {
 }
 
 #[derive(Message, Clone, PartialEq)]
-pub(super) struct ValueInfo {
+pub(crate) struct ValueInfo {
     #[prost(string, tag = "1")]
     pub name: String,
     #[prost(message, optional, tag = "2")]
@@ -163,14 +163,14 @@ pub(super) struct ValueInfo {
 }
 
 #[derive(Message, Clone, PartialEq)]
-pub(super) struct Type {
+pub(crate) struct Type {
     /// Absent for sequences, maps, optionals and sparse tensors.
     #[prost(message, optional, tag = "1")]
     pub tensor: Option<TensorType>,
 }
 
 #[derive(Message, Clone, PartialEq)]
-pub(super) struct TensorType {
+pub(crate) struct TensorType {
     #[prost(int32, tag = "1")]
     pub elem_type: i32,
     #[prost(message, optional, tag = "2")]
@@ -178,13 +178,13 @@ pub(super) struct TensorType {
 }
 
 #[derive(Message, Clone, PartialEq)]
-pub(super) struct Shape {
+pub(crate) struct Shape {
     #[prost(message, repeated, tag = "1")]
     pub dim: Vec<Dimension>,
 }
 
 #[derive(Message, Clone, PartialEq)]
-pub(super) struct Dimension {
+pub(crate) struct Dimension {
     #[prost(int64, optional, tag = "1")]
     pub value: Option<i64>,
     #[prost(string, tag = "2")]
@@ -193,4 +193,4 @@ pub(super) struct Dimension {
 
 /// A message that is only checked for presence. Its fields are skipped.
 #[derive(Message, Clone, PartialEq)]
-pub(super) struct Unread {}
+pub(crate) struct Unread {}

@@ -27,7 +27,7 @@ fn counted(names: impl Iterator<Item = String>, unit: &str) -> Vec<String> {
     counts.into_iter().map(entry).collect()
 }
 
-fn full_name(node: &proto::Node) -> String {
+pub(super) fn full_name(node: &proto::Node) -> String {
     let domain = if node.is_standard() { String::new() } else { format!("{}.", node.domain) };
     format!("{}{}", domain.escape_debug(), node.op_type.escape_debug())
 }

@@ -3,6 +3,7 @@
 // It promises no more than NVIDIA documents: a launch is in flight until its stream or the context is synchronized.
 // Each call of interest appends a line to the file $MOCK_LOG, and a call that breaks a rule appends "violation".
 // $MOCK_DRIVER (12020 for CUDA 12.2) and $MOCK_ARCHITECTURE (90) describe the machine. -DNVRTC=12040 sets NVRTC's version.
+// With -DTRACKS_MEMORY it knows which pointers are device memory, and logs the direction of each cuMemcpyAsync.
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -80,12 +81,39 @@ int cuCtxSynchronize(void) {
 
 // Memory.
 
+#ifdef TRACKS_MEMORY
+enum { DEVICE_BYTES = 1 << 30, DEVICE_MEMORY = 2 };
+static _Alignas(256) char device_memory[DEVICE_BYTES];
+static atomic_size_t device_bytes_used;
+
+static int is_on_device(const void *pointer) { return (size_t)pointer - (size_t)device_memory < DEVICE_BYTES; }
+static const char *side(const void *pointer) { return is_on_device(pointer) ? "device" : "host"; }
+
+int cuMemAlloc_v2(void **memory, size_t bytes) {
+    size_t start = atomic_fetch_add(&device_bytes_used, (bytes + 255) / 256 * 256);
+    return start + bytes > DEVICE_BYTES ? 2 : (*memory = device_memory + start, record("allocate\n"));
+}
+
+int cuMemFree_v2(void *memory) { return release("free", NULL); }
+
+int cuMemcpyAsync(void *to, const void *from, size_t bytes, void *stream) {
+    return memcpy(to, from, bytes), record("copy %s to %s\n", side(from), side(to));
+}
+
+// The first attribute that qfuse asks for is the type of the memory.
+int cuPointerGetAttributes(unsigned count, const unsigned *attributes, unsigned **values, const void *pointer) {
+    return *values[0] = is_on_device(pointer) ? DEVICE_MEMORY : 0, 0;
+}
+#else
 int cuMemAlloc_v2(void **memory, size_t bytes) { return posix_memalign(memory, 256, bytes) ? 2 : record("allocate\n"); }
-int cuMemAllocHost_v2(void **memory, size_t bytes) { return *memory = malloc(bytes), 0; }
 int cuMemFree_v2(void *memory) { return release("free", memory); }
+int cuMemcpyAsync(void *to, const void *from, size_t bytes, void *stream) { return memcpy(to, from, bytes), 0; }
+int cuPointerGetAttributes(void) { return 0; }
+#endif
+
+int cuMemAllocHost_v2(void **memory, size_t bytes) { return *memory = malloc(bytes), 0; }
 int cuMemsetD8Async(void *to, unsigned char byte, size_t bytes, void *stream) { return memset(to, byte, bytes), 0; }
 int cuMemFreeHost(void *memory) { return free(memory), 0; }
-int cuMemcpyAsync(void *to, const void *from, size_t bytes, void *stream) { return memcpy(to, from, bytes), 0; }
 int cuMemcpyHtoDAsync_v2(void *to, const void *from, size_t bytes, void *stream) { return memcpy(to, from, bytes), 0; }
 int cuMemcpyDtoHAsync_v2(void *to, const void *from, size_t bytes, void *stream) { return memcpy(to, from, bytes), 0; }
 
@@ -139,7 +167,6 @@ SUCCEEDS(cuInit)
 SUCCEEDS(cuCtxSetCurrent)
 SUCCEEDS(cuCtxPushCurrent_v2)
 SUCCEEDS(cuCtxPopCurrent_v2)
-SUCCEEDS(cuPointerGetAttributes)
 SUCCEEDS(cuStreamDestroy_v2)
 SUCCEEDS(cuGraphInstantiateWithFlags)
 SUCCEEDS(cuGraphDestroy)

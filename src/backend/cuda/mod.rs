@@ -22,6 +22,8 @@ mod tests;
 use std::sync::Arc;
 
 use self::kernel::CudaKernel;
+#[cfg(feature = "provider")]
+pub(crate) use self::runtime::gpu_count;
 pub(super) use self::runtime::locate;
 use self::runtime::{CudaQueue, DeviceMemory, Gpu};
 use self::target::Target;

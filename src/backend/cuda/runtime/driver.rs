@@ -132,6 +132,17 @@ impl Driver {
     }
 }
 
+/// The number of GPUs that the driver has, which is 0 without a driver. None of them is opened.
+#[cfg(feature = "provider")]
+pub(crate) fn gpu_count() -> usize {
+    let mut count = 0;
+    if let Ok(driver) = Driver::start() {
+        // SAFETY: the pointer is to a local, which a failure leaves at 0.
+        unsafe { (driver.cuDeviceGetCount)(&mut count) };
+    }
+    count as usize
+}
+
 /// Calls a driver function and turns its status into a `Result`. The caller writes the `unsafe`.
 macro_rules! call {
     ($driver:expr, $function:ident($($argument:expr),* $(,)?)) => {

@@ -14,6 +14,8 @@ mod queue;
 mod sources;
 mod tensor_map;
 
+#[cfg(feature = "provider")]
+pub(crate) use driver::gpu_count;
 #[cfg(test)]
 pub(super) use nvrtc::Nvrtc;
 pub(in crate::backend) use pointer::locate;
