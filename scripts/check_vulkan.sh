@@ -29,5 +29,6 @@ validated() {
 
 # Optimizing a shader takes lavapipe longer than running it on these small problems.
 GALLIVM_PERF=nopt validated test --locked --test conformance -- --ignored \
-    vulkan::generated vulkan::dot_tier vulkan::scalar_tier vulkan::large_tiles vulkan::special_paths
+    vulkan::generated vulkan::dot_tier vulkan::scalar_tier vulkan::large_tiles vulkan::special_paths \
+    vulkan::weight_only
 validated run --locked -- verify assets/digits.onnx --device vulkan

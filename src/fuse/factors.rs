@@ -201,12 +201,12 @@ impl Pass {
     }
 }
 
-fn is_float_cast(node: &Node) -> bool {
+pub(super) fn is_float_cast(node: &Node) -> bool {
     node.dtype().is_float() && node.problem().and_then(converted).is_some_and(|src| src.dtype().is_float())
 }
 
 /// Whether the problem only copies floats that it is given at run time.
-fn moves(problem: &Problem) -> bool {
+pub(super) fn moves(problem: &Problem) -> bool {
     let sources = match problem.op() {
         Op::Gather { src, .. } if problem.post_ops().is_empty() => vec![src],
         op if selects(problem) => op.operands(),

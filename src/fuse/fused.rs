@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::error::{Result, ensure};
-use crate::graph::{Builder, Graph, NodeKind, Value, ViewOp};
+use crate::graph::{Builder, Computation, Graph, Node, NodeKind, Value, ViewOp};
 use crate::op::{Op, Operand, Problem, Unary};
 use crate::tensor::{DType, Quant, Tensor, TensorDesc};
 
@@ -63,7 +63,8 @@ impl Fused {
     }
 
     /// The graph as written, except that a 16-bit model's squares and their sums are `F32`, that products read
-    /// dequantized factors from before a rounding to a 16-bit float, and that they read 16-bit integers byte by byte.
+    /// dequantized factors from before a rounding to a 16-bit float, that they read 16-bit integers byte by byte, and
+    /// that a linear layer of floats reads constant 8-bit weights from before their dequantize.
     pub fn original(&self) -> &Graph {
         &self.original
     }
@@ -146,7 +147,16 @@ impl Fused {
                 let (wide, narrow) = (builder.node(inputs[0])?.dtype(), builder.cast(inputs[0], self.float)?);
                 inputs[0] = builder.cast(narrow, wide)?;
             }
-            copies.insert(original, builder.copy(replaced, inputs));
+            let copy = match self.narrowed_weight_only(value, replaced) {
+                Some(mut product) => {
+                    // Its source is its first input. Reading that as the kernel does allows for the same roundings of weights.
+                    inputs[0] = builder.cast(inputs[0], self.float)?;
+                    product.op.operands_mut()[0].desc = *builder.node(inputs[0])?.desc();
+                    builder.copy(&Node::compute(replaced.name(), product)?, inputs)
+                }
+                None => builder.copy(replaced, inputs),
+            };
+            copies.insert(original, copy);
         }
         let mut results = Vec::new();
         for part in self.parts(value) {
@@ -189,6 +199,17 @@ impl Fused {
             return false;
         };
         attention.probabilities.last() == Some(&Unary::Narrow(self.float).into())
+    }
+
+    /// The computation of an `original` weight-only product of `F32`, if the node that replaced it reads narrowed floats.
+    fn narrowed_weight_only(&self, value: Value, original: &Node) -> Option<Computation> {
+        let source_type = |node: &Node| {
+            let op = node.problem()?.op();
+            op.quantized_weights().and(node.input_of(op.operands()[0])).map(|_| op.operands()[0].dtype())
+        };
+        let is_narrowed =
+            source_type(original)? == DType::F32 && source_type(&self.graph[value])? != DType::F32;
+        original.computation().filter(|_| is_narrowed)
     }
 
     fn is_part(&self, value: Value) -> bool {

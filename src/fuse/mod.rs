@@ -14,6 +14,7 @@ mod precision;
 mod retype;
 mod rule;
 mod rules;
+mod weight_only;
 
 use std::sync::Arc;
 
@@ -119,6 +120,7 @@ impl Fuser {
     pub fn fuse(&self, graph: &Graph) -> Result<Fused> {
         ensure!(self.float.is_float(), "{} is not a float type", self.float);
         let graph = factors::expose_integers(&retype::widen_squares(graph)?)?;
+        let graph = weight_only::keep_weights_quantized(&graph)?;
         let mut driver = Driver::new(&graph, self.verifies_each_rewrite);
         // Equal nodes merge before anything else changes them, so that the map back to the original stays exact.
         driver.run(&[rules::merge_equal()])?;
@@ -128,7 +130,7 @@ impl Fuser {
             driver.run(&[self.own_rules.clone(), stage].concat())?;
         }
         if self.fuses_chains {
-            driver.run(&[rules::merge_projections()])?;
+            driver.run(&[rules::merge_projections(), rules::merge_weight_only()])?;
         }
         let mut fused = driver.finish(graph)?;
         if let Some(prefer) = &self.activation_type {

@@ -47,7 +47,10 @@ impl Computation {
         let fix_both = |operand: &mut Operand| {
             if let Some(Quantization { scale, zero_point }) = &mut operand.quantization {
                 fix_if_uniform(scale, |scale| scale as f32);
-                fix_if_uniform(zero_point, |zero| zero as i32);
+                // The float zero points of packed weights need not be whole numbers.
+                if zero_point.tensor().is_none_or(|tensor| !tensor.dtype().is_float()) {
+                    fix_if_uniform(zero_point, |zero| zero as i32);
+                }
             }
         };
         self.operands_mut().for_each(fix_both);

@@ -3,15 +3,11 @@
 //! A graph holds them as whole numbers in `f32` (see [`Int16`]). So this pass turns such constants into floats, and tells
 //! each quantize and dequantize the type that they had.
 
-use std::collections::HashMap;
-
 use super::node::Node;
-use super::proto::{self, AttributeKind};
+use super::proto;
+use super::stored_types::{self, STORED_TYPE};
 use crate::error::Result;
 use crate::graph::Int16;
-
-/// The attribute that this pass adds. It holds a `TensorProto.DataType`.
-const STORED_TYPE: &str = "__stored_type";
 
 const FLOAT: i32 = 1;
 
@@ -30,55 +26,7 @@ pub(super) fn stored_type(node: &Node) -> Result<Option<Int16>> {
 
 /// Rewrites a sorted graph. If it has any other use for 16-bit integers it stays as it is, and is refused for their type.
 pub(super) fn hold_in_floats(graph: &mut proto::Graph) {
-    let Some(marks) = conversions(graph) else { return };
-    for (position, code) in marks {
-        let attributes = &mut graph.node[position].attribute;
-        attributes.retain(|each| each.name != "output_dtype" || from_code(each.int).is_none());
-        let (name, kind) = (STORED_TYPE.to_owned(), AttributeKind::Int as i32);
-        attributes.push(proto::Attribute { name, kind, int: code, ..Default::default() });
-    }
-    let attributes = graph.node.iter_mut().flat_map(|node| &mut node.attribute);
-    let tensors =
-        graph.initializer.iter_mut().chain(attributes.filter_map(|each| each.tensor.as_deref_mut()));
-    tensors.for_each(to_floats);
-}
-
-/// The position and the 16-bit type of each quantize and dequantize that has one. `None` if such a value is an output, or
-/// is read by an operator whose result would differ in floats.
-fn conversions(graph: &proto::Graph) -> Option<Vec<(usize, i64)>> {
-    let is_wide = |code: &i64| from_code(*code).is_some();
-    let initializers = graph.initializer.iter().map(|tensor| (tensor.name.as_str(), tensor.data_type.into()));
-    let mut types: HashMap<&str, i64> = initializers.filter(|(_, code)| is_wide(code)).collect();
-    let mut marks = Vec::new();
-    for (position, node) in graph.node.iter().enumerate() {
-        let operand = |at: usize| types.get(node.input.get(at)?.as_str()).copied();
-        let attribute = |name: &str| node.attribute.iter().find(|each| each.name == name);
-        let written = match node.op_type.as_str() {
-            "QuantizeLinear" if operand(0).is_none() => {
-                let code = operand(2).or(attribute("output_dtype").map(|each| each.int).filter(is_wide));
-                marks.extend(code.map(|code| (position, code)));
-                code
-            }
-            "DequantizeLinear" => {
-                marks.extend(operand(0).map(|code| (position, code)));
-                None
-            }
-            "Constant" | "ConstantOfShape" => {
-                let tensor = attribute("value").and_then(|each| each.tensor.as_ref());
-                tensor.map(|tensor| tensor.data_type.into()).filter(is_wide)
-            }
-            "Clip" | "Concat" | "DepthToSpace" | "Expand" | "Flatten" | "Gather" | "Identity" | "MaxPool"
-            | "Pad" | "Reshape" | "Slice" | "SpaceToDepth" | "Split" | "Squeeze" | "Tile" | "Transpose"
-            | "Unsqueeze" => operand(0),
-            "Shape" | "Size" => None,
-            _ if (0..node.input.len()).any(|at| operand(at).is_some()) => return None,
-            _ => None,
-        };
-        types.extend(
-            node.output.iter().filter(|name| !name.is_empty()).filter_map(|name| Some((&**name, written?))),
-        );
-    }
-    graph.output.iter().all(|output| !types.contains_key(output.name.as_str())).then_some(marks)
+    stored_types::replace(graph, |code| from_code(code).is_some(), &["DequantizeLinear"], to_floats);
 }
 
 fn to_floats(tensor: &mut proto::Tensor) {

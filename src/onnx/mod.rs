@@ -15,18 +15,23 @@ mod external;
 mod flatten;
 mod fold;
 mod import;
+mod inline_data;
 mod inputs;
 mod int16;
+mod int4;
 mod model;
 mod node;
 mod ops;
 mod order;
+mod packing;
 #[cfg(feature = "provider")]
 pub(crate) mod probe;
 pub(crate) mod proto;
+mod stored_types;
 mod support;
 mod tensors;
 mod trace;
+mod weight_only;
 
 use std::path::Path;
 

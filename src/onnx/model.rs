@@ -13,7 +13,7 @@ use super::fold::Budget;
 use super::inputs::{self, Input, Options};
 use super::node::{Context, Initializers};
 use super::trace::{Bound, Trace};
-use super::{flatten, import, int16, ops, order, proto, support};
+use super::{flatten, import, inline_data, int4, int16, ops, order, proto, support, weight_only};
 use crate::error::{Error, Result, ensure, error, supported};
 use crate::graph::Graph;
 use crate::tensor::TensorDesc;
@@ -23,7 +23,7 @@ const MAX_FILE_BYTES: u64 = 1 << 31;
 
 /// A model that has been read and checked, but whose dynamic shapes are not yet bound. It can be imported many times.
 ///
-/// Opening one copies no weights and reads no external data. Its imports share their weights.
+/// Opening one reads no external data. It holds each weight once, and its imports share them.
 pub struct Model {
     path: Option<PathBuf>,
     /// Only the nodes that the outputs need, each after those that it reads.
@@ -48,8 +48,19 @@ impl Model {
     /// Reads a file. Its external data, if it has any, must lie in the same folder or below.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let model = read(path).and_then(Self::from_bytes).map_err(|error| error.context(path.display()))?;
+        let model = Self::from_file(path).map_err(|error| error.context(path.display()))?;
         Ok(Self { path: Some(path.to_owned()), ..model })
+    }
+
+    fn from_file(path: &Path) -> Result<Self> {
+        let file = File::open(path).map_err(external::invalid)?;
+        let contents = Bytes::from(read(&file)?);
+        let mut model = Self::from_bytes(contents.clone())?;
+        // A pipe cannot be read twice.
+        if file.metadata().is_ok_and(|metadata| metadata.is_file()) {
+            model.initializers.decoded = inline_data::detach(&mut model.graph, contents, &file)?.into();
+        }
+        Ok(model)
     }
 
     /// Decodes a model that is in memory, such as a `Vec<u8>` or the result of `include_bytes!`.
@@ -70,8 +81,12 @@ impl Model {
         flatten::flatten(&mut graph, &model.functions)?;
         order::sort(&mut graph)?;
         int16::hold_in_floats(&mut graph);
+        int4::hold_in_bytes(&mut graph);
         support::refuse_unsupported(&graph)?;
         let opset = ops::opset(&model.opset_import, &model.functions, &graph.node)?;
+        if weight_only::keep_packed(&mut graph) {
+            order::sort(&mut graph)?;
+        }
         Ok(Self {
             path: None,
             inputs: declared_inputs(&graph)?,
@@ -177,8 +192,7 @@ fn damaged(cause: impl std::fmt::Display) -> Error {
     error!(Invalid, "this is not an ONNX model, or it is cut off or damaged ({cause})")
 }
 
-fn read(path: &Path) -> Result<Vec<u8>> {
-    let file = File::open(path).map_err(external::invalid)?;
+fn read(file: &File) -> Result<Vec<u8>> {
     let size = file.metadata().map_err(external::invalid)?.len();
     let mut bytes = Vec::new();
     if size < MAX_FILE_BYTES {

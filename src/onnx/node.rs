@@ -10,7 +10,7 @@ use super::proto::{self, AttributeKind};
 use super::tensors;
 use crate::error::{Result, ensure, error, supported};
 use crate::graph::{Builder, Value};
-use crate::tensor::{DType, Tensor, TensorDesc};
+use crate::tensor::{DType, Identity, Tensor, TensorDesc};
 
 /// A node's own name, or its first output's if it has none.
 pub(super) fn name(node: &proto::Node) -> &str {
@@ -22,8 +22,14 @@ pub(crate) fn label(node: &proto::Node) -> String {
     format!("node {:?} ({})", name(node), node.op_type.escape_debug())
 }
 
-/// The initializers that a model's imports have decoded, by name.
-pub(super) type Initializers = Mutex<HashMap<String, Tensor>>;
+/// The constants that a model's imports share.
+#[derive(Default)]
+pub(super) struct Initializers {
+    /// By name.
+    pub decoded: Mutex<HashMap<String, Tensor>>,
+    /// By the name of the value that they were made from and by the recipe, each with that value's identity.
+    derived: Mutex<HashMap<(String, String), (Identity, Tensor)>>,
+}
 
 /// What the nodes of one import share.
 pub(super) struct Context<'a> {
@@ -45,7 +51,7 @@ impl Context<'_> {
     /// As [`decode`](Self::decode), but all imports of a model get the same tensor, so that their plans can
     /// share its packed form.
     pub fn initializer(&self, stored: &proto::Tensor) -> Result<Tensor> {
-        let mut decoded = self.initializers.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut decoded = self.initializers.decoded.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(tensor) = decoded.get(&stored.name) {
             self.budget.earn(tensor.desc().len());
             return Ok(tensor.clone());
@@ -148,6 +154,23 @@ impl<'a> Node<'a> {
 
     pub fn required_known(&self, position: usize) -> Result<Tensor> {
         self.known(position)?.ok_or_else(|| error!(Invalid, "input {position} is missing"))
+    }
+
+    /// What `make` computes from `given`, a form of the operand at `position`. All imports of a model get the same tensor for
+    /// the same `recipe`, so that their plans can share its packed form.
+    pub fn derived(
+        &self,
+        position: usize,
+        recipe: String,
+        given: &Tensor,
+        make: impl FnOnce() -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        let mut derived = self.context.initializers.derived.lock().unwrap_or_else(PoisonError::into_inner);
+        let key = (self.stored.input[position].clone(), recipe);
+        match derived.get(&key) {
+            Some((source, tensor)) if *source == given.identity() => Ok(tensor.clone()),
+            _ => make().inspect(|tensor| _ = derived.insert(key, (given.identity(), tensor.clone()))),
+        }
     }
 
     /// An operand that is one integer, and must be known at import.

@@ -58,6 +58,14 @@ pub(crate) struct Graph {
     pub sparse_initializer: Vec<Unread>,
 }
 
+impl Graph {
+    /// Its initializers, and the tensors in its nodes' attributes.
+    pub fn tensors_mut(&mut self) -> impl Iterator<Item = &mut Tensor> {
+        let attributes = self.node.iter_mut().flat_map(|node| &mut node.attribute);
+        self.initializer.iter_mut().chain(attributes.filter_map(|each| each.tensor.as_deref_mut()))
+    }
+}
+
 #[derive(Message, Clone, PartialEq)]
 pub(crate) struct Node {
     #[prost(string, repeated, tag = "1")]
@@ -80,6 +88,11 @@ impl Node {
     /// Whether its operator is one of ONNX's own.
     pub fn is_standard(&self) -> bool {
         is_standard(&self.domain)
+    }
+
+    /// An integer attribute, for a pass that leaves checking it to the import.
+    pub fn int(&self, name: &str) -> Option<i64> {
+        self.attribute.iter().find(|each| each.name == name).map(|each| each.int)
     }
 }
 
@@ -110,6 +123,12 @@ pub(crate) struct Attribute {
     /// In a function's body, the name of the function's attribute that gives this one its value.
     #[prost(string, tag = "21")]
     pub reference: String,
+}
+
+impl Attribute {
+    pub fn of_int(name: &str, int: i64) -> Self {
+        Self { name: name.into(), kind: AttributeKind::Int as i32, int, ..Self::default() }
+    }
 }
 
 /// Values of [`Attribute::kind`].
@@ -144,6 +163,12 @@ pub(crate) struct Tensor {
     pub external_data: Vec<Entry>,
     #[prost(bool, tag = "14")]
     pub is_external: bool,
+    /// Not ONNX's field, but a note of the importer's passes: the type is that of bytes which each hold two values.
+    #[prost(bool, tag = "100001")]
+    pub has_4_bits: bool,
+    /// Another such note: this axis is to be contiguous, and 4-bit values are to stay two to a byte along it.
+    #[prost(uint32, optional, tag = "100002")]
+    pub packed_axis: Option<u32>,
 }
 
 #[derive(Message, Clone, PartialEq)]

@@ -1,7 +1,7 @@
 //! ONNX's element types and its encodings of a tensor.
 
 use super::external::Folder;
-use super::proto;
+use super::{packing, proto};
 use crate::error::{Result, ensure, error};
 use crate::tensor::{DType, Tensor, TensorDesc};
 
@@ -49,14 +49,29 @@ pub(super) fn lengths(values: &[i64]) -> Result<Vec<usize>> {
 
 /// Decodes a tensor. Nothing is allocated until the data is known to be as long as the shape says.
 pub(super) fn decode(stored: &proto::Tensor, folder: &Folder) -> Result<Tensor> {
+    decode_from(stored, |desc| match stored.is_external {
+        true => folder.read(desc, &stored.external_data),
+        false if stored.raw_data.is_empty() => from_typed_field(desc, stored),
+        false => Tensor::from_bytes(desc, &stored.raw_data),
+    })
+}
+
+/// The type and shape of a tensor's data in the file. 4-bit values are a vector of bytes.
+pub(super) fn stored_desc(stored: &proto::Tensor) -> Result<TensorDesc> {
     let desc = TensorDesc::new(dtype(stored.data_type.into())?, &lengths(&stored.dims)?)?;
-    let mut tensor = if stored.is_external {
-        folder.read(desc, &stored.external_data)?
-    } else if stored.raw_data.is_empty() {
-        from_typed_field(desc, stored)?
-    } else {
-        Tensor::from_bytes(desc, &stored.raw_data)?
-    };
+    if stored.has_4_bits { TensorDesc::new(desc.dtype(), &[desc.len().div_ceil(2)]) } else { Ok(desc) }
+}
+
+/// As [`decode`], where `read` gives the data for the [`stored_desc`].
+pub(super) fn decode_from(
+    stored: &proto::Tensor,
+    read: impl FnOnce(TensorDesc) -> Result<Tensor>,
+) -> Result<Tensor> {
+    let desc = stored_desc(stored)?;
+    let mut tensor = read(desc)?;
+    if stored.has_4_bits || stored.packed_axis.is_some() {
+        return packing::arrange(stored, &lengths(&stored.dims)?, &tensor);
+    }
     if desc.dtype() == DType::Bool {
         tensor.bytes_mut().iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
     }

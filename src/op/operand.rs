@@ -119,6 +119,11 @@ impl Operand {
         Self { packing: Some(Packing { bits, block }).filter(|&packing| packing != Packing::BYTES), ..self }
     }
 
+    /// The bits and the block that [`packed`](Self::packed) was given. Any other operand has its type's bits, and no block.
+    pub fn packing(&self) -> (usize, Option<usize>) {
+        self.packing.map_or((8 * self.dtype().size(), None), |Packing { bits, block }| (bits, block))
+    }
+
     /// The shape that its tensors of scales and zero points broadcast to.
     pub(crate) fn param_dims(&self) -> Vec<usize> {
         let mut dims = self.dims().to_vec();

@@ -62,7 +62,6 @@ impl Op {
     }
 }
 
-#[allow(dead_code, reason = "the back ends' kernels for these weights use the rest")]
 impl QuantizedWeights<'_> {
     /// The number of scales in each column.
     pub(crate) fn blocks(&self) -> usize {
@@ -88,6 +87,11 @@ impl QuantizedWeights<'_> {
     #[inline]
     pub(crate) fn scale(&self, block: usize, n: usize) -> f32 {
         parameter(self.operand.scale(), block, n) as f32
+    }
+
+    /// The `f32` scales, which broadcast to `[blocks, N]`, unless there is only one.
+    pub(crate) fn scale_tensor(&self) -> Option<&Tensor> {
+        self.operand.scale().tensor()?.as_constant()
     }
 
     /// A whole number within the weights' range, unless the zero points are given as floats.

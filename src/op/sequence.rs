@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::{Op, Problem};
-use crate::error::{Result, error};
+use crate::error::Result;
 use crate::tensor::{Tensor, TensorDesc};
 
 /// Problems, in the order in which they would run. It means exactly what they mean one by one.
@@ -74,12 +74,9 @@ impl Sequence {
         self.members.iter().enumerate().map(member).collect::<Vec<_>>().join(" > ")
     }
 
-    /// Fails if a member has packed weights. A back end, or a template, that cannot read them calls this first.
-    pub(crate) fn refuse_packed_weights(&self) -> Result<()> {
-        match self.problems().any(|problem| problem.op().has_packed_weights()) {
-            true => Err(error!(Unsupported, "this device has no kernel for 4-bit or blocked weights")),
-            false => Ok(()),
-        }
+    /// Whether a member has packed weights, which a template that cannot read them must decline.
+    pub(crate) fn has_packed_weights(&self) -> bool {
+        self.problems().any(|problem| problem.op().has_packed_weights())
     }
 
     pub(crate) fn problems(&self) -> impl DoubleEndedIterator<Item = &Problem> {

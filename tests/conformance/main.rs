@@ -174,6 +174,27 @@ fn cuda_floats_and_groups() {
 }
 
 #[test]
+fn weight_only_on_the_host() {
+    let problems = generate::weight_only(Scale::Host);
+    // The naive definitions have no gates.
+    let ungated = Vec::from_iter(problems.iter().filter(|text| !text.contains("_and_mul")).cloned());
+    Suite { check: naive::check, ..Suite::new(open(DeviceKind::Reference)) }.run(&ungated);
+    Suite::new(open(DeviceKind::Cpu)).run(&problems);
+}
+
+#[test]
+#[ignore = "needs an Intel GPU, or oneDNN's SYCL build"]
+fn intel_weight_only() {
+    Suite::new(open(DeviceKind::Intel)).run(&generate::weight_only(Scale::Host));
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn cuda_weight_only() {
+    Suite { explores: true, ..Suite::new(open(DeviceKind::Cuda)) }.run(&generate::weight_only(Scale::Gpu));
+}
+
+#[test]
 fn dynamic_quant_on_the_host() {
     Suite { check: naive::check, ..Suite::new(open(DeviceKind::Reference)) }.run(&generate::dynamic_quants());
     Suite::new(open(DeviceKind::Cpu)).run(&generate::dynamic_quants());
@@ -201,6 +222,7 @@ fn every_feature_is_reached() {
             generate::half_attentions(),
             generate::byte_attentions(),
             generate::floats_and_groups(Scale::Gpu),
+            generate::weight_only(Scale::Gpu),
         ]
         .concat()
         .iter()

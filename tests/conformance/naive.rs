@@ -71,6 +71,23 @@ impl Trial {
 
     fn real(&self, operand: &Operand) -> Array {
         let (scale, zero) = (self.parameter(operand.scale()), self.parameter(operand.zero_point()));
+        if let (bits @ 4, block) | (bits, block @ Some(_)) = operand.packing() {
+            let bytes =
+                Array { dims: operand.dims().into(), values: self.stored(operand).values().collect() };
+            let dims = vec![self.problem.op().operands()[0].dims().last().copied().unwrap(), bytes.dims[1]];
+            let weight = |at: Vec<usize>| {
+                let (byte, group) =
+                    (bytes.at(&[at[0] * bits / 8, at[1]]), [block.map_or(0, |block| at[0] / block), at[1]]);
+                let lowest = if operand.dtype() == DType::S8 { -8.0 } else { 0.0 };
+                let level = match (bits, at[0] % 2) {
+                    (4, 0) => (byte - lowest).rem_euclid(16.0) + lowest,
+                    (4, _) => (byte / 16.0).floor(),
+                    _ => byte,
+                };
+                (level - zero.at(&group)) * scale.at(&group)
+            };
+            return Array { values: indices(&dims).into_iter().map(weight).collect(), dims };
+        }
         let values = self.stored(operand).values().zip(indices(operand.dims()));
         Array {
             dims: operand.dims().into(),

@@ -3,11 +3,11 @@
 use fastrand::Rng;
 use qfuse::Problem;
 
-use crate::generate::{Scale, attentions, problems};
+use crate::generate::{Scale, attentions, problems, weight_only};
 
 #[test]
 fn every_problem_reads_back_as_itself() {
-    for text in [problems(Scale::Host, 600), attentions(Scale::Host)].concat() {
+    for text in [problems(Scale::Host, 600), attentions(Scale::Host), weight_only(Scale::Host)].concat() {
         let problem: Problem = text.parse().unwrap_or_else(|error| panic!("{text}: {error}"));
         let again: Problem = problem.to_string().parse().unwrap_or_else(|error| panic!("{problem}: {error}"));
         // The parts are compared field by field, where whole problems are compared by their text.
@@ -21,8 +21,10 @@ fn every_problem_reads_back_as_itself() {
 fn damaged_text_is_read_or_refused() {
     const PIECES: &str =
         "0 1 3 - x : + = . _ g é per none scalar NaN 1e39 18446744073709551615 70368744177664 s64 arg";
-    let (texts, mut rng) =
-        ([problems(Scale::Host, 100), attentions(Scale::Host)].concat(), Rng::with_seed(3));
+    let (texts, mut rng) = (
+        [problems(Scale::Host, 100), attentions(Scale::Host), weight_only(Scale::Host)].concat(),
+        Rng::with_seed(3),
+    );
     let pieces: Vec<_> = PIECES.split(' ').chain(["", " ", " wei.shape=scalar ", " dst.shape=2 "]).collect();
     let mut read = 0;
     for _ in 0..4000 {

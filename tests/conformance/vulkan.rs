@@ -89,3 +89,14 @@ fn floats_and_groups() {
 fn dynamic_quant() {
     suite().run(&generate::dynamic_quants());
 }
+
+/// Both templates take every problem. A software driver runs only the first few, since it compiles slowly.
+#[test]
+#[ignore = "needs a Vulkan driver"]
+fn weight_only() {
+    let mut texts = generate::weight_only(scale());
+    texts.truncate(problems(scale()).len() / 2);
+    for template in ["weight_only", "float_gemm"] {
+        Suite { bounds: Bounds::default().template(template), ..suite() }.run(&texts);
+    }
+}

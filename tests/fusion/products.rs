@@ -112,14 +112,21 @@ fn scales_may_come_with_each_run() {
 #[test]
 fn a_half_quantized_product_says_which_half() {
     let mut net = Net::new(9);
+    let x = net.float_input(&[1, 2, 3, 3]);
+    net.name("conv");
+    let y = net.layer(x, 2, 1, 1);
+    let reason = r#""conv": it multiplies floats, because only its weights are quantized, and not its input"#;
+    assert_eq!(net.fuse(&[y]).declined(), [reason]);
+}
+
+#[test]
+fn a_linear_layer_of_floats_keeps_its_8_bit_weights() {
+    let mut net = Net::new(9);
     let x = net.float_input(&[2, 4]);
-    net.name("dense");
     let y = net.dense(x, 3);
     let fused = net.fuse(&[y]);
     assert_eq!(fused.steps(), ["linear > f32"]);
-    let reason =
-        r#""dense": it multiplies floats, because only its weights are quantized, and not its input"#;
-    assert_eq!(fused.declined(), [reason]);
+    assert_eq!(fused.reads(0)[..2], [F32, S8]);
 }
 
 #[test]

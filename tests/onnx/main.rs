@@ -14,6 +14,7 @@ mod optimized;
 mod refusals;
 mod session;
 mod transposed;
+mod weight_only;
 mod wire;
 mod writer;
 

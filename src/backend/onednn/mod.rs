@@ -70,7 +70,6 @@ impl Backend for OneDnn {
     }
 
     fn configurations(&self, sequence: &Sequence, bounds: &Bounds) -> Result<Vec<Config>> {
-        sequence.refuse_packed_weights()?;
         let Some(problem) = sequence.only() else {
             let template =
                 lower::sequence_template(self, sequence).filter(|name| bounds.allows_template(name));
@@ -93,7 +92,6 @@ impl Backend for OneDnn {
     }
 
     fn prepare(&self, sequence: &Sequence, config: &Config) -> Result<Box<dyn Kernel>> {
-        sequence.refuse_packed_weights()?;
         let Some(problem) = sequence.only() else {
             if lower::sequence_template(self, sequence).is_none_or(|name| *config != Config::plain(name)) {
                 return Err(error!(Invalid, "oneDNN cannot run this sequence as `{config}`"));

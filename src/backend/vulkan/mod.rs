@@ -62,12 +62,10 @@ impl Backend for Vulkan {
     }
 
     fn configurations(&self, sequence: &Sequence, bounds: &Bounds) -> Result<Vec<Config>> {
-        sequence.refuse_packed_weights()?;
         templates::configurations(sequence.last(), &self.0.adapter.target, bounds)
     }
 
     fn prepare(&self, sequence: &Sequence, config: &Config) -> Result<Box<dyn Kernel>> {
-        sequence.refuse_packed_weights()?;
         let shaders = templates::build(sequence.last(), &self.0.adapter.target, config)?;
         Ok(Box::new(VulkanKernel::load(self.0, shaders)?))
     }

@@ -22,9 +22,11 @@ mod products;
 mod projections;
 mod reindex;
 mod row_scales;
+mod weight_only;
 
 pub(super) use conversions::{clip_above_quantize, merge_equal};
 pub(super) use projections::merge_projections;
+pub(super) use weight_only::merge_weight_only;
 
 use super::Rule;
 

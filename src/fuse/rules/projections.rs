@@ -44,20 +44,21 @@ pub(in crate::fuse) fn merge_projections() -> Rule {
     rule.quiet()
 }
 
-/// Adds the wide product, and replaces each projection by a slice of its columns.
 fn merge(group: &[Projection<'_>]) -> Result<Patch> {
-    let (first, weights) = (group[0].node, joined_weights(group)?);
-    let wide = Node::compute(first.name(), wide_product(group, Tensor::clone(&weights))?)?;
-    let (mut patch, axis, mut start) = (Patch::empty(), first.dims().len() - 1, 0);
-    for &Projection { node, .. } in group {
+    let (nodes, weights) = (Vec::from_iter(group.iter().map(|each| each.node)), joined_weights(group)?);
+    let wide = Node::compute(nodes[0].name(), wide_product(group, Tensor::clone(&weights))?)?;
+    replace_by_slices(&nodes, wide, weights)
+}
+
+/// Adds the wide product, which has these `weights`, and replaces each projection by a slice of its columns.
+pub(super) fn replace_by_slices(nodes: &[NodeRef<'_>], wide: Node, weights: Arc<Tensor>) -> Result<Patch> {
+    let (mut patch, axis, mut start) = (Patch::empty(), wide.dims().len() - 1, 0);
+    for &node in nodes {
         let slice = ViewOp::Slice { axis, start, len: node.dims()[axis], step: 1 };
-        patch = patch.replacing(node, Node::view(node.name(), slice, first.next_value(), wide.desc())?);
+        patch = patch.replacing(node, Node::view(node.name(), slice, nodes[0].next_value(), wide.desc())?);
         start += node.dims()[axis];
     }
-    Ok(patch.adding(
-        wide,
-        Provenance::Concatenated(group.iter().map(|each| each.node.value()).collect(), weights),
-    ))
+    Ok(patch.adding(wide, Provenance::Concatenated(nodes.iter().map(|node| node.value()).collect(), weights)))
 }
 
 impl<'g> Projection<'g> {

@@ -15,6 +15,8 @@ mod loss;
 mod normalize;
 mod operator_form;
 mod ordered;
+mod packed_gather;
+mod packed_products;
 mod product;
 mod quantize;
 mod reduce;
@@ -29,7 +31,7 @@ mod window;
 use std::ops::RangeInclusive;
 
 use super::node::Node;
-use super::{flatten, proto, tensors};
+use super::{flatten, proto, tensors, weight_only};
 use crate::error::{Result, error};
 use crate::graph::Value;
 use crate::op::{Binary, Normalization, Reduction, Unary};
@@ -240,10 +242,12 @@ fn microsoft(op_type: &str) -> Option<Operator> {
         "FusedConv" => one(contrib_products::fused_conv),
         "FusedGemm" => one(contrib_products::fused_gemm),
         "FusedMatMul" | "TransposeMatMul" => one(contrib_products::fused_matmul),
+        "GatherBlockQuantized" => one(packed_gather::gather_block_quantized),
         "GatherND" => one(scatter::gather_nd),
         "Gelu" => one(|node| activation::unary(node, Unary::Gelu)),
         "GemmFastGelu" => one(contrib_products::gemm_fast_gelu),
         "MatMulIntegerToFloat" => one(contrib_products::matmul_integer_to_float),
+        "MatMulNBits" => one(packed_products::matmul_nbits),
         "MultiHeadAttention" => several(contrib_attention::multi_head),
         "NhwcMaxPool" => one(operator_form::nhwc_max_pool),
         "QAttention" => several(contrib_attention::quantized),
@@ -279,9 +283,18 @@ fn control_flow(op_type: &str) -> Option<Operator> {
     }
 }
 
+fn with_packed_weights(op_type: &str) -> Option<Operator> {
+    match op_type {
+        "Gemm" => Some(one(packed_products::gemm)),
+        "MatMul" => Some(one(packed_products::matmul)),
+        _ => None,
+    }
+}
+
 pub(super) fn lookup(node: &proto::Node) -> Option<Operator> {
     match node.domain.as_str() {
         "com.microsoft" => microsoft(&node.op_type),
+        weight_only::DOMAIN => with_packed_weights(&node.op_type),
         flatten::DOMAIN => control_flow(&node.op_type),
         _ => standard(&node.op_type).filter(|_| node.is_standard()),
     }

@@ -116,11 +116,22 @@ pub(super) fn general_product(
     node: &mut Node,
     [a, b]: [Value; 2],
     c: Option<Value>,
-    [alpha, beta]: [f32; 2],
+    factors: [f32; 2],
 ) -> Result<Value> {
     node.check_same_type([a, b].into_iter().chain(c))?;
     let (a, b) = (oriented(node, a, "transA")?, oriented(node, b, "transB")?);
     let dims = [node.dims(a)[0], node.dims(b)[1]];
+    scaled_and_added(node, dims, c, factors, |node, bias| node.graph.matmul(a, b, bias))
+}
+
+/// `alpha * product + beta * c`. `multiply` adds the product, which has the shape `dims`, with an optional bias.
+pub(super) fn scaled_and_added(
+    node: &mut Node,
+    dims: [usize; 2],
+    c: Option<Value>,
+    [alpha, beta]: [f32; 2],
+    multiply: impl FnOnce(&mut Node, Option<Value>) -> Result<Value>,
+) -> Result<Value> {
     let c = c.filter(|_| beta != 0.0).map(|c| times(node, c, beta)).transpose()?;
     if let Some(c) = c {
         node.desc(c).broadcast_to(&dims).map_err(|error| error.context("C"))?;
@@ -130,14 +141,14 @@ pub(super) fn general_product(
         |&c: &Value| alpha == 1.0 && [&[dims[1]][..], &[1, dims[1]]].contains(&node.dims(c).as_slice());
     if let Some(c) = c.filter(is_bias) {
         let bias = node.graph.reshape(c, &dims[1..])?;
-        return node.graph.matmul(a, b, Some(bias));
+        return multiply(node, Some(bias));
     }
-    let product = node.graph.matmul(a, b, None)?;
+    let product = multiply(node, None)?;
     let product = times(node, product, alpha)?;
     c.map_or(Ok(product), |c| combine(node, Binary::Add, product, c))
 }
 
-fn oriented(node: &mut Node, matrix: Value, attribute: &str) -> Result<Value> {
+pub(super) fn oriented(node: &mut Node, matrix: Value, attribute: &str) -> Result<Value> {
     ensure!(node.rank(matrix) == 2, "the shape {:?} is not a matrix's", node.dims(matrix));
     if node.flag(attribute)? { node.graph.transpose(matrix, &[1, 0]) } else { Ok(matrix) }
 }

@@ -1,12 +1,13 @@
 //! `QuantizeLinear`, `DequantizeLinear` and `DynamicQuantizeLinear`.
 
-use super::arithmetic::convert;
+use super::arithmetic::{chain, convert};
+use super::index::lookup;
 use super::shape::with_axes;
 use crate::error::{Result, ensure, supported};
 use crate::graph::Value;
 use crate::onnx::node::{self, Node};
-use crate::onnx::{int16, tensors};
-use crate::op::Quantization;
+use crate::onnx::{int4, int16, tensors};
+use crate::op::{Binary, Quantization, step};
 use crate::tensor::DType;
 
 /// The scales and zero points of a tensor.
@@ -55,6 +56,15 @@ impl Parameters {
             let quantization = self.quantization(node, x)?;
             return node.graph.quantize_wide(x, dtype, quantization);
         }
+        if let Some((dtype, levels)) = int4::stored_type(node)? {
+            let quantization = self.quantization(node, x)?;
+            let wide = node.graph.quantize(x, dtype, quantization)?;
+            return chain(
+                node,
+                wide,
+                [step(Binary::Max, *levels.start() as f32), step(Binary::Min, *levels.end() as f32)],
+            );
+        }
         let dtype = self.zero_point.map_or(default, |zero_point| node.dtype(zero_point));
         supported!(dtype.is_int8(), "quantizing to {dtype} is not supported");
         let quantization = self.quantization(node, x)?;
@@ -98,8 +108,17 @@ fn in_blocks(
     }
     let (axis, dims) = (node::axis(parameters.axis, node.rank(x))?, node.dims(x));
     let block = block.min(dims[axis]).max(1);
-    supported!(dims[axis] % block == 0, "a partial last block is not supported");
     ensure!(parameters.values().all(|value| node.rank(value) == dims.len()), "its inputs differ in rank");
+    if dims[axis] % block != 0 {
+        // The last block is shorter, so each element gets parameters of its own.
+        let mut repeat = |value: Value| {
+            let blocks = node.dims(value)[axis];
+            ensure!(blocks == dims[axis].div_ceil(block), "{blocks} blocks of {block} do not fit {dims:?}");
+            lookup(node, value, axis, dims[axis], |at| (at / block) as i64)
+        };
+        let (scale, zero_point) = (repeat(parameters.scale)?, parameters.zero_point.map(repeat).transpose()?);
+        return apply(Parameters { scale, zero_point, ..parameters }, node, x);
+    }
     let blocks =
         node.graph.reshape(x, &[&dims[..axis], &[dims[axis] / block, block], &dims[axis + 1..]].concat())?;
     let scale = with_axes(node, parameters.scale, &[axis + 1])?;

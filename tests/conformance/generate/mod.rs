@@ -5,6 +5,7 @@ pub mod elementwise;
 mod gather;
 mod operand;
 mod product;
+mod weight_only;
 
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -70,6 +71,16 @@ pub fn byte_attentions() -> Vec<String> {
 
 pub fn floats_and_groups(scale: Scale) -> Vec<String> {
     [several(&product::floats(scale)), several(&product::grouped(scale))].concat()
+}
+
+pub fn weight_only(scale: Scale) -> Vec<String> {
+    let large = weight_only::LARGE.into_iter().filter(|_| scale == Scale::Gpu);
+    weight_only::EDGES
+        .into_iter()
+        .chain(large)
+        .map(String::from)
+        .chain(several(&weight_only::any(scale)))
+        .collect()
 }
 
 fn several(strategy: &Words) -> Vec<String> {

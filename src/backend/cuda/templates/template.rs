@@ -93,7 +93,7 @@ fn accept<'a, const KNOBS: usize, W: Work, T: Template<KNOBS, W>>(
     sequence: &'a Sequence,
     target: &Target,
 ) -> Result<Option<T::Job<'a>>> {
-    if !T::READS_PACKED_WEIGHTS && sequence.refuse_packed_weights().is_err() {
+    if !T::READS_PACKED_WEIGHTS && sequence.has_packed_weights() {
         return Ok(None);
     }
     W::of(sequence).map_or(Ok(None), |work| T::accept(work, target)).map_err(|error| error.context(T::NAME))

@@ -23,6 +23,7 @@ mod simd;
 mod softmax;
 mod strided;
 mod table;
+pub(super) mod weight_only;
 
 pub(super) use correction::{Correction, Excess, pair_excess};
 pub(super) use fold::{Fold, TapList, Taps};

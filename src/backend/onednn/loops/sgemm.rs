@@ -15,7 +15,7 @@ use crate::op::Operand;
 use crate::tensor::TensorDesc;
 
 /// The columns of a panel of the right factor: two vectors.
-const COLUMNS: usize = 16;
+pub(super) const COLUMNS: usize = 16;
 
 /// The rows of the microkernel. Their accumulators fill twelve of the sixteen registers.
 const ROWS: usize = 6;
@@ -27,13 +27,13 @@ const BLOCK_ROWS: usize = 32 * ROWS;
 const MULTIPLICATIONS_PER_THREAD: usize = 1 << 18;
 
 /// One term's values for the columns of a panel.
-type PanelRow = [__m256; 2];
+pub(super) type PanelRow = [__m256; 2];
 
 /// A matrix in memory. Its strides are in elements.
 #[derive(Clone, Copy)]
-struct Matrix {
-    start: *mut f32,
-    strides: [usize; 2],
+pub(super) struct Matrix {
+    pub start: *mut f32,
+    pub strides: [usize; 2],
 }
 
 impl Matrix {
@@ -41,7 +41,7 @@ impl Matrix {
         self.start.wrapping_add(row * self.strides[0] + column * self.strides[1])
     }
 
-    fn starting_at(self, row: usize, column: usize) -> Self {
+    pub fn starting_at(self, row: usize, column: usize) -> Self {
         Self { start: self.at(row, column), ..self }
     }
 }
@@ -117,11 +117,11 @@ impl Loop for Sgemm {
 }
 
 /// The columns of the result that one panel gives, and what is applied to their sums.
-struct Output {
-    addend: Matrix,
-    result: Matrix,
-    scale: f32,
-    width: usize,
+pub(super) struct Output {
+    pub addend: Matrix,
+    pub result: Matrix,
+    pub scale: f32,
+    pub width: usize,
 }
 
 /// Computes some rows of `output`.
@@ -135,7 +135,18 @@ unsafe fn multiply([left, right]: [Matrix; 2], rows: Range<usize>, depth: usize,
     // SAFETY: the conditions are this function's own, and every term of the panel is written before it is read.
     unsafe {
         pack(right, depth, output.width, panel);
-        let panel = std::slice::from_raw_parts(panel, depth);
+        multiply_panel(&left, std::slice::from_raw_parts(panel, depth), rows, output);
+    }
+}
+
+/// Computes some rows of `output` from a panel of the right factor. The addend may be the result itself.
+///
+/// # Safety
+/// The matrices have those elements.
+#[target_feature(enable = "avx2,fma")]
+pub(super) unsafe fn multiply_panel(left: &Matrix, panel: &[PanelRow], rows: Range<usize>, output: &Output) {
+    // SAFETY: the conditions are this function's own.
+    unsafe {
         for rows in blocks(rows, ROWS) {
             let kernel = match rows.len() {
                 1 => microkernel::<1>,
@@ -145,7 +156,7 @@ unsafe fn multiply([left, right]: [Matrix; 2], rows: Range<usize>, depth: usize,
                 5 => microkernel::<5>,
                 _ => microkernel::<ROWS>,
             };
-            kernel(&left, panel, output, rows.start);
+            kernel(left, panel, output, rows.start);
         }
     }
 }

@@ -34,6 +34,7 @@ mod sums;
 mod tables;
 mod template;
 mod values;
+mod weight_only;
 
 pub(super) use chunks::problem;
 pub(super) use sequence::{sequence, sequence_template};

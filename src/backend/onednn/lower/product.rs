@@ -55,11 +55,14 @@ impl Scaling {
 impl Lowering<'_> {
     pub(super) fn product(&mut self, op: &Op, yields_sums: bool, epilogue: Epilogue<'_>) -> Result<()> {
         let (dims, scaling) = (epilogue.dst.dims(), Scaling::of(op)?);
-        let (src, weights, _) = op.product().expect("the operation is a product");
+        let (src, weights, bias) = op.product().expect("the operation is a product");
         let kind = ProductKind::of(op);
         if src.desc.is_empty() {
             let zeros = filled(0_i32, dims)?;
             return self.after_sums(&zeros, &scaling, yields_sums, epilogue);
+        }
+        if let Some(weights) = self.kept_weights(op) {
+            return self.weight_only(src, &weights, bias, epilogue);
         }
         if !op.is_integer_product() {
             return self.float_product(kind, [src, weights], &scaling, epilogue);

@@ -2,6 +2,7 @@
 
 use super::candidate::{Candidate, distance};
 use super::product::Product;
+use super::weight_only;
 use crate::backend::vulkan::matrix::power_of_two_dividing;
 use crate::backend::vulkan::shader::{Shader, glsl};
 use crate::backend::vulkan::target::Target;
@@ -27,7 +28,10 @@ fn build(product: &Product<'_>, target: &Target, tile_m: usize) -> Result<Shader
     let Product { src, weights, split, weights_split, .. } = product;
     let mut shader = Shader::new(format_args!("float_gemm {tile_m}x{TILE_N}"), THREADS, target);
     shader.reader("source", (src, src.dims()), split, Arithmetic::Real, 1)?;
-    shader.reader("weights", (weights, weights.dims()), weights_split, Arithmetic::Real, 1)?;
+    match product.problem.op().quantized_weights() {
+        Some(quantized) => _ = weight_only::define_weights(&mut shader, product, &quantized, 1)?,
+        None => shader.reader("weights", (weights, weights.dims()), weights_split, Arithmetic::Real, 1)?,
+    }
     shader
         .define("WEIGHTS_RUN_ALONG_N", weights_split.rows.contains(&Axis::innermost(&weights.desc).fastest));
     product.define_epilogue(&mut shader, power_of_two_dividing(product.n, 4))?;

@@ -7,6 +7,7 @@ mod gemm;
 mod map;
 mod product;
 mod rows;
+mod weight_only;
 
 use self::candidate::Candidate;
 use self::product::Product;
@@ -25,6 +26,7 @@ pub(super) const REVISIONS: &[(&str, u32)] = &[
     ("depthwise", 1),
     ("map", 1),
     ("rows", 1),
+    ("weight_only", 1),
 ];
 
 /// The templates that take a problem, the likely fastest first.
@@ -38,6 +40,10 @@ fn candidates<'a>(problem: &'a Problem, target: &'a Target) -> Result<Vec<Candid
                     .extend(target.tiers().into_iter().map(|tier| gemm::candidate(&product, target, tier)));
             } else {
                 candidates.push(float_gemm::candidate(&product, target));
+                if let Some(weights) = problem.op().quantized_weights() {
+                    let position = if product.m <= weight_only::MOST_ROWS { 0 } else { candidates.len() };
+                    candidates.insert(position, weight_only::candidate(&product, weights, target));
+                }
             }
             candidates
         }

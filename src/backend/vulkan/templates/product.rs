@@ -48,8 +48,10 @@ impl<'a> Product<'a> {
         };
         let (columns, rows) = (dst[channel_axis], problem.dst().desc.len() / dst[channel_axis].max(1));
         let (m, n) = if conv.is_some() { (rows, columns / gemms) } else { (rows / gemms.max(1), columns) };
+        // Packed weights count their bytes, so a matrix product's depth is taken from its source.
+        let window: usize = summed.iter().map(|&axis| weights.dims()[axis]).product();
         Ok(Self {
-            k: summed.iter().map(|&axis| weights.dims()[axis]).product(),
+            k: if conv.is_some() { window } else { src.dims()[dst.len() - 1] },
             channels: weights.dims()[summed[summed.len() - 1]],
             split: Split::along(dst.len(), [channel_axis]),
             weights_split: Split::along(weights.desc.rank(), summed),
