@@ -129,6 +129,7 @@ template <class T, int COUNT> struct Packet {
     Packet<T, PART> part;
 #pragma unroll
     for (int word = 0; word < part.WORDS; ++word) part.words[word] = words[first * SIZE / 4 + word];
+    if constexpr (PART * SIZE < 4) part.words[0] = bits(first);
     return part;
   }
 

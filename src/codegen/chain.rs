@@ -1,6 +1,6 @@
 //! A lowered chain: straight-line code that computes one element of a result.
 
-use crate::op::{Binary, PostOp, Source, Term, Ternary, Unary};
+use crate::op::{Binary, PostOp, Problem, Source, Term, Ternary, Unary};
 use crate::tensor::{DType, Quant, TensorDesc};
 
 /// The type of every value in a chain.
@@ -13,6 +13,10 @@ pub(crate) enum Arithmetic {
 }
 
 impl Arithmetic {
+    pub fn of(problem: &Problem) -> Self {
+        if problem.computes_in_integers() { Self::Integer } else { Self::Real }
+    }
+
     /// The element type that holds its values unchanged.
     pub fn dtype(self) -> DType {
         if self == Self::Real { DType::F32 } else { DType::S64 }

@@ -15,12 +15,22 @@ fn image(net: &mut Net, [batch, channels, height, width]: [usize; 4]) -> Value {
 }
 
 /// A sub-pixel convolution that multiplies the image's sides by `factors`.
-fn upsampled(net: &mut Net, x: Value, channels: usize, kernel: usize, factors: [usize; 2]) -> Result<Value> {
+fn phases_interleaved(
+    net: &mut Net,
+    x: Value,
+    channels: usize,
+    kernel: usize,
+    factors: [usize; 2],
+) -> Result<Value> {
     let (dims, [down, across]) = (net.dims(x), factors);
     let phases = net.layer(x, down * across * channels, kernel, 1);
     let y = net.reshape(phases, &[dims[0], down, across, channels, dims[2], dims[3]])?;
     let y = net.transpose(y, &[0, 3, 4, 1, 5, 2])?;
-    let y = net.reshape(y, &[dims[0], channels, dims[2] * down, dims[3] * across])?;
+    net.reshape(y, &[dims[0], channels, dims[2] * down, dims[3] * across])
+}
+
+fn upsampled(net: &mut Net, x: Value, channels: usize, kernel: usize, factors: [usize; 2]) -> Result<Value> {
+    let y = phases_interleaved(net, x, channels, kernel, factors)?;
     Ok(net.rounded_to(y, DType::S8, Quant::new(0.029, -4)))
 }
 
@@ -45,6 +55,31 @@ fn a_convolution_stores_through_a_pixel_shuffle_on_cuda() -> Result<()> {
         assert_eq!(steps_on_cuda(net, y)?, expected, "{dims:?}");
     }
     Ok(())
+}
+
+/// An upsampling of the model's own input, whose result is the model's output, so that neither is channels-last.
+fn an_upsampling_between_the_ports_is_one_step(device: DeviceKind) -> Result<()> {
+    for (dims, channels, kernel, factors) in
+        [([1, 16, 6, 6], 8, 3, [2, 2]), ([3, 20, 5, 9], 3, 1, [3, 2]), ([2, 7, 4, 3], 6, 3, [2, 4])]
+    {
+        let mut net = Net::new(3);
+        let x = net.integer_input(&dims);
+        let y = phases_interleaved(&mut net, x, channels, kernel, factors)?;
+        let y = net.quantize(y, DType::S8, Quant::new(0.029, -4))?;
+        assert_eq!(kernels(device, &net, &net.graph(&[y]))?, ["conv > pointwise"], "{dims:?}");
+    }
+    Ok(())
+}
+
+#[test]
+fn an_upsampling_between_the_ports_is_one_step_on_cpu() -> Result<()> {
+    an_upsampling_between_the_ports_is_one_step(DeviceKind::Cpu)
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn an_upsampling_between_the_ports_is_one_step_on_cuda() -> Result<()> {
+    an_upsampling_between_the_ports_is_one_step(DeviceKind::Cuda)
 }
 
 #[test]

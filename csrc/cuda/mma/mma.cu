@@ -12,6 +12,7 @@
 //   SUMS_ROWS             Whether the kernel must sum the source's rows, to subtract the weights' zero points.
 //   SUMS_COLUMNS          Whether it must sum the weights' columns, to subtract the source's zero points.
 //   HAS_CONSTANT_WEIGHTS  Whether the weights may be read before the previous kernel ends.
+//   HAS_SHUFFLE           Optional. The result is stored through a pixel shuffle; see shuffle.cuh.
 #include "mma/params.cuh"
 #include "mma/tile_epilogue.cuh"
 

@@ -19,6 +19,9 @@ struct Params {
   u64 rows, columns;
   FastDivmod column_tiles, row_tiles;
   u32 reversed;
+#ifdef HAS_SHUFFLE
+  Shuffle shuffle;
+#endif
 
   // Neighbouring blocks share their rows, so the source comes from memory once.
   DEVICE Tile tile() const {

@@ -106,7 +106,11 @@ struct TileEpilogue {
             s32 sum = acc.products[i / 2][(j + k) / 2][i % 2 * 2 + (j + k) % 2];
             values[k] = scale_accumulator<Epilogue::Number, IS_FLOAT>(sum, scales.real(k, 0), offsets.real(k, 0));
           }
+#ifdef HAS_SHUFFLE
+          ShuffledStores{params.shuffle}.store(epilogue, coord(i), at, epilogue.compute(fetched[i - first], values));
+#else
           epilogue.finish<WIDTH>(coord(i), at, fetched[i - first], values);
+#endif
         }
       }
     }

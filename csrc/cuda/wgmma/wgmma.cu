@@ -29,7 +29,7 @@
 //   PREFETCH       The tensors that the chain reads, such as a residual, are prefetched into L2 one wave early.
 //   GATHERS_RANGE  The kernel also finds the result's minimum and maximum, for a dynamic quantization; see range.cuh.
 //   HAS_FOLLOWER   The kernel also stores a pointwise function of the result, such as a residual's quantized copy.
-//   HAS_SHUFFLE    The result is stored through a pixel shuffle: each run of PHASE_COLUMNS goes to another pixel.
+//   HAS_SHUFFLE    The result is stored through a pixel shuffle; see shuffle.cuh.
 #include "wgmma/loaders.cuh"
 #include "wgmma/main_loop.cuh"
 #include "wgmma/split_k.cuh"
@@ -80,31 +80,6 @@ struct FollowedStores {
     epilogue.store(coord, column, results, skip);
     const Follower::Number unused[WIDTH] = {};
     follower.store(coord, column, follower.compute(Follower::Fetched<WIDTH>{results}, unused), skip);
-  }
-};
-#endif
-
-#ifdef HAS_SHUFFLE
-// Stores Main's results in the shuffled tensor, whose rows run over PIXEL_AXES and then over PHASE_AXES. A thread's
-// columns lie in one phase.
-struct ShuffledStores {
-  const Shuffle& shuffle;
-
-  template <int FIRST, int AXES> DEVICE void unravel(u32 index, Shuffle::Row& to) const {
-#pragma unroll
-    for (int axis = FIRST + AXES - 1; axis > FIRST; --axis) to.along[axis] = shuffle.extents[axis].divmod(index);
-    to.along[FIRST] = index;
-  }
-
-  template <class Results>
-  DEVICE void store(const Main::Epilogue&, const Main::Epilogue::Row& coord, u32 column, const Results& results,
-                    int skip) const {
-    column += skip;
-    Shuffle::Row to;
-    unravel<0, PIXEL_AXES>(coord.along[0], to);
-    unravel<PIXEL_AXES, PHASE_AXES>(column / PHASE_COLUMNS, to);
-    to.columns = column < coord.columns ? PHASE_COLUMNS : 0;
-    shuffle.store(to, column % PHASE_COLUMNS, results);
   }
 };
 #endif

@@ -50,6 +50,7 @@ pub(super) const SOURCES: &[(&str, &str)] = embed![
     "reducer.cuh",
     "resample.cu",
     "scatter.cu",
+    "shuffle.cuh",
     "slices.cuh",
     "softmax.cu",
     "source.cuh",

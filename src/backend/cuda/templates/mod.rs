@@ -5,6 +5,7 @@ mod concat;
 mod cumsum;
 mod depthwise;
 mod depthwise_mean;
+mod extension;
 mod factor;
 mod float_depthwise;
 mod float_product;
@@ -21,6 +22,7 @@ mod reduce;
 mod reducer;
 mod resample;
 mod scatter;
+mod shuffle;
 mod softmax;
 mod split;
 mod stem;
@@ -31,7 +33,9 @@ mod warpgroups;
 mod weight_only;
 mod wgmma;
 
-use self::range::Ranged;
+use self::extension::Extended;
+use self::range::Gathering;
+use self::shuffle::Shuffle;
 use self::template::{Entry, Template, Work};
 use super::Target;
 use super::program::Program;
@@ -68,15 +72,16 @@ const TEMPLATES: &[Entry] = &[
     Entry::of::<_, Sequence, stem::Stem>(),
     Entry::of::<_, Sequence, weight_only::WeightOnly>(),
     Entry::of::<_, Sequence, wgmma::Wgmma>(),
-    Entry::of::<_, Sequence, wgmma::WithFollower>(),
-    Entry::of::<_, Sequence, wgmma::WithShuffle>(),
+    Entry::of::<_, Sequence, Extended<wgmma::Wgmma, wgmma::Follower>>(),
+    Entry::of::<_, Sequence, Extended<wgmma::Wgmma, Shuffle>>(),
+    Entry::of::<_, Sequence, Extended<mma::Mma, Shuffle>>(),
     Entry::of::<_, Sequence, depthwise_mean::DepthwiseMean>(),
     Entry::of::<_, Sequence, norm::Norm>(),
     Entry::of::<_, Sequence, range::Range>(),
-    Entry::of::<_, Sequence, Ranged<wgmma::Wgmma>>(),
-    Entry::of::<_, Sequence, Ranged<attention::AttentionWgmma>>(),
-    Entry::of::<_, Sequence, Ranged<attention::Attention>>(),
-    Entry::of::<_, Sequence, Ranged<norm::Norm>>(),
+    Entry::of::<_, Sequence, Extended<wgmma::Wgmma, Gathering>>(),
+    Entry::of::<_, Sequence, Extended<attention::AttentionWgmma, Gathering>>(),
+    Entry::of::<_, Sequence, Extended<attention::Attention, Gathering>>(),
+    Entry::of::<_, Sequence, Extended<norm::Norm, Gathering>>(),
 ];
 
 /// The most problems that any of them takes.
@@ -84,7 +89,13 @@ pub(super) const LONGEST_SEQUENCE: usize = 3;
 
 pub(super) fn configurations(sequence: &Sequence, target: &Target, bounds: &Bounds) -> Result<Vec<Config>> {
     let (mut configs, mut reasons) = (Vec::new(), Vec::new());
-    for template in TEMPLATES.iter().filter(|template| bounds.allows_template(template.name)) {
+    // Saving a shuffle's copy does not repay a slower template for its convolution.
+    let alone = sequence.shuffle().map(|_| Sequence::of(&sequence.members[0].problem));
+    let fastest = alone.map(|conv| configurations(&conv, target, bounds)).transpose()?;
+    let is_allowed = |name| {
+        bounds.allows_template(name) && fastest.as_ref().is_none_or(|ranked| ranked[0].template() == name)
+    };
+    for template in TEMPLATES.iter().filter(|template| is_allowed(template.name)) {
         match (template.configurations)(sequence, target, bounds) {
             Ok(found) => configs.extend(found),
             Err(reason) if reason.kind() == ErrorKind::Unsupported => reasons.push(format!("; {reason}")),

@@ -1,9 +1,8 @@
 //! The scale and zero point of a dynamic quantization (csrc/cuda/range.cuh), from a kernel of their own or from the
 //! kernel that computes the tensor.
 
-use std::marker::PhantomData;
-
 use super::Template;
+use super::extension::Extension;
 use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::{VECTOR_BYTES, type_name};
 use crate::backend::cuda::program::{Address, Arguments, Definitions, Program};
@@ -104,35 +103,18 @@ impl Template<1, Sequence> for Range {
     }
 }
 
-/// Runs a range group with the template of its producer, whose kernel must support `GATHERS_RANGE`.
-pub(super) struct Ranged<T>(PhantomData<T>);
+/// Gathers the range in the kernel that computes the tensor, which must support `GATHERS_RANGE`.
+pub(super) struct Gathering;
 
-impl<const KNOBS: usize, T: Template<KNOBS>> Template<KNOBS, Sequence> for Ranged<T> {
-    const NAME: &'static str = T::NAME;
-    type Job<'a> = (T::Job<'a>, &'a Sequence);
-
-    fn accept<'a>(sequence: &'a Sequence, target: &Target) -> Result<Option<Self::Job<'a>>> {
+impl<const KNOBS: usize, Base: Template<KNOBS>> Extension<KNOBS, Base> for Gathering {
+    fn accept<'a>(sequence: &'a Sequence, target: &Target) -> Result<Option<(Base::Job<'a>, Self)>> {
         let Some(producer) = sequence.range_group().and_then(|group| group.producer) else { return Ok(None) };
-        Ok(T::accept(producer, target)?.map(|job| (job, sequence)))
+        Ok(Base::accept(producer, target)?.map(|job| (job, Self)))
     }
 
-    fn space<'a>((job, _): &'a Self::Job<'_>) -> Space<'a, KNOBS> {
-        T::space(job)
-    }
-
-    fn cost((job, _): &Self::Job<'_>, setting: [u32; KNOBS]) -> f64 {
-        T::cost(job, setting)
-    }
-
-    fn generalize((job, _): &mut Self::Job<'_>, setting: &mut [u32; KNOBS]) {
-        T::generalize(job, setting);
-    }
-
-    fn build((job, sequence): &Self::Job<'_>, setting: [u32; KNOBS]) -> Result<Program> {
-        let mut program = T::build(job, setting)?;
-        program.link(sequence);
+    fn extend(&self, mut program: Program, sequence: &Sequence, range_reports: usize) -> Program {
         let stored = type_name(sequence.members[0].problem.dst().dtype());
         program.definitions.line(format_args!("#define GATHERS_RANGE {stored}"));
-        Ok(with_scale(program, T::range_reports(job, setting), sequence))
+        with_scale(program, range_reports, sequence)
     }
 }

@@ -15,7 +15,7 @@ use crate::op::{Attention, Conv, MatMul, Op, Operand, Problem, Source, tensors_m
 use crate::tensor::{Tensor, TensorDesc};
 
 /// The workspace of a convolution's chunk, which is then large enough to occupy every thread. One image may need more.
-const WORKSPACE_BYTES: usize = 16 << 20;
+pub(super) const WORKSPACE_BYTES: usize = 16 << 20;
 
 /// This many attention scores stay in a core's L2 cache.
 const MOST_SCORES: usize = 32 << 10;

@@ -32,8 +32,7 @@ pub(super) fn program(
             *term = Operand { quantization, ..dst.clone() }.into();
         }
     }
-    let arithmetic = if problem.computes_in_integers() { Arithmetic::Integer } else { Arithmetic::Real };
-    let epilogue = Epilogue { chain: &chain, dst: &dst, arithmetic };
+    let epilogue = Epilogue { chain: &chain, dst: &dst, arithmetic: Arithmetic::of(problem) };
 
     match problem.op() {
         Op::Conv(_) | Op::MatMul(_) if lowering.product_then_table(problem.op(), epilogue)? => Ok(()),

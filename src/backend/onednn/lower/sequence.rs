@@ -1,11 +1,13 @@
-//! Several problems as one kernel. They share a loop, so each block of the first result is read again from the L1 cache.
+//! Several problems as one kernel. Most share a loop, so each block of the first result is read again from the L1 cache.
 
+use super::chunks::WORKSPACE_BYTES;
+use super::layer::Layer;
 use super::lowering::{Epilogue, Lowering};
 use super::template::Template;
 use crate::backend::onednn::context::OneDnn;
 use crate::backend::onednn::loops::RowQuantization;
 use crate::backend::onednn::program::{Buffer, Program, Slot};
-use crate::codegen::{Chain, Dialect};
+use crate::codegen::{Arithmetic, Chain, Dialect};
 use crate::error::Result;
 use crate::op::{Link, Member, Op, Operand, PostOp, Problem, Sequence, Source, tensors_mut};
 use crate::tensor::DType;
@@ -21,6 +23,11 @@ pub(in super::super) fn sequence_template(backend: &OneDnn, sequence: &Sequence)
         Some(None) => Some("range"),
         Some(Some(_)) => is_norm_loop.then_some("norm"),
         None if sequence.quantizes_rows() => has_loops.then_some("row_quantization"),
+        // A larger convolution runs in chunks of images, which a sequence cannot.
+        None if sequence.shuffle().is_some() => {
+            let is_small = first.dst().desc.span_bytes() <= WORKSPACE_BYTES;
+            (is_small && first.op().is_integer_product() && !first.yields_sums()).then_some("shuffle")
+        }
         None if sequence.follower().is_none() => None,
         None if is_norm_loop => Some("norm"),
         None => (has_loops && adds_float_residual(first)).then_some("residual"),
@@ -46,6 +53,12 @@ pub(in super::super) fn sequence(backend: &OneDnn, sequence: &Sequence) -> Resul
     let mut lowering = Lowering::new(backend, template, backend.engine.threads);
     if sequence.quantizes_rows() {
         lowering.row_quantization(sequence)?;
+        return Ok(lowering.program);
+    }
+    if sequence.shuffle().is_some() {
+        let layer = Layer::of(&sequence.members[0].problem);
+        lowering.program.derived.extend(layer.map(|layer| layer.preference(backend)).transpose()?);
+        lowering.shuffle(sequence)?;
         return Ok(lowering.program);
     }
     let (op, chain, result) = lowering.member(sequence, 0, &PAIR);
@@ -88,6 +101,20 @@ impl Lowering<'_> {
         let chain =
             self.lower_chain(Dialect::Vector, Some(op.operands()[0]), Epilogue::real(&chain, &dst))?;
         Ok((chain, dst))
+    }
+
+    /// Runs a [`Sequence::shuffle`] as any convolution whose destination is not channels-last: into the workspace, and
+    /// from there through a reorder.
+    fn shuffle(&mut self, sequence: &Sequence) -> Result<()> {
+        let phases = self.reserve(sequence.members[0].problem.dst().desc.span_bytes());
+        let results = [self.program.slots[phases], (Buffer::Destination, 0)];
+        let (conv, chain, dst) = self.member(sequence, 0, &results);
+        if !self.product_then_table(&conv, Epilogue::real(&chain, &dst))? {
+            self.product(&conv, false, Epilogue::real(&chain, &dst))?;
+        }
+        let (copy, chain, dst) = self.member(sequence, 1, &results);
+        let arithmetic = Arithmetic::of(sequence.last());
+        self.elementwise(copy.operands()[0], Epilogue { chain: &chain, dst: &dst, arithmetic })
     }
 
     /// Runs a [`Sequence::quantizes_rows`] as one loop. A result that is not kept goes to the workspace.

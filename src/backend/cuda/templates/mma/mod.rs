@@ -10,8 +10,9 @@ use self::operand::{MmaOperand, Role, Shape};
 use self::tiling::Tiling;
 use super::Template;
 use super::product::{Product, column_table};
+use super::shuffle::Shuffles;
 use crate::backend::cuda::Target;
-use crate::backend::cuda::epilogue::Varying;
+use crate::backend::cuda::epilogue::{Epilogue, Varying};
 use crate::backend::cuda::program::{Arguments, Deferred, Definitions, Program};
 use crate::backend::{Knob, Space};
 use crate::error::Result;
@@ -140,5 +141,13 @@ impl Template<5> for Mma {
             shared_bytes: tiling.shared_bytes(),
             prepass: product.prepass(),
         })
+    }
+}
+
+impl Shuffles<5> for Mma {
+    const NEEDS_VECTORS: bool = false;
+
+    fn epilogue<'a>(job: &'a Job<'_>) -> &'a Epilogue {
+        &job.product.epilogue
     }
 }

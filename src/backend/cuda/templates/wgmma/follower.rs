@@ -3,32 +3,33 @@
 
 use super::Wgmma;
 use super::job::Job;
-use super::shape::{KNOBS, Setting};
-use crate::backend::Space;
+use super::shape::KNOBS;
 use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::{Epilogue, Varying};
 use crate::backend::cuda::program::Program;
-use crate::backend::cuda::templates::Template;
+use crate::backend::cuda::templates::extension::Extension;
 use crate::backend::cuda::templates::product::column_axis;
 use crate::codegen::Chain;
 use crate::error::Result;
-use crate::op::{Op, Problem, Sequence};
+use crate::op::{Op, Sequence};
 
 /// A longer chain on bytes is faster in a kernel of its own, which can look it up in a table.
 const MAX_BYTE_INSTRUCTIONS: usize = 12;
 
-pub(in crate::backend::cuda::templates) struct WithFollower;
+/// The epilogue of the pointwise problem.
+pub(in crate::backend::cuda::templates) struct Follower(Epilogue);
 
-impl Template<KNOBS, Sequence> for WithFollower {
-    const NAME: &'static str = <Wgmma as Template<KNOBS>>::NAME;
-    type Job<'a> = (Job<'a>, Epilogue, &'a Sequence);
-
-    fn accept<'a>(sequence: &'a Sequence, target: &Target) -> Result<Option<Self::Job<'a>>> {
+impl Extension<KNOBS, Wgmma> for Follower {
+    fn accept<'a>(sequence: &'a Sequence, target: &Target) -> Result<Option<(Job<'a>, Self)>> {
         let Some(follower) = sequence.reader_of_kept() else { return Ok(None) };
         let (Op::Pointwise { src }, product) = (follower.op(), &sequence.members[0].problem) else {
             return Ok(None);
         };
-        let Some(job) = Job::of_first(product, target)? else { return Ok(None) };
+        // A depthwise convolution gains more from its own template than from joining.
+        if matches!(product.op(), Op::Conv(conv) if conv.weights.dims()[1] == 1) {
+            return Ok(None);
+        }
+        let Some(job) = Job::of_problem(product, target)? else { return Ok(None) };
         let mut epilogue = Epilogue::along(Chain::from_source(follower, src)?, column_axis(product));
         let requantizes = src.dtype().is_int8()
             && follower.dst().dtype().is_int8()
@@ -39,29 +40,18 @@ impl Template<KNOBS, Sequence> for WithFollower {
             && [&epilogue, &job.main.product.epilogue].iter().all(|each| each.row_axes() == 1)
             && epilogue.forward(0, true)
             && epilogue.fetched_words(1) == 0;
-        Ok(fits.then_some((job, epilogue, sequence)))
+        Ok(fits.then_some((job, Self(epilogue))))
     }
 
-    fn space<'a>((job, ..): &'a Self::Job<'_>) -> Space<'a, KNOBS> {
-        <Wgmma as Template<KNOBS, Problem>>::space(job)
+    fn generalize(&mut self) {
+        self.0.generalize(Varying::RowAlignment);
     }
 
-    fn cost((job, ..): &Self::Job<'_>, setting: Setting) -> f64 {
-        <Wgmma as Template<KNOBS, Problem>>::cost(job, setting)
-    }
-
-    fn generalize((job, epilogue, _): &mut Self::Job<'_>, _: &mut Setting) {
-        job.generalize();
-        epilogue.generalize(Varying::RowAlignment);
-    }
-
-    fn build((job, epilogue, sequence): &Self::Job<'_>, setting: Setting) -> Result<Program> {
-        let mut program = <Wgmma as Template<KNOBS, Problem>>::build(job, setting)?;
-        program.link(sequence);
+    fn extend(&self, mut program: Program, sequence: &Sequence, _: usize) -> Program {
         let Program { definitions, arguments, .. } = &mut program;
         arguments
-            .of_member(sequence, 1, |arguments| epilogue.emit_as("Follower", false, definitions, arguments));
+            .of_member(sequence, 1, |arguments| self.0.emit_as("Follower", false, definitions, arguments));
         definitions.line("#define HAS_FOLLOWER");
-        Ok(program)
+        program
     }
 }

@@ -127,13 +127,6 @@ impl<'a> Job<'a> {
         Ok(job)
     }
 
-    /// As [`Self::of_problem`], for the first member of a sequence. It leaves out depthwise convolutions, which gain
-    /// more from their own templates than from joining.
-    pub(super) fn of_first(problem: &'a Problem, target: &Target) -> Result<Option<Self>> {
-        let is_depthwise = matches!(problem.op(), Op::Conv(conv) if conv.weights.dims()[1] == 1);
-        if is_depthwise { Ok(None) } else { Self::of_problem(problem, target) }
-    }
-
     /// Only dense integer layers with one tap are fused. The others are bound by the tensor cores, and have variants of their own.
     pub(super) fn of_sequence(sequence: &'a Sequence, target: &Target) -> Result<Option<Self>> {
         let layers = sequence.problems().map(|problem| Layer::of(problem, target));

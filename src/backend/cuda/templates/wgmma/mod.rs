@@ -6,18 +6,18 @@ mod follower;
 mod job;
 mod pack;
 mod shape;
-mod shuffle;
 mod source;
 
 use std::ops::RangeInclusive;
 
-pub(super) use self::follower::WithFollower;
+pub(super) use self::follower::Follower;
 use self::job::{Job, Layer};
 use self::shape::{KNOBS, Setting, Shape};
-pub(super) use self::shuffle::WithShuffle;
 pub(super) use self::source::Source;
 use super::Template;
+use super::shuffle::Shuffles;
 use crate::backend::cuda::Target;
+use crate::backend::cuda::epilogue::Epilogue;
 use crate::backend::cuda::program::Program;
 use crate::backend::{Knob, Space};
 use crate::error::Result;
@@ -124,6 +124,14 @@ impl<W: HasProducts> Template<KNOBS, W> for Wgmma {
 
     fn build(job: &Job<'_>, setting: Setting) -> Result<Program> {
         emit::program(&Shape::new(job, setting))
+    }
+}
+
+impl Shuffles<KNOBS> for Wgmma {
+    const NEEDS_VECTORS: bool = true;
+
+    fn epilogue<'a>(job: &'a Job<'_>) -> &'a Epilogue {
+        &job.main.product.epilogue
     }
 }
 
