@@ -3,8 +3,8 @@
 #pragma once
 #include "source.cuh"
 
-// ROW_RUN neighbouring threads take neighbouring rows.
-template <class Epilogue, int AXES, int THREADS, int WIDTH, int ROW_RUN> struct OutputIndexerOf {
+// ROW_RUN neighbouring threads take neighbouring rows. Or else a thread takes RUN neighbouring rows in turn.
+template <class Epilogue, int AXES, int THREADS, int WIDTH, int ROW_RUN, int RUN> struct OutputIndexerOf {
   using Index = typename Epilogue::Index;
 
   Epilogue epilogue;
@@ -16,16 +16,20 @@ template <class Epilogue, int AXES, int THREADS, int WIDTH, int ROW_RUN> struct 
     pdl_launch_dependents();
     Index row = (Index(blockIdx.x) * THREADS + threadIdx.x) / ROW_RUN, at[AXES + 1];
     at[AXES] = vectors_in_row.divmod(row) * WIDTH;
-    row = row * ROW_RUN + threadIdx.x % ROW_RUN;
+    row = row * ROW_RUN * RUN + threadIdx.x % ROW_RUN;
     unravel(row, extents, at);
     typename Epilogue::Row coord = epilogue.coord(row);
     pdl_wait();
-    if (coord.columns == 0) return;
 
-    auto fetched = epilogue.template fetch<WIDTH>(coord, at[AXES]);
-    typename Epilogue::Number values[WIDTH] = {};
-    make(at, values);
-    epilogue.template finish<WIDTH>(coord, at[AXES], fetched, values);
+#pragma unroll 1
+    for (int step = 0; step < RUN && coord.columns > 0; ++step) {
+      auto fetched = epilogue.template fetch<WIDTH>(coord, at[AXES]);
+      typename Epilogue::Number values[WIDTH] = {};
+      make(at, values);
+      epilogue.template finish<WIDTH>(coord, at[AXES], fetched, values);
+      unravel(++row, extents, at);
+      coord = epilogue.coord(row);
+    }
   }
 
   // Reads the vector at such a position from a source with this many `columns`.

@@ -15,6 +15,13 @@ template <ReduceOp REDUCE_OP> DEVICE s64 reduce_pair(s64 a, s64 b) {
   return REDUCE_OP == ReduceOp::SUM ? integer::add(a, b) : REDUCE_OP == ReduceOp::MAX ? greatest(a, b) : least(a, b);
 }
 
+// Adds the rows that `other` took to those of `reducer`.
+template <class Reducer> DEVICE void merge_into(Reducer& reducer, const Reducer& other) {
+#pragma unroll
+  for (int i = 0; i < sizeof(other.parts) / sizeof(other.parts[0]); ++i)
+    reducer.parts[i] = Reducer::merge(reducer.parts[i], other.parts[i]);
+}
+
 // The result of reducing no numbers.
 template <ReduceOp REDUCE_OP, class Number> DEVICE Number identity() {
   constexpr s64 HIGHEST = ~0ull >> 1;

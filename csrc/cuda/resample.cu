@@ -1,4 +1,5 @@
-// Resizing, padding and tiling, as a separable weighted lookup. Each thread makes one vector of WIDTH columns.
+// Resizing, padding and tiling, as a separable weighted lookup. Each thread makes a vector of WIDTH columns at
+// RUN neighbouring positions of the last row axis. In an upsampling those read the same pixels, which it keeps.
 //
 // The host defines:
 //   OutputIndexer, AXES  The result's row axes; see output_indexer.cuh.
@@ -24,7 +25,7 @@ struct Params {
 };
 
 // Computes the values at the result's position `at`, one axis at a time. `from` holds the source's position along the
-// axes before AXIS.
+// axes before AXIS. In a run, it holds that along the last row axis too.
 template <int AXIS>
 DEVICE void gather(const Params& params, const Index* at, Index (&from)[AXES + 1], bool inside,
                    Number (&values)[WIDTH]) {
@@ -32,6 +33,8 @@ DEVICE void gather(const Params& params, const Index* at, Index (&from)[AXES + 1
     OutputIndexer::read(params.source, from, inside ? params.tables[AXES].length : 0, values);
 #pragma unroll
     for (Number& value : values) value = inside ? value : params.fill;
+  } else if constexpr (RUN > 1 && AXIS == AXES - 1) {
+    gather<AXES>(params, at, from, inside, values);
   } else {
     constexpr int COUNT = TAPS[AXIS];
     const Table& table = params.tables[AXIS];
@@ -59,9 +62,47 @@ DEVICE void gather(const Params& params, const Index* at, Index (&from)[AXES + 1
   }
 }
 
-extern "C" __global__ __launch_bounds__(THREADS) void resample(const __grid_constant__ Params params) {
+// The last row axis, where it has one tap or two.
+struct Run {
+  static constexpr int AXIS = AXES - 1, COUNT = RUN > 1 ? TAPS[AXIS] : 1;
+
+  // The source's positions that the last result read, and their values once the other axes are resampled.
+  s32 positions[COUNT];
+  Number lines[COUNT][WIDTH];
+  bool has_started = false;
+
+  DEVICE void step(const Params& params, const Index* at, Number (&values)[WIDTH]) {
+    const bool is_first = !has_started || at[AXIS] == 0;
+    has_started = true;
+    const Table& table = params.tables[AXIS];
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+      const u64 entry = u64(at[AXIS]) * COUNT + i;
+      const s32 position = table.indices[entry];
+      if (!is_first && i + 1 < COUNT && position == positions[COUNT - 1]) {
+#pragma unroll
+        for (int column = 0; column < WIDTH; ++column) lines[i][column] = lines[COUNT - 1][column];
+      } else if (is_first || position != positions[i]) {
+        const bool exists = u64(s64(position)) < table.length;
+        Index from[AXES + 1];
+        from[AXIS] = exists ? position : 0;
+        gather<0>(params, at, from, exists, lines[i]);
+      }
+      positions[i] = position;
+#pragma unroll
+      for (int column = 0; column < WIDTH; ++column) {
+        if constexpr (WEIGHTED[AXIS]) values[column] += lines[i][column] * table.weights[entry];
+        else values[column] = lines[i][column];
+      }
+    }
+  }
+};
+
+extern "C" __global__ LAUNCH_BOUNDS(THREADS) void resample(const __grid_constant__ Params params) {
+  Run run;
   params.output.run([&](const Index* at, Number(&values)[WIDTH]) {
     Index from[AXES + 1];
-    gather<0>(params, at, from, true, values);
+    if constexpr (RUN > 1) run.step(params, at, values);
+    else gather<0>(params, at, from, true, values);
   });
 }

@@ -202,12 +202,14 @@ struct Constraint<'a, const KNOBS: usize> {
 pub(crate) struct Space<'a, const KNOBS: usize> {
     template: &'static str,
     knobs: [Knob; KNOBS],
+    /// See [`Self::added_from`].
+    first_added: usize,
     constraints: Vec<Constraint<'a, KNOBS>>,
 }
 
 impl<'a, const KNOBS: usize> Space<'a, KNOBS> {
     pub(crate) fn new(template: &'static str, knobs: [Knob; KNOBS]) -> Self {
-        Self { template, knobs, constraints: Vec::new() }
+        Self { template, knobs, first_added: KNOBS, constraints: Vec::new() }
     }
 
     pub(crate) fn template(&self) -> &'static str {
@@ -272,12 +274,20 @@ impl<'a, const KNOBS: usize> Space<'a, KNOBS> {
         Config { knobs, ..Config::plain(self.template) }
     }
 
+    /// Marks the knobs from this position on as newer than a release. A stored configuration that lacks one means its
+    /// first value, which must give the kernel of that release.
+    pub(crate) fn added_from(self, first_added: usize) -> Self {
+        Self { first_added, ..self }
+    }
+
     /// The setting that `config` names. It is an error if a knob is missing, or has a value that the template lacks.
     pub(crate) fn named_setting(&self, config: &Config) -> Result<[u32; KNOBS]> {
         let mut setting = [0; KNOBS];
-        for (slot, Knob { name, values, .. }) in setting.iter_mut().zip(&self.knobs) {
-            let value = config.knob(name).filter(|value| values.contains(value));
-            *slot = value.ok_or_else(|| error!(Invalid, "{config}: {name} must be one of {values:?}"))?;
+        for (position, Knob { name, values, .. }) in self.knobs.iter().enumerate() {
+            let unset = (position >= self.first_added).then(|| values[0]);
+            let value = config.knob(name).or(unset).filter(|value| values.contains(value));
+            setting[position] =
+                value.ok_or_else(|| error!(Invalid, "{config}: {name} must be one of {values:?}"))?;
         }
         Ok(setting)
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Op, Operand, PostOp, Reduction, Source, Term, tensors, tensors_mut};
+use super::{Op, Operand, Pooling, PostOp, Reduction, Source, Term, tensors, tensors_mut};
 use crate::tensor::{DType, TensorDesc};
 
 /// One fused computation, checked and ready to be prepared on any device.
@@ -103,6 +103,11 @@ impl Problem {
         match self.op().ungated() {
             op @ (Op::Conv(_) | Op::MatMul(_)) => !op.is_integer_product(),
             Op::Reduce { kind, .. } => matches!(kind, Reduction::Mean | Reduction::Sum),
+            Op::Pool { src, kind, .. } => {
+                let is_uniform = src.dtype().is_int8() && src.fixed_quant().is_some();
+                *kind != Pooling::Max && !is_uniform
+            }
+            Op::Resample { axes, .. } => axes.iter().flatten().any(|taps| taps.weights.is_some()),
             op => matches!(op, Op::Attention(_) | Op::Norm { .. } | Op::Softmax { .. } | Op::CumSum { .. }),
         }
     }

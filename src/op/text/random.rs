@@ -188,13 +188,14 @@ impl Table {
         TensorDesc::new(DType::S32, &[length, taps]).map(Some)
     }
 
-    /// Random taps near the corresponding source position, as in a resize. Some fall outside the source, to read `fill`.
+    /// The taps of a resize, with random weights. Those at the ends may fall outside the source, to read `fill`.
     fn taps(self, from: usize, to: usize, rng: &mut Rng) -> Result<Option<Taps>> {
         let Some(desc) = self.desc(to)? else { return Ok(None) };
         let taps = desc.dims()[1];
         let weights =
             tensor(desc.with_dtype(DType::F32), Distribution::Near(1.0 / taps as f64), rng.u64(..))?;
-        let position = |at: usize| (at / taps) as f64 * from as f64 / to as f64 + f64::from(rng.i8(-1..=1));
+        let centre = |at: usize| ((at / taps) as f64 + 0.5) * from as f64 / to as f64;
+        let position = |at: usize| (centre(at) - (taps - 1) as f64 / 2.0).floor() + (at % taps) as f64;
         let indices = Tensor::from_values(desc, (0..desc.len()).map(position))?;
         Ok(Some(Taps { indices, weights: (self != Self::Index).then_some(weights) }))
     }

@@ -1,7 +1,7 @@
 //! csrc/cuda/concat.cu.
 
 use super::Template;
-use super::output_indexer::OutputIndexer;
+use super::output_indexer::{OutputIndexer, WIDTH};
 use crate::backend::Space;
 use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::Varying;
@@ -50,7 +50,7 @@ impl Template<1> for Concat {
     }
 
     fn space<'a>(job: &'a Job<'_>) -> Space<'a, 1> {
-        job.output.space(Self::NAME).require("no vector spans two sources", |[width]| {
+        job.output.space(Self::NAME, [WIDTH]).require("no vector spans two sources", |[width]| {
             let starts = &job.starts[..job.sources.len()];
             job.concat_axis + 1 < job.output.axes.len()
                 || starts.iter().all(|start| start.is_multiple_of(width as usize))

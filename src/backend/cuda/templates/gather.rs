@@ -1,7 +1,7 @@
 //! csrc/cuda/gather.cu.
 
 use super::Template;
-use super::output_indexer::OutputIndexer;
+use super::output_indexer::{OutputIndexer, WIDTH};
 use crate::backend::Space;
 use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::Varying;
@@ -38,7 +38,7 @@ impl Template<1> for Gather {
     }
 
     fn space<'a>(job: &'a Job<'_>) -> Space<'a, 1> {
-        job.output.space(Self::NAME).require("a vector's columns share their index", |[width]| {
+        job.output.space(Self::NAME, [WIDTH]).require("a vector's columns share their index", |[width]| {
             width == 1 || job.indices.columns() == 1 && job.gather_axis + 1 < job.output.axes.len()
         })
     }

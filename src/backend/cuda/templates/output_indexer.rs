@@ -13,6 +13,9 @@ const THREADS: usize = 256;
 /// The most registers that a thread's loads for the chain may take.
 const MAX_FETCHED_WORDS: usize = 64;
 
+/// The columns of a thread.
+pub(super) const WIDTH: Knob = Knob::new("width", &[1, 2, 4, 8, 16]);
+
 /// A grid with a thread for each vector of the result.
 pub(super) struct OutputIndexer<'a> {
     pub problem: &'a Problem,
@@ -48,11 +51,16 @@ impl<'a> OutputIndexer<'a> {
         Source::new(operand, rows, columns)
     }
 
-    pub(super) fn space(&self, template: &'static str) -> Space<'_, 1> {
-        Space::new(template, [Knob::new("width", &[1, 2, 4, 8, 16])]).require(
+    /// The first of the `knobs` is [`WIDTH`].
+    pub(super) fn space<const KNOBS: usize>(
+        &self,
+        template: &'static str,
+        knobs: [Knob; KNOBS],
+    ) -> Space<'_, KNOBS> {
+        Space::new(template, knobs).require(
             "a vector is less than twice as long as a row, and fits in registers",
-            |[width]| {
-                let width = width as usize;
+            |setting| {
+                let width = setting[0] as usize;
                 width == 1
                     || width < 2 * self.epilogue.columns()
                         && self.epilogue.fetched_words(width) <= MAX_FETCHED_WORDS
@@ -73,6 +81,11 @@ impl<'a> OutputIndexer<'a> {
 
     /// A program that defines only `OutputIndexer`. The caller adds the rest of its definitions and arguments.
     pub(super) fn program(&self, file: &'static str, width: u32) -> Program {
+        self.program_in_runs(file, width, 1)
+    }
+
+    /// As [`Self::program`], where a thread takes `run` neighbouring positions of the last row axis.
+    pub(super) fn program_in_runs(&self, file: &'static str, width: u32, run: usize) -> Program {
         let (mut definitions, mut arguments) = (Definitions::default(), Arguments::default());
         let (rows, vectors) =
             (&self.axes[..self.axes.len() - 1], self.epilogue.columns().div_ceil(width as usize));
@@ -85,16 +98,18 @@ impl<'a> OutputIndexer<'a> {
             &mut definitions,
             &mut arguments,
         );
-        definitions
-            .include("output_indexer.cuh")
-            .alias("OutputIndexer", format!("OutputIndexerOf<Epilogue, AXES, THREADS, WIDTH, {row_run}>"));
+        definitions.include("output_indexer.cuh").alias(
+            "OutputIndexer",
+            format!("OutputIndexerOf<Epilogue, AXES, THREADS, WIDTH, {row_run}, {run}>"),
+        );
         arguments.extents(rows).divisor(vectors);
         Program {
             file,
             implementation: format!("{file}:{width}"),
             definitions,
             arguments,
-            blocks: (self.epilogue.rows().next_multiple_of(row_run) * vectors).div_ceil(THREADS),
+            blocks: (self.epilogue.rows().next_multiple_of(row_run).div_ceil(run) * vectors)
+                .div_ceil(THREADS),
             threads: THREADS,
             shared_bytes: 0,
             prepass: None,

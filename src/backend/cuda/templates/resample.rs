@@ -1,10 +1,10 @@
 //! csrc/cuda/resample.cu.
 
 use super::Template;
-use super::output_indexer::OutputIndexer;
-use crate::backend::Space;
+use super::output_indexer::{OutputIndexer, WIDTH};
 use crate::backend::cuda::Target;
 use crate::backend::cuda::program::{Address, Program};
+use crate::backend::{Knob, Space};
 use crate::error::Result;
 use crate::op::{Op, Operand, Problem, Taps};
 
@@ -16,33 +16,58 @@ pub(super) struct Job<'a> {
     /// The table of each of `output.axes`, if it has one.
     tables: Vec<Option<&'a Taps>>,
     fill: f32,
+    multiprocessors: usize,
 }
 
-impl Template<1> for Resample {
+impl Job<'_> {
+    /// The table of the last row axis, if it has one tap or two.
+    fn run_table(&self) -> Option<&Taps> {
+        self.tables[self.tables.len() - 2].filter(|table| (1..=2).contains(&table.indices.dims()[1]))
+    }
+
+    fn upsamples(&self) -> bool {
+        let axis = self.output.axes[self.tables.len() - 2];
+        self.src.dims().get(axis.fastest).is_some_and(|&length| axis.extent >= 2 * length)
+    }
+}
+
+impl Template<2> for Resample {
     const NAME: &'static str = "resample";
     type Job<'a> = Job<'a>;
 
-    fn accept<'a>(problem: &'a Problem, _: &Target) -> Result<Option<Job<'a>>> {
+    fn accept<'a>(problem: &'a Problem, target: &Target) -> Result<Option<Job<'a>>> {
         let Op::Resample { src, axes, fill } = problem.op() else { return Ok(None) };
         let output = OutputIndexer::new(problem)?;
         let tables = output.axes.iter().map(|axis| axes.get(axis.fastest)?.as_ref()).collect();
-        Ok(Some(Job { output, src, tables, fill: *fill }))
+        Ok(Some(Job { output, src, tables, fill: *fill, multiprocessors: target.multiprocessors }))
     }
 
-    fn space<'a>(job: &'a Job<'_>) -> Space<'a, 1> {
-        job.output.space(Self::NAME).require("a vector's columns are neighbours in the source", |[width]| {
-            width == 1 || matches!(job.tables.last(), Some(None))
-        })
+    fn space<'a>(job: &'a Job<'_>) -> Space<'a, 2> {
+        job.output
+            .space(Self::NAME, [WIDTH, Knob::new("run", &[1, 2, 4, 8])])
+            .added_from(1)
+            .require("a vector's columns are neighbours in the source", |[width, _]| {
+                width == 1 || matches!(job.tables.last(), Some(None))
+            })
+            .require("a run follows an axis with one tap or two", |[_, run]| {
+                run == 1 || job.run_table().is_some()
+            })
     }
 
-    fn cost(job: &Job<'_>, [width]: [u32; 1]) -> f64 {
-        job.output.cost(width)
+    /// The longest run is best in an upsampling, as long as the threads fill the GPU and each warp's stores fill whole sectors.
+    fn cost(job: &Job<'_>, [width, run]: [u32; 2]) -> f64 {
+        let (epilogue, size) = (&job.output.epilogue, job.output.problem.dst().dtype().size());
+        let threads = epilogue.rows() * epilogue.columns() / (width * run) as usize;
+        let gains =
+            job.upsamples() && threads >= 512 * job.multiprocessors && epilogue.columns() * size >= 32;
+        job.output.cost(width) + f64::from(run) / if gains { -16.0 } else { 16.0 }
     }
 
-    fn build(job: &Job<'_>, [width]: [u32; 1]) -> Result<Program> {
-        let (mut program, source) = (job.output.program(Self::NAME, width), job.output.source(job.src));
+    fn build(job: &Job<'_>, [width, run]: [u32; 2]) -> Result<Program> {
+        let mut program = job.output.program_in_runs(Self::NAME, width, run as usize);
+        let source = job.output.source(job.src);
         let Program { definitions, arguments, .. } = &mut program;
-        source.emit("Source", definitions, arguments);
+        source.emit("Source", definitions.int("RUN", run), arguments);
         let (mut taps, mut weighted) = (Vec::new(), Vec::new());
         for (table, axis) in
             job.tables.iter().zip(source.indexer.rows.iter().chain([&source.indexer.columns]))
