@@ -1,5 +1,6 @@
 // CUTLASS's Hopper int8 GEMM as a peer of run.py: one scale, no bias, a residual if asked, and
-// always a relu, which costs one instruction a value and halves the kernels to compile.
+// always a relu, which costs one instruction a value and halves the kernels to compile. Its
+// launches overlap by programmatic dependent launch (PDL), as qfuse's do.
 //
 // It prints a line when it is ready. Then, for each line "M K N s8|bf16 RESIDUAL SETS LAUNCHES" on
 // standard input, it prints {"us": TIME} for the best of its tiles, or {"refused": REASON}.
@@ -9,6 +10,7 @@
 //
 //   nvcc -std=c++17 -O3 -DNDEBUG --expt-relaxed-constexpr -gencode=arch=compute_90a,code=sm_90a
 //        -cudart static -Xlinker -s -I $CUTLASS/include cutlass_peer.cu -o cutlass_peer
+#define CUTLASS_ENABLE_GDC_FOR_SM90
 #include <cuda_runtime.h>
 #include <cutlass/cutlass.h>
 
@@ -165,7 +167,8 @@ struct Kernel {
       if (Gemm::can_implement(arguments(request, sets[0], swizzle)) != cutlass::Status::kSuccess)
         continue;
       best = std::min(best, median_us(request.launches, [&](int index, cudaStream_t stream) {
-        CHECK(Gemm().run(arguments(request, sets[index % sets.size()], swizzle), nullptr, stream));
+        const auto given = arguments(request, sets[index % sets.size()], swizzle);
+        CHECK(Gemm().run(given, nullptr, stream, nullptr, /*launch_with_pdl=*/true));
       }));
     }
     return best;
@@ -182,6 +185,8 @@ float best_us(const Request& request) {
                     random_matrix<Result>(request.m, request.n)});
   CHECK(cudaDeviceSynchronize());
   return std::min({Kernel<Result, Pingpong, 128, 128, 128, 2>::best_us(request, sets),
+                   Kernel<Result, Pingpong, 64, 128, 128, 1>::best_us(request, sets),
+                   Kernel<Result, Pingpong, 64, 32, 256, 1>::best_us(request, sets),
                    Kernel<Result, Pingpong, 64, 64, 256, 1>::best_us(request, sets),
                    Kernel<Result, Cooperative, 256, 128, 128, 2>::best_us(request, sets),
                    Kernel<Result, Cooperative, 128, 256, 128, 2>::best_us(request, sets)});
