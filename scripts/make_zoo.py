@@ -67,7 +67,7 @@ def make(name: str, layers: int | None, model: Path) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    known = f"{', '.join(zoo.MEMBERS)}, or one of timm's"
+    known = f"{', '.join(zoo.MEMBERS)}, or one of timm's or torchvision's"
     parser.add_argument("names", nargs="+", metavar="NAME", help=known)
     parser.add_argument("--out", type=Path, default=Path("models/zoo"), help="default: %(default)s")
     parser.add_argument("--layers", type=int, help="of a transformer, or of each of its stages")

@@ -217,3 +217,17 @@ fn a_product_stores_a_float_residual_and_its_rounded_copy_on_cuda() -> Result<()
     );
     Ok(())
 }
+
+#[test]
+fn a_rotary_embedding_is_one_kernel() -> Result<()> {
+    let mut net = Net::new(4);
+    let x = net.float_input(&[2, 3, 5, 8]);
+    let [sines, cosines] = [(); 2].map(|()| net.random(F32, &[5, 8], -1.0, 1.0));
+    let [first, second] = [net.slice(x, 3, 0, 4, 1)?, net.slice(x, 3, 4, 4, 1)?];
+    let negated = net.unary(Unary::Neg, second)?;
+    let rotated = net.concat(&[negated, first], 3)?;
+    let terms = [net.binary(Binary::Mul, x, cosines)?, net.binary(Binary::Mul, rotated, sines)?];
+    let y = net.binary(Binary::Add, terms[0], terms[1])?;
+    assert_eq!(checked_kernels(&net, y)?, ["concat"]);
+    Ok(())
+}

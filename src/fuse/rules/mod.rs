@@ -97,7 +97,7 @@ pub(super) fn stages(fuses_chains: bool, gathers_rows: bool) -> [Vec<Rule>; 4] {
             composites,
             permutations,
             hoisting,
-            if_fusing(vec![concats::quantize_above_concat()]),
+            if_fusing(vec![concats::quantize_above_concat(), concats::negation_below_concat()]),
         ]
         .concat(),
         [
