@@ -83,9 +83,9 @@ template <int AXES, class Index> struct RowCoord {
 };
 
 // A strided tensor in global memory. VECTOR neighbouring columns can be one aligned access, and a VECTOR of 0 means
-// that the tensor is broadcast along the columns. The number of columns is a multiple of COLUMN_DIVISOR, and the
+// that the tensor is broadcast along the columns. TAIL columns follow the last whole vector of a row, and the
 // strides of rows fit in a Stride. If it IS_CONTIGUOUS, the stride of the columns is 1.
-template <class T, int VECTOR, int COLUMN_DIVISOR, int AXES, class Stride = s64, bool IS_CONTIGUOUS = (VECTOR > 1)>
+template <class T, int VECTOR, int TAIL, int AXES, class Stride = s64, bool IS_CONTIGUOUS = (VECTOR > 1)>
 struct Tensor {
   using Element = T;
   T* start;
@@ -113,10 +113,12 @@ struct Tensor {
     for (int first = 0; first < (VECTOR ? WIDTH : 1); first += STEP) {
       if (skip + first + STEP <= left) {
         access(Int<STEP>(), first, pointer + (IS_CONTIGUOUS ? first : first * column_stride));
-      } else if constexpr (STEP > COLUMN_DIVISOR) {
-#pragma unroll
-        for (int i = first; i < first + STEP - 1; ++i)
-          if (skip + i < left) access(Int<1>(), i, pointer + i);
+      } else if (TAIL % STEP != 0 && skip + first < left) {
+        // The tail takes one access for each bit of its length, the widest first.
+        static_for<4>([&](auto bit) {
+          constexpr int LENGTH = 8 >> decltype(bit)::value, BEFORE = TAIL % STEP & -2 * LENGTH;
+          if constexpr (TAIL % STEP & LENGTH) access(Int<LENGTH>(), first + BEFORE, pointer + first + BEFORE);
+        });
       }
     }
   }

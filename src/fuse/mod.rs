@@ -36,6 +36,7 @@ pub struct Fuser {
     own_rules: Vec<Rule>,
     fuses_chains: bool,
     gathers_rows: bool,
+    row_alignment: usize,
     verifies_each_rewrite: bool,
     float: DType,
     activation_type: Option<Preference>,
@@ -54,6 +55,7 @@ impl Fuser {
             own_rules: Vec::new(),
             fuses_chains: true,
             gathers_rows: true,
+            row_alignment: 1,
             verifies_each_rewrite: false,
             float: DType::F32,
             activation_type: None,
@@ -101,6 +103,11 @@ impl Fuser {
         Self { gathers_rows, ..self }
     }
 
+    /// Sets the bytes to which the device's products want each row of their source aligned.
+    pub(crate) fn aligning_rows(self, row_alignment: usize) -> Self {
+        Self { row_alignment, ..self }
+    }
+
     /// The unfused baseline, with this fuser's other options.
     pub(crate) fn without_chains(self) -> Self {
         Self { fuses_chains: false, ..self }
@@ -131,6 +138,7 @@ impl Fuser {
         }
         if self.fuses_chains {
             driver.run(&[rules::merge_projections(), rules::merge_weight_only()])?;
+            driver.run(&[rules::conv_of_whole(self.row_alignment)])?;
         }
         let mut fused = driver.finish(graph)?;
         if let Some(prefer) = &self.activation_type {

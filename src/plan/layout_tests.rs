@@ -60,3 +60,30 @@ fn shared_buffers_and_padded_rows_change_no_result() -> Result<()> {
     assert!(strided_writes > 50, "{strided_writes}");
     Ok(())
 }
+
+#[test]
+fn a_convolution_reads_a_misaligned_slice_from_the_whole_padded_image() -> Result<()> {
+    let (mut builder, quant) = (Builder::new(), Quant::new(0.05, 3));
+    let layer = |builder: &mut Builder, x, dims: [usize; 4]| {
+        let x = builder.dequantize(x, quant)?;
+        let weights = builder.constant(Tensor::random(TensorDesc::new(DType::U8, &dims)?, 1)?)?;
+        let weights = builder.dequantize(weights, Quant::new(0.001, 131))?;
+        let y = builder.conv(x, weights, None, Window::new([dims[2], dims[3]]), 1)?;
+        builder.quantize(y, DType::S8, quant)
+    };
+    let x = builder.input("x", DType::S8, &[2, 6, 4, 5])?;
+    let whole = layer(&mut builder, x, [30, 6, 1, 1])?;
+    let middle = builder.slice(whole, 1, 10, 10, 1)?;
+    let y = layer(&mut builder, middle, [7, 10, 2, 3])?;
+    builder.output("y", y)?;
+    let graph = builder.finish()?;
+
+    let device = Device::of_test(Joining { longest: 1, forgets_kept_results: false });
+    let mut runner = Runner::new(Plan::new(&device, &graph, &Options::default())?)?;
+    let source = runner.plan().steps()[1].problem().inputs()[0];
+    assert_eq!((source.dims()[1], source.strides()[3]), (30, 32));
+    let inputs = runner.plan().random_inputs(0)?;
+    assert_eq!(runner.run(&inputs)?, Fuser::new().fuse(&graph)?.check(&inputs)?);
+    assert!(runner.verify(&inputs, &|_, _| {})?.is_empty());
+    Ok(())
+}

@@ -166,6 +166,7 @@ pub(crate) fn fuse_for(device: &Device, graph: &Graph, fuser: &Fuser) -> Result<
         .clone()
         .activation_type(move |dtype, zero_point| reader.backend.activation_type(dtype, zero_point))
         .gathering_rows(device.backend.has_gather_kernel())
+        .aligning_rows(device.backend.layout_preference().row_alignment)
         .fuse(graph)
 }
 

@@ -11,6 +11,9 @@ use crate::tensor::TensorDesc;
 /// Rows of up to this many channels are not padded. They would grow fourfold, and such convolutions have their own kernels.
 const MAX_UNPADDED_CHANNELS: usize = 4;
 
+/// Accesses of fewer bytes than this cost more than padding does.
+const NARROWEST_ACCESS: usize = 8;
+
 /// How the caller and later nodes use a value.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Usage {
@@ -75,9 +78,14 @@ impl Usages {
         Self { each, preference }
     }
 
-    /// The layout for `value`: `dense`, or that with padded rows if a product would then read it faster.
+    /// The layout for `value`: `dense`, or that with padded rows if a product would then read it faster, or if it is an
+    /// image whose pixels could otherwise be read and written only a few bytes at a time.
     pub fn padded_for_products(&self, value: Value, dense: TensorDesc) -> Result<TensorDesc> {
-        self[value].summed_axis.map_or(Ok(dense), |axis| self.padded(dense, axis))
+        let Usage { summed_axis, is_image, viewed_by, .. } = self[value];
+        let is_ragged = is_image
+            && viewed_by.is_none()
+            && !(dense.dims()[1] * dense.dtype().size()).is_multiple_of(NARROWEST_ACCESS);
+        summed_axis.or(is_ragged.then_some(1)).map_or(Ok(dense), |axis| self.padded(dense, axis))
     }
 
     /// A dense layout with a gap after each row along `axis`, so that every row starts as the device prefers. It is

@@ -104,6 +104,35 @@ fn cuda_depthwise() {
     }
 }
 
+/// Rows that are aligned but end inside a vector, for each length of that tail, and tiles of windows and of upsampled pixels.
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn cuda_tails_and_tiles() {
+    let padded = |roles: &str| {
+        roles.split(' ').map(|role| format!(" {role}.strides=1120x1x224x32")).collect::<String>()
+    };
+    let mut problems = Vec::from_iter((17..32).flat_map(|channels| {
+        let (image, dtype) = ("ih5oh5kh3ph1iw7ow7", ["s8", "u8", "f16"][channels % 3]);
+        let layer = match channels % 2 {
+            0 => format!("conv mb3ic20oc{channels}{image}"),
+            _ => format!("conv g{channels}mb3ic{channels}oc{channels}{image}"),
+        };
+        [layer + " s8:" + dtype + " add", format!("add 3x{channels}x5x7 {dtype}")]
+            .map(|problem| problem + &padded("src arg0 dst"))
+    }));
+    problems.extend(
+        [
+            "pool mb2ic16ih9oh9kh3ph1iw11ow11 u8 kind=average",
+            "pool mb2ic8ih7oh7kh5ph2 s8 add",
+            "pool mb3ic4ih10oh5kh3sh2ph1 f16 kind=average_with_padding",
+            "resample 2x16x5x7:2x16x10x15 s8 taps=none:none:2:2 layout=nhwc fill=0.5",
+            "resample 2x8x3x5:2x8x9x15 f16 add taps=none:none:index:index layout=nhwc",
+        ]
+        .map(String::from),
+    );
+    Suite { explores: true, ..Suite::new(open(DeviceKind::Cuda)) }.run(&problems);
+}
+
 /// Tables, constants that come with the weights, sliced reductions, strided norms, transpositions, float depthwise
 /// convolutions and the widest windows, which are too large or too particular to be generated.
 #[test]

@@ -5,7 +5,8 @@
 //
 // The host defines Epilogue, THREADS, CHANNELS, PIXEL_STRIDE, the axes Y and X of span.cuh, and:
 //   Source                  The image. Its rows are (image, y, x), and its columns are the channels.
-//   WIDTH                   At most 4. It divides the channels, and is one load.
+//   WIDTH                   At most 4, and one aligned load. Where it does not divide the channels, a pixel's last
+//                           load takes in the padding after them, whose results are not stored.
 //   LINES_AHEAD             The lines of the patch that are loaded before they are needed.
 //   LAST_ROW_IS_HORIZONTAL  How the window's last row is packed; see taps.cuh.
 //   CHANNELS_LAST           Whether the channels are the fastest axis in memory.
@@ -19,12 +20,13 @@
 using Index = Epilogue::Index;
 using Byte = Source::Element;
 
+constexpr int PADDED_CHANNELS = ceil_div(CHANNELS, 4) * 4;
 constexpr int PATCH_Y = Span<Y>::PATCH, PATCH_X = Span<X>::PATCH;
 
 struct Params {
   Epilogue epilogue;
   Source source;
-  // The weights are [FILTER_WORDS][CHANNELS]. A channel's correction is minus the sum of its weights.
+  // The weights are [FILTER_WORDS][PADDED_CHANNELS]. A channel's correction is minus the sum of its weights.
   const s32 *weights, *corrections;
   const f32 *scales, *offsets;
   Extents y, x;
@@ -41,7 +43,8 @@ struct Filter {
 
   DEVICE Filter(const Params& params, u32 channel) {
 #pragma unroll
-    for (int i = 0; i < FILTER_WORDS; ++i) weights[i].read<WIDTH>(0, params.weights + channel + i * s64(CHANNELS));
+    for (int i = 0; i < FILTER_WORDS; ++i)
+      weights[i].read<WIDTH>(0, params.weights + channel + i * s64(PADDED_CHANNELS));
     corrections.read<WIDTH>(0, params.corrections + channel);
     scales.read<WIDTH>(0, params.scales + channel);
     offsets.read<WIDTH>(0, params.offsets + channel);
@@ -81,7 +84,8 @@ struct Tile {
     const int skip = FLAT ? rows_on * CHANNELS : 0;
     Epilogue::Row coord = epilogue.coord(FLAT ? corner : corner + rows_on);
     // Expressing the bounds check as a number of columns lets the compiler merge it with the epilogue's own.
-    coord.columns = channel + (down.has_result(y) && along.has_result(x) ? skip + WIDTH : 0);
+    const u32 own = CHANNELS % WIDTH ? least<u32>(WIDTH, CHANNELS - channel) : WIDTH;
+    coord.columns = channel + (down.has_result(y) && along.has_result(x) ? skip + own : 0);
     const auto fetched = epilogue.fetch<WIDTH>(coord, Index(channel), skip);
     const auto results = epilogue.compute(fetched, values);
     epilogue.store(coord, Index(channel), results, skip);
@@ -124,7 +128,7 @@ DEVICE Index thread_index(const Params& params) { return Index(block_index(param
 
 // Neighbouring threads go along the axis that is fastest in memory.
 DEVICE Tile own_tile(const Params& params) {
-  constexpr u32 VECTORS = CHANNELS / WIDTH;
+  constexpr u32 VECTORS = ceil_div(CHANNELS, WIDTH);
   Index index = thread_index(params);
   u32 channel = 0;
   if constexpr (CHANNELS_LAST) channel = index % VECTORS * WIDTH, index /= VECTORS;

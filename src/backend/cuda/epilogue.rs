@@ -202,6 +202,11 @@ impl Epilogue {
         rows.len() == 1 && tensors.all(|desc| rows[0].stride(desc) == columns.stride(desc) * columns.extent)
     }
 
+    /// The most neighbouring columns of the result that one access stores.
+    pub(super) fn stored_vector(&self) -> usize {
+        self.vector_length(&self.chain.dst).max(1)
+    }
+
     /// The element sizes of the result, and of each load that differs from column to column.
     pub(super) fn element_sizes(&self) -> impl Iterator<Item = usize> {
         self.element_sizes_but(0)
@@ -258,14 +263,15 @@ impl Epilogue {
         definitions: &mut Definitions,
         arguments: &mut Arguments,
     ) {
-        let (rows, divisor) = (&self.indexer.rows, self.column_divisor());
+        let rows = &self.indexer.rows;
         let tensors = self.chain.tensors().enumerate().map(|(index, desc)| {
             let is_narrow = rows.iter().all(|axis| u32::try_from(axis.stride(desc)).is_ok());
             let (element, stride) = (type_name(desc.dtype()), if is_narrow { "u32" } else { "s64" });
             let vector = self.vector_length(desc).max(usize::from(index == 0));
             let is_contiguous = self.indexer.columns.stride(desc) == 1 && self.varying < Varying::Columns;
+            let tail = self.columns() % vector.max(1);
             let tensor =
-                format!("Tensor<{element}, {vector}, {divisor}, {}, {stride}, {is_contiguous}>", rows.len());
+                format!("Tensor<{element}, {vector}, {tail}, {}, {stride}, {is_contiguous}>", rows.len());
             let is_forwarded = index > 0 && self.is_supplied(index - 1);
             if is_forwarded { format!(",\n  Forwarded<{tensor}>") } else { format!(",\n  {tensor}") }
         });

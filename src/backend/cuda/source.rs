@@ -85,8 +85,8 @@ impl<'a> Source<'a> {
     /// Appends a `Tensor` of epilogue.cuh, and gives its type.
     fn tensor(&self, tensor: &Operand, vector: usize, arguments: &mut Arguments) -> String {
         arguments.tensor(Address::of(tensor), self.indexer.strides(&tensor.desc), 0);
-        let divisor = 1 << (self.columns() | VECTOR_BYTES).trailing_zeros();
-        format!("Tensor<{}, {vector}, {divisor}, {}>", type_name(tensor.dtype()), self.indexer.rows.len())
+        let tail = self.columns() % vector.max(1);
+        format!("Tensor<{}, {vector}, {tail}, {}>", type_name(tensor.dtype()), self.indexer.rows.len())
     }
 
     fn vector_length(&self, tensor: &Operand) -> usize {

@@ -22,10 +22,12 @@ mod products;
 mod projections;
 mod reindex;
 mod row_scales;
+mod slices;
 mod weight_only;
 
 pub(super) use conversions::{clip_above_quantize, merge_equal};
 pub(super) use projections::merge_projections;
+pub(super) use slices::conv_of_whole;
 pub(super) use weight_only::merge_weight_only;
 
 use super::Rule;

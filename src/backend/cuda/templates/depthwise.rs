@@ -14,6 +14,9 @@ use crate::tensor::Tensor;
 
 const THREADS: usize = 128;
 
+/// The most channels of a thread.
+const MAX_WIDTH: usize = 4;
+
 /// The taps that one dp4a takes.
 const DP4A_TAPS: usize = 4;
 
@@ -77,9 +80,14 @@ impl Job<'_> {
         self.row_groups() * width + if self.last_row_is_horizontal() { width.div_ceil(DP4A_TAPS) } else { 0 }
     }
 
+    /// The length of each table of channels, which is whole vectors of any width.
+    fn padded_channels(&self) -> usize {
+        self.source.columns().next_multiple_of(MAX_WIDTH)
+    }
+
     /// The layout of `Params::weights`.
     fn packed_weights(&self, centred: &Tensor) -> Result<Tensor> {
-        let ([height, width], channels) = (self.window.kernel, self.source.columns());
+        let ([height, width], channels) = (self.window.kernel, self.padded_channels());
         let byte_of =
             |tap: usize, taps: usize| DP4A_TAPS + tap - taps.min((tap + 1).next_multiple_of(DP4A_TAPS));
         let mut packed = vec![0_u8; self.filter_words() * channels * DP4A_TAPS];
@@ -109,7 +117,7 @@ impl Tile<'_> {
 
     fn threads(&self) -> usize {
         let [images, channels] = [0, 1].map(|axis| self.job.source.operand.dims()[axis]);
-        images * self.counts()[0] * self.counts()[1] * channels / self.channels
+        images * self.counts()[0] * self.counts()[1] * channels.div_ceil(self.channels)
     }
 
     /// An `Axis` of span.cuh.
@@ -187,14 +195,14 @@ impl Template<4> for Depthwise {
     fn space<'a>(job: &'a Job<'_>) -> Space<'a, 4> {
         const SIDES: &[u32] = &[1, 2, 4, 7, 8];
         let knobs = [
-            Knob::new("width", &[1, 2, 4]),
+            Knob::new("width", &[1, 2, MAX_WIDTH as u32]),
             Knob::new("pixels_y", SIDES),
             Knob::new("pixels_x", SIDES),
             Knob::new("ahead", &[2, 3, WHOLE_PATCH as u32]),
         ];
         Space::new(Self::NAME, knobs)
-            .require("a thread's channels are one load, and divide the channels", |[width, ..]| {
-                width as usize <= job.source.vector() && job.source.columns().is_multiple_of(width as usize)
+            .require("a thread's channels are one load", |[width, ..]| {
+                width as usize <= job.source.vector() && (width as usize) < 2 * job.source.columns()
             })
             .require("a tile lies in the image, and its windows leave no gaps", |setting| {
                 job.tile(setting).size.into_iter().enumerate().all(|(axis, side)| {
@@ -252,9 +260,9 @@ impl Template<4> for Depthwise {
 
         let centred = product.centred_weights()?;
         arguments.pointer(Address::Constant(job.packed_weights(&centred)?));
-        arguments.pointer(column_table(&corrections(&centred, 1), source.columns())?);
+        arguments.pointer(column_table(&corrections(&centred, 1), job.padded_channels())?);
         for values in [&product.scales, &product.offsets] {
-            arguments.pointer(column_table(values, values.len())?);
+            arguments.pointer(column_table(values, job.padded_channels())?);
         }
         for axis in [0, 1] {
             let lengths = [desc.dims()[2 + axis], job.result_size[axis]];

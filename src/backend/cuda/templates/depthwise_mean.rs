@@ -52,6 +52,7 @@ impl Template<4, Sequence> for DepthwiseMean {
         };
         let epilogue = Epilogue::along(Chain::after_finite_op(mean)?, 1);
         let fits = mean.dst().dims() == [images, channels, 1, 1]
+            && channels.is_multiple_of(4)
             && src.dtype().is_int8()
             && !mean.computes_in_integers()
             && !epilogue.is_huge()

@@ -2,7 +2,7 @@
 
 use super::Template;
 use crate::backend::cuda::Target;
-use crate::backend::cuda::epilogue::{Epilogue, Varying};
+use crate::backend::cuda::epilogue::{Epilogue, VECTOR_BYTES, Varying};
 use crate::backend::cuda::program::{Arguments, Deferred, Definitions, Program};
 use crate::backend::{Knob, Space};
 use crate::codegen::{Axis, Chain, Indexer};
@@ -94,12 +94,17 @@ impl Template<2> for Pointwise {
                 as u32;
         // Loads that a thread's rows share are usually f32, and 16 of each would take too many registers.
         let widest = if job.column_loads != 0 { widest.max(2) } else { widest };
-        let most = if job.column_loads != 0 { 4 } else { 2 - u32::from(job.transposed_size.is_some()) };
+        // A warp's stores coalesce only if each thread makes few, so a misaligned result narrows the vectors.
+        let whole = (VECTOR_BYTES as u32 / widest).max(1);
+        let is_narrow = job.transposed_size.is_none() && (job.epilogue.stored_vector() as u32) < whole / 2;
+        let best_width = if is_narrow { 2 * job.epilogue.stored_vector() as u32 } else { whole };
+        let most =
+            if job.column_loads != 0 || is_narrow { 4 } else { 2 - u32::from(job.transposed_size.is_some()) };
         let fills = |vectors: &u32| {
             *vectors <= most && job.blocks(width, *vectors) >= 16 / *vectors as usize * job.multiprocessors
         };
         let best_vectors = [4, 2].into_iter().find(fills).unwrap_or(1);
-        f64::from(4 * (width * widest).ilog2().abs_diff(4) + vectors.abs_diff(best_vectors))
+        f64::from(4 * width.ilog2().abs_diff(best_width.ilog2()) + vectors.abs_diff(best_vectors))
     }
 
     fn generalize(job: &mut Job, setting: &mut [u32; 2]) {
