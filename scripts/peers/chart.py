@@ -49,15 +49,20 @@ def draw(results: Results) -> Figure:
     return figure
 
 
+def save(results: Results, svg: Path) -> None:
+    # A fixed salt and no date, so that the same figures give the same file.
+    plt.rcParams.update({"font.size": 9, "svg.hashsalt": "qfuse", "text.parse_math": False})
+    plt.rcParams["svg.fonttype"] = "none"
+    draw(results).savefig(svg, metadata={"Date": None})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("json", type=Path)
     parser.add_argument("svg", type=Path)
     arguments = parser.parse_args()
-    # A fixed salt and no date, so that the same figures give the same file.
-    plt.rcParams.update({"font.size": 9, "svg.hashsalt": "qfuse", "text.parse_math": False})
     try:
-        draw(Results.load(arguments.json)).savefig(arguments.svg, metadata={"Date": None})
+        save(Results.load(arguments.json), arguments.svg)
     except (OSError, ValueError) as error:
         parser.error(f"{arguments.json}: {error}")
 

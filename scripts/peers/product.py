@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from results import FUSED, UNFUSED, Row, Step
+from results import FUSED, UNFUSED, UNTUNED, Row, Step
 from servers import NoFigureError
 
 MAKE_ZOO = Path(__file__).resolve().parents[1] / "make_zoo.py"
@@ -27,11 +27,14 @@ class Qfuse:
     model: Path | None
     timeout: float
     options: tuple[str, ...] = ()
+    times_untuned_too: bool = False
 
     def time(self, row: Row) -> None:
         """Adds qfuse's figures to the row."""
         workload = [str(self.model), "--dim", f"batch={row.case}"] if self.model else [row.case]
         _record(self.call("bench", *workload, *self.options), row)
+        if self.times_untuned_too:
+            row.us[UNTUNED] = self.call("bench", *workload, "--untuned", "--no-unfused")["fused_us"]
 
     def call(self, *arguments: str) -> dict[str, Any]:
         command = [str(self.program), *arguments, "--device", "cuda", "--json"]

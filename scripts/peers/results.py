@@ -12,6 +12,7 @@ import layers
 
 FUSED = "qfuse"
 UNFUSED = "qfuse unfused"
+UNTUNED = "qfuse untuned"
 LARGEST_COSTS = 5
 
 
@@ -90,11 +91,26 @@ class Results:
         ]
         return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
 
+    def summary(self) -> str:
+        """The table for the manual: each case beside its best peer."""
+        others = [name for name in (UNTUNED, UNFUSED) if any(name in row.us for row in self.rows)]
+        table = [["Case", "Best peer", "Its time", FUSED, "Ratio", *others]]
+        table.append(["---", "---", *["--:"] * (3 + len(others))])
+        for row in self.rows:
+            best, ratio = row.best(self.peers) or "", _number(row.speedup(self.peers), ".2f")
+            peer, own, *rest = (_time(row.us.get(name)) for name in (best, FUSED, *others))
+            table.append([f"`{self.label(row)}`", best, peer, own, ratio and f"**{ratio}**", *rest])
+        lines = [f"| {' | '.join(cells)} |" for cells in table]
+        ratios = self.speedups(self.peers)
+        caption = f"On {self.machine}, the ratios' geometric mean is {geometric_mean(ratios):.2f}"
+        return "\n".join([*lines, "", f"{caption}, and the lowest {min(ratios):.2f}.", ""])
+
     def _cells(self, row: Row) -> dict[str, str]:
         """The row's text under each heading."""
         has_qfuse = FUSED in row.us or FUSED in row.refused
         cells = {"Case": f"`{self.label(row)}`"}
-        ours = [UNFUSED, FUSED] if any(UNFUSED in each.us for each in self.rows) else [FUSED]
+        others = [name for name in (UNFUSED, UNTUNED) if any(name in each.us for each in self.rows)]
+        ours = [*others, FUSED]
         for name in [*self.peers, *ours] if has_qfuse else self.peers:
             cells[name] = _number(row.us.get(name), ".1f")
         if best := row.best(self.peers):
@@ -132,3 +148,7 @@ class Results:
 
 def _number(value: float | None, style: str) -> str:
     return "" if value is None else format(value, style)
+
+
+def _time(us: float | None) -> str:
+    return _number(us, ",.0f" if us and us >= 100 else ".1f")

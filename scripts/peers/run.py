@@ -124,7 +124,8 @@ def choose_qfuse(arguments: argparse.Namespace) -> Qfuse | QfuseOnZoo | None:
         return None
     if arguments.suite not in BATCHES:
         options = ("--no-unfused",) if arguments.suite in ("operators", "weight_only") else ()
-        qfuse = Qfuse(arguments.qfuse, None, arguments.timeout, options)
+        is_tuned = arguments.suite == "layers" and not arguments.cases
+        qfuse = Qfuse(arguments.qfuse, None, arguments.timeout, options, is_tuned)
         return (
             QfuseOnZoo(qfuse, arguments.zoo, arguments.float) if arguments.suite == "zoo" else qfuse
         )
