@@ -30,5 +30,6 @@ validated() {
 # Optimizing a shader takes lavapipe longer than running it on these small problems.
 GALLIVM_PERF=nopt validated test --locked --test conformance -- --ignored \
     vulkan::generated vulkan::dot_tier vulkan::scalar_tier vulkan::large_tiles vulkan::special_paths \
-    vulkan::weight_only
+    vulkan::weight_only cached_attention::vulkan
+GALLIVM_PERF=nopt validated test --locked --test onnx -- --ignored vulkan_decodes
 validated run --locked -- verify assets/digits.onnx --device vulkan

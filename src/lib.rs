@@ -67,5 +67,5 @@ pub use backend::{
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 pub use op::{Problem, elementwise, gelu_and_mul, gelu_tanh_and_mul, qconv2d, qlinear, silu_and_mul};
-pub use session::{Session, SessionBuilder};
+pub use session::{KvCache, Session, SessionBuilder};
 pub use tensor::{DType, Element, MAX_RANK, Quant, Tensor, TensorDesc};

@@ -140,6 +140,9 @@ typedef struct qfuse_device qfuse_device;
 // A network as an exporter writes it, before fusion. Its shapes are static, and its values row-major.
 typedef struct qfuse_graph qfuse_graph;
 
+// The keys and values of the tokens that a decoder has seen. Each conversation needs its own.
+typedef struct qfuse_kv_cache qfuse_kv_cache;
+
 // An operation or a graph, compiled and packed for one device. It never changes.
 typedef struct qfuse_program qfuse_program;
 
@@ -411,6 +414,35 @@ enum qfuse_status qfuse_graph_view(struct qfuse_graph *graph,
 enum qfuse_status qfuse_graph_output(struct qfuse_graph *graph, const char *name, qfuse_value value);
 
 void qfuse_graph_destroy(struct qfuse_graph *graph);
+
+// Makes an empty cache for `batch` sequences of up to `capacity` tokens each. It stands for each input
+// `past_key_values.X` of the session's model, and for the output `present.X`.
+enum qfuse_status qfuse_kv_cache_create(const struct qfuse_session *session,
+                                        size_t batch,
+                                        size_t capacity,
+                                        struct qfuse_kv_cache **cache);
+
+// Runs on host memory, with the past taken from `cache` and the present left there.
+//
+// `inputs` are the model's other inputs, and `names` must not be null. `outputs` is filled with its other outputs, in
+// order. Their memory belongs to the cache, and lasts until its next run. After an error, such as that of a full
+// cache, the cache holds the tokens that it held before.
+enum qfuse_status qfuse_session_run_cached(const struct qfuse_session *session,
+                                           const struct qfuse_kv_cache *cache,
+                                           const char *const *names,
+                                           const struct qfuse_tensor *inputs,
+                                           size_t input_count,
+                                           struct qfuse_tensor *outputs,
+                                           size_t output_count);
+
+// Gives the number of tokens that it holds for each sequence, padding included.
+enum qfuse_status qfuse_kv_cache_length(const struct qfuse_kv_cache *cache, size_t *length);
+
+// Forgets every token, and keeps the memory.
+enum qfuse_status qfuse_kv_cache_clear(const struct qfuse_kv_cache *cache);
+
+// Frees its memory, that of the last outputs included.
+void qfuse_kv_cache_destroy(struct qfuse_kv_cache *cache);
 
 // Prepares one fused operator. `options` may be null.
 //

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from qfuse import _libraries, _native, _tensors
 from qfuse._devices import open_device, split_name
@@ -35,6 +36,23 @@ def check_options(float: str, threads: int | None) -> None:
         raise Error(f"float is {float!r}; it must be f32, f16 or bf16")
     if threads is not None and threads < 1:
         raise Error(f"threads is {threads}; it must be at least 1")
+
+
+class KvCache:
+    """The keys and values of the tokens that a decoder has seen, which stay on the device.
+
+    `InferenceSession.kv_cache` makes one. Its `len` is the tokens that it holds for each sequence.
+    """
+
+    def __init__(self, session: _native.Session, batch: int, capacity: int) -> None:
+        self._session, self._native = session, session.kv_cache(batch, capacity)
+
+    def __len__(self) -> int:
+        return self._native.length()
+
+    def clear(self) -> None:
+        """Forgets every token, and keeps the memory."""
+        self._native.clear()
 
 
 class InferenceSession:
@@ -129,6 +147,25 @@ class InferenceSession:
             raise Error(f"the inputs are on {library.device}, but the session is on {self.device}")
         return [outputs[at] for at in positions] if positions else outputs
 
+    def kv_cache(self, batch: int, capacity: int) -> KvCache:
+        """An empty cache of `past_key_values.*`, for sequences of up to `capacity` tokens."""
+        if min(capacity, batch) < 1:
+            raise Error("a cache needs room for at least one token of one sequence")
+        return KvCache(self._native, batch, capacity)
+
+    def run_cached(self, cache: KvCache, input_feed: Feed) -> list[Any]:
+        """Runs on NumPy arrays, with the past taken from `cache` and the present left there.
+
+        `input_feed` holds the model's other inputs, and the result is its other outputs. After an
+        error, such as that of a full cache, the cache holds what it held before.
+        """
+        if cache._session not in (self._native, *self._replaced):
+            raise Error("the cache belongs to another session")
+        if not input_feed.keys() <= self._input_types.keys():
+            raise self._wrong_names(input_feed)
+        arrays = {name: self._buffer(name, value) for name, value in input_feed.items()}
+        return _arrays(cache._session.run_cached(cache._native, arrays))
+
     def prepare(self, input_feed: Feed) -> None:
         """Compiles the fastest kernels for inputs of these shapes now, not once they have recurred.
 
@@ -186,15 +223,15 @@ class InferenceSession:
         return run_command(words, self._model, inputs, self.device, self._threads)
 
     def _run_arrays(self, feed: Feed) -> list[Any]:
-        inputs, outputs = [], []
-        for name, dtype in self._input_types.items():
-            array = as_array(name, feed[name], dtype)
-            # The buffer protocol has no code for bfloat16, and gives no shape for a scalar.
-            flat = array.ravel()
-            inputs.append((flat.view(np.uint8) if dtype is BFLOAT16 else flat, array.shape))
-        for (type_name, shape), buffer in self._native.run(inputs):
-            outputs.append(np.ndarray(shape, TYPES[type_name].numpy, buffer))
-        return outputs
+        inputs = [self._buffer(name, feed[name]) for name in self._input_types]
+        return _arrays(self._native.run(inputs))
+
+    def _buffer(self, name: str, value: ArrayLike) -> tuple[object, Sequence[int]]:
+        dtype = self._input_types[name]
+        array = as_array(name, value, dtype)
+        # The buffer protocol has no code for bfloat16, and gives no shape for a scalar.
+        flat = array.ravel()
+        return flat.view(np.uint8) if dtype is BFLOAT16 else flat, array.shape
 
     def _in_order(self, feed: Feed) -> list[Any]:
         if feed.keys() != self._input_types.keys():
@@ -213,6 +250,10 @@ class InferenceSession:
                 f"there is no output {name!r}; the model has {list(self._output_positions)}"
             )
         return self._output_positions[name]
+
+
+def _arrays(results: list[tuple[tuple[str, list[int]], Any]]) -> list[Any]:
+    return [np.ndarray(shape, TYPES[name].numpy, buffer) for (name, shape), buffer in results]
 
 
 def _node_arg(name: str, dtype: str | None, dims: list[int | str] | None) -> NodeArg:

@@ -17,6 +17,8 @@ from results import FUSED, UNFUSED, UNTUNED, Row, Step
 from servers import NoFigureError
 
 MAKE_ZOO = Path(__file__).resolve().parents[1] / "make_zoo.py"
+MAKE_DECODER = MAKE_ZOO.with_name("make_decoder.py")
+H100_GB_PER_S = 3350
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,34 @@ class QfuseOnZoo:
             heading: f"{np.linalg.norm(result - written) / spread:.1%}"
             for heading, result in (("Error", ours), ("ONNX Runtime's", expected["optimised"]))
         }
+
+
+@dataclass(frozen=True)
+class QfuseOnDecoders:
+    """A case is a decoder's name and the tokens in its cache. The weights are seeded."""
+
+    qfuse: Qfuse
+    folder: Path
+
+    def time(self, row: Row) -> None:
+        name, cached = row.case.split()
+        model = str(self.folder / f"{name}.onnx")
+        figures = self.qfuse.call("bench", model, "--decode", cached, "--no-unfused")
+        _record(figures, row)
+        rate = figures["decode"]["weight_gb_per_s"]
+        row.notes["Weights, GB/s"] = f"{rate:.0f}"
+        row.notes["Of an H100's bandwidth"] = f"{rate / H100_GB_PER_S:.0%}"
+
+    def prepare(self, row: Row) -> None:
+        """Makes the model if it is missing."""
+        name, _ = row.case.split()
+        model = self.folder / f"{name}.onnx"
+        if not model.exists():
+            command = [sys.executable, str(MAKE_DECODER), name, str(model), "--float", "f16"]
+            subprocess.run(command, stdout=sys.stderr)
+
+
+Product = Qfuse | QfuseOnZoo | QfuseOnDecoders
 
 
 def _record(figures: dict[str, Any], row: Row) -> None:

@@ -119,7 +119,7 @@ class Results:
             cells["best peer / qfuse"] = _number(row.speedup(self.peers), ".2f")
         if self.suite == "layers":
             cells["H100 limit"] = f"{layers.parse(row.case).h100_limit_us:.1f}"
-        elif self.suite == "zoo" and has_qfuse:
+        elif self.suite in ("zoo", "decode") and has_qfuse:
             headings = dict.fromkeys(heading for each in self.rows for heading in each.notes)
             cells |= {heading: row.notes.get(heading, "") for heading in headings}
             cells |= {"Kernels": str(len(row.steps)), "Largest costs": row.largest_costs()}

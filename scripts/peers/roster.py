@@ -132,6 +132,7 @@ def suites(cutlass: Path | None = None) -> dict[str, list[Peer]]:
                 "Inductor-fp16", "torch_zoo:inductor", compiles=True, needs="timm", processes=CORES
             )
         ],
+        "decode": [PythonPeer("Inductor-fp16", "torch_decode:inductor", compiles=True)],
         # A network picks its algorithms by timing them on its first run, which needs an idle GPU.
         "resnet50": [PythonPeer("cuDNN-fp16", "networks:resnet50", needs="torchvision")],
         "encoder": [PythonPeer("Inductor-fp16", "networks:encoder", needs="torchvision")],

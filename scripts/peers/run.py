@@ -21,7 +21,7 @@ import layers
 import operators
 import roster
 from method import ENCODER_SEQUENCE
-from product import Qfuse, QfuseOnZoo
+from product import Product, Qfuse, QfuseOnDecoders, QfuseOnZoo
 from results import FUSED, Results, Row
 from servers import NoFigureError, Server
 
@@ -56,7 +56,9 @@ def command_line() -> argparse.ArgumentParser:
     add("--batch", type=positive, nargs="+", help="a network's batch sizes")
     add("--qfuse", type=existing_file, help="the qfuse program, to time it too")
     add("--model", type=Path, help="qfuse's network (default: the one in models/)")
-    add("--zoo", type=Path, default=ROOT / "models/zoo", help="where the zoo's models are kept")
+    add(
+        "--zoo", type=Path, default=ROOT / "models/zoo", help="where networks and decoders are kept"
+    )
     add("--float", nargs="+", default=["f32", "f16"], help="the zoo gets the fastest of these")
     add("--cutlass", type=existing_file, help="the program built from cutlass_peer.cu")
     add("--timeout", type=positive, default=400, help="seconds for one answer (default: 400)")
@@ -79,9 +81,9 @@ def choose_peers(suite: list[roster.Peer], names: list[str] | None) -> list[rost
     return [peer for peer in suite if peer.name.lower() in map(str.lower, names)]
 
 
-def check_zoo_case(case: str) -> None:
-    if not re.fullmatch(r"\w+ [1-9]\d*", case):
-        raise ValueError("expected a network's name and a batch size")
+def check_model_case(case: str) -> None:
+    if not re.fullmatch(r"[\w.-]+ [1-9]\d*", case):
+        raise ValueError("expected a network's name, and a batch size or a cache's length")
 
 
 def read_cases(path: Path, check: Callable[[str], object]) -> list[str]:
@@ -113,19 +115,20 @@ def choose_cases(arguments: argparse.Namespace) -> list[str]:
         "layers": layers.parse,
         "operators": operators.parse,
         "weight_only": operators.parse_weight_only,
-        "zoo": check_zoo_case,
     }
     path = arguments.cases or ROOT / "benches" / f"{arguments.suite}.txt"
-    return select(read_cases(path, checks[arguments.suite]), arguments.only)
+    return select(read_cases(path, checks.get(arguments.suite, check_model_case)), arguments.only)
 
 
-def choose_qfuse(arguments: argparse.Namespace) -> Qfuse | QfuseOnZoo | None:
+def choose_qfuse(arguments: argparse.Namespace) -> Product | None:
     if not arguments.qfuse:
         return None
     if arguments.suite not in BATCHES:
         options = ("--no-unfused",) if arguments.suite in ("operators", "weight_only") else ()
         is_tuned = arguments.suite == "layers" and not arguments.cases
         qfuse = Qfuse(arguments.qfuse, None, arguments.timeout, options, is_tuned)
+        if arguments.suite == "decode":
+            return QfuseOnDecoders(qfuse, arguments.zoo)
         return (
             QfuseOnZoo(qfuse, arguments.zoo, arguments.float) if arguments.suite == "zoo" else qfuse
         )
@@ -156,9 +159,7 @@ def copy_peers(earlier: Results, results: Results, rows: list[Row]) -> None:
         row.us = {name: us for name, us in times.get(row.case, {}).items() if name in earlier.peers}
 
 
-def measure(
-    row: Row, servers: dict[roster.Peer, dict[str, Server]], qfuse: Qfuse | QfuseOnZoo | None
-) -> None:
+def measure(row: Row, servers: dict[roster.Peer, dict[str, Server]], qfuse: Product | None) -> None:
     case = row.case
     for peer, by_case in servers.items():
         if case in by_case:

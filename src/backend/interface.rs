@@ -282,7 +282,7 @@ pub(crate) trait Kernel: Send + Sync {
     ///
     /// # Safety
     /// `queue` is this device's. Each binding is a tensor laid out as the sequence says, and the
-    /// destination and the workspace overlap nothing else.
+    /// destination and the workspace overlap nothing else. The inputs that a problem appends to may be written.
     unsafe fn launch(&self, queue: &dyn Queue, bindings: &Bindings<'_>) -> Result<()>;
 }
 

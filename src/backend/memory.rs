@@ -22,6 +22,8 @@ pub struct View<'a> {
     pub(super) start: DevicePtr,
     /// Whether it was given as a GPU pointer that the CUDA driver does not know. Only a capture can use it.
     pub(super) is_unregistered: bool,
+    /// Whether it is borrowed exclusively, so that a problem may append to it.
+    pub(super) may_append: bool,
     borrow: PhantomData<&'a [u8]>,
 }
 
@@ -54,6 +56,11 @@ impl Buffer {
     pub fn view_mut(&mut self) -> ViewMut<'_> {
         ViewMut(self.view())
     }
+
+    /// Borrows it as an input that a run may also append to.
+    pub(crate) fn view_to_append(&mut self) -> View<'_> {
+        View { may_append: true, ..self.view() }
+    }
 }
 
 impl fmt::Debug for Buffer {
@@ -80,7 +87,7 @@ impl Tensor {
 
 impl<'a> View<'a> {
     pub(super) fn at(location: Location, start: DevicePtr, desc: TensorDesc) -> Self {
-        Self { desc, location, start, is_unregistered: false, borrow: PhantomData }
+        Self { desc, location, start, is_unregistered: false, may_append: false, borrow: PhantomData }
     }
 
     fn of_elements<T: Element>(start: *const T, len: usize, desc: TensorDesc) -> Result<Self> {

@@ -202,6 +202,14 @@ impl Prepared {
                 ensure!(!input.overlaps(view), "input {position} overlaps the {name}");
             }
         }
+        ensure!(
+            self.problem()
+                .appended_inputs()
+                .into_iter()
+                .flatten()
+                .all(|position| inputs[position].may_append),
+            "it appends to its inputs, so it runs only on memory that qfuse owns, such as a KvCache"
+        );
         for (position, desc) in self.sequence.kept_results().enumerate() {
             check_view(stream, "a kept result", &kept[position].0, &desc)?;
         }

@@ -8,6 +8,7 @@
 mod boundary;
 mod device;
 mod graph;
+mod kv_cache;
 mod operation;
 mod program;
 mod reader;

@@ -69,7 +69,7 @@ unsafe impl Growable for qfuse_session_info {}
 ///
 /// Its calls take a tensor for each input. `names` says which is which; if it is null, they are in the model's order.
 pub struct qfuse_session {
-    session: Session,
+    pub(super) session: Session,
     device: qfuse_device,
     inputs: Vec<qfuse_session_input>,
     output_names: Vec<*const c_char>,
@@ -91,7 +91,7 @@ impl qfuse_session {
     }
 
     /// Pairs each of the caller's inputs with its name, after `convert` has read it.
-    unsafe fn named<T>(
+    pub(super) unsafe fn named<T>(
         &self,
         names: *const *const c_char,
         inputs: *const qfuse_tensor,

@@ -247,7 +247,7 @@ pub(super) fn needed_at_import(nodes: &[proto::Node]) -> HashMap<&str, &proto::N
         let operator = ops::find(node);
         let later = node.output.iter().find_map(|name| needed.get(name.as_str()).copied());
         for (position, name) in node.input.iter().enumerate().filter(|(_, name)| !name.is_empty()) {
-            if position >= operator.first_known {
+            if operator.known.contains(&position) {
                 needed.insert(name.as_str(), node);
             } else if let Some(later) = later.filter(|_| position < operator.first_unread) {
                 needed.insert(name.as_str(), later);

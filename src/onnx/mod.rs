@@ -11,10 +11,12 @@
 //! # Ok::<(), qfuse::Error>(())
 //! ```
 
+mod decoder;
 mod external;
 mod flatten;
 mod fold;
 mod import;
+mod in_place;
 mod inline_data;
 mod inputs;
 mod int16;
@@ -35,6 +37,7 @@ mod weight_only;
 
 use std::path::Path;
 
+pub(crate) use decoder::{CachePort, LENGTH_AXIS_FROM_END};
 pub use inputs::{Dim, Input, Options};
 pub use model::{Imported, Model};
 #[cfg(feature = "provider")]

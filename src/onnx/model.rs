@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashSet};
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use prost::Message;
 use prost::bytes::Bytes;
@@ -30,7 +31,7 @@ pub struct Model {
     graph: proto::Graph,
     opset: i64,
     inputs: Vec<Input>,
-    initializers: Initializers,
+    initializers: Arc<Initializers>,
 }
 
 /// An imported graph, and the assumptions that the import made.
@@ -58,7 +59,9 @@ impl Model {
         let mut model = Self::from_bytes(contents.clone())?;
         // A pipe cannot be read twice.
         if file.metadata().is_ok_and(|metadata| metadata.is_file()) {
-            model.initializers.decoded = inline_data::detach(&mut model.graph, contents, &file)?.into();
+            let mut initializers = Initializers::default();
+            initializers.decoded = inline_data::detach(&mut model.graph, contents, &file)?.into();
+            model.initializers = Arc::new(initializers);
         }
         Ok(model)
     }
@@ -87,13 +90,7 @@ impl Model {
         if weight_only::keep_packed(&mut graph) {
             order::sort(&mut graph)?;
         }
-        Ok(Self {
-            path: None,
-            inputs: declared_inputs(&graph)?,
-            graph,
-            opset,
-            initializers: Initializers::default(),
-        })
+        Ok(Self { path: None, inputs: declared_inputs(&graph)?, graph, opset, initializers: Arc::default() })
     }
 
     /// The inputs that the model declares. Initializers are constants, even where they are listed as inputs.
@@ -147,6 +144,16 @@ impl Model {
             initializers: &self.initializers,
             has_shape_constants: false.into(),
         }
+    }
+
+    pub(super) fn stored_graph(&self) -> &proto::Graph {
+        &self.graph
+    }
+
+    /// A model that shares this one's weights. The graph must be sorted, and hold only supported operators.
+    pub(super) fn with_graph(&self, graph: proto::Graph, inputs: Vec<Input>) -> Self {
+        let (path, initializers) = (self.path.clone(), Arc::clone(&self.initializers));
+        Self { path, graph, opset: self.opset, inputs, initializers }
     }
 
     /// The names of the outputs, in order.

@@ -161,7 +161,7 @@ impl Guard {
                         .iter()
                         .flatten()
                         .all(|each| !matches!(each, Operand::Constant(Known::Variable(_))))
-                    && position < ops::find(node).first_known;
+                    && !ops::find(node).known.contains(&position);
                 is_weights && (a.dtype(), a.dims()) == (b.dtype(), b.dims())
             }
             (a, b) => a == b,
@@ -211,7 +211,7 @@ fn lifted<'a>(stored: &'a proto::Graph, [a, b]: [&HashMap<&str, Resolved>; 2]) -
             .iter()
             .any(|name| needed.contains(name.as_str()) || is_constant(name) && !varies(name));
         for (position, name) in node.input.iter().enumerate().take(operator.first_unread) {
-            if folds || position >= operator.first_known {
+            if folds || operator.known.contains(&position) {
                 needed.insert(name.as_str());
             } else if varies(name) {
                 lifted.reads.insert((node.output.first().map(String::as_str), name));

@@ -8,7 +8,7 @@ use crate::error::{Result, ensure, supported};
 use crate::tensor::{DType, TensorDesc};
 
 /// The most features in a head. Up to here, `f32` holds every sum of 8-bit products exactly.
-const MAX_HEAD_SIZE: usize = 256;
+pub(super) const MAX_HEAD_SIZE: usize = 256;
 
 /// The input label that stands for the previous stage's result.
 const STAGE_BEFORE: usize = usize::MAX;

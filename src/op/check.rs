@@ -62,6 +62,9 @@ fn check(problem: &Problem) -> Result<()> {
     if let Op::Attention(attention) = op {
         attention.check(problem)?;
     }
+    if let Op::CachedAttention(attention) = op {
+        attention.check(problem)?;
+    }
     let in_integers = problem.computes_in_integers();
     if let Op::Scatter { src, updates, combine, .. } = op {
         let is_one_type = [src, updates].iter().all(|read| read.dtype() == dst.dtype());
@@ -186,6 +189,7 @@ fn shapes(op: &Op, dst: &[usize]) -> Result<()> {
         Op::Conv(conv) => conv.result_dims()?,
         Op::MatMul(matmul) => matmul.result_dims()?,
         Op::Attention(attention) => attention.result_dims()?,
+        Op::CachedAttention(attention) => attention.result_dims()?,
         Op::Pointwise { src } => src.desc.broadcast_to(dst)?.dims().to_vec(),
         Op::Gate(gate) => gate.result_dims()?,
         Op::Pool { src, window, .. } => pool_dims(src, window, dst)?,

@@ -15,6 +15,8 @@ pub enum Op {
     MatMul(MatMul),
     /// Two products with a softmax between them.
     Attention(Attention),
+    /// One token's attention over a cache of keys and values.
+    CachedAttention(Box<CachedAttention>),
     /// The source, broadcast to the result. Without post-ops this quantizes, dequantizes, casts or reorders.
     Pointwise {
         /// Any shape that broadcasts to the result's.
@@ -171,6 +173,53 @@ pub struct Attention {
     pub probabilities: Vec<PostOp>,
 }
 
+/// The attention of one new token of each sequence, over that token and the keys and values of the earlier ones.
+///
+/// The lengths come with each run, so one kernel serves every position. The token's key and value are first rounded to the
+/// cache's type. All else is `f32`. The result has the query's shape, and takes no post-ops.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct CachedAttention {
+    /// `[batch, heads, size]`. Neighbouring heads share one of the key's.
+    pub query: Operand,
+    /// `[batch, key heads, size]`.
+    pub key: Operand,
+    /// The key's shape.
+    pub value: Operand,
+    /// `[batch, key heads, capacity, size]`, row-major.
+    pub past_key: Operand,
+    /// The type and shape of `past_key`.
+    pub past_value: Operand,
+    /// `[batch]`: the rows of the cache that each sequence has filled. One that leaves no room for the token is an error,
+    /// which an asynchronous device reports at the stream's next wait.
+    pub lengths: Operand,
+    /// The rotary embedding of the query and the key.
+    pub rotary: Option<Rotary>,
+    /// The factor of the scores.
+    pub scale: f32,
+    /// If given, a scaled score becomes `softcap * tanh(score / softcap)`.
+    pub softcap: Option<f32>,
+    /// If given, the token sees only this many keys, its own included.
+    pub window: Option<usize>,
+    /// Whether a run also stores the token's key and value in the cache's next row. Such a problem writes to its inputs,
+    /// so it runs only on memory that qfuse owns, such as a [`KvCache`](crate::KvCache).
+    pub appends: bool,
+}
+
+/// A rotary position embedding, which turns pairs of a head's first features by angles that depend on the position.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Rotary {
+    /// `[positions, pairs]`, row-major.
+    pub cos: Operand,
+    /// The type and shape of `cos`.
+    pub sin: Operand,
+    /// `[batch]` or `[1]`: rows of the tables.
+    pub positions: Operand,
+    /// Whether a pair's features are neighbours, rather than `pairs` apart.
+    pub interleaved: bool,
+}
+
 /// `activation(y[.., :N]) * y[.., N:]`, for an operation `y` whose rows are `2N` long.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Gate {
@@ -255,7 +304,7 @@ pub(crate) fn sort_order<T: PartialOrd>(a: (T, usize), b: (T, usize), largest: b
 
 /// The body of [`Op::operands`] and of [`Op::operands_mut`], which must list the operands in the same order.
 macro_rules! operands {
-    ($op:expr, $operands:ident, $tensors:ident) => {
+    ($op:expr, $operands:ident, $tensors:ident, $unbox:ident) => {
         match $op {
             Op::Conv(Conv { src, weights, bias, .. }) | Op::MatMul(MatMul { src, weights, bias }) => {
                 [src, weights].into_iter().chain(bias).collect()
@@ -266,6 +315,13 @@ macro_rules! operands {
                 .chain($tensors(scores))
                 .chain($tensors(probabilities))
                 .collect(),
+            Op::CachedAttention(attention) => {
+                let CachedAttention { query, key, value, past_key, past_value, lengths, rotary, .. } =
+                    attention.$unbox();
+                let tables =
+                    rotary.into_iter().flat_map(|Rotary { cos, sin, positions, .. }| [cos, sin, positions]);
+                [query, key, value, past_key, past_value, lengths].into_iter().chain(tables).collect()
+            }
             Op::Concat { sources, .. } => sources.into_iter().collect(),
             Op::Gather { src, indices, .. } => vec![src, indices],
             Op::Scatter { src, indices, updates, .. } => vec![src, indices, updates],
@@ -289,6 +345,7 @@ impl Op {
             Self::Conv(_) => "conv",
             Self::MatMul(_) => "linear",
             Self::Attention(_) => "attention",
+            Self::CachedAttention(_) => "cached_attention",
             Self::Pointwise { .. } => "pointwise",
             Self::Gate(gate) if gate.op.product().is_some() => "gated_linear",
             Self::Gate(_) => "gate",
@@ -345,10 +402,10 @@ impl Op {
 
     /// The tensors that it reads, the source first.
     pub fn operands(&self) -> Vec<&Operand> {
-        operands!(self, operands, tensors)
+        operands!(self, operands, tensors, as_ref)
     }
 
     pub(crate) fn operands_mut(&mut self) -> Vec<&mut Operand> {
-        operands!(self, operands_mut, tensors_mut)
+        operands!(self, operands_mut, tensors_mut, as_mut)
     }
 }

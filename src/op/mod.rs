@@ -4,6 +4,7 @@
 //! works on that value, and the [`Operand`] that stores it.
 
 mod attention;
+mod cached_attention;
 mod check;
 mod dynamic;
 mod elementwise;
@@ -25,7 +26,10 @@ pub use elementwise::{Elementwise, elementwise, gelu_and_mul, gelu_tanh_and_mul,
 pub(crate) use gate::Expansion;
 pub use geometry::Window;
 pub(crate) use kind::sort_order;
-pub use kind::{Attention, Conv, Gate, MatMul, Normalization, Op, Pooling, QuantParameter, Reduction, Taps};
+pub use kind::{
+    Attention, CachedAttention, Conv, Gate, MatMul, Normalization, Op, Pooling, QuantParameter, Reduction,
+    Rotary, Taps,
+};
 pub use layer::{Layer, qconv2d, qlinear};
 pub(crate) use operand::Packing;
 pub use operand::{Operand, Param, Quantization, Source};

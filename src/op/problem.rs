@@ -108,7 +108,14 @@ impl Problem {
                 *kind != Pooling::Max && !is_uniform
             }
             Op::Resample { axes, .. } => axes.iter().flatten().any(|taps| taps.weights.is_some()),
-            op => matches!(op, Op::Attention(_) | Op::Norm { .. } | Op::Softmax { .. } | Op::CumSum { .. }),
+            op => matches!(
+                op,
+                Op::Attention(_)
+                    | Op::CachedAttention(_)
+                    | Op::Norm { .. }
+                    | Op::Softmax { .. }
+                    | Op::CumSum { .. }
+            ),
         }
     }
 

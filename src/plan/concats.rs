@@ -162,7 +162,9 @@ impl<'a> Concat<'a> {
     fn can_write(&self, part: Value, slot: Slot) -> bool {
         let node = &self.graph[part];
         let has_step = match (node.problem(), node.as_view()) {
-            (Some(problem), _) => !matches!(problem.op(), Op::Attention(_) | Op::DynamicQuant { .. }),
+            (Some(problem), _) => {
+                !matches!(problem.op(), Op::Attention(_) | Op::CachedAttention(_) | Op::DynamicQuant { .. })
+            }
             // A reshape of a transpose is nearly always a copy, as in a pixel shuffle.
             (_, Some(ViewOp::Reshape(_))) => {
                 matches!(self.graph[node.inputs()[0]].as_view(), Some(ViewOp::Transpose(_)))

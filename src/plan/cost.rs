@@ -40,6 +40,7 @@ pub fn operations(problem: &Problem) -> f64 {
                 [&attention.query, &attention.value].map(|each| each.dims()[each.desc.rank() - 1]);
             2.0 * attention.matrix().map_or(0, |matrix| matrix.len()) as f64 * (size + value_size) as f64
         }
+        Op::CachedAttention(attention) => 4.0 * results * attention.cache_dims()[2] as f64,
         Op::Pool { window, .. } => results * (window.taps() as f64 + post_ops),
         Op::Reduce { src, .. }
         | Op::DynamicQuant { src, .. }
@@ -49,6 +50,11 @@ pub fn operations(problem: &Problem) -> f64 {
         | Op::Norm { src, .. } => src.desc.len() as f64 + results * post_ops,
         _ => results * post_ops,
     }
+}
+
+/// The bytes of a product's weights, bias and other constants, all of which each run reads. Other problems have none.
+pub fn weight_bytes(problem: &Problem) -> usize {
+    problem.op().ungated().product().map_or(0, |_| constant_bytes(problem))
 }
 
 /// The weights, biases, scales and zero points, before a back end packs them.

@@ -159,7 +159,7 @@ impl<'a> Lowering<'a> {
             (Op::Attention(_), _) => {
                 self.row_major_once_transposed(value).map_or_else(|| TensorDesc::new(dtype, dims), Ok)
             }
-            (Op::MatMul(_), _) | (_, None) => TensorDesc::new(dtype, dims),
+            (Op::MatMul(_) | Op::CachedAttention(_), _) | (_, None) => TensorDesc::new(dtype, dims),
             (_, Some(main)) => TensorDesc::dense(dtype, dims, main.memory_order().into_iter()),
         }
     }

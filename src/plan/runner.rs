@@ -77,7 +77,7 @@ impl Ports {
         stream: &Stream,
         workspace: &mut Buffer,
     ) -> Result<()> {
-        let inputs: Vec<_> = self.inputs.iter().map(Buffer::view).collect();
+        let inputs: Vec<_> = self.inputs.iter_mut().map(Buffer::view_to_append).collect();
         let mut outputs: Vec<_> = self.outputs.iter_mut().map(Buffer::view_mut).collect();
         program.run(steps, stream, &inputs, &mut outputs, workspace.view_mut())
     }

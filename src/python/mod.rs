@@ -26,6 +26,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("Error", module.py().get_type::<errors::Error>())?;
     module.add_class::<device::Device>()?;
     module.add_class::<session::Session>()?;
+    module.add_class::<session::KvCache>()?;
     module.add_function(wrap_pyfunction!(memory::read_dlpack, module)?)?;
     module.add_function(wrap_pyfunction!(main, module)?)
 }

@@ -1,7 +1,8 @@
 //! A session whose inputs are positional, and already have their declared types.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use pyo3::buffer::PyUntypedBuffer;
 use pyo3::prelude::*;
@@ -11,7 +12,7 @@ use super::device::Device;
 use super::errors::without_gil;
 use super::memory::{HostBuffer, copy_buffer};
 use crate::backend::{Stream, View, ViewMut};
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, error};
 use crate::onnx::{Dim, Input, Model};
 use crate::session;
 use crate::tensor::{Tensor, TensorDesc};
@@ -46,6 +47,31 @@ pub(super) struct Session {
     inputs: Vec<Declaration>,
     #[pyo3(get)]
     outputs: Vec<Declaration>,
+}
+
+#[pyclass(frozen, module = "qfuse._native")]
+pub(super) struct KvCache {
+    cache: Mutex<session::KvCache>,
+}
+
+#[pymethods]
+impl KvCache {
+    fn length(&self, py: Python<'_>) -> PyResult<usize> {
+        without_gil(py, || Ok(self.lock().len()))
+    }
+
+    fn clear(&self, py: Python<'_>) -> PyResult<()> {
+        without_gil(py, || {
+            self.lock().clear();
+            Ok(())
+        })
+    }
+}
+
+impl KvCache {
+    fn lock(&self) -> MutexGuard<'_, session::KvCache> {
+        self.cache.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 #[pymethods]
@@ -89,6 +115,33 @@ impl Session {
             let inputs = Vec::from_iter(inputs.iter().map(|(name, tensor)| (*name, tensor)));
             let described = |output: Tensor| (description(output.desc()), output.into());
             Ok(self.session.run(&inputs)?.into_iter().map(described).collect())
+        })
+    }
+
+    fn kv_cache(&self, py: Python<'_>, batch: usize, capacity: usize) -> PyResult<KvCache> {
+        without_gil(py, || Ok(KvCache { cache: self.session.kv_cache(batch, capacity)?.into() }))
+    }
+
+    /// As `run`, on the inputs that are not in the cache. Each comes with its name.
+    fn run_cached(
+        &self,
+        py: Python<'_>,
+        cache: &KvCache,
+        arrays: HashMap<String, (Bound<'_, PyAny>, Vec<usize>)>,
+    ) -> PyResult<Vec<(Description, HostBuffer)>> {
+        let buffers =
+            arrays.into_iter().map(|(name, (array, dims))| Ok((name, PyUntypedBuffer::get(&array)?, dims)));
+        let buffers = buffers.collect::<PyResult<Vec<_>>>()?;
+        without_gil(py, || {
+            let copy = |(name, buffer, dims): &(String, PyUntypedBuffer, Vec<usize>)| {
+                let declared = self.session.inputs().iter().find(|input| input.name == *name);
+                let input = declared.ok_or_else(|| error!(Invalid, "there is no input {name:?}"))?;
+                Ok((input.name.as_str(), copy_buffer(buffer, input.dtype, dims)?))
+            };
+            let inputs = buffers.iter().map(copy).collect::<Result<Vec<_>>>()?;
+            let inputs = Vec::from_iter(inputs.iter().map(|(name, tensor)| (*name, tensor)));
+            let outputs = self.session.run_cached(&mut cache.lock(), &inputs)?;
+            Ok(outputs.into_iter().map(|output| (description(output.desc()), output.into())).collect())
         })
     }
 

@@ -53,6 +53,11 @@ impl Compiler {
         Self { model, device, settings, compiled: OnceLock::new(), compiling: Mutex::new(()) }
     }
 
+    /// A compiler with the same device and settings, which gives each shape of another model a plan of its own.
+    pub fn planning_each_shape(&self, model: Model) -> Self {
+        Self::new(model, self.device.clone(), Settings { plans_each_shape: true, ..self.settings.clone() })
+    }
+
     pub fn bind(&self, request: &Request) -> Result<Binding> {
         if self.settings.plans_each_shape {
             let plan = Plan::new(&self.device, &self.import(request)?, &self.settings.options())?;

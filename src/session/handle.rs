@@ -2,11 +2,12 @@
 
 use std::fmt;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::binding::Binding;
 use super::cache::Cache;
 use super::compiler::{Compiler, Settings};
+use super::decoder::Decoder;
 use super::request::{self, Request};
 use super::workspace::{self, Pool, Run};
 use crate::backend::{Device, Stream, View, ViewMut};
@@ -35,6 +36,8 @@ pub struct Session {
     outputs: Vec<String>,
     /// For each input, whether its value steers a shape.
     steers: Vec<bool>,
+    /// It is set by the first use of a cache of keys and values.
+    decoder: OnceLock<Result<Arc<Decoder>>>,
 }
 
 /// The settings of a [`Session`].
@@ -98,6 +101,7 @@ impl SessionBuilder {
             cache: Cache::new(compiler, self.cached_shapes),
             outputs,
             steers,
+            decoder: OnceLock::new(),
         })
     }
 }
@@ -193,6 +197,11 @@ impl Session {
     ) -> Result<Shaped<'_>> {
         let descs = request::in_order(self.inputs(), inputs)?.into_iter();
         self.shaped_as(&self.request(descs, |at| value(&self.inputs()[at].name))?)
+    }
+
+    pub(super) fn decoder(&self) -> Result<&Arc<Decoder>> {
+        let found = self.decoder.get_or_init(|| Decoder::new(&self.cache.compiler).map(Arc::new));
+        found.as_ref().map_err(Error::clone)
     }
 
     fn shaped_as(&self, request: &Request) -> Result<Shaped<'_>> {

@@ -47,13 +47,20 @@ impl Lengths {
                 if is_leading { &mut batch } else { &mut others }.push(dim);
             }
         }
-        let lengths: Vec<_> =
-            batch.into_iter().zip(self.batch).chain(others.into_iter().zip(self.others)).collect();
+        let (batch, others) = (batch.into_iter().zip(self.batch), others.into_iter().zip(self.others));
+        let mut lengths = Vec::from_iter(batch.chain(others).map(|(dim, &length)| (dim, length)));
+        // A decoder refuses a mask that does not cover its past and its new tokens.
+        if let Some([total, past, new]) = model.decoder_lengths() {
+            let length_of = |wanted: &Dim| lengths.iter().position(|(dim, _)| *dim == wanted);
+            if let [Some(total), Some(past), Some(new)] = [total, past, new].map(length_of) {
+                lengths[total].1 = lengths[past].1 + lengths[new].1;
+            }
+        }
         let mut sample = first.clone();
         for (desc, input) in first.data(sample.descs.iter_mut().zip(model.inputs())) {
             let length = |(axis, &own): (usize, &usize)| {
                 let declared = input.dims.as_ref().map(|dims| &dims[axis]);
-                lengths.iter().find(|(dim, _)| Some(*dim) == declared).map_or(own, |(_, length)| **length)
+                lengths.iter().find(|(dim, _)| Some(*dim) == declared).map_or(own, |(_, length)| *length)
             };
             *desc =
                 TensorDesc::new(desc.dtype(), &Vec::from_iter(desc.dims().iter().enumerate().map(length)))

@@ -30,7 +30,7 @@ fn is_independent(problem: &Problem, axis: usize) -> bool {
     match problem.op() {
         Op::Conv(_) | Op::Pool { .. } => axis == 0,
         Op::MatMul(_) | Op::Gate(_) | Op::Norm { .. } => axis + 1 < dims.len(),
-        Op::Gather { .. } | Op::Scatter { .. } => false,
+        Op::Gather { .. } | Op::Scatter { .. } | Op::CachedAttention(_) => false,
         Op::Attention(_) => axis + 2 < dims.len(),
         Op::Pointwise { .. } => true,
         Op::Reduce { src, .. } | Op::DynamicQuant { src, .. } => src.dims()[axis] == dims[axis],

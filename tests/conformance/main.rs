@@ -5,6 +5,7 @@
 //! `every_feature_is_reached` writes a GPU run's problems to that file, one a line.
 
 mod builder;
+mod cached_attention;
 mod elementwise;
 mod features;
 mod functions;

@@ -6,8 +6,8 @@ use std::f64::consts::{FRAC_2_PI, SQRT_2};
 
 use approx::relative_eq;
 use qfuse::op::{
-    Attention, Binary, Conv, Normalization, Op, Operand, Param, Pooling, PostOp, QuantParameter, Reduction,
-    Source, Taps, Term, Ternary, Unary, Window,
+    Attention, Binary, CachedAttention, Conv, Normalization, Op, Operand, Param, Pooling, PostOp,
+    QuantParameter, Reduction, Source, Taps, Term, Ternary, Unary, Window,
 };
 use qfuse::{DType, Quant, Tensor, TensorDesc};
 
@@ -256,6 +256,9 @@ fn first_values(trial: &Trial, op: &Op, at: &[Vec<usize>]) -> Vec<f64> {
             mine.map(|update| arrays[2].at(&update))
                 .fold(src.at(at), |old, new| combine.map_or(new, |function| binary(function, old, new)))
         }
+        Op::CachedAttention(attention) => {
+            cached_attention(attention, &|operand, index| arrays[operand].at(index), [at[0], at[1]])[at[2]]
+        }
         Op::CumSum { axis, .. } => (0..=at[*axis]).map(|other| src.at(&with(at, *axis, other))).sum(),
         Op::TopK { axis, largest, .. } => {
             let key =
@@ -456,4 +459,38 @@ fn on_integers(step: &PostOp, terms: &[i64]) -> i64 {
         ("where", &[a, b, c]) => [b, c][usize::from(a == 0)],
         _ => unimplemented!("{step:?}"),
     }) as i64
+}
+
+/// One head of a token's attention over a cache. `read` gives an element of the operand at a position.
+fn cached_attention(
+    op: &CachedAttention,
+    read: &dyn Fn(usize, &[usize]) -> f64,
+    [sequence, head]: [usize; 2],
+) -> Vec<f64> {
+    let (size, last) = (op.query.dims()[2], read(5, &[sequence]) as usize);
+    let shared = head * op.key.dims()[1] / op.query.dims()[1];
+    let row = |operand, leading: &[usize]| {
+        Vec::from_iter((0..size).map(|at| read(operand, &[leading, &[at]].concat())))
+    };
+    let rotated = |mut x: Vec<f64>| {
+        let Some(rotary) = &op.rotary else { return x };
+        let (pairs, position) = (rotary.cos.dims()[1], read(8, &[sequence]) as usize);
+        for pair in 0..pairs {
+            let (re, im) = if rotary.interleaved { (2 * pair, 2 * pair + 1) } else { (pair, pairs + pair) };
+            let (cos, sin) = (read(6, &[position, pair]), read(7, &[position, pair]));
+            (x[re], x[im]) = (x[re] * cos - x[im] * sin, x[im] * cos + x[re] * sin);
+        }
+        x
+    };
+    let seen = (0..last).filter(|row| op.window.is_none_or(|window| last - row < window));
+    let mut rows = Vec::from_iter(seen.map(|at| [3, 4].map(|past| row(past, &[sequence, shared, at]))));
+    rows.push([rotated(row(1, &[sequence, shared])), row(2, &[sequence, shared])]);
+    let query = rotated(row(0, &[sequence, head]));
+    let weights = Vec::from_iter(rows.iter().map(|[key, _]| {
+        let score = query.iter().zip(key).map(|(q, k)| q * k).sum::<f64>() * f64::from(op.scale);
+        op.softcap.map(f64::from).map_or(score, |cap| cap * (score / cap).tanh()).exp()
+    }));
+    let mixed =
+        |at: usize| rows.iter().zip(&weights).map(|([_, value], weight)| value[at] * weight).sum::<f64>();
+    (0..size).map(|at| mixed(at) / weights.iter().sum::<f64>()).collect()
 }

@@ -130,6 +130,35 @@ static void a_model_is_opened_from_memory(void) {
     REQUIRE(session == NULL);
 }
 
+static void a_cache_is_kept(void) {
+    // An ONNX model: present_0 = Concat(past_0, x) and y = ReduceSum(present_0), on columns of floats.
+    static const char RUNNING_SUM[] =
+        "\072\215\001\012\053\012\006past_\060\012\001x\022\011present_\060\042\006Concat\052\013\012\004axis\030"
+        "\000\240\001\002\012\031\012\011present_\060\022\001y\042\011ReduceSum\022\000Z\031\012\006past_\060\022"
+        "\017\012\015\010\001\022\011\012\003\022\001p\012\002\010\001Z\024\012\001x\022\017\012\015\010\001\022"
+        "\011\012\003\022\001n\012\002\010\001b\003\012\001yb\013\012\011present_\060B\002\020\021";
+    qfuse_model model = {sizeof model, .data = RUNNING_SUM, .bytes = sizeof RUNNING_SUM - 1};
+    qfuse_kv_cache *cache;
+    OK(qfuse_session_create(device, &model, NULL, &session));
+    OK(qfuse_kv_cache_create(session, 1, 5, &cache));
+    const char *names[] = {"x"};
+    float values[] = {1, 10};
+    qfuse_tensor x = {values, sizeof values, QFUSE_F32, .rank = 2, .dims = {2, 1}}, y;
+    for (int run = 1; run <= 2; run++) {
+        OK(qfuse_session_run_cached(session, cache, names, &x, 1, &y, 1));
+        REQUIRE(y.bytes == sizeof(float) && *(float *)y.data == 11.0f * (float)run);
+    }
+    REFUSED("the cache is full", qfuse_session_run_cached(session, cache, names, &x, 1, &y, 1));
+    REFUSED("2 outputs were given for 1", qfuse_session_run_cached(session, cache, names, &x, 1, &y, 2));
+    size_t length;
+    OK(qfuse_kv_cache_length(cache, &length));
+    REQUIRE(length == 4);
+    OK(qfuse_kv_cache_clear(cache));
+    OK(qfuse_session_run_cached(session, cache, names, &x, 1, &y, 1));
+    REQUIRE(*(float *)y.data == 11.0f);
+    qfuse_session_destroy(session), qfuse_kv_cache_destroy(cache);
+}
+
 int main(int argc, char **argv) {
     open_device(argc, argv);
     work_out_the_expected_scores();
@@ -140,6 +169,7 @@ int main(int argc, char **argv) {
     it_runs_on_the_callers_memory();
     qfuse_session_destroy(session);
     a_model_is_opened_from_memory();
+    a_cache_is_kept();
     qfuse_session_destroy(NULL);
     qfuse_device_destroy(device);
     puts("the session takes any shape");

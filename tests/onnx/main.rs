@@ -1,6 +1,7 @@
 //! The ONNX importer, on models that the tests write themselves.
 
 mod control_flow;
+mod decoders;
 mod edge_values;
 mod external;
 mod format;

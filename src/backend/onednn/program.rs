@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::api::{Engine, Mapping, Threads};
 use super::call::Call;
-use super::loops::{Frame, Lookup, Loop, Scan, Scatter};
+use super::loops::{CachedAttention, Frame, Lookup, Loop, Scan, Scatter};
 use super::staging::{self, Staging};
 use crate::backend::{Bindings, Kernel, Queue};
 use crate::error::Result;
@@ -31,6 +31,7 @@ pub(super) enum Step {
     Loop(&'static str, Box<dyn Loop>),
     Lookup(Box<Lookup>),
     Scatter(Box<Scatter>),
+    CachedAttention(Box<CachedAttention>),
     /// A choice made at each run. The `fast` steps would turn NaN into a number, so the `fallback` steps run in their
     /// place if the scan finds a NaN, or a value large enough to cause one.
     Guarded {
@@ -68,6 +69,7 @@ impl Program {
             Step::Loop(name, _) => format!("{host}:{name}"),
             Step::Lookup(_) => format!("{host}:lookup"),
             Step::Scatter(_) => format!("{host}:scatter"),
+            Step::CachedAttention(_) => format!("{host}:cached_attention"),
             Step::Guarded { fast, .. } => format!("{host}:scan+{}", self.names(fast)),
         };
         steps.iter().map(name).collect::<Vec<_>>().join("+")
@@ -101,6 +103,9 @@ impl Program {
                     }
                     Step::Scatter(scatter) => {
                         self.on_host(queue, address_of, &scatter.tensors, |frame| scatter.run(frame))??
+                    }
+                    Step::CachedAttention(body) => {
+                        self.on_host(queue, address_of, &body.tensors, |frame| body.run(frame))??
                     }
                     Step::Guarded { scan, fast, fallback } => {
                         let is_in_range =

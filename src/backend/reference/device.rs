@@ -2,7 +2,7 @@
 
 use std::ptr;
 
-use super::{IntervalTensor, intervals};
+use super::{IntervalTensor, appended, intervals};
 use crate::backend::host::{HostMemory, HostQueue};
 use crate::backend::{Allocation, Backend, Bindings, Bounds, Config, Kernel, Location, Queue};
 use crate::error::{Result, ensure, error};
@@ -60,7 +60,13 @@ impl Kernel for Evaluation {
         // SAFETY: as above.
         let before =
             problem.reads_destination().then(|| unsafe { read(dst, bindings.dst.address()) }).transpose()?;
-        let result = intervals(problem, &inputs.collect::<Result<Vec<_>>>()?, before.as_ref())?;
+        let inputs = inputs.collect::<Result<Vec<_>>>()?;
+        for (position, held) in appended(problem, &inputs)? {
+            let (held, cache) = (held.center(), bindings.input(position).address() as *mut u8);
+            // SAFETY: a problem that appends may write its cache, which is row-major as `held` is.
+            unsafe { copy(held.desc(), held.bytes().as_ptr(), held.desc(), cache) };
+        }
+        let result = intervals(problem, &inputs, before.as_ref())?;
         let result = result.center();
         // SAFETY: as above, and the result is a new tensor of the destination's shape.
         unsafe { copy(result.desc(), result.bytes().as_ptr(), dst, bindings.dst.address() as *mut u8) };

@@ -4,6 +4,7 @@
 //! devices are checked against the bounds.
 
 mod accumulate;
+mod cached_attention;
 mod chain;
 mod device;
 mod evaluate;
@@ -22,6 +23,7 @@ mod sequences;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use cached_attention::appended;
 pub(super) use device::Reference;
 pub(crate) use evaluate::{evaluate, intervals};
 pub(crate) use interval::IntervalTensor;

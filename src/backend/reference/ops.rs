@@ -4,8 +4,8 @@ use rayon::prelude::*;
 
 use super::index::{Index, offset};
 use super::interval::{IntervalTensor, load_integer};
-use super::ordered;
 use super::reader::{Arithmetic, Reader, Values};
+use super::{cached_attention, ordered};
 use crate::error::Result;
 use crate::op::{
     Binary, Normalization, Op, Pooling, Problem, QuantParameter, Reduction, Taps, Ternary, Unary, Window,
@@ -37,6 +37,7 @@ pub(super) fn values<'a, V: Arithmetic + 'a>(
         &Op::Scatter { axis, combine, .. } => {
             ordered::scatter([&src, &sources[0], &sources[1]], axis, combine, problem.dst().dtype())?
         }
+        Op::CachedAttention(attention) => cached_attention::values(attention, inputs)?,
         Op::CumSum { axis, .. } => ordered::cumsum(&src, *axis)?,
         &Op::TopK { axis, largest, .. } => ordered::top_k(&src, axis, largest, problem.dst().dims()[axis])?,
         Op::Resample { axes, fill, .. } => {

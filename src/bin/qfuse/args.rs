@@ -129,6 +129,9 @@ pub struct Setup {
     /// The length of a symbolic dimension, such as batch=8
     #[arg(long = "dim", value_name = "NAME=LENGTH", value_parser = dim)]
     pub dims: Vec<(String, usize)>,
+    /// Take one token of a decoder, with this many in its cache
+    #[arg(long, value_name = "CACHED", conflicts_with = "inputs")]
+    pub decode: Option<usize>,
     /// Integer products write f32, and each pointwise op is a kernel of its own
     #[arg(long)]
     pub no_fuse: bool,
@@ -151,6 +154,12 @@ pub struct Setup {
 impl Cli {
     /// Reads the schedule file, if there is one. It also decides the device, and whether to fuse.
     pub fn with_schedule(mut self) -> Result<Self> {
+        if let Command::Run { setup, .. } | Command::Tune { workloads: Workloads { setup, .. }, .. } =
+            &self.command
+            && setup.decode.is_some()
+        {
+            return Err(invalid("--decode is for bench, explain and verify"));
+        }
         let (setup, no_unfused) = match &mut self.command {
             Command::Demo | Command::Devices => return Ok(self),
             Command::Run { setup, .. } | Command::Explain { setup, .. } => (setup, None),

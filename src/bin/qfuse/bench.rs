@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use qfuse::plan::{Runner, Step, chosen_config, cost};
+use qfuse::plan::{Plan, Runner, Step, chosen_config, cost};
 use qfuse::tune::Bench;
 use qfuse::{Config, Device, Problem, Result};
 use serde_json::{Value, json};
@@ -53,6 +53,7 @@ impl Request<'_> {
         };
 
         let plan = runner.plan();
+        let decoding = setup.decode.zip(whole).map(|(cached, time)| Decoding::new(plan, cached, time));
         let total: Duration = step_times.iter().sum();
         let share = |time: Duration| time.div_duration_f64(total.max(Duration::from_nanos(1)));
         let steps = plan.steps().iter().zip(step_times);
@@ -61,12 +62,15 @@ impl Request<'_> {
                 let timing = json!({"us": microseconds(time), "share": share(time)});
                 merged([explain::step_json(step), timing, Rates::of_step(step, time).json()])
             });
-            let details = json!({
+            let mut details = json!({
                 "model": model.name(),
                 "inputs": explain::ports_json(plan.inputs()),
                 "memory": explain::memory_json(plan),
                 "steps": steps.collect::<Vec<_>>(),
             });
+            if let Some(decoding) = &decoding {
+                details["decode"] = decoding.json();
+            }
             return print(merged([device_json(device), times.json(), details]));
         }
         explain::heading(model, plan)?;
@@ -79,7 +83,8 @@ impl Request<'_> {
         let headings =
             [">step", ">time", ">share", ">memory", ">compute", "kernel", "result", "configuration"];
         console::table(headings, rows)?;
-        say!("\n{}\n{}", explain::memory(plan), times.text())
+        say!("\n{}\n{}", explain::memory(plan), times.text())?;
+        decoding.map_or(Ok(()), |decoding| say!("{}", decoding.text()))
     }
 
     fn problem(&self, device: &Device, text: &str, problem: &Problem) -> Result<()> {
@@ -128,6 +133,41 @@ impl Times {
         let speedup = self.speedup().map(|ratio| format!("speedup {ratio:.2}x"));
         let parts = [side("fused", self.fused), side("unfused", self.unfused), speedup];
         parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+    }
+}
+
+/// The rates of a decoder's step.
+struct Decoding {
+    cached: usize,
+    steps_per_second: f64,
+    weight_bytes: usize,
+}
+
+impl Decoding {
+    fn new(plan: &Plan, cached: usize, time: Duration) -> Self {
+        let problems = plan.steps().iter().flat_map(Step::problems);
+        let weight_bytes = problems.map(cost::weight_bytes).sum();
+        Self { cached, steps_per_second: time.as_secs_f64().max(1e-9).recip(), weight_bytes }
+    }
+
+    fn weight_rate(&self) -> f64 {
+        self.weight_bytes as f64 * self.steps_per_second / 1e9
+    }
+
+    fn json(&self) -> Value {
+        json!({
+            "cached": self.cached,
+            "tokens_per_s": self.steps_per_second,
+            "weight_bytes": self.weight_bytes,
+            "weight_gb_per_s": self.weight_rate(),
+        })
+    }
+
+    fn text(&self) -> String {
+        let (Self { cached, steps_per_second, .. }, rate) = (self, scaled(self.weight_rate(), &["GB/s"]));
+        format!(
+            "{steps_per_second:.1} tokens/s for each sequence with {cached} cached, reading {rate} of weights"
+        )
     }
 }
 

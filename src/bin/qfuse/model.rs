@@ -37,11 +37,14 @@ impl Model {
         let read =
             |file: &Path| read_inputs(file, model.inputs()).map_err(|error| error.context(file.display()));
         let given = setup.inputs.as_deref().map(read).transpose()?;
-        let options = onnx::Options {
+        let mut options = onnx::Options {
             dims: setup.dims.iter().cloned().chain(batch).collect(),
-            values: given.clone().unwrap_or_default(),
             ..onnx::Options::default()
         };
+        let step = setup.decode.map(|cached| model.decoding_step(cached, &options)).transpose();
+        let step = step.map_err(|error| error.context(path.display()))?;
+        let (model, given) = step.map_or((model, given), |(step, inputs)| (step, Some(inputs)));
+        options.values = given.clone().unwrap_or_default();
         let imported = model.import(&options)?;
         for name in imported.defaulted_dims.iter().map(|name| name.escape_debug()) {
             note(format_args!("the dimension {name} is 1; --dim {name}=8 would set it"));

@@ -106,9 +106,13 @@ pub fn read<'a>(text: &'a str, workloads: &Workloads, batch: Option<usize>) -> R
         }
         return Ok(Workload::Model(Box::new(Model::at_batch(Path::new(text), setup, batch)?)));
     }
-    let Setup { inputs, dims, float, .. } = setup;
-    let for_models =
-        [("--inputs", inputs.is_some()), ("--dim", !dims.is_empty()), ("--float", float.is_some())];
+    let Setup { inputs, dims, float, decode, .. } = setup;
+    let for_models = [
+        ("--inputs", inputs.is_some()),
+        ("--dim", !dims.is_empty()),
+        ("--float", float.is_some()),
+        ("--decode", decode.is_some()),
+    ];
     if let Some((option, _)) = for_models.into_iter().find(|&(_, is_given)| is_given) {
         return Err(invalid(format_args!("{option} takes a model, and {text:?} is a problem")));
     }

@@ -9,6 +9,7 @@ mod contrib_norms;
 mod contrib_products;
 mod control_flow;
 mod einsum;
+mod grouped_query;
 mod index;
 mod interpolation;
 mod loss;
@@ -28,7 +29,7 @@ mod transposed;
 mod trigonometry;
 mod window;
 
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 
 use super::node::Node;
 use super::{flatten, proto, tensors, weight_only};
@@ -39,13 +40,16 @@ use crate::op::{Binary, Normalization, Reduction, Unary};
 /// The supported opsets. Those before 7 lack NumPy's broadcasting, and a newer one may change an operator's meaning.
 const OPSETS: RangeInclusive<i64> = 7..=28;
 
+/// The domain of a `GroupQueryAttention` that has been rewritten to append to its past in place.
+pub(super) const IN_PLACE_DOMAIN: &str = "qfuse.in_place";
+
 type ImportFunction = dyn Fn(&mut Node) -> Result<Vec<Value>>;
 
 /// How to import one kind of node.
 pub(super) struct Operator {
     pub import: Box<ImportFunction>,
-    /// The operands from this position on must be known at import.
-    pub first_known: usize,
+    /// The positions of the operands that must be known at import.
+    pub known: Range<usize>,
     /// Of the operands from this position on, only the type and the shape are read.
     pub first_unread: usize,
 }
@@ -56,12 +60,16 @@ fn one(import: fn(&mut Node) -> Result<Value>) -> Operator {
 }
 
 fn several(import: impl Fn(&mut Node) -> Result<Vec<Value>> + 'static) -> Operator {
-    Operator { import: Box::new(import), first_known: usize::MAX, first_unread: usize::MAX }
+    Operator { import: Box::new(import), known: 0..0, first_unread: usize::MAX }
 }
 
 impl Operator {
-    fn known_from(self, first_known: usize) -> Self {
-        Self { first_known, ..self }
+    fn known_from(self, first: usize) -> Self {
+        Self { known: first..usize::MAX, ..self }
+    }
+
+    fn known_at(self, position: usize) -> Self {
+        Self { known: position..position + 1, ..self }
     }
 
     fn unread_from(self, first_unread: usize) -> Self {
@@ -246,6 +254,7 @@ fn microsoft(op_type: &str) -> Option<Operator> {
         "GatherND" => one(scatter::gather_nd),
         "Gelu" => one(|node| activation::unary(node, Unary::Gelu)),
         "GemmFastGelu" => one(contrib_products::gemm_fast_gelu),
+        "GroupQueryAttention" => several(grouped_query::attention).known_at(6),
         "MatMulIntegerToFloat" => one(contrib_products::matmul_integer_to_float),
         "MatMulNBits" => one(packed_products::matmul_nbits),
         "MultiHeadAttention" => several(contrib_attention::multi_head),
@@ -268,6 +277,7 @@ fn microsoft(op_type: &str) -> Option<Operator> {
         "QLinearWhere" => one(operator_form::select),
         "QuantizeLinear" => one(quantize::quantize_linear),
         "QuickGelu" => one(|node| activation::swish(node, 1.702)),
+        "RotaryEmbedding" => one(grouped_query::rotary_embedding),
         "SkipLayerNormalization" => several(|node| contrib_norms::skip(node, Normalization::Layer)),
         "SkipSimplifiedLayerNormalization" => several(|node| contrib_norms::skip(node, Normalization::Rms)),
         "Trilu" => one(select::trilu),
@@ -295,6 +305,7 @@ pub(super) fn lookup(node: &proto::Node) -> Option<Operator> {
     match node.domain.as_str() {
         "com.microsoft" => microsoft(&node.op_type),
         weight_only::DOMAIN => with_packed_weights(&node.op_type),
+        IN_PLACE_DOMAIN => (node.op_type == "GroupQueryAttention").then(|| one(grouped_query::in_place)),
         flatten::DOMAIN => control_flow(&node.op_type),
         _ => standard(&node.op_type).filter(|_| node.is_standard()),
     }

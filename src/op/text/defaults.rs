@@ -52,6 +52,11 @@ pub(super) struct Defaults {
     pub channels_last: bool,
 }
 
+/// The usual factor of an attention's scores, for heads of this size.
+pub(super) fn score_scale(size: usize) -> f32 {
+    (size as f32).sqrt().recip()
+}
+
 pub(super) fn is_product(op: &str) -> bool {
     matches!(op, "conv" | "linear")
 }

@@ -7,12 +7,12 @@ use super::shape::{Image, number, parse_dims};
 use crate::error::{Error, Result, ensure, error};
 use crate::op::check::concat_dims;
 use crate::op::{
-    Attention, Binary, Conv, Gate, MAX_OPERANDS, MAX_POST_OPS, MatMul, Normalization, Op, Operand, Packing,
-    Pooling, PostOp, QuantParameter, Reduction, Term, Window, gather_dims,
+    Attention, Binary, CachedAttention, Conv, Gate, MAX_OPERANDS, MAX_POST_OPS, MatMul, Normalization, Op,
+    Operand, Packing, Pooling, PostOp, QuantParameter, Reduction, Rotary, Term, Window, gather_dims,
 };
 use crate::tensor::DType;
 
-const OPS: &str = "conv, linear, attention, pointwise, pool, softmax, dynamic_quant, reduce, norm, gather, \
+const OPS: &str = "conv, linear, attention, cached_attention, pointwise, pool, softmax, dynamic_quant, reduce, norm, gather, \
     scatter, cumsum, topk, concat, resample";
 
 pub(super) const POOLINGS: [(&str, Pooling); 3] = [
@@ -45,6 +45,12 @@ pub(super) const COMBINATIONS: [(&str, Option<Binary>); 5] = [
 
 /// Whether a `topk` finds the largest.
 pub(super) const EXTREMES: [(&str, bool); 2] = [("largest", true), ("smallest", false)];
+
+/// Whether a rotary embedding is interleaved.
+pub(super) const PAIRINGS: [(&str, bool); 2] = [("halves", false), ("interleaved", true)];
+
+/// Whether a `cached_attention` appends.
+pub(super) const CACHE_USES: [(&str, bool); 2] = [("read", false), ("append", true)];
 
 /// The parts of a problem, without the data of its constants.
 pub(super) struct Parsed {
@@ -152,6 +158,7 @@ impl Parser {
             "conv" => self.conv(shape),
             "linear" => self.linear(shape),
             "attention" => self.attention(shape),
+            "cached_attention" => self.cached_attention(shape),
             "pool" => self.pool(shape),
             "concat" => self.concat(shape),
             "resample" => self.resample(shape),
@@ -274,6 +281,36 @@ impl Parser {
         let chains = attention.scores.iter_mut().chain(&mut attention.probabilities);
         self.terms(names, chains, &matrix.into())?;
         Ok((Op::Attention(attention), dims))
+    }
+
+    fn cached_attention(&mut self, shapes: &str) -> Result<Shaped> {
+        let (query, cache) = two_shapes(shapes)?;
+        let &[batch, shared, capacity, size] = &cache[..] else {
+            return Err(error!(Invalid, "the cache {cache:?} must have 4 axes"));
+        };
+        let mut rotary = None;
+        if let Some(interleaved) = self.attributes.choice("rotary", &PAIRINGS)? {
+            rotary = Some(Rotary {
+                cos: self.operand("cos", Role::Source, &[capacity, size / 2])?,
+                sin: self.operand("sin", Role::Source, &[capacity, size / 2])?,
+                positions: self.operand("pos", Role::Indices, &[batch])?,
+                interleaved,
+            });
+        }
+        let attention = CachedAttention {
+            query: self.source(&query)?,
+            key: self.operand("key", Role::Source, &[batch, shared, size])?,
+            value: self.operand("value", Role::Source, &[batch, shared, size])?,
+            past_key: self.operand("past_key", Role::Source, &cache)?,
+            past_value: self.operand("past_value", Role::Source, &cache)?,
+            lengths: self.operand("len", Role::Indices, &[batch])?,
+            rotary,
+            scale: self.attributes.take("scale", number)?.unwrap_or(defaults::score_scale(size)),
+            softcap: self.attributes.take("softcap", number)?,
+            window: self.attributes.take("window", number)?,
+            appends: self.attributes.kind(&CACHE_USES)?,
+        };
+        Ok((Op::CachedAttention(Box::new(attention)), query))
     }
 
     fn pool(&mut self, shape: &str) -> Result<Shaped> {

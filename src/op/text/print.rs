@@ -6,10 +6,13 @@ use super::attributes::LAYOUTS;
 use super::chain::{self, name_in};
 use super::defaults::{self, Defaults, PLACEHOLDER, Role};
 use super::parse::{
-    COMBINATIONS, EXTREMES, NORMALIZATIONS, POOLINGS, QUANT_PARAMETERS, REDUCTIONS, default_tables,
+    CACHE_USES, COMBINATIONS, EXTREMES, NORMALIZATIONS, PAIRINGS, POOLINGS, QUANT_PARAMETERS, REDUCTIONS,
+    default_tables,
 };
 use super::shape::{Detail, Image, print_dims};
-use crate::op::{Attention, Op, Operand, Packing, Param, PostOp, Problem, Source, Taps, Term, Window};
+use crate::op::{
+    Attention, CachedAttention, Op, Operand, Packing, Param, PostOp, Problem, Source, Taps, Term, Window,
+};
 use crate::tensor::{TensorDesc, channels_last_order};
 
 pub(super) fn problem(problem: &Problem, detail: Detail) -> String {
@@ -101,6 +104,10 @@ impl Printer {
                 self.attention(attention);
                 shapes(&[src, attention.key.dims(), attention.value.dims()])
             }
+            Op::CachedAttention(attention) => {
+                self.cached_attention(attention);
+                shapes(&[src, attention.past_key.dims()])
+            }
             Op::Pointwise { .. } => print_dims(dst),
             Op::Gate(gate) => {
                 let shape = self.op(&gate.op, src);
@@ -179,6 +186,28 @@ impl Printer {
         self.operand("value", Role::Source, value, value.dims());
         let matrix = attention.matrix().expect("the problem was checked");
         self.terms(self.defaults.masks(attention), scores.iter().chain(probabilities), &matrix.into());
+    }
+
+    /// Adds the attributes of everything but the query, which is printed as `src`.
+    fn cached_attention(&mut self, attention: &CachedAttention) {
+        let CachedAttention { key, value, past_key, past_value, lengths, .. } = attention;
+        let [batch, _, capacity, size] = attention.cache_dims();
+        self.kind(&CACHE_USES, &attention.appends);
+        self.float("scale", attention.scale, defaults::score_scale(size));
+        attention.softcap.iter().for_each(|cap| self.attribute("softcap", cap));
+        attention.window.iter().for_each(|keys| self.attribute("window", keys));
+        if let Some(rotary) = &attention.rotary {
+            self.attribute("rotary", name_in(&PAIRINGS, &rotary.interleaved));
+            self.operand("cos", Role::Source, &rotary.cos, &[capacity, size / 2]);
+            self.operand("sin", Role::Source, &rotary.sin, &[capacity, size / 2]);
+            self.operand("pos", Role::Indices, &rotary.positions, &[batch]);
+        }
+        for (name, each) in
+            [("key", key), ("value", value), ("past_key", past_key), ("past_value", past_value)]
+        {
+            self.operand(name, Role::Source, each, each.dims());
+        }
+        self.operand("len", Role::Indices, lengths, &[batch]);
     }
 
     /// A pooling has no `groups`.

@@ -25,6 +25,8 @@ enum Distribution {
     Within(f64),
     /// Uniform between 0.75 and 1.25 times this.
     Near(f64),
+    /// Uniform among the positions below this, except that the first value is the highest.
+    Positions(usize),
     /// As `Near`, and exact in this float type, as the scales of a 16-bit model are.
     NearIn(f64, DType),
     /// Uniform over the range of packed weights, in 8-bit tensors too.
@@ -113,6 +115,14 @@ fn visit(
         parts = vec![activation, (Distribution::Within(length as f64 - 1.0), 1.0)];
     }
     let src_type = op.operands()[0].dtype();
+    if let Op::CachedAttention(attention) = op {
+        let (table, rows) =
+            (Distribution::Within(1.0), attention.rotary.as_ref().map_or(1, |it| it.cos.dims()[0]));
+        let [lengths, positions] = [attention.cache_dims()[2], rows].map(Distribution::Positions);
+        parts =
+            [[activation; 5].to_vec(), [lengths, table, table, positions].map(|each| (each, 1.0)).to_vec()]
+                .concat();
+    }
     let terms = tensors_mut(post_ops);
     let operands = op.operands_mut().into_iter().zip(parts.into_iter().chain(std::iter::repeat(activation)));
     let read = operands.chain(terms.map(|operand| (operand, activation)));
@@ -153,6 +163,7 @@ fn tensor(desc: TensorDesc, distribution: Distribution, seed: u64) -> Result<Ten
                 (_, Distribution::Data(limit) | Distribution::Within(limit)) => {
                     dtype.store(limit * (2.0 * rng.f64() - 1.0), element);
                 }
+                (_, Distribution::Positions(count)) => dtype.store(rng.usize(..count) as f64, element),
                 (_, Distribution::Near(typical)) => dtype.store(typical * (0.75 + rng.f64() / 2.0), element),
                 (_, Distribution::NearIn(typical, float)) => {
                     dtype.store(
@@ -166,6 +177,9 @@ fn tensor(desc: TensorDesc, distribution: Distribution, seed: u64) -> Result<Ten
             }
         }
     });
+    if let (Distribution::Positions(count), false) = (distribution, desc.is_empty()) {
+        dtype.store((count - 1) as f64, tensor.bytes_mut());
+    }
     Ok(tensor)
 }
 

@@ -210,6 +210,15 @@ impl<'a> Checker<'a> {
         }
         let from_reference = self.run(step, inputs.values().map(|results| results.reference()))?;
         let from_device = self.run(step, inputs.values().map(|results| results.device()))?;
+        let given = Vec::from_iter(inputs.values().map(|results| IntervalTensor::exact(results.reference())));
+        let caches = &from_reference[sequence.kept.len() + 1..];
+        for ((_, allowed), held) in reference::appended(sequence.last(), &given)?.iter().zip(caches) {
+            self.report(
+                Some(index),
+                format!("the cache of {}", self.place(members[0].value)),
+                allowed.check(held),
+            );
+        }
         let stored = sequence.kept.iter().copied().chain([members.len() - 1]);
         for (member, (result, device)) in stored.zip(from_reference.iter().zip(from_device)) {
             self.check(Some(index), members[member].value, &expected[member], result)?;
@@ -238,7 +247,7 @@ impl<'a> Checker<'a> {
         Ok(())
     }
 
-    /// Runs one step alone in fresh buffers, and returns every result that it stores.
+    /// Runs one step alone in fresh buffers, and returns every result that it stores, and then any cache that it appends to.
     fn run<'t>(
         &self,
         Step { task, prepared }: &Step,
@@ -246,16 +255,18 @@ impl<'a> Checker<'a> {
     ) -> Result<Vec<Tensor>> {
         let device = self.plan.device();
         let upload = |(input, read): (&Tensor, &Place)| device.upload(&input.to_layout(read.desc)?);
-        let inputs: Vec<_> = inputs.zip(&task.reads).map(upload).collect::<Result<_>>()?;
+        let mut inputs: Vec<_> = inputs.zip(&task.reads).map(upload).collect::<Result<_>>()?;
         let mut kept: Vec<_> =
             task.kept.iter().map(|place| poisoned(device, place.desc)).collect::<Result<_>>()?;
         let mut dst = poisoned(device, task.write.desc)?;
         let mut workspace = poisoned(device, TensorDesc::new(DType::U8, &[prepared.workspace_bytes()])?)?;
-        let views: Vec<_> = inputs.iter().map(Buffer::view).collect();
+        let views: Vec<_> = inputs.iter_mut().map(Buffer::view_to_append).collect();
         let mut kept_views: Vec<_> = kept.iter_mut().map(Buffer::view_mut).collect();
         prepared.run_keeping(&self.stream, &views, &mut kept_views, dst.view_mut(), workspace.view_mut())?;
         let download = |buffer: &Buffer| task.sequence.unshuffled(self.stream.download(buffer.view())?);
-        kept.iter().chain([&dst]).map(download).collect()
+        let caches =
+            task.sequence.last().appended_inputs().into_iter().flatten().map(|position| &inputs[position]);
+        kept.iter().chain([&dst]).chain(caches).map(download).collect()
     }
 
     fn place(&self, value: Value) -> String {

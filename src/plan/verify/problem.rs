@@ -17,9 +17,11 @@ pub struct Verifier {
     device: Device,
     problem: Problem,
     stream: Stream,
-    inputs: Vec<Buffer>,
+    inputs: Vec<Tensor>,
     destination_before: Tensor,
     expected: IntervalTensor,
+    /// What the inputs that the problem appends to may hold afterwards, with their positions.
+    appended: Vec<(usize, IntervalTensor)>,
 }
 
 impl Verifier {
@@ -32,7 +34,8 @@ impl Verifier {
             device: device.clone(),
             problem: problem.clone(),
             stream: device.stream()?,
-            inputs: inputs.iter().map(|input| device.upload(input)).collect::<Result<_>>()?,
+            inputs,
+            appended: reference::appended(problem, &exact)?,
             expected: reference::intervals(problem, &exact, Some(&destination_before))?,
             destination_before,
         })
@@ -66,7 +69,9 @@ impl Verifier {
     }
 
     fn check(&self, program: &Program) -> Result<Option<Mismatch>> {
-        let inputs: Vec<_> = self.inputs.iter().map(Buffer::view).collect();
+        let mut buffers =
+            self.inputs.iter().map(|input| self.device.upload(input)).collect::<Result<Vec<_>>>()?;
+        let inputs: Vec<_> = buffers.iter_mut().map(Buffer::view_to_append).collect();
         let mut dst = self.device.upload(&self.destination_before)?;
         let mut workspace =
             poisoned(&self.device, TensorDesc::new(DType::U8, &[program.workspace_bytes()])?)?;
@@ -77,7 +82,10 @@ impl Verifier {
             &mut [dst.view_mut()],
             workspace.view_mut(),
         )?;
-        Ok(self.expected.check(&self.stream.download(dst.view())?).err())
+        let caches = self.appended.iter().map(|(position, expected)| (inputs[*position], expected));
+        let written = [(dst.view(), &self.expected)].into_iter().chain(caches);
+        let checks = written.map(|(view, expected)| Ok(expected.check(&self.stream.download(view)?).err()));
+        checks.filter_map(Result::transpose).next().transpose()
     }
 }
 

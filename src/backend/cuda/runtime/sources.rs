@@ -11,6 +11,7 @@ pub(super) const SOURCES: &[(&str, &str)] = embed![
     "attention/attention.cu",
     "attention/attention_wgmma.cu",
     "attention/byte_products.cuh",
+    "attention/cached_attention.cu",
     "attention/key_ranges.cuh",
     "attention/mask_ranges.cu",
     "attention/mma_tile.cuh",

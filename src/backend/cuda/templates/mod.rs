@@ -54,6 +54,7 @@ const TEMPLATES: &[Entry] = &[
     Entry::of::<_, Problem, mma::Mma>(),
     Entry::of::<_, Problem, attention::AttentionWgmma>(),
     Entry::of::<_, Problem, attention::Attention>(),
+    Entry::of::<_, Problem, attention::CachedAttention>(),
     Entry::of::<_, Problem, pointwise::Pointwise>(),
     Entry::of::<_, Problem, pool::Pool>(),
     Entry::of::<_, Problem, reduce::Reduce>(),

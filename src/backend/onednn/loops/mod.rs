@@ -1,5 +1,6 @@
 //! Our own vectorised, threaded loops on the processor, for what oneDNN has no exact and fast primitive for.
 
+mod cached_attention;
 mod code;
 mod correction;
 mod fold;
@@ -25,6 +26,7 @@ mod strided;
 mod table;
 pub(super) mod weight_only;
 
+pub(super) use cached_attention::CachedAttention;
 pub(super) use correction::{Correction, Excess, pair_excess};
 pub(super) use fold::{Fold, TapList, Taps};
 pub(super) use frame::{Frame, Loop};

@@ -5,7 +5,8 @@ use super::lowering::{Epilogue, Lowering};
 use super::template::Template;
 use crate::backend::onednn::api::Threads;
 use crate::backend::onednn::context::OneDnn;
-use crate::backend::onednn::program::{Buffer, Program};
+use crate::backend::onednn::loops::CachedAttention;
+use crate::backend::onednn::program::{Buffer, Program, Step};
 use crate::codegen::Arithmetic;
 use crate::error::Result;
 use crate::op::{Op, Operand, PostOp, Problem, Sequence, Term};
@@ -38,6 +39,12 @@ pub(super) fn program(
         Op::Conv(_) | Op::MatMul(_) if lowering.product_then_table(problem.op(), epilogue)? => Ok(()),
         Op::Conv(_) | Op::MatMul(_) => lowering.product(problem.op(), problem.yields_sums(), epilogue),
         Op::Attention(attention) => lowering.attention(attention, epilogue),
+        Op::CachedAttention(attention) => {
+            let tensors = problem.op().operands().into_iter().chain([&dst]).cloned().collect();
+            let body = CachedAttention { op: (**attention).clone(), tensors };
+            lowering.program.steps.push(Step::CachedAttention(Box::new(body)));
+            Ok(())
+        }
         Op::Pointwise { src } => lowering.elementwise(src, epilogue),
         Op::Gate(_) => unreachable!("a back end is given the halves of a gate"),
         Op::Pool { src, kind, window } => lowering.pool(src, *kind, *window, epilogue),

@@ -1,5 +1,6 @@
 //! The shader templates, and the choice among them.
 
+mod cached_attention;
 mod candidate;
 mod depthwise;
 mod float_gemm;
@@ -51,6 +52,7 @@ fn candidates<'a>(problem: &'a Problem, target: &'a Target) -> Result<Vec<Candid
             let build = move |[]: [u32; 0]| attention_stages(problem, attention, target);
             vec![Candidate::of_stages(Space::new("attention", []), |_| 0.0, build)]
         }
+        Op::CachedAttention(attention) => vec![cached_attention::candidate(attention, problem.dst(), target)],
         Op::Pointwise { .. }
         | Op::Pool { .. }
         | Op::Gather { .. }

@@ -1,0 +1,125 @@
+//! A decoder's cache of keys and values, among its model's inputs and outputs.
+
+use std::collections::BTreeMap;
+
+use super::in_place::{self, present_name};
+use super::inputs::{self, Dim, Input, Options};
+use super::model::Model;
+use crate::error::{Result, ensure, error};
+use crate::tensor::{DType, Tensor, TensorDesc};
+
+/// A cache's last two axes are its tokens and their features.
+pub(crate) const LENGTH_AXIS_FROM_END: usize = 2;
+
+const MASK: &str = "attention_mask";
+
+/// An input that holds past keys or values, and the output that continues it.
+pub(crate) struct CachePort {
+    /// A position among the model's inputs.
+    pub input: usize,
+    /// A position among its outputs.
+    pub output: usize,
+    dtype: DType,
+    /// Only the batch size and the length may be symbolic.
+    dims: Vec<Dim>,
+}
+
+impl CachePort {
+    /// Its type and shape, for this many sequences and tokens.
+    pub fn desc(&self, batch: usize, length: usize) -> Result<TensorDesc> {
+        let dim = |(axis, dim): (usize, &Dim)| match dim {
+            _ if axis + LENGTH_AXIS_FROM_END == self.dims.len() => length,
+            Dim::Fixed(fixed) => *fixed,
+            Dim::Symbol(_) => batch,
+        };
+        TensorDesc::new(self.dtype, &Vec::from_iter(self.dims.iter().enumerate().map(dim)))
+    }
+}
+
+impl Model {
+    /// The parts of its cache, of which there must be at least one.
+    pub(crate) fn cache_ports(&self) -> Result<Vec<CachePort>> {
+        let mut ports = Vec::new();
+        for (position, input) in self.inputs().iter().enumerate() {
+            let present = present_name(&input.name);
+            let Some(output) = self.output_names().position(|name| Some(name) == present.as_deref()) else {
+                continue;
+            };
+            let is_open = |dim: &&Dim| matches!(dim, Dim::Symbol(_));
+            let dims = input.dims.clone().filter(|dims| {
+                matches!(&dims[..], [leading @ .., Dim::Symbol(_), Dim::Fixed(_)] if leading.iter().filter(is_open).count() <= 1)
+            });
+            let dims = dims.ok_or_else(|| {
+                error!(Unsupported, "the cache {input} must end in an open length and a fixed head size, and have no other open dimension but the batch size")
+            })?;
+            ports.push(CachePort { input: position, output, dtype: input.dtype, dims });
+        }
+        ensure!(
+            !ports.is_empty(),
+            "the model has no cache: no input past_key_values.X has an output present.X"
+        );
+        Ok(ports)
+    }
+
+    /// If it is a decoder with a mask: the mask's length, and the past's and the new tokens', which add up to that.
+    pub(crate) fn decoder_lengths(&self) -> Option<[&Dim; 3]> {
+        let dims = |is_wanted: &dyn Fn(&str) -> bool| {
+            self.inputs().iter().find(|input| is_wanted(&input.name))?.dims.as_ref()
+        };
+        let total = dims(&|name| name == MASK)?.last()?;
+        let past = dims(&|name| present_name(name).is_some())?.iter().nth_back(LENGTH_AXIS_FROM_END - 1)?;
+        let new = dims(&|name| name != MASK && present_name(name).is_none())?.get(1)?;
+        (total != past && total != new).then_some([total, past, new])
+    }
+
+    /// The model for one token that appends to its past inputs in place, if there is one, and the names of its masks.
+    /// The pasts' and the masks' length is the cache's capacity, and the presents are left out.
+    pub(crate) fn in_place(&self, ports: &[CachePort]) -> Option<(Self, Vec<String>)> {
+        let caches = Vec::from_iter(ports.iter().map(|port| self.inputs()[port.input].name.as_str()));
+        let (graph, masks) = in_place::rewrite(self.stored_graph(), &caches)?;
+        let mut inputs = self.inputs().to_vec();
+        for mask in inputs.iter_mut().filter(|input| masks.contains(&input.name)) {
+            // An exporter may have named the mask's length as it did the tokens'.
+            let [_, length @ Dim::Symbol(_)] = &mut mask.dims.as_mut()?[..] else { return None };
+            *length = Dim::Symbol(format!("{}.1", mask.name));
+        }
+        let model = self.with_graph(graph, inputs);
+        (!model.steering_inputs().contains(&true)).then_some((model, masks))
+    }
+
+    /// The model that decodes one token after `cached` others, and seeded values for its inputs, to benchmark or verify it.
+    ///
+    /// It is what [`Session::run_cached`](crate::Session::run_cached) runs. If that appends to the cache in place, its
+    /// plan writes to its inputs, and so runs only in a [`Runner`](crate::plan::Runner). `options` may set the batch size.
+    pub fn decoding_step(
+        &self,
+        cached: usize,
+        options: &Options,
+    ) -> Result<(Self, BTreeMap<String, Tensor>)> {
+        let (ports, total) = (self.cache_ports()?, cached.saturating_add(1));
+        let (model, length) = match self.in_place(&ports) {
+            Some((model, _)) => (model, total),
+            None => (self.with_graph(self.stored_graph().clone(), self.inputs().to_vec()), cached),
+        };
+        let descs = inputs::bind(self.inputs(), options)?.0;
+        let value = |(position, (Input { name, .. }, desc)): (usize, (&Input, TensorDesc))| {
+            let resized = |from_end: usize, length: usize| {
+                let mut dims = desc.dims().to_vec();
+                dims.iter_mut().rev().skip(from_end - 1).take(1).for_each(|dim| *dim = length);
+                TensorDesc::new(desc.dtype(), &dims)
+            };
+            let filled = |desc, value: usize| Tensor::from_values(desc, std::iter::repeat(value as f64));
+            let is_past = ports.iter().any(|port| port.input == position);
+            let tensor = match name.as_str() {
+                _ if is_past => Tensor::random(resized(LENGTH_AXIS_FROM_END, length)?, position as u64),
+                MASK => filled(resized(1, total)?, 1),
+                "position_ids" | "cache_position" | "seqlens_k" => filled(desc, cached),
+                "total_sequence_length" | "total_seq_len" => filled(desc, total),
+                _ if desc.dtype().is_float() => Tensor::random(desc, position as u64),
+                _ => filled(desc, 1),
+            };
+            Ok((name.clone(), tensor?))
+        };
+        Ok((model, self.inputs().iter().zip(descs).enumerate().map(value).collect::<Result<_>>()?))
+    }
+}
