@@ -1,9 +1,9 @@
-// What every shader starts with. The host defines THREADS, WORKGROUPS and POINTERS ahead of it.
+// What every shader starts with. Ahead of it, the host enables the explicit arithmetic types, and defines THREADS,
+// WORKGROUPS and POINTERS.
 #extension GL_EXT_buffer_reference : require
 #extension GL_EXT_control_flow_attributes : require
 #extension GL_EXT_shader_8bit_storage : require
 #extension GL_EXT_shader_16bit_storage : require
-#extension GL_EXT_shader_explicit_arithmetic_types : require
 #extension GL_EXT_spirv_intrinsics : require
 #extension GL_KHR_memory_scope_semantics : require
 #ifdef MMA_M

@@ -120,8 +120,10 @@ impl Shader {
         let Self { threads, workgroups, definitions, code, .. } = self;
         let (pointers, common) =
             (self.pointers.len(), [glsl!("prelude"), glsl!("elements"), glsl!("functions")]);
+        // A definition may hold a 64-bit literal, which the preprocessor reads only once that extension is enabled.
         format!(
-            "#version 460\n#define THREADS {threads}\n#define WORKGROUPS {workgroups}\n#define POINTERS {pointers}\n\
+            "#version 460\n#extension GL_EXT_shader_explicit_arithmetic_types : require\n\
+             #define THREADS {threads}\n#define WORKGROUPS {workgroups}\n#define POINTERS {pointers}\n\
              {definitions}\n{}\n{code}",
             common.join("\n")
         )
