@@ -23,6 +23,8 @@ built=$(sed -n 's|.*"\([^"]*\)/libqfuse\.so".*|\1|p' <<<"$messages")
 
 install -D --mode 644 csrc/include/qfuse.h "$prefix/include/qfuse.h"
 install -D --mode 644 "$built/libqfuse.a" "$prefix/lib/libqfuse.a"
+# An engine that links it statically may be a plugin of ONNX Runtime itself.
+objcopy --weaken-symbol CreateEpFactories --weaken-symbol ReleaseEpFactory "$prefix/lib/libqfuse.a"
 install "$built/libqfuse.so" "$prefix/lib/$soname"
 ln --symbolic --force "$soname" "$prefix/lib/libqfuse.so"
 for file in pkgconfig/qfuse.pc cmake/qfuse/qfuse-config{,-version}.cmake; do

@@ -54,7 +54,7 @@ class Net:
 
     def model(self, *outputs, shape=IMAGE, more_inputs=()):
         graph = self.graph([("x", TensorProto.FLOAT, shape), *more_inputs], outputs)
-        opsets = [helper.make_opsetid("", 21)]
+        opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
         return helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
 
 

@@ -7,6 +7,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnxruntime as ort
 import pytest
@@ -135,6 +136,24 @@ def test_the_log_says_what_was_declined_and_why(capfd):
     assert "(NonMaxSuppression): the operator NonMaxSuppression is not supported" in log
     assert "(GatherND): its partition would have no quantized product" in log
     assert "nodes for cpu, in 1 partition(s)" in log
+
+
+@pytest.mark.parametrize("form", ["DequantizeLinear", "MatMulNBits"])
+def test_4_bit_weights_with_float_activations(device, form):
+    net = qdq.Net()
+    stored, scales = net.random.integers(0, 16, (64, 8)), np.full((2, 8), 1 / 8, np.float32)
+    if form == "MatMulNBits":
+        packed = (stored[::2] | stored[1::2] << 4).T.reshape(8, 2, 16)
+        operands = net.constant(packed, np.uint8), net.constant(scales.T.flatten())
+        sizes = {"K": 64, "N": 8, "bits": 4, "block_size": 32}
+        y = net.node(form, "x", *operands, domain="com.microsoft", **sizes)
+    else:
+        operands = net.constant(stored - 8, ml_dtypes.int4), net.constant(scales)
+        y = net.node("MatMul", "x", net.node(form, *operands, axis=0, block_size=32))
+    session = start(net.model(y, shape=("rows", 64)), device)
+    assert (len(operators(session)), left_to_runtime(session)) == (1, {})
+    x = net.random.integers(-8, 8, (3, 64)).astype(np.float32)
+    assert_array_equal(session.run(None, {"x": x})[0], x @ (stored - 8) / 8)
 
 
 def test_a_float_model_is_left_alone():

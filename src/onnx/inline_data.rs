@@ -23,10 +23,7 @@ pub(super) fn detach(
     contents: Bytes,
     mut file: &File,
 ) -> Result<HashMap<String, Tensor>> {
-    let nodes = graph.node.iter().flat_map(|node| &node.input);
-    let read: HashSet<_> = nodes.chain(graph.output.iter().map(|info| &info.name)).collect();
-    graph.initializer.retain(|tensor| read.contains(&tensor.name));
-
+    drop_unread(graph);
     let mut offsets = Vec::new();
     for (position, tensor) in graph.initializer.iter_mut().enumerate() {
         let (start, bytes) = (tensor.raw_data.as_ptr(), tensor.raw_data.len());
@@ -56,4 +53,25 @@ pub(super) fn detach(
         Ok((stored.name.clone(), tensor.map_err(named)?))
     };
     offsets.into_iter().map(decode).collect()
+}
+
+/// As [`detach`], for initializers that borrow another's memory. Afterwards none does.
+#[cfg(feature = "provider")]
+pub(super) fn detach_borrowed(graph: &mut proto::Graph) -> Result<HashMap<String, Tensor>> {
+    drop_unread(graph);
+    let mut decoded = HashMap::new();
+    for tensor in &mut graph.initializer {
+        if tensor.raw_data.len() >= FEWEST_BYTES {
+            decoded.insert(tensor.name.clone(), tensors::decode(tensor, &super::external::Folder::of(None))?);
+            tensor.raw_data = Bytes::new();
+        }
+        tensor.raw_data = Bytes::copy_from_slice(&tensor.raw_data);
+    }
+    Ok(decoded)
+}
+
+fn drop_unread(graph: &mut proto::Graph) {
+    let nodes = graph.node.iter().flat_map(|node| &node.input);
+    let read: HashSet<_> = nodes.chain(graph.output.iter().map(|info| &info.name)).collect();
+    graph.initializer.retain(|tensor| read.contains(&tensor.name));
 }

@@ -83,14 +83,27 @@ impl Model {
 
         flatten::flatten(&mut graph, &model.functions)?;
         order::sort(&mut graph)?;
-        int16::hold_in_floats(&mut graph);
-        int4::hold_in_bytes(&mut graph);
-        support::refuse_unsupported(&graph)?;
-        let opset = ops::opset(&model.opset_import, &model.functions, &graph.node)?;
-        if weight_only::keep_packed(&mut graph) {
+        if rewrite(&mut graph) {
             order::sort(&mut graph)?;
         }
+        support::refuse_unsupported(&graph)?;
+        let opset = ops::opset(&model.opset_import, &model.functions, &graph.node)?;
         Ok(Self { path: None, inputs: declared_inputs(&graph)?, graph, opset, initializers: Arc::default() })
+    }
+
+    /// Ends the borrowing of initializers that were given to [`from_decoded`](Self::from_decoded), with one copy of each.
+    #[cfg(feature = "provider")]
+    pub(crate) fn detached(mut self) -> Result<Self> {
+        let decoded = inline_data::detach_borrowed(&mut self.graph)?;
+        self.initializers.decoded.lock().unwrap_or_else(std::sync::PoisonError::into_inner).extend(decoded);
+        Ok(self)
+    }
+
+    /// A model with the same weights, whose inputs may have any rank and any lengths.
+    #[cfg(feature = "provider")]
+    pub(crate) fn without_input_shapes(&self) -> Self {
+        let inputs = self.inputs.iter().map(|input| Input { dims: None, ..input.clone() });
+        self.with_graph(self.graph.clone(), inputs.collect())
     }
 
     /// The inputs that the model declares. Initializers are constants, even where they are listed as inputs.
@@ -193,6 +206,14 @@ impl Model {
     pub(crate) fn bind(&self, trace: &Trace, inputs: &[TensorDesc]) -> Option<Bound> {
         trace.bind(&self.graph, || self.context(), inputs)
     }
+}
+
+/// Rewrites a sorted graph into the form that is imported, and returns whether some nodes may now be unused.
+/// Every node keeps its position.
+pub(super) fn rewrite(graph: &mut proto::Graph) -> bool {
+    int16::hold_in_floats(graph);
+    int4::hold_in_bytes(graph);
+    weight_only::keep_packed(graph)
 }
 
 fn damaged(cause: impl std::fmt::Display) -> Error {

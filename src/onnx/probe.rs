@@ -8,7 +8,7 @@ use super::external::Folder;
 use super::fold::Budget;
 use super::inputs::{Dim, Input};
 use super::node::{Context, Initializers};
-use super::{import, int16, ops, proto, support};
+use super::{import, model, ops, proto, support};
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::graph::{Builder, Node, Value};
 use crate::op::{Op, Operand};
@@ -41,7 +41,7 @@ pub(crate) fn probe(
         Ok(opset) => opset,
         Err(error) => return vec![Err(error); graph.node.len()],
     };
-    int16::hold_in_floats(&mut graph);
+    model::rewrite(&mut graph);
     let initializers = Initializers::default();
     let verdicts_at = |length| {
         let (folder, budget, has_shape_constants) = (Folder::of(None), Budget::new(), false.into());
@@ -71,7 +71,7 @@ struct Trial<'a> {
     context: Context<'a>,
     stored: HashMap<&'a str, &'a proto::Tensor>,
     declared: &'a HashMap<String, proto::ValueInfo>,
-    /// The names that a node or an output reads.
+    /// The names that the outputs depend on.
     read: HashSet<&'a str>,
     values: HashMap<&'a str, Value>,
     /// The names whose shapes depend on a sample length.
@@ -86,14 +86,18 @@ impl<'a> Trial<'a> {
         context: Context<'a>,
         length: usize,
     ) -> Self {
-        let outputs = graph.output.iter().map(|output| &output.name);
-        let read = graph.node.iter().flat_map(|node| &node.input).chain(outputs).map(String::as_str);
+        let mut read = HashSet::from_iter(graph.output.iter().map(|output| output.name.as_str()));
+        for node in graph.node.iter().rev() {
+            if node.output.iter().any(|name| read.contains(name.as_str())) {
+                read.extend(node.input.iter().map(String::as_str).filter(|name| !name.is_empty()));
+            }
+        }
         Self {
             builder: Builder::new(),
             context,
             stored: graph.initializer.iter().map(|tensor| (tensor.name.as_str(), tensor)).collect(),
             declared,
-            read: read.filter(|name| !name.is_empty()).collect(),
+            read,
             values: HashMap::new(),
             guessed: HashSet::new(),
             length,
@@ -101,6 +105,10 @@ impl<'a> Trial<'a> {
     }
 
     fn node(&mut self, node: &'a proto::Node) -> Result<Role> {
+        // An import leaves out an unused node, such as the dequantize of weights that stay packed.
+        if !node.output.iter().any(|name| self.read.contains(name.as_str())) {
+            return Ok(Role::Other);
+        }
         if ops::lookup(node).is_none() {
             return Err(error!(Unsupported, "the operator {} is not supported", support::full_name(node)));
         }

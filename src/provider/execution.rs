@@ -2,7 +2,6 @@
 
 use std::ffi::c_char;
 use std::ptr;
-use std::sync::Arc;
 
 use super::api::{PROVIDER_NAME, check, guard, hand_over, items, list, log, ort, release};
 use super::graph::{Graph, value_name};
@@ -17,7 +16,7 @@ use crate::onnx::label;
 #[repr(C)]
 pub(super) struct Provider {
     table: OrtEp,
-    options: Arc<Options>,
+    options: Options,
     logger: *const OrtLogger,
     memcpy: Option<Registry>,
 }
@@ -36,19 +35,18 @@ impl Provider {
         };
         let is_on_gpu = options.shares_memory && !options.device.is_host();
         let memcpy = is_on_gpu.then(|| Registry::new()).transpose()?;
-        Ok(Self { table, options: Arc::new(options), logger, memcpy })
+        Ok(Self { table, options, logger, memcpy })
     }
 
     /// The kernel's inputs and outputs are in the order of the fused node's.
     unsafe fn kernel(&self, graph: *const OrtGraph, fused: *const OrtNode) -> Result<Kernel> {
-        let (mut graph, _) = Graph::read(graph)?;
-        graph.copy_constants();
+        let (graph, _) = Graph::read(graph)?;
         let names =
             |values: Vec<_>| values.into_iter().map(|value| value_name(value)).collect::<Result<Vec<_>>>();
         let inputs = names(list!(Node_GetNumInputs, Node_GetInputs, fused)?)?;
         let outputs = names(list!(Node_GetNumOutputs, Node_GetOutputs, fused)?)?;
-        let whole = graph.extract(&Vec::from_iter(0..graph.nodes.len()), &inputs, &outputs);
-        Kernel::new(whole, graph.opsets, Arc::clone(&self.options))
+        let model = graph.model(&Vec::from_iter(0..graph.nodes.len()), &inputs, &outputs)?;
+        Kernel::new(model.detached()?, &self.options)
     }
 }
 

@@ -8,6 +8,7 @@ use prost::bytes::Bytes;
 use super::api::{check, get, list, ort, tensor_bytes, text, type_and_shape};
 use super::onnxruntime_sys::*;
 use crate::error::Result;
+use crate::onnx::Model;
 use crate::onnx::proto::{self, AttributeKind};
 
 /// ONNX's code for strings, whose tensors have no plain bytes.
@@ -30,8 +31,7 @@ impl Graph {
     /// Also gives the runtime's handle of each node.
     ///
     /// # Safety
-    /// The constants borrow the runtime's memory, so they must not outlive `graph` unless they are
-    /// [copied](Self::copy_constants).
+    /// The constants borrow the runtime's memory, so they must not outlive `graph`.
     pub unsafe fn read(graph: *const OrtGraph) -> Result<(Self, Vec<*const OrtNode>)> {
         let count = get!(Graph_GetNumOperatorSets(graph))?;
         let (mut domains, mut versions) = (vec![ptr::null(); count], vec![0; count]);
@@ -44,12 +44,6 @@ impl Graph {
         Ok((read, handles))
     }
 
-    pub fn copy_constants(&mut self) {
-        for tensor in self.constants.values_mut() {
-            tensor.raw_data = Bytes::copy_from_slice(&tensor.raw_data);
-        }
-    }
-
     /// These nodes as a graph of their own, with the constants that they read.
     pub fn extract(&self, nodes: &[usize], inputs: &[String], outputs: &[String]) -> proto::Graph {
         let node = Vec::from_iter(nodes.iter().map(|&at| self.nodes[at].clone()));
@@ -59,6 +53,12 @@ impl Graph {
         let [input, output] =
             [inputs, outputs].map(|names| names.iter().map(|name| self.declared[name].clone()).collect());
         proto::Graph { node, initializer, input, output, ..Default::default() }
+    }
+
+    /// Opens [these nodes](Self::extract) as a model, whose constants are still borrowed.
+    pub fn model(&self, nodes: &[usize], inputs: &[String], outputs: &[String]) -> Result<Model> {
+        let graph = Some(self.extract(nodes, inputs, outputs));
+        Model::from_decoded(proto::Model { graph, opset_import: self.opsets.clone(), ..Default::default() })
     }
 
     unsafe fn add_node(&mut self, node: *const OrtNode) -> Result<()> {

@@ -2,7 +2,6 @@
 
 use std::ffi::c_void;
 use std::ptr;
-use std::sync::{Arc, OnceLock};
 
 use super::api::{get, guard, tensor_bytes, type_and_shape};
 use super::onnxruntime_sys::*;
@@ -10,7 +9,7 @@ use super::options::Options;
 use super::pool::Pool;
 use crate::backend::{Buffer, Stream, View, ViewMut};
 use crate::error::{Result, ensure};
-use crate::onnx::{Dim, Model, proto};
+use crate::onnx::{Dim, Input, Model};
 use crate::session::Session;
 use crate::tensor::{Tensor, TensorDesc};
 
@@ -20,10 +19,8 @@ pub(super) struct Kernel {
     streams: Pool<Stream>,
     session: Session,
     /// For inputs that contradict the shapes which the runtime has inferred. It allows that, and a session does not.
-    shapeless: OnceLock<Result<Session>>,
-    graph: proto::Graph,
-    opsets: Vec<proto::OperatorSet>,
-    options: Arc<Options>,
+    shapeless: Session,
+    shares_memory: bool,
 }
 
 /// One of the runtime's tensors.
@@ -33,19 +30,20 @@ struct Argument {
 }
 
 impl Kernel {
-    pub fn new(graph: proto::Graph, opsets: Vec<proto::OperatorSet>, options: Arc<Options>) -> Result<Self> {
+    pub fn new(model: Model, options: &Options) -> Result<Self> {
         let table = OrtNodeComputeInfo {
             ort_version_supported: ORT_API_VERSION,
             CreateState: Some(create_state),
             Compute: Some(compute),
             ReleaseState: Some(release_state),
         };
-        let session = open(graph.clone(), &opsets, &options)?;
-        Ok(Self { table, streams: Pool::new(), session, shapeless: OnceLock::new(), graph, opsets, options })
+        let shapeless = options.session().load(model.without_input_shapes())?;
+        let session = options.session().load(model)?;
+        Ok(Self { table, streams: Pool::new(), session, shapeless, shares_memory: options.shares_memory })
     }
 
     unsafe fn run(&self, context: *mut OrtKernelContext) -> Result<()> {
-        let input = |(at, declared): (usize, &crate::onnx::Input)| {
+        let input = |(at, declared): (usize, &Input)| {
             let value = get!(KernelContext_GetInput(context, at))?;
             let dims = Vec::from_iter(type_and_shape(value)?.1.iter().map(|&length| length as usize));
             Argument::new(value, TensorDesc::new(declared.dtype, &dims)?)
@@ -55,8 +53,8 @@ impl Kernel {
             let dims = Vec::from_iter(desc.dims().iter().map(|&length| length as i64));
             Argument::new(get!(KernelContext_GetOutput(context, at, dims.as_ptr(), dims.len()))?, desc)
         };
-        let (session, device) = (self.session_for(&inputs)?, &self.options.device);
-        if !self.options.shares_memory {
+        let (session, device) = (self.session_for(&inputs), self.session.device());
+        if !self.shares_memory {
             return run_on_copies(session, &inputs, output);
         }
         // Another provider on this GPU may still be writing the inputs.
@@ -67,13 +65,13 @@ impl Kernel {
         self.streams.lend(|| device.stream(), |stream| run_in_place(session, stream, &inputs, output))
     }
 
-    fn session_for(&self, inputs: &[Argument]) -> Result<&Session> {
+    fn session_for<'a>(&'a self, inputs: &[Argument]) -> &'a Session {
         let mut symbols = Vec::new();
-        let mut fits = |(dim, &length): (&'_ Dim, &usize)| match dim {
+        let mut fits = |(dim, &length): (&'a Dim, &usize)| match dim {
             Dim::Fixed(fixed) => *fixed == length,
             Dim::Symbol(name) => {
-                symbols.push((name.clone(), length));
-                symbols.iter().all(|(other, bound)| other != name || *bound == length)
+                symbols.push((name, length));
+                symbols.iter().all(|(other, bound)| *other != name || *bound == length)
             }
         };
         let are_as_declared =
@@ -83,16 +81,7 @@ impl Kernel {
                     dims.len() == desc.rank() && dims.iter().zip(desc.dims()).all(&mut fits)
                 })
             });
-        if are_as_declared {
-            return Ok(&self.session);
-        }
-        let open_shapeless = || {
-            let mut graph = self.graph.clone();
-            let types = graph.input.iter_mut().filter_map(|input| input.value_type.as_mut()?.tensor.as_mut());
-            types.for_each(|tensor| tensor.shape = None);
-            open(graph, &self.opsets, &self.options)
-        };
-        self.shapeless.get_or_init(open_shapeless).as_ref().map_err(Clone::clone)
+        if are_as_declared { &self.session } else { &self.shapeless }
     }
 }
 
@@ -106,11 +95,6 @@ impl Argument {
     fn is_aligned(&self) -> bool {
         self.bytes.addr().is_multiple_of(self.desc.alignment())
     }
-}
-
-fn open(graph: proto::Graph, opsets: &[proto::OperatorSet], options: &Options) -> Result<Session> {
-    let model = proto::Model { graph: Some(graph), opset_import: opsets.to_vec(), ..Default::default() };
-    options.session().load(Model::from_decoded(model)?)
 }
 
 fn named<T>(session: &Session, inputs: impl IntoIterator<Item = T>) -> Vec<(&str, T)> {

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::graph::Graph;
 use crate::onnx::probe::{self, Role};
-use crate::onnx::{Input, Model, proto};
+use crate::onnx::{Input, label, proto};
 
 pub(super) struct Partitioning {
     /// The positions of each partition's nodes.
@@ -120,7 +120,7 @@ impl<'a> Partitioner<'a> {
             }
             _ => None,
         };
-        Some(format!("it belongs with {}", crate::onnx::label(&self.graph.nodes[partner?])))
+        Some(format!("it belongs with {}", label(&self.graph.nodes[partner?])))
     }
 
     /// Puts each node into the earliest stage, but a dequantize or a constant into that of its readers.
@@ -196,12 +196,7 @@ impl<'a> Partitioner<'a> {
                 let names = nodes.iter().flat_map(|&node| std::mem::take(&mut self.ports(node)[side]));
                 Vec::from_iter(HashSet::<String>::from_iter(names.map(String::from)))
             });
-            let graph = Some(self.graph.extract(&nodes, &inputs, &outputs));
-            match Model::from_decoded(proto::Model {
-                graph,
-                opset_import: self.graph.opsets.clone(),
-                ..Default::default()
-            }) {
+            match self.graph.model(&nodes, &inputs, &outputs) {
                 Ok(_) => partitions.push(nodes),
                 Err(error) => self.declined.extend(nodes.into_iter().map(|node| (node, error.to_string()))),
             }
