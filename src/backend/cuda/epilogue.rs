@@ -116,6 +116,13 @@ impl Epilogue {
             .sum()
     }
 
+    /// The [column loads](Self::column_loads) of constants. Unlike a residual, they stay so whatever the number of rows.
+    pub(super) fn constant_column_loads(&self) -> u32 {
+        let is_constant = |load: &Load| matches!(load.memory, Memory::Operand(Source::Constant(_)));
+        let loads = (0..).zip(self.chain.loads.iter().take(31));
+        self.column_loads() & loads.map(|(bit, load)| u32::from(is_constant(load)) << bit).sum::<u32>()
+    }
+
     /// Lets the kernel supply, as `f32`, a few of the [column loads](Self::column_loads) that are constant floats.
     pub(super) fn take_column_constants(&mut self) {
         let (mask, columns) = (self.column_loads(), self.indexer.columns);

@@ -194,6 +194,23 @@ fn another_row_count_shares_the_packed_weights() -> crate::Result<()> {
 }
 
 #[test]
+fn a_general_weight_only_kernel_serves_any_number_of_rows() -> crate::Result<()> {
+    for choice in [
+        "weight_only tile_m=4 tile_n=16 warps=4 split_k=4 stages=2",
+        "weight_only_wgmma tile_m=64 tile_n=64 warpgroups=1 occupancy=1 split_k=2",
+    ] {
+        let source = |rows: usize| {
+            let line = format!("linear {rows}x512:512x40 f16:u4:f16 add wei.block=32 | general {choice}");
+            kernels(&line, &H100).map(|mut kernels| kernels.swap_remove(0).1)
+        };
+        for rows in [2, 37, 4096] {
+            assert_eq!(source(rows)?, source(1)?, "{rows} rows on {choice}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
 #[ignore = "needs NVRTC"]
 fn compiles_for_sm_90() {
     compile_all(&H100);

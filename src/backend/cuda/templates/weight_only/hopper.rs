@@ -99,7 +99,7 @@ impl<'a> Shape<'a> {
     /// The registers of the loads for one of a thread's rows, other than those that all rows share.
     fn row_words(&self) -> usize {
         let epilogue = &self.job.main.epilogue;
-        self.tiles() * epilogue.fetched_words_but(epilogue.column_loads(), 2)
+        self.tiles() * epilogue.fetched_words_but(epilogue.constant_column_loads(), 2)
     }
 
     fn batch(&self) -> usize {
@@ -175,7 +175,7 @@ impl<'a> Shape<'a> {
             .int("CONSUMER_REGISTERS", consumer_registers)
             .int("SPLIT_K", self.split_k)
             .int("BATCH", self.batch())
-            .int("COLUMN_LOADS", self.job.main.epilogue.column_loads())
+            .int("COLUMN_LOADS", self.job.main.epilogue.constant_column_loads())
             .flag("PREFETCHES", self.row_words() > 0)
             .line(format_args!("#define CLUSTER_ATTRIBUTE{cluster}"))
             .structure("Instruction", Definitions::default().line(instruction));
