@@ -48,7 +48,10 @@ class Graph:
         return name
 
     def op(self, op: str, *inputs: str, **attributes: Hashable) -> str:
-        """Adds a node. An attribute that is a list is given as a tuple, and a type as a dtype."""
+        """Adds a node, whose operator may start with a domain.
+
+        An attribute that is a list is given as a tuple, and a type as a dtype.
+        """
         output = f"{self.scope}.{len(self._nodes)}"
         self._nodes.append(_Node(op, inputs, output, tuple(attributes.items())))
         return output
@@ -70,7 +73,8 @@ class Graph:
                 else value
                 for key, value in attributes
             }
-            return helper.make_node(op, inputs, [output], output, **encoded)
+            domain, _, name = op.rpartition(".")
+            return helper.make_node(name, inputs, [output], output, domain=domain, **encoded)
 
         inputs = [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), shape)

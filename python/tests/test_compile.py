@@ -8,7 +8,17 @@ from torch import nn
 from torch._higher_order_ops.out_dtype import out_dtype
 from torch.nn import functional as F
 from torchao.kernel import intmm
-from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
+from torchao.prototype.quantization.int4 import PrototypeInt4WeightOnlyConfig
+from torchao.quantization import (
+    Int4WeightOnlyConfig,
+    Int8DynamicActivationInt8WeightConfig,
+    Int8WeightOnlyConfig,
+    IntxWeightOnlyConfig,
+    MappingType,
+    PerAxis,
+    PerGroup,
+    quantize_,
+)
 
 from qfuse._torch.region import Region
 
@@ -321,3 +331,59 @@ def test_cuda_graphs_capture_a_compiled_model(sessions):
     graph.replay()
     assert_agrees(result, model(x))
     assert len(sessions) == 1
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up = nn.Linear(96, 64, bias=False), nn.Linear(96, 64, bias=False)
+        self.down = nn.Linear(64, 96)
+
+    def forward(self, x):
+        return x + self.down(F.silu(self.gate(x)) * self.up(x))
+
+
+WEIGHT_ONLY = {
+    "int8": (Int8WeightOnlyConfig(), "u8"),
+    "int8 groups": (Int8WeightOnlyConfig(granularity=PerGroup(32)), "u8"),
+    "int4 groups": (IntxWeightOnlyConfig(torch.int4, PerGroup(32)), "u4"),
+    "int4 channels": (IntxWeightOnlyConfig(torch.int4, PerAxis(0)), "u4"),
+    "int3 asymmetric": (
+        IntxWeightOnlyConfig(torch.int3, PerGroup(16), MappingType.ASYMMETRIC),
+        "u4",
+    ),
+    "int6 asymmetric": (
+        IntxWeightOnlyConfig(torch.int6, PerGroup(32), MappingType.ASYMMETRIC),
+        "u8",
+    ),
+}
+
+
+def assert_stays_quantized(model, x, sessions, caplog, weights):
+    compiled = torch.compile(model, backend="qfuse", dynamic=True)
+    for each in (x, x[:, :2].contiguous()):
+        assert_agrees(compiled(each), model(each), 1e-5 if x.dtype == torch.float32 else 0.01)
+    assert not left_to_pytorch(caplog)
+    steps = sessions[0].explain()["steps"]
+    products = [step["problem"] for step in steps if step["op"] == "linear"]
+    assert products
+    assert all(f":{weights}:" in problem for problem in products)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=RESULTS.get)
+@pytest.mark.parametrize("kind", WEIGHT_ONLY)
+def test_weight_only(device, sessions, caplog, kind, dtype):
+    model, (config, weights) = Gated().to(device, dtype).eval(), WEIGHT_ONLY[kind]
+    quantize_(model, config)
+    x = torch.randn(3, 5, 96, device=device, dtype=dtype)
+    assert_stays_quantized(model, x, sessions, caplog, weights)
+
+
+def test_int4_weights_in_the_layout_of_pytorchs_kernel(device, sessions, caplog):
+    model = Gated().to(device, torch.bfloat16).eval()
+    if device == "cuda":
+        quantize_(model, Int4WeightOnlyConfig(32, int4_packing_format="tile_packed_to_4d"))
+    else:
+        quantize_(model, PrototypeInt4WeightOnlyConfig(32))
+    x = torch.randn(3, 5, 96, device=device, dtype=torch.bfloat16)
+    assert_stays_quantized(model, x, sessions, caplog, "u4")

@@ -1,8 +1,9 @@
 """The `torch.compile` back end, which PyTorch finds by its entry point.
 
 `nodes` classifies the nodes of an ATen graph, `simplify` undoes roundabout spellings, `rules`
-writes each node in ONNX's operators, `translate` applies the rules, `partition` cuts out the
-regions that translate, and `region` runs one.
+writes each node in ONNX's operators, with `weight_only` for products of floats and quantized
+weights, `translate` applies the rules, `partition` cuts out the regions that translate, and
+`region` runs one.
 """
 
 import logging

@@ -1,8 +1,8 @@
 """`Call`: what a rule uses to write one ATen node in ONNX's operators."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -11,6 +11,8 @@ from torch import fx
 from qfuse._graph import Graph
 from qfuse._torch import nodes
 from qfuse._torch.nodes import UnsupportedError
+
+_T = TypeVar("_T")
 
 
 class Values(Protocol):
@@ -23,6 +25,12 @@ class Values(Protocol):
 
     def factor(self, node: fx.Node) -> str:
         """A dequantized value in f32, without the casts that autocast puts before a product."""
+
+    def derived(self, constants: Sequence[fx.Node], make: Callable[..., _T], /) -> _T | None:
+        """What `make` gives for the tensors of nodes that must be constants, computed only once.
+
+        It is None while a rule is only being tried.
+        """
 
     def length(self, symbol: str) -> str | None:
         """A symbolic length as a list of one number, if an input has an axis of that length."""

@@ -20,7 +20,9 @@ DEQUANTIZES = {
     quantized.dequantize_per_tensor.tensor,
     quantized.dequantize_per_channel.default,
 }
+PACKED_PRODUCTS = {aten._weight_int4pack_mm.default, aten._weight_int4pack_mm_for_cpu.default}
 PRODUCTS = {
+    *PACKED_PRODUCTS,
     aten.convolution.default,
     aten.mm.default,
     aten.addmm.default,
@@ -96,12 +98,14 @@ def inverse(order: tuple[int, ...]) -> tuple[int, ...]:
 
 def is_dequantized(node: fx.Node) -> bool:
     """Whether it is a dequantization, perhaps seen through views and casts between floats."""
-    while node.target in VIEWS or (node.target is aten._to_copy.default and _is_float_cast(node)):
+    while node.target in VIEWS or is_float_cast(node):
         node = node.args[0]
     return node.target in DEQUANTIZES
 
 
-def _is_float_cast(node: fx.Node) -> bool:
+def is_float_cast(node: fx.Node) -> bool:
+    if node.target is not aten._to_copy.default:
+        return False
     source, result = example(node.args[0]), example(node)
     return bool(result.is_floating_point() and result.device == source.device)
 

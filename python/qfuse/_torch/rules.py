@@ -13,7 +13,7 @@ import torch
 from torch.fx import Node
 
 from qfuse._activations import ACTIVATIONS
-from qfuse._torch import nodes
+from qfuse._torch import nodes, weight_only
 from qfuse._torch.call import Call, require
 from qfuse._torch.nodes import aten, quantized
 
@@ -136,6 +136,8 @@ def _for_each_axis(axes: int, numbers: Sequence[int]) -> tuple[int, ...]:
 
 @_rule(aten.mm.default, aten.bmm.default)
 def _product(c: Call, x: Node, weights: Node, bias: Node | None = None) -> str:
+    if source := weight_only.find(weights):
+        return weight_only.product(c, x, source, bias)
     product = c.op("MatMul", c.factor(x), c.factor(weights))
     return c.rounded(product if bias is None else c.op("Add", product, c.floats(bias)))
 
@@ -144,6 +146,11 @@ def _product(c: Call, x: Node, weights: Node, bias: Node | None = None) -> str:
 def _addmm(c: Call, bias: Node, x: Node, weights: Node, beta: float = 1, alpha: float = 1) -> str:
     require(beta == alpha == 1, "alpha or beta")
     return _product(c, x, weights, bias)
+
+
+@_rule(*nodes.PACKED_PRODUCTS)
+def _packed_product(c: Call, x: Node, *_: object) -> str:
+    return weight_only.product(c, x, weight_only.packed_source(c.node))
 
 
 @_rule(aten._int_mm.default)
@@ -157,13 +164,12 @@ def _unflattened_product(c: Call, product: Node) -> str | None:
         return None
     *bias, flat, weights = product.args
     is_plain = not product.kwargs and all(len(nodes.shape(each)) == 1 for each in bias)
-    if not is_plain or flat.target not in nodes.RESHAPES or not nodes.is_dequantized(flat):
+    if not is_plain or flat.target not in nodes.RESHAPES:
         return None
     x = flat.args[0]
-    if not nodes.is_dequantized(weights) or nodes.shape(x) != [
-        *nodes.shape(c.node)[:-1],
-        nodes.shape(weights)[0],
-    ]:
+    is_quantized = nodes.is_dequantized(flat) and nodes.is_dequantized(weights)
+    is_taken = is_quantized or (weight_only.find(weights) and "qfuse_objection" not in product.meta)
+    if not is_taken or nodes.shape(x) != [*nodes.shape(c.node)[:-1], nodes.shape(weights)[0]]:
         return None
     return _product(c, x, weights, *bias)
 

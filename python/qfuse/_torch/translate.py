@@ -1,7 +1,7 @@
 """Applies the rules: to one node to see whether it translates, or to a region to get its model."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,8 +22,8 @@ _TAKE_SYMBOLS = {*nodes.RESHAPES, aten.expand.default, aten.as_strided.default}
 class _Placeholders:
     """Stands in for a region while a rule is tried."""
 
-    def __init__(self) -> None:
-        self.graph = Graph()
+    def __init__(self, constants: set[fx.Node]) -> None:
+        self.graph, self._constants = Graph(), constants
 
     def value(self, node: fx.Node, dtype: DTypeLike | None = None) -> str:
         nodes.numpy_type(nodes.example(node).dtype)
@@ -31,6 +31,9 @@ class _Placeholders:
 
     def factor(self, node: fx.Node) -> str:
         return self.value(node)
+
+    def derived(self, constants: Sequence[fx.Node], _make: object, /) -> None:
+        require(self._constants.issuperset(constants), "quantized weights that are not constant")
 
     def length(self, symbol: str) -> str:
         return symbol
@@ -50,7 +53,8 @@ def objection(node: fx.Node, constants: set[fx.Node]) -> str | None:
                 require(node.target in _TAKE_SYMBOLS, "a symbolic argument")
             elif source not in constants:
                 require(nodes.example(source).device == first.device, "between devices")
-        results = RULES[node.target](Call(_Placeholders(), node), *node.args, **node.kwargs)
+        call = Call(_Placeholders(constants), node)
+        results = RULES[node.target](call, *node.args, **node.kwargs)
         if isinstance(results, list):
             require(all(user.args[1] < len(results) for user in node.users), "a further result")
     except UnsupportedError as error:
@@ -71,6 +75,7 @@ class Translator:
         self._evaluated: dict[fx.Node, Any] = dict(weights)
         self._values: dict[fx.Node, Any] = {}
         self._converted: dict[tuple[fx.Node, object], str] = {}
+        self._derived: dict[tuple[fx.Node, ...], Any] = {}
         self._axes: dict[str, tuple[str, int]] = {}
         for node in region.nodes:
             self.graph.scope = node.name
@@ -102,6 +107,11 @@ class Translator:
         if (node, "factor") not in self._converted:
             self._converted[node, "factor"] = self._apply(Call(self, node, is_factor=True))
         return self._converted[node, "factor"]
+
+    def derived(self, constants: Sequence[fx.Node], make: Callable[..., Any], /) -> Any:  # noqa: ANN401
+        if (key := tuple(constants)) not in self._derived:
+            self._derived[key] = make(*(self._evaluate(node).detach() for node in constants))
+        return self._derived[key]
 
     def length(self, symbol: str) -> str | None:
         if symbol not in self._axes:
