@@ -5,6 +5,7 @@ use std::ptr::{self, NonNull};
 
 use super::{Allocation, DevicePtr, Queue};
 use crate::error::{Result, error};
+use crate::tensor::Tensor;
 
 const CACHE_LINE: usize = 64;
 
@@ -33,6 +34,13 @@ impl HostMemory {
 impl Allocation for HostMemory {
     fn start(&self) -> DevicePtr {
         DevicePtr::flat((self.start.as_ptr() as usize).next_multiple_of(CACHE_LINE))
+    }
+}
+
+/// A constant that is read where it lies. Nothing may write through its address, which is aligned to only 16 bytes.
+impl Allocation for Tensor {
+    fn start(&self) -> DevicePtr {
+        DevicePtr::flat(self.bytes().as_ptr() as usize)
     }
 }
 

@@ -127,6 +127,7 @@ fn a_linear_layer_of_floats_keeps_its_8_bit_weights() {
     let fused = net.fuse(&[y]);
     assert_eq!(fused.steps(), ["linear > f32"]);
     assert_eq!(fused.reads(0)[..2], [F32, S8]);
+    assert!(fused.declined().is_empty());
 }
 
 #[test]

@@ -14,11 +14,15 @@ pub(super) fn integer_product() -> Rule {
     Rule::new("integer-product", [float_product], |[node]| {
         let in_floats = |why: &str| Miss::Declined(format!("it multiplies floats, because {why}"));
         let mut computation = computation(node)?;
+        let is_weight_only = computation.op.quantized_weights().is_some();
+        Miss::unless(!computation.op.has_packed_weights())?;
         let (src, weights, bias) = parts(&mut computation.op)?;
         (*src, *weights) = match [&*src, &*weights].map(|operand| integers_behind(node, operand)) {
             [Some(src), Some(weights)] => (src, weights),
             [Some(_), _] => return Err(in_floats("only its input is quantized, and not its weights")),
-            [_, Some(_)] => return Err(in_floats("only its weights are quantized, and not its input")),
+            [_, Some(_)] if !is_weight_only => {
+                return Err(in_floats("only its weights are quantized, and not its input"));
+            }
             _ => return Err(Miss::Unrelated),
         };
         // An integer product would add a plain integer bias before it applies the scales, and not after.

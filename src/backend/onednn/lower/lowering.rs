@@ -23,6 +23,9 @@ use crate::tensor::{Tensor, TensorDesc};
 /// The padding after each constant, because oneDNN's kernels may read a whole vector of a shorter one.
 const VECTOR_BYTES: usize = 64;
 
+/// A smaller constant is copied, which aligns it to a cache line.
+const FEWEST_BYTES_IN_PLACE: usize = 1 << 24;
+
 /// What follows an operation: the chain that is applied to its value, and the tensor that stores the result.
 #[derive(Clone, Copy)]
 pub(super) struct Epilogue<'a> {
@@ -241,9 +244,18 @@ impl<'a> Lowering<'a> {
         Ok(self.backend.allocate(bytes + VECTOR_BYTES)?.into())
     }
 
+    /// Whether primitives read a constant where it lies: it is on the processor, large, and a whole number of vectors.
+    pub(super) fn reads_in_place(&self, tensor: &Tensor) -> bool {
+        let bytes = tensor.bytes().len();
+        !self.engine.is_asynchronous && bytes >= FEWEST_BYTES_IN_PLACE && bytes.is_multiple_of(VECTOR_BYTES)
+    }
+
     fn bind(&self, operand: &Operand) -> Result<Binding> {
         match &operand.source {
             Source::Input(slot) => Ok(Binding::Slot(*slot)),
+            Source::Constant(tensor) if self.reads_in_place(tensor) => {
+                Ok(Binding::Owned(Arc::new(tensor.clone())))
+            }
             Source::Constant(tensor) => {
                 let memory = self.allocate(tensor.bytes().len())?;
                 // SAFETY: the memory is new, and longer than the tensor.

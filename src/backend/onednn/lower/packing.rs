@@ -66,8 +66,21 @@ impl Lowering<'_> {
         }
         // A kernel that prefers a blocked layout may accept a plain one and repack it at each run, so those are skipped.
         let plain = self.plain_layouts(request, &product.weights)?;
+        let is_same = |name: &str| name == best.name;
+        // One that prefers a plain layout needs no copy of a large matrix, such as an embedding table that is also the last layer.
+        if let Some(tensor) = product.weights.as_constant().filter(|tensor| self.reads_in_place(tensor))
+            && product.pending.is_none()
+            && tensor.dtype() == DType::F32
+            && plain.contains(&wanted)
+        {
+            let own = request.layout(self.engine, &product.weights)?;
+            if let Some(found) =
+                Implementation::first(self.engine, self.program.threads, request, Some(&own), &is_same)?
+            {
+                return Ok((found, Arc::new(tensor.clone())));
+            }
+        }
         for (layout, memory) in live().filter(|(layout, _)| !plain.contains(layout)) {
-            let is_same = |name: &str| name == best.name;
             let found =
                 Implementation::first(self.engine, self.program.threads, request, Some(layout), &is_same)?;
             if let Some(found) = found {
