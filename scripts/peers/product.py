@@ -28,6 +28,7 @@ class Qfuse:
     program: Path
     model: Path | None
     timeout: float
+    device: str = "cuda"
     options: tuple[str, ...] = ()
     times_untuned_too: bool = False
 
@@ -39,7 +40,7 @@ class Qfuse:
             row.us[UNTUNED] = self.call("bench", *workload, "--untuned", "--no-unfused")["fused_us"]
 
     def call(self, *arguments: str) -> dict[str, Any]:
-        command = [str(self.program), *arguments, "--device", "cuda", "--json"]
+        command = [str(self.program), *arguments, "--device", self.device, "--json"]
         try:
             done = subprocess.run(command, capture_output=True, text=True, timeout=self.timeout)
         except subprocess.TimeoutExpired:
@@ -50,7 +51,7 @@ class Qfuse:
 
     def time_fused(self, problems: list[str]) -> dict[str, float | str]:
         """Microseconds for each problem, or why it has none, from one process."""
-        command = [str(self.program), "bench", "--device", "cuda", "--json", "--no-unfused"]
+        command = [str(self.program), "bench", "--device", self.device, "--json", "--no-unfused"]
         try:
             done = subprocess.run(
                 [*command, *problems], capture_output=True, text=True, timeout=self.timeout

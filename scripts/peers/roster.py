@@ -12,7 +12,7 @@ import operators
 from method import rotation
 from servers import Server
 
-WORKER = Path(__file__).with_name("worker.py")
+HERE = Path(__file__).parent
 
 CORES = len(os.sched_getaffinity(0))
 # Three peers and qfuse compile at once, and each takes an equal share of the cores.
@@ -59,7 +59,7 @@ class PythonPeer:
         count = min(len(cases), self.processes if self.compiles else 1)
         servers: dict[str, Server] = {}
         for share in (cases[first::count] for first in range(count)):
-            command = [sys.executable, str(WORKER), self.function]
+            command = [sys.executable, str(HERE / "worker.py"), self.function]
             servers |= dict.fromkeys(
                 share, Server(command, timeout, share if self.compiles else ())
             )
@@ -89,6 +89,14 @@ class CutlassPeer:
         layer = layers.parse(case)
         fields = (*layer.shape.mkn, layer.result_type, int(layer.add), *rotation(layer.traffic))
         return " ".join(map(str, fields))
+
+
+@dataclass(frozen=True)
+class NcnnPeer(PythonPeer):
+    """It runs on Vulkan, so it times itself and not through worker.py."""
+
+    def start(self, cases: list[str], timeout: float) -> dict[str, Server]:
+        return dict.fromkeys(cases, Server([sys.executable, str(HERE / self.function)], timeout))
 
 
 Peer = PythonPeer | CutlassPeer
@@ -127,6 +135,7 @@ def suites(cutlass: Path | None = None) -> dict[str, list[Peer]]:
             ),
             PythonPeer("tinygemm", "weight_only:tinygemm", _has_blocks_of_4_bits),
         ],
+        "vulkan": [NcnnPeer("ncnn", "ncnn_conv.py", needs="ncnn")],
         "zoo": [
             PythonPeer(
                 "Inductor-fp16", "torch_zoo:inductor", compiles=True, needs="timm", processes=CORES

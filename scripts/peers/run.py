@@ -28,6 +28,7 @@ from servers import NoFigureError, Server
 ROOT = Path(__file__).resolve().parents[2]
 BATCHES = {"resnet50": [1, 8, 32, 128], "mobilenetv2": [128], "encoder": [1, 8, 32, 128]}
 OPTIONS = {"encoder": ("--float", "f16", "--dim", f"sequence={ENCODER_SEQUENCE}")}
+WITHOUT_UNFUSED = ("operators", "weight_only", "vulkan")
 MODELS = {"encoder": "bert-base-static"}
 
 
@@ -55,6 +56,7 @@ def command_line() -> argparse.ArgumentParser:
     add("--smoke", action="store_true", help="only the elementwise suite's smoke set")
     add("--batch", type=positive, nargs="+", help="a network's batch sizes")
     add("--qfuse", type=existing_file, help="the qfuse program, to time it too")
+    add("--device", choices=["cuda", "vulkan"], help="qfuse's (default: cuda, or the suite's)")
     add("--model", type=Path, help="qfuse's network (default: the one in models/)")
     add(
         "--zoo", type=Path, default=ROOT / "models/zoo", help="where networks and decoders are kept"
@@ -113,6 +115,7 @@ def choose_cases(arguments: argparse.Namespace) -> list[str]:
         return [str(batch) for batch in arguments.batch or BATCHES[arguments.suite]]
     checks = {
         "layers": layers.parse,
+        "vulkan": layers.parse,
         "operators": operators.parse,
         "weight_only": operators.parse_weight_only,
     }
@@ -123,10 +126,11 @@ def choose_cases(arguments: argparse.Namespace) -> list[str]:
 def choose_qfuse(arguments: argparse.Namespace) -> Product | None:
     if not arguments.qfuse:
         return None
+    device = arguments.device or ("vulkan" if arguments.suite == "vulkan" else "cuda")
     if arguments.suite not in BATCHES:
-        options = ("--no-unfused",) if arguments.suite in ("operators", "weight_only") else ()
+        options = ("--no-unfused",) if arguments.suite in WITHOUT_UNFUSED else ()
         is_tuned = arguments.suite == "layers" and not arguments.cases
-        qfuse = Qfuse(arguments.qfuse, None, arguments.timeout, options, is_tuned)
+        qfuse = Qfuse(arguments.qfuse, None, arguments.timeout, device, options, is_tuned)
         if arguments.suite == "decode":
             return QfuseOnDecoders(qfuse, arguments.zoo)
         return (
@@ -137,7 +141,9 @@ def choose_qfuse(arguments: argparse.Namespace) -> Product | None:
     )
     if not model.is_file():
         raise ValueError(f"{model} is not a file; scripts/make_model.py makes it")
-    return Qfuse(arguments.qfuse, model, arguments.timeout, OPTIONS.get(arguments.suite, ()))
+    return Qfuse(
+        arguments.qfuse, model, arguments.timeout, device, OPTIONS.get(arguments.suite, ())
+    )
 
 
 def describe_machine() -> str:
