@@ -12,7 +12,7 @@ import operators
 from method import rotation
 from servers import Server
 
-HERE = Path(__file__).parent
+WORKER = Path(__file__).with_name("worker.py")
 
 CORES = len(os.sched_getaffinity(0))
 # Three peers and qfuse compile at once, and each takes an equal share of the cores.
@@ -59,7 +59,7 @@ class PythonPeer:
         count = min(len(cases), self.processes if self.compiles else 1)
         servers: dict[str, Server] = {}
         for share in (cases[first::count] for first in range(count)):
-            command = [sys.executable, str(HERE / "worker.py"), self.function]
+            command = [sys.executable, str(WORKER), self.function]
             servers |= dict.fromkeys(
                 share, Server(command, timeout, share if self.compiles else ())
             )
@@ -96,7 +96,8 @@ class NcnnPeer(PythonPeer):
     """It runs on Vulkan, so it times itself and not through worker.py."""
 
     def start(self, cases: list[str], timeout: float) -> dict[str, Server]:
-        return dict.fromkeys(cases, Server([sys.executable, str(HERE / self.function)], timeout))
+        script = WORKER.with_name(self.function)
+        return dict.fromkeys(cases, Server([sys.executable, str(script)], timeout))
 
 
 Peer = PythonPeer | CutlassPeer
