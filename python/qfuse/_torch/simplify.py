@@ -21,6 +21,8 @@ def simplify(graph: fx.Graph) -> None:
             _undo_unsigned_offset(node)
         elif node.target is aten.mul.Tensor:
             _broadcast_implicitly(node)
+        elif node.target is aten.slice.Tensor:
+            _read_what_was_scattered(node)
     _compute_lengths_from_inputs(graph)
     graph.eliminate_dead_code()
 
@@ -62,6 +64,15 @@ def _broadcast_implicitly(node: fx.Node) -> None:
     is_expanded = isinstance(scale, fx.Node) and scale.target is aten.expand.default
     if is_expanded and nodes.shape(x) == nodes.shape(node) and nodes.shape(scale.args[0]):
         node.args = (x, scale.args[0])
+
+
+def _read_what_was_scattered(node: fx.Node) -> None:
+    """`y[a:b] += bias` is traced as a scatter into `y`, from which the same slice is then read."""
+    scatter, *bounds = node.args
+    if scatter.target is aten.slice_scatter.default and list(scatter.args[2:]) == bounds:
+        part = scatter.args[1]
+        if nodes.example(part).dtype == nodes.example(node).dtype:
+            node.replace_all_uses_with(part, lambda user: user.op != "output")
 
 
 def _compute_lengths_from_inputs(graph: fx.Graph) -> None:
