@@ -3,7 +3,7 @@
 use qfuse::DType::{Bool, F16, F32, S8, U8};
 use qfuse::fuse::Fuser;
 use qfuse::graph::Value;
-use qfuse::op::{Attention, Binary, Op, PostOp, Ternary};
+use qfuse::op::{Attention, Binary, Op, PostOp, Term, Ternary};
 use qfuse::{Quant, Tensor, TensorDesc};
 
 use crate::net::{Checked, Net};
@@ -80,6 +80,17 @@ fn a_scale_and_a_mask_after_the_product() {
     let views =
         checked.fused.graph().nodes().filter(|(_, node)| node.dims().len() == 3 && node.dims()[0] != BATCH);
     assert_eq!(views.count(), 0, "batch and heads are never merged");
+}
+
+#[test]
+fn a_constant_mask_of_zeros_is_not_loaded() {
+    let masked = |net: &mut Net, x| {
+        let (x, mask) = (net.with_number(Binary::Div, x, 2.0), net.constant(padding(0.0)).unwrap());
+        net.add(x, mask)
+    };
+    let checked = fused(Fuser::new(), [NOTHING, &masked, NOTHING], NOTHING);
+    let mut terms = attention(&checked).scores.iter().flat_map(PostOp::terms);
+    assert!(!terms.any(|term| matches!(term, Term::Tensor(_))));
 }
 
 #[test]

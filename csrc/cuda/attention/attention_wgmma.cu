@@ -16,7 +16,7 @@
 //   PREFETCHED_PAIRS     The pairs of keys for which a thread loads those tensors before their scores are ready.
 //   MASK_BYTES           The shared memory through which the warps pass shared masks.
 //   GUARDS_NAN           Whether a row whose probabilities are NaN, as a fully masked one's are, gives zeros.
-//   SCANS_MASK           Optional. mask_ranges.cu runs first, and says which tiles need no work or no mask.
+//   SCANS_MASK           Optional. mask_ranges.cu runs first. It says which tiles need no work, and packs the mask into bits.
 //   GATHERS_RANGE        Optional. The kernel also reports the result's range; see range.cuh.
 #include "attention/online_softmax.cuh"
 #include "attention/wgmma_operands.cuh"
@@ -93,6 +93,9 @@ struct Consumer {
   u32 probabilities[KEYS / 4];
   f32 acc[WIDTH / 2];
   MaskPair prefetched[greatest(PREFETCHED_PAIRS, 1)];
+#ifdef SCANS_MASK
+  KeyBits bits[2];
+#endif
 
   // The ping-pong order: a consumer issues its MMAs between these two calls, and then lets the next one issue its own.
   DEVICE void await_turn() const {
@@ -133,7 +136,14 @@ struct Consumer {
 
   // Starts the loads of a tile's masks, so that their latency hides behind the MMAs. Of masks that all queries share,
   // each lane loads a different part.
-  DEVICE void prefetch_masks(const Scores::Row (&rows)[2], u32 first_key) {
+  DEVICE void prefetch_masks([[maybe_unused]] const WorkTile& work, const Scores::Row (&rows)[2], u32 tile) {
+#ifdef SCANS_MASK
+    if (work.bits) {
+      bits[0] = params.scheduler.mask.own_bits(work, tile, 0), bits[1] = params.scheduler.mask.own_bits(work, tile, 1);
+      return;
+    }
+#endif
+    const u32 first_key = tile * KEYS;
 #pragma unroll
     for (int i = 0; i < PREFETCHED_PAIRS; ++i) {
       prefetched[i].fetched = QUERIES_SHARE_MASKS
@@ -142,8 +152,20 @@ struct Consumer {
     }
   }
 
-  // Applies the chain, and masks the keys past the end.
-  DEVICE void mask(const Scores::Row (&rows)[2], u32 first_key) {
+  // `masks(row, pair)` gives what the chain reads for two neighbouring keys.
+  template <class Masks> DEVICE void apply_chain(Masks masks) {
+#pragma unroll
+    for (int pair = 0; pair < KEYS / 8; ++pair) {
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        f32* own = scores + accumulator(row, 2 * pair);
+        const auto results = params.scores.compute<2>(masks(row, pair), {own[0], own[1]});
+        own[0] = results.real(0, 0), own[1] = results.real(1, 0);
+      }
+    }
+  }
+
+  DEVICE void apply_loaded_masks(const Scores::Row (&rows)[2], u32 first_key) {
     [[maybe_unused]] MaskPair* of_warp =
         (MaskPair*)__cvta_shared_to_generic(shared.end()) + threadIdx.x / WARP * (KEYS / 2);
     if constexpr (QUERIES_SHARE_MASKS) {
@@ -153,21 +175,34 @@ struct Consumer {
         if (u32 pair = i * WARP + threadIdx.x % WARP; pair < KEYS / 2) of_warp[pair] = prefetched[i];
       __syncwarp();
     }
-    if constexpr (HAS_SCORE_CHAIN) {
-#pragma unroll
-      for (int pair = 0; pair < KEYS / 8; ++pair) {
-#pragma unroll
-        for (int row = 0; row < 2; ++row) {
-          MaskPair masks;
-          if constexpr (QUERIES_SHARE_MASKS) masks = of_warp[4 * pair + threadIdx.x % 4];
-          else if constexpr (PREFETCHED_PAIRS > 0) masks = prefetched[2 * pair + row];
-          else masks.fetched = fetch_pair(rows[row], first_key, pair);
-          f32* own = scores + accumulator(row, 2 * pair);
-          const auto results = params.scores.compute<2>(masks.fetched, {own[0], own[1]});
-          own[0] = results.real(0, 0), own[1] = results.real(1, 0);
-        }
-      }
-    }
+    apply_chain([&](int row, int pair) {
+      MaskPair masks;
+      if constexpr (QUERIES_SHARE_MASKS) masks = of_warp[4 * pair + threadIdx.x % 4];
+      else if constexpr (PREFETCHED_PAIRS > 0) masks = prefetched[2 * pair + row];
+      else masks.fetched = fetch_pair(rows[row], first_key, pair);
+      return masks.fetched;
+    });
+  }
+
+#ifdef SCANS_MASK
+  DEVICE void apply_packed_mask(f32 fill) {
+    using Fetched = Scores::Fetched<2>;
+    if (__all_sync(ALL_LANES, (bits[0] | bits[1]) == 0)) return apply_chain([](int, int) { return Fetched{}; });
+    apply_chain([&](int row, int pair) {
+      const f32 values[] = {bits[row] >> 2 * pair & 1 ? fill : 0, bits[row] >> 2 * pair & 2 ? fill : 0};
+      return Fetched{decltype(Fetched::first)::of(values)};
+    });
+  }
+#endif
+
+  // Applies the chain, and masks the keys past the end.
+  DEVICE void mask([[maybe_unused]] const WorkTile& work, const Scores::Row (&rows)[2], u32 first_key) {
+#ifdef SCANS_MASK
+    if (work.bits) apply_packed_mask(work.fill);
+    else apply_loaded_masks(rows, first_key);
+#else
+    if constexpr (HAS_SCORE_CHAIN) apply_loaded_masks(rows, first_key);
+#endif
     if (first_key + KEYS <= params.keys) return;
     const s32 keys_left = params.keys - first_key - own_column();
 #pragma unroll
@@ -225,24 +260,17 @@ struct Consumer {
     auto coord = [&](const auto& chain, int row) {
       return chain.coord(work.head * params.queries + query + 8 * row, query + 8 * row < params.queries);
     };
-    Scores::Row rows[] = {
+    const Scores::Row rows[] = {
         QUERIES_SHARE_MASKS ? params.scores.coord(work.head * params.queries, true) : coord(params.scores, 0),
         coord(params.scores, 1)};
-    // A row with no columns loads nothing, and reads as zeros.
-    const u32 columns[] = {u32(rows[0].columns), u32(rows[1].columns)};
-    auto start_masks = [&](u32 tile) {
-      const bool is_unmasked = work.first_unmasked <= tile && tile < work.end_unmasked;
-      rows[0].columns = is_unmasked ? 0 : columns[0], rows[1].columns = is_unmasked ? 0 : columns[1];
-      prefetch_masks(rows, tile * KEYS);
-    };
-    start_masks(work.first_tile);
+    prefetch_masks(work, rows, work.first_tile);
     const QueryTile query_tile(shared.queries.consumer_wait(queries));
     OnlineSoftmax softmax[2];
     f32 corrections[2];
     auto take_scores = [&](u32 tile) {
       fence_operands(scores);
       shared.keys.consumer_release(keys), keys.advance();
-      mask(rows, tile * KEYS);
+      mask(work, rows, tile * KEYS);
       exponentiate(softmax, corrections);
     };
 
@@ -252,7 +280,7 @@ struct Consumer {
     round_probabilities();
 #pragma unroll 1
     for (u32 tile = work.first_tile + 1; tile < work.end_tile; ++tile) {
-      start_masks(tile);
+      prefetch_masks(work, rows, tile);
       const KeyTile key_tile(shared.keys.consumer_wait(keys));
       await_turn();
       issue_scores(query_tile, key_tile);

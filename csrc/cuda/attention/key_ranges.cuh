@@ -5,14 +5,19 @@
 // A tensor map has five axes: the features, the positions, and these.
 constexpr int HEAD_AXES = 3;
 
-// For a group of queries: the keys that any of them may see, and keys at which the mask is 0 for all of them.
-struct alignas(16) KeyRanges {
-  u32 first, end, first_zero, end_zero;
+// The queries that share one `KeyRange`.
+constexpr int SCANNED_QUERIES = 32;
 
-  DEVICE static KeyRanges of_no_query() { return {~0u, 0, 0, ~0u}; }
+// For a group of queries: the keys that any of them may see, and the least and the greatest bit pattern among the
+// mask's nonzero values, as f32s.
+struct alignas(16) KeyRange {
+  u32 first = ~0u, end = 0, least_fill = ~0u, greatest_fill = 0;
 
-  DEVICE void merge(const KeyRanges& other) {
+  DEVICE void merge(const KeyRange& other) {
     first = least(first, other.first), end = greatest(end, other.end);
-    first_zero = greatest(first_zero, other.first_zero), end_zero = least(end_zero, other.end_zero);
+    least_fill = least(least_fill, other.least_fill), greatest_fill = greatest(greatest_fill, other.greatest_fill);
   }
+
+  // Whether the mask holds at most one value besides 0, so that a bit for each key describes it.
+  DEVICE bool has_one_fill() const { return least_fill >= greatest_fill; }
 };

@@ -9,27 +9,42 @@ struct WorkTile {
   // The head's number, and its position along each axis, the fastest first.
   u32 head, along[HEAD_AXES];
   u32 first_query, first_tile, end_tile;
-  // The tiles of keys in which the mask is known to be 0.
-  u32 first_unmasked = 0, end_unmasked = 0;
+#ifdef SCANS_MASK
+  // If the mask holds only 0 and `fill`, the bits of the first query in tile 0. Otherwise it is null.
+  const KeyBits* bits;
+  f32 fill;
+#endif
 };
 
-// What mask_ranges.cu found, with an entry for each consumer's queries.
+#ifdef SCANS_MASK
+// What mask_ranges.cu found. Its queries are padded to whole work tiles.
 struct MaskTable {
-  const KeyRanges* entries;
-  u32 steps[HEAD_AXES], groups;
+  const KeyRange* ranges;
+  const KeyBits* bits;
+  // The matrices from one head to the next along each axis.
+  u32 steps[HEAD_AXES], queries;
 
-  DEVICE void narrow(WorkTile& work) const {
-    const KeyRanges* of_head = entries;
+  DEVICE void narrow(WorkTile& work, u32 key_tiles) const {
+    u32 matrix = 0;
 #pragma unroll
-    for (int axis = 0; axis < HEAD_AXES; ++axis) of_head += work.along[axis] * steps[axis];
-    KeyRanges keys = KeyRanges::of_no_query();
+    for (int axis = 0; axis < HEAD_AXES; ++axis) matrix += work.along[axis] * steps[axis];
+    const KeyRange* own = ranges + matrix * (queries / SCANNED_QUERIES) + work.first_query / SCANNED_QUERIES;
+    KeyRange keys;
 #pragma unroll
-    for (int i = 0; i < CONSUMERS; ++i) keys.merge(of_head[least(work.first_query / WGMMA_M + i, groups - 1)]);
-    work.first_tile = keys.first / KEYS, work.end_tile = ceil_div<u32>(keys.end, KEYS);
-    work.first_unmasked = ceil_div<u32>(least(keys.first_zero, keys.end), KEYS),
-    work.end_unmasked = keys.end_zero / KEYS;
+    for (int i = 0; i < QUERIES / SCANNED_QUERIES; ++i) keys.merge(own[i]);
+    // Queries that see no key still take one tile, which makes their probabilities NaN.
+    work.end_tile = ceil_div<u32>(greatest(keys.end, 1u), KEYS);
+    work.first_tile = least(keys.first / KEYS, work.end_tile - 1);
+    work.bits = keys.has_one_fill() ? bits + 4 * (u64(matrix) * key_tiles * queries + work.first_query) : nullptr;
+    work.fill = __uint_as_float(keys.greatest_fill);
+  }
+
+  // A consumer thread's bits for one of its two rows.
+  DEVICE KeyBits own_bits(const WorkTile& work, u32 tile, int row) const {
+    return work.bits[4 * (u64(tile) * queries + threadIdx.x / WARP * 16 + 8 * row) + threadIdx.x % WARP];
   }
 };
+#endif
 
 // Neighbouring blocks take the same head, so that they share its keys and values in L2. But under a causal mask the last
 // queries take longest, and if it `is_by_length` those of all heads come first, which evens out the blocks' work.
@@ -52,7 +67,7 @@ struct Scheduler {
 #pragma unroll
     for (int axis = 0; axis < HEAD_AXES; ++axis) work.along[axis] = head_extents[axis].divmod(head);
 #ifdef SCANS_MASK
-    mask.narrow(work);
+    mask.narrow(work, key_tiles);
 #endif
     return work;
   }

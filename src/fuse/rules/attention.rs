@@ -100,14 +100,29 @@ fn join([first, softmax, second]: [NodeRef<'_>; 3], scores: &Operand) -> Result<
     let stored = |mut chain: Chain, producer: NodeRef<'_>, read: &Operand| {
         chain.store_and_read(chain.last(), producer, read).map(|_| chain.0)
     };
+    let mut scoring = with_bias(&qk, scoring.post_ops)?;
+    scoring.0.iter_mut().for_each(drop_mask_of_zeros);
     let attention = Attention {
-        scores: stored(with_bias(&qk, scoring.post_ops)?, first, scores)?,
+        scores: stored(scoring, first, scores)?,
         probabilities: stored(Chain(normalizing.post_ops), softmax, &pv.src)?,
         query: qk.src,
         key: qk.weights,
         value: pv.weights.clone(),
     };
     Ok(Computation::new(Op::Attention(attention), with_bias(&pv, last.post_ops)?.0, last.dst))
+}
+
+/// Exporters add a mask of zeros where a model is given none. As the number 0 it needs no loads.
+fn drop_mask_of_zeros(post_op: &mut PostOp) {
+    let is_zeros = |mask: &Operand| {
+        mask.quantization.is_none()
+            && mask.as_constant().is_some_and(|all| all.values().all(|one| one == 0.0))
+    };
+    if let PostOp::Binary(Binary::Add, [Term::Previous, term]) = post_op
+        && matches!(term, Term::Tensor(mask) if is_zeros(mask))
+    {
+        *term = Term::Scalar(0.0);
+    }
 }
 
 /// A product's chain, preceded by the addition of its bias. An earlier rule folds a constant mask into that bias.

@@ -101,6 +101,7 @@ impl Chains {
                 Binary::Mul,
                 [Term::Previous, Term::Scalar(x)] | [Term::Scalar(x), Term::Previous],
             ) => Some(*x),
+            PostOp::Binary(Binary::Add, [Term::Previous, Term::Scalar(0.0)]) => Some(1.0),
             _ => None,
         };
         let scale = self.problem(Stage::Scores).post_ops().iter().map(factor).product::<Option<f32>>()?;

@@ -3,7 +3,7 @@
 use std::f32::consts::LOG2_E;
 
 use super::chains::{Chains, Stage};
-use super::mask_scan::{HEAD_AXES, MaskScan, WGMMA_M};
+use super::mask_scan::{HEAD_AXES, MaskScan};
 use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::type_name;
 use crate::backend::cuda::program::{Address, Arguments, Deferred, Definitions, Program, TensorMap};
@@ -15,6 +15,9 @@ use crate::op::{Op, Operand, Problem};
 use crate::tensor::DType;
 
 const WARPGROUP: usize = 128;
+
+/// The queries of one consumer.
+const WGMMA_M: usize = 64;
 
 const ALIGNMENT: usize = 16;
 
@@ -182,6 +185,13 @@ impl Tiling<'_> {
         self.work_tiles().min(self.occupancy() * self.job.target.multiprocessors)
     }
 
+    /// The scan's launch takes about as long as loading the masks of one tile, so a block must have several tiles.
+    fn mask_scan(&self) -> Option<MaskScan<'_>> {
+        let chains = &self.job.chains;
+        let has_several_tiles = chains.keys > self.keys || self.work_tiles() > self.blocks();
+        MaskScan::of(chains, [self.queries(), self.keys]).filter(|_| chains.is_general || has_several_tiles)
+    }
+
     /// Clock cycles on the busiest multiprocessor. Its warpgroups overlap their MMAs, softmaxes and waits, the more
     /// fully the more of them there are.
     fn cycles(&self) -> f64 {
@@ -309,7 +319,7 @@ impl Template<2> for AttentionWgmma {
         }
         chains.emit(Stage::Scores, &mut definitions, &mut arguments)?;
         chains.emit(Stage::Result, &mut definitions, &mut arguments)?;
-        let scan = MaskScan::of(chains, tiling.keys);
+        let scan = tiling.mask_scan();
         let visible = if scan.is_some() {
             Address::Nowhere
         } else {
@@ -325,8 +335,7 @@ impl Template<2> for AttentionWgmma {
             arguments.divisor(*extent);
         }
         if let Some(scan) = &scan {
-            definitions.line("#define SCANS_MASK");
-            scan.append_table(&mut arguments);
+            scan.emit_table(&mut definitions, &mut arguments);
         }
         let tiles =
             [usize::from(is_by_length), query_tiles, chains.keys.div_ceil(tiling.keys), tiling.work_tiles()];

@@ -1,4 +1,4 @@
-//! csrc/cuda/attention/mask_ranges.cu: finds, in each run, which tiles an additive mask hides or leaves alone.
+//! csrc/cuda/attention/mask_ranges.cu: finds, in each run, which tiles an additive mask hides, and packs it into bits.
 //!
 //! Exporters combine a causal mask with the padding of each sequence, so the mask is rarely a constant.
 
@@ -8,16 +8,12 @@ use crate::backend::cuda::epilogue::type_name;
 use crate::backend::cuda::program::{Address, Arguments, Definitions, Program};
 use crate::op::Operand;
 
-/// The queries of one of the attention kernel's consumers, which share an entry of the table.
-pub(super) const WGMMA_M: usize = 64;
-
 /// The axes that a tensor map has left for the heads.
 pub(super) const HEAD_AXES: usize = 3;
 
-const THREADS: usize = 1024;
-
-/// The size of a `KeyRanges`.
-const RANGES_BYTES: usize = 16;
+/// The queries that share a `KeyRange`, and its size.
+const SCANNED_QUERIES: usize = 32;
+const RANGE_BYTES: usize = 16;
 
 /// Scanning a mask that fewer heads share costs more than it can save.
 const FEWEST_HEADS: usize = 4;
@@ -25,15 +21,18 @@ const FEWEST_HEADS: usize = 4;
 pub(super) struct MaskScan<'a> {
     chains: &'a Chains,
     mask: &'a Operand,
+    tile_keys: usize,
+    /// The queries of a matrix, padded to whole work tiles.
+    queries: usize,
 }
 
 impl<'a> MaskScan<'a> {
-    pub(super) fn of(chains: &'a Chains, tile_keys: usize) -> Option<Self> {
-        let scan = Self { chains, mask: additive_mask(chains.problem(Stage::Scores))? };
+    pub(super) fn of(chains: &'a Chains, [tile_queries, tile_keys]: [usize; 2]) -> Option<Self> {
+        let mask = additive_mask(chains.problem(Stage::Scores))?;
+        let scan = Self { chains, mask, tile_keys, queries: chains.queries.next_multiple_of(tile_queries) };
         let is_matrix = [1, 2].into_iter().all(|back| scan.axis(back).0 > 1);
         let is_shared = chains.heads.iter().product::<usize>() >= FEWEST_HEADS * scan.matrices();
-        let is_long = chains.is_general || chains.keys > 2 * tile_keys;
-        (scan.mask.dtype().is_float() && is_matrix && is_shared && is_long).then_some(scan)
+        (mask.dtype().is_float() && is_matrix && is_shared).then_some(scan)
     }
 
     /// The extent and the stride of an axis, counted from the end. A broadcast axis has an extent of 1.
@@ -50,28 +49,39 @@ impl<'a> MaskScan<'a> {
         self.head_axes().iter().map(|axis| axis.0).product()
     }
 
-    /// The groups of queries in a matrix, each of which has one entry in the table.
-    fn groups(&self) -> usize {
-        self.chains.queries.div_ceil(WGMMA_M)
+    fn tiles(&self) -> usize {
+        self.chains.keys.div_ceil(self.tile_keys)
     }
 
-    fn table(&self) -> Address {
-        Address::Workspace(0..self.matrices() * self.groups() * RANGES_BYTES)
+    fn blocks(&self) -> usize {
+        self.matrices() * self.queries / SCANNED_QUERIES
+    }
+
+    /// Defines the word that holds a thread's bits for one row of a tile, and appends where the ranges and the bits lie.
+    fn emit_results(&self, definitions: &mut Definitions, arguments: &mut Arguments) {
+        let word_bytes = if self.tile_keys <= 128 { 4 } else { 8 };
+        definitions.alias("KeyBits", format_args!("u{}", 8 * word_bytes));
+        let ranges_end = self.blocks() * RANGE_BYTES;
+        let bits_end = ranges_end + self.matrices() * self.tiles() * self.queries * 4 * word_bytes;
+        arguments
+            .pointer(Address::Workspace(0..ranges_end))
+            .pointer(Address::Workspace(ranges_end..bits_end));
     }
 
     /// Appends a `MaskTable` of wgmma_operands.cuh.
-    pub(super) fn append_table(&self, arguments: &mut Arguments) {
-        let mut entries = self.groups();
+    pub(super) fn emit_table(&self, definitions: &mut Definitions, arguments: &mut Arguments) {
+        self.emit_results(definitions.line("#define SCANS_MASK"), arguments);
+        let mut matrices = 1;
         let steps = self.head_axes().map(|(extent, _)| {
-            entries *= extent;
-            if extent > 1 { (entries / extent) as u32 } else { 0 }
+            matrices *= extent;
+            if extent > 1 { (matrices / extent) as u32 } else { 0 }
         });
-        arguments.pointer(self.table()).value(steps).value(self.groups() as u32);
+        arguments.value(steps).value(self.queries as u32);
     }
 
     pub(super) fn program(&self) -> Program {
         let (mut definitions, mut arguments) = (Definitions::default(), Arguments::default());
-        definitions.alias("Mask", type_name(self.mask.dtype())).int("THREADS", THREADS).int("ROWS", WGMMA_M);
+        definitions.alias("Mask", type_name(self.mask.dtype())).int("KEYS", self.tile_keys);
         arguments.pointer(self.chains.address_of(Stage::Scores, self.mask));
         for (extent, _) in self.head_axes() {
             arguments.divisor(extent);
@@ -79,16 +89,17 @@ impl<'a> MaskScan<'a> {
         for (_, stride) in self.head_axes().into_iter().chain([self.axis(2), self.axis(1)]) {
             arguments.value(stride as i64);
         }
-        arguments.divisor(self.groups()).pointer(self.table());
-        arguments.value([self.chains.queries as u32, self.chains.keys as u32]).value(HIDDEN as f32);
+        self.emit_results(&mut definitions, arguments.divisor(self.queries / SCANNED_QUERIES));
+        let counts = [self.chains.queries, self.chains.keys, self.tiles()];
+        arguments.value(counts.map(|count| count as u32)).value(HIDDEN as f32);
         Program {
             file: "attention/mask_ranges",
             implementation: "mask_ranges".into(),
             definitions,
             arguments,
-            blocks: self.matrices() * self.groups(),
-            threads: THREADS,
-            shared_bytes: THREADS / 32 * RANGES_BYTES,
+            blocks: self.blocks(),
+            threads: 32 * SCANNED_QUERIES,
+            shared_bytes: 0,
             prepass: None,
         }
     }
