@@ -3,32 +3,42 @@
 #pragma once
 #include "source.cuh"
 
-// ROW_RUN neighbouring threads take neighbouring rows. Or else a thread takes RUN neighbouring rows in turn.
+// ROW_RUN neighbouring threads take neighbouring rows. Or else a thread takes RUN neighbouring positions of the last row axis in turn.
 template <class Epilogue, int AXES, int THREADS, int WIDTH, int ROW_RUN, int RUN> struct OutputIndexerOf {
   using Index = typename Epilogue::Index;
 
   Epilogue epilogue;
-  FastDivmod extents[AXES], vectors_in_row;
+  FastDivmod extents[AXES], vectors_in_row, runs_in_line;
 
   // `make(at, values)` supplies the chain's first values. `at` is the position along each row axis, and then the
-  // column.
+  // column. In a run it also gets whether this is the first position.
   template <class Make> DEVICE void run(Make make) const {
     pdl_launch_dependents();
     Index row = (Index(blockIdx.x) * THREADS + threadIdx.x) / ROW_RUN, at[AXES + 1];
     at[AXES] = vectors_in_row.divmod(row) * WIDTH;
-    row = row * ROW_RUN * RUN + threadIdx.x % ROW_RUN;
+    [[maybe_unused]] Index left = 1;
+    if constexpr (RUN > 1) {
+      const Index length = extents[AXES - 1].value, first = runs_in_line.divmod(row) * RUN;
+      row = row * length + first, left = least<Index>(length - first, RUN);
+    } else {
+      row = row * ROW_RUN + threadIdx.x % ROW_RUN;
+    }
     unravel(row, extents, at);
-    typename Epilogue::Row coord = epilogue.coord(row);
+    const typename Epilogue::Row start = epilogue.coord(row);
     pdl_wait();
+    if (start.columns == 0) return;
 
-#pragma unroll 1
-    for (int step = 0; step < RUN && coord.columns > 0; ++step) {
+    auto finish = [&](const typename Epilogue::Row& coord, auto is_first) {
       auto fetched = epilogue.template fetch<WIDTH>(coord, at[AXES]);
       typename Epilogue::Number values[WIDTH] = {};
-      make(at, values);
+      if constexpr (RUN > 1) make(at, values, is_first);
+      else make(at, values);
       epilogue.template finish<WIDTH>(coord, at[AXES], fetched, values);
-      unravel(++row, extents, at);
-      coord = epilogue.coord(row);
+    };
+    finish(start, Int<true>());
+    if constexpr (RUN > 1) {
+#pragma unroll 1
+      for (Index step = 1; step < left; ++step) ++at[AXES - 1], finish(epilogue.coord(row + step, true), Int<false>());
     }
   }
 

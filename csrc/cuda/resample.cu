@@ -6,6 +6,7 @@
 //   Source               The source, along the same axes.
 //   TAPS, WEIGHTED       For each row axis and then the columns, the entries that its table has for a position, and
 //                        whether they have weights. An axis without taps is copied. Taps on the columns make WIDTH 1.
+//   FILLS                Whether any tap lies outside the source.
 
 using Index = OutputIndexer::Index;
 using Number = Epilogue::Number;
@@ -39,7 +40,7 @@ DEVICE void gather(const Params& params, const Index* at, Index (&from)[AXES + 1
     constexpr int COUNT = TAPS[AXIS];
     const Table& table = params.tables[AXIS];
     auto tap = [&](s64 position, Number(&into)[WIDTH]) {
-      bool exists = COUNT == 0 || u64(position) < table.length;
+      bool exists = !FILLS || COUNT == 0 || u64(position) < table.length;
       from[AXIS] = exists ? position : 0;
       gather<AXIS + 1>(params, at, from, inside && exists, into);
     };
@@ -52,12 +53,12 @@ DEVICE void gather(const Params& params, const Index* at, Index (&from)[AXES + 1
       for (int i = 0; i < COUNT; ++i) {
         u64 entry = u64(at[AXIS]) * COUNT + i;
         Number terms[WIDTH];
-        tap(table.indices[entry], terms);
+        tap(__ldg(table.indices + entry), terms);
 #pragma unroll
-        for (int column = 0; column < WIDTH; ++column) values[column] += terms[column] * table.weights[entry];
+        for (int column = 0; column < WIDTH; ++column) values[column] += terms[column] * __ldg(table.weights + entry);
       }
     } else {
-      tap(COUNT ? s64(table.indices[at[AXIS]]) : s64(at[AXIS]), values);
+      tap(COUNT ? s64(__ldg(table.indices + at[AXIS])) : s64(at[AXIS]), values);
     }
   }
 }
@@ -69,21 +70,18 @@ struct Run {
   // The source's positions that the last result read, and their values once the other axes are resampled.
   s32 positions[COUNT];
   Number lines[COUNT][WIDTH];
-  bool has_started = false;
 
-  DEVICE void step(const Params& params, const Index* at, Number (&values)[WIDTH]) {
-    const bool is_first = !has_started || at[AXIS] == 0;
-    has_started = true;
+  DEVICE void step(const Params& params, const Index* at, Number (&values)[WIDTH], bool is_first) {
     const Table& table = params.tables[AXIS];
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
       const u64 entry = u64(at[AXIS]) * COUNT + i;
-      const s32 position = table.indices[entry];
+      const s32 position = __ldg(table.indices + entry);
       if (!is_first && i + 1 < COUNT && position == positions[COUNT - 1]) {
 #pragma unroll
         for (int column = 0; column < WIDTH; ++column) lines[i][column] = lines[COUNT - 1][column];
       } else if (is_first || position != positions[i]) {
-        const bool exists = u64(s64(position)) < table.length;
+        const bool exists = !FILLS || u64(s64(position)) < table.length;
         Index from[AXES + 1];
         from[AXIS] = exists ? position : 0;
         gather<0>(params, at, from, exists, lines[i]);
@@ -91,7 +89,7 @@ struct Run {
       positions[i] = position;
 #pragma unroll
       for (int column = 0; column < WIDTH; ++column) {
-        if constexpr (WEIGHTED[AXIS]) values[column] += lines[i][column] * table.weights[entry];
+        if constexpr (WEIGHTED[AXIS]) values[column] += lines[i][column] * __ldg(table.weights + entry);
         else values[column] = lines[i][column];
       }
     }
@@ -100,9 +98,9 @@ struct Run {
 
 extern "C" __global__ LAUNCH_BOUNDS(THREADS) void resample(const __grid_constant__ Params params) {
   Run run;
-  params.output.run([&](const Index* at, Number(&values)[WIDTH]) {
+  params.output.run([&](const Index* at, Number(&values)[WIDTH], bool is_first = true) {
     Index from[AXES + 1];
-    if constexpr (RUN > 1) run.step(params, at, values);
+    if constexpr (RUN > 1) run.step(params, at, values, is_first);
     else gather<0>(params, at, from, true, values);
   });
 }

@@ -18,7 +18,7 @@ pub(super) const REVISIONS: &[(&str, u32)] = &[
     ("pool", 1),
     ("range", 1),
     ("reduce", 1),
-    ("resample", 1),
+    ("resample", 2),
     ("scatter", 1),
     ("softmax", 1),
     ("stem", 1),

@@ -102,14 +102,15 @@ impl<'a> OutputIndexer<'a> {
             "OutputIndexer",
             format!("OutputIndexerOf<Epilogue, AXES, THREADS, WIDTH, {row_run}, {run}>"),
         );
-        arguments.extents(rows).divisor(vectors);
+        let line = rows[rows.len() - 1].extent;
+        arguments.extents(rows).divisor(vectors).divisor(line.div_ceil(run));
+        let runs = self.epilogue.rows() / line.max(1) * line.div_ceil(run);
         Program {
             file,
             implementation: format!("{file}:{width}"),
             definitions,
             arguments,
-            blocks: (self.epilogue.rows().next_multiple_of(row_run).div_ceil(run) * vectors)
-                .div_ceil(THREADS),
+            blocks: (runs.next_multiple_of(row_run) * vectors).div_ceil(THREADS),
             threads: THREADS,
             shared_bytes: 0,
             prepass: None,

@@ -17,6 +17,8 @@ pub(super) struct Job<'a> {
     tables: Vec<Option<&'a Taps>>,
     fill: f32,
     multiprocessors: usize,
+    /// Whether the code must serve any tables.
+    is_general: bool,
 }
 
 impl Job<'_> {
@@ -39,7 +41,14 @@ impl Template<2> for Resample {
         let Op::Resample { src, axes, fill } = problem.op() else { return Ok(None) };
         let output = OutputIndexer::new(problem)?;
         let tables = output.axes.iter().map(|axis| axes.get(axis.fastest)?.as_ref()).collect();
-        Ok(Some(Job { output, src, tables, fill: *fill, multiprocessors: target.multiprocessors }))
+        Ok(Some(Job {
+            output,
+            src,
+            tables,
+            fill: *fill,
+            multiprocessors: target.multiprocessors,
+            is_general: false,
+        }))
     }
 
     fn space<'a>(job: &'a Job<'_>) -> Space<'a, 2> {
@@ -54,13 +63,25 @@ impl Template<2> for Resample {
             })
     }
 
-    /// The longest run is best in an upsampling, as long as the threads fill the GPU and each warp's stores fill whole sectors.
+    /// A run gains in an upsampling, as long as the threads fill the GPU and each warp's stores fill whole sectors.
     fn cost(job: &Job<'_>, [width, run]: [u32; 2]) -> f64 {
         let (epilogue, size) = (&job.output.epilogue, job.output.problem.dst().dtype().size());
         let threads = epilogue.rows() * epilogue.columns() / (width * run) as usize;
         let gains =
             job.upsamples() && threads >= 512 * job.multiprocessors && epilogue.columns() * size >= 32;
-        job.output.cost(width) + f64::from(run) / if gains { -16.0 } else { 16.0 }
+        let is_weighted = job.run_table().is_some_and(|table| table.weights.is_some());
+        let best = if !gains {
+            1
+        } else if is_weighted {
+            8
+        } else {
+            4
+        };
+        job.output.cost(width) + f64::from(run.abs_diff(best)) / 16.0
+    }
+
+    fn generalize(job: &mut Job<'_>, _: &mut [u32; 2]) {
+        job.is_general = true;
     }
 
     fn build(job: &Job<'_>, [width, run]: [u32; 2]) -> Result<Program> {
@@ -68,7 +89,7 @@ impl Template<2> for Resample {
         let source = job.output.source(job.src);
         let Program { definitions, arguments, .. } = &mut program;
         source.emit("Source", definitions.int("RUN", run), arguments);
-        let (mut taps, mut weighted) = (Vec::new(), Vec::new());
+        let (mut taps, mut weighted, mut fills) = (Vec::new(), Vec::new(), false);
         for (table, axis) in
             job.tables.iter().zip(source.indexer.rows.iter().chain([&source.indexer.columns]))
         {
@@ -76,6 +97,8 @@ impl Template<2> for Resample {
                 (table.map(|table| &table.indices), table.and_then(|table| table.weights.as_ref()));
             taps.push(indices.map_or(0, |indices| indices.dims()[1]).to_string());
             weighted.push(weights.is_some().to_string());
+            let is_outside = |index: f64| !(0.0..axis.extent as f64).contains(&index);
+            fills |= indices.is_some_and(|indices| indices.values().any(is_outside));
             for tensor in [indices, weights] {
                 match tensor {
                     Some(tensor) => arguments.pointer(Address::Constant(tensor.clone())),
@@ -84,6 +107,7 @@ impl Template<2> for Resample {
             }
             arguments.value(axis.extent as u64);
         }
+        definitions.flag("FILLS", fills || job.is_general);
         definitions.line(format_args!("constexpr int TAPS[] = {{{}}};", taps.join(", ")));
         definitions.line(format_args!("constexpr bool WEIGHTED[] = {{{}}};", weighted.join(", ")));
         match job.output.problem.computes_in_integers() {
