@@ -151,7 +151,11 @@ impl<'a> Shape<'a> {
         let step = multiplying.hypot(widening).hypot(loading) * (1.0 + 0.3 / together as f64);
         let epilogue = (self.tile_m * self.tile_n / 8 + if self.split_k > 1 { 1000 } else { 0 }) as f64;
         let lacks_room = if self.block.occupancy > per_multiprocessor { 0.0 } else { 1500.0 };
-        per_multiprocessor as f64 * (job.steps().div_ceil(self.split_k) as f64 * step + epilogue) + lacks_room
+        let own_steps = job.steps().div_ceil(self.split_k);
+        // A warpgroup's steps wait for each other, which bounds a tile of few rows.
+        let latency =
+            per_multiprocessor.div_ceil(self.block.occupancy) * own_steps * (1750 + 200 * self.tiles());
+        (per_multiprocessor as f64 * (own_steps as f64 * step + epilogue)).max(latency as f64) + lacks_room
     }
 
     fn define_block(&self, definitions: &mut Definitions) {

@@ -151,10 +151,11 @@ impl<'a> Shape<'a> {
         let staging = self.chunks() * self.held() * 20 * format.terms() + 100;
         let issued = (step * job.steps() / self.split_k + staging) * self.warps / 4;
         let loads = self.own_steps().div_ceil(self.stages()).max(self.chunks());
-        let latency = 1000 + (self.own_steps() * (step + 150)).max(700 * loads);
+        let latency = 4500 + (self.own_steps() * (5 * step / 4 + 190)).max(500 * loads);
         let waves = per_multiprocessor.div_ceil(resident) as f64;
-        let lacks_room = if resident > per_multiprocessor { 1.0 } else { 1.2 };
-        ((per_multiprocessor * issued) as f64).hypot(waves * latency as f64) * lacks_room
+        // Blocks that start early take whatever room there is, so spare room spreads them unevenly.
+        let (crowding, factor) = if resident > per_multiprocessor { (0.25, 2.0) } else { (0.0, 1.0) };
+        ((per_multiprocessor as f64 + crowding) * issued as f64).hypot(waves * latency as f64) * factor
     }
 
     fn define_block(&self, definitions: &mut Definitions) {
