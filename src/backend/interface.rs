@@ -190,6 +190,11 @@ pub(crate) trait Queue: Any + Send {
         Ok(start.elapsed())
     }
 
+    /// Makes later work wait for all earlier work, on a device that overlaps launches which share no memory.
+    fn barrier(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Whether work is being recorded rather than run, so that nothing may wait for it.
     fn is_recording(&self) -> Result<bool> {
         Ok(false)

@@ -106,6 +106,10 @@ impl Stream {
         self.queue.id()
     }
 
+    pub(crate) fn barrier(&self) -> Result<()> {
+        self.queue.barrier()
+    }
+
     pub(crate) fn replay(&self, recording: &dyn Recording) -> Result<()> {
         recording.replay(&*self.queue)
     }

@@ -39,7 +39,9 @@ impl<'a> Timer<'a> {
         let estimate = stream.time(|| launch(0))?;
         let launches =
             (REPLAY_BUDGET.div_duration_f64(estimate) as usize).clamp(1, LAUNCHES).max(min_launches);
-        let recording = stream.record(|| (0..launches).try_for_each(&mut launch))?;
+        // Launches on different operands would overlap on some devices, as a network's dependent layers cannot.
+        let recording =
+            stream.record(|| (0..launches).try_for_each(|n| launch(n).and_then(|()| stream.barrier())))?;
         Ok(Self { recording, launch: Box::new(launch), launches, stream })
     }
 

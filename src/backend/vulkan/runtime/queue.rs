@@ -64,14 +64,18 @@ impl VulkanQueue {
     pub unsafe fn dispatch(&self, dispatch: Dispatch<'_>) -> Result<()> {
         let gpu = self.gpu;
         // SAFETY: the caller vouches for the dispatch, and dropping any part of it waits for the queued work.
-        let encode = |encoder: &mut Encoder| unsafe {
+        self.encode(|encoder| unsafe {
             encoder.dispatch(&gpu.device, gpu.layout, dispatch, |table| gpu.buffer_of(table));
-        };
+        })
+    }
+
+    /// Adds commands to the recording if there is one, and otherwise to the device's open batch.
+    fn encode(&self, encode: impl FnOnce(&mut Encoder)) -> Result<()> {
         if let Some((encoder, _)) = &mut *self.recording.borrow_mut() {
             encode(encoder);
             return Ok(());
         }
-        gpu.encode(encode)?;
+        self.gpu.encode(encode)?;
         self.submit_from(FULL_BATCH)
     }
 
@@ -152,6 +156,11 @@ impl Queue for VulkanQueue {
         };
         let ticks = end.wrapping_sub(start) & u64::MAX >> (64 - adapter.timestamp_bits);
         Ok(Duration::from_nanos((ticks as f64 * f64::from(adapter.limits.timestamp_period)) as u64))
+    }
+
+    fn barrier(&self) -> Result<()> {
+        // SAFETY: the encoder is recording, on this device.
+        self.encode(|encoder| unsafe { encoder.drain(&self.gpu.device) })
     }
 
     fn is_recording(&self) -> Result<bool> {
