@@ -59,13 +59,17 @@ float decode_f32(uvec4 words, int i) { return FLOAT(words[i]); }
 
 // The bits to store, of which only the type's own matter. A float rounds to nearest even and saturates, and NaN
 // becomes 0. An integer wraps.
-uint rounded_byte(float x, float low) {
-  precise float shifted = clamp(isnan(x) ? 0.0 : x, low, low + 255.0) + SHIFTER;
+uint rounded_byte(float x, float low, bool never_nan) {
+  precise float shifted = clamp(!never_nan && isnan(x) ? 0.0 : x, low, low + 255.0) + SHIFTER;
   return BITS(shifted);
 }
 
-uint encode_u8(float x) { return rounded_byte(x, 0.0); }
-uint encode_s8(float x) { return rounded_byte(x, -128.0); }
+// The epilogue says whether its result is known not to be NaN.
+#ifndef NEVER_NAN
+#define NEVER_NAN false
+#endif
+uint encode_u8(float x) { return rounded_byte(x, 0.0, NEVER_NAN); }
+uint encode_s8(float x) { return rounded_byte(x, -128.0, NEVER_NAN); }
 uint encode_bool(float x) { return uint(BITS(x) << 1 != 0); }
 uint encode_f16(float x) { return narrow_f16(x); }
 uint encode_bf16(float x) { return narrow_bf16(x); }

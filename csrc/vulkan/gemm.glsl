@@ -45,33 +45,38 @@ void prefetch(uint first_k, uint padding) {
   }
 }
 
-void stage_tiles(uint stage) {
+void stage_tiles() {
   const uvec4 ONES = uvec4(0x01010101);
   UNROLLED(i, LOADS_A) {
     uvec4 chunk = next_a[i] ^ SOURCE_FLIP;
-    if (is_in_tile(i, TILE_M)) write_chunk(stage + load_row(i) * PITCH + THREAD % CHUNKS_K, chunk);
+    if (is_in_tile(i, TILE_M)) write_chunk(load_row(i) * PITCH + THREAD % CHUNKS_K, chunk);
     if (SUMS_SOURCE) sums_a[i] += dot16(chunk, ONES);
   }
   UNROLLED(i, LOADS_B) {
     uvec4 chunk = next_b[i] ^ WEIGHTS_FLIP;
-    if (is_in_tile(i, TILE_N)) write_chunk(stage + (TILE_M + load_row(i)) * PITCH + THREAD % CHUNKS_K, chunk);
+    if (is_in_tile(i, TILE_N)) write_chunk((TILE_M + load_row(i)) * PITCH + THREAD % CHUNKS_K, chunk);
     if (SUMS_WEIGHTS) sums_b[i] += dot16(chunk, ONES);
   }
 }
 
-// One barrier a step is enough: a stage is written while the other one is read.
+// The last step is peeled off. Under a condition, the prefetch would go through copies that wait for its loads.
 void main_loop() {
   uint padding = (uint(source_zero_point(result_row(first_m), 0)) & 0xff) * 0x01010101u;
   clear_accumulators();
   UNROLLED(i, LOADS_A) sums_a[i] = 0;
   UNROLLED(i, LOADS_B) sums_b[i] = 0;
-  if (K > 0) prefetch(0, padding);
-  [[dont_unroll]] for (uint step = 0; step < CEIL_DIV(K, TILE_K); step++) {
-    stage_tiles(step % 2 * STAGE);
+  if (K == 0) return;
+  prefetch(0, padding);
+  [[dont_unroll]] for (uint k = TILE_K; k < K; k += TILE_K) {
+    stage_tiles();
+    prefetch(k, padding);
     barrier();
-    if (step + 1 < CEIL_DIV(K, TILE_K)) prefetch((step + 1) * TILE_K, padding);
-    multiply(step % 2 * STAGE);
+    multiply();
+    barrier();
   }
+  stage_tiles();
+  barrier();
+  multiply();
 }
 
 void share_operand_sums() {
@@ -83,33 +88,53 @@ void share_operand_sums() {
   UNROLLED(i, LOADS_B) {
     if (is_in_tile(i, TILE_N)) atomicAdd(operand_sums[TILE_M + load_row(i)], sums_b[i], gl_ScopeWorkgroup, 0, 0);
   }
+  barrier();
 }
 
 // Each thread takes WIDTH columns of the shared accumulators down the rows, so it loads the columns' constants once.
-void epilogue(uint pass) {
-  const uint VECTORS = min(TILE_N / WIDTH, THREADS), ROW_STEP = THREADS / VECTORS;
-  for (uint n = THREAD % VECTORS * WIDTH; n < TILE_N && first_n + n < N; n += VECTORS * WIDTH) {
-    uint column = result_column(first_n + n), first_row = result_row(first_m);
-    int zero_points[WIDTH], centred_sums[WIDTH], biases[WIDTH];
-    UNROLLED(i, WIDTH) {
-      int sum = SUMS_WEIGHTS ? operand_sums[TILE_M + n + i] : packed_sum(0, gemm * N + first_n + n + i);
-      zero_points[i] = SUMS_SOURCE ? weights_zero_point(first_row, column + i) + WEIGHTS_SHIFT : 0;
-      centred_sums[i] = sum - int(K) * zero_points[i];
-      biases[i] = integer_bias(first_row, column + i);
+// The chain's other loads are in flight for BATCH rows at a time, and start before the accumulators are shared.
+void epilogue() {
+  const uint VECTORS = TILE_N / WIDTH, ROW_STEP = THREADS / VECTORS, OWN_ROWS = CEIL_DIV(PASS_M, ROW_STEP);
+  const uint BATCH = min(OWN_ROWS, FETCHED_ACCESSES == 1 ? 4 : FETCHED_ACCESSES <= 4 ? 2 : 1);
+  const uint BATCH_M = min(BATCH * ROW_STEP, PASS_M);
+  uint n = THREAD % VECTORS * WIDTH, first_row = result_row(first_m);
+  bool has_columns = N % TILE_N == 0 || first_n + n < N;
+  if (!has_columns) n = 0;
+  uint column = result_column(first_n + n);
+  int zero_points[WIDTH], centred_sums[WIDTH], biases[WIDTH];
+  UNROLLED(i, WIDTH) {
+    int sum = SUMS_WEIGHTS ? operand_sums[TILE_M + n + i] : packed_sum(0, gemm * N + first_n + n + i);
+    zero_points[i] = SUMS_SOURCE ? weights_zero_point(first_row, column + i) + WEIGHTS_SHIFT : 0;
+    centred_sums[i] = sum - int(K) * zero_points[i];
+    biases[i] = integer_bias(first_row, column + i);
+  }
+  load_column_constants(column);
+
+  [[dont_unroll]] for (uint top = 0; top < TILE_M && first_m + top < M; top += BATCH_M) {
+    bool exists[BATCH];
+    Fetched fetched[BATCH];
+    UNROLLED(each, BATCH) {
+      uint down = THREAD / VECTORS + each * ROW_STEP, m = first_m + top + down;
+      exists[each] = has_columns && (ROW_STEP <= PASS_M || down < PASS_M) && (M % BATCH_M == 0 || m < M);
+      if (exists[each]) fetched[each] = fetch(result_row(m), column);
     }
-    load_column_constants(column);
-    for (uint shared_row = THREAD / VECTORS; shared_row < PASS_M; shared_row += ROW_STEP) {
-      uint m = pass * PASS_M + shared_row, row = result_row(first_m + m);
-      if (first_m + m >= M) break;
+    if (top % PASS_M == 0) {
+      barrier();
+      share_accumulators(top / PASS_M);
+      barrier();
+    }
+    UNROLLED_ON_GPU(each, BATCH) {
+      if (!exists[each]) continue;
+      uint m = top + THREAD / VECTORS + each * ROW_STEP, row = result_row(first_m + m);
       int zero_point = source_zero_point(row, 0) + SOURCE_SHIFT, row_sum = SUMS_SOURCE ? operand_sums[m] : 0;
       uvec4 chunks[CEIL_DIV(WIDTH, 4)];
-      UNROLLED(i, CEIL_DIV(WIDTH, 4)) chunks[i] = read_chunk(shared_row * SUMS_PITCH + n / 4 + i);
+      UNROLLED(i, CEIL_DIV(WIDTH, 4)) chunks[i] = read_chunk(m % PASS_M * SUMS_PITCH + n / 4 + i);
       Number values[WIDTH];
       UNROLLED(i, WIDTH) {
         int sum = int(chunks[i / 4][WIDTH < 4 ? n % 4 + i : i % 4]);
         values[i] = scaled(sum - zero_points[i] * row_sum - zero_point * centred_sums[i], biases[i]);
       }
-      finish(row, column, values);
+      finish(row, column, fetched[each], values);
     }
   }
 }
@@ -118,10 +143,5 @@ void run(uint workgroup) {
   find_tile(workgroup);
   main_loop();
   if (SUMS_SOURCE || SUMS_WEIGHTS) share_operand_sums();
-  [[dont_unroll]] for (uint pass = 0; pass < TILE_M / PASS_M; pass++) {
-    barrier();
-    share_accumulators(pass);
-    barrier();
-    epilogue(pass);
-  }
+  epilogue();
 }

@@ -9,9 +9,9 @@ uint left() { return gl_SubgroupID % 2 * (TILE_N / 2); }
 
 void clear_accumulators() { UNROLLED(i, FRAGMENTS_M) UNROLLED(j, FRAGMENTS_N) accumulators[i][j] = Accumulator(0); }
 
-void multiply(uint stage) {
+void multiply() {
   UNROLLED_ON_GPU(k, TILE_K / MMA_K) {
-    uint start = stage * UNITS + k * MMA_K * UNITS / 16;
+    uint start = k * MMA_K * UNITS / 16;
     coopmat<int8_t, gl_ScopeSubgroup, MMA_K, MMA_N, gl_MatrixUseB> b[FRAGMENTS_N];
     UNROLLED(j, FRAGMENTS_N) {
       uint at = start + (TILE_M + left() + j * MMA_N) * PITCH * UNITS;
@@ -27,9 +27,12 @@ void multiply(uint stage) {
 }
 
 void share_accumulators(uint pass) {
-  if (top() / PASS_M != pass) return;
-  UNROLLED(i, FRAGMENTS_M) UNROLLED(j, FRAGMENTS_N) {
-    uint at = (top() % PASS_M + i * MMA_M) * SUMS_PITCH + (left() + j * MMA_N) / 4;
-    coopMatStore(accumulators[i][j], tiles, at * UNITS, SUMS_PITCH * UNITS, gl_CooperativeMatrixLayoutRowMajor);
+  UNROLLED(i, FRAGMENTS_M) {
+    uint m = top() + i * MMA_M;
+    if (m / PASS_M != pass) continue;
+    UNROLLED(j, FRAGMENTS_N) {
+      uint at = m % PASS_M * SUMS_PITCH + (left() + j * MMA_N) / 4;
+      coopMatStore(accumulators[i][j], tiles, at * UNITS, SUMS_PITCH * UNITS, gl_CooperativeMatrixLayoutRowMajor);
+    }
   }
 }

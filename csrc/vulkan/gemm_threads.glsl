@@ -5,12 +5,12 @@ ivec4 accumulators[THREAD_M];
 
 void clear_accumulators() { UNROLLED(i, THREAD_M) accumulators[i] = ivec4(0); }
 
-void multiply(uint stage) {
+void multiply() {
   for (uint k = 0; k < CHUNKS_K; k++) {
     uvec4 b[4];
-    UNROLLED(j, 4) b[j] = read_chunk(stage + (TILE_M + THREAD / DOWN * 4 + j) * PITCH + k);
+    UNROLLED(j, 4) b[j] = read_chunk((TILE_M + THREAD / DOWN * 4 + j) * PITCH + k);
     UNROLLED(i, THREAD_M) {
-      uvec4 a = read_chunk(stage + (THREAD % DOWN + i * DOWN) * PITCH + k);
+      uvec4 a = read_chunk((THREAD % DOWN + i * DOWN) * PITCH + k);
       UNROLLED(j, 4) accumulators[i][j] += dot16(a, b[j]);
     }
   }

@@ -1,5 +1,8 @@
-// The shared memory of the integer GEMM: two stages of TILE_M rows of the source and TILE_N rows of the weights,
-// each TILE_K bytes of s8. After the main loop it holds the accumulators instead, PASS_M rows at a time.
+// The shared memory of the integer GEMM: TILE_M rows of the source and TILE_N rows of the weights, each TILE_K bytes of
+// s8. After the main loop it holds the accumulators instead, PASS_M rows at a time.
+//
+// It has one stage, and the next tiles wait in registers. A core has as little as 64 KB for all its workgroups, so a
+// second stage would halve the loads that it can have in flight.
 //
 // Sizes count chunks of 16 bytes. Each row is padded by one chunk, so that neighbouring rows start in other banks.
 
@@ -9,7 +12,7 @@ const uint SUMS_PITCH = TILE_N / 4 + 1;
 // A cooperative matrix is addressed in whole array elements, so those are no longer than its rows.
 #if defined(MMA_K) && MMA_K < 16
 const uint UNITS = 2;
-shared uvec2 tiles[2 * max(2 * STAGE, PASS_M * SUMS_PITCH)];
+shared uvec2 tiles[2 * max(STAGE, PASS_M * SUMS_PITCH)];
 uvec4 read_chunk(uint at) { return uvec4(tiles[2 * at], tiles[2 * at + 1]); }
 
 void write_chunk(uint at, uvec4 words) {
@@ -18,7 +21,7 @@ void write_chunk(uint at, uvec4 words) {
 }
 #else
 const uint UNITS = 1;
-shared uvec4 tiles[max(2 * STAGE, PASS_M * SUMS_PITCH)];
+shared uvec4 tiles[max(STAGE, PASS_M * SUMS_PITCH)];
 uvec4 read_chunk(uint at) { return tiles[at]; }
 void write_chunk(uint at, uvec4 words) { tiles[at] = words; }
 #endif

@@ -66,6 +66,7 @@ fn special_paths() {
         "conv g12mb3ic12oc12ih17oh9kh5sh2ph2 u8:bf16 src.zp=per:tensor dst.layout=nchw",
         "conv g24mb2ic24oc24ih15oh15kh7ph3 f16:f32:f16 gelu",
         "conv g4ic4oc4ih1oh1kh1iw90ow27kw64 s8:s8",
+        "conv mb2ic3oc24ih20oh10kh7sh2ph3 u8:s8 add+relu src.zp=9",
         "reduce 3x20001:3x1 s32",
         "norm 3x9x10x20 s8:f32 add src.layout=adbc",
     ];

@@ -30,17 +30,46 @@ pub(super) fn function_name(function: Function) -> String {
     }
 }
 
+/// An expression that loads some words, and a statement that turns the variable `words` into numbers.
+struct Access {
+    load: String,
+    decode: String,
+}
+
+impl Access {
+    fn statement(&self) -> String {
+        format!("  {{ uvec4 words = {}; {} }}\n", self.load, self.decode)
+    }
+}
+
 impl Shader {
-    /// Defines `Number`, `WIDTH` and two functions. `finish(row, column, values)` applies the chain to `width` columns and
-    /// stores them. It needs an earlier `load_column_constants(column)`, which loads what is the same in every row.
+    /// Defines `Number`, `WIDTH` and `finish(row, column, values)`, which applies the chain to `width` columns and stores
+    /// them. It needs an earlier `load_column_constants(column)`, which loads what is the same in every row.
+    ///
+    /// To have the loads of several rows in flight, a shader calls `fetch(row, column)` for each, and passes the `Fetched`
+    /// to `finish` before the values. That holds `FETCHED_ACCESSES` accesses.
     pub(super) fn epilogue(&mut self, chain: &Chain, matrix: &Matrix, width: usize) -> Result<()> {
-        let (mut constants, mut loads) = (String::new(), String::new());
+        let (mut constants, mut by_row) = (String::new(), Vec::new());
         for (index, load) in chain.loads.iter().enumerate() {
             let name = format!("chain_load{index}");
-            let fetch = self.fetch(chain.arithmetic, load, &name, matrix, width)?;
+            let accesses = self.accesses(chain.arithmetic, load, &name, matrix, width)?;
             self.append(format_args!("Number {name}[WIDTH];"));
-            *(if matrix.varies_by_row(&load.desc) { &mut loads } else { &mut constants }) += &fetch;
+            match matrix.varies_by_row(&load.desc) {
+                true => by_row.extend(accesses),
+                false => constants.extend(accesses.iter().map(Access::statement)),
+            }
         }
+        let (mut fetches, mut loads) = (String::new(), String::new());
+        for (index, Access { load, decode }) in by_row.iter().enumerate() {
+            let held = format!("fetched.words[{index}]");
+            fetches += &format!("  {held} = {load};\n");
+            loads += &Access { load: held, decode: decode.clone() }.statement();
+        }
+        self.define("FETCHED_ACCESSES", by_row.len()).define("NEVER_NAN", chain.never_nan);
+        self.append("struct Fetched { uvec4 words[max(FETCHED_ACCESSES, 1)]; };");
+        self.append(format_args!(
+            "Fetched fetch(uint row, uint column) {{\n  Fetched fetched;\n{fetches}  return fetched;\n}}"
+        ));
         let first = match (chain.first_scale, chain.first_offset) {
             (1.0, 0.0) => "values[i]".into(),
             (scale, 0.0) => format!("op_mul(values[i], {})", literal(Arithmetic::Real, scale)),
@@ -53,7 +82,8 @@ impl Shader {
         self.define("Number", type_name(chain.arithmetic)).define("WIDTH", width);
         self.append(format_args!("void load_column_constants(uint column) {{\n{constants}}}"));
         self.append(format_args!(
-            "void finish(uint row, uint column, Number values[WIDTH]) {{\n{loads}{steps}{stores}}}\n"
+            "void finish(uint row, uint column, Fetched fetched, Number values[WIDTH]) {{\n{loads}{steps}{stores}}}\n\
+             void finish(uint row, uint column, Number values[WIDTH]) {{ finish(row, column, fetch(row, column), values); }}\n"
         ));
         Ok(())
     }
@@ -85,7 +115,9 @@ impl Shader {
         for (index, load) in chain.loads.iter().enumerate() {
             let array = format!("{name}_load{index}");
             loads += &format!("  {number} {array}[{width}];\n");
-            loads += &self.fetch(chain.arithmetic, load, &array, matrix, width)?;
+            loads.extend(
+                self.accesses(chain.arithmetic, load, &array, matrix, width)?.iter().map(Access::statement),
+            );
         }
         let steps = steps(chain, name, "0");
         self.append(format_args!(
@@ -114,15 +146,15 @@ impl Shader {
         Ok(())
     }
 
-    /// Statements that load `width` columns into `array`, in as few accesses as their alignment allows.
-    fn fetch(
+    /// Loads `width` columns into `array`, in as few accesses as their alignment allows.
+    fn accesses(
         &mut self,
         arithmetic: Arithmetic,
         Load { desc, memory, quant }: &Load,
         array: &str,
         matrix: &Matrix,
         width: usize,
-    ) -> Result<String> {
+    ) -> Result<Vec<Access>> {
         let (source, access) = match memory {
             Memory::Operand(source) => (source.into(), "load"),
             Memory::Destination => (Address::Destination, "reload"),
@@ -137,13 +169,11 @@ impl Shader {
         if quant.zero_point != 0 {
             value = format!("op_sub({value}, {})", literal(arithmetic, quant.zero_point.into()));
         }
-        let statement = |first| {
-            let (bytes, address) = (length * dtype.size(), address(&start, desc, matrix, first));
-            format!(
-                "  {{ uvec4 words = {access}{bytes}({address}); UNROLLED(i, {served}) {array}[{first} + i] = {value}; }}\n"
-            )
+        let at = |first| Access {
+            load: format!("{access}{}({})", length * dtype.size(), address(&start, desc, matrix, first)),
+            decode: format!("UNROLLED(i, {served}) {array}[{first} + i] = {value};"),
         };
-        Ok((0..width).step_by(served).map(statement).collect())
+        Ok((0..width).step_by(served).map(at).collect())
     }
 
     /// Statements that round `values` to the result's type and store them.
