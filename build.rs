@@ -168,7 +168,7 @@ mod onnxruntime {
         EpDevice_AddAllocatorInfo CreateMemoryInfo_V2 MemoryInfoGetId Value_GetMemoryDevice \
         MemoryDevice_GetDeviceType MemoryDevice_GetVendorId MemoryDevice_GetDeviceId SyncStream_GetHandle \
         Graph_GetNumOperatorSets Graph_GetOperatorSets Graph_GetNumNodes Graph_GetNodes \
-        Node_GetName Node_GetOperatorType Node_GetDomain Node_GetEpName Node_GetNumInputs Node_GetInputs \
+        Node_GetId Node_GetName Node_GetOperatorType Node_GetDomain Node_GetEpName Node_GetNumInputs Node_GetInputs \
         Node_GetNumOutputs Node_GetOutputs Node_GetNumImplicitInputs Node_GetImplicitInputs \
         Node_GetNumAttributes Node_GetAttributes OpAttr_GetName OpAttr_GetType ReadOpAttr \
         OpAttr_GetTensorAttributeAsOrtValue GetValueInfoName GetValueInfoTypeInfo ValueInfo_IsGraphOutput \

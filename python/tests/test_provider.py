@@ -331,9 +331,9 @@ def resident_after(sessions):
     for _ in range(sessions):
         start(model, options=qfuse.provider.session_options("cpu", threads=1)).run(None, feed)
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-before = resident_after(100)
-growth = resident_after(1000) - before
-assert growth < 500_000, growth
+# A leak shows in every window, where the allocator's rare steps of a megabyte show in one.
+growth = np.diff([resident_after(200) for _ in range(6)])
+assert np.median(growth) < 100_000, growth
 """)
 
 

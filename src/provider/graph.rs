@@ -18,6 +18,8 @@ const STRING: i32 = 8;
 pub(super) struct Graph {
     /// Each follows those that it reads. The values that its subgraphs read are among its inputs.
     pub nodes: Vec<proto::Node>,
+    /// Each node's identifier. The runtime numbers a file's nodes in their order there.
+    ids: Vec<usize>,
     /// Why a node is not on offer, by its position.
     pub withheld: HashMap<usize, String>,
     pub constants: HashMap<String, proto::Tensor>,
@@ -56,8 +58,12 @@ impl Graph {
     }
 
     /// Opens [these nodes](Self::extract) as a model, whose constants are still borrowed.
+    ///
+    /// They get the file's order back. It decides between equally good fusions, which may round a tie differently.
     pub fn model(&self, nodes: &[usize], inputs: &[String], outputs: &[String]) -> Result<Model> {
-        let graph = Some(self.extract(nodes, inputs, outputs));
+        let mut nodes = nodes.to_vec();
+        nodes.sort_by_key(|&at| self.ids[at]);
+        let graph = Some(self.extract(&nodes, inputs, outputs));
         Model::from_decoded(proto::Model { graph, opset_import: self.opsets.clone(), ..Default::default() })
     }
 
@@ -84,6 +90,7 @@ impl Graph {
         if !owner.is_empty() {
             self.withheld.insert(position, format!("{owner} already has it"));
         }
+        self.ids.push(get!(Node_GetId(node))?);
         self.nodes.push(read);
         Ok(())
     }

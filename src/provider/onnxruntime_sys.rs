@@ -329,7 +329,8 @@ pub struct OrtApi {
             num_nodes: usize,
         ) -> OrtStatusPtr,
     >,
-    pub unused_before_Node_GetName: [usize; 3],
+    pub unused_before_Node_GetId: [usize; 2],
+    pub Node_GetId: Option<unsafe extern "C" fn(node: *const OrtNode, node_id: *mut usize) -> OrtStatusPtr>,
     pub Node_GetName: Option<
         unsafe extern "C" fn(node: *const OrtNode, node_name: *mut *const ffi::c_char) -> OrtStatusPtr,
     >,
