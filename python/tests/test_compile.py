@@ -185,11 +185,13 @@ def int8_dynamic(model, device):
 
 
 def test_one_session_serves_every_shape(device, sessions, caplog):
-    model = int8_dynamic(perceptron(), device)
-    compiled = torch.compile(model, backend="qfuse", dynamic=True)
+    # Each row's largest value lies on a tie. On CUDA, PyTorch divides by multiplying with a
+    # reciprocal, which moves that tie, so the processor gives the expected values.
+    model = int8_dynamic(perceptron(), "cpu")
+    compiled = torch.compile(copy.deepcopy(model).to(device), backend="qfuse", dynamic=True)
     for shape in [(2, 20, 32), (3, 17, 32), (5, 40, 32)]:
-        x = torch.randn(shape, device=device)
-        assert_agrees(compiled(x), model(x), 0.001)
+        x = torch.randn(shape)
+        assert_agrees(compiled(x.to(device)).cpu(), model(x), 0.001)
     assert not left_to_pytorch(caplog)
     assert len(sessions) == 1
 
