@@ -266,8 +266,8 @@ template <class IndexType, int AXES, class Steps, class Result, class... Loads> 
 
   // As `finish`, for a pointwise problem whose source is another epilogue's float results.
   template <class T, int WIDTH>
-  DEVICE void follow(const Row& coord, Index column, const Fetched<WIDTH>& fetched,
-                     const Packet<T, WIDTH>& source) const {
+  DEVICE void finish_from(const Row& coord, Index column, const Fetched<WIDTH>& fetched,
+                          const Packet<T, WIDTH>& source) const {
     Number values[WIDTH];
 #pragma unroll
     for (int i = 0; i < WIDTH; ++i) values[i] = source.real(i, 0);

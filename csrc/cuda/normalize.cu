@@ -1,22 +1,23 @@
 // Layer norm and RMS norm, and the quantization of each row with a scale of its own. A thread group reads a row once and
-// keeps it in registers. It rereads only what does not fit.
+// keeps it in registers. What does not fit goes to shared memory, or else is read again.
 //
 // The host defines ThreadGroup, THREADS, WIDTH (which divides the columns), AXES (of the source's rows), and:
 //   Epilogue, Source  Their columns are the normalized axis.
 //   HELD, HOLDS_ROW   The vectors that each thread keeps, and whether that covers the row.
+//   STAGES_ROW        Whether shared memory holds the other vectors, after the reduction's own.
 //   NORMALIZES        False if the rows are only quantized. SUBTRACTS_MEAN is true for layer norm.
-//   STORES_NORM       False if only the follower needs the norm's result.
-//   HAS_FOLLOWER      Optional. Follower is a pointwise problem that reads the result, such as its quantization.
+//   STORES_NORM       False if only the auxiliary output needs the norm's result.
+//   HAS_AUX_OUTPUT    Optional. AuxOutput is a pointwise problem that reads the result, such as its quantization.
 //   SCALE_LOAD        Optional. RowScale turns the largest magnitude in a row of the result into this load of the
-//                     follower's. The kernel also stores it if it STORES_SCALE.
+//                     auxiliary output's. The kernel also stores it if it STORES_SCALE.
 //   GATHERS_RANGE     Optional. The kernel also reports the result's range; see range.cuh.
 #include "range.cuh"
 
 struct Params {
   Epilogue epilogue;
   Source source;
-#ifdef HAS_FOLLOWER
-  Follower follower;
+#ifdef HAS_AUX_OUTPUT
+  AuxOutput aux_output;
 #endif
 #ifdef SCALE_LOAD
   RowScale row_scale;
@@ -44,12 +45,30 @@ extern "C" __global__ LAUNCH_BOUNDS(THREADS) void normalize(const __grid_constan
 #pragma unroll
   for (int i = 0; i < HELD; ++i) held[i] = params.source.fetch<WIDTH>(from, first + i * STEP);
 
-  auto for_vectors_not_held = [&](auto visit) {
-    if constexpr (!HOLDS_ROW) {
-      for (Index column = first + HELD * STEP; column < coord.columns; column += STEP)
-        visit(column, params.source.fetch<WIDTH>(from, column));
+  // Each thread stages only its own vectors, so no barrier is needed.
+  extern __shared__ __align__(16) f32 norm_memory[];
+  auto staged = [&](Index column) {
+    return (Source::Element*)(norm_memory + THREADS) + ((column / STEP - HELD) * THREADS + threadIdx.x) * WIDTH;
+  };
+  auto for_vectors_after = [&](bool is_staged, auto visit) {
+#pragma unroll 1
+    for (Index start = first + HELD * STEP; !HOLDS_ROW && start < coord.columns; start += HELD * STEP) {
+      Source::Fetched<WIDTH> batch[HELD];
+#pragma unroll
+      for (int i = 0; i < HELD; ++i) {
+        const Index column = start + i * STEP;
+        batch[i] = params.source.fetch<WIDTH>(from, column);
+        if (is_staged) batch[i].stored.read<WIDTH>(0, staged(column < coord.columns ? column : start));
+      }
+#pragma unroll
+      for (int i = 0; i < HELD; ++i)
+        if (start + i * STEP < coord.columns) visit(start + i * STEP, batch[i]);
     }
   };
+  if constexpr (STAGES_ROW)
+    for_vectors_after(false,
+                      [&](Index at, const Source::Fetched<WIDTH>& own) { own.stored.write<WIDTH>(0, staged(at)); });
+  auto for_vectors_not_held = [&](auto visit) { for_vectors_after(STAGES_ROW, visit); };
   auto mean = [&](auto term) {
     f32 sum[] = {0};
     auto add = [&](Index, const Source::Fetched<WIDTH>& fetched) {
@@ -96,13 +115,13 @@ extern "C" __global__ LAUNCH_BOUNDS(THREADS) void normalize(const __grid_constan
   StoredRange seen;
   auto store = [&](Index column, const Epilogue::Results<WIDTH>& vector) {
     if constexpr (STORES_NORM) seen.store(epilogue, coord, column, vector);
-#ifdef HAS_FOLLOWER
-    const Follower::Row follower_coord = params.follower.coord(row);
-    auto fetched = params.follower.fetch<WIDTH>(follower_coord, column);
+#ifdef HAS_AUX_OUTPUT
+    const AuxOutput::Row aux_coord = params.aux_output.coord(row);
+    auto fetched = params.aux_output.fetch<WIDTH>(aux_coord, column);
 #ifdef SCALE_LOAD
     get<SCALE_LOAD>(fetched) = scale;
 #endif
-    params.follower.follow(follower_coord, column, fetched, vector);
+    params.aux_output.finish_from(aux_coord, column, fetched, vector);
 #endif
   };
 #pragma unroll

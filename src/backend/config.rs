@@ -16,12 +16,12 @@ pub struct Config {
     #[serde(deserialize_with = "without_aliases")]
     knobs: BTreeMap<String, u32>,
     #[serde(skip)]
-    fit: Fit,
+    specialization: Specialization,
 }
 
 /// How far a compiled kernel is specialized for one batch size and sequence length.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Fit {
+pub(crate) enum Specialization {
     /// It is the fastest for these lengths, and may serve few others.
     #[default]
     Exact,
@@ -34,15 +34,15 @@ pub(crate) enum Fit {
 impl Config {
     /// A template that has no knobs.
     pub(crate) fn plain(template: &str) -> Self {
-        Self { template: template.into(), knobs: BTreeMap::new(), fit: Fit::Exact }
+        Self { template: template.into(), knobs: BTreeMap::new(), specialization: Specialization::Exact }
     }
 
-    pub(crate) fn fit(&self) -> Fit {
-        self.fit
+    pub(crate) fn specialization(&self) -> Specialization {
+        self.specialization
     }
 
-    pub(crate) fn with_fit(&self, fit: Fit) -> Self {
-        Self { fit, ..self.clone() }
+    pub(crate) fn with_specialization(&self, specialization: Specialization) -> Self {
+        Self { specialization, ..self.clone() }
     }
 
     /// The name of the kernel template.
@@ -67,7 +67,7 @@ impl Config {
     }
 }
 
-/// Equality ignores the fit, which says only how a configuration is compiled.
+/// Equality ignores the specialization, which says only how a configuration is compiled.
 impl PartialEq for Config {
     fn eq(&self, other: &Self) -> bool {
         (&self.template, &self.knobs) == (&other.template, &other.knobs)

@@ -19,7 +19,7 @@ mod vulkan;
 
 pub use borrow::DlTensor;
 pub use config::{Bounds, Config};
-pub(crate) use config::{Fit, Knob, Pins, Space};
+pub(crate) use config::{Knob, Pins, Space, Specialization};
 #[cfg(feature = "provider")]
 pub(crate) use cuda::gpu_count;
 pub use device::{Device, DeviceKind};

@@ -99,7 +99,7 @@ impl Device {
                 let alone = Sequence::of(&first.problem);
                 let ranked = self.offers(&alone, &named).or_else(|_| self.offers(&alone, &default))?;
                 let launches = vec![
-                    launch(&alone, &ranked[0].with_fit(config.fit()), &first.reads)?,
+                    launch(&alone, &ranked[0].with_specialization(config.specialization()), &first.reads)?,
                     launch(&Sequence::of(&second.problem), config, &second.reads)?,
                 ];
                 Ok((launches, first.problem.dst().desc.span_bytes().next_multiple_of(WORKSPACE_ALIGNMENT)))

@@ -105,7 +105,7 @@ impl Sequence {
 
     /// The [reader of a kept result](Self::reader_of_kept), if it is a pointwise chain on floats.
     /// A norm followed by the next layer's quantization is such a pair.
-    pub(crate) fn follower(&self) -> Option<&Problem> {
+    pub(crate) fn aux_output(&self) -> Option<&Problem> {
         self.reader_of_kept().filter(|problem| {
             matches!(problem.op(), Op::Pointwise { src } if src.dtype().is_float() && src.dims() == problem.dst().dims())
         })

@@ -7,7 +7,7 @@ use super::executable::Executable;
 use super::program::Program;
 use super::schedule::{Schedule, Task};
 use super::{Options, choice, join, lower};
-use crate::backend::{Bounds, Config, Device, Fit, Pins, Prepared};
+use crate::backend::{Bounds, Config, Device, Pins, Prepared, Specialization};
 use crate::error::{Result, ensure};
 use crate::fuse::Fuser;
 use crate::graph::Graph;
@@ -151,6 +151,6 @@ impl DynamicPlan {
             !self.images_vary || self.device.backend.serves_any_image(&task.sequence, config)
         });
         ensure!(!ranked.is_empty(), "no kernel serves images of any size");
-        Ok(ranked.iter().map(|config| config.with_fit(Fit::General)).collect())
+        Ok(ranked.iter().map(|config| config.with_specialization(Specialization::General)).collect())
     }
 }

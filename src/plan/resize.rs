@@ -8,7 +8,7 @@ use super::Step;
 use super::dynamic::{prepare_as_before, role};
 use super::planner::{Options, Plan, fuse_for, schedule_joining};
 use super::program::Program;
-use crate::backend::{Bounds, Device, Fit};
+use crate::backend::{Bounds, Device, Specialization};
 use crate::error::Result;
 use crate::graph::Graph;
 
@@ -20,7 +20,9 @@ impl Plan {
         let mut plan = Self::new(device, graph, options)?;
         if device.backend.compiles_kernels() {
             // A step that has no general form is compiled when a shape needs it.
-            let general = |step: &Step| step.task.prepare(device, &step.config().with_fit(Fit::General)).ok();
+            let general = |step: &Step| {
+                step.task.prepare(device, &step.config().with_specialization(Specialization::General)).ok()
+            };
             plan.general_kernels = plan.steps().par_iter().with_max_len(1).filter_map(general).collect();
         }
         Ok(plan)
@@ -48,7 +50,7 @@ impl Plan {
         let earlier: HashMap<_, _> = self
             .steps()
             .iter()
-            .map(|step| (role(&step.task), step.config().with_fit(Fit::Compiled)))
+            .map(|step| (role(&step.task), step.config().with_specialization(Specialization::Compiled)))
             .collect();
         let fused = fuse_for(device, graph, fuser)?;
         let known: HashSet<_> = self.fused.graph().nodes().map(|(_, node)| node.name()).collect();

@@ -154,6 +154,8 @@ fn cuda_special_paths() {
         "norm 2x64x5999 f16 mul+gelu src.layout=acb dst.layout=acb arg0.type=f32 arg0.shape=64x1",
         "norm 3x9x10x20 s8:f32 add src.layout=adbc",
         "norm 2x12x30001 f32 kind=rms src.layout=acb",
+        "norm 5x9999 f16 mul+add",
+        "norm 3x12000 s8:f32",
         "pointwise 3x50x70 s8:f32 src.layout=acb",
         "concat 2x24x50:2x24x21 s8:f32 requantize axis=2 src0.layout=acb src1.layout=acb",
         "add 3x50x70 f32:u8 dst.layout=acb",

@@ -28,7 +28,7 @@
 //   PATCH          A tile's pixels are loaded once with their halo, and each tap reads them from another row on.
 //   PREFETCH       The tensors that the chain reads, such as a residual, are prefetched into L2 one wave early.
 //   GATHERS_RANGE  The kernel also finds the result's minimum and maximum, for a dynamic quantization; see range.cuh.
-//   HAS_FOLLOWER   The kernel also stores a pointwise function of the result, such as a residual's quantized copy.
+//   HAS_AUX_OUTPUT The kernel also stores a pointwise function of the result, such as a residual's quantized copy.
 //   HAS_SHUFFLE    The result is stored through a pixel shuffle; see shuffle.cuh.
 #include "wgmma/loaders.cuh"
 #include "wgmma/main_loop.cuh"
@@ -61,25 +61,25 @@ struct Params {
 #ifdef GATHERS_RANGE
   Range* reports;
 #endif
-#ifdef HAS_FOLLOWER
-  Follower follower;
+#ifdef HAS_AUX_OUTPUT
+  AuxOutput aux_output;
 #endif
 #ifdef HAS_SHUFFLE
   Shuffle shuffle;
 #endif
 };
 
-#ifdef HAS_FOLLOWER
-// Stores Main's results, and then what the follower makes of them. They are its chain's only load.
-struct FollowedStores {
-  const Follower& follower;
+#ifdef HAS_AUX_OUTPUT
+// Stores Main's results, and then what the auxiliary output makes of them. They are its chain's only load.
+struct AuxStores {
+  const AuxOutput& aux_output;
 
   template <class T, int WIDTH>
-  DEVICE void store(const Main::Epilogue& epilogue, const Follower::Row& coord, u32 column,
+  DEVICE void store(const Main::Epilogue& epilogue, const AuxOutput::Row& coord, u32 column,
                     const Packet<T, WIDTH>& results, int skip) const {
     epilogue.store(coord, column, results, skip);
-    const Follower::Number unused[WIDTH] = {};
-    follower.store(coord, column, follower.compute(Follower::Fetched<WIDTH>{results}, unused), skip);
+    const AuxOutput::Number unused[WIDTH] = {};
+    aux_output.store(coord, column, aux_output.compute(AuxOutput::Fetched<WIDTH>{results}, unused), skip);
   }
 };
 #endif
@@ -122,8 +122,8 @@ struct Consumer {
     }
     u32 address = shared.constants.address(constants);
     const auto& forwarded = earlier(acc[SHARES_SOURCE], address + MAX_CONSTANT_BYTES);
-#ifdef HAS_FOLLOWER
-    columns.finish(rows, acc[0], address, zero_point, forwarded, results, FollowedStores{params.follower});
+#ifdef HAS_AUX_OUTPUT
+    columns.finish(rows, acc[0], address, zero_point, forwarded, results, AuxStores{params.aux_output});
 #elif defined(HAS_SHUFFLE)
     columns.finish(rows, acc[0], address, zero_point, forwarded, results, ShuffledStores{params.shuffle});
 #else

@@ -81,7 +81,7 @@ impl Backend for Cuda {
     }
 
     fn prepare(&self, sequence: &Sequence, config: &Config) -> Result<Box<dyn Kernel>> {
-        let program = templates::build_fitting(sequence, &self.0.target, config, |exact| {
+        let program = templates::build_specialized(sequence, &self.0.target, config, |exact| {
             exact.launches().all(|program| self.0.has_loaded(&program.source()))
         })?;
         Ok(Box::new(CudaKernel::load(self.0, program)?))

@@ -8,8 +8,8 @@ use super::tests::{A100, H100};
 use super::{LAYOUT_PREFERENCE, Target, activation_type};
 use crate::backend::host::{HostMemory, HostQueue};
 use crate::backend::{
-    Allocation, Backend, Bindings, Bounds, Config, Device, DeviceKind, Fit, Kernel, LayoutPreference,
-    Location, Queue,
+    Allocation, Backend, Bindings, Bounds, Config, Device, DeviceKind, Kernel, LayoutPreference, Location,
+    Queue, Specialization,
 };
 use crate::error::{Result, error};
 use crate::graph::{Builder, Graph, Value};
@@ -53,8 +53,9 @@ impl Backend for Offline {
 
     fn prepare(&self, sequence: &Sequence, config: &Config) -> Result<Box<dyn Kernel>> {
         let sources = || self.1.lock().unwrap();
-        let program =
-            templates::build_fitting(sequence, &self.0, config, |exact| sources().contains(&exact.source()))?;
+        let program = templates::build_specialized(sequence, &self.0, config, |exact| {
+            sources().contains(&exact.source())
+        })?;
         sources().insert(program.source());
         Ok(Box::new(Unloaded(program)))
     }
@@ -159,7 +160,7 @@ fn a_depthwise_kernel_serves_any_batch_and_length() -> Result<()> {
     };
     let first: Problem = layer([64, 4000])?;
     let config = templates::configurations(&Sequence::of(&first), &H100, &Bounds::default())?[0]
-        .with_fit(Fit::General);
+        .with_specialization(Specialization::General);
     let source = |problem: &Problem| {
         templates::build(&Sequence::of(problem), &H100, &config).map(|program| program.source())
     };
@@ -277,7 +278,8 @@ fn general_products_are_right_for_any_rows_on_cuda() -> Result<()> {
         let template = ranked[0].template().to_owned();
         ranked.retain(|config| config.template() == template);
         let spread = ranked.iter().step_by(ranked.len().div_ceil(16));
-        let configs: Vec<_> = spread.map(|config| config.with_fit(Fit::General)).collect();
+        let configs: Vec<_> =
+            spread.map(|config| config.with_specialization(Specialization::General)).collect();
         let outcomes = Verifier::new(&device, &to)?.configurations(&configs, &|_, _| {});
         for (config, outcome) in configs.iter().zip(outcomes) {
             assert!(matches!(outcome, Ok(None)), "{to} in {config}: {outcome:?}");

@@ -7,7 +7,7 @@ use rayon::prelude::*;
 use super::program::{Address, Deferred};
 use super::runtime::{Nvrtc, Version};
 use super::{Target, templates};
-use crate::backend::{Bounds, Config, Fit};
+use crate::backend::{Bounds, Config, Specialization};
 use crate::op::{Link, Member, Op, Problem, QuantParameter, Sequence, Unary};
 use crate::tensor::{DType, TensorDesc};
 
@@ -21,7 +21,7 @@ const RTX_5090: Target =
     Target { ordinal: 0, architecture: 120, multiprocessors: 170, shared_bytes: 99 << 10, has_wgmma: false };
 
 /// One problem a line, or a sequence of them joined by `>`. `| TEMPLATE KNOB=VALUE ..` may follow.
-/// Among those words, `general` asks for that [`Fit`], and `every` for each configuration rather than the first.
+/// Among those words, `general` asks for that [`Specialization`], and `every` for each configuration rather than the first.
 /// `range` in the place of a problem stands for the dynamic quantization of the result before it.
 /// `QFUSE_COMPILE_LIST` names another such file.
 const PROBLEMS: &str = include_str!("problems.txt");
@@ -36,7 +36,7 @@ fn bounds(choice: &[&str]) -> Bounds {
 
 /// Each problem reads the result of the one before, as its last input of that type and shape, or else as a shuffle.
 /// Linear layers whose sources are alike share one, as does a reduction with the problem after it, and those after a norm
-/// read that. A first result is kept if it is a norm's or has a follower or a mean, and so is a reduction's.
+/// read that. A first result is kept if it is a norm's or has an auxiliary output or a mean, and so is a reduction's.
 fn pipeline(problems: &[Problem]) -> Sequence {
     let mut sequence = Sequence { members: Vec::new(), inputs: Vec::new(), kept: Vec::new() };
     for problem in problems {
@@ -102,9 +102,10 @@ pub(super) fn kernels(line: &str, target: &Target) -> crate::Result<Vec<(Config,
     };
     let mut configs = templates::configurations(&sequence, target, &bounds(&choice))?;
     configs.truncate(if choice.contains(&"every") { usize::MAX } else { 1 });
-    let fit = if choice.contains(&"general") { Fit::General } else { Fit::Exact };
+    let specialization =
+        if choice.contains(&"general") { Specialization::General } else { Specialization::Exact };
     let build = |config: Config| {
-        let program = templates::build(&sequence, target, &config.with_fit(fit))?;
+        let program = templates::build(&sequence, target, &config.with_specialization(specialization))?;
         Ok(Vec::from_iter(program.launches().map(|each| (config.clone(), each.source(), each.shared_bytes))))
     };
     Ok(configs.into_par_iter().map(build).collect::<crate::Result<Vec<_>>>()?.concat())

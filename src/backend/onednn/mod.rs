@@ -102,7 +102,7 @@ impl Backend for OneDnn {
         let template = templates.into_iter().find(|template| Config::plain(template.name()) == *config);
         let template =
             template.ok_or_else(|| error!(Invalid, "oneDNN cannot run this problem as `{config}`"))?;
-        lower::problem(self, problem, template, config.fit())
+        lower::problem(self, problem, template, config.specialization())
     }
 
     fn longest_sequence(&self) -> usize {

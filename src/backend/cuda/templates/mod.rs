@@ -39,7 +39,7 @@ use self::shuffle::Shuffle;
 use self::template::{Entry, Template, Work};
 use super::Target;
 use super::program::Program;
-use crate::backend::{Bounds, Config, Fit};
+use crate::backend::{Bounds, Config, Specialization};
 use crate::error::{ErrorKind, Result, error};
 use crate::op::{Problem, Sequence};
 
@@ -73,7 +73,7 @@ const TEMPLATES: &[Entry] = &[
     Entry::of::<_, Sequence, stem::Stem>(),
     Entry::of::<_, Sequence, weight_only::WeightOnly>(),
     Entry::of::<_, Sequence, wgmma::Wgmma>(),
-    Entry::of::<_, Sequence, Extended<wgmma::Wgmma, wgmma::Follower>>(),
+    Entry::of::<_, Sequence, Extended<wgmma::Wgmma, wgmma::AuxOutput>>(),
     Entry::of::<_, Sequence, Extended<wgmma::Wgmma, Shuffle>>(),
     Entry::of::<_, Sequence, Extended<mma::Mma, Shuffle>>(),
     Entry::of::<_, Sequence, depthwise_mean::DepthwiseMean>(),
@@ -126,15 +126,15 @@ pub(super) fn slow_path(sequence: &Sequence, target: &Target, config: &Config) -
     refusal.map(|reason| format!("not on {reason}"))
 }
 
-/// The program in the form that the configuration's [`Fit`] asks for.
-pub(super) fn build_fitting(
+/// The program in the form that the configuration's [`Specialization`] asks for.
+pub(super) fn build_specialized(
     sequence: &Sequence,
     target: &Target,
     config: &Config,
     is_compiled: impl Fn(&Program) -> bool,
 ) -> Result<Program> {
-    let exact =
-        (config.fit() == Fit::Compiled).then(|| build(sequence, target, &config.with_fit(Fit::Exact)));
+    let exact = (config.specialization() == Specialization::Compiled)
+        .then(|| build(sequence, target, &config.with_specialization(Specialization::Exact)));
     exact.and_then(Result::ok).filter(is_compiled).map_or_else(|| build(sequence, target, config), Ok)
 }
 

@@ -16,6 +16,9 @@ use crate::tensor::{DType, TensorDesc};
 /// The most elements of a row that one thread holds.
 const HELD_VALUES: usize = 32;
 
+/// The most shared memory for the rest of a block's rows. Every GPU has room for it.
+const MAX_STAGED_BYTES: usize = 96 << 10;
+
 pub(super) struct Norm;
 
 pub(super) struct Job<'a> {
@@ -27,7 +30,7 @@ pub(super) struct Job<'a> {
     /// The epilogue of the member that turns each row's largest magnitude into a scale.
     row_scale: Option<Epilogue>,
     /// The epilogue of the last member, which is a pointwise problem on the same rows.
-    follower: Option<Epilogue>,
+    aux_output: Option<Epilogue>,
     multiprocessors: usize,
 }
 
@@ -51,7 +54,7 @@ impl Normed for Sequence {
     fn job(&self, target: &Target) -> Result<Option<Job<'_>>> {
         let (first, quantizes_rows) = (&self.members[0].problem, self.quantizes_rows());
         let mut job = match first.op() {
-            Op::Norm { src, kind, epsilon } if quantizes_rows || self.follower().is_some() => {
+            Op::Norm { src, kind, epsilon } if quantizes_rows || self.aux_output().is_some() => {
                 Job::new(src, along_rows(first)?, Some((*kind, *epsilon)), target)
             }
             Op::Reduce { src, .. } if quantizes_rows => {
@@ -61,19 +64,19 @@ impl Normed for Sequence {
             }
             _ => return Ok(None),
         };
-        let mut follower = along_rows(self.last())?;
+        let mut aux_output = along_rows(self.last())?;
         if let (true, [.., scales, rounding]) = (quantizes_rows, &self.members[..]) {
             // Only the scale can pass in registers, so no chain may read another result.
             let results = |reads: &[Link]| {
                 Vec::from_iter((1..reads.len()).filter(|&input| matches!(reads[input], Link::Result(_))))
             };
             match (&results(&scales.reads)[..], &results(&rounding.reads)[..]) {
-                ([], &[input]) if follower.forward(input, false) => {}
+                ([], &[input]) if aux_output.forward(input, false) => {}
                 _ => return Ok(None),
             }
             job.row_scale = Some(along_rows(&scales.problem)?);
         }
-        Ok(Some(Job { sequence: Some(self), follower: Some(follower), ..job }))
+        Ok(Some(Job { sequence: Some(self), aux_output: Some(aux_output), ..job }))
     }
 }
 
@@ -85,7 +88,7 @@ impl<'a> Job<'a> {
         target: &Target,
     ) -> Self {
         let (source, multiprocessors) = (Source::along(src, src.desc.rank() - 1), target.multiprocessors);
-        Self { source, epilogue, norm, sequence: None, row_scale: None, follower: None, multiprocessors }
+        Self { source, epilogue, norm, sequence: None, row_scale: None, aux_output: None, multiprocessors }
     }
 
     fn vectors(&self, width: u32) -> usize {
@@ -110,15 +113,15 @@ impl<'a> Job<'a> {
     ) {
         let last = sequence.members.len() - 1;
         for (member, name, epilogue) in
-            [(last, "Follower", &self.follower), (last - 1, "RowScale", &self.row_scale)]
+            [(last, "AuxOutput", &self.aux_output), (last - 1, "RowScale", &self.row_scale)]
         {
             let Some(epilogue) = epilogue else { continue };
             arguments.of_member(sequence, member, |arguments| {
                 epilogue.emit_as(name, self.epilogue.is_huge(), definitions, arguments);
             });
         }
-        definitions.line("#define HAS_FOLLOWER");
-        if let Some(load) = self.follower.as_ref().and_then(Epilogue::forwarded) {
+        definitions.line("#define HAS_AUX_OUTPUT");
+        if let Some(load) = self.aux_output.as_ref().and_then(Epilogue::forwarded) {
             definitions
                 .line(format_args!("#define SCALE_LOAD {load}"))
                 .flag("STORES_SCALE", self.stores(last - 1));
@@ -138,7 +141,7 @@ impl<W: Normed> Template<2, W> for Norm {
         Space::new("norm", [Knob::new("width", &[1, 2, 4, 8]), Knob::new("group_size", ThreadGroup::SIZES)])
             .prefer("rows do not lie side by side in memory", |_| line_axis(job.source.operand).is_none())
             .require("a row is whole vectors that are one load and fit in registers", |[width, _]| {
-                let mut epilogues = job.follower.iter().chain([&job.epilogue]);
+                let mut epilogues = job.aux_output.iter().chain([&job.epilogue]);
                 epilogues.all(|epilogue| reducer::fits(&job.source, epilogue, width as usize))
             })
             .require("a thread group is less than twice as wide as a row", |[width, group]| {
@@ -154,7 +157,7 @@ impl<W: Normed> Template<2, W> for Norm {
     }
 
     fn generalize(job: &mut Job<'_>, _: &mut [u32; 2]) {
-        let epilogues = job.follower.iter_mut().chain(&mut job.row_scale).chain([&mut job.epilogue]);
+        let epilogues = job.aux_output.iter_mut().chain(&mut job.row_scale).chain([&mut job.epilogue]);
         epilogues.for_each(|epilogue| epilogue.generalize(Varying::Axes));
     }
 
@@ -162,11 +165,15 @@ impl<W: Normed> Template<2, W> for Norm {
         let (Job { source, epilogue, .. }, group) = (job, ThreadGroup::new(size, None));
         let (kind, epsilon) = job.norm.unzip();
         let own_vectors = job.vectors(width).div_ceil(size as usize);
+        let vector_bytes = width as usize * source.operand.dtype().size();
+        let rest_bytes = own_vectors.saturating_sub(job.room(width)) * THREADS * vector_bytes;
+        let stages_row = (1..=MAX_STAGED_BYTES).contains(&rest_bytes);
         let (mut definitions, mut arguments) = (Definitions::default(), Arguments::default());
         definitions.int("THREADS", THREADS).int("WIDTH", width).int("AXES", source.indexer.rows.len());
         definitions
             .int("HELD", own_vectors.min(job.room(width)))
             .flag("HOLDS_ROW", own_vectors <= job.room(width))
+            .flag("STAGES_ROW", stages_row)
             .flag("NORMALIZES", kind.is_some())
             .flag("SUBTRACTS_MEAN", kind == Some(Normalization::Layer))
             .flag("STORES_NORM", kind.is_some() && job.stores(0));
@@ -191,7 +198,11 @@ impl<W: Normed> Template<2, W> for Norm {
             arguments,
             blocks: group.blocks(epilogue.rows()),
             threads: THREADS,
-            shared_bytes: group.shared_bytes(size_of::<f32>()),
+            shared_bytes: if stages_row {
+                THREADS * size_of::<f32>() + rest_bytes
+            } else {
+                group.shared_bytes(size_of::<f32>())
+            },
             prepass: None,
         })
     }

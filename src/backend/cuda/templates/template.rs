@@ -2,7 +2,7 @@
 
 use crate::backend::cuda::Target;
 use crate::backend::cuda::program::Program;
-use crate::backend::{Bounds, Config, Fit, Space};
+use crate::backend::{Bounds, Config, Space, Specialization};
 use crate::error::Result;
 use crate::op::{Problem, Sequence};
 
@@ -42,7 +42,7 @@ pub(super) trait Template<const KNOBS: usize, W: Work = Problem> {
     /// Ranks the settings of the knobs: the lower, the likely faster.
     fn cost(job: &Self::Job<'_>, setting: [u32; KNOBS]) -> f64;
 
-    /// Turns whatever depends on the batch size and the sequence length into launch arguments. See [`Fit::General`].
+    /// Turns whatever depends on the batch size and the sequence length into launch arguments. See [`Specialization::General`].
     fn generalize(_job: &mut Self::Job<'_>, _setting: &mut [u32; KNOBS]) {}
 
     /// The ranges that each block reports, if the kernel can gather them. See range.cuh.
@@ -79,7 +79,7 @@ impl Entry {
                     return Ok(None);
                 };
                 let mut setting = T::space(&job).named_setting(config)?;
-                if config.fit() != Fit::Exact {
+                if config.specialization() != Specialization::Exact {
                     T::generalize(&mut job, &mut setting);
                 }
                 T::space(&job).check(setting)?;

@@ -9,7 +9,7 @@ use super::template::Template;
 use crate::backend::onednn::api::Threads;
 use crate::backend::onednn::chunks::{Chunk, Chunks, Lowered};
 use crate::backend::onednn::context::{ChunkKey, OneDnn};
-use crate::backend::{Fit, Kernel};
+use crate::backend::{Kernel, Specialization};
 use crate::error::Result;
 use crate::op::{Attention, Conv, MatMul, Op, Operand, Problem, Source, tensors_mut};
 use crate::tensor::{Tensor, TensorDesc};
@@ -32,7 +32,7 @@ pub(in super::super) fn problem(
     backend: &OneDnn,
     whole: &Problem,
     template: Template,
-    fit: Fit,
+    specialization: Specialization,
 ) -> Result<Box<dyn Kernel>> {
     let (threads, alone) = (backend.engine.threads, backend.engine.threads.alone());
     let may_cut = template != Template::Single && !backend.engine.is_asynchronous;
@@ -50,7 +50,7 @@ pub(in super::super) fn problem(
     // All the threads work on each chunk of rows or images.
     let lower = |chunk| shared_program(backend, chunk, template, threads);
     if may_cut
-        && fit == Fit::General
+        && specialization == Specialization::General
         && let Some(flat) = rows::with_one_row_axis(whole)
     {
         let axis = flat.dst().desc.rank() - 2;

@@ -92,7 +92,7 @@ impl Lowering<'_> {
         dims: &[usize],
     ) -> Result<Product> {
         let is_plain = weights.desc.is_row_major() || weights.desc.is_channels_last() && groups == 1;
-        let (mut weights, pending) = match rewrite.or((!is_plain).then_some(Rewrite::RowMajor)) {
+        let (mut weights, deferred) = match rewrite.or((!is_plain).then_some(Rewrite::RowMajor)) {
             None => (weights.clone(), None),
             Some(rewrite) if weights.as_constant().is_none() => (self.rewritten(weights, &rewrite)?, None),
             Some(rewrite) => (rewrite.desc(weights)?.into(), Some((weights.clone(), rewrite))),
@@ -102,7 +102,7 @@ impl Lowering<'_> {
                 reshape(&weights, &[&[groups, weights.dims()[0] / groups], &weights.dims()[1..]].concat());
         }
         let result = TensorDesc::channels_last(DType::S32, dims)?;
-        Ok(Product { pending, ..Product::new(Operation::Convolution(window), src, weights, result) })
+        Ok(Product { deferred, ..Product::new(Operation::Convolution(window), src, weights, result) })
     }
 
     pub(super) fn float_convolution(

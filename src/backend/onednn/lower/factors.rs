@@ -92,7 +92,7 @@ pub(super) struct Product {
     pub src: Operand,
     pub weights: Operand,
     /// Constant weights with a deferred rewrite. `weights` then only describes the rewritten tensor.
-    pub pending: Option<(Operand, Rewrite)>,
+    pub deferred: Option<(Operand, Rewrite)>,
     /// The source's zero point, as `s32[1]`.
     pub zero_point: Option<Operand>,
     /// The number of terms in each sum.
@@ -116,7 +116,7 @@ impl Product {
             operation,
             src,
             weights,
-            pending: None,
+            deferred: None,
             zero_point: None,
             depth,
             corrections: Vec::new(),
@@ -127,9 +127,9 @@ impl Product {
         }
     }
 
-    /// The weights before any pending rewrite.
+    /// The weights before any deferred rewrite.
     pub fn given_weights(&self) -> &Operand {
-        self.pending.as_ref().map_or(&self.weights, |(given, _)| given)
+        self.deferred.as_ref().map_or(&self.weights, |(given, _)| given)
     }
 
     fn is_conv(&self) -> bool {

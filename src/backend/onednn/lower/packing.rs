@@ -55,7 +55,7 @@ impl Lowering<'_> {
     ) -> Result<(Implementation, Arc<dyn Allocation>)> {
         // The source's type and zero point decide which compensation sums oneDNN appends to the packed weights.
         let source = (product.src.dtype(), product.zero_point.is_some());
-        let rewrite = product.pending.as_ref().map(|(_, rewrite)| rewrite.name());
+        let rewrite = product.deferred.as_ref().map(|(_, rewrite)| rewrite.name());
         let recipe = Recipe::new(("packed", rewrite, product.weights.dims(), source));
         let copies: Arc<Copies> = self.derived(product.given_weights(), recipe, |_| Ok(Arc::default()))?;
         let (mut copies, wanted) = (lock(&copies), best.layout(sys::DNNL_ARG_WEIGHTS_0)?);
@@ -69,7 +69,7 @@ impl Lowering<'_> {
         let is_same = |name: &str| name == best.name;
         // One that prefers a plain layout needs no copy of a large matrix, such as an embedding table that is also the last layer.
         if let Some(tensor) = product.weights.as_constant().filter(|tensor| self.reads_in_place(tensor))
-            && product.pending.is_none()
+            && product.deferred.is_none()
             && tensor.dtype() == DType::F32
             && plain.contains(&wanted)
         {
@@ -103,7 +103,7 @@ impl Lowering<'_> {
     }
 
     fn pack(&mut self, product: &Product, request: &Request, layout: Layout) -> Result<Arc<dyn Allocation>> {
-        let weights = match &product.pending {
+        let weights = match &product.deferred {
             Some((given, rewrite)) => view(&self.rewritten(given, rewrite)?, product.weights.desc),
             None => product.weights.clone(),
         };

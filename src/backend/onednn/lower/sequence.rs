@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::op::{Link, Member, Op, Operand, PostOp, Problem, Sequence, Source, tensors_mut};
 use crate::tensor::DType;
 
-/// Where a kept first result and a follower's result are stored.
+/// Where a kept first result and an auxiliary output's result are stored.
 const PAIR: [Slot; 2] = [(Buffer::Kept(0), 0), (Buffer::Destination, 0)];
 
 /// The one template that runs several problems as one kernel, if any does.
@@ -28,7 +28,7 @@ pub(in super::super) fn sequence_template(backend: &OneDnn, sequence: &Sequence)
             let is_small = first.dst().desc.span_bytes() <= WORKSPACE_BYTES;
             (is_small && first.op().is_integer_product() && !first.yields_sums()).then_some("shuffle")
         }
-        None if sequence.follower().is_none() => None,
+        None if sequence.aux_output().is_none() => None,
         None if is_norm_loop => Some("norm"),
         None => (has_loops && adds_float_residual(first)).then_some("residual"),
     }
@@ -67,14 +67,14 @@ pub(in super::super) fn sequence(backend: &OneDnn, sequence: &Sequence) -> Resul
         Op::Conv(_) => {
             lowering.product(&op, false, Epilogue::real(&[], &result))?;
             let mut body = lowering.pointwise_loop(&result, epilogue)?;
-            let (chain, dst) = lowering.follower(sequence)?;
+            let (chain, dst) = lowering.aux_output(sequence)?;
             body.write(&chain, &dst);
             lowering.push_loop("pointwise", body);
         }
         &Op::Norm { ref src, kind, epsilon } => {
             let mut norm = lowering.norm_loop(src, kind, epsilon, epilogue)?;
-            if sequence.follower().is_some() {
-                let (chain, dst) = lowering.follower(sequence)?;
+            if sequence.aux_output().is_some() {
+                let (chain, dst) = lowering.aux_output(sequence)?;
                 norm.write(&chain, &dst);
             } else {
                 norm.gather_range(&result, lowering.range_results(sequence)?);
@@ -95,8 +95,8 @@ fn renumber(operand: &mut Operand, first: usize) {
 }
 
 impl Lowering<'_> {
-    /// The chain of a [`Sequence::follower`], which starts by loading the first result, and its destination.
-    fn follower(&mut self, sequence: &Sequence) -> Result<(Chain, Operand)> {
+    /// The chain of a [`Sequence::aux_output`], which starts by loading the first result, and its destination.
+    fn aux_output(&mut self, sequence: &Sequence) -> Result<(Chain, Operand)> {
         let (op, chain, dst) = self.member(sequence, 1, &PAIR);
         let chain =
             self.lower_chain(Dialect::Vector, Some(op.operands()[0]), Epilogue::real(&chain, &dst))?;

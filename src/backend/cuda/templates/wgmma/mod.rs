@@ -1,8 +1,8 @@
 //! csrc/cuda/wgmma/: products on Hopper.
 
+mod aux_output;
 mod cost;
 mod emit;
-mod follower;
 mod job;
 mod pack;
 mod shape;
@@ -10,7 +10,7 @@ mod source;
 
 use std::ops::RangeInclusive;
 
-pub(super) use self::follower::Follower;
+pub(super) use self::aux_output::AuxOutput;
 use self::job::{Job, Layer};
 use self::shape::{KNOBS, Setting, Shape};
 pub(super) use self::source::Source;

@@ -17,12 +17,12 @@ use crate::op::{Op, Sequence};
 const MAX_BYTE_INSTRUCTIONS: usize = 12;
 
 /// The epilogue of the pointwise problem.
-pub(in crate::backend::cuda::templates) struct Follower(Epilogue);
+pub(in crate::backend::cuda::templates) struct AuxOutput(Epilogue);
 
-impl Extension<KNOBS, Wgmma> for Follower {
+impl Extension<KNOBS, Wgmma> for AuxOutput {
     fn accept<'a>(sequence: &'a Sequence, target: &Target) -> Result<Option<(Job<'a>, Self)>> {
-        let Some(follower) = sequence.reader_of_kept() else { return Ok(None) };
-        let (Op::Pointwise { src }, product) = (follower.op(), &sequence.members[0].problem) else {
+        let Some(aux_output) = sequence.reader_of_kept() else { return Ok(None) };
+        let (Op::Pointwise { src }, product) = (aux_output.op(), &sequence.members[0].problem) else {
             return Ok(None);
         };
         // A depthwise convolution gains more from its own template than from joining.
@@ -30,13 +30,13 @@ impl Extension<KNOBS, Wgmma> for Follower {
             return Ok(None);
         }
         let Some(job) = Job::of_problem(product, target)? else { return Ok(None) };
-        let mut epilogue = Epilogue::along(Chain::from_source(follower, src)?, column_axis(product));
+        let mut epilogue = Epilogue::along(Chain::from_source(aux_output, src)?, column_axis(product));
         let requantizes = src.dtype().is_int8()
-            && follower.dst().dtype().is_int8()
+            && aux_output.dst().dtype().is_int8()
             && epilogue.instructions() <= MAX_BYTE_INSTRUCTIONS;
-        // The two share their rows' coordinates, and no registers are set aside for the follower's loads.
+        // The two share their rows' coordinates, and no registers are set aside for the auxiliary output's loads.
         let fits = (src.dtype().is_float() || requantizes)
-            && src.dims() == follower.dst().dims()
+            && src.dims() == aux_output.dst().dims()
             && [&epilogue, &job.main.product.epilogue].iter().all(|each| each.row_axes() == 1)
             && epilogue.forward(0, true)
             && epilogue.fetched_words(1) == 0;
@@ -50,8 +50,8 @@ impl Extension<KNOBS, Wgmma> for Follower {
     fn extend(&self, mut program: Program, sequence: &Sequence, _: usize) -> Program {
         let Program { definitions, arguments, .. } = &mut program;
         arguments
-            .of_member(sequence, 1, |arguments| self.0.emit_as("Follower", false, definitions, arguments));
-        definitions.line("#define HAS_FOLLOWER");
+            .of_member(sequence, 1, |arguments| self.0.emit_as("AuxOutput", false, definitions, arguments));
+        definitions.line("#define HAS_AUX_OUTPUT");
         program
     }
 }
