@@ -118,7 +118,7 @@ fn drop_mask_of_zeros(post_op: &mut PostOp) {
         mask.quantization.is_none()
             && mask.as_constant().is_some_and(|all| all.values().all(|one| one == 0.0))
     };
-    if let PostOp::Binary(Binary::Add, [Term::Previous, term]) = post_op
+    if let PostOp::Binary(Binary::Add, [_, term]) = post_op
         && matches!(term, Term::Tensor(mask) if is_zeros(mask))
     {
         *term = Term::Scalar(0.0);
