@@ -1,25 +1,27 @@
-"""Times a quantized model on the processor, in qfuse and in ONNX Runtime's exact mode.
+"""Times quantized models on the processor: qfuse, ONNX Runtime's exact mode, and OpenVINO.
 
-    python scripts/peers/cpu.py models/resnet50.onnx --threads 2
+    python scripts/peers/cpu.py models/resnet50.onnx models/zoo/unet.onnx --threads 1
     python scripts/peers/cpu.py models/minilm.onnx --batch 8 --sequence 128
 
-The two take turns on the same number of threads, so that other load falls on both. Each turn gives
-the median of a few runs, and the report has the median and the least of those.
+The engines stay open and take turns, run by run, so that other load falls on all of them. Each
+figure is a median in milliseconds. OpenVINO is left out if it is not installed.
 """
 
 import argparse
-import json
+import importlib.util
 import os
 import statistics
-import subprocess
-import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 
-RUNS_IN_A_TURN = 9
+import qfuse
+
+WARM_TURNS = 4
 VOCABULARY = 1000  # Far below any text model's.
 
 
@@ -37,18 +39,6 @@ def make_inputs(model: Path, batch: int, sequence: int) -> dict[str, np.ndarray]
     return inputs
 
 
-def time_qfuse(program: Path, model: Path, arrays: Path, threads: int) -> float:
-    """Milliseconds for one run."""
-    command = [str(program), "bench", str(model), "--device", "cpu", "--inputs", str(arrays)]
-    done = subprocess.run(
-        [*command, "--no-unfused", "--json"],
-        env=os.environ | {"OMP_NUM_THREADS": str(threads)},
-        stdout=subprocess.PIPE,
-        check=True,
-    )
-    return float(json.loads(done.stdout)["fused_us"]) / 1e3
-
-
 def exact_session(model: Path, threads: int) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
@@ -57,46 +47,58 @@ def exact_session(model: Path, threads: int) -> onnxruntime.InferenceSession:
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
-def time_onnxruntime(model: Path, arrays: Path, threads: int) -> float:
-    """Milliseconds for one run. The session ends with the turn, or its threads would spin on."""
-    session = exact_session(model, threads)
-    inputs = dict(np.load(arrays))
-    session.run(None, inputs)
-    times = []
-    for _ in range(RUNS_IN_A_TURN):
-        start = time.perf_counter()
-        session.run(None, inputs)
-        times.append(1e3 * (time.perf_counter() - start))
-    return statistics.median(times)
+def engines(
+    model: Path, inputs: dict[str, np.ndarray], threads: int
+) -> dict[str, Callable[[], object]]:
+    own = qfuse.InferenceSession(model, "cpu", threads=threads)
+    runs: dict[str, Callable[[], object]] = {
+        "qfuse": partial(own.run, None, inputs),
+        "ONNX Runtime": partial(exact_session(model, threads).run, None, inputs),
+    }
+    if importlib.util.find_spec("openvino"):
+        import openvino
+
+        core = openvino.Core()
+        graph = core.read_model(model)
+        graph.reshape({name: list(array.shape) for name, array in inputs.items()})
+        # Left to itself, it narrows the floats to bf16 where the processor has that type.
+        settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+        request = core.compile_model(graph, "CPU", settings).create_infer_request()
+        runs["OpenVINO"] = partial(request.infer, inputs, share_inputs=True, share_outputs=True)
+    return runs
+
+
+def milliseconds(run: Callable[[], object], pause: float) -> float:
+    time.sleep(pause)
+    start = time.perf_counter()
+    run()
+    return 1e3 * (time.perf_counter() - start)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("model", type=Path, help="the first axis of its inputs is the batch")
-    parser.add_argument("--qfuse", type=Path, default=Path("target/release/qfuse"))
+    parser.add_argument("models", type=Path, nargs="+", help="the first axis is the batch")
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--sequence", type=int, default=128, help="any other open axis")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--turns", type=int, default=21)
     arguments = parser.parse_args()
+    # After a run, an engine's idle threads spin on the cores that the next one needs.
+    pause = 0.2 if arguments.threads > 1 else 0
 
-    inputs = make_inputs(arguments.model, arguments.batch, arguments.sequence)
-    with tempfile.NamedTemporaryFile(suffix=".npz") as arrays:
-        np.savez(arrays.name, allow_pickle=False, **inputs)
-        case = (arguments.model, Path(arrays.name), arguments.threads)
+    for model in arguments.models:
+        inputs = make_inputs(model, arguments.batch, arguments.sequence)
+        runs = engines(model, inputs, arguments.threads)
         turns = [
-            (time_qfuse(arguments.qfuse, *case), time_onnxruntime(*case))
-            for _ in range(arguments.turns)
+            {name: milliseconds(run, pause) for name, run in runs.items()}
+            for _ in range(WARM_TURNS + arguments.turns)
         ]
-    ours, theirs = zip(*turns, strict=True)
-    print(f"{arguments.model.name}, batch {arguments.batch}, {arguments.threads} thread(s)")
-    for name, qfuse, peer in [
-        ("median", statistics.median(ours), statistics.median(theirs)),
-        ("least", min(ours), min(theirs)),
-    ]:
-        print(f"{name:>6}: qfuse {qfuse:.1f} ms, ONNX Runtime {peer:.1f} ms: {peer / qfuse:.2f}x")
+        medians = {name: statistics.median(t[name] for t in turns[WARM_TURNS:]) for name in runs}
+        own = medians.pop("qfuse")
+        peers = [f"{name} {ms:.1f} ({ms / own:.2f}x)" for name, ms in medians.items()]
+        print(f"{model.name}: qfuse {own:.1f}, {', '.join(peers)}", flush=True)
 
 
 if __name__ == "__main__":
