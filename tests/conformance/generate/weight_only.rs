@@ -7,13 +7,14 @@ use super::operand::{epilogue, storage};
 use super::{Scale, Words, all, one_of, shape, sometimes, word};
 
 /// Sums of no terms and of one, no rows, and the shapes at which the processor's loops change their blocking.
-pub const EDGES: [&str; 7] = [
+pub const EDGES: [&str; 8] = [
     "linear 2x0:0x5 f32:s4:f32 wei.block=16",
     "linear 0x32:32x5 f16:u4:f16 wei.block=16",
     "linear 3x1:1x1 f32:s4:f32",
     "linear 1x4:4x6 f32:u8:f32 wei.block=256 wei.scale=0.01",
     "linear 290x33:33x17 f32:u4:f32 wei.block=16 wei.zp=per:0:1",
     "linear 9x530:530x19 f32:s4:f32 wei.block=256 wei.zp=per:0:1 bias=none",
+    "linear 19x300:300x85 f32:s8:f32",
     "linear 1x1100:1100x131 f32:u4:f32 wei.block=32",
 ];
 

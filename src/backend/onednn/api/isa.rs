@@ -21,6 +21,10 @@ impl Isa {
         matches!(self, Self::X86(bits) if bits & wanted == wanted)
     }
 
+    pub fn has_avx512(self) -> bool {
+        self.has(sys::dnnl_cpu_isa_avx512_core)
+    }
+
     pub fn has_vnni(self) -> bool {
         self.has(sys::dnnl_cpu_isa_avx2_vnni) || self.has(sys::dnnl_cpu_isa_avx512_core_vnni)
     }
@@ -32,7 +36,7 @@ impl Isa {
 
     /// Whether it is an x86 processor with neither VNNI nor AVX-512.
     pub fn is_avx2_at_most(self) -> bool {
-        self.saturates() && !self.has(sys::dnnl_cpu_isa_avx512_core)
+        self.saturates() && !self.has_avx512()
     }
 
     /// Whether the implementation of this name adds any 8-bit products exactly. A processor with VNNI still falls
@@ -45,7 +49,7 @@ impl Isa {
 
     /// Whether its fast kernels are known to read and write `bf16`.
     pub fn has_bf16(self) -> bool {
-        self == Self::Gpu || self.has(sys::dnnl_cpu_isa_avx512_core)
+        self == Self::Gpu || self.has_avx512()
     }
 }
 

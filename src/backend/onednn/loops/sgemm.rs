@@ -37,7 +37,7 @@ pub(super) struct Matrix {
 }
 
 impl Matrix {
-    fn at(self, row: usize, column: usize) -> *mut f32 {
+    pub fn at(self, row: usize, column: usize) -> *mut f32 {
         self.start.wrapping_add(row * self.strides[0] + column * self.strides[1])
     }
 

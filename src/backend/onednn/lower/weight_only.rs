@@ -31,7 +31,8 @@ impl Lowering<'_> {
         let result = self.target(TensorDesc::new(DType::F32, epilogue.dst.dims())?, None, epilogue);
         let scratch = self.scratch(TensorDesc::new(DType::F32, &[weights.scratch_len(rows)])?);
         let name = if Weights::runs_as_gemm(rows) { "weight_only_gemm" } else { "weight_only_gemv" };
-        self.push_loop(name, WeightOnly { tensors: [src, bias, result.clone(), scratch], weights });
+        let (tensors, has_avx512) = ([src, bias, result.clone(), scratch], self.engine.isa.has_avx512());
+        self.push_loop(name, WeightOnly { tensors, weights, has_avx512 });
         self.pointwise(&result, epilogue)
     }
 }

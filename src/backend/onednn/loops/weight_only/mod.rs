@@ -1,6 +1,8 @@
 //! Linear layers of `f32` rows and constant weights of 4 or 8 bits, which stay that narrow in memory.
 
 #[cfg(target_arch = "x86_64")]
+mod avx512;
+#[cfg(target_arch = "x86_64")]
 mod gemm;
 mod gemv;
 mod matrix;
@@ -100,6 +102,9 @@ pub(in super::super) struct WeightOnly {
     /// The source, the bias, the result and the scratch memory, all row-major `f32`. Only the last may be empty.
     pub tensors: [Operand; 4],
     pub weights: Arc<Weights>,
+    /// Whether the processor has AVX-512, and oneDNN has not been told to leave it unused.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+    pub has_avx512: bool,
 }
 
 impl Loop for WeightOnly {
@@ -117,7 +122,7 @@ impl Loop for WeightOnly {
             #[cfg(target_arch = "x86_64")]
             if let Some(simd) = Avx2::detect() {
                 return match Weights::runs_as_gemm(rows) {
-                    true => job.gemm(simd, frame),
+                    true => job.gemm(simd, self.has_avx512, frame),
                     false => job.gemv(frame, &|rows| job.spread_with_avx2(rows), &|own| {
                         job.dots_with_avx2(simd, own)
                     }),
@@ -262,7 +267,7 @@ impl Job<'_> {
     }
 
     /// Each thread takes a run of tiles, which go across the columns and then down the blocks of rows.
-    unsafe fn gemm(&self, simd: Avx2, frame: &Frame<'_>) {
+    unsafe fn gemm(&self, simd: Avx2, has_avx512: bool, frame: &Frame<'_>) {
         let (down, across) = (self.rows.div_ceil(gemm::BLOCK_ROWS), self.columns.div_ceil(TILE_COLUMNS));
         let grain = MULTIPLICATIONS_PER_THREAD / (self.rows / down * self.matrix.depth * TILE_COLUMNS);
         frame.threads.share(down * across, grain, &|tiles| {
@@ -273,15 +278,14 @@ impl Job<'_> {
                 let rows = self.rows * block / down..self.rows * (block + 1) / down;
                 let column =
                     |tile: usize| self.columns.min(tile.saturating_sub(block * across) * TILE_COLUMNS);
+                let (weights, own) = (&self.matrix, [rows, column(tiles.start)..column(tiles.end)]);
                 // SAFETY: each tile is one thread's, and the caller vouches for the rest.
                 unsafe {
-                    gemm::multiply(
-                        simd,
-                        &self.matrix,
-                        matrices,
-                        [rows, column(tiles.start)..column(tiles.end)],
-                    )
-                };
+                    match has_avx512 {
+                        true => gemm::multiply(simd, avx512::multiply_panel, weights, matrices, own),
+                        false => gemm::multiply(simd, super::sgemm::multiply_panel, weights, matrices, own),
+                    }
+                }
             }
         });
     }
