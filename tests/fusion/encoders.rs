@@ -48,6 +48,23 @@ fn spelled_norms_are_one_kernel() -> Result<()> {
 }
 
 #[test]
+fn a_norm_that_is_spelled_in_halves_is_one_kernel() -> Result<()> {
+    for dtype in [DType::F16, DType::BF16] {
+        let mut net = Net::new(1);
+        let x = net.float_input(&[6, 6]);
+        let x = net.cast(x, dtype)?;
+        let squares = net.mul(x, x);
+        let mean = net.reduce(Reduction::Mean, squares, &[1])?;
+        let epsilon = net.random(dtype, &[1], 0.1, 0.2);
+        let sum = net.add(mean, epsilon);
+        let deviation = net.apply(Unary::Sqrt, sum);
+        let y = net.binary(Binary::Div, x, deviation)?;
+        assert_eq!(net.fuse(&[y]).steps()[1..], [format!("norm > {dtype}")]);
+    }
+    Ok(())
+}
+
+#[test]
 fn a_quantized_table_stays_in_bytes() -> Result<()> {
     let mut net = Net::new(2);
     let ids = net.given(Tensor::new(&[2, 2], &[2_i64, -3, 1, -1])?);

@@ -74,9 +74,9 @@ impl<'g> Argument<'g> {
     }
 }
 
-/// The step and its arguments, if the node applies one function to unquantized values and gives `F32`.
+/// The step and its arguments, if the node applies one function to unquantized values.
 fn only_step(node: NodeRef<'_>) -> Option<(&PostOp, Vec<Argument<'_>>)> {
-    let problem = node.node().problem().filter(|_| node.dtype() == DType::F32)?;
+    let problem = node.node().problem()?;
     let (Op::Pointwise { src }, [step]) = (problem.op(), problem.post_ops()) else { return None };
     let classify = |term: &Term| {
         let operand = match term {
@@ -95,19 +95,28 @@ fn only_step(node: NodeRef<'_>) -> Option<(&PostOp, Vec<Argument<'_>>)> {
     Some((step, step.terms().iter().map(classify).collect::<Option<_>>()?))
 }
 
-/// The node's argument, if it applies only `function`.
+/// The node's argument, if it applies only `function` and gives `F32`.
 pub(super) fn argument(node: NodeRef<'_>, function: Unary) -> Option<NodeRef<'_>> {
-    let (step, arguments) = only_step(node)?;
+    let (step, arguments) = only_step(node).filter(|_| node.dtype() == DType::F32)?;
     arguments[0].node().filter(|_| matches!(step, PostOp::Unary(own, _) if *own == function))
 }
 
-/// Calls `read` on the two arguments if the node applies only `function`, in both orders if that commutes.
+/// Calls `read` on the two arguments if the node applies only `function` and gives `F32`, in both orders if that commutes.
 pub(super) fn arguments<'g, T>(
     node: NodeRef<'g>,
     function: Binary,
     read: impl Fn(&Argument<'g>, &Argument<'g>) -> Option<T>,
 ) -> Option<T> {
-    let (step, arguments) = only_step(node)?;
+    (node.dtype() == DType::F32).then(|| rounded_arguments(node, function, read))?
+}
+
+/// As [`arguments`], for a node of any float type. It suits a pattern's last node, whose rounding the replacement keeps.
+pub(super) fn rounded_arguments<'g, T>(
+    node: NodeRef<'g>,
+    function: Binary,
+    read: impl Fn(&Argument<'g>, &Argument<'g>) -> Option<T>,
+) -> Option<T> {
+    let (step, arguments) = only_step(node).filter(|_| node.dtype().is_float())?;
     let (PostOp::Binary(own, _), [a, b]) = (step, &arguments[..]) else { return None };
     let commutes = matches!(function, Binary::Add | Binary::Mul);
     (*own == function).then(|| read(a, b).or_else(|| commutes.then(|| read(b, a))?))?

@@ -1,6 +1,6 @@
 //! Recognizes layer norm and RMS norm where a model computes them from simpler operations.
 
-use super::inspect::{argument, arguments};
+use super::inspect::{argument, arguments, rounded_arguments};
 use crate::fuse::{Miss, Pattern, Rule};
 use crate::graph::{Computation, NodeRef, Patch};
 use crate::op::{Binary, Normalization, Op, Reduction, Unary};
@@ -27,8 +27,9 @@ pub(super) fn name_norm() -> Rule {
 fn quotient(node: NodeRef<'_>) -> Option<(NodeRef<'_>, NodeRef<'_>)> {
     let inverted =
         |node| arguments(node, Binary::Div, |one, b| b.node().filter(|_| one.number() == Some(1.0)));
-    arguments(node, Binary::Div, |a, b| a.node().zip(b.node()))
-        .or_else(|| arguments(node, Binary::Mul, |a, inverse| a.node().zip(inverted(inverse.node()?))))
+    rounded_arguments(node, Binary::Div, |a, b| a.node().zip(b.node())).or_else(|| {
+        rounded_arguments(node, Binary::Mul, |a, inverse| a.node().zip(inverted(inverse.node()?)))
+    })
 }
 
 /// The `x` and the `epsilon` of `sqrt(mean(x^2) + epsilon)`.
