@@ -17,6 +17,12 @@ use crate::tensor::{DType, TensorDesc};
 /// The layouts that some weights have been packed in. The calls that read a copy keep it alive.
 type Copies = Mutex<Vec<(Layout, Weak<dyn Allocation>)>>;
 
+/// Whether `[K, N]` weights look like a transposed table of words, which has far more rows than a layer has channels.
+fn is_embedding_table(weights: &Operand) -> bool {
+    const FEWEST_WORDS_PER_FEATURE: usize = 16;
+    matches!((weights.dims(), weights.desc.strides()), (&[features, words], [1, _]) if words / FEWEST_WORDS_PER_FEATURE >= features)
+}
+
 impl Lowering<'_> {
     /// As [`primitive`](Self::primitive), for a product whose weights oneDNN lays out.
     pub(super) fn packing_primitive(
@@ -67,15 +73,18 @@ impl Lowering<'_> {
         // A kernel that prefers a blocked layout may accept a plain one and repack it at each run, so those are skipped.
         let plain = self.plain_layouts(request, &product.weights)?;
         let is_same = |name: &str| name == best.name;
-        // One that prefers a plain layout needs no copy of a large matrix, such as an embedding table that is also the last layer.
+        // One that prefers a plain layout needs no copy of a large matrix. An embedding table that is also the last layer
+        // must stay as it is anyway, so it goes to the GEMM, which is such a kernel.
         if let Some(tensor) = product.weights.as_constant().filter(|tensor| self.reads_in_place(tensor))
             && product.deferred.is_none()
             && tensor.dtype() == DType::F32
-            && plain.contains(&wanted)
+            && (plain.contains(&wanted) || is_embedding_table(&product.weights))
         {
+            let reads_plain =
+                |name: &str| if plain.contains(&wanted) { is_same(name) } else { name.starts_with("gemm:") };
             let own = request.layout(self.engine, &product.weights)?;
             if let Some(found) =
-                Implementation::first(self.engine, self.program.threads, request, Some(&own), &is_same)?
+                Implementation::first(self.engine, self.program.threads, request, Some(&own), &reads_plain)?
             {
                 return Ok((found, Arc::new(tensor.clone())));
             }
