@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use super::in_place::{self, present_name};
+use super::in_place::{self, PASTS, Rewritten, is_microsoft, present_name};
 use super::inputs::{self, Dim, Input, Options};
 use super::model::Model;
+use super::proto;
 use crate::error::{Result, ensure, error};
 use crate::tensor::{DType, Tensor, TensorDesc};
 
@@ -36,7 +37,53 @@ impl CachePort {
     }
 }
 
+/// The part of a decoder that chooses between branches by the sequence's length. It runs on the host.
+pub(crate) struct Conditions(Option<Model>);
+
+impl Conditions {
+    /// The last inputs of the model for one token. `dims` gives an input's shape as the model is written, with no padding.
+    /// It is `None` unless shapes alone decide them.
+    pub fn evaluate(&self, dims: impl Fn(&str) -> Option<Vec<usize>>) -> Option<Vec<Tensor>> {
+        let Some(model) = &self.0 else { return Some(Vec::new()) };
+        let shapes = model.inputs().iter().map(|input| Some((input.name.clone(), dims(&input.name)?)));
+        let options = Options { shapes: shapes.collect::<Option<_>>()?, ..Options::default() };
+        let graph = model.import(&options).ok()?.graph;
+        graph.outputs().iter().map(|port| graph[port.value].as_constant().cloned()).collect()
+    }
+}
+
 impl Model {
+    /// If its caches leave their head size open, as those of ONNX Runtime's model builder do: the same model with the size
+    /// that its `GroupQueryAttention`s need.
+    pub(crate) fn with_head_sizes(&self) -> Option<Self> {
+        let mut inputs = self.inputs().to_vec();
+        for node in self.stored_graph().node.iter().filter(|node| is_microsoft(node, "GroupQueryAttention")) {
+            for past in PASTS.iter().filter_map(|&position| node.input.get(position)) {
+                let dims =
+                    inputs.iter().find(|input| input.name == *past).and_then(|input| input.dims.as_ref());
+                let Some(open @ Dim::Symbol(_)) = dims.and_then(|dims| dims.last()).cloned() else {
+                    continue;
+                };
+                let size = self.with_graph(self.stored_graph().clone(), inputs.clone()).head_size(node)?;
+                let all = inputs.iter_mut().flat_map(|input| input.dims.iter_mut().flatten());
+                all.filter(|dim| **dim == open).for_each(|dim| *dim = Dim::Fixed(size));
+            }
+        }
+        (inputs != self.inputs()).then(|| self.with_graph(self.stored_graph().clone(), inputs))
+    }
+
+    /// Imports the model as far as an attention's queries, with each open dimension at 1.
+    fn head_size(&self, attention: &proto::Node) -> Option<usize> {
+        let count = |name: &str| usize::try_from(attention.int(name)?).ok();
+        let packed_heads =
+            if attention.input[1].is_empty() { count("kv_num_heads")?.checked_mul(2)? } else { 0 };
+        let heads = count("num_heads")?.checked_add(packed_heads)?;
+        let graph = self.part(&attention.input[..1]).ok()?.import(&Options::default()).ok()?.graph;
+        let features = *graph[graph.outputs()[0].value].dims().last()?;
+        // A single feature means that the queries' width is open too.
+        features.checked_div(heads).filter(|&size| size > 1 && features.is_multiple_of(heads))
+    }
+
     /// The parts of its cache, of which there must be at least one.
     pub(crate) fn cache_ports(&self) -> Result<Vec<CachePort>> {
         let mut ports = Vec::new();
@@ -72,19 +119,33 @@ impl Model {
         (total != past && total != new).then_some([total, past, new])
     }
 
-    /// The model for one token that appends to its past inputs in place, if there is one, and the names of its masks.
-    /// The pasts' and the masks' length is the cache's capacity, and the presents are left out.
-    pub(crate) fn in_place(&self, ports: &[CachePort]) -> Option<(Self, Vec<String>)> {
+    /// The model for one token that appends to its past inputs in place, if there is one, the names of its masks, and what
+    /// gives its last inputs. The pasts' and the masks' length is the cache's capacity, and the presents are left out.
+    pub(crate) fn in_place(&self, ports: &[CachePort]) -> Option<(Self, Vec<String>, Conditions)> {
         let caches = Vec::from_iter(ports.iter().map(|port| self.inputs()[port.input].name.as_str()));
-        let (graph, masks) = in_place::rewrite(self.stored_graph(), &caches)?;
+        let Rewritten { graph, masks, conditions } = in_place::rewrite(self.stored_graph(), &caches)?;
         let mut inputs = self.inputs().to_vec();
         for mask in inputs.iter_mut().filter(|input| masks.contains(&input.name)) {
             // An exporter may have named the mask's length as it did the tokens'.
             let [_, length @ Dim::Symbol(_)] = &mut mask.dims.as_mut()?[..] else { return None };
             *length = Dim::Symbol(format!("{}.1", mask.name));
         }
+        let added = &graph.input[graph.input.len() - conditions.len()..];
+        inputs.extend(added.iter().map(|info| Input {
+            name: info.name.clone(),
+            dtype: DType::Bool,
+            dims: None,
+        }));
         let model = self.with_graph(graph, inputs);
-        (!model.steering_inputs().contains(&true)).then_some((model, masks))
+        // A scalar such as `num_logits_to_keep` may steer a shape. Anything larger would need a new plan for each token.
+        let is_scalar = |input: &Input| input.dims.as_ref().is_some_and(Vec::is_empty);
+        self.inputs()
+            .iter()
+            .zip(model.steering_inputs())
+            .all(|(input, steers)| !steers || is_scalar(input))
+            .then_some(())?;
+        let conditions = (!conditions.is_empty()).then(|| self.part(&conditions)).transpose().ok()?;
+        Some((model, masks, Conditions(conditions)))
     }
 
     /// The model that decodes one token after `cached` others, and seeded values for its inputs, to benchmark or verify it.
@@ -96,12 +157,34 @@ impl Model {
         cached: usize,
         options: &Options,
     ) -> Result<(Self, BTreeMap<String, Tensor>)> {
-        let (ports, total) = (self.cache_ports()?, cached.saturating_add(1));
-        let (model, length) = match self.in_place(&ports) {
-            Some((model, _)) => (model, total),
-            None => (self.with_graph(self.stored_graph().clone(), self.inputs().to_vec()), cached),
+        if let Some(model) = self.with_head_sizes() {
+            return model.decoding_step(cached, options);
+        }
+        let ports = self.cache_ports()?;
+        let as_written = self.token_inputs(&ports, cached, cached, options)?;
+        let in_place = self.in_place(&ports).and_then(|(model, _, conditions)| {
+            Some((model, conditions.evaluate(|name| Some(as_written.get(name)?.dims().to_vec()))?))
+        });
+        let Some((model, conditions)) = in_place else {
+            return Ok((self.with_graph(self.stored_graph().clone(), self.inputs().to_vec()), as_written));
         };
-        let descs = inputs::bind(self.inputs(), options)?.0;
+        drop(as_written);
+        let mut values = self.token_inputs(&ports, cached, cached.saturating_add(1), options)?;
+        values.extend(
+            model.inputs()[self.inputs().len()..].iter().map(|input| input.name.clone()).zip(conditions),
+        );
+        Ok((model, values))
+    }
+
+    /// Seeded inputs for one token after `cached` others, with pasts of `past_length` rows.
+    fn token_inputs(
+        &self,
+        ports: &[CachePort],
+        cached: usize,
+        past_length: usize,
+        options: &Options,
+    ) -> Result<BTreeMap<String, Tensor>> {
+        let (descs, total) = (inputs::bind(self.inputs(), options)?.0, cached.saturating_add(1));
         let value = |(position, (Input { name, .. }, desc)): (usize, (&Input, TensorDesc))| {
             let resized = |from_end: usize, length: usize| {
                 let mut dims = desc.dims().to_vec();
@@ -111,7 +194,7 @@ impl Model {
             let filled = |desc, value: usize| Tensor::from_values(desc, std::iter::repeat(value as f64));
             let is_past = ports.iter().any(|port| port.input == position);
             let tensor = match name.as_str() {
-                _ if is_past => Tensor::random(resized(LENGTH_AXIS_FROM_END, length)?, position as u64),
+                _ if is_past => Tensor::random(resized(LENGTH_AXIS_FROM_END, past_length)?, position as u64),
                 MASK => filled(resized(1, total)?, 1),
                 "position_ids" | "cache_position" | "seqlens_k" => filled(desc, cached),
                 "total_sequence_length" | "total_seq_len" => filled(desc, total),
@@ -120,6 +203,6 @@ impl Model {
             };
             Ok((name.clone(), tensor?))
         };
-        Ok((model, self.inputs().iter().zip(descs).enumerate().map(value).collect::<Result<_>>()?))
+        self.inputs().iter().zip(descs).enumerate().map(value).collect()
     }
 }

@@ -9,7 +9,7 @@ use std::collections::{HashMap, HashSet};
 use prost::Message;
 
 use super::node::{self, label};
-use super::proto::{Attribute, AttributeKind, Function, Graph, Node};
+use super::proto::{Attribute, Function, Graph, Node};
 use crate::error::{Result, ensure, error};
 
 /// The domain of `Switch` and `Merge`.
@@ -130,12 +130,7 @@ impl Flattener<'_> {
             let scope = self.new_scope();
             let rename = |name: &str| format!("{name}{scope}");
             for outer in captured(&branch) {
-                let side = Attribute {
-                    name: "then".into(),
-                    int: is_then.into(),
-                    kind: AttributeKind::Int as i32,
-                    ..Attribute::default()
-                };
+                let side = Attribute::of_int("then", is_then.into());
                 let switch =
                     control_node("Switch", &name, vec![outer.into(), condition.clone()], rename(outer));
                 graph.node.push(Node { attribute: vec![side], ..switch });

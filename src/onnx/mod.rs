@@ -37,7 +37,7 @@ mod weight_only;
 
 use std::path::Path;
 
-pub(crate) use decoder::{CachePort, LENGTH_AXIS_FROM_END};
+pub(crate) use decoder::{CachePort, Conditions, LENGTH_AXIS_FROM_END};
 pub use inputs::{Dim, Input, Options};
 pub use model::{Imported, Model};
 #[cfg(feature = "provider")]

@@ -169,6 +169,17 @@ impl Model {
         Self { path, graph, opset: self.opset, inputs, initializers }
     }
 
+    /// The model that computes only these values, from the inputs that they need.
+    pub(super) fn part(&self, values: &[String]) -> Result<Self> {
+        let output = values.iter().map(|name| proto::ValueInfo { name: name.clone(), value_type: None });
+        let mut graph = proto::Graph { output: output.collect(), ..self.graph.clone() };
+        order::sort(&mut graph)?;
+        let read: HashSet<_> = graph.node.iter().flat_map(|node| &node.input).chain(values).collect();
+        graph.initializer.retain(|tensor| read.contains(&tensor.name));
+        let inputs = self.inputs.iter().filter(|input| read.contains(&input.name)).cloned().collect();
+        Ok(self.with_graph(graph, inputs))
+    }
+
     /// The names of the outputs, in order.
     pub(crate) fn output_names(&self) -> impl Iterator<Item = &str> {
         self.graph.output.iter().map(|output| output.name.as_str())

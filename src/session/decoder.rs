@@ -3,9 +3,9 @@
 use super::cache::Cache;
 use super::compiler::Compiler;
 use crate::error::Result;
-use crate::onnx::{CachePort, Input};
+use crate::onnx::{CachePort, Conditions, Input};
 
-/// A token's plan depends only on the batch size and the capacity, so few are in use at once.
+/// A token's plan depends only on the batch size, the capacity and the branches taken, so few are in use at once.
 const CACHED_PLANS: usize = 8;
 
 pub(super) struct Decoder {
@@ -13,10 +13,18 @@ pub(super) struct Decoder {
     pub ports: Vec<CachePort>,
     /// The inputs that the caller gives.
     pub inputs: Vec<Input>,
-    /// The plans for one token, if the model can append in place.
-    pub token_plans: Option<Cache>,
-    /// The inputs that those plans take padded to the capacity.
+    /// It is `None` unless the model can append in place.
+    pub in_place: Option<InPlace>,
+}
+
+/// How single tokens run. Their model takes the decoder's inputs, and then the values of the conditions.
+pub(super) struct InPlace {
+    pub plans: Cache,
+    /// The inputs that the plans take padded to the capacity.
     pub masks: Vec<String>,
+    pub conditions: Conditions,
+    /// For each input of the token's model, whether its value steers a shape.
+    pub steers: Vec<bool>,
 }
 
 impl Decoder {
@@ -25,9 +33,13 @@ impl Decoder {
         let is_given = |(position, _): &(usize, &Input)| ports.iter().all(|port| port.input != *position);
         let inputs =
             model.inputs().iter().enumerate().filter(is_given).map(|(_, input)| input.clone()).collect();
-        let (in_place, masks) = model.in_place(&ports).unzip();
-        let token_plans = in_place.map(|model| Cache::new(compiler.planning_each_shape(model), CACHED_PLANS));
-        Ok(Self { ports, inputs, token_plans, masks: masks.unwrap_or_default() })
+        let in_place = model.in_place(&ports).map(|(model, masks, conditions)| InPlace {
+            steers: model.steering_inputs(),
+            plans: Cache::new(compiler.planning_each_shape(model), CACHED_PLANS),
+            masks,
+            conditions,
+        });
+        Ok(Self { ports, inputs, in_place })
     }
 
     /// Puts the caller's inputs and the cache's into the model's order.

@@ -93,6 +93,7 @@ impl SessionBuilder {
 
     /// Takes a model that has been read, from a file or from memory.
     pub fn load(self, model: Model) -> Result<Session> {
+        let model = model.with_head_sizes().unwrap_or(model);
         let device = self.device.map_or_else(|| best_device(&model, &self.settings.options()), Ok)?;
         let (outputs, steers) = (model.output_names().map(String::from).collect(), model.steering_inputs());
         let compiler = Compiler::new(model, device, self.settings);

@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::cache::Cache;
-use super::decoder::Decoder;
+use super::decoder::{Decoder, InPlace};
 use super::handle::Session;
 use super::request::{self, Request};
 use crate::backend::{Buffer, Device, Prepared, Staging, Stream, ViewMut};
@@ -38,6 +38,7 @@ pub struct KvCache {
 /// The plan for one token, with the memory that it runs in. Since no address changes, it replays as one recording.
 struct TokenStep {
     replay: Replay,
+    request: Request,
     executable: Arc<Executable>,
     inputs: Vec<Buffer>,
     outputs: Vec<Buffer>,
@@ -74,12 +75,12 @@ impl Session {
             "the cache belongs to another session"
         );
         let inputs = Vec::from_iter(request::in_order(&decoder.inputs, inputs)?.into_iter().copied());
-        if let Some(plans) = &decoder.token_plans
-            && let Some(outputs) = cache.append_token(plans, &inputs)?
+        if let Some(in_place) = &decoder.in_place
+            && let Some(outputs) = cache.append_token(in_place, &inputs)?
         {
             return Ok(outputs);
         }
-        cache.rewrite(self, &inputs)
+        cache.run_as_written(self, &inputs)
     }
 }
 
@@ -114,25 +115,24 @@ impl KvCache {
     }
 
     /// Runs one token, and appends it in place. It gives `None`, and does nothing, unless that is possible.
-    fn append_token(&mut self, plans: &Cache, given: &[&Tensor]) -> Result<Option<Vec<Tensor>>> {
-        let decoder = Arc::clone(&self.owner);
+    fn append_token(&mut self, in_place: &InPlace, given: &[&Tensor]) -> Result<Option<Vec<Tensor>>> {
+        let (decoder, InPlace { plans, masks, .. }) = (Arc::clone(&self.owner), in_place);
         let named = || decoder.inputs.iter().zip(given);
         let mut of_tokens =
-            named().filter(|(input, tensor)| !decoder.masks.contains(&input.name) && tensor.dims().len() > 1);
+            named().filter(|(input, tensor)| !masks.contains(&input.name) && tensor.dims().len() > 1);
         if of_tokens.any(|(_, tensor)| tensor.dims()[1] != 1) {
             return Ok(None);
         }
         self.check_room(1)?;
-        let prepare = |(input, tensor): (&Input, &&Tensor)| match decoder.masks.contains(&input.name) {
+        let prepare = |(input, tensor): (&Input, &&Tensor)| match masks.contains(&input.name) {
             true => self.padded_mask(input, tensor),
             false => tensor.to_row_major(),
         };
         let inputs = named().map(prepare).collect::<Result<Vec<_>>>()?;
-        let fits = |step: &TokenStep| {
-            step.inputs.iter().zip(&inputs).all(|(own, new)| own.desc().same_layout(new.desc()))
-        };
-        let mut step = match self.step.take().filter(fits).map_or_else(|| self.plan_step(plans, &inputs), Ok)
-        {
+        let Some(conditions) = self.conditions(in_place, given) else { return Ok(None) };
+        let request = self.token_request(in_place, &inputs, &conditions)?;
+        let recorded = self.step.take().filter(|step| step.request == request);
+        let mut step = match recorded.map_or_else(|| self.plan_step(plans, request, &inputs), Ok) {
             Err(error) if error.kind() == ErrorKind::Unsupported => return Ok(None),
             step => step?,
         };
@@ -161,20 +161,32 @@ impl KvCache {
         Ok(padded)
     }
 
-    fn plan_step(&self, plans: &Cache, inputs: &[Tensor]) -> Result<TokenStep> {
-        let (device, pasts) = (&plans.compiler.device, self.buffers.iter().map(Buffer::desc));
-        let given = self.owner.interleave(inputs.iter().map(Tensor::desc), pasts);
-        let checked = plans
-            .compiler
-            .model
-            .inputs()
-            .iter()
-            .zip(&given)
-            .map(|(input, desc)| request::checked(input, desc));
-        let request = Request { descs: checked.collect::<Result<_>>()?, values: vec![None; given.len()] };
-        let executable = Arc::clone(plans.get(&request)?.executable());
+    /// The values of the conditions that depend on the sequence's length.
+    fn conditions(&self, in_place: &InPlace, given: &[&Tensor]) -> Option<Vec<Tensor>> {
+        in_place.conditions.evaluate(|name| {
+            let pasts = self.buffers.iter().map(|buffer| rows(buffer.desc(), self.len, false).ok());
+            let descs = self.owner.interleave(given.iter().map(|input| Some(*input.desc())), pasts);
+            let position =
+                in_place.plans.compiler.model.inputs().iter().position(|input| input.name == name)?;
+            Some(descs[position]?.dims().to_vec())
+        })
+    }
+
+    fn token_request(&self, in_place: &InPlace, inputs: &[Tensor], conditions: &[Tensor]) -> Result<Request> {
+        let on_host = inputs.iter().chain(conditions).map(|input| (input.desc(), Some(input)));
+        let all = self.owner.interleave(on_host, self.buffers.iter().map(|buffer| (buffer.desc(), None)));
+        let declared = in_place.plans.compiler.model.inputs().iter();
+        let descs = declared.zip(&all).map(|(input, (desc, _))| request::checked(input, desc));
+        let values =
+            all.iter().zip(&in_place.steers).map(|((_, value), &steers)| value.filter(|_| steers).cloned());
+        Ok(Request { descs: descs.collect::<Result<_>>()?, values: values.collect() })
+    }
+
+    fn plan_step(&self, plans: &Cache, request: Request, inputs: &[Tensor]) -> Result<TokenStep> {
+        let (device, executable) = (&plans.compiler.device, Arc::clone(plans.get(&request)?.executable()));
         Ok(TokenStep {
             replay: Replay::default(),
+            request,
             inputs: inputs.iter().map(|input| device.zeros(*input.desc())).collect::<Result<_>>()?,
             outputs: executable.outputs.iter().map(|port| device.zeros(port.desc)).collect::<Result<_>>()?,
             workspace: device.zeros(TensorDesc::new(DType::U8, &[executable.workspace_bytes()])?)?,
@@ -189,6 +201,7 @@ impl KvCache {
         }
         let inputs = owner
             .interleave(step.inputs.iter().map(Buffer::view), buffers.iter_mut().map(Buffer::view_to_append));
+        let inputs = Vec::from_iter(step.request.data(inputs));
         let mut outputs = Vec::from_iter(step.outputs.iter_mut().map(Buffer::view_mut));
         step.executable.replay(
             [stream; 2],
@@ -201,7 +214,7 @@ impl KvCache {
     }
 
     /// Runs the model as it is written, which reads the whole past and writes the whole present.
-    fn rewrite(&mut self, session: &Session, given: &[&Tensor]) -> Result<Vec<Tensor>> {
+    fn run_as_written(&mut self, session: &Session, given: &[&Tensor]) -> Result<Vec<Tensor>> {
         let (decoder, device) = (Arc::clone(&self.owner), session.device());
         let given =
             given.iter().map(|input| device.upload(&input.to_row_major()?)).collect::<Result<Vec<_>>>()?;

@@ -8,7 +8,7 @@ use qfuse::fuse::{Fuser, Miss, Pattern, Rule};
 use qfuse::plan::{self, Plan, Runner};
 use qfuse::{DType, Device, DeviceKind, Session, Tensor, onnx};
 
-use crate::writer::{Model, node};
+use crate::writer::{Model, branch, node};
 use crate::{assert_refused, list, scalar, tensor};
 
 const SIZE: usize = 16;
@@ -33,6 +33,10 @@ struct Layer {
     interleaved: bool,
     window: Option<usize>,
     softcap: f32,
+    /// Whether the cache's head size is a symbol.
+    has_open_size: bool,
+    /// Past this many tokens, an `If` chooses tables of half the angles.
+    long_from: Option<usize>,
 }
 
 const PLAIN: Layer = Layer {
@@ -42,31 +46,45 @@ const PLAIN: Layer = Layer {
     interleaved: false,
     window: None,
     softcap: 0.0,
+    has_open_size: false,
+    long_from: None,
 };
 
-const LAYERS: [Layer; 4] = [
+const LAYERS: [Layer; 5] = [
     PLAIN,
-    Layer { shared: 1, pairs: 4, interleaved: true, window: Some(3), softcap: 1.5, ..PLAIN },
+    Layer {
+        shared: 1,
+        pairs: 4,
+        interleaved: true,
+        window: Some(3),
+        softcap: 1.5,
+        has_open_size: true,
+        ..PLAIN
+    },
     Layer { spelling: Spelling::Separate, interleaved: true, ..PLAIN },
     Layer { spelling: Spelling::MultiHead, shared: HEADS, ..PLAIN },
+    Layer { spelling: Spelling::Separate, pairs: 4, has_open_size: true, long_from: Some(5), ..PLAIN },
 ];
 
-fn angle(position: usize, pair: usize) -> f64 {
-    position as f64 * 0.7_f64.powi(pair as i32)
-}
-
 impl Layer {
+    /// The angle in a run after which the sequence is `total` long.
+    fn angle(self, total: usize, position: usize, pair: usize) -> f64 {
+        let factor = if self.long_from.is_some_and(|from| total > from) { 0.5 } else { 1.0 };
+        factor * position as f64 * 0.7_f64.powi(pair as i32)
+    }
+
     fn width(self) -> usize {
         (HEADS + 2 * self.shared) * SIZE
     }
 
     fn model(self) -> Vec<u8> {
-        let table = |function: fn(f64) -> f64| {
+        let table = |function: fn(f64) -> f64, total: usize| {
             let values = (0..POSITIONS * self.pairs)
-                .map(|at| function(angle(at / self.pairs, at % self.pairs)) as f32);
+                .map(|at| function(self.angle(total, at / self.pairs, at % self.pairs)) as f32);
             tensor(&[POSITIONS, self.pairs], &Vec::from_iter(values))
         };
-        let (past, interleaved) = (format!("batch {} past {SIZE}", self.shared), self.interleaved.into());
+        let size = if self.has_open_size { "size".into() } else { SIZE.to_string() };
+        let (past, interleaved) = (format!("batch {} past {size}", self.shared), self.interleaved.into());
         let model = Model::new(17)
             .input("x", DType::F32, &format!("batch sequence {}", self.width()))
             .input("past_key_values.0.key", DType::F32, &past)
@@ -75,13 +93,29 @@ impl Layer {
             .input("past_key_values.0.value", DType::F32, &past)
             .output("present.0.key")
             .output("present.0.value")
-            .constant("cos", table(f64::cos))
-            .constant("sin", table(f64::sin))
             .constant("one", scalar(1_i64))
             .constant("axes", list(&[1_i64]))
             .constant("widths", list(&[HEADS, self.shared, self.shared].map(|heads| (heads * SIZE) as i64)));
-        let rotation = |inputs, output| {
-            node("com.microsoft.RotaryEmbedding", inputs, output).int("interleaved", interleaved)
+        let add_table = |model: Model, (name, function): (&str, fn(f64) -> f64)| {
+            let choice =
+                |total| branch(vec![node("Constant", "", "r").tensor("value", &table(function, total))], "r");
+            match self.long_from {
+                Some(_) => model.node(
+                    node("If", "is_long", name)
+                        .graph("then_branch", choice(POSITIONS))
+                        .graph("else_branch", choice(0)),
+                ),
+                None => model.constant(name, table(function, 0)),
+            }
+        };
+        let model = add_table(add_table(model, ("cos", f64::cos)), ("sin", f64::sin))
+            .constant("long_from", scalar(self.long_from.unwrap_or(0) as i64));
+        let rotation = |inputs, output, heads: usize| {
+            let whole = node("com.microsoft.RotaryEmbedding", inputs, output).int("interleaved", interleaved);
+            match 2 * self.pairs {
+                SIZE => whole,
+                features => whole.int("rotary_embedding_dim", features as i64).int("num_heads", heads as i64),
+            }
         };
         let (pasts, outputs) =
             ("past_key_values.0.key past_key_values.0.value", "y present.0.key present.0.value");
@@ -114,9 +148,10 @@ impl Layer {
             node("Shape", "attention_mask", "shape"),
             node("Gather", "shape one", "length"),
             node("Cast", "length", "total").int("to", 6),
+            node("Greater", "length long_from", "is_long"),
             node("Split", "x widths", "q k v").int("axis", 2),
-            rotation("q position_ids cos sin", "turned_q"),
-            rotation("k position_ids cos sin", "turned_k"),
+            rotation("q position_ids cos sin", "turned_q", HEADS),
+            rotation("k position_ids cos sin", "turned_k", self.shared),
             attention.int("num_heads", HEADS as i64),
         ];
         nodes.into_iter().fold(model, Model::node).encode()
@@ -133,16 +168,16 @@ impl Layer {
         (0..self.width()).map(|_| 4.0 * random.f32() - 2.0).collect()
     }
 
-    /// The result for the token at `position`.
-    fn expected(self, sequence: usize, position: usize) -> Vec<f64> {
-        let head = |position, index: usize, is_rotated: bool| {
+    /// The result for the token at `position`. `totals` has the mask's length in the run that gave each token.
+    fn expected(self, sequence: usize, position: usize, totals: &[usize]) -> Vec<f64> {
+        let head = |position: usize, index: usize, is_rotated: bool| {
             let mut x = Vec::from_iter(
                 self.token(sequence, position)[index * SIZE..][..SIZE].iter().map(|&x| f64::from(x)),
             );
             for pair in (0..self.pairs).filter(|_| is_rotated) {
                 let (re, im) =
                     if self.interleaved { (2 * pair, 2 * pair + 1) } else { (pair, self.pairs + pair) };
-                let (sin, cos) = angle(position, pair).sin_cos();
+                let (sin, cos) = self.angle(totals[position], position, pair).sin_cos();
                 (x[re], x[im]) = (x[re] * cos - x[im] * sin, x[im] * cos + x[re] * sin);
             }
             x
@@ -170,11 +205,13 @@ impl Layer {
 struct Conversation {
     layer: Layer,
     masks: Vec<Vec<i64>>,
+    /// For each sequence and token, the mask's length when it was fed.
+    totals: Vec<Vec<usize>>,
 }
 
 impl Conversation {
     fn new(layer: Layer, batch: usize) -> Self {
-        Self { layer, masks: vec![Vec::new(); batch] }
+        Self { layer, masks: vec![Vec::new(); batch], totals: vec![Vec::new(); batch] }
     }
 
     /// Gives each sequence its count of tokens, padded on the right. If `run` succeeds, checks its result and keeps them.
@@ -202,12 +239,15 @@ impl Conversation {
             ),
         ])?;
         assert_eq!(y.dims(), [batch, length, HEADS * SIZE]);
+        for (totals, &count) in self.totals.iter_mut().zip(counts) {
+            totals.extend(vec![masks[0].len(); count]);
+        }
         for (row, (sequence, position, is_real)) in
             Vec::from_iter(y.values()).chunks(HEADS * SIZE).zip(places)
         {
-            let is_near =
-                row.iter().zip(layer.expected(sequence, position)).all(|(a, b)| (a - b).abs() < 1e-4);
-            assert!(is_near || !is_real, "{layer:?}: token {position} of sequence {sequence} is {row:?}");
+            let expected = || layer.expected(sequence, position, &self.totals[sequence]);
+            let is_right = !is_real || row.iter().zip(expected()).all(|(a, b)| (a - b).abs() < 1e-4);
+            assert!(is_right, "{layer:?}: token {position} of sequence {sequence} is {row:?}");
         }
         self.masks = masks;
         Ok(())
@@ -294,6 +334,64 @@ fn one_plan_serves_every_position() {
         }
     }
     assert_eq!(prepared.load(Ordering::Relaxed), 2, "the sum of the mask, and the attention");
+}
+
+#[test]
+fn a_scalar_may_steer_a_token() {
+    let past = format!("1 1 past {SIZE}");
+    let attention = node(
+        "com.microsoft.GroupQueryAttention",
+        "x x x past_k past_v seqlens total",
+        "mixed present_k present_v",
+    );
+    let model = Model::new(17)
+        .input("kept", DType::S64, "")
+        .input("x", DType::F32, &format!("1 sequence {SIZE}"))
+        .input("past_k", DType::F32, &past)
+        .input("past_v", DType::F32, &past)
+        .input("seqlens", DType::S32, "1")
+        .input("total", DType::S32, "1")
+        .output("present_k")
+        .output("present_v")
+        .constant("zero", list(&[0_i64]))
+        .constant("last", list(&[2_i64]))
+        .node(attention.int("num_heads", 1).int("kv_num_heads", 1))
+        .node(node("Unsqueeze", "kept zero", "end"))
+        .node(node("Slice", "mixed zero end last", "y"));
+    let model = onnx::Model::from_bytes(model.encode()).unwrap();
+    let (step, values) = model.decoding_step(2, &Default::default()).unwrap();
+    let graph = step.import(&onnx::Options { values, ..Default::default() }).unwrap().graph;
+    assert_eq!(graph.outputs().len(), 1, "a token that is appended in place has no presents");
+
+    let session = Session::builder().device(Device::new(DeviceKind::Cpu).unwrap()).load(model).unwrap();
+    let (mut cache, x) = (session.kv_cache(1, 3).unwrap(), tensor(&[1, 1, SIZE], &[2.0_f32; SIZE]));
+    for (cached, kept) in (0_i32..).zip([3, 3, 5]) {
+        let inputs = [
+            ("kept", &scalar(kept as i64)),
+            ("x", &x),
+            ("seqlens", &list(&[cached])),
+            ("total", &list(&[cached + 1])),
+        ];
+        let y = session.run_cached(&mut cache, &inputs).unwrap().remove(0);
+        assert!(y.dims() == [1, 1, kept] && y.values().all(|mean| (mean - 2.0).abs() < 1e-5), "{y:?}");
+    }
+}
+
+#[test]
+fn the_last_layer_reads_a_tied_table_where_it_lies() {
+    const WORDS: usize = 1 << 16;
+    let mut table = vec![0.0_f32; WORDS * 64];
+    (table[64 + 5], table[(WORDS - 1) * 64 + 5]) = (2.0, -3.0);
+    let model = Model::new(17)
+        .input("ids", DType::S64, "1")
+        .constant("table", tensor(&[WORDS, 64], &table))
+        .node(node("Gather", "table ids", "embedded"))
+        .node(node("Gemm", "embedded table", "y").int("transB", 1));
+    let plan = Plan::new(&Device::new(DeviceKind::Cpu).unwrap(), &model.load().unwrap(), &Default::default())
+        .unwrap();
+    assert!(plan.steps()[1].implementation().contains("gemm:"), "{}", plan.steps()[1].implementation());
+    let logits = Runner::new(plan).unwrap().run(&[list(&[1_i64])]).unwrap()[0].to_vec::<f32>().unwrap();
+    assert_eq!([logits[0], logits[1], logits[WORDS - 1]], [0.0, 4.0, -6.0]);
 }
 
 #[test]

@@ -6,6 +6,7 @@ use super::constant::{positions, with_positions};
 use super::index::padded_at_end;
 use crate::error::{Result, ensure, error, supported};
 use crate::graph::Value;
+use crate::onnx::in_place::ROTATED_FEATURES;
 use crate::onnx::node::Node;
 use crate::op::Term::{Earlier, Previous, Scalar};
 use crate::op::{Binary, CachedAttention, Op, PostOp, Rotary, Term, Ternary, step};
@@ -201,6 +202,11 @@ pub(super) fn in_place(node: &mut Node) -> Result<Value> {
     });
     let mut rotary = None;
     if let Some([cos, sin]) = layer.tables {
+        if let Some(features) = node.int(ROTATED_FEATURES)? {
+            let ([_, angles], features) =
+                (node.dims_of_rank(cos)?, if features == 0 { size as i64 } else { features });
+            supported!(features == 2 * angles as i64, "a table has {angles} angles for {features} features");
+        }
         let ids = layer.position_ids.unwrap_or(layer.last_rows);
         let ids = node.graph.reshape(ids, &[node.desc(ids).len()])?;
         let [cos, sin, positions] = [cos, sin, ids].map(|each| node.graph.operand(each));
