@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::ops::IN_PLACE_DOMAIN;
+use super::ops::{IN_PLACE_DOMAIN, ROTATED_FEATURES};
 use super::proto::{self, Attribute};
 use super::{flatten, order};
 
@@ -11,9 +11,6 @@ pub(super) const PASTS: [usize; 2] = [3, 4];
 const TOTAL_LENGTH: usize = 6;
 const TABLES: usize = 7;
 const BIAS: usize = 10;
-
-/// An attribute of an attention that has taken over rotations: the features that those turned in a head, or 0 for all.
-pub(super) const ROTATED_FEATURES: &str = "__rotated_features";
 
 /// A decoder's graph for one token.
 pub(super) struct Rewritten {

@@ -6,11 +6,13 @@ use super::constant::{positions, with_positions};
 use super::index::padded_at_end;
 use crate::error::{Result, ensure, error, supported};
 use crate::graph::Value;
-use crate::onnx::in_place::ROTATED_FEATURES;
 use crate::onnx::node::Node;
 use crate::op::Term::{Earlier, Previous, Scalar};
 use crate::op::{Binary, CachedAttention, Op, PostOp, Rotary, Term, Ternary, step};
 use crate::tensor::{DType, TensorDesc};
+
+/// An attribute of an attention that has taken over rotations: the features that those turned in a head, or 0 for all.
+pub(in crate::onnx) const ROTATED_FEATURES: &str = "__rotated_features";
 
 /// What both forms of `GroupQueryAttention` read from the node.
 struct Layer {

@@ -31,6 +31,7 @@ mod window;
 
 use std::ops::{Range, RangeInclusive};
 
+pub(super) use self::grouped_query::ROTATED_FEATURES;
 use super::node::Node;
 use super::{flatten, proto, tensors, weight_only};
 use crate::error::{Result, error};
