@@ -35,11 +35,12 @@ SUITES = {
     "zoo": Suite("zoo --float f16", has_chart=True),
     "resnet50": Suite("resnet50", model="resnet50"),
     "encoder": Suite("encoder --batch 1 32", model="bert-base"),
-    "layers": Suite("layers", tuning_seconds=4, has_chart=True),
-    "other_layers": Suite("layers --cases benches/other_layers.txt"),
+    "layers": Suite("layers", tuning_seconds=2, has_chart=True),
     "operators": Suite("operators"),
     "weight_only": Suite("weight_only"),
     "decode": Suite("decode"),
+    "vulkan": Suite("vulkan"),
+    "vulkan_resnet50": Suite("resnet50 --device vulkan --batch 32", model="resnet50"),
 }
 
 

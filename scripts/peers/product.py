@@ -18,7 +18,6 @@ from servers import NoFigureError
 
 MAKE_ZOO = Path(__file__).resolve().parents[1] / "make_zoo.py"
 MAKE_DECODER = MAKE_ZOO.with_name("make_decoder.py")
-H100_GB_PER_S = 3350
 
 
 @dataclass(frozen=True)
@@ -130,7 +129,6 @@ class QfuseOnDecoders:
         _record(figures, row)
         rate = figures["decode"]["weight_gb_per_s"]
         row.notes["Weights, GB/s"] = f"{rate:.0f}"
-        row.notes["Of an H100's bandwidth"] = f"{rate / H100_GB_PER_S:.0%}"
 
     def prepare(self, row: Row) -> None:
         """Makes the model if it is missing."""
