@@ -274,10 +274,7 @@ impl Lowering<'_> {
         if !self.engine.isa.saturates() || self.template == Template::Single {
             return Ok(false);
         }
-        let largest = |this: &mut Self| Ok(largest_magnitude(&this.frame(&|_| 0), weights));
-        Ok(self
-            .derived(weights, Recipe::new("largest"), largest)?
-            .is_none_or(|largest| largest > SAFE_WEIGHT))
+        Ok(self.largest(weights)?.is_none_or(|largest| largest > SAFE_WEIGHT))
     }
 
     /// Each weight as two halves, side by side along `axis`, for a source that is repeated to match.

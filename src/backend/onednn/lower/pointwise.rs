@@ -181,7 +181,7 @@ impl Lowering<'_> {
         let mut chain = prefixed(dequantize, epilogue.chain);
         chain.push(linear(written_as.scale.recip(), written_as.zero_point as f32));
         let mut bound = Bound::default();
-        let magnitude = self.magnitude(&mut bound, src);
+        let magnitude = self.magnitude(&mut bound, src)?;
         bound.grow(0.0, magnitude);
         let Some((post_ops, scan)) = self.post_ops(bound, &chain, &rows.output(epilogue.dst))? else {
             return Ok(false);

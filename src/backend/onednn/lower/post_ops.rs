@@ -8,6 +8,7 @@ use super::lowering::{Epilogue, Lowering};
 use super::template::Template;
 use super::values::{dense_like, loaded, share_memory, stored, view, without_repeats};
 use crate::backend::onednn::api::{DnnlPostOp, onednn_sys as sys};
+use crate::backend::onednn::context::Recipe;
 use crate::backend::onednn::loops::{MAX_MAGNITUDE, Scan, largest_magnitude};
 use crate::codegen::{Chain, Dialect, Function, Instruction, Load, Memory, Value};
 use crate::error::Result;
@@ -107,15 +108,22 @@ impl Bound {
 }
 
 impl Lowering<'_> {
-    /// The largest magnitude among the stored values of `operand`. For run-time floats `bound` notes an assumption.
-    pub(super) fn magnitude(&self, bound: &mut Bound, operand: &Operand) -> f64 {
+    /// The largest magnitude among a constant's stored values. It is found once, and not for each new shape.
+    pub(super) fn largest(&mut self, operand: &Operand) -> Result<Option<f32>> {
+        self.derived(operand, Recipe::new("largest"), |this| {
+            Ok(largest_magnitude(&this.frame(&|_| 0), operand))
+        })
+    }
+
+    /// A bound on the stored values of `operand`. For run-time floats `bound` notes an assumption.
+    pub(super) fn magnitude(&mut self, bound: &mut Bound, operand: &Operand) -> Result<f64> {
         if let Some(range) = operand.dtype().range() {
-            return (range.end() - range.start()) as f64;
+            return Ok((range.end() - range.start()) as f64);
         }
-        f64::from(largest_magnitude(&self.frame(&|_| 0), operand).unwrap_or_else(|| {
+        Ok(f64::from(self.largest(operand)?.unwrap_or_else(|| {
             bound.assumed.push(stored(operand));
             MAX_MAGNITUDE
-        }))
+        })))
     }
 
     /// Whether the primitives that we would use read and write this type.
@@ -197,7 +205,7 @@ impl Lowering<'_> {
     ) -> Result<Option<DnnlPostOp>> {
         let algorithm = match (function, &load.memory) {
             (Binary::Add, Memory::Destination) => {
-                let magnitude = self.magnitude(bound, output.written);
+                let magnitude = self.magnitude(bound, output.written)?;
                 bound.grow(1.0, magnitude * f64::from(load.quant.scale));
                 return Ok(Some(DnnlPostOp::Sum(load.quant)));
             }
@@ -211,7 +219,7 @@ impl Lowering<'_> {
         };
         let Some(algorithm) = algorithm else { return Ok(None) };
         let Some(operand) = self.readable(&loaded(load)?, output)? else { return Ok(None) };
-        match (function, self.magnitude(bound, &operand)) {
+        match (function, self.magnitude(bound, &operand)?) {
             (Binary::Mul, magnitude) => bound.grow(magnitude, 0.0),
             (_, magnitude) => bound.grow(1.0, magnitude),
         }

@@ -277,10 +277,10 @@ impl Lowering<'_> {
         let mut bound = Bound::default();
         bound.grow(0.0, product.depth as f64);
         for factor in [&product.src, &product.weights].into_iter().chain(attributes.scales.iter().flatten()) {
-            let magnitude = self.magnitude(&mut bound, factor);
+            let magnitude = self.magnitude(&mut bound, factor)?;
             bound.grow(magnitude, 0.0);
         }
-        let bias = attributes.bias.as_ref().map_or(0.0, |bias| self.magnitude(&mut bound, bias));
+        let bias = attributes.bias.as_ref().map_or(Ok(0.0), |bias| self.magnitude(&mut bound, bias))?;
         bound.grow(1.0, bias);
 
         let (reshape, channel_axis) = (&|desc: &TensorDesc| product.reshape(desc), product.channel_axis());
