@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Tests the execution provider on the oldest supported ONNX Runtime, from Python and from C++, and runs ONNX's node tests
+# Tests the execution provider on the oldest supported ONNX Runtime, from Python, C++ and C, and runs ONNX's node tests
 # on that release and on the environment's. scripts/check_python.sh must have installed qfuse into the environment $1.
 # $ONNXRUNTIME_INCLUDE is the folder of the runtime's headers.
 set -euo pipefail
@@ -22,3 +22,6 @@ ln --symbolic "$oldest/onnxruntime/capi/libonnxruntime.so.$version" "$work/lib/l
 c++ -std=c++17 -isystem "$ONNXRUNTIME_INCLUDE" examples/onnxruntime.cpp -L "$work/lib" -Wl,-rpath,"$work/lib" \
     -l:libonnxruntime.so.1 -o "$work/client"
 "$work/client" "$work/lib/libqfuse.so" cpu | grep 'the digit is 1'
+cc -isystem "$ONNXRUNTIME_INCLUDE" tests/engine/provider_devices.c -L "$work/lib" -Wl,-rpath,"$work/lib" \
+    -lqfuse -l:libonnxruntime.so.1 -o "$work/devices"
+"$work/devices"

@@ -110,7 +110,7 @@ extern "C" fn is_stream_aware(_: *const OrtEpFactory) -> bool {
     false
 }
 
-/// Lists the CUDA devices and then the processor. The metadata `device` has the name of each.
+/// Lists the CUDA devices and then the processor, which always has room. The metadata `device` has the name of each.
 unsafe extern "C" fn supported_devices(
     factory: *mut OrtEpFactory,
     found: *const *const OrtHardwareDevice,
@@ -136,7 +136,7 @@ unsafe extern "C" fn supported_devices(
             check(ort!(ep.EpDevice_AddAllocatorInfo(add(hardware, &format!("cuda:{ordinal}"))?, memory)))?;
         }
         let is_processor = |&hardware: &_| ort!(HardwareDevice_Type(hardware)) == OrtHardwareDeviceType_CPU;
-        let processor = items(found, found_count).iter().copied().take(capacity).find(is_processor);
+        let processor = items(found, found_count).iter().copied().find(is_processor).filter(|_| capacity > 0);
         processor.map_or(Ok(()), |hardware| add(hardware, "cpu").map(drop))
     })
 }
