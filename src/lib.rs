@@ -15,6 +15,8 @@ pub mod op;
 #[path = "plan/mod.rs"]
 mod planning;
 #[cfg(feature = "provider")]
+mod pool;
+#[cfg(feature = "provider")]
 mod provider;
 #[cfg(feature = "python")]
 mod python;

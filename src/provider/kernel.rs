@@ -6,10 +6,10 @@ use std::ptr;
 use super::api::{get, guard, tensor_bytes, type_and_shape};
 use super::onnxruntime_sys::*;
 use super::options::Options;
-use super::pool::Pool;
 use crate::backend::{Buffer, Stream, View, ViewMut};
 use crate::error::{Result, ensure};
 use crate::onnx::{Dim, Input, Model};
+use crate::pool::Pool;
 use crate::session::Session;
 use crate::tensor::{Tensor, TensorDesc};
 

@@ -17,5 +17,4 @@ mod memcpy;
 mod onnxruntime_sys;
 mod options;
 mod partition;
-mod pool;
 mod transfer;

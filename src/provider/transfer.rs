@@ -5,9 +5,9 @@ use std::ptr;
 
 use super::api::{NVIDIA, guard, items, ort, release, tensor_bytes};
 use super::onnxruntime_sys::*;
-use super::pool::Pool;
 use crate::backend::{Device, Staging, Stream, View, ViewMut, gpu_count};
 use crate::error::{Result, error};
+use crate::pool::Pool;
 use crate::tensor::{DType, TensorDesc};
 
 #[repr(C)]

@@ -14,6 +14,7 @@ use super::memory::{HostBuffer, copy_buffer};
 use crate::backend::{Stream, View, ViewMut};
 use crate::error::{Result, ensure, error};
 use crate::onnx::{Dim, Input, Model};
+use crate::pool::Pool;
 use crate::session;
 use crate::tensor::{Tensor, TensorDesc};
 
@@ -41,7 +42,7 @@ type Description = (&'static str, Vec<usize>);
 #[pyclass(frozen, module = "qfuse._native")]
 pub(super) struct Session {
     /// For runs on borrowed memory that come with no stream.
-    idle_streams: Mutex<Vec<Stream>>,
+    streams: Pool<Stream>,
     session: session::Session,
     #[pyo3(get)]
     inputs: Vec<Declaration>,
@@ -92,7 +93,7 @@ impl Session {
             if let Some(Device(device)) = device {
                 builder = builder.device(device.clone());
             }
-            Ok(Self { idle_streams: Mutex::default(), session: builder.load(model)?, inputs, outputs })
+            Ok(Self { streams: Pool::new(), session: builder.load(model)?, inputs, outputs })
         })
     }
 
@@ -219,12 +220,7 @@ impl Session {
             // SAFETY: the handle is the current stream of the caller's array library, which outlives this call.
             return work(&unsafe { device.borrow_cuda_stream(handle as *mut _) }?);
         }
-        let idle = || self.idle_streams.lock().unwrap_or_else(PoisonError::into_inner);
-        let taken = idle().pop();
-        let stream = taken.map_or_else(|| device.stream(), Ok)?;
-        let outcome = work(&stream);
-        idle().push(stream);
-        outcome
+        self.streams.lend(|| device.stream(), |stream| work(stream))
     }
 }
 
