@@ -62,7 +62,7 @@ class InferenceSession:
 
     Args:
         model: The path of an `.onnx` file, or its bytes.
-        device: `auto`, `cuda`, `cuda:N`, `intel`, `cpu` or `reference`.
+        device: `auto`, `cuda`, `cuda:N`, `intel`, `vulkan`, `vulkan:N`, `cpu` or `reference`.
         float: The type of unquantized activations between kernels: `f32`, `f16` or `bf16`.
         threads: How many threads the `cpu` device uses. The default is OpenMP's.
         providers: ONNX Runtime's list of providers. Under `auto`, a list that names only
