@@ -291,6 +291,15 @@ def test_a_buffer_that_the_model_writes_is_not_frozen(device, sessions):
         lambda y: F.layer_norm(F.gelu(y, approximate="tanh").sigmoid(), (6, 32)).half(),
         lambda y: F.mish(y) * (y.pow(2).sum(-1, True) + 1).rsqrt(),
         lambda y: F.pad(y.split([1, 5], 2)[1], (1, 2, 0, 3), value=0.5),
+        lambda y: (
+            F.elu(y, 0.5).sin() + (2 - F.prelu(y, torch.arange(6.0, device=y.device)).cos()).log()
+        ),
+        lambda y: torch.stack([F.glu(y, 1), y[:, :3].log_softmax(2)], -2),
+        lambda y: (
+            F.group_norm(y, 3) + F.group_norm(y, 2, *torch.arange(12.0, device=y.device).split(6))
+        ),
+        lambda y: F.adaptive_avg_pool2d(y.roll((-2, 39, 6), (1, -1, 2)), (3, 8)),
+        lambda y: F.interpolate(y, (9, 64)) + F.interpolate(y, (9, 64), mode="bilinear"),
     ],
     ids=[
         "average",
@@ -303,6 +312,11 @@ def test_a_buffer_that_the_model_writes_is_not_frozen(device, sessions):
         "norm",
         "rms",
         "pad",
+        "activations",
+        "stack",
+        "groups",
+        "roll",
+        "upsample",
     ],
 )
 def test_other_operators(device, sessions, caplog, function):
@@ -311,6 +325,19 @@ def test_other_operators(device, sessions, caplog, function):
     assert_agrees(torch.compile(layer, backend="qfuse")(x, -x), layer(x, -x), 1e-4)
     assert not left_to_pytorch(caplog)
     assert len(sessions) == 1
+
+
+def test_an_exported_cast_does_not_divide_a_kernel(device, sessions, caplog):
+    class Casting(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).float().relu()
+
+    x = torch.randn(4, 32, device=device)
+    model = pt2e(nn.Sequential(Casting(32, 32), nn.Linear(32, 8)), (x,))
+    assert_agrees(torch.compile(model, backend="qfuse")(x), model(x))
+    assert not left_to_pytorch(caplog)
+    (session,) = sessions
+    assert len(session.get_outputs()) == 1
 
 
 def test_a_float_model_is_left_alone(sessions, caplog):

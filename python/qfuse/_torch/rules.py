@@ -206,13 +206,49 @@ for _name in (
     "silu",
 ):
     RULES[getattr(aten, _name).default] = _activation(_name)
-for _name in ("neg", "abs", "exp", "sqrt", "erf", "round", "reciprocal", "mish"):
+for _name in (
+    "neg",
+    "abs",
+    "exp",
+    "sqrt",
+    "erf",
+    "round",
+    "reciprocal",
+    "mish",
+    "log",
+    "sin",
+    "cos",
+):
     RULES[getattr(aten, _name).default] = _pointwise(_name.capitalize())
 for _name in ("add", "sub", "mul", "div"):
     _rule(getattr(aten, _name).Tensor, getattr(aten, _name).Scalar)(_pointwise(_name.capitalize()))
 RULES[aten.pow.Tensor_Scalar] = _pointwise("Pow")
+RULES[aten._prelu_kernel.default] = _pointwise("PRelu")
 RULES[aten.minimum.default] = _pointwise("Min")
 RULES[aten.maximum.default] = RULES[aten.clamp_min.default] = _pointwise("Max")
+
+
+@_rule(aten.rsub.Scalar)
+def _subtract_from(c: Call, x: Node, number: float, alpha: float = 1) -> str:
+    require(alpha == 1, "alpha")
+    return c.rounded(c.op("Sub", c.floats(number), c.floats(x)))
+
+
+@_rule(aten.elu.default)
+def _elu(c: Call, x: Node, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> str:
+    require(scale == input_scale == 1, "a scale")
+    return c.rounded(c.op("Elu", c.floats(x), alpha=float(alpha)))
+
+
+@_rule(aten.glu.default)
+def _glu(c: Call, x: Node, axis: int = -1) -> str:
+    half = nodes.shape(c.node)[axis]
+    require(isinstance(half, int), "a symbolic length")
+    values, gates = (
+        c.op("Slice", c.floats(x), *map(c.integers, (start, start + int(half), axis)))
+        for start in (0, int(half))
+    )
+    return c.rounded(c.op("Mul", values, c.op("Sigmoid", gates)))
 
 
 @_rule(aten.rsqrt.default)
@@ -276,6 +312,15 @@ def _average_pool(
     )
 
 
+@_rule(aten._adaptive_avg_pool2d.default)
+def _adaptive_average_pool(c: Call, x: Node, sizes: Sequence[int]) -> str:
+    lengths = [length for length in nodes.shape(x)[-2:] if isinstance(length, int)]
+    require(len(lengths) == 2, "a symbolic length")
+    kernel, remainders = zip(*map(divmod, lengths, sizes), strict=True)
+    require(not any(remainders), "windows of several sizes")
+    return _average_pool(c, x, kernel)
+
+
 def _pool_window(
     x: Node,
     kernel: Sequence[int],
@@ -310,15 +355,16 @@ def _softmax(c: Call, x: Node, axis: int, _half_to_float: bool) -> str:
     return c.rounded(c.op("Softmax", c.floats(x), axis=axis))
 
 
+@_rule(aten._log_softmax.default)
+def _log_softmax(c: Call, x: Node, axis: int, _half_to_float: bool) -> str:
+    return c.rounded(c.op("LogSoftmax", c.floats(x), axis=axis))
+
+
 @_rule(aten.native_layer_norm.default)
 def _layer_norm(
     c: Call, x: Node, shape: Sequence[int], gain: Node | None, bias: Node | None, eps: float
 ) -> list[str]:
-    inputs = [
-        c.floats(x),
-        c.graph.constant(np.ones(shape), np.float32) if gain is None else c.floats(gain),
-        "" if bias is None else c.floats(bias),
-    ]
+    inputs = [c.floats(x), _or_filled(c, gain, shape, 1), "" if bias is None else c.floats(bias)]
     return [c.rounded(c.op("LayerNormalization", *inputs, axis=-len(shape), epsilon=float(eps)))]
 
 
@@ -333,18 +379,30 @@ def _batch_norm(
     _momentum: float,
     eps: float,
 ) -> list[str]:
-    def or_filled(values: Node | None, fill: float) -> str:
-        filled = np.full(nodes.example(mean).shape, fill, np.float32)
-        return c.graph.constant(filled) if values is None else c.floats(values)
-
-    inputs = [
-        c.floats(x),
-        or_filled(gain, 1),
-        or_filled(bias, 0),
-        c.floats(mean),
-        c.floats(variance),
-    ]
+    inputs = [c.floats(x), *_per_channel(c, x, gain, bias), c.floats(mean), c.floats(variance)]
     return [c.rounded(c.op("BatchNormalization", *inputs, epsilon=float(eps)))]
+
+
+@_rule(aten.native_group_norm.default)
+def _group_norm(
+    c: Call, x: Node, gain: Node | None, bias: Node | None, *numbers: Operand
+) -> list[str]:
+    *_, groups, eps = numbers
+    require(isinstance(groups, int) and not isinstance(eps, Node), "a symbolic argument")
+    inputs = [c.floats(x), *_per_channel(c, x, gain, bias)]
+    return [c.rounded(c.op("GroupNormalization", *inputs, num_groups=groups, epsilon=float(eps)))]
+
+
+def _per_channel(c: Call, x: Node, gain: Node | None, bias: Node | None) -> list[str]:
+    channels = nodes.shape(x)[1:2]
+    return [_or_filled(c, gain, channels, 1), _or_filled(c, bias, channels, 0)]
+
+
+def _or_filled(c: Call, values: Node | None, shape: Sequence[int | str], fill: float) -> str:
+    if values is not None:
+        return c.floats(values)
+    require(all(isinstance(length, int) for length in shape), "a symbolic length")
+    return c.graph.constant(np.full([int(length) for length in shape], fill, np.float32))
 
 
 # Views and copies
@@ -442,6 +500,35 @@ def _split_with_sizes(c: Call, x: Node, sizes: Sequence[int], axis: int = 0) -> 
     return [_slice(c, x, axis, start, end) for start, end in bounds]
 
 
+@_rule(aten.roll.default)
+def _roll(c: Call, x: Node, shifts: Sequence[int], axes: Sequence[int] = ()) -> str:
+    require(axes, "no axes")
+    value = c.values.value(x)
+    for shift, axis in zip(shifts, axes, strict=True):
+        length = nodes.shape(x)[axis]
+        require(isinstance(length, int) and length, "a symbolic length")
+        if cut := -shift % int(length):
+            parts = [(cut, int(length), axis), (0, cut, axis)]
+            slices = (c.op("Slice", value, *map(c.integers, bounds)) for bounds in parts)
+            value = c.op("Concat", *slices, axis=axis)
+    return value
+
+
+@_rule(aten._unsafe_index.Tensor)
+def _index(c: Call, x: Node, indices: Sequence[Node | None]) -> str:
+    """Upsampling is traced as this, with a list of positions for each axis of the image."""
+    value = c.values.value(x)
+    for axis, positions in enumerate(indices):
+        if positions is not None:
+            require(None not in indices[axis:], "indices of axes that are apart")
+            is_own_axis = nodes.shape(positions)[1:] == [1] * (len(indices) - axis - 1)
+            is_list = nodes.shape(positions) and nodes.example(positions).dtype == torch.int64
+            require(is_own_axis and is_list, "indices that span several axes")
+            flat = c.op("Reshape", c.values.value(positions), c.integers(-1))
+            value = c.op("Gather", value, flat, axis=axis)
+    return value
+
+
 @_rule(aten.constant_pad_nd.default)
 def _pad(c: Call, x: Node, padding: Sequence[int], fill: float = 0) -> str:
     """ATen lists a pair of amounts for each axis, starting from the last."""
@@ -454,3 +541,9 @@ def _pad(c: Call, x: Node, padding: Sequence[int], fill: float = 0) -> str:
 def _concatenate(c: Call, parts: Sequence[Node], axis: int = 0) -> str:
     require(all(0 not in nodes.shape(part) for part in parts), "an empty tensor")
     return c.op("Concat", *(c.values.value(part, c.dtype) for part in parts), axis=axis)
+
+
+@_rule(aten.stack.default)
+def _stack(c: Call, parts: Sequence[Node], axis: int = 0) -> str:
+    values = (c.op("Unsqueeze", c.values.value(part, c.dtype), c.integers(axis)) for part in parts)
+    return c.op("Concat", *values, axis=axis)

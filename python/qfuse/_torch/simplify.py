@@ -23,6 +23,9 @@ def simplify(graph: fx.Graph) -> None:
             _broadcast_implicitly(node)
         elif node.target is aten.slice.Tensor:
             _read_what_was_scattered(node)
+        elif node.target is aten._assert_tensor_metadata.default:
+            # Tracing has made the check. Left in, it would make its tensor an output of a region.
+            graph.erase_node(node)
     _compute_lengths_from_inputs(graph)
     graph.eliminate_dead_code()
 

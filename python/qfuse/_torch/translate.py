@@ -16,7 +16,12 @@ from qfuse._torch.nodes import UnsupportedError, aten, quantized
 from qfuse._torch.rules import RULES
 
 # Their rules take lengths from the traced result, and so never read a symbolic argument.
-_TAKE_SYMBOLS = {*nodes.RESHAPES, aten.expand.default, aten.as_strided.default}
+_TAKE_SYMBOLS = {
+    *nodes.RESHAPES,
+    aten.expand.default,
+    aten.as_strided.default,
+    aten.native_group_norm.default,
+}
 
 
 class _Placeholders:
