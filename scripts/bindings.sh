@@ -7,7 +7,7 @@ cd "$(dirname "$0")/.."
 modules=(src/backend/onednn/api/onednn_sys.rs ${ONNXRUNTIME_INCLUDE:+src/provider/onnxruntime_sys.rs})
 # The crate may not compile until a module is replaced. Only its build script has to run.
 out_dir=$(
-    (cargo check --profile lint --lib --features bindgen --message-format json-render-diagnostics || true) |
+    (cargo check --lib --features bindgen --message-format json-render-diagnostics || true) |
         grep '"reason":"build-script-executed".*[#/]qfuse[@#]' | sed 's/.*"out_dir":"\([^"]*\)".*/\1/'
 )
 for module in "${modules[@]}"; do
