@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::in_place::{self, PASTS, Rewritten, is_microsoft, present_name};
+use super::concat_cache::{CACHED_TOKENS, SHORTEST_PAST};
+use super::in_place::{self, MASK, PASTS, Rewritten, is_microsoft, present_name};
 use super::inputs::{self, Dim, Input, Options};
 use super::model::Model;
 use super::proto;
@@ -11,8 +12,6 @@ use crate::tensor::{DType, Tensor, TensorDesc};
 
 /// A cache's last two axes are its tokens and their features.
 pub(crate) const LENGTH_AXIS_FROM_END: usize = 2;
-
-const MASK: &str = "attention_mask";
 
 /// An input that holds past keys or values, and the output that continues it.
 pub(crate) struct CachePort {
@@ -37,18 +36,47 @@ impl CachePort {
     }
 }
 
-/// The part of a decoder that chooses between branches by the sequence's length. It runs on the host.
-pub(crate) struct Conditions(Option<Model>);
+/// How the inputs of the model for one token differ from the decoder's own.
+pub(crate) struct TokenInputs {
+    /// The inputs that it takes padded with zeros to the cache's capacity.
+    pub masks: Vec<String>,
+    added: Added,
+}
 
-impl Conditions {
-    /// The last inputs of the model for one token. `dims` gives an input's shape as the model is written, with no padding.
-    /// It is `None` unless shapes alone decide them.
-    pub fn evaluate(&self, dims: impl Fn(&str) -> Option<Vec<usize>>) -> Option<Vec<Tensor>> {
-        let Some(model) = &self.0 else { return Some(Vec::new()) };
-        let shapes = model.inputs().iter().map(|input| Some((input.name.clone(), dims(&input.name)?)));
-        let options = Options { shapes: shapes.collect::<Option<_>>()?, ..Options::default() };
-        let graph = model.import(&options).ok()?.graph;
-        graph.outputs().iter().map(|port| graph[port.value].as_constant().cloned()).collect()
+/// The inputs that follow the decoder's.
+enum Added {
+    None,
+    /// The outputs of the part of the decoder that chooses between branches by the sequence's length.
+    Conditions(Box<Model>),
+    /// The number of cached tokens, which a decoder that concatenates takes from its past's shape.
+    CachedTokens,
+}
+
+impl TokenInputs {
+    /// The values of the added inputs, or `None` if this token must take the model as it is written.
+    ///
+    /// `dims` gives an input's shape as the model is written, with no padding, and `mask` is the caller's.
+    pub fn added(
+        &self,
+        [batch, cached]: [usize; 2],
+        mask: Option<&Tensor>,
+        dims: impl Fn(&str) -> Option<Vec<usize>>,
+    ) -> Option<Vec<Tensor>> {
+        match &self.added {
+            Added::None => Some(Vec::new()),
+            Added::Conditions(model) => {
+                let shapes =
+                    model.inputs().iter().map(|input| Some((input.name.clone(), dims(&input.name)?)));
+                let options = Options { shapes: shapes.collect::<Option<_>>()?, ..Options::default() };
+                let graph = model.import(&options).ok()?.graph;
+                graph.outputs().iter().map(|port| graph[port.value].as_constant().cloned()).collect()
+            }
+            Added::CachedTokens => {
+                let hides_nothing = mask.is_none_or(|mask| mask.values().all(|value| value == 1.0));
+                let lengths = Tensor::new(&[batch], &vec![i32::try_from(cached).ok()?; batch]).ok()?;
+                (hides_nothing && cached >= SHORTEST_PAST).then(|| vec![lengths])
+            }
+        }
     }
 }
 
@@ -119,33 +147,45 @@ impl Model {
         (total != past && total != new).then_some([total, past, new])
     }
 
-    /// The model for one token that appends to its past inputs in place, if there is one, the names of its masks, and what
-    /// gives its last inputs. The pasts' and the masks' length is the cache's capacity, and the presents are left out.
-    pub(crate) fn in_place(&self, ports: &[CachePort]) -> Option<(Self, Vec<String>, Conditions)> {
+    /// The model for one token that appends to its past inputs in place, if there is one. The pasts' and the masks' length
+    /// is the cache's capacity, and the presents are left out. Its import may yet be unsupported.
+    pub(crate) fn in_place(&self, ports: &[CachePort]) -> Option<(Self, TokenInputs)> {
         let caches = Vec::from_iter(ports.iter().map(|port| self.inputs()[port.input].name.as_str()));
-        let Rewritten { graph, masks, conditions } = in_place::rewrite(self.stored_graph(), &caches)?;
-        let mut inputs = self.inputs().to_vec();
+        let (graph, masks, added, mut inputs);
+        if let Some(Rewritten { graph: own, masks: summed, conditions }) =
+            in_place::rewrite(self.stored_graph(), &caches)
+        {
+            let input =
+                |info: &proto::ValueInfo| Input { name: info.name.clone(), dtype: DType::Bool, dims: None };
+            inputs = Vec::from_iter(own.input[own.input.len() - conditions.len()..].iter().map(input));
+            added = match conditions.is_empty() {
+                true => Added::None,
+                false => Added::Conditions(Box::new(self.part(&conditions).ok()?)),
+            };
+            (graph, masks) = (own, summed);
+        } else {
+            ports.iter().all(|port| port.dims.len() == 4).then_some(())?;
+            inputs = vec![Input { name: CACHED_TOKENS.into(), dtype: DType::S32, dims: None }];
+            masks =
+                self.inputs().iter().map(|input| input.name.clone()).filter(|name| name == MASK).collect();
+            (graph, added) = (self.stored_graph().clone(), Added::CachedTokens);
+        }
+        inputs.splice(..0, self.inputs().iter().cloned());
         for mask in inputs.iter_mut().filter(|input| masks.contains(&input.name)) {
             // An exporter may have named the mask's length as it did the tokens'.
             let [_, length @ Dim::Symbol(_)] = &mut mask.dims.as_mut()?[..] else { return None };
             *length = Dim::Symbol(format!("{}.1", mask.name));
         }
-        let added = &graph.input[graph.input.len() - conditions.len()..];
-        inputs.extend(added.iter().map(|info| Input {
-            name: info.name.clone(),
-            dtype: DType::Bool,
-            dims: None,
-        }));
-        let model = self.with_graph(graph, inputs);
-        // A scalar such as `num_logits_to_keep` may steer a shape. Anything larger would need a new plan for each token.
-        let is_scalar = |input: &Input| input.dims.as_ref().is_some_and(Vec::is_empty);
-        self.inputs()
-            .iter()
-            .zip(model.steering_inputs())
-            .all(|(input, steers)| !steers || is_scalar(input))
-            .then_some(())?;
-        let conditions = (!conditions.is_empty()).then(|| self.part(&conditions)).transpose().ok()?;
-        Some((model, masks, Conditions(conditions)))
+        let mut model = self.with_graph(graph, inputs);
+        if let Added::CachedTokens = added {
+            model.appended = caches.into_iter().map(String::from).collect();
+        }
+        // One value, such as `num_logits_to_keep`, may steer a shape. Anything larger would need a new plan for each token.
+        let is_single = |input: &Input| {
+            input.dims.as_ref().is_some_and(|dims| dims.iter().all(|dim| *dim == Dim::Fixed(1)))
+        };
+        let mut steering = self.inputs().iter().zip(model.steering_inputs()).filter(|&(_, steers)| steers);
+        steering.all(|(input, _)| is_single(input)).then_some((model, TokenInputs { masks, added }))
     }
 
     /// The model that decodes one token after `cached` others, and seeded values for its inputs, to benchmark or verify it.
@@ -162,18 +202,20 @@ impl Model {
         }
         let ports = self.cache_ports()?;
         let as_written = self.token_inputs(&ports, cached, cached, options)?;
-        let in_place = self.in_place(&ports).and_then(|(model, _, conditions)| {
-            Some((model, conditions.evaluate(|name| Some(as_written.get(name)?.dims().to_vec()))?))
-        });
-        let Some((model, conditions)) = in_place else {
-            return Ok((self.with_graph(self.stored_graph().clone(), self.inputs().to_vec()), as_written));
-        };
-        drop(as_written);
-        let mut values = self.token_inputs(&ports, cached, cached.saturating_add(1), options)?;
-        values.extend(
-            model.inputs()[self.inputs().len()..].iter().map(|input| input.name.clone()).zip(conditions),
-        );
-        Ok((model, values))
+        let dims = |name: &str| Some(as_written.get(name)?.dims().to_vec());
+        let batch = as_written[&self.inputs()[ports[0].input].name].dims()[0];
+        if let Some((model, inputs)) = self.in_place(&ports)
+            && let Some(added) = inputs.added([batch, cached], as_written.get(MASK), dims)
+        {
+            let mut values = self.token_inputs(&ports, cached, cached.saturating_add(1), options)?;
+            let names = model.inputs()[self.inputs().len()..].iter().map(|input| input.name.clone());
+            values.extend(names.zip(added));
+            let options = Options { values, ..Options::default() };
+            if model.appended.is_empty() || model.import(&options).is_ok() {
+                return Ok((model, options.values));
+            }
+        }
+        Ok((self.with_graph(self.stored_graph().clone(), self.inputs().to_vec()), as_written))
     }
 
     /// Seeded inputs for one token after `cached` others, with pasts of `past_length` rows.

@@ -6,6 +6,8 @@ use super::ops::{IN_PLACE_DOMAIN, ROTATED_FEATURES};
 use super::proto::{self, Attribute};
 use super::{flatten, order};
 
+pub(super) const MASK: &str = "attention_mask";
+
 /// The positions of `GroupQueryAttention`'s operands.
 pub(super) const PASTS: [usize; 2] = [3, 4];
 const TOTAL_LENGTH: usize = 6;

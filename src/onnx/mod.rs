@@ -11,6 +11,7 @@
 //! # Ok::<(), qfuse::Error>(())
 //! ```
 
+mod concat_cache;
 mod decoder;
 mod external;
 mod flatten;
@@ -37,7 +38,7 @@ mod weight_only;
 
 use std::path::Path;
 
-pub(crate) use decoder::{CachePort, Conditions, LENGTH_AXIS_FROM_END};
+pub(crate) use decoder::{CachePort, LENGTH_AXIS_FROM_END, TokenInputs};
 pub use inputs::{Dim, Input, Options};
 pub use model::{Imported, Model};
 #[cfg(feature = "provider")]

@@ -14,7 +14,9 @@ use super::fold::Budget;
 use super::inputs::{self, Input, Options};
 use super::node::{Context, Initializers};
 use super::trace::{Bound, Trace};
-use super::{flatten, import, inline_data, int4, int16, ops, order, proto, support, weight_only};
+use super::{
+    concat_cache, flatten, import, inline_data, int4, int16, ops, order, proto, support, weight_only,
+};
 use crate::error::{Error, Result, ensure, error, supported};
 use crate::graph::Graph;
 use crate::tensor::TensorDesc;
@@ -32,6 +34,8 @@ pub struct Model {
     opset: i64,
     inputs: Vec<Input>,
     initializers: Arc<Initializers>,
+    /// The past inputs that the graph concatenates, and that an import appends to instead.
+    pub(super) appended: Vec<String>,
 }
 
 /// An imported graph, and the assumptions that the import made.
@@ -88,7 +92,8 @@ impl Model {
         }
         support::refuse_unsupported(&graph)?;
         let opset = ops::opset(&model.opset_import, &model.functions, &graph.node)?;
-        Ok(Self { path: None, inputs: declared_inputs(&graph)?, graph, opset, initializers: Arc::default() })
+        let (inputs, (initializers, appended)) = (declared_inputs(&graph)?, Default::default());
+        Ok(Self { path: None, inputs, graph, opset, initializers, appended })
     }
 
     /// Ends the borrowing of initializers that were given to [`from_decoded`](Self::from_decoded), with one copy of each.
@@ -124,9 +129,20 @@ impl Model {
 
     /// Binds the dynamic shapes and builds the graph.
     pub fn import(&self, options: &Options) -> Result<Imported> {
+        if !self.appended.is_empty() {
+            return self.import_appending(options);
+        }
         let (import::Outcome { graph, baked, .. }, defaulted_dims) =
             self.import_lifting(options, &Default::default())?;
         Ok(Imported { graph, defaulted_dims, baked_inputs: baked })
+    }
+
+    fn import_appending(&self, options: &Options) -> Result<Imported> {
+        let as_written = |sample: &Options| Ok(self.import_lifting(sample, &Default::default())?.0.graph);
+        let graph = concat_cache::import(&self.inputs, &self.appended, options, as_written)?;
+        let baked = self.inputs.iter().zip(self.steering_inputs()).filter(|&(_, steers)| steers);
+        let baked_inputs = baked.map(|(input, _)| input.name.clone()).collect();
+        Ok(Imported { graph, defaulted_dims: inputs::bind(&self.inputs, options)?.1, baked_inputs })
     }
 
     /// Also gives the symbolic dimensions that nothing bound. An error names them, since they are its likely cause.
@@ -166,7 +182,7 @@ impl Model {
     /// A model that shares this one's weights. The graph must be sorted, and hold only supported operators.
     pub(super) fn with_graph(&self, graph: proto::Graph, inputs: Vec<Input>) -> Self {
         let (path, initializers) = (self.path.clone(), Arc::clone(&self.initializers));
-        Self { path, graph, opset: self.opset, inputs, initializers }
+        Self { path, graph, opset: self.opset, inputs, initializers, appended: Vec::new() }
     }
 
     /// The model that computes only these values, from the inputs that they need.

@@ -3,7 +3,7 @@
 use super::cache::Cache;
 use super::compiler::Compiler;
 use crate::error::Result;
-use crate::onnx::{CachePort, Conditions, Input};
+use crate::onnx::{CachePort, Input, TokenInputs};
 
 /// A token's plan depends only on the batch size, the capacity and the branches taken, so few are in use at once.
 const CACHED_PLANS: usize = 8;
@@ -17,12 +17,10 @@ pub(super) struct Decoder {
     pub in_place: Option<InPlace>,
 }
 
-/// How single tokens run. Their model takes the decoder's inputs, and then the values of the conditions.
+/// How single tokens run. Their model takes the decoder's inputs, and then those that `inputs` adds.
 pub(super) struct InPlace {
     pub plans: Cache,
-    /// The inputs that the plans take padded to the capacity.
-    pub masks: Vec<String>,
-    pub conditions: Conditions,
+    pub inputs: TokenInputs,
     /// For each input of the token's model, whether its value steers a shape.
     pub steers: Vec<bool>,
 }
@@ -33,11 +31,10 @@ impl Decoder {
         let is_given = |(position, _): &(usize, &Input)| ports.iter().all(|port| port.input != *position);
         let inputs =
             model.inputs().iter().enumerate().filter(is_given).map(|(_, input)| input.clone()).collect();
-        let in_place = model.in_place(&ports).map(|(model, masks, conditions)| InPlace {
+        let in_place = model.in_place(&ports).map(|(model, inputs)| InPlace {
             steers: model.steering_inputs(),
             plans: Cache::new(compiler.planning_each_shape(model), CACHED_PLANS),
-            masks,
-            conditions,
+            inputs,
         });
         Ok(Self { ports, inputs, in_place })
     }

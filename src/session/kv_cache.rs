@@ -27,6 +27,8 @@ pub struct KvCache {
     spares: Vec<Buffer>,
     /// Whether each head's rows start a capacity apart, as appending in place needs, rather than follow each other.
     is_spread: bool,
+    /// Whether the model has turned out not to append in place at this capacity.
+    copies_each_token: bool,
     len: usize,
     capacity: usize,
     staging: Staging,
@@ -55,7 +57,18 @@ impl Session {
         let allocate = |port: &CachePort| device.zeros(port.desc(batch, capacity)?);
         let (buffers, stream) = (owner.ports.iter().map(allocate).collect::<Result<_>>()?, device.stream()?);
         let (step, spares, staging) = (None, Vec::new(), Staging::new(&stream)?);
-        Ok(KvCache { step, buffers, spares, is_spread: false, len: 0, capacity, staging, stream, owner })
+        Ok(KvCache {
+            step,
+            buffers,
+            spares,
+            is_spread: false,
+            copies_each_token: false,
+            len: 0,
+            capacity,
+            staging,
+            stream,
+            owner,
+        })
     }
 
     /// The names of the outputs that [`run_cached`](Self::run_cached) gives, in order.
@@ -76,6 +89,7 @@ impl Session {
         );
         let inputs = Vec::from_iter(request::in_order(&decoder.inputs, inputs)?.into_iter().copied());
         if let Some(in_place) = &decoder.in_place
+            && !cache.copies_each_token
             && let Some(outputs) = cache.append_token(in_place, &inputs)?
         {
             return Ok(outputs);
@@ -116,7 +130,7 @@ impl KvCache {
 
     /// Runs one token, and appends it in place. It gives `None`, and does nothing, unless that is possible.
     fn append_token(&mut self, in_place: &InPlace, given: &[&Tensor]) -> Result<Option<Vec<Tensor>>> {
-        let (decoder, InPlace { plans, masks, .. }) = (Arc::clone(&self.owner), in_place);
+        let (decoder, plans, masks) = (Arc::clone(&self.owner), &in_place.plans, &in_place.inputs.masks);
         let named = || decoder.inputs.iter().zip(given);
         let mut of_tokens =
             named().filter(|(input, tensor)| !masks.contains(&input.name) && tensor.dims().len() > 1);
@@ -128,12 +142,17 @@ impl KvCache {
             true => self.padded_mask(input, tensor),
             false => tensor.to_row_major(),
         };
-        let inputs = named().map(prepare).collect::<Result<Vec<_>>>()?;
-        let Some(conditions) = self.conditions(in_place, given) else { return Ok(None) };
-        let request = self.token_request(in_place, &inputs, &conditions)?;
+        let mut inputs = named().map(prepare).collect::<Result<Vec<_>>>()?;
+        let mask = named().find(|(input, _)| masks.contains(&input.name)).map(|(_, &mask)| mask);
+        let Some(added) = self.added_inputs(in_place, given, mask) else { return Ok(None) };
+        inputs.extend(added);
+        let request = self.token_request(in_place, &inputs)?;
         let recorded = self.step.take().filter(|step| step.request == request);
         let mut step = match recorded.map_or_else(|| self.plan_step(plans, request, &inputs), Ok) {
-            Err(error) if error.kind() == ErrorKind::Unsupported => return Ok(None),
+            Err(error) if error.kind() == ErrorKind::Unsupported => {
+                self.copies_each_token = true;
+                return Ok(None);
+            }
             step => step?,
         };
         let outputs =
@@ -161,9 +180,14 @@ impl KvCache {
         Ok(padded)
     }
 
-    /// The values of the conditions that depend on the sequence's length.
-    fn conditions(&self, in_place: &InPlace, given: &[&Tensor]) -> Option<Vec<Tensor>> {
-        in_place.conditions.evaluate(|name| {
+    /// The inputs that the model for one token takes after the decoder's.
+    fn added_inputs(
+        &self,
+        in_place: &InPlace,
+        given: &[&Tensor],
+        mask: Option<&Tensor>,
+    ) -> Option<Vec<Tensor>> {
+        in_place.inputs.added([self.buffers[0].desc().dims()[0], self.len], mask, |name| {
             let pasts = self.buffers.iter().map(|buffer| rows(buffer.desc(), self.len, false).ok());
             let descs = self.owner.interleave(given.iter().map(|input| Some(*input.desc())), pasts);
             let position =
@@ -172,8 +196,8 @@ impl KvCache {
         })
     }
 
-    fn token_request(&self, in_place: &InPlace, inputs: &[Tensor], conditions: &[Tensor]) -> Result<Request> {
-        let on_host = inputs.iter().chain(conditions).map(|input| (input.desc(), Some(input)));
+    fn token_request(&self, in_place: &InPlace, inputs: &[Tensor]) -> Result<Request> {
+        let on_host = inputs.iter().map(|input| (input.desc(), Some(input)));
         let all = self.owner.interleave(on_host, self.buffers.iter().map(|buffer| (buffer.desc(), None)));
         let declared = in_place.plans.compiler.model.inputs().iter();
         let descs = declared.zip(&all).map(|(input, (desc, _))| request::checked(input, desc));

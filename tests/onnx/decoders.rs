@@ -289,7 +289,10 @@ fn decodes(kind: DeviceKind) {
             step.import(&onnx::Options { values: values.clone(), ..Default::default() }).unwrap().graph;
         let plan = Plan::new(session.device(), &graph, &Default::default()).unwrap();
         let ops = Vec::from_iter(plan.steps().iter().map(|step| step.op()));
-        assert_eq!(ops == ["reduce", "cached_attention"], layer.spelling != Spelling::MultiHead, "{ops:?}");
+        match layer.spelling {
+            Spelling::MultiHead => assert!(ops.contains(&"cached_attention"), "{ops:?}"),
+            _ => assert_eq!(ops, ["reduce", "cached_attention"]),
+        }
         let inputs = Vec::from_iter(plan.inputs().iter().map(|port| values[&port.name].clone()));
         let findings = Runner::new(plan).unwrap().verify(&inputs, &|_, _| {}).unwrap();
         assert!(findings.is_empty(), "{findings:#?}");

@@ -1,5 +1,6 @@
 //! The ONNX importer, on models that the tests write themselves.
 
+mod concatenated_cache;
 mod control_flow;
 mod decoders;
 mod edge_values;
