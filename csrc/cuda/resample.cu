@@ -96,7 +96,10 @@ struct Run {
   }
 };
 
-extern "C" __global__ LAUNCH_BOUNDS(THREADS) void resample(const __grid_constant__ Params params) {
+// A run that interpolates keeps two pixels in registers, which ptxas would spill to fit a third block. 0 leaves it free.
+constexpr int MIN_BLOCKS = RUN > 1 && WEIGHTED[Run::AXIS] ? 2 : __CUDA_ARCH__ < 900;
+
+extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void resample(const __grid_constant__ Params params) {
   Run run;
   params.output.run([&](const Index* at, Number(&values)[WIDTH], bool is_first = true) {
     Index from[AXES + 1];
