@@ -60,8 +60,9 @@ def measure(name: str, folder: Path, qfuse: Path, cutlass: Path | None) -> bool:
 
 def write(name: str, folder: Path) -> None:
     results = Results.load(folder / f"{name}.json")
-    section = re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
-    page, count = section.subn(lambda _: results.summary(), PAGE.read_text(encoding="utf-8"))
+    section = re.compile(rf"(<!-- {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
+    page = PAGE.read_text(encoding="utf-8")
+    page, count = section.subn(lambda found: found[1] + results.summary(), page)
     if count != 1:
         raise ValueError(f"{PAGE} has {count} sections for {name}")
     PAGE.write_text(page, encoding="utf-8")

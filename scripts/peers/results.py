@@ -102,8 +102,11 @@ class Results:
             table.append([f"`{self.label(row)}`", best, peer, own, ratio and f"**{ratio}**", *rest])
         lines = [f"| {' | '.join(cells)} |" for cells in table]
         ratios = self.speedups(self.peers)
-        caption = f"On {self.machine}, the ratios' geometric mean is {geometric_mean(ratios):.2f}"
-        return "\n".join([*lines, "", f"{caption}, and the lowest {min(ratios):.2f}.", ""])
+        caption = f"On {self.machine}."
+        if len(ratios) > 1:
+            mean, lowest = geometric_mean(ratios), min(ratios)
+            caption += f" The ratios' geometric mean is {mean:.2f}, and the lowest is {lowest:.2f}."
+        return "\n".join([*lines, "", caption, ""])
 
     def _cells(self, row: Row) -> dict[str, str]:
         """The row's text under each heading."""
