@@ -44,10 +44,11 @@ pub(super) fn import(
             }
             sample.shapes.insert(name.clone(), dims);
         }
-        let graph = import_as_written(&sample).map_err(|error| error!(Unsupported, "{error}"))?;
-        let fused = Fuser::new().fuse(&with_mask_of_ones(&graph)?)?;
+        let fused = Fuser::new().fuse(&with_mask_of_ones(&import_as_written(&sample)?)?)?;
         Result::Ok((appending(fused.graph(), pasts, &descs)?, fused))
     };
+    // A sample that the model refuses says nothing about the caller's inputs.
+    let at_length = |length| at_length(length).map_err(|error| error!(Unsupported, "{error}"));
     // While the first fusion lives, the second shares the weights that it has made.
     let (short, _fused) = at_length(SHORTEST_PAST)?;
     let (long, _) = at_length(descs[&pasts[0]].dims()[2].max(SHORTEST_PAST + 2) - 1)?;
@@ -151,7 +152,7 @@ impl Match {
         let (batch, size) = (past_key.dims()[0], past_key.dims()[3]);
         let [query, key, value] = self.token.map(|own| {
             let own = copies[own.index()].ok_or_else(unmatched_cache)?;
-            let heads = builder.node(own)?.desc().len() / (batch * size);
+            let heads = builder.node(own)?.desc().len() / (batch * size).max(1);
             builder.reshape(own, &[batch, heads, size]).and_then(|own| builder.operand(own))
         });
         let attention = CachedAttention {
