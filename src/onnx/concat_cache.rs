@@ -48,7 +48,7 @@ pub(super) fn import(
         Result::Ok((appending(fused.graph(), pasts, &descs)?, fused))
     };
     // A sample that the model refuses says nothing about the caller's inputs.
-    let at_length = |length| at_length(length).map_err(|error| error!(Unsupported, "{error}"));
+    let at_length = |length| at_length(length).map_err(|error: Error| error!(Unsupported, "{error}"));
     // While the first fusion lives, the second shares the weights that it has made.
     let (short, _fused) = at_length(SHORTEST_PAST)?;
     let (long, _) = at_length(descs[&pasts[0]].dims()[2].max(SHORTEST_PAST + 2) - 1)?;
