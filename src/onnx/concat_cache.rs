@@ -10,7 +10,7 @@ use super::inputs::{self, Input, Options};
 use crate::error::{Error, Result, error, supported};
 use crate::fuse::Fuser;
 use crate::graph::{Builder, Computation, Draft, Graph, NodeKind, Port, Value, ViewOp};
-use crate::op::{Attention, Binary, CachedAttention, Op, Operand, PostOp, Term, Ternary, tensors_mut};
+use crate::op::{Attention, Binary, CachedAttention, Op, Operand, PostOp, Term, Ternary, tensors};
 use crate::tensor::{DType, Tensor, TensorDesc};
 
 /// The input that the rewritten model takes last: how many tokens each sequence has in the cache.
@@ -172,9 +172,8 @@ impl Match {
         let result = builder.compute(Op::CachedAttention(Box::new(attention)), Vec::new(), dst.into())?;
         let result = builder.reshape(result, self.computation.dst.dims())?;
 
-        let mut last = self.computation;
-        let reads_tensors =
-            last.dst.params().next().is_some() || tensors_mut(&mut last.post_ops).next().is_some();
+        let last = self.computation;
+        let reads_tensors = last.dst.params().next().is_some() || tensors(&last.post_ops).next().is_some();
         supported!(!reads_tensors, "a cached attention's chain reads no tensor");
         builder.compute(Op::Pointwise { src: builder.operand(result)? }, last.post_ops, last.dst)
     }
@@ -228,21 +227,16 @@ fn concatenation(
 /// The factor of the scores, if their chain does nothing else.
 fn only_scale(scores: &[PostOp]) -> Option<f32> {
     use Term::{Previous, Scalar};
-    let is_all = |term: &Term, value: f64| match term {
-        Scalar(own) => f64::from(*own) == value,
-        Term::Tensor(operand) if operand.quantization.is_none() => {
-            operand.as_constant().is_some_and(|tensor| tensor.values().all(|own| own == value))
+    let scale = scores.iter().try_fold(1.0, |scale, step| match (step.applied_to_previous(), step) {
+        (Some((Binary::Mul, Scalar(by))), _) => Some(scale * by),
+        (Some((Binary::Div, Scalar(by))), _) => Some(scale / by),
+        (Some((Binary::Add, bias)), _) => bias.is_all(0.0).then_some(scale),
+        (_, PostOp::Ternary(Ternary::Where, [is_shown, Previous, _])) => {
+            is_shown.is_all(1.0).then_some(scale)
         }
-        _ => false,
-    };
-    let scale = scores.iter().try_fold(1.0, |scale, step| match step {
-        PostOp::Binary(Binary::Mul, [Previous, Scalar(by)] | [Scalar(by), Previous]) => Some(scale * by),
-        PostOp::Binary(Binary::Div, [Previous, Scalar(by)]) => Some(scale / by),
-        PostOp::Binary(Binary::Add, [Previous, bias] | [bias, Previous]) => {
-            is_all(bias, 0.0).then_some(scale)
+        (_, PostOp::Ternary(Ternary::Where, [is_hidden, _, Previous])) => {
+            is_hidden.is_all(0.0).then_some(scale)
         }
-        PostOp::Ternary(Ternary::Where, [is_shown, Previous, _]) => is_all(is_shown, 1.0).then_some(scale),
-        PostOp::Ternary(Ternary::Where, [is_hidden, _, Previous]) => is_all(is_hidden, 0.0).then_some(scale),
         _ => None,
     });
     scale.filter(|&scale| scale > 0.0)

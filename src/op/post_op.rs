@@ -182,6 +182,17 @@ impl PostOp {
         }
     }
 
+    /// The function and the other term of a step of the form `previous (function) term`, or its mirror if that commutes.
+    pub(crate) fn applied_to_previous(&self) -> Option<(Binary, &Term)> {
+        match self {
+            Self::Binary(function, [Term::Previous, term])
+            | Self::Binary(function @ (Binary::Add | Binary::Mul), [term, Term::Previous]) => {
+                Some((*function, term))
+            }
+            _ => None,
+        }
+    }
+
     /// Whether the function and all its terms can be computed exactly in integers.
     pub(crate) fn works_on_integers(&self) -> bool {
         let function_does = match self {
@@ -219,6 +230,17 @@ pub(crate) fn tensors_mut(chain: &mut [PostOp]) -> impl Iterator<Item = &mut Ope
 impl Term {
     pub(crate) fn tensor(&self) -> Option<&Operand> {
         if let Self::Tensor(operand) = self { Some(operand) } else { None }
+    }
+
+    /// Whether it is this number, or an unquantized constant that holds nothing else.
+    pub(crate) fn is_all(&self, value: f32) -> bool {
+        match self {
+            Self::Scalar(own) => *own == value,
+            Self::Tensor(operand) if operand.quantization.is_none() => {
+                operand.as_constant().is_some_and(|tensor| tensor.values().all(|own| own == f64::from(value)))
+            }
+            _ => false,
+        }
     }
 }
 

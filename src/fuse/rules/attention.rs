@@ -5,7 +5,7 @@
 
 use super::chains::{Chain, only_read, substitute};
 use super::heads::{matrix_transpose, split_leading_axes};
-use super::inspect::{applied_to_previous, computation, number, problem, source};
+use super::inspect::{computation, number, problem, source};
 use super::paths::{behind_reshapes, is_reshape, upstream};
 use crate::fuse::{Miss, Pattern, Rule};
 use crate::graph::{Computation, Node, NodeRef, Patch, Value, ViewOp};
@@ -114,12 +114,8 @@ fn join([first, softmax, second]: [NodeRef<'_>; 3], scores: &Operand) -> Result<
 
 /// Exporters add a mask of zeros where a model is given none. As the number 0 it needs no loads.
 fn drop_mask_of_zeros(post_op: &mut PostOp) {
-    let is_zeros = |mask: &Operand| {
-        mask.quantization.is_none()
-            && mask.as_constant().is_some_and(|all| all.values().all(|one| one == 0.0))
-    };
     if let PostOp::Binary(Binary::Add, [_, term]) = post_op
-        && matches!(term, Term::Tensor(mask) if is_zeros(mask))
+        && term.is_all(0.0)
     {
         *term = Term::Scalar(0.0);
     }
@@ -157,7 +153,7 @@ pub(super) fn scale_after_product() -> Rule {
 fn scale_of(chain: &[PostOp]) -> Option<PostOp> {
     let [step] = chain else { return None };
     let (function, term) =
-        applied_to_previous(step).filter(|step| matches!(step.0, Binary::Mul | Binary::Div))?;
+        step.applied_to_previous().filter(|step| matches!(step.0, Binary::Mul | Binary::Div))?;
     let scale = if let Term::Scalar(scale) = term { *scale } else { number(term.tensor()?)? };
     let factor = if function == Binary::Div { scale.recip() } else { scale };
     (1e-4..1e4).contains(&factor).then_some(PostOp::Binary(Binary::Mul, [Term::Previous, factor.into()]))

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::inspect::{applied_to_previous, computation, number, problem, source};
+use super::inspect::{computation, number, problem, source};
 use crate::fuse::pattern::converted;
 use crate::fuse::{Miss, Pattern, Rule};
 use crate::graph::{Node, NodeRef, Patch, Value};
@@ -52,7 +52,7 @@ pub(in crate::fuse) fn clip_above_quantize() -> Rule {
             let bound = |term: &Term| {
                 if let Term::Scalar(bound) = term { Some(*bound) } else { number(term.tensor()?) }
             };
-            match applied_to_previous(step).and_then(|(function, term)| Some((function, bound(term)?))) {
+            match step.applied_to_previous().and_then(|(function, term)| Some((function, bound(term)?))) {
                 Some((Binary::Max, bound)) => low = low.max(bound),
                 Some((Binary::Min, bound)) => high = high.min(bound),
                 _ if *step == Unary::Relu.into() => low = low.max(0.0),

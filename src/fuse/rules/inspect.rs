@@ -44,17 +44,6 @@ pub(super) fn real_values(operand: &Operand) -> Option<Vec<f32>> {
     reference::evaluate(&problem, &[]).ok()?.to_vec().ok()
 }
 
-/// The function and the other term of a step of the form `previous (function) term`, or its mirror if that commutes.
-pub(super) fn applied_to_previous(step: &PostOp) -> Option<(Binary, &Term)> {
-    match step {
-        PostOp::Binary(function, [Term::Previous, term])
-        | PostOp::Binary(function @ (Binary::Add | Binary::Mul), [term, Term::Previous]) => {
-            Some((*function, term))
-        }
-        _ => None,
-    }
-}
-
 /// An argument of a node that applies one function.
 #[derive(Clone)]
 pub(super) enum Argument<'g> {

@@ -2,7 +2,7 @@
 
 use super::chains::join;
 use super::folding::{can_fold_addends, can_fold_factor};
-use super::inspect::{applied_to_previous, computation, problem, real_values, source};
+use super::inspect::{computation, problem, real_values, source};
 use crate::fuse::{Miss, Outcome, Pattern, Rule};
 use crate::graph::{Computation, Node, NodeRef, Patch, Value};
 use crate::op::{Binary, Op, Operand, Param, PostOp, Quantization, Term};
@@ -82,7 +82,7 @@ pub(super) fn integer_bias() -> Rule {
 fn add_to_sums([product, add]: [NodeRef<'_>; 2]) -> Outcome {
     let (mut sums, chain) = (computation(product)?, computation(add)?.post_ops);
     let [step] = chain.as_slice() else { return Err(Miss::Unrelated) };
-    let Some((Binary::Add, Term::Tensor(addend))) = applied_to_previous(step) else {
+    let Some((Binary::Add, Term::Tensor(addend))) = step.applied_to_previous() else {
         return Err(Miss::Unrelated);
     };
     let is_exact = problem(add)?.computes_in_integers() && addend.dtype() == DType::S32;
@@ -149,7 +149,7 @@ fn biased(mut computation: Computation) -> Result<Computation, Miss> {
 /// Removes a first step of the form `product (function) constant`, and gives the constant for each channel.
 fn take_first_step(computation: &mut Computation, channels: Channels) -> Result<(Binary, Vec<f32>), Miss> {
     let (function, constant) =
-        computation.post_ops.first().and_then(applied_to_previous).ok_or(Miss::Unrelated)?;
+        computation.post_ops.first().and_then(PostOp::applied_to_previous).ok_or(Miss::Unrelated)?;
     let values = match constant {
         Term::Scalar(value) => channels.broadcast(&[*value]),
         Term::Tensor(operand) => channels.values(operand, channels.axis_from_end)?,

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use super::folding::{can_fold_addends, can_fold_factor};
-use super::inspect::{applied_to_previous, real_values};
+use super::inspect::real_values;
 use crate::error::Result;
 use crate::fuse::{Miss, Pattern, Rule};
 use crate::graph::{Computation, Node, NodeRef, Patch, Provenance, Value, ViewOp};
@@ -102,7 +102,7 @@ impl<'g> Projection<'g> {
         projection.fold(Binary::Mul, &scales)?;
         projection.fold(Binary::Add, &bias.map_or(Term::Scalar(0.0), Term::from))?;
         for post_op in &post_ops {
-            match (post_op, applied_to_previous(post_op)) {
+            match (post_op, post_op.applied_to_previous()) {
                 (PostOp::Unary(Unary::Requantize(dtype, quant), Term::Previous), _) => {
                     projection.round(*dtype, *quant)
                 }
