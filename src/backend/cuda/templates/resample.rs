@@ -89,7 +89,7 @@ impl Template<2> for Resample {
         let source = job.output.source(job.src);
         let Program { definitions, arguments, .. } = &mut program;
         source.emit("Source", definitions.int("RUN", run), arguments);
-        let (mut taps, mut weighted, mut fills) = (Vec::new(), Vec::new(), false);
+        let (mut taps, mut weighted, mut fills) = (Vec::new(), Vec::new(), job.is_general);
         for (table, axis) in
             job.tables.iter().zip(source.indexer.rows.iter().chain([&source.indexer.columns]))
         {
@@ -98,7 +98,7 @@ impl Template<2> for Resample {
             taps.push(indices.map_or(0, |indices| indices.dims()[1]).to_string());
             weighted.push(weights.is_some().to_string());
             let is_outside = |index: f64| !(0.0..axis.extent as f64).contains(&index);
-            fills |= indices.is_some_and(|indices| indices.values().any(is_outside));
+            fills = fills || indices.is_some_and(|indices| indices.values().any(is_outside));
             for tensor in [indices, weights] {
                 match tensor {
                     Some(tensor) => arguments.pointer(Address::Constant(tensor.clone())),
@@ -107,7 +107,7 @@ impl Template<2> for Resample {
             }
             arguments.value(axis.extent as u64);
         }
-        definitions.flag("FILLS", fills || job.is_general);
+        definitions.flag("FILLS", fills);
         definitions.line(format_args!("constexpr int TAPS[] = {{{}}};", taps.join(", ")));
         definitions.line(format_args!("constexpr bool WEIGHTED[] = {{{}}};", weighted.join(", ")));
         match job.output.problem.computes_in_integers() {
