@@ -3,7 +3,8 @@
 #pragma once
 #include "source.cuh"
 
-// ROW_RUN neighbouring threads take neighbouring rows. Or else a thread takes RUN neighbouring positions of the last row axis in turn.
+// ROW_RUN neighbouring threads take neighbouring rows. Or else a thread takes RUN neighbouring positions of the last row
+// axis in turn.
 template <class Epilogue, int AXES, int THREADS, int WIDTH, int ROW_RUN, int RUN> struct OutputIndexerOf {
   using Index = typename Epilogue::Index;
 

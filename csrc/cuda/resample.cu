@@ -96,7 +96,8 @@ struct Run {
   }
 };
 
-// A run that interpolates keeps two pixels in registers, which ptxas would spill to fit a third block. 0 leaves it free.
+// A run that interpolates keeps two pixels in registers, which ptxas would spill to fit a third block on a
+// multiprocessor. Other kernels get the bound of LAUNCH_BOUNDS, where 0 means no bound.
 constexpr int MIN_BLOCKS = RUN > 1 && WEIGHTED[Run::AXIS] ? 2 : __CUDA_ARCH__ < 900;
 
 extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void resample(const __grid_constant__ Params params) {

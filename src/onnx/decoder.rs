@@ -201,13 +201,13 @@ impl Model {
             return model.decoding_step(cached, options);
         }
         let ports = self.cache_ports()?;
-        let as_written = self.token_inputs(&ports, cached, cached, options)?;
+        let as_written = self.seeded_inputs(&ports, cached, cached, options)?;
         let dims = |name: &str| Some(as_written.get(name)?.dims().to_vec());
         let batch = as_written[&self.inputs()[ports[0].input].name].dims()[0];
         if let Some((model, inputs)) = self.in_place(&ports)
             && let Some(added) = inputs.added([batch, cached], as_written.get(MASK), dims)
         {
-            let mut values = self.token_inputs(&ports, cached, cached.saturating_add(1), options)?;
+            let mut values = self.seeded_inputs(&ports, cached, cached.saturating_add(1), options)?;
             let names = model.inputs()[self.inputs().len()..].iter().map(|input| input.name.clone());
             values.extend(names.zip(added));
             let options = Options { values, ..Options::default() };
@@ -219,7 +219,7 @@ impl Model {
     }
 
     /// Seeded inputs for one token after `cached` others, with pasts of `past_length` rows.
-    fn token_inputs(
+    fn seeded_inputs(
         &self,
         ports: &[CachePort],
         cached: usize,

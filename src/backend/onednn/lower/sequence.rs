@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::op::{Link, Member, Op, Operand, PostOp, Problem, Sequence, Source, tensors_mut};
 use crate::tensor::DType;
 
-/// Where a kept first result and an auxiliary output's result are stored.
+/// Where a kept first result and an auxiliary output are stored.
 const PAIR: [Slot; 2] = [(Buffer::Kept(0), 0), (Buffer::Destination, 0)];
 
 /// The one template that runs several problems as one kernel, if any does.
