@@ -1,6 +1,6 @@
 //! Many rows with AVX2: a panel of weights at a time is dequantized into the L1 cache, for a microkernel.
 
-use std::arch::x86_64::{__m256, _mm256_sub_ps};
+use std::arch::x86_64::*;
 use std::ops::Range;
 
 use super::super::frame::blocks;
@@ -64,8 +64,18 @@ fn dequantize<const BITS: usize, const VECTORS: usize>(
         for (lane, n) in own.iter_mut().enumerate() {
             *n = (columns.start + vector * LANES + lane).min(columns.end - 1);
         }
+        let mut words = [[_mm256_setzero_si256(); LANES]; PANEL_DEPTH / 4 / LANES];
+        for (words, first) in words.iter_mut().zip(terms.clone().step_by(parts * LANES)) {
+            for (line, n) in words.iter_mut().zip(own) {
+                *line = simd.words(weights.words(n, first * BITS / 8));
+                // The columns of the next panel are too far apart for the processor to foresee.
+                let ahead = (n + VECTORS * LANES) * weights.pitch + first * BITS / 8;
+                simd.prefetch(weights.bytes.as_ptr().wrapping_add(ahead));
+            }
+            *words = transposed(*words);
+        }
         for run in blocks(terms.clone(), PANEL_DEPTH.min(1 << weights.block_shift)) {
-            let (mut scales, mut zero_points, mut words) = ([0.0; LANES], [0.0; LANES], [0; LANES]);
+            let (mut scales, mut zero_points) = ([0.0; LANES], [0.0; LANES]);
             for (lane, n) in own.into_iter().enumerate() {
                 let at = n * weights.blocks + (run.start >> weights.block_shift);
                 scales[lane] = weights.scales[at];
@@ -76,10 +86,7 @@ fn dequantize<const BITS: usize, const VECTORS: usize>(
             }
             let (scales, zero_points) = (simd.floats(scales), simd.floats(zero_points));
             for first in run.step_by(parts) {
-                for (word, n) in words.iter_mut().zip(own) {
-                    *word = weights.word(n, first * BITS / 8);
-                }
-                let stored = simd.words(words);
+                let stored = words.as_flattened()[(first - terms.start) / parts];
                 for (part, row) in panel[first - terms.start..][..parts].iter_mut().enumerate() {
                     let levels = simd.masked(simd.shift_right(stored, part * BITS), (1 << BITS) - 1);
                     row[vector] = simd.mul(_mm256_sub_ps(levels, zero_points), scales);
@@ -87,4 +94,27 @@ fn dequantize<const BITS: usize, const VECTORS: usize>(
             }
         }
     }
+}
+
+/// Transposes 8 x 8 words.
+#[target_feature(enable = "avx2")]
+fn transposed([a, b, c, d, e, f, g, h]: [__m256i; LANES]) -> [__m256i; LANES] {
+    let halves = |[a, b, c, d]: [__m256i; 4]| {
+        let (low, high) = (
+            [_mm256_unpacklo_epi32(a, b), _mm256_unpacklo_epi32(c, d)],
+            [_mm256_unpackhi_epi32(a, b), _mm256_unpackhi_epi32(c, d)],
+        );
+        [
+            _mm256_unpacklo_epi64(low[0], low[1]),
+            _mm256_unpackhi_epi64(low[0], low[1]),
+            _mm256_unpacklo_epi64(high[0], high[1]),
+            _mm256_unpackhi_epi64(high[0], high[1]),
+        ]
+    };
+    let (upper, lower, mut rows) = (halves([a, b, c, d]), halves([e, f, g, h]), [a; LANES]);
+    for row in 0..4 {
+        rows[row] = _mm256_permute2x128_si256::<0x20>(upper[row], lower[row]);
+        rows[row + 4] = _mm256_permute2x128_si256::<0x31>(upper[row], lower[row]);
+    }
+    rows
 }

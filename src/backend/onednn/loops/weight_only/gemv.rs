@@ -102,8 +102,7 @@ pub(super) fn dots<
     }
     if whole * LANES * parts < matrix.depth {
         let block = (whole * LANES * parts) >> matrix.block_shift;
-        let words =
-            columns.map(|n| simd.words(from_fn(|lane| matrix.word(n, whole * CHUNK_BYTES + 4 * lane))));
+        let words = columns.map(|n| simd.words(matrix.words(n, whole * CHUNK_BYTES)));
         let last = parameters.map(|both| both.map(|values| padded(&values[block..])));
         let own = rows.map(|row| &row[whole * (parts + 1)..][..parts + 1]);
         let read = last.each_ref().map(|both| both.each_ref());

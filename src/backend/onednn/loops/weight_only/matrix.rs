@@ -28,10 +28,11 @@ pub(super) enum ZeroPoints<'a> {
 }
 
 impl Matrix<'_> {
-    /// The 32 bits of column `n` from this byte on, as unsigned weights. Those past the column's end may have any value.
+    /// The eight words of column `n` from this byte on, as unsigned weights. Those past the column's end may have any value.
     #[inline(always)]
-    pub fn word(&self, n: usize, byte: usize) -> u32 {
-        u32::from_le_bytes(padded(self.bytes.get(n * self.pitch + byte..).unwrap_or(&[]))) ^ self.sign_bits
+    pub fn words(&self, n: usize, byte: usize) -> [u32; 8] {
+        let bytes: [u8; 32] = padded(self.bytes.get(n * self.pitch + byte..).unwrap_or(&[]));
+        bytemuck::cast::<_, [u32; 8]>(bytes).map(|word| u32::from_le(word) ^ self.sign_bits)
     }
 }
 
