@@ -77,6 +77,10 @@ impl Variables {
         })
     }
 
+    pub fn count(&self) -> usize {
+        self.lengths.len() + self.tensors.len()
+    }
+
     pub fn unassigned(&self) -> Assignment {
         Assignment { lengths: vec![None; self.lengths.len()], tensors: vec![None; self.tensors.len()] }
     }

@@ -229,9 +229,15 @@ impl Model {
         Trace::new(&self.graph, &self.context(), import, compile)
     }
 
-    /// The compiled graph for these inputs, which leave out the steering ones, unless the trace does not hold for them.
-    pub(crate) fn bind(&self, trace: &Trace, inputs: &[TensorDesc]) -> Option<Bound> {
-        trace.bind(&self.graph, || self.context(), inputs)
+    /// What `then` makes of the compiled graph for these inputs, which leave out the steering ones, unless the trace
+    /// does not hold for them.
+    pub(crate) fn bind<T: Send>(
+        &self,
+        trace: &Trace,
+        inputs: &[TensorDesc],
+        then: impl Fn(Bound) -> T + Sync,
+    ) -> Option<T> {
+        trace.bind(&self.graph, || self.context(), inputs, then)
     }
 }
 

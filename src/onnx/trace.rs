@@ -33,6 +33,8 @@ struct Guard {
     node: usize,
     operands: Vec<Option<Operand>>,
     expected: SymbolicGraph,
+    /// Whether it gives a variable its value. The others only check.
+    assigns: bool,
 }
 
 #[derive(Clone, PartialEq)]
@@ -81,9 +83,10 @@ impl Trace {
             }
             let graphs =
                 [import::alone(node, &samples[0], context)?, import::alone(node, &samples[1], context)?];
+            let known = variables.count();
             let expected = SymbolicGraph::new(graphs, &mut variables, |all, pair| Some(all.length(pair)));
             let Some(expected) = expected else { return Ok(None) };
-            guards.push(Guard { node: position, operands, expected });
+            guards.push(Guard { node: position, operands, expected, assigns: variables.count() > known });
         }
         let derived = a.derived.iter().zip(&b.derived).map(|pair| variables.tensor(pair.into())).collect();
         let graphs = [compile(&a.graph)?, compile(&b.graph)?];
@@ -91,27 +94,47 @@ impl Trace {
         Ok(compiled.map(|compiled| Self { variables, inputs, derived, guards, compiled }))
     }
 
+    /// Gives the graph for these inputs to `then`, while the guards that only check are still running. The result is
     /// `None` if a guard fails. The model must then be imported for these inputs, which also explains any error.
-    pub(super) fn bind<'a>(
+    pub(super) fn bind<'a, T: Send>(
         &self,
         stored: &proto::Graph,
         context: impl Fn() -> Context<'a> + Sync,
         inputs: &[TensorDesc],
-    ) -> Option<Bound> {
+        then: impl Fn(Bound) -> T + Sync,
+    ) -> Option<T> {
         let mut assignment = self.variables.unassigned();
         let mut inputs = self.inputs.iter().zip(inputs);
         inputs.all(|(lengths, desc)| assignment.unify(lengths, desc.dims())).then_some(())?;
-        // The guards whose operands are known are checked in parallel, which makes those of further guards known.
-        let mut waiting = Vec::from_iter(&self.guards);
-        while !waiting.is_empty() {
-            let ready = Vec::from_iter(waiting.extract_if(.., |guard| guard.is_ready(&assignment)));
+        // The guards whose operands are known are checked in parallel, which makes those of further guards known. It
+        // returns those that never became ready, or `None` if one fails.
+        let check_all = |mut waiting: Vec<_>, assignment: &mut Assignment| loop {
+            let ready =
+                Vec::from_iter(waiting.extract_if(.., |guard: &mut &Guard| guard.is_ready(assignment)));
+            if ready.is_empty() {
+                return Some(waiting);
+            }
             let check =
                 |guard: &&Guard| guard.check(&stored.node[guard.node], &context(), assignment.clone());
-            let found: Vec<_> = ready.par_iter().with_min_len(2).map(check).collect::<Option<_>>()?;
-            (!found.is_empty() && found.into_iter().all(|own| assignment.merge(own))).then_some(())?;
-        }
+            let found: Vec<_> = ready.par_iter().map(check).collect::<Option<_>>()?;
+            found.into_iter().all(|own| assignment.merge(own)).then_some(())?;
+        };
+        // One task of the pool does it all, since each hand-over from another thread would have to wake the pool.
+        rayon::scope(|_| {
+            let (assigning, mut others) = self.guards.iter().partition::<Vec<_>, _>(|guard| guard.assigns);
+            others.extend(check_all(assigning, &mut assignment)?);
+            let early = assignment.clone();
+            let (result, left) =
+                rayon::join(|| self.bound(&early).map(&then), || check_all(others, &mut assignment));
+            left?.is_empty().then_some(())?;
+            // A guard that became no node at this shape leaves its variables to a later one.
+            result.or_else(|| self.bound(&assignment).map(&then))
+        })
+    }
+
+    fn bound(&self, assignment: &Assignment) -> Option<Bound> {
         let derived = self.derived.iter().map(|known| assignment.tensor(known)?.to_row_major().ok());
-        Some(Bound { derived: derived.collect::<Option<_>>()?, graph: self.compiled.bind(&assignment)? })
+        Some(Bound { derived: derived.collect::<Option<_>>()?, graph: self.compiled.bind(assignment)? })
     }
 }
 

@@ -66,17 +66,17 @@ impl Compiler {
         self.model.check_shapes(&request.import_options(&self.model))?;
         let Compiled { plan, trace } = self.compiled(request)?;
         let trace = trace.as_ref().filter(|(_, values)| *values == request.values);
-        let Bound { graph, derived } = match trace.and_then(|(trace, _)| self.bind_traced(trace, request)) {
-            Some(bound) => bound,
-            None => Bound { graph: self.fuse(&self.import(request)?)?, derived: Vec::new() },
+        let binding = |Bound { graph, derived }| {
+            let executable = plan.bind(&graph)?;
+            Ok(Binding::new(
+                request,
+                derived,
+                executable,
+                self.device.backend.compiles_kernels().then_some(graph),
+            ))
         };
-        let executable = plan.bind(&graph)?;
-        Ok(Binding::new(
-            request,
-            derived,
-            executable,
-            self.device.backend.compiles_kernels().then_some(graph),
-        ))
+        let imported = || binding(Bound { graph: self.fuse(&self.import(request)?)?, derived: Vec::new() });
+        trace.and_then(|(trace, _)| self.bind_traced(trace, request, binding)).unwrap_or_else(imported)
     }
 
     /// Compiles the fastest kernels for a binding's shapes, unless that has been done.
@@ -121,8 +121,9 @@ impl Compiler {
                 pair.map(|lengths| Some(lengths.apply(&self.model, first)?.import_options(&self.model)));
             let [Some(a), Some(b)] = options else { return None };
             let trace = self.model.trace(&[a, b], |graph| self.fuse(graph)).ok()??;
-            let sample =
-                |lengths: Lengths| Some(self.bind_traced(&trace, &lengths.apply(&self.model, first)?)?.graph);
+            let sample = |lengths: Lengths| {
+                self.bind_traced(&trace, &lengths.apply(&self.model, first)?, |bound| bound.graph)
+            };
             let corners = pair[0].corners().into_iter().filter(|_| self.device.backend.compiles_kernels());
             let samples = [sample(pair[0])?].into_iter().chain(corners.filter_map(sample));
             let plan = plan_for(&Vec::from_iter(samples)).ok()?;
@@ -131,8 +132,13 @@ impl Compiler {
         traced.map_or_else(|| Ok(Compiled { plan: plan_for(&[self.fuse(&imported)?])?, trace: None }), Ok)
     }
 
-    fn bind_traced(&self, trace: &Trace, request: &Request) -> Option<Bound> {
-        self.model.bind(trace, &Vec::<TensorDesc>::from_iter(request.data(&request.descs).copied()))
+    fn bind_traced<T: Send>(
+        &self,
+        trace: &Trace,
+        request: &Request,
+        then: impl Fn(Bound) -> T + Sync,
+    ) -> Option<T> {
+        self.model.bind(trace, &Vec::<TensorDesc>::from_iter(request.data(&request.descs).copied()), then)
     }
 
     fn import(&self, request: &Request) -> Result<Graph> {
