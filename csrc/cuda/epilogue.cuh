@@ -208,7 +208,8 @@ template <class IndexType, int AXES, class Steps, class Result, class... Loads> 
 
   DEVICE Row coord(Index row) const { return coord(row, row < Index(rows)); }
 
-  // Starts the loads for WIDTH columns. WIDTH is a power of two that divides `column + skip`.
+  // Starts the loads for WIDTH columns. WIDTH is a power of two that divides `column + skip`, which in a peeled row
+  // counts from its first aligned element.
   template <int WIDTH> DEVICE Fetched<WIDTH> fetch(const Row& coord, Index column, int skip = 0) const {
     Fetched<WIDTH> fetched;
     static_for<LOADS>([&](auto load) {

@@ -1,8 +1,10 @@
 // Layer norm and RMS norm, and the quantization of each row with a scale of its own. A thread group reads a row once and
 // keeps it in registers. What does not fit goes to shared memory, or else is read again.
 //
-// The host defines ThreadGroup, THREADS, WIDTH (which divides the columns), AXES (of the source's rows), and:
+// The host defines ThreadGroup, THREADS, WIDTH, AXES (of the source's rows), and:
 //   Epilogue, Source  Their columns are the normalized axis.
+//   PEELS             True if WIDTH does not divide the columns. The rows then lie end to end, and the elements before
+//                     a row's first aligned vector and after its last are peeled off, one for a thread.
 //   HELD, HOLDS_ROW   The vectors that each thread keeps, and whether that covers the row.
 //   STAGES_ROW        Whether shared memory holds the other vectors, after the reduction's own.
 //   NORMALIZES        False if the rows are only quantized. SUBTRACTS_MEAN is true for layer norm.
@@ -39,8 +41,19 @@ extern "C" __global__ LAUNCH_BOUNDS(THREADS) void normalize(const __grid_constan
   Epilogue::Row coord = epilogue.coord(row);
   RowCoord<AXES, Index> from{{}, coord.columns};
   unravel(row, params.extents, from.along);
+  Epilogue::Row whole = coord;
+  Index peeled = 0;
+  if (PEELS && coord.columns > 0) {
+    const Index head = -(row * coord.columns) % WIDTH, body = (coord.columns - head) / WIDTH * WIDTH;
+    peeled = ThreadGroup::rank() + (ThreadGroup::rank() < head ? 0 : body);
+    first += head, coord.columns = head + body;
+  }
+  const bool has_peeled = PEELS && peeled < whole.columns;
   pdl_wait();
 
+  Source::Fetched<1> edge{};
+  if (has_peeled) edge = params.source.fetch<1>(from, peeled);
+  from.columns = coord.columns;
   Source::Fetched<WIDTH> held[HELD];
 #pragma unroll
   for (int i = 0; i < HELD; ++i) held[i] = params.source.fetch<WIDTH>(from, first + i * STEP);
@@ -70,7 +83,7 @@ extern "C" __global__ LAUNCH_BOUNDS(THREADS) void normalize(const __grid_constan
                       [&](Index at, const Source::Fetched<WIDTH>& own) { own.stored.write<WIDTH>(0, staged(at)); });
   auto for_vectors_not_held = [&](auto visit) { for_vectors_after(STAGES_ROW, visit); };
   auto mean = [&](auto term) {
-    f32 sum[] = {0};
+    f32 sum[] = {has_peeled ? term(params.source.number<f32>(edge, 0)) : 0};
     auto add = [&](Index, const Source::Fetched<WIDTH>& fetched) {
 #pragma unroll
       for (int i = 0; i < WIDTH; ++i) sum[0] += term(params.source.number<f32>(fetched, i));
@@ -127,6 +140,10 @@ extern "C" __global__ LAUNCH_BOUNDS(THREADS) void normalize(const __grid_constan
 #pragma unroll
   for (int i = 0; i < HELD; ++i) store(first + i * STEP, results[i]);
   for_vectors_not_held([&](Index column, const auto& fetched) { store(column, compute(column, fetched)); });
+  if (has_peeled) {
+    const f32 value[] = {(params.source.number<f32>(edge, 0) - row_mean) * factor};
+    seen.store(epilogue, whole, peeled, epilogue.compute(epilogue.fetch<1>(whole, peeled), value));
+  }
 #ifdef GATHERS_RANGE
   seen.range().report_block(params.reports);
 #endif

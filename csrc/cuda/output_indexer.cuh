@@ -1,4 +1,4 @@
-// The frame of the kernels that move data (gather, concat and resample). Each thread makes one vector of the result,
+// The frame of the kernels that move data (gather, concat, resample and bilinear). Each thread makes one vector of the result,
 // from its position along every axis.
 #pragma once
 #include "source.cuh"

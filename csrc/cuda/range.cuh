@@ -16,8 +16,7 @@ struct alignas(8) Range {
   DEVICE void add(f32 value) { merge({__float_as_uint(value), __float_as_int(value)}); }
   DEVICE Range of_warp() const { return {__reduce_max_sync(ALL_LANES, low), __reduce_max_sync(ALL_LANES, high)}; }
 
-  // Every thread of a block calls this, and the first warp gets the result. It overwrites the start of the dynamic shared
-  // memory.
+  // Every thread of a block calls this, and gets the result. It overwrites the start of the dynamic shared memory.
   DEVICE Range of_block() const {
     extern __shared__ uint2 ranges_of_warps[];
     const Range own = of_warp();

@@ -1,5 +1,5 @@
 // Resizing, padding and tiling, as a separable weighted lookup. Each thread makes a vector of WIDTH columns at
-// RUN neighbouring positions of the last row axis. In an upsampling those read the same pixels, which it keeps.
+// RUN neighbouring positions of the last row axis. In a nearest upsampling those read the same pixels, which it keeps.
 //
 // The host defines:
 //   OutputIndexer, AXES  The result's row axes; see output_indexer.cuh.
@@ -63,44 +63,30 @@ DEVICE void gather(const Params& params, const Index* at, Index (&from)[AXES + 1
   }
 }
 
-// The last row axis, where it has one tap or two.
+// A run goes along the last row axis, which has one tap and no weights.
 struct Run {
-  static constexpr int AXIS = AXES - 1, COUNT = RUN > 1 ? TAPS[AXIS] : 1;
+  static constexpr int AXIS = AXES - 1;
 
-  // The source's positions that the last result read, and their values once the other axes are resampled.
-  s32 positions[COUNT];
-  Number lines[COUNT][WIDTH];
+  // The source's position that the last result read, and its values once the other axes are resampled.
+  s32 last;
+  Number kept[WIDTH];
 
   DEVICE void step(const Params& params, const Index* at, Number (&values)[WIDTH], bool is_first) {
     const Table& table = params.tables[AXIS];
-#pragma unroll
-    for (int i = 0; i < COUNT; ++i) {
-      const u64 entry = u64(at[AXIS]) * COUNT + i;
-      const s32 position = __ldg(table.indices + entry);
-      if (!is_first && i + 1 < COUNT && position == positions[COUNT - 1]) {
-#pragma unroll
-        for (int column = 0; column < WIDTH; ++column) lines[i][column] = lines[COUNT - 1][column];
-      } else if (is_first || position != positions[i]) {
-        const bool exists = !FILLS || u64(s64(position)) < table.length;
-        Index from[AXES + 1];
-        from[AXIS] = exists ? position : 0;
-        gather<0>(params, at, from, exists, lines[i]);
-      }
-      positions[i] = position;
-#pragma unroll
-      for (int column = 0; column < WIDTH; ++column) {
-        if constexpr (WEIGHTED[AXIS]) values[column] += lines[i][column] * __ldg(table.weights + entry);
-        else values[column] = lines[i][column];
-      }
+    const s32 position = __ldg(table.indices + at[AXIS]);
+    if (is_first || position != last) {
+      const bool exists = !FILLS || u64(s64(position)) < table.length;
+      Index from[AXES + 1];
+      from[AXIS] = exists ? position : 0;
+      gather<0>(params, at, from, exists, kept);
     }
+    last = position;
+#pragma unroll
+    for (int column = 0; column < WIDTH; ++column) values[column] = kept[column];
   }
 };
 
-// A run that interpolates keeps two pixels in registers, which ptxas would spill to fit a third block on a
-// multiprocessor. Other kernels get the bound of LAUNCH_BOUNDS, where 0 means no bound.
-constexpr int MIN_BLOCKS = RUN > 1 && WEIGHTED[Run::AXIS] ? 2 : __CUDA_ARCH__ < 900;
-
-extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void resample(const __grid_constant__ Params params) {
+extern "C" __global__ LAUNCH_BOUNDS(THREADS) void resample(const __grid_constant__ Params params) {
   Run run;
   params.output.run([&](const Index* at, Number(&values)[WIDTH], bool is_first = true) {
     Index from[AXES + 1];

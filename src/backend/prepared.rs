@@ -56,15 +56,21 @@ impl Device {
 
     /// The back end's configurations of one kernel for the whole sequence.
     fn offers(&self, sequence: &Sequence, bounds: &Bounds) -> Result<Vec<Config>> {
+        self.check_joinable(sequence)?;
+        self.backend.configurations(sequence, bounds)
+    }
+
+    fn check_joinable(&self, sequence: &Sequence) -> Result<()> {
         let runs_alone = |problem: &Problem| problem.reads_destination() || problem.dst().desc.is_empty();
         let length = sequence.members.len();
         if length > self.backend.longest_sequence() || (length > 1 && sequence.problems().any(runs_alone)) {
             return Err(error!(Unsupported, "these {length} problems cannot be one kernel"));
         }
-        self.backend.configurations(sequence, bounds)
+        Ok(())
     }
 
     pub(crate) fn prepare_sequence(&self, sequence: Sequence, config: &Config) -> Result<Prepared> {
+        self.check_joinable(&sequence)?;
         let (launches, intermediate_bytes) = if sequence.last().dst().desc.is_empty() {
             (Vec::new(), 0)
         } else if let Some(expansion) = expansion(&sequence)? {

@@ -138,7 +138,10 @@ impl Fuser {
         }
         if self.fuses_chains {
             driver.run(&[rules::merge_projections(), rules::merge_weight_only()])?;
-            driver.run(&[rules::conv_of_whole(self.row_alignment)])?;
+            driver.run(&[
+                rules::conv_of_whole(self.row_alignment),
+                rules::rounding_above_view(self.row_alignment),
+            ])?;
         }
         let mut fused = driver.finish(graph)?;
         if let Some(prefer) = &self.activation_type {

@@ -3,17 +3,20 @@
 //! A graph's node has one result, so the scale and the zero point are a problem each. Both follow from the tensor's
 //! range, which a kernel gathers once: by reading the tensor, or while it computes it.
 
-use super::{Link, Op, Operand, Problem, QuantParameter, Reduction, Sequence};
+use super::{Link, Member, Op, Operand, Problem, QuantParameter, Reduction, Sequence};
 use crate::error::Result;
-use crate::tensor::TensorDesc;
+use crate::tensor::{DType, TensorDesc};
 
-/// The work of a kernel that gathers the range of one tensor. It stores the result of every member.
+/// The work of a kernel that gathers the range of one tensor. It stores the result of every member that gives the
+/// tensor or comes after it.
 pub(crate) struct RangeGroup<'a> {
-    /// The first member, if it computes the tensor.
-    pub producer: Option<&'a Problem>,
+    /// The members before the range. The last of them computes the tensor.
+    pub producers: &'a [Member],
     pub src: &'a Operand,
     /// The position of the member that gives the scale, and of the one that gives the zero point.
     pub results: [Option<usize>; 2],
+    /// Whether the last member quantizes the tensor with those two, and does nothing else.
+    pub quantizes: bool,
 }
 
 impl QuantParameter {
@@ -55,21 +58,52 @@ impl Sequence {
             && rounding.reads.contains(&Link::Result(self.members.len() - 2))
     }
 
-    /// Matches the scale or the zero point of one tensor, or both, perhaps after the problem that computes it.
+    /// Matches the scale or the zero point of one tensor, or both. The problems that compute the tensor may come before
+    /// them, and its quantization after.
     pub(crate) fn range_group(&self) -> Option<RangeGroup<'_>> {
-        let (Op::DynamicQuant { src, .. }, last) = (self.last().op(), self.members.last()?) else {
-            return None;
-        };
+        let (first, src) = self.problems().enumerate().find_map(|(at, problem)| match problem.op() {
+            Op::DynamicQuant { src, .. } => Some((at, src)),
+            _ => None,
+        })?;
+        let (reads, last) = (&self.members[first].reads, self.members.len() - 1);
         let results = [QuantParameter::Scale, QuantParameter::ZeroPoint].map(|kind| {
             let op = Op::DynamicQuant { src: src.clone(), kind };
-            self.members.iter().position(|member| *member.problem.op() == op && member.reads == last.reads)
+            self.members.iter().position(|member| *member.problem.op() == op && member.reads == *reads)
         });
-        let producer = (last.reads == [Link::Result(0)]).then(|| &self.members[0].problem);
-        let count = results.iter().flatten().count() + usize::from(producer.is_some());
-        (count == self.members.len() && self.kept.len() + 1 == count).then_some(RangeGroup {
-            producer,
+        let Member { problem: rounding, reads: rounded } = &self.members[last];
+        let quantizes = matches!((results, &reads[..]), ([Some(scale), Some(zero_point)], &[tensor])
+            if rounded[..] == [tensor, Link::Result(scale), Link::Result(zero_point)])
+            && rounding.quantized_floats() == Some(src);
+        let count = first + results.iter().flatten().count() + usize::from(quantizes);
+        let is_of_producer = first == 0 || reads[..] == [Link::Result(first - 1)];
+        let keeps_all = (first.saturating_sub(1)..last).all(|member| self.kept.contains(&member));
+        (count == self.members.len() && is_of_producer && keeps_all).then(|| RangeGroup {
+            producers: &self.members[..first],
             src,
             results,
+            quantizes,
         })
+    }
+
+    /// If it is a range group, what is left without its rounding, and then its producers alone.
+    pub(crate) fn shorter_range_groups(&self) -> Vec<Self> {
+        let Some(group) = self.range_group() else { return Vec::new() };
+        let lengths = [(self.members.len() - 1) * usize::from(group.quantizes), group.producers.len()];
+        let prefix = |length: usize| Self {
+            members: self.members[..length].to_vec(),
+            inputs: self.inputs.clone(),
+            kept: self.kept.iter().copied().filter(|member| member + 1 < length).collect(),
+        };
+        lengths.into_iter().filter(|&length| length > 0).map(prefix).collect()
+    }
+}
+
+impl Problem {
+    /// The source, if the problem only quantizes floats to `u8`, with one scale and one zero point from the run.
+    pub(crate) fn quantized_floats(&self) -> Option<&Operand> {
+        let (Op::Pointwise { src }, [], dst) = (self.op(), self.post_ops(), self.dst()) else { return None };
+        let is_single = |param: &&Operand| param.desc.len() == 1 && param.as_constant().is_none();
+        let is_plain = src.dtype().is_float() && src.quantization.is_none() && src.dims() == dst.dims();
+        (is_plain && dst.dtype() == DType::U8 && dst.params().filter(is_single).count() == 2).then_some(src)
     }
 }

@@ -22,6 +22,7 @@ mod text;
 
 pub(crate) use attention::OnePass;
 pub(crate) use check::{MAX_OPERANDS, MAX_POST_OPS, concat_dims, gather_dims, gather_position, image_dims};
+pub(crate) use dynamic::RangeGroup;
 pub use elementwise::{Elementwise, elementwise, gelu_and_mul, gelu_tanh_and_mul, silu_and_mul};
 pub(crate) use gate::Expansion;
 pub use geometry::Window;

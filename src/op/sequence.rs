@@ -79,7 +79,7 @@ impl Sequence {
         self.problems().any(|problem| problem.op().has_packed_weights())
     }
 
-    pub(crate) fn problems(&self) -> impl DoubleEndedIterator<Item = &Problem> {
+    pub(crate) fn problems(&self) -> impl DoubleEndedIterator<Item = &Problem> + Clone {
         self.members.iter().map(|member| &member.problem)
     }
 

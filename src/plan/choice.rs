@@ -10,7 +10,7 @@ use super::schedule::{Schedule, Task};
 use super::{Progress, earliest_error};
 use crate::backend::{Bounds, Config, Device, Pins, Prepared};
 use crate::error::{Result, error};
-use crate::op::Problem;
+use crate::op::{Problem, Sequence};
 use crate::tensor::DType;
 
 /// How many of the top-ranked configurations may be compiled to find one that does not spill registers.
@@ -106,25 +106,23 @@ pub(crate) fn shortlists(
 ) -> Result<Vec<Vec<Config>>> {
     let (groups, cache) = (groups(schedule), Cache { device, bounds });
     let mut lists = vec![Vec::new(); schedule.tasks.len()];
-    for (Group { signature, steps }, ranked) in
-        groups.iter().zip(rankings(device, schedule, &groups, bounds)?)
-    {
-        let shortlist = shortlist(cache, signature, tuned.and_then(|pins| pins.get(signature)), &ranked);
-        steps.iter().for_each(|&step| lists[step].clone_from(&shortlist));
+    for (group, ranked) in groups.iter().zip(rankings(device, schedule, &groups, bounds)?) {
+        // The same kernel may have been tuned in a step that ended before its dynamic quantization did.
+        let shorter = group.task(schedule).sequence.shorter_range_groups();
+        let shorter = Vec::from_iter(shorter.iter().map(Sequence::signature));
+        let found = [&group.signature].into_iter().chain(&shorter).flat_map(|signature| {
+            tuned.and_then(|pins| pins.get(signature)).cloned().into_iter().chain(cache.winners(signature))
+        });
+        let shortlist = shortlist(found, &ranked);
+        group.steps.iter().for_each(|&step| lists[step].clone_from(&shortlist));
     }
     Ok(lists)
 }
 
-/// The configurations to pass to [`first_unspilled`]: the `preferred` one or a cached winner, if the device still lists
-/// it, and otherwise the top of the ranking.
-fn shortlist(
-    cache: Cache<'_>,
-    signature: &str,
-    preferred: Option<&Config>,
-    ranked: &[Config],
-) -> Vec<Config> {
-    let tuned =
-        preferred.cloned().into_iter().chain(cache.winners(signature)).find(|config| ranked.contains(config));
+/// The configurations to pass to [`first_unspilled`]: the first of those that tuning `found` which the device still
+/// lists, and otherwise the top of the ranking.
+fn shortlist(found: impl IntoIterator<Item = Config>, ranked: &[Config]) -> Vec<Config> {
+    let tuned = found.into_iter().find(|config| ranked.contains(config));
     tuned.map_or_else(|| ranked.iter().take(SPILL_ATTEMPTS).cloned().collect(), |config| vec![config])
 }
 
@@ -178,7 +176,7 @@ impl Device {
     pub fn prepare(&self, problem: &Problem) -> Result<Prepared> {
         let bounds = &Bounds::default();
         let ranked = self.configurations(problem, bounds)?;
-        let shortlist = shortlist(Cache { device: self, bounds }, &problem.signature(), None, &ranked);
+        let shortlist = shortlist(Cache { device: self, bounds }.winners(&problem.signature()), &ranked);
         first_unspilled(&shortlist, |config| self.prepare_with(problem, config))
     }
 }

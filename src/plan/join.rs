@@ -5,7 +5,7 @@ use crate::graph::Graph;
 use crate::op::{Link, Member, Op, Sequence};
 
 /// Greedily, from the first task on, joins the longest run of tasks that the device `takes`. A result that is read only
-/// inside its run gets no memory. `longest` bounds the run that starts with a task. A product that starts no run may
+/// inside its run gets no memory, unless its range is taken. `longest` bounds the run that starts with a task. A product that starts no run may
 /// still take the shuffle after it, or a later step that requantizes its result.
 pub(super) fn join(
     mut schedule: Schedule,
@@ -95,7 +95,7 @@ fn addends_last(tasks: Vec<Task>, temporaries: usize) -> Vec<Task> {
 /// Merges the tasks into one. It fails if one is a reorder or reads the parts of a concat as one tensor, if one writes
 /// an output before the last does, or if one reads a buffer that another writes as anything but that result.
 fn as_one(tasks: &[Task], graph: &Graph, is_read_later: impl Fn(usize) -> bool) -> Option<Task> {
-    let (mut members, mut values, mut reads) = (Vec::new(), Vec::new(), Vec::<Place>::new());
+    let (mut members, mut values, mut reads) = (Vec::<Member>::new(), Vec::new(), Vec::<Place>::new());
     for task in tasks {
         let &[value] = task.values() else { return None };
         (task.reads.len() == graph[value].inputs().len()).then_some(())?;
@@ -113,7 +113,13 @@ fn as_one(tasks: &[Task], graph: &Graph, is_read_later: impl Fn(usize) -> bool) 
     }
     let (last, earlier) = tasks.split_last()?;
     let temporaries: Vec<_> = earlier.iter().map(|task| task.write.temporary()).collect::<Option<_>>()?;
-    let kept: Vec<_> = (0..earlier.len()).filter(|&member| is_read_later(temporaries[member])).collect();
+    // A tensor's range is known only once all of it is computed, so the tensor must wait in memory for its rounding.
+    let is_ranged = |member: usize| {
+        let mut ranges = members.iter().filter(|each| matches!(each.problem.op(), Op::DynamicQuant { .. }));
+        ranges.any(|range| range.reads == [Link::Result(member)])
+    };
+    let is_kept = |&member: &usize| is_read_later(temporaries[member]) || is_ranged(member);
+    let kept: Vec<_> = (0..earlier.len()).filter(is_kept).collect();
     let kept_places = kept.iter().map(|&member| earlier[member].write).collect();
     let sequence = Sequence { members, inputs: reads.iter().map(|read| read.desc).collect(), kept };
     let name = graph[values[sequence.main_member()]].name().into();

@@ -176,7 +176,7 @@ impl<'a> Lowering<'a> {
             (Some(ViewOp::Reshape(_)), Some(second)) => undo(second, *self.graph[second].desc())?,
             _ => *self.graph[first].desc(),
         };
-        undo(first, viewed)
+        Some(undo(first, viewed)?.with_dtype(self.graph[value].dtype()))
     }
 }
 

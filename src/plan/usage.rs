@@ -28,7 +28,7 @@ pub(super) struct Usage {
     pub is_source: bool,
     /// The axis that a dense integer layer sums over, if one takes it or a slice of it as its source.
     pub summed_axis: Option<usize>,
-    /// A transpose that reads it, or else a reshape.
+    /// A transpose that reads it, or else a reshape. Either may come after its dynamic quantization.
     pub viewed_by: Option<Value>,
 }
 
@@ -73,6 +73,12 @@ impl Usages {
                     whole.summed_axis = whole.summed_axis.or(part.summed_axis);
                 }
                 _ => {}
+            }
+        }
+        for (value, problem) in graph.problems() {
+            if let Some(source) = problem.quantized_floats().and_then(|src| graph[value].input_of(src)) {
+                each[source.index()].viewed_by =
+                    each[source.index()].viewed_by.or(each[value.index()].viewed_by);
             }
         }
         Self { each, preference }

@@ -5,6 +5,7 @@ use qfuse::op::{Binary, Normalization, Unary};
 use qfuse::plan::{Options, Plan, Runner};
 use qfuse::{DType, Device, DeviceKind, Result, Tensor};
 
+use crate::dynamic::dynamically_rounded;
 use crate::net::Net;
 use crate::networks::{ResNet, Spelling};
 
@@ -36,13 +37,6 @@ fn a_resnet_never_uses_the_host() -> Result<()> {
         assert_eq!(steps_on_host(&net.graph(&[logits]), &net.inputs)?, []);
     }
     Ok(())
-}
-
-fn dynamically_rounded(net: &mut Net, x: Value) -> Result<Value> {
-    let [stored, scale, zero_point] = net.quantize_dynamically(x)?;
-    let (scale, zero_point) = (net.reshape(scale, &[])?, net.reshape(zero_point, &[])?);
-    let quantization = net.quantization(2, 0, scale, Some(zero_point))?;
-    net.dequantize(stored, quantization)
 }
 
 /// The norm of `x` plus a projection of `y`.

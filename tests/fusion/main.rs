@@ -4,6 +4,7 @@ mod attention;
 mod builder;
 mod chains;
 mod concats;
+mod dynamic;
 mod encoders;
 mod extending;
 mod gates;

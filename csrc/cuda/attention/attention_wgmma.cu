@@ -16,7 +16,7 @@
 //   PREFETCHED_PAIRS     The pairs of keys for which a thread loads those tensors before their scores are ready.
 //   MASK_BYTES           The shared memory through which the warps pass shared masks.
 //   GUARDS_NAN           Whether a row whose probabilities are NaN, as a fully masked one's are, gives zeros.
-//   SCANS_MASK           Optional. mask_ranges.cu runs first. It says which tiles need no work, and packs the mask into bits.
+//   SCANS_MASK           Optional. mask_ranges.cu may run first. It says which tiles need no work, and packs the mask into bits.
 //   GATHERS_RANGE        Optional. The kernel also reports the result's range; see range.cuh.
 #include "attention/online_softmax.cuh"
 #include "attention/wgmma_operands.cuh"

@@ -19,6 +19,7 @@ struct WorkTile {
 #ifdef SCANS_MASK
 // What mask_ranges.cu found. Its queries are padded to whole work tiles.
 struct MaskTable {
+  // It is null if the mask has not been scanned.
   const KeyRange* ranges;
   const KeyBits* bits;
   // The matrices from one head to the next along each axis.
@@ -67,7 +68,7 @@ struct Scheduler {
 #pragma unroll
     for (int axis = 0; axis < HEAD_AXES; ++axis) work.along[axis] = head_extents[axis].divmod(head);
 #ifdef SCANS_MASK
-    mask.narrow(work, key_tiles);
+    if (mask.ranges) mask.narrow(work, key_tiles);
 #endif
     return work;
   }

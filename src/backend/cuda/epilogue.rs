@@ -34,6 +34,14 @@ pub(super) struct Epilogue {
     column_constants: Vec<(usize, Vec<f32>)>,
     table: Option<Table>,
     varying: Varying,
+    /// Whether the kernel starts each row's vectors at an aligned column. See [`Self::peel`].
+    is_peeled: bool,
+}
+
+/// Whether a tensor is aligned and row-major, so that an element's position says how its address is aligned.
+pub(super) fn lies_end_to_end(desc: &TensorDesc) -> bool {
+    desc.alignment() >= VECTOR_BYTES
+        && TensorDesc::new(desc.dtype(), desc.dims()).is_ok_and(|dense| dense.strides() == desc.strides())
 }
 
 impl Epilogue {
@@ -45,6 +53,7 @@ impl Epilogue {
             column_constants: Vec::new(),
             table: None,
             varying: Varying::RowCount,
+            is_peeled: false,
         }
     }
 
@@ -86,6 +95,14 @@ impl Epilogue {
         self.forwarded.is_some()
     }
 
+    /// Lets the kernel access unaligned rows as vectors, which start wherever a row is aligned. That is possible, and
+    /// this returns true, if it is the same column in every tensor that varies along the columns.
+    pub(super) fn peel(&mut self) -> bool {
+        let is_alike = self.chain.tensors().filter(|desc| self.varies_by_column(desc)).all(lies_end_to_end);
+        self.is_peeled = is_alike && self.fetched_words(1) <= 4;
+        self.is_peeled
+    }
+
     /// The scale and the offset that the kernel must apply to its value before the chain.
     pub(super) fn first_affine(&self) -> [f64; 2] {
         [self.chain.first_scale, self.chain.first_offset]
@@ -118,9 +135,13 @@ impl Epilogue {
 
     /// The [column loads](Self::column_loads) of constants. Unlike a residual, they stay so whatever the number of rows.
     pub(super) fn constant_column_loads(&self) -> u32 {
+        self.column_loads() & self.constant_loads()
+    }
+
+    fn constant_loads(&self) -> u32 {
         let is_constant = |load: &Load| matches!(load.memory, Memory::Operand(Source::Constant(_)));
         let loads = (0..).zip(self.chain.loads.iter().take(31));
-        self.column_loads() & loads.map(|(bit, load)| u32::from(is_constant(load)) << bit).sum::<u32>()
+        loads.map(|(bit, load)| u32::from(is_constant(load)) << bit).sum::<u32>()
     }
 
     /// Lets the kernel supply, as `f32`, a few of the [column loads](Self::column_loads) that are constant floats.
@@ -219,6 +240,11 @@ impl Epilogue {
         self.element_sizes_but(0)
     }
 
+    /// As [`Self::element_sizes`], without the constants. Those are small and cached, so their width matters little.
+    pub(super) fn streamed_element_sizes(&self) -> impl Iterator<Item = usize> {
+        self.element_sizes_but(self.constant_loads())
+    }
+
     /// As [`Self::element_sizes`], without the loads in a bit mask.
     pub(super) fn element_sizes_but(&self, skipped: u32) -> impl Iterator<Item = usize> {
         let loads = self.fetched_but(skipped).filter(|desc| self.varies_by_column(desc));
@@ -276,7 +302,7 @@ impl Epilogue {
             let (element, stride) = (type_name(desc.dtype()), if is_narrow { "u32" } else { "s64" });
             let vector = self.vector_length(desc).max(usize::from(index == 0));
             let is_contiguous = self.indexer.columns.stride(desc) == 1 && self.varying < Varying::Columns;
-            let tail = self.columns() % vector.max(1);
+            let tail = if self.is_peeled { 0 } else { self.columns() % vector.max(1) };
             let tensor =
                 format!("Tensor<{element}, {vector}, {tail}, {}, {stride}, {is_contiguous}>", rows.len());
             let is_forwarded = index > 0 && self.is_supplied(index - 1);
@@ -324,6 +350,7 @@ impl Epilogue {
     fn vector_length(&self, desc: &TensorDesc) -> usize {
         let length = self.indexer.vector_length(desc, VECTOR_BYTES);
         match self.varying {
+            _ if self.is_peeled && length > 0 => VECTOR_BYTES / desc.dtype().size(),
             Varying::RowCount => length,
             Varying::RowAlignment | Varying::Axes => length.min(self.column_divisor()),
             Varying::Columns => 1,

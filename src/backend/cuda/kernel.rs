@@ -57,7 +57,7 @@ impl CudaKernel {
         bindings: &Bindings<'_>,
         backwards: bool,
     ) -> Result<()> {
-        if let Some(prepass) = &self.prepass {
+        if let Some(prepass) = self.prepass.as_ref().filter(|prepass| prepass.program.blocks > 0) {
             // SAFETY: it has the same bindings.
             unsafe { prepass.launch_in_order(queue, bindings, backwards)? };
         }
@@ -111,7 +111,8 @@ fn resolve(address: &Address, bindings: &Bindings<'_>) -> usize {
 impl Kernel for CudaKernel {
     fn implementation(&self) -> String {
         let mut names = Vec::from_iter(self.spills().then_some("spills"));
-        names.extend(self.launches().map(|kernel| kernel.program.implementation.as_str()));
+        let programs = self.launches().map(|kernel| &kernel.program).filter(|program| program.blocks > 0);
+        names.extend(programs.map(|program| program.implementation.as_str()));
         names.dedup();
         names.reverse();
         names.join("+")

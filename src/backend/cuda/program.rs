@@ -23,7 +23,7 @@ pub(super) struct Program {
     pub blocks: usize,
     pub threads: usize,
     pub shared_bytes: usize,
-    /// A kernel that runs first, and leaves its results in the workspace.
+    /// A kernel that runs first, and leaves its results in the workspace. One without blocks is only kept loaded.
     pub prepass: Option<Box<Self>>,
 }
 

@@ -5,6 +5,7 @@
 pub(super) const REVISIONS: &[(&str, u32)] = &[
     ("attention", 2),
     ("attention_wgmma", 1),
+    ("bilinear", 1),
     ("cached_attention", 1),
     ("concat", 1),
     ("cumsum", 1),

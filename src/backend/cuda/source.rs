@@ -8,16 +8,23 @@ use crate::op::{Operand, Param};
 pub(super) struct Source<'a> {
     pub operand: &'a Operand,
     pub indexer: Indexer,
+    /// As for [`Epilogue::peel`].
+    pub is_peeled: bool,
 }
 
 impl<'a> Source<'a> {
     pub(super) fn new(operand: &'a Operand, rows: Vec<Axis>, columns: Axis) -> Self {
-        Self { operand, indexer: Indexer { rows, columns } }
+        Self { operand, indexer: Indexer { rows, columns }, is_peeled: false }
     }
 
     /// Columns run along `column_axis`, and rows over the other axes in logical order.
     pub(super) fn along(operand: &'a Operand, column_axis: usize) -> Self {
-        Self { operand, indexer: Indexer::along(operand.layouts(), column_axis) }
+        Self { operand, indexer: Indexer::along(operand.layouts(), column_axis), is_peeled: false }
+    }
+
+    /// Follows the operand through memory, with rows as long as it allows.
+    pub(super) fn in_memory_order(operand: &'a Operand) -> Self {
+        Self { operand, indexer: Indexer::in_memory_order(operand.layouts()), is_peeled: false }
     }
 
     /// `[N, C, H, W]`, with a row for each pixel.
@@ -85,11 +92,14 @@ impl<'a> Source<'a> {
     /// Appends a `Tensor` of epilogue.cuh, and gives its type.
     fn tensor(&self, tensor: &Operand, vector: usize, arguments: &mut Arguments) -> String {
         arguments.tensor(Address::of(tensor), self.indexer.strides(&tensor.desc), 0);
-        let tail = self.columns() % vector.max(1);
+        let tail = if self.is_peeled { 0 } else { self.columns() % vector.max(1) };
         format!("Tensor<{}, {vector}, {tail}, {}>", type_name(tensor.dtype()), self.indexer.rows.len())
     }
 
     fn vector_length(&self, tensor: &Operand) -> usize {
-        self.indexer.vector_length(&tensor.desc, VECTOR_BYTES)
+        match self.is_peeled {
+            true => VECTOR_BYTES / tensor.dtype().size(),
+            false => self.indexer.vector_length(&tensor.desc, VECTOR_BYTES),
+        }
     }
 }

@@ -8,7 +8,7 @@ use super::program::{Address, Deferred};
 use super::runtime::{Nvrtc, Version};
 use super::{Target, templates};
 use crate::backend::{Bounds, Config, Specialization};
-use crate::op::{Link, Member, Op, Problem, QuantParameter, Sequence, Unary};
+use crate::op::{Link, Member, Op, Operand, Problem, QuantParameter, Quantization, Sequence, Unary};
 use crate::tensor::{DType, TensorDesc};
 
 pub(super) const H100: Target =
@@ -22,7 +22,8 @@ const RTX_5090: Target =
 
 /// One problem a line, or a sequence of them joined by `>`. `| TEMPLATE KNOB=VALUE ..` may follow.
 /// Among those words, `general` asks for that [`Specialization`], and `every` for each configuration rather than the first.
-/// `range` in the place of a problem stands for the dynamic quantization of the result before it.
+/// `range` in the place of a problem stands for the dynamic scale and zero point of the result before it, and `quantize`
+/// for those and its rounding.
 /// `QFUSE_COMPILE_LIST` names another such file.
 const PROBLEMS: &str = include_str!("problems.txt");
 
@@ -75,8 +76,9 @@ fn pipeline(problems: &[Problem]) -> Sequence {
     sequence
 }
 
-/// The dynamic scale and zero point of a problem's result. A pointwise problem stands for a tensor with no producer.
-fn ranged(producer: &Problem) -> crate::Result<Sequence> {
+/// The dynamic scale and zero point of a problem's result, and then its rounding if it `quantizes`. A pointwise problem
+/// stands for a tensor with no producer.
+fn ranged(producer: &Problem, quantizes: bool) -> crate::Result<Sequence> {
     let (src, read, mut sequence) = match producer.op() {
         Op::Pointwise { src } => {
             (src, Link::Input(0), Sequence { inputs: vec![src.desc], ..Sequence::default() })
@@ -87,7 +89,26 @@ fn ranged(producer: &Problem) -> crate::Result<Sequence> {
         let (op, dst) = kind.of(src)?;
         sequence.members.push(Member { problem: Problem::new(op, Vec::new(), dst)?, reads: vec![read] });
     }
+    if quantizes {
+        let [scale, zero_point] = [2, 1].map(|back| sequence.members.len() - back);
+        let param = |member: usize| sequence.members[member].problem.dst().clone();
+        let quantization = Quantization { scale: param(scale).into(), zero_point: param(zero_point).into() };
+        let dst = Operand::new(src.desc.with_dtype(DType::U8)).quantized(quantization);
+        let problem = Problem::new(Op::Pointwise { src: src.clone() }, Vec::new(), dst)?;
+        sequence
+            .members
+            .push(Member { problem, reads: vec![read, Link::Result(scale), Link::Result(zero_point)] });
+    }
     Ok(Sequence { kept: (0..sequence.members.len() - 1).collect(), ..sequence })
+}
+
+#[test]
+fn a_step_that_also_rounds_can_find_what_was_tuned_without_that() -> crate::Result<()> {
+    let product: Problem = "linear 64x64:64x64 u8:f16 gelu".parse()?;
+    let shorter =
+        Vec::from_iter(ranged(&product, true)?.shorter_range_groups().iter().map(Sequence::signature));
+    assert_eq!(shorter, [ranged(&product, false)?.signature(), product.signature()]);
+    Ok(())
 }
 
 /// Each of a line's configurations, with its source and its shared bytes.
@@ -97,7 +118,7 @@ pub(super) fn kernels(line: &str, target: &Target) -> crate::Result<Vec<(Config,
         (Vec::from_iter(problems.split('>').map(str::trim)), Vec::from_iter(choice.split_whitespace()));
     let sequence = match texts[..] {
         [only] => Sequence::of(&only.parse()?),
-        [producer, "range"] => ranged(&producer.parse()?)?,
+        [producer, last @ ("range" | "quantize")] => ranged(&producer.parse()?, last == "quantize")?,
         _ => pipeline(&texts.into_iter().map(str::parse).collect::<Result<Vec<_>, _>>()?),
     };
     let mut configs = templates::configurations(&sequence, target, &bounds(&choice))?;

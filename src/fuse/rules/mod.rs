@@ -26,6 +26,7 @@ mod slices;
 mod weight_only;
 
 pub(super) use conversions::{clip_above_quantize, merge_equal};
+pub(super) use movement::rounding_above_view;
 pub(super) use projections::merge_projections;
 pub(super) use slices::conv_of_whole;
 pub(super) use weight_only::merge_weight_only;

@@ -150,6 +150,44 @@ pub(super) fn range_above_view() -> Rule {
     })
 }
 
+/// Moves a dynamic quantization's rounding above the views that [its range](range_above_view) has risen over, so that a
+/// device can do both in one kernel. It stays where it also lays its result out for a product: before a convolution, or
+/// if its rows must be padded to a multiple of `row_alignment`.
+pub(in crate::fuse) fn rounding_above_view(row_alignment: usize) -> Rule {
+    let rounding = Pattern::problem(|problem| problem.quantized_floats().is_some());
+    Rule::new("rounding-above-view", [Pattern::view(), rounding], move |[view, node]| {
+        let is_conv = |reader: NodeRef<'_>| reader.problem().is_some_and(|it| matches!(it.op(), Op::Conv(_)));
+        let is_aligned = node.dims().last().is_some_and(|length| length.is_multiple_of(row_alignment));
+        Miss::unless(is_aligned && !node.readers().any(is_conv))?;
+        let mut raised = computation(node)?;
+        let origin = |param| upstream(node.producer_of(param)?).find(|node| node.as_view().is_none());
+        let Some(&[scale, zero_point]) =
+            raised.dst.params().map(origin).collect::<Option<Vec<_>>>().as_deref()
+        else {
+            return Err(Miss::Unrelated);
+        };
+        let x = scale.producers().next().ok_or(Miss::Unrelated)?;
+        let is_range_of_x = |node: NodeRef<'_>| {
+            node.problem().is_some_and(|problem| matches!(problem.op(), Op::DynamicQuant { .. }))
+                && node.producers().all(|source| source.value() == x.value())
+        };
+        Miss::unless(is_range_of_x(scale) && is_range_of_x(zero_point))?;
+        Miss::unless(node.producers().next().is_some_and(|source| source.value() == view.value()))?;
+        Miss::unless(upstream(view).any(|node| node.value() == x.value()))?;
+        let between = upstream(view).take_while(|node| node.value() != x.value());
+        let views = between.map(|node| node.as_view().cloned()).collect::<Option<Vec<_>>>();
+        let mut views = views.filter(|_| view.desc().len() == x.desc().len()).ok_or(Miss::Unrelated)?;
+        Miss::unless(!views.is_empty())?;
+        views.reverse();
+        raised.op = Op::Pointwise { src: x.operand() };
+        raised.dst = Operand::new(TensorDesc::new(node.dtype(), x.dims())?).quantized(Quantization {
+            scale: scale.operand().into(),
+            zero_point: zero_point.operand().into(),
+        });
+        Ok(Patch::empty().replacing_by_views(node, Node::compute(node.name(), raised)?, &views)?)
+    })
+}
+
 fn selection() -> Pattern {
     Pattern::problem(selects)
 }

@@ -19,6 +19,7 @@ pub(super) const SOURCES: &[(&str, &str)] = embed![
     "attention/scores.cuh",
     "attention/tile.cuh",
     "attention/wgmma_operands.cuh",
+    "bilinear.cu",
     "concat.cu",
     "cumsum.cu",
     "depthwise/depthwise.cu",

@@ -11,6 +11,9 @@ use crate::op::Sequence;
 
 /// What the kernel of `Base` does for the later members of a sequence.
 pub(super) trait Extension<const KNOBS: usize, Base: Template<KNOBS>>: Sized + 'static {
+    /// Whether the job of `Base` is for the first problem alone. A job for several knows its place in the sequence.
+    const RUNS_ONE_MEMBER: bool = true;
+
     /// The job of the first problem, and the extension, if the sequence is of its kind.
     fn accept<'a>(sequence: &'a Sequence, target: &Target) -> Result<Option<(Base::Job<'a>, Self)>>;
 
@@ -49,7 +52,9 @@ impl<const KNOBS: usize, Base: Template<KNOBS>, E: Extension<KNOBS, Base>> Templ
 
     fn build((job, extension, sequence): &Self::Job<'_>, setting: [u32; KNOBS]) -> Result<Program> {
         let mut program = Base::build(job, setting)?;
-        program.link(sequence);
+        if E::RUNS_ONE_MEMBER {
+            program.link(sequence);
+        }
         Ok(extension.extend(program, sequence, Base::range_reports(job, setting)))
     }
 }

@@ -1,6 +1,7 @@
 //! The kernel templates, and the choice among them.
 
 mod attention;
+mod bilinear;
 mod concat;
 mod cumsum;
 mod depthwise;
@@ -34,7 +35,7 @@ mod weight_only;
 mod wgmma;
 
 use self::extension::Extended;
-use self::range::Gathering;
+use self::range::{DualGathering, Gathering};
 use self::shuffle::Shuffle;
 use self::template::{Entry, Template, Work};
 use super::Target;
@@ -66,6 +67,7 @@ const TEMPLATES: &[Entry] = &[
     Entry::of::<_, Problem, cumsum::CumSum>(),
     Entry::of::<_, Problem, topk::TopK>(),
     Entry::of::<_, Problem, concat::Concat>(),
+    Entry::of::<_, Problem, bilinear::Bilinear>(),
     Entry::of::<_, Problem, resample::Resample>(),
     Entry::of::<_, Problem, float_product::FloatProduct>(),
     // These offer only the sequences that they run faster as one kernel than apart.
@@ -80,13 +82,14 @@ const TEMPLATES: &[Entry] = &[
     Entry::of::<_, Sequence, norm::Norm>(),
     Entry::of::<_, Sequence, range::Range>(),
     Entry::of::<_, Sequence, Extended<wgmma::Wgmma, Gathering>>(),
+    Entry::of::<_, Sequence, Extended<wgmma::Wgmma, DualGathering>>(),
     Entry::of::<_, Sequence, Extended<attention::AttentionWgmma, Gathering>>(),
     Entry::of::<_, Sequence, Extended<attention::Attention, Gathering>>(),
     Entry::of::<_, Sequence, Extended<norm::Norm, Gathering>>(),
 ];
 
-/// The most problems that any of them takes.
-pub(super) const LONGEST_SEQUENCE: usize = 3;
+/// The most problems that any of them takes: a dual GEMM, the scale and the zero point of its result, and its rounding.
+pub(super) const LONGEST_SEQUENCE: usize = 5;
 
 pub(super) fn configurations(sequence: &Sequence, target: &Target, bounds: &Bounds) -> Result<Vec<Config>> {
     let (mut configs, mut reasons) = (Vec::new(), Vec::new());

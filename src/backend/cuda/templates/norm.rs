@@ -4,7 +4,7 @@ use super::Template;
 use super::reducer::{self, THREADS, ThreadGroup};
 use super::strided_norm::line_axis;
 use crate::backend::cuda::Target;
-use crate::backend::cuda::epilogue::{Epilogue, Varying};
+use crate::backend::cuda::epilogue::{Epilogue, Varying, lies_end_to_end};
 use crate::backend::cuda::program::{Arguments, Definitions, Program};
 use crate::backend::cuda::source::Source;
 use crate::backend::{Knob, Space};
@@ -19,6 +19,9 @@ const HELD_VALUES: usize = 32;
 /// The most shared memory for the rest of a block's rows. Every GPU has room for it.
 const MAX_STAGED_BYTES: usize = 96 << 10;
 
+/// A shorter row has too few vectors to repay the peeling of its ends.
+const SHORTEST_PEELED_ROW: usize = 128;
+
 pub(super) struct Norm;
 
 pub(super) struct Job<'a> {
@@ -31,6 +34,8 @@ pub(super) struct Job<'a> {
     row_scale: Option<Epilogue>,
     /// The epilogue of the last member, which is a pointwise problem on the same rows.
     aux_output: Option<Epilogue>,
+    /// Whether the rows are not aligned, and the kernel can peel their ends off to read the rest as vectors.
+    peels: bool,
     multiprocessors: usize,
 }
 
@@ -46,7 +51,15 @@ pub(super) trait Normed: super::Work {
 impl Normed for Problem {
     fn job(&self, target: &Target) -> Result<Option<Job<'_>>> {
         let Op::Norm { ref src, kind, epsilon } = *self.op() else { return Ok(None) };
-        Ok(Some(Job::new(src, along_rows(self)?, Some((kind, epsilon)), target)))
+        let mut job = Job::new(src, along_rows(self)?, Some((kind, epsilon)), target);
+        let columns = job.epilogue.columns();
+        job.peels = columns >= SHORTEST_PEELED_ROW
+            && !columns.is_multiple_of(4)
+            && src.params().next().is_none()
+            && lies_end_to_end(&src.desc)
+            && job.epilogue.peel();
+        job.source.is_peeled = job.peels;
+        Ok(Some(job))
     }
 }
 
@@ -88,11 +101,24 @@ impl<'a> Job<'a> {
         target: &Target,
     ) -> Self {
         let (source, multiprocessors) = (Source::along(src, src.desc.rank() - 1), target.multiprocessors);
-        Self { source, epilogue, norm, sequence: None, row_scale: None, aux_output: None, multiprocessors }
+        Self {
+            source,
+            epilogue,
+            norm,
+            sequence: None,
+            row_scale: None,
+            aux_output: None,
+            peels: false,
+            multiprocessors,
+        }
     }
 
     fn vectors(&self, width: u32) -> usize {
         self.epilogue.columns() / width as usize
+    }
+
+    fn peels_at(&self, width: u32) -> bool {
+        self.peels && !self.epilogue.columns().is_multiple_of(width as usize)
     }
 
     /// The most vectors that a thread can hold.
@@ -142,7 +168,11 @@ impl<W: Normed> Template<2, W> for Norm {
             .prefer("rows do not lie side by side in memory", |_| line_axis(job.source.operand).is_none())
             .require("a row is whole vectors that are one load and fit in registers", |[width, _]| {
                 let mut epilogues = job.aux_output.iter().chain([&job.epilogue]);
-                epilogues.all(|epilogue| reducer::fits(&job.source, epilogue, width as usize))
+                job.peels && width as usize <= job.source.vector()
+                    || epilogues.all(|epilogue| reducer::fits(&job.source, epilogue, width as usize))
+            })
+            .require("each peeled element has a thread", |[width, group]| {
+                !job.peels_at(width) || group >= 2 * (width - 1)
             })
             .require("a thread group is less than twice as wide as a row", |[width, group]| {
                 (group as usize) < 2 * job.vectors(width)
@@ -173,6 +203,7 @@ impl<W: Normed> Template<2, W> for Norm {
         definitions
             .int("HELD", own_vectors.min(job.room(width)))
             .flag("HOLDS_ROW", own_vectors <= job.room(width))
+            .flag("PEELS", job.peels_at(width))
             .flag("STAGES_ROW", stages_row)
             .flag("NORMALIZES", kind.is_some())
             .flag("SUBTRACTS_MEAN", kind == Some(Normalization::Layer))

@@ -1,4 +1,4 @@
-//! The host side of output_indexer.cuh, which gather, concat and resample share.
+//! The host side of output_indexer.cuh, which gather, concat, resample and bilinear share.
 
 use crate::backend::cuda::epilogue::{Epilogue, VECTOR_BYTES};
 use crate::backend::cuda::program::{Arguments, Definitions, Program};
@@ -28,20 +28,23 @@ pub(super) struct OutputIndexer<'a> {
 
 impl<'a> OutputIndexer<'a> {
     pub(super) fn new(problem: &'a Problem) -> Result<Self> {
-        Self::along(problem, Axis::innermost(&problem.dst().desc))
+        Ok(Self::with_chain(problem, Chain::after_op(problem)?))
+    }
+
+    pub(super) fn with_chain(problem: &'a Problem, chain: Chain) -> Self {
+        Self::of(problem, chain, Axis::innermost(&problem.dst().desc))
     }
 
     pub(super) fn along(problem: &'a Problem, columns: Axis) -> Result<Self> {
+        Ok(Self::of(problem, Chain::after_op(problem)?, columns))
+    }
+
+    fn of(problem: &'a Problem, chain: Chain, columns: Axis) -> Self {
         let dst = &problem.dst().desc;
         let transposes = columns.fastest != Axis::innermost(dst).fastest;
         let rows = (0..dst.rank()).filter(|&axis| axis != columns.fastest).map(|axis| Axis::of(dst, axis));
         let axes = if dst.rank() > 1 { rows.chain([columns]).collect() } else { vec![Axis::NONE, columns] };
-        Ok(Self {
-            problem,
-            epilogue: Epilogue::along(Chain::after_op(problem)?, columns.fastest),
-            axes,
-            transposes,
-        })
+        Self { problem, epilogue: Epilogue::along(chain, columns.fastest), axes, transposes }
     }
 
     /// An operand of the result's rank, along the same axes.
@@ -68,12 +71,12 @@ impl<'a> OutputIndexer<'a> {
         )
     }
 
-    /// Best is a 16-byte access to the widest tensor.
+    /// Best is a 16-byte access to the widest tensor that is not a constant.
     pub(super) fn cost(&self, width: u32) -> f64 {
         let sources = self.problem.op().operands().into_iter().filter(|src| self.source(src).columns() > 1);
         let sources = sources.map(|operand| operand.dtype().size());
         let widest = sources
-            .chain(self.epilogue.element_sizes().skip(usize::from(self.transposes)))
+            .chain(self.epilogue.streamed_element_sizes().skip(usize::from(self.transposes)))
             .max()
             .unwrap_or(1);
         f64::from((width as usize * widest).ilog2().abs_diff(VECTOR_BYTES.ilog2()))

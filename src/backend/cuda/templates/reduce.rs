@@ -102,7 +102,10 @@ impl Template<2> for Reduce {
         let is_small = job.source.operand.desc.span_bytes() < 4096 * job.multiprocessors;
         let misfit = width.ilog2().abs_diff(if is_small { 2 } else { 3 });
         let (width, multiprocessors) = (width as usize, job.multiprocessors);
-        f64::from(16 * misfit)
+        // Neighbouring groups should read two whole sectors of each row together, which a large group prevents.
+        let together = THREADS / group as usize * width * job.source.operand.dtype().size();
+        let is_scattered = !is_small && !job.columns_reduce && together < 64;
+        f64::from(16 * misfit + 4 * u32::from(is_scattered))
             + job.group(width, group).cost(job.groups(width), job.terms(width), multiprocessors)
     }
 

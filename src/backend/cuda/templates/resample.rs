@@ -22,9 +22,9 @@ pub(super) struct Job<'a> {
 }
 
 impl Job<'_> {
-    /// The table of the last row axis, if it has one tap or two.
-    fn run_table(&self) -> Option<&Taps> {
-        self.tables[self.tables.len() - 2].filter(|table| (1..=2).contains(&table.indices.dims()[1]))
+    /// Whether the last row axis has a table without weights.
+    fn allows_runs(&self) -> bool {
+        self.tables[self.tables.len() - 2].is_some_and(|table| table.weights.is_none())
     }
 
     fn upsamples(&self) -> bool {
@@ -58,8 +58,8 @@ impl Template<2> for Resample {
             .require("a vector's columns are neighbours in the source", |[width, _]| {
                 width == 1 || matches!(job.tables.last(), Some(None))
             })
-            .require("a run follows an axis with one tap or two", |[_, run]| {
-                run == 1 || job.run_table().is_some()
+            .require("a run follows an axis with one tap and no weights", |[_, run]| {
+                run == 1 || job.allows_runs()
             })
     }
 
@@ -69,14 +69,7 @@ impl Template<2> for Resample {
         let threads = epilogue.rows() * epilogue.columns() / (width * run) as usize;
         let gains =
             job.upsamples() && threads >= 512 * job.multiprocessors && epilogue.columns() * size >= 32;
-        let is_weighted = job.run_table().is_some_and(|table| table.weights.is_some());
-        let best = if !gains {
-            1
-        } else if is_weighted {
-            8
-        } else {
-            4
-        };
+        let best = if gains { 4 } else { 1 };
         job.output.cost(width) + f64::from(run.abs_diff(best)) / 16.0
     }
 

@@ -19,9 +19,10 @@ const PAIR: [Slot; 2] = [(Buffer::Kept(0), 0), (Buffer::Destination, 0)];
 pub(in super::super) fn sequence_template(backend: &OneDnn, sequence: &Sequence) -> Option<&'static str> {
     let (first, has_loops) = (&sequence.members[0].problem, !backend.engine.is_asynchronous);
     let is_norm_loop = matches!(first.op(), Op::Norm { .. }) && has_loops;
-    match sequence.range_group().map(|group| group.producer) {
-        Some(None) => Some("range"),
-        Some(Some(_)) => is_norm_loop.then_some("norm"),
+    match sequence.range_group().map(|group| (group.producers.len(), group.quantizes)) {
+        Some((0, false)) => Some("range"),
+        Some((1, false)) => is_norm_loop.then_some("norm"),
+        Some(_) => None,
         None if sequence.quantizes_rows() => has_loops.then_some("row_quantization"),
         // A larger convolution runs in chunks of images, which a sequence cannot.
         None if sequence.shuffle().is_some() => {

@@ -185,11 +185,13 @@ impl Tiling<'_> {
         self.work_tiles().min(self.occupancy() * self.job.target.multiprocessors)
     }
 
-    /// The scan's launch takes about as long as loading the masks of one tile, so a block must have several tiles.
+    /// The scan's launch takes about as long as loading the masks of one tile, so a block must have several tiles. A
+    /// general kernel is compiled for a scan in any case, and is told at launch whether one has run.
     fn mask_scan(&self) -> Option<MaskScan<'_>> {
         let chains = &self.job.chains;
         let has_several_tiles = chains.keys > self.keys || self.work_tiles() > self.blocks();
-        MaskScan::of(chains, [self.queries(), self.keys]).filter(|_| chains.is_general || has_several_tiles)
+        MaskScan::of(chains, [self.queries(), self.keys], has_several_tiles)
+            .filter(|_| chains.is_general || has_several_tiles)
     }
 
     /// Clock cycles on the busiest multiprocessor. Its warpgroups overlap their MMAs, softmaxes and waits, the more

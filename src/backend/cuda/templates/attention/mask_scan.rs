@@ -24,12 +24,15 @@ pub(super) struct MaskScan<'a> {
     tile_keys: usize,
     /// The queries of a matrix, padded to whole work tiles.
     queries: usize,
+    /// If it is false the scan has no blocks, and the attention reads the mask itself.
+    runs: bool,
 }
 
 impl<'a> MaskScan<'a> {
-    pub(super) fn of(chains: &'a Chains, [tile_queries, tile_keys]: [usize; 2]) -> Option<Self> {
+    pub(super) fn of(chains: &'a Chains, [tile_queries, tile_keys]: [usize; 2], runs: bool) -> Option<Self> {
         let mask = additive_mask(chains.problem(Stage::Scores))?;
-        let scan = Self { chains, mask, tile_keys, queries: chains.queries.next_multiple_of(tile_queries) };
+        let scan =
+            Self { chains, mask, tile_keys, queries: chains.queries.next_multiple_of(tile_queries), runs };
         let is_matrix = [1, 2].into_iter().all(|back| scan.axis(back).0 > 1);
         let is_shared = chains.heads.iter().product::<usize>() >= FEWEST_HEADS * scan.matrices();
         (mask.dtype().is_float() && is_matrix && is_shared).then_some(scan)
@@ -54,7 +57,7 @@ impl<'a> MaskScan<'a> {
     }
 
     fn blocks(&self) -> usize {
-        self.matrices() * self.queries / SCANNED_QUERIES
+        if self.runs { self.matrices() * self.queries / SCANNED_QUERIES } else { 0 }
     }
 
     /// Defines the word that holds a thread's bits for one row of a tile, and appends where the ranges and the bits lie.
@@ -63,9 +66,9 @@ impl<'a> MaskScan<'a> {
         definitions.alias("KeyBits", format_args!("u{}", 8 * word_bytes));
         let ranges_end = self.blocks() * RANGE_BYTES;
         let bits_end = ranges_end + self.matrices() * self.tiles() * self.queries * 4 * word_bytes;
-        arguments
-            .pointer(Address::Workspace(0..ranges_end))
-            .pointer(Address::Workspace(ranges_end..bits_end));
+        for bytes in [0..ranges_end, ranges_end..bits_end] {
+            arguments.pointer(if self.runs { Address::Workspace(bytes) } else { Address::Nowhere });
+        }
     }
 
     /// Appends a `MaskTable` of wgmma_operands.cuh.

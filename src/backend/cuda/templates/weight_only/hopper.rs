@@ -87,9 +87,10 @@ impl<'a> Shape<'a> {
         self.job.grid(self.tile_m, self.tile_n).iter().product::<usize>() * self.split_k
     }
 
-    /// The blocks that can run at once.
+    /// The blocks that can run at once. A cluster lies within one GPC, so large ones leave some multiprocessors over.
     fn slots(&self) -> usize {
-        self.job.target.multiprocessors * self.block.occupancy
+        let all = self.job.target.multiprocessors * self.block.occupancy;
+        if self.split_k >= 8 { all * 10 / 11 } else { all }
     }
 
     fn blocks(&self) -> usize {

@@ -127,9 +127,18 @@ impl<'a> Job<'a> {
         Ok(job)
     }
 
-    /// Only dense integer layers with one tap are fused. The others are bound by the tensor cores, and have variants of their own.
-    pub(super) fn of_sequence(sequence: &'a Sequence, target: &Target) -> Result<Option<Self>> {
-        let layers = sequence.problems().map(|problem| Layer::of(problem, target));
+    /// The job for the first `count` members of a sequence. Only dense integer layers with one tap are fused. The others
+    /// are bound by the tensor cores, and have variants of their own.
+    pub(in crate::backend::cuda::templates) fn of_members(
+        sequence: &'a Sequence,
+        count: usize,
+        target: &Target,
+    ) -> Result<Option<Self>> {
+        let members = sequence.problems().take(count);
+        if count > 3 || members.clone().any(|problem| problem.op().product().is_none()) {
+            return Ok(None);
+        }
+        let layers = members.map(|problem| Layer::of(problem, target));
         let Some(mut layers) = layers.collect::<Result<Option<Vec<_>>>>()? else { return Ok(None) };
         let is_plain = |layer: &Layer<'_>| {
             layer.source.window.taps() == 1
@@ -147,7 +156,7 @@ impl<'a> Job<'a> {
 
         main.product.epilogue.tabulate();
         let is_wired = match (&dual, &results_read(sequence, usize::from(dual.is_some()))[..]) {
-            (None, _) => true,
+            (None, _) => count == sequence.members.len(),
             (Some(dual), &[(input, _)]) => {
                 let same_shape = dual.product.problem.dst().dims() == main.product.problem.dst().dims();
                 layers.is_empty()

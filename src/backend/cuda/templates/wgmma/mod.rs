@@ -11,8 +11,10 @@ mod source;
 use std::ops::RangeInclusive;
 
 pub(super) use self::aux_output::AuxOutput;
-use self::job::{Job, Layer};
-use self::shape::{KNOBS, Setting, Shape};
+pub(super) use self::job::Job;
+use self::job::Layer;
+pub(super) use self::shape::KNOBS;
+use self::shape::{Setting, Shape};
 pub(super) use self::source::Source;
 use super::Template;
 use super::shuffle::Shuffles;
@@ -88,7 +90,7 @@ impl HasProducts for Problem {
 
 impl HasProducts for Sequence {
     fn job(&self, target: &Target) -> Result<Option<Job<'_>>> {
-        Job::of_sequence(self, target)
+        Job::of_members(self, self.members.len(), target)
     }
 }
 

@@ -4,7 +4,7 @@ use super::job::{Job, Layer};
 use super::pack::{MAX_SWIZZLE_BYTES, Packing};
 use crate::backend::cuda::templates::warpgroups::Warpgroups;
 
-pub(super) const KNOBS: usize = 11;
+pub(in crate::backend::cuda::templates) const KNOBS: usize = 11;
 pub(super) type Setting = [u32; KNOBS];
 
 const WGMMA_M: usize = 64;
