@@ -75,6 +75,8 @@ pub(crate) enum Suitability {
 pub(crate) struct LayoutPreference {
     /// The fastest products need each pixel's channels, or each row of a matrix, to start at a multiple of this many bytes.
     pub row_alignment: usize,
+    /// Whether they read an image of three channels faster if each pixel has room for a fourth.
+    pub pads_rgb: bool,
     /// Whether they read a slice of a larger tensor as fast as a dense one, rather than copy it first.
     pub reads_slices: bool,
 }
@@ -149,7 +151,7 @@ pub(crate) trait Backend: Send + Sync {
     }
 
     fn layout_preference(&self) -> LayoutPreference {
-        LayoutPreference { row_alignment: 1, reads_slices: true }
+        LayoutPreference { row_alignment: 1, pads_rgb: false, reads_slices: true }
     }
 
     /// The 8-bit type in which products read such an activation fastest. A plan that owns the tensor stores it

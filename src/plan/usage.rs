@@ -98,17 +98,19 @@ impl Usages {
     /// unchanged unless that is the fastest axis.
     pub fn padded(&self, dense: TensorDesc, axis: usize) -> Result<TensorDesc> {
         let (dtype, mut dims) = (dense.dtype(), dense.dims().to_vec());
-        if dense.strides()[axis] != 1 || dims[axis] <= MAX_UNPADDED_CHANNELS || dense.is_empty() {
-            return Ok(dense);
-        }
-        dims[axis] = dims[axis].next_multiple_of(self.preference.row_alignment.div_ceil(dtype.size()));
+        dims[axis] = match dims[axis] {
+            _ if dense.strides()[axis] != 1 || dense.is_empty() => return Ok(dense),
+            3 if self.preference.pads_rgb && dtype.is_int8() => 4,
+            ..=MAX_UNPADDED_CHANNELS => return Ok(dense),
+            channels => channels.next_multiple_of(self.preference.row_alignment.div_ceil(dtype.size())),
+        };
         let wide = TensorDesc::dense(dtype, &dims, dense.memory_order().into_iter())?;
         TensorDesc::strided(dtype, dense.dims(), wide.strides())
     }
 
     /// Whether the readers of `value` lose nothing if it lies in a slice of a larger tensor.
     pub fn reads_well_from(&self, value: Value, slice: &TensorDesc) -> bool {
-        let LayoutPreference { row_alignment, reads_slices } = self.preference;
+        let LayoutPreference { row_alignment, reads_slices, .. } = self.preference;
         let is_aligned = |axis: usize| {
             let strides = slice.strides().iter().enumerate().filter(|&(other, _)| other != axis);
             let mut bytes = strides.map(|(_, stride)| stride * slice.dtype().size());

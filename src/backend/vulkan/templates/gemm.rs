@@ -58,6 +58,12 @@ fn pads_channels(product: &Product<'_>) -> bool {
         && is_centred(&product.weights)
 }
 
+/// Whether each pixel's channels lie in one aligned word, whose last byte is padding.
+fn has_word_pixels(image: &TensorDesc) -> bool {
+    let [images, channels, y, x] = [0, 1, 2, 3].map(|axis| image.strides()[axis]);
+    channels == 1 && (image.alignment() | images | y | x).is_multiple_of(4)
+}
+
 pub(super) fn candidate<'a>(product: &Product<'a>, target: &'a Target, tier: Tier) -> Candidate<'a> {
     let mut product = product.clone();
     if pads_channels(&product) {
@@ -115,10 +121,15 @@ fn build(product: &Product<'_>, target: &Target, tier: Tier, threads: usize, til
     shader.define("HAS_DOT_PRODUCT", u8::from(tier != Tier::Scalar));
     if pads_channels(product) {
         define_factor(&mut shader, "channel", src, split, 1)?;
-        shader.define("SOURCE_PIECE", 4).define("SOURCE_FLIP", "CHANNEL_FLIP").append(
-            "uvec4 source_bytes(uint row, uint column) {\n  \
-             return channel_bytes(row, 0) | channel_bytes(row, 1) << 8 | channel_bytes(row, 2) << 16;\n}",
-        );
+        shader.define("SOURCE_PIECE", 4).define("SOURCE_FLIP", "CHANNEL_FLIP");
+        if has_word_pixels(&src.desc) {
+            shader.byte_reader("source_bytes", src, &split.matrix([&src.desc].into_iter()), 4)?;
+        } else {
+            shader.append(
+                "uvec4 source_bytes(uint row, uint column) {\n  \
+                 return channel_bytes(row, 0) | channel_bytes(row, 1) << 8 | channel_bytes(row, 2) << 16;\n}",
+            );
+        }
     } else {
         define_factor(&mut shader, "source", src, split, product.channels)?;
     }

@@ -130,10 +130,17 @@ impl<'a> Product<'a> {
         if is_integer {
             shader.define("SUM_SCALE", literal(Arithmetic::Real, fixed_scale));
             shader.define("YIELDS_SUMS", u8::from(self.problem.yields_sums()));
-            shader.define("HAS_INTEGER_BIAS", integer_bias.is_some()).append(glsl!("integer_sums"));
+            let may_overflow = integer_bias.as_ref().is_some_and(|bias| self.may_overflow_with(bias));
+            shader.define("BIAS_MAY_OVERFLOW", may_overflow).append(glsl!("integer_sums"));
             self.define_integers(shader, "integer_bias", &integer_bias.map_or(Param::Fixed(0), Param::from))?;
         }
         Ok(())
+    }
+
+    /// Whether an integer bias and a sum may pass 32 bits together.
+    fn may_overflow_with(&self, bias: &Operand) -> bool {
+        let room = f64::from(i32::MAX) - (255 * 255 * self.k) as f64;
+        bias.as_constant().is_none_or(|bias| bias.values().any(|value| value.abs() > room))
     }
 
     /// Defines `int name(row, column)`, for integers that broadcast to the result.
