@@ -22,4 +22,9 @@ def pt2e(model, inputs, quantizer="x86", shapes=None, **options):
     observed = (prepare_qat_pt2e if is_qat else prepare_pt2e)(exported.module(), annotator)
     with torch.no_grad():
         observed(*inputs)
-    return move_exported_model_to_eval(convert_pt2e(observed)).to(device)
+    converted = move_exported_model_to_eval(convert_pt2e(observed)).to(device)
+    for node in converted.graph.nodes:
+        if "device" in node.kwargs:
+            node.update_kwarg("device", device)
+    converted.recompile()
+    return converted

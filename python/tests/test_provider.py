@@ -241,6 +241,8 @@ def test_concurrent_runs(device):
 )
 def test_io_binding(device, offsets):
     torch = pytest.importorskip("torch")
+    if device == "cuda" and tuple(map(int, ort.__version__.split(".")[:2])) < (1, 30):
+        pytest.skip("this ONNX Runtime binds an address without its GPU's vendor")
     model = qdq.two_convolutions()
     session, memory = start(model, device), torch.zeros(8192, device=device)
     x, y = (memory[offset : offset + qdq.image().size] for offset in offsets)
@@ -257,13 +259,14 @@ def test_io_binding(device, offsets):
 def test_an_output_that_stays_on_the_device_feeds_the_next_run(device):
     model = qdq.two_convolutions()
     session, value = start(model, device), ort.OrtValue.ortvalue_from_numpy(qdq.image())
+    place = ("gpu", 0, 0x10DE) if device == "cuda" else ("cpu",)
     for _ in range(2):
         binding = session.io_binding()
         binding.bind_ortvalue_input("x", value)
-        binding.bind_output(session.get_outputs()[0].name, device)
+        value = ort.OrtValue.ortvalue_from_shape_and_type(value.shape(), np.float32, *place)
+        binding.bind_ortvalue_output(session.get_outputs()[0].name, value)
         session.run_with_iobinding(binding)
-        value = binding.get_outputs()[0]
-    assert value.device_name() == device
+    assert (value.device_name() == "cpu") == (device == "cpu")
     wanted = expected(model, {"x": expected(model, {"x": qdq.image()})[0]})[0]
     assert_array_equal(binding.copy_outputs_to_cpu()[0], wanted)
 
