@@ -49,6 +49,13 @@ def merge(reports: list[Path]) -> None:
     TIMES.write_text("\n\n".join([heading, *table.values()]) + "\n")
 
 
+def in_layer_set() -> list[bool]:
+    """For each problem of the table, whether a layer of benches/layers.txt has its shape."""
+    layers = (ROOT / "benches/layers.txt").read_text().replace("ph0", "").split()
+    paragraphs = TIMES.read_text().strip().split("\n\n")[1:]
+    return [paragraph.split()[1].replace("ph0", "") in layers for paragraph in paragraphs]
+
+
 def read_features() -> tuple[list[str], list[Sample]]:
     with tempfile.NamedTemporaryFile() as file:
         # The test fails while the weights are stale, but it writes the features first.
@@ -101,7 +108,14 @@ def main() -> None:
     unseen = [
         regret(fit(samples[:at] + samples[at + 1 :]), sample) for at, sample in enumerate(samples)
     ]
-    for name, regrets in [("fitted", fitted), ("left out of the fit", unseen)]:
+    in_layers = in_layer_set()
+    of_others = fit([sample for sample, held in zip(samples, in_layers, strict=True) if not held])
+    layers = [regret(of_others, s) for s, held in zip(samples, in_layers, strict=True) if held]
+    for name, regrets in [
+        ("fitted", fitted),
+        ("left out of the fit", unseen),
+        ("the layer set, fitted on other shapes", layers),
+    ]:
         mean, worst = np.exp(np.mean(regrets)), np.exp(max(regrets))
         print(f"{name}: the choice takes {mean:.3f} times the best, and at worst {worst:.2f}")
 

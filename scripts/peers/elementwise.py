@@ -9,8 +9,9 @@ from itertools import groupby
 from statistics import geometric_mean
 
 import elementwise_cases as cases
+from method import await_turn
 from product import Qfuse
-from results import FUSED, Results, Row
+from results import FUSED, Results, Row, table
 from roster import CORES, WORKER
 from servers import NoFigureError, Server
 
@@ -76,6 +77,7 @@ def measure(problems: list[str], qfuse: Qfuse | None, timeout: float) -> Iterato
             _compile_qfuse(qfuse, problems)
         for server in started:
             server.wait_until_ready()
+        await_turn()
 
         time_copy: Timer = cache(copier.time)
         for _, group in groupby(problems, key=lambda problem: problem.split()[2]):
@@ -97,8 +99,9 @@ def measure(problems: list[str], qfuse: Qfuse | None, timeout: float) -> Iterato
 
 
 def _table(headings: list[str], rows: Iterable[list[str]]) -> list[str]:
-    lines = [headings, ["---"] + ["---:"] * (len(headings) - 1), *rows]
-    return [f"| {' | '.join(cells)} |" for cells in lines] if len(lines) > 2 else []
+    """The lines of a table, or none if it has no rows."""
+    lines = table(headings, rows).splitlines()
+    return lines if len(lines) > 2 else []
 
 
 def _figures(row: Row, columns: list[str], ratios: Iterable[list[str]]) -> list[str]:
@@ -109,6 +112,15 @@ def _figures(row: Row, columns: list[str], ratios: Iterable[list[str]]) -> list[
 def _summary(rows: list[Row], columns: list[str]) -> str:
     ratios = [ratio for row in rows if (ratio := row.speedup(columns))]
     return f"{geometric_mean(ratios):.2f} ({min(ratios):.2f})" if ratios else ""
+
+
+def summary(results: Results) -> str:
+    """The table for the manual: qfuse's speed over each peer, and over a gate's two kernels."""
+    rivals = {"The faster of eager and Inductor": PEERS, "Eager": [EAGER], "A copy": [COPY]}
+    rivals["A linear layer and then its gate"] = [APART]
+    rows = [[name, _summary(results.rows, columns)] for name, columns in rivals.items()]
+    headings = ["qfuse's speed over", "Geometric mean (lowest)"]
+    return f"{table(headings, rows)}\nOn {results.machine}, over {len(results.rows)} cases.\n"
 
 
 def markdown(results: Results) -> str:

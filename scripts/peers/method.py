@@ -1,5 +1,6 @@
 """How every peer is timed: a CUDA graph of launches that rotate over sets of random operands."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,10 @@ FEWEST_LAUNCHES = 12
 WARM_REPLAYS = 2
 TIMED_REPLAYS = 9
 ENCODER_SEQUENCE = 128
+
+# The variable that figures.py sets for the scripts that it runs, and their answer.
+TAKES_TURNS = "QFUSE_PEERS_TAKE_TURNS"
+READY = "ready to time"
 
 Launch = Callable[[], object]
 
@@ -29,3 +34,10 @@ def rotation(traffic: int) -> tuple[int, int]:
     """The sets of operands and the launches in a graph, for a launch that moves `traffic` bytes."""
     sets = max(FEWEST_SETS, min(MOST_SETS, ROTATED_BYTES // traffic + 1))
     return sets, max(sets, FEWEST_LAUNCHES)
+
+
+def await_turn() -> None:
+    """Under figures.py, says that everything has compiled, and waits until the GPU is idle."""
+    if TAKES_TURNS in os.environ:
+        print(READY, flush=True)
+        input()

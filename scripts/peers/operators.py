@@ -29,6 +29,11 @@ class Operator:
         return sum(prod(self.shapes[end]) * ELEMENT_BYTES[self.types[end]] for end in (0, -1))
 
     @property
+    def is_memory_bound(self) -> bool:
+        """A depthwise convolution counts, since no peer has a good int8 kernel for it."""
+        return self.op in MEMORY_BOUND or (self.op == "conv" and self.shapes[1][1] == 1)
+
+    @property
     def weight_bits(self) -> int:
         return int(self.types[1][1:])
 

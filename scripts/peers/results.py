@@ -15,6 +15,15 @@ UNFUSED = "qfuse unfused"
 UNTUNED = "qfuse untuned"
 LARGEST_COSTS = 5
 
+# A peer that is slower than this has left its fast path, and a ratio to it says nothing.
+PATHOLOGICAL_RATIO = 8
+
+
+def table(headings: list[str], rows: Iterable[list[str]], text_columns: int = 1) -> str:
+    """A Markdown table whose later columns hold numbers."""
+    rule = ["---" if column < text_columns else "--:" for column in range(len(headings))]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in [headings, rule, *rows])
+
 
 class Step(NamedTuple):
     """One kernel of a model, timed alone. Its kind is its op and its template."""
@@ -77,11 +86,9 @@ class Results:
 
     def markdown(self) -> str:
         rows = [self._cells(row) for row in self.rows]
-        table = [rows[0].keys(), ["---"] + ["---:"] * (len(rows[0]) - 1)]
-        table += [row.values() for row in rows]
         paragraphs = [
             [f"Microseconds on {self.machine}. The best peer is in bold."],
-            [f"| {' | '.join(cells)} |" for cells in table],
+            table(list(rows[0]), (list(row.values()) for row in rows)).splitlines(),
             self._means(),
             [
                 f"- {name} has no figure for `{self.label(row)}`: {reason}"
@@ -94,19 +101,24 @@ class Results:
     def summary(self) -> str:
         """The table for the manual: each case beside its best peer."""
         others = [name for name in (UNTUNED, UNFUSED) if any(name in row.us for row in self.rows)]
-        table = [["Case", "Best peer", "Its time", FUSED, "Ratio", *others]]
-        table.append(["---", "---", *["--:"] * (3 + len(others))])
+        cells, ratios = list[list[str]](), list[float]()
         for row in self.rows:
-            best, ratio = row.best(self.peers) or "", _number(row.speedup(self.peers), ".2f")
+            best, ratio = row.best(self.peers) or "", row.speedup(self.peers)
             peer, own, *rest = (_time(row.us.get(name)) for name in (best, FUSED, *others))
-            table.append([f"`{self.label(row)}`", best, peer, own, ratio and f"**{ratio}**", *rest])
-        lines = [f"| {' | '.join(cells)} |" for cells in table]
-        ratios = self.speedups(self.peers)
+            shown = ""
+            if ratio and ratio < PATHOLOGICAL_RATIO:
+                ratios.append(ratio)
+                shown = f"**{ratio:.2f}**"
+            cells.append([f"`{self.label(row)}`", best, peer, own, shown, *rest])
         caption = f"On {self.machine}."
         if len(ratios) > 1:
             mean, lowest = geometric_mean(ratios), min(ratios)
             caption += f" The ratios' geometric mean is {mean:.2f}, and the lowest is {lowest:.2f}."
-        return "\n".join([*lines, "", caption, ""])
+        if UNTUNED in others:
+            slowdown = geometric_mean(row.us[UNTUNED] / row.us[FUSED] for row in self.rows)
+            caption += f" Untuned, qfuse takes {slowdown:.2f} times as long."
+        headings = ["Case", "Best peer", "Its time", FUSED, "Ratio", *others]
+        return f"{table(headings, cells, text_columns=2)}\n{caption}\n"
 
     def _cells(self, row: Row) -> dict[str, str]:
         """The row's text under each heading."""

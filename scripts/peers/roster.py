@@ -36,6 +36,14 @@ def _has_blocks_of_4_bits(problem: str) -> bool:
     return operator.weight_bits == 4 and operator.block > 0
 
 
+def _is_memory_bound(problem: str) -> bool:
+    return operators.parse(problem).is_memory_bound
+
+
+def _is_dense_conv(problem: str) -> bool:
+    return operators.parse(problem).op == "conv" and not _is_memory_bound(problem)
+
+
 def _is_one_of(*ops: str) -> Callable[[str], bool]:
     return lambda problem: operators.parse(problem).op in ops
 
@@ -123,8 +131,8 @@ def suites(cutlass: Path | None = None) -> dict[str, list[Peer]]:
                 "cuDNN-attention", "torch_operators:cudnn_attention", _is_one_of("attention")
             ),
             PythonPeer("cuBLAS-fp16", "torch_operators:linear", _is_one_of("linear")),
-            PythonPeer("cuDNN-fp16", "torch_operators:convolution", _is_one_of("conv")),
-            PythonPeer("copy", "torch_operators:copy", _is_one_of(*operators.MEMORY_BOUND)),
+            PythonPeer("cuDNN-fp16", "torch_operators:convolution", _is_dense_conv),
+            PythonPeer("copy", "torch_operators:copy", _is_memory_bound),
         ],
         "weight_only": [
             PythonPeer(

@@ -20,7 +20,7 @@ import elementwise_cases
 import layers
 import operators
 import roster
-from method import ENCODER_SEQUENCE
+from method import ENCODER_SEQUENCE, await_turn
 from product import Product, Qfuse, QfuseOnDecoders, QfuseOnZoo
 from results import FUSED, Results, Row
 from servers import NoFigureError, Server
@@ -233,6 +233,7 @@ def main() -> int:
                 list(pool.map(qfuse.prepare, rows))
         for server in started:
             server.wait_until_ready()
+        await_turn()
         for number, row in enumerate(rows, start=1):
             measure(row, servers, qfuse)
             figures = ", ".join(f"{name} {us:.1f}" for name, us in row.us.items())

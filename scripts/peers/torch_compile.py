@@ -9,12 +9,15 @@ import copy
 import statistics
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import timm
 import torch
 import torch._inductor.config
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
+
+from method import await_turn
 
 ROUNDS, CALLS = 9, 10
 IMAGE = (3, 224, 224)
@@ -81,13 +84,20 @@ def main() -> None:
         print(f"{name}: relative error {error:.4f} against the uncompiled model", flush=True)
         return warmed(model, images)
 
-    calls = {"qfuse": checked("qfuse", torch.compile(quantized, backend="qfuse"))}
-    if options.device == "cuda":
-        model = float_model(options.model).to(dtype=torch.half, **placement)
-        calls["Inductor, fp16"] = warmed(torch.compile(model), images.half())
-    else:
-        calls["Inductor, int8"] = checked("Inductor", torch.compile(copy.deepcopy(quantized)))
+    own, on_gpu = torch.compile(quantized, backend="qfuse"), options.device == "cuda"
+    model = float_model(options.model).to(dtype=torch.half, **placement) if on_gpu else quantized
+    peer = torch.compile(copy.deepcopy(model), options={"freezing": True})
+    # cuDNN's choices of algorithms end with this thread, so the timed run chooses on an idle GPU.
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(torch.no_grad()(peer), images.half() if on_gpu else images).result()
+    own(images)
+    await_turn()
 
+    calls = {"qfuse": checked("qfuse", own)}
+    if on_gpu:
+        calls["Inductor, fp16"] = warmed(peer, images.half())
+    else:
+        calls["Inductor, int8"] = checked("Inductor", peer)
     rounds = [[seconds(call, options.device) for call in calls.values()] for _ in range(ROUNDS)]
     medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
     for name, median in zip(calls, medians, strict=True):
