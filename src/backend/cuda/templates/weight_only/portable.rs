@@ -151,11 +151,15 @@ impl<'a> Shape<'a> {
         let staging = self.chunks() * self.held() * 20 * format.terms() + 100;
         let issued = (step * job.steps() / self.split_k + staging) * self.warps / 4;
         let loads = self.own_steps().div_ceil(self.stages()).max(self.chunks());
-        let latency = 4500 + (self.own_steps() * (5 * step / 4 + 190)).max(500 * loads);
-        let waves = per_multiprocessor.div_ceil(resident) as f64;
-        // Blocks that start early take whatever room there is, so spare room spreads them unevenly.
-        let (crowding, factor) = if resident > per_multiprocessor { (0.25, 2.0) } else { (0.0, 1.0) };
-        ((per_multiprocessor as f64 + crowding) * issued as f64).hypot(waves * latency as f64) * factor
+        let latency = 2500 + (self.own_steps() * (5 * step / 4 + 75)).max(350 * loads);
+        let waiting = (per_multiprocessor.div_ceil(resident) * latency) as f64;
+        if resident > per_multiprocessor {
+            // Blocks that start early take whatever room there is, so spare room spreads them unevenly.
+            (3.0 * (per_multiprocessor as f64 + 0.75) * issued as f64).hypot(waiting)
+        } else {
+            // Without spare room the next kernel cannot start early, which matters most to a short one.
+            ((per_multiprocessor * issued) as f64).hypot(waiting) + 2750.0
+        }
     }
 
     fn define_block(&self, definitions: &mut Definitions) {
