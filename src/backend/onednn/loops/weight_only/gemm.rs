@@ -31,20 +31,22 @@ pub(super) unsafe fn multiply<const VECTORS: usize>(
     [rows, columns]: [Range<usize>; 2],
 ) {
     let mut panel = [[simd.floats([0.0; LANES]); VECTORS]; PANEL_DEPTH];
-    for terms in blocks(0..weights.depth, PANEL_DEPTH) {
+    // Fewer rows leave room in the L2 cache for more of their terms, so the weights are read in longer runs.
+    let cached_depth = PANEL_DEPTH * (BLOCK_ROWS / rows.len().max(1)).max(1);
+    for cached in blocks(0..weights.depth, cached_depth) {
         for own in blocks(columns.clone(), VECTORS * LANES) {
-            match weights.bits {
-                4 => dequantize::<4, VECTORS>(simd, weights, &terms, &own, &mut panel),
-                _ => dequantize::<8, VECTORS>(simd, weights, &terms, &own, &mut panel),
+            for terms in blocks(cached.clone(), PANEL_DEPTH) {
+                match weights.bits {
+                    4 => dequantize::<4, VECTORS>(simd, weights, &terms, &own, &mut panel),
+                    _ => dequantize::<8, VECTORS>(simd, weights, &terms, &own, &mut panel),
+                }
+                let addend = if terms.start == 0 { bias } else { result }.starting_at(0, own.start);
+                let output =
+                    Output { addend, result: result.starting_at(0, own.start), scale: 1.0, width: own.len() };
+                let left = left.starting_at(0, terms.start);
+                // SAFETY: the conditions are this function's own.
+                unsafe { microkernel(&left, &panel[..terms.len()], rows.clone(), &output) };
             }
-            let (addend, result) =
-                (if terms.start == 0 { bias } else { result }, result.starting_at(0, own.start));
-            let output =
-                Output { addend: addend.starting_at(0, own.start), result, scale: 1.0, width: own.len() };
-            // SAFETY: the conditions are this function's own.
-            unsafe {
-                microkernel(&left.starting_at(0, terms.start), &panel[..terms.len()], rows.clone(), &output)
-            };
         }
     }
 }
