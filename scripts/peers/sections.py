@@ -51,6 +51,12 @@ def fused(svg: Path) -> Callable[[Path], str]:
     return render
 
 
+def decoders(output: Path) -> str:
+    rows = Results.load(output.with_suffix(".json")).rows
+    rates = " and ".join(row.notes["Weights, GB/s"] for row in rows)
+    return f"{peers(output)}The weights are read at {rates} GB/s.\n"
+
+
 def elementwise_operators(output: Path) -> str:
     return elementwise.summary(Results.load(output.with_suffix(".json")))
 
@@ -81,13 +87,14 @@ def sessions(output: Path) -> str:
     ]
 
     def span(name: str) -> str:
-        return f"{min(memory[name]):.0f} and {max(memory[name]):.0f} MiB"
+        ends = dict.fromkeys(f"{end(memory[name]):.0f}" for end in (min, max))
+        return f"{' to '.join(ends)} MiB"
 
     return (
         f"{table(['Request', 'Time', 'A captured plan', 'Ratio'], cells)}\n"
         f"On {lines[0]['device']}. MiniLM's {new['count']} new shapes take {new['median_us']:,.0f} "
         f"at the median, and {new['max_us']:,.0f} at worst. Over {memory['shapes']:,} shapes, the "
-        f"process holds between {span('host_mib')}, and the GPU between {span('gpu_mib')}.\n"
+        f"process holds {span('host_mib')}, and the GPU {span('gpu_mib')}.\n"
     )
 
 

@@ -129,7 +129,7 @@ pub struct Setup {
     /// The length of a symbolic dimension, such as batch=8
     #[arg(long = "dim", value_name = "NAME=LENGTH", value_parser = dim)]
     pub dims: Vec<(String, usize)>,
-    /// Take one token of a decoder, with this many in its cache
+    /// Take one token of a decoder, with this many in its cache (bench, explain and verify)
     #[arg(long, value_name = "CACHED", conflicts_with = "inputs")]
     pub decode: Option<usize>,
     /// Integer products write f32, and each pointwise op is a kernel of its own
