@@ -110,5 +110,5 @@ struct Interpolator {
 extern "C" __global__ LAUNCH_BOUNDS(THREADS) void bilinear(const __grid_constant__ Params params) {
   Interpolator interpolator{params};
   params.output.run(
-      [&](const Index* at, f32(&values)[WIDTH], bool is_first) { interpolator.step(at, values, is_first); });
+      [&](const Index* at, f32(&values)[WIDTH], bool is_first = true) { interpolator.step(at, values, is_first); });
 }

@@ -12,7 +12,8 @@ template <class Epilogue, int AXES, int THREADS, int WIDTH, int ROW_RUN, int RUN
   FastDivmod extents[AXES], vectors_in_row, runs_in_line;
 
   // `make(at, values)` supplies the chain's first values. `at` is the position along each row axis, and then the
-  // column. In a run it also gets whether this is the first position.
+  // column. In a run it also gets whether this is the first position. That parameter needs a default, since NVRTC 12.1
+  // checks the call that `if constexpr` discards.
   template <class Make> DEVICE void run(Make make) const {
     pdl_launch_dependents();
     Index row = (Index(blockIdx.x) * THREADS + threadIdx.x) / ROW_RUN, at[AXES + 1];
