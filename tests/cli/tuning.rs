@@ -102,7 +102,9 @@ fn auto_follows_the_selection() {
 #[test]
 fn processes_that_share_a_cache_lose_nothing() {
     let folder = Folder::new();
-    let tune = |own: usize| format!("tune 'relu 8 f32' 'relu {own} f32' --device cpu --budget 0 --json");
+    // With a second candidate, the stored times could come from two processes, and together call for another search.
+    let tune =
+        |own: usize| format!("tune 'relu 8 f32' 'relu {own} f32' --device cpu --no-fuse --budget 0 --json");
     let start = |own| folder.command(&tune(own)).stdout(Stdio::null()).spawn().unwrap();
     for mut process in [1, 2, 3].map(start) {
         assert!(process.wait().unwrap().success());
