@@ -257,8 +257,9 @@ def test_io_binding(device, offsets):
 
 
 def test_an_output_that_stays_on_the_device_feeds_the_next_run(device):
-    model = qdq.two_convolutions()
-    session, value = start(model, device), ort.OrtValue.ortvalue_from_numpy(qdq.image())
+    # The first value borrows the image's memory, and a binding does not keep that alive.
+    model, image = qdq.two_convolutions(), qdq.image()
+    session, value = start(model, device), ort.OrtValue.ortvalue_from_numpy(image)
     place = ("gpu", 0, 0x10DE) if device == "cuda" else ("cpu",)
     for _ in range(2):
         binding = session.io_binding()
@@ -267,7 +268,7 @@ def test_an_output_that_stays_on_the_device_feeds_the_next_run(device):
         binding.bind_ortvalue_output(session.get_outputs()[0].name, value)
         session.run_with_iobinding(binding)
     assert (value.device_name() == "cpu") == (device == "cpu")
-    wanted = expected(model, {"x": expected(model, {"x": qdq.image()})[0]})[0]
+    wanted = expected(model, {"x": expected(model, {"x": image})[0]})[0]
     assert_array_equal(binding.copy_outputs_to_cpu()[0], wanted)
 
 
