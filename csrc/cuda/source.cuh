@@ -26,7 +26,8 @@ template <class T, class Stored, class Scales, class ZeroPoints> struct SourceOf
   Scales scales;
   ZeroPoints zero_points;
 
-  // `column` is a multiple of WIDTH, counted in a peeled row from its first aligned element. Columns past `coord.columns` are not read, and their numbers mean nothing.
+  // `column` is a multiple of WIDTH, counted in a peeled row from its first aligned element. Columns past
+  // `coord.columns` are not read, and their numbers mean nothing.
   template <int WIDTH, class Row, class Index> DEVICE Fetched<WIDTH> fetch(const Row& coord, Index column) const {
     return {stored.template read<WIDTH>(coord, column), scales.template read<WIDTH>(coord, column),
             zero_points.template read<WIDTH>(coord, column)};

@@ -5,8 +5,8 @@ use crate::graph::Graph;
 use crate::op::{Link, Member, Op, Sequence};
 
 /// Greedily, from the first task on, joins the longest run of tasks that the device `takes`. A result that is read only
-/// inside its run gets no memory, unless its range is taken. `longest` bounds the run that starts with a task. A product that starts no run may
-/// still take the shuffle after it, or a later step that requantizes its result.
+/// inside its run gets no memory, unless its range is taken. `longest` bounds the run that starts with a task. A product
+/// that starts no run may still take the shuffle after it, or a later step that requantizes its result.
 pub(super) fn join(
     mut schedule: Schedule,
     graph: &Graph,

@@ -39,9 +39,8 @@ pub(super) struct Epilogue {
 }
 
 /// Whether a tensor is aligned and row-major, so that an element's position says how its address is aligned.
-pub(super) fn lies_end_to_end(desc: &TensorDesc) -> bool {
-    desc.alignment() >= VECTOR_BYTES
-        && TensorDesc::new(desc.dtype(), desc.dims()).is_ok_and(|dense| dense.strides() == desc.strides())
+pub(super) fn is_aligned_row_major(desc: &TensorDesc) -> bool {
+    desc.alignment() >= VECTOR_BYTES && desc.is_row_major()
 }
 
 impl Epilogue {
@@ -98,7 +97,8 @@ impl Epilogue {
     /// Lets the kernel access unaligned rows as vectors, which start wherever a row is aligned. That is possible, and
     /// this returns true, if it is the same column in every tensor that varies along the columns.
     pub(super) fn peel(&mut self) -> bool {
-        let is_alike = self.chain.tensors().filter(|desc| self.varies_by_column(desc)).all(lies_end_to_end);
+        let is_alike =
+            self.chain.tensors().filter(|desc| self.varies_by_column(desc)).all(is_aligned_row_major);
         self.is_peeled = is_alike && self.fetched_words(1) <= 4;
         self.is_peeled
     }

@@ -8,7 +8,7 @@ use crate::op::{Operand, Param};
 pub(super) struct Source<'a> {
     pub operand: &'a Operand,
     pub indexer: Indexer,
-    /// As for [`Epilogue::peel`].
+    /// Whether each row's vectors start at its first aligned element, as for [`Epilogue::peel`].
     pub is_peeled: bool,
 }
 

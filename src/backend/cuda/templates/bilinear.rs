@@ -28,7 +28,7 @@ pub(super) struct Job<'a> {
     src: &'a Operand,
     /// The indices, the weights and the source's length, along y and along x.
     tables: [(&'a Tensor, &'a Tensor, usize); 2],
-    /// The five numbers that end the kernel's `Params`.
+    /// The vertical and horizontal factors, the offset, and the inside and outside terms of the kernel's `Params`.
     factors: [f32; 5],
     multiprocessors: usize,
 }

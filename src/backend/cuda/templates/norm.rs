@@ -4,7 +4,7 @@ use super::Template;
 use super::reducer::{self, THREADS, ThreadGroup};
 use super::strided_norm::line_axis;
 use crate::backend::cuda::Target;
-use crate::backend::cuda::epilogue::{Epilogue, Varying, lies_end_to_end};
+use crate::backend::cuda::epilogue::{Epilogue, Varying, is_aligned_row_major};
 use crate::backend::cuda::program::{Arguments, Definitions, Program};
 use crate::backend::cuda::source::Source;
 use crate::backend::{Knob, Space};
@@ -34,8 +34,6 @@ pub(super) struct Job<'a> {
     row_scale: Option<Epilogue>,
     /// The epilogue of the last member, which is a pointwise problem on the same rows.
     aux_output: Option<Epilogue>,
-    /// Whether the rows are not aligned, and the kernel can peel their ends off to read the rest as vectors.
-    peels: bool,
     multiprocessors: usize,
 }
 
@@ -53,12 +51,11 @@ impl Normed for Problem {
         let Op::Norm { ref src, kind, epsilon } = *self.op() else { return Ok(None) };
         let mut job = Job::new(src, along_rows(self)?, Some((kind, epsilon)), target);
         let columns = job.epilogue.columns();
-        job.peels = columns >= SHORTEST_PEELED_ROW
+        job.source.is_peeled = columns >= SHORTEST_PEELED_ROW
             && !columns.is_multiple_of(4)
             && src.params().next().is_none()
-            && lies_end_to_end(&src.desc)
+            && is_aligned_row_major(&src.desc)
             && job.epilogue.peel();
-        job.source.is_peeled = job.peels;
         Ok(Some(job))
     }
 }
@@ -101,16 +98,7 @@ impl<'a> Job<'a> {
         target: &Target,
     ) -> Self {
         let (source, multiprocessors) = (Source::along(src, src.desc.rank() - 1), target.multiprocessors);
-        Self {
-            source,
-            epilogue,
-            norm,
-            sequence: None,
-            row_scale: None,
-            aux_output: None,
-            peels: false,
-            multiprocessors,
-        }
+        Self { source, epilogue, norm, sequence: None, row_scale: None, aux_output: None, multiprocessors }
     }
 
     fn vectors(&self, width: u32) -> usize {
@@ -118,7 +106,7 @@ impl<'a> Job<'a> {
     }
 
     fn peels_at(&self, width: u32) -> bool {
-        self.peels && !self.epilogue.columns().is_multiple_of(width as usize)
+        self.source.is_peeled && !self.epilogue.columns().is_multiple_of(width as usize)
     }
 
     /// The most vectors that a thread can hold.
@@ -168,7 +156,7 @@ impl<W: Normed> Template<2, W> for Norm {
             .prefer("rows do not lie side by side in memory", |_| line_axis(job.source.operand).is_none())
             .require("a row is whole vectors that are one load and fit in registers", |[width, _]| {
                 let mut epilogues = job.aux_output.iter().chain([&job.epilogue]);
-                job.peels && width as usize <= job.source.vector()
+                job.source.is_peeled && width as usize <= job.source.vector()
                     || epilogues.all(|epilogue| reducer::fits(&job.source, epilogue, width as usize))
             })
             .require("each peeled element has a thread", |[width, group]| {

@@ -135,6 +135,7 @@ impl<'a> Job<'a> {
         target: &Target,
     ) -> Result<Option<Self>> {
         let members = sequence.problems().take(count);
+        // The most is a dual GEMM and the product that reads it.
         if count > 3 || members.clone().any(|problem| problem.op().product().is_none()) {
             return Ok(None);
         }
