@@ -13,6 +13,7 @@
 //   SCALE_LOAD        Optional. RowScale turns the largest magnitude in a row of the result into this load of the
 //                     auxiliary output's. The kernel also stores it if it STORES_SCALE.
 //   GATHERS_RANGE     Optional. The kernel also reports the result's range; see range.cuh.
+//   HAS_GATHER        Optional. The result's rows are reordered: row `i` of Gathered is the norm of row `source_rows[i]`.
 #include "range.cuh"
 
 struct Params {
@@ -29,6 +30,10 @@ struct Params {
 #ifdef GATHERS_RANGE
   Range* reports;
 #endif
+#ifdef HAS_GATHER
+  Gathered gathered;
+  const u32* source_rows;
+#endif
 };
 
 extern "C" __global__ LAUNCH_BOUNDS(THREADS) void normalize(const __grid_constant__ Params params) {
@@ -38,6 +43,10 @@ extern "C" __global__ LAUNCH_BOUNDS(THREADS) void normalize(const __grid_constan
   pdl_launch_dependents();
 
   Index row = ThreadGroup::number<Index>(), first = ThreadGroup::rank() * WIDTH;
+#ifdef HAS_GATHER
+  const Gathered::Row gathered_coord = params.gathered.coord(row);
+  if (gathered_coord.columns > 0) row = params.source_rows[row];
+#endif
   Epilogue::Row coord = epilogue.coord(row);
   RowCoord<AXES, Index> from{{}, coord.columns};
   unravel(row, params.extents, from.along);
@@ -125,9 +134,13 @@ extern "C" __global__ LAUNCH_BOUNDS(THREADS) void normalize(const __grid_constan
   if (STORES_SCALE && first == 0) params.row_scale.store(scale_coord, 0, scale);
 #endif
 
-  StoredRange seen;
+  [[maybe_unused]] StoredRange seen;
   auto store = [&](Index column, const Epilogue::Results<WIDTH>& vector) {
+#ifdef HAS_GATHER
+    params.gathered.store(gathered_coord, column, vector);
+#else
     if constexpr (STORES_NORM) seen.store(epilogue, coord, column, vector);
+#endif
 #ifdef HAS_AUX_OUTPUT
     const AuxOutput::Row aux_coord = params.aux_output.coord(row);
     auto fetched = params.aux_output.fetch<WIDTH>(aux_coord, column);

@@ -294,6 +294,16 @@ pub struct Taps {
     pub weights: Option<Tensor>,
 }
 
+impl Taps {
+    /// The number of copies, if it only repeats each of a source's `length` positions that many times in a row.
+    pub(crate) fn repeats(&self, length: usize) -> Option<usize> {
+        let results = self.indices.dims()[0];
+        let copies = results.checked_div(length).filter(|copies| copies * length == results)?;
+        let repeated = (0..results).map(|at| (at / copies) as f64);
+        (self.weights.is_none() && self.indices.values().eq(repeated)).then_some(copies)
+    }
+}
+
 /// The order in which [`Op::TopK`] lists two elements, each of which comes with its position.
 #[inline]
 pub(crate) fn sort_order<T: PartialOrd>(a: (T, usize), b: (T, usize), largest: bool) -> Ordering {

@@ -1,5 +1,6 @@
 //! A problem: an operation, its post-ops and its result. Its constructors are in `check`.
 
+use std::slice;
 use std::sync::Arc;
 
 use super::{Op, Operand, Pooling, PostOp, Reduction, Source, Term, tensors, tensors_mut};
@@ -117,6 +118,34 @@ impl Problem {
                     | Op::CumSum { .. }
             ),
         }
+    }
+
+    /// Whether a concat, a gather or a resampling without weights stores its sources' elements unchanged.
+    pub(crate) fn only_copies(&self) -> bool {
+        let sources = match self.op() {
+            Op::Concat { sources, .. } => &sources[..],
+            Op::Gather { src, .. } => slice::from_ref(src),
+            Op::Resample { src, axes, .. } if axes.iter().flatten().all(|taps| taps.weights.is_none()) => {
+                slice::from_ref(src)
+            }
+            _ => return false,
+        };
+        let dst = self.dst();
+        self.post_ops().is_empty()
+            && sources.iter().all(|src| src.dtype() == dst.dtype() && src.quantization == dst.quantization)
+    }
+
+    /// Whether it is a nearest upsampling of its one input, an image, by a whole number along each side.
+    pub(crate) fn repeats_pixels(&self) -> bool {
+        let Op::Resample { src, axes, .. } = self.op() else { return false };
+        let repeats =
+            |axis: usize| axes[axis].as_ref().is_none_or(|taps| taps.repeats(src.dims()[axis]).is_some());
+        matches!(axes[..], [None, None, _, _])
+            && self.only_copies()
+            && src.params().next().is_none()
+            && self.inputs().len() == 1
+            && repeats(2)
+            && repeats(3)
     }
 
     /// Whether the result depends on what the destination held.

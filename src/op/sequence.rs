@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Op, Problem};
+use super::{Op, Problem, Source};
 use crate::error::Result;
 use crate::tensor::{Tensor, TensorDesc};
 
@@ -128,6 +128,20 @@ impl Sequence {
     pub(crate) fn unshuffled(&self, stored: Tensor) -> Result<Tensor> {
         let Some(copy) = self.shuffle() else { return Ok(stored) };
         stored.to_layout(copy.inputs()[0])?.viewed_as(self.members[0].problem.dst().desc)
+    }
+
+    /// If these are a nearest upsampling and a convolution whose post-ops read it once, in its own shape, the position of
+    /// that read among the convolution's inputs.
+    pub(crate) fn upsampled_addend(&self) -> Option<usize> {
+        let [upsampling, Member { problem: conv, reads }] = &self.members[..] else { return None };
+        let input = reads.iter().position(|&read| read == Link::Result(0))?;
+        let fits = matches!(conv.op(), Op::Conv(_))
+            && self.kept.is_empty()
+            && upsampling.problem.repeats_pixels()
+            && upsampling.problem.dst().dims() == conv.dst().dims()
+            && conv.chain_operands().any(|operand| operand.source == Source::Input(input))
+            && !reads[input + 1..].contains(&Link::Result(0));
+        fits.then_some(input)
     }
 
     /// Whether each result but the last is the next member's source, and nothing else.

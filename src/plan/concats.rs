@@ -63,7 +63,7 @@ impl Concats {
     }
 
     fn assemble(&mut self, concat: &Concat<'_>, schedule: &mut Schedule) -> Result<Option<Assembly>> {
-        let (is_copy, value) = (only_copies(concat.problem), concat.value);
+        let (is_copy, value) = (concat.problem.only_copies(), concat.value);
         // An output is row-major, which suits few producers, and would need a copy of its own otherwise.
         if is_copy && concat.usages[value].output.is_some() {
             return Ok(None);
@@ -190,13 +190,6 @@ fn rejoined(graph: &Graph, parts: &[Value], axis: usize) -> Option<(Value, usize
         }
     }
     None
-}
-
-/// Whether a concat stores exactly what it reads.
-pub(super) fn only_copies(concat: &Problem) -> bool {
-    let dst = concat.dst();
-    let is_stored_alike = |src: &&Operand| src.dtype() == dst.dtype() && src.quantization == dst.quantization;
-    concat.post_ops().is_empty() && concat.op().operands().iter().all(is_stored_alike)
 }
 
 /// The operand that reads a concat's assembled sources from `desc`, each with its own scale and zero point.

@@ -71,12 +71,13 @@ fn readers(tasks: &[Task], temporaries: usize) -> Vec<Vec<usize>> {
     readers
 }
 
-/// If a product's result is read only by the post-ops of another product, moves it to just before that one, so that the
-/// two can be joined. ResNet's projection shortcuts are the usual case.
+/// If a product or a nearest upsampling is read only by the post-ops of a product, moves it to just before that one, so
+/// that the two can be joined. ResNet's projection shortcuts and a feature pyramid's top-down path are the usual cases.
 fn addends_last(tasks: Vec<Task>, temporaries: usize) -> Vec<Task> {
     let readers = readers(&tasks, temporaries);
     let is_product = |task: &Task| task.problem().op().product().is_some();
-    let only_reader = |task: &Task| match readers[task.write.temporary().filter(|_| is_product(task))?][..] {
+    let may_join = |task: &Task| is_product(task) || task.problem().repeats_pixels();
+    let only_reader = |task: &Task| match readers[task.write.temporary().filter(|_| may_join(task))?][..] {
         [reader] if is_product(&tasks[reader]) && tasks[reader].reads[0].storage != task.write.storage => {
             Some(reader)
         }

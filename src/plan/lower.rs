@@ -1,7 +1,7 @@
 //! From a fused graph to a schedule: every value gets a layout and a place, and every problem becomes a task.
 
 use super::Port;
-use super::concats::{Assembly, Concats, assembled, only_copies};
+use super::concats::{Assembly, Concats, assembled};
 use super::schedule::{Place, Purpose, Schedule, Storage, Task};
 use super::usage::Usages;
 use crate::backend::LayoutPreference;
@@ -98,7 +98,7 @@ impl<'a> Lowering<'a> {
             (problem.op(), self.concats.assemblies.remove(&value))
         {
             copies.into_iter().try_for_each(|(part, slice)| self.reorder(part, slice))?;
-            if only_copies(problem) {
+            if problem.only_copies() {
                 return Ok(whole);
             }
             (replaced, reads[0]) =

@@ -63,11 +63,13 @@ fn packed_projections(net: &mut Net, x: Value) -> Result<[Value; 3]> {
 }
 
 /// Attention within the six 2x2 windows of two 4x6 images, and its residual.
-fn window_block(is_shifted: bool) -> Result<Vec<String>> {
+fn window_block(is_shifted: bool) -> Result<(Net, Value)> {
     const PARTITION: &[usize] = &[0, 1, 3, 2, 4, 5];
     let mut net = Net::new(1);
     let x = net.float_input(&[2, 4, 6, WIDTH]);
     let y = net.norm(Normalization::Layer, x, 1e-5)?;
+    let gains = net.random(F32, &[WIDTH], 0.5, 1.5);
+    let y = net.mul(y, gains);
     let y = if is_shifted { roll(&mut net, y, 1)? } else { y };
     let y = rearranged(&mut net, y, &[2, 2, 2, 3, 2, WIDTH], PARTITION, &[12, 4, WIDTH])?;
     let y = net.rounded(y);
@@ -90,16 +92,39 @@ fn window_block(is_shifted: bool) -> Result<Vec<String>> {
     let y = if is_shifted { roll(&mut net, y, 3)? } else { y };
     let y = net.add(x, y);
     let y = net.norm(Normalization::Layer, y, 1e-5)?;
-    checked_kernels(&net, y)
+    Ok((net, y))
 }
 
 #[test]
 fn windows_take_one_copy_on_each_side_of_their_attention() -> Result<()> {
-    assert_eq!(window_block(true)?, ["norm", "gather", "linear", "attention", "linear", "gather", "norm"]);
-    assert_eq!(
-        window_block(false)?,
-        ["norm", "pointwise", "linear", "attention", "linear", "gather", "norm"]
-    );
+    for is_shifted in [false, true] {
+        let (net, y) = window_block(is_shifted)?;
+        assert_eq!(
+            checked_kernels(&net, y)?,
+            ["norm", "gather", "linear", "attention", "linear", "gather", "norm"]
+        );
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn a_norm_rolls_and_partitions_its_rows_on_cuda() -> Result<()> {
+    for is_shifted in [false, true] {
+        let (net, y) = window_block(is_shifted)?;
+        let expected = ["norm > gather", "linear", "attention", "linear", "gather", "norm"];
+        assert_eq!(kernels(DeviceKind::Cuda, &net, &net.graph(&[y]))?, expected);
+    }
+    // The rows are odd, held in registers, and too long for that. The addend differs from row to row.
+    for width in [7, 96, 9000] {
+        let mut net = Net::new(2);
+        let x = net.float_input(&[3, 6, 10, width]);
+        let (y, addend) = (net.norm(Normalization::Rms, x, 1e-5)?, net.float_input(&[3, 6, 10, 1]));
+        let y = net.add(y, addend);
+        let y = roll(&mut net, y, 2)?;
+        let y = net.norm(Normalization::Layer, y, 1e-5)?;
+        assert_eq!(kernels(DeviceKind::Cuda, &net, &net.graph(&[y]))?, ["norm > gather", "norm"], "{width}");
+    }
     Ok(())
 }
 

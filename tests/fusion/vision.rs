@@ -1,8 +1,8 @@
-//! The steps of vision networks that a convolution's kernel takes on: a shuffle, a requantization, or a mean.
+//! The steps of vision networks that a convolution's kernel takes on: a shuffle, an upsampling, a requantization, or a mean.
 
 use qfuse::graph::Value;
-use qfuse::op::{Pooling, Reduction, Unary, Window};
-use qfuse::{DType, DeviceKind, Quant, Result};
+use qfuse::op::{Pooling, Reduction, Taps, Unary, Window};
+use qfuse::{DType, DeviceKind, Quant, Result, Tensor};
 
 use crate::net::{Net, window};
 use crate::transformers::kernels;
@@ -101,6 +101,48 @@ fn a_skip_connection_and_an_upsampling_are_stored_in_their_concat_on_cuda() -> R
         let y = net.rounded(y);
         let expected = ["conv > pointwise", "pool", "conv > pointwise", "conv"];
         assert_eq!(steps_on_cuda(net, y)?, expected, "{dims:?}");
+    }
+    Ok(())
+}
+
+/// One level of a feature pyramid: a lateral convolution of a large image, plus a small image resized to match it.
+fn pyramid_level(dims: [usize; 4], large: [usize; 2], kernel: usize) -> Result<(Net, Value)> {
+    let mut net = Net::new(4);
+    let small = image(&mut net, dims);
+    let nearest = |axis: usize| {
+        let indices = Vec::from_iter((0..large[axis]).map(|at| (at * dims[2 + axis] / large[axis]) as i32));
+        Some(Taps { indices: Tensor::new(&[large[axis], 1], &indices).unwrap(), weights: None })
+    };
+    let resized = net.resample(small, vec![None, None, nearest(0), nearest(1)], 0.0)?;
+    let resized = net.rounded(resized);
+    let x = image(&mut net, [dims[0], 32, large[0], large[1]]);
+    let lateral = net.layer(x, dims[1], kernel, 1);
+    let lateral = net.rounded(lateral);
+    let y = net.add(lateral, resized);
+    let y = net.rounded_to(y, DType::S8, Quant::new(0.051, -9));
+    let y = net.layer(y, 8, 3, 1);
+    Ok((net, y))
+}
+
+#[test]
+fn a_lateral_convolution_adds_the_upsampled_level() -> Result<()> {
+    let (net, y) = pyramid_level([2, 16, 3, 5], [6, 10], 1)?;
+    assert_eq!(kernels(DeviceKind::Cpu, &net, &net.graph(&[y]))?[2..], ["resample", "conv", "conv"]);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn a_lateral_convolution_reads_the_small_level_on_cuda() -> Result<()> {
+    let (joined, apart) = (&["resample > conv", "conv"][..], &["resample", "conv", "conv"][..]);
+    for (dims, large, kernel, expected) in [
+        ([3, 64, 7, 5], [14, 10], 1, joined),
+        ([2, 24, 1, 9], [3, 36], 3, joined),
+        ([1, 256, 20, 20], [40, 20], 1, joined),
+        ([2, 32, 4, 4], [7, 7], 1, apart),
+    ] {
+        let (net, y) = pyramid_level(dims, large, kernel)?;
+        assert_eq!(kernels(DeviceKind::Cuda, &net, &net.graph(&[y]))?[2..], *expected, "{dims:?}");
     }
     Ok(())
 }

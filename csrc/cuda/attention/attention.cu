@@ -12,6 +12,7 @@
 //   ZERO_POINT_TERMS         For a product of bytes; see byte_products.cuh.
 //   *_TERMS                  The 16-bit terms that each operand is split into; see mma_tile.cuh.
 //   *_IS_COPY                Whether a source can be copied to shared memory as it is.
+//   *_IS_TRANSPOSED          Whether positions, and not features, are neighbours in a source or in the result.
 //   SCORES_ARE_SCALED        Whether the query or the key is quantized.
 //   PROBABILITIES_ARE_STEPS  Whether the probabilities are quantized, and so are multiplied as integers.
 //   IS_ONE_TILE, TILES_ARE_WHOLE  What is known of the number of keys. One tile has KEYS_IN_TILE of them.
@@ -25,9 +26,9 @@
 constexpr int QUERIES = THREADS / WARP * MMA_SIDE;
 constexpr bool NORMALIZES_LAST = IS_ONE_PASS && !IS_ONE_TILE;
 
-using QueryTile = Tile<Role::QUERY, QueryType, QUERY_TERMS, QUERIES, DEPTH, QUERY_IS_COPY>;
-using KeyTile = Tile<Role::KEY, KeyType, KEY_TERMS, KEYS, DEPTH, KEY_IS_COPY>;
-using ValueTile = Tile<Role::VALUE, ValueType, VALUE_TERMS, KEYS, WIDTH, VALUE_IS_COPY>;
+using QueryTile = Tile<Role::QUERY, QueryType, QUERY_TERMS, QUERIES, DEPTH, QUERY_IS_COPY, QUERY_IS_TRANSPOSED>;
+using KeyTile = Tile<Role::KEY, KeyType, KEY_TERMS, KEYS, DEPTH, KEY_IS_COPY, KEY_IS_TRANSPOSED>;
+using ValueTile = Tile<Role::VALUE, ValueType, VALUE_TERMS, KEYS, WIDTH, VALUE_IS_COPY, VALUE_IS_TRANSPOSED>;
 using Accumulators = MmaTile[WIDTH / MMA_SIDE];
 
 struct Params {
@@ -120,7 +121,8 @@ DEVICE StoredRange finish(const Params& params, const Accumulators& acc, f32* sh
   StoredRange seen;
 #pragma unroll 4
   for (int pass = 0; pass < MMA_SIDE * RUNS / WARP; ++pass) {
-    u32 row = (pass * WARP + lane) / RUNS, column = (pass * WARP + lane) % RUNS * RUN;
+    const u32 index = pass * WARP + lane, row = RESULT_IS_TRANSPOSED ? index % MMA_SIDE : index / RUNS,
+              column = (RESULT_IS_TRANSPOSED ? index / MMA_SIDE : index % RUNS) * RUN;
     Packet<f32, RUN> held;
     held.read<4>(0, own + row * PITCH + column);
     held.read<4>(4, own + row * PITCH + column + 4);

@@ -22,8 +22,9 @@ template <class T> DEVICE uint4 bytes_as_halves(const Packet<T, 8>& bytes, f32 z
 
 enum class Role { QUERY, KEY, VALUE };
 
-// IS_COPY says that the source already is aligned vectors of the type Held.
-template <Role ROLE, class Held, int TERMS, int ROWS, int COLUMNS, bool IS_COPY> struct Tile {
+// IS_COPY says that the source already is aligned vectors of the type Held. If it IS_TRANSPOSED, its rows are its fastest
+// axis, so neighbouring threads take neighbouring rows to keep the loads coalesced.
+template <Role ROLE, class Held, int TERMS, int ROWS, int COLUMNS, bool IS_COPY, bool IS_TRANSPOSED> struct Tile {
   using Element = Held;
   static constexpr int VECTOR = 16 / sizeof(Held), VECTORS = COLUMNS / VECTOR;
   // A pitch of an odd number of vectors keeps the rows of a fragment in different banks.
@@ -44,11 +45,11 @@ template <Role ROLE, class Held, int TERMS, int ROWS, int COLUMNS, bool IS_COPY>
       auto for_own_vectors = [&](auto visit) {
 #pragma unroll
         for (int pass = 0; pass < IN_FLIGHT; ++pass) {
-          u32 vector = (first + pass) * THREADS + threadIdx.x, row = vector / VECTORS,
-              column = vector % VECTORS * VECTOR;
+          u32 vector = (first + pass) * THREADS + threadIdx.x, row = IS_TRANSPOSED ? vector % ROWS : vector / VECTORS,
+              column = (IS_TRANSPOSED ? vector / ROWS : vector % VECTORS) * VECTOR;
           RowCoord<AXES, u32> from = coord;
           if ((from.along[AXES - 1] += row) >= end) from.columns = 0;
-          if (ROWS * VECTORS % (IN_FLIGHT * THREADS) == 0 || row < ROWS)
+          if (ROWS * VECTORS % (IN_FLIGHT * THREADS) == 0 || (IS_TRANSPOSED ? column < COLUMNS : row < ROWS))
             visit(pass, from, column, start + slot(row) * PITCH + sizeof(Held) * column);
         }
       };

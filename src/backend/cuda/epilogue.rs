@@ -94,6 +94,34 @@ impl Epilogue {
         self.forwarded.is_some()
     }
 
+    /// Reads an input, which is a nearest upsampling of the image `small`, from `small` itself. That is possible, and
+    /// this returns true, if the chain loads the input. The columns must be the channels.
+    pub(super) fn read_upsampled(&mut self, input: usize, small: &TensorDesc) -> Result<bool> {
+        let (&[batch, channels, height, width], large) = (small.dims(), self.chain.dst) else {
+            return Ok(false);
+        };
+        let [repeats_y, repeats_x] = [large.dims()[2] / height, large.dims()[3] / width];
+        let dims = [batch, channels, height, repeats_y, width, repeats_x];
+        let split = |desc: &TensorDesc, is_small: bool| {
+            let [image, channel, y, x] = [0, 1, 2, 3].map(|axis| desc.strides()[axis]);
+            let strides = match is_small {
+                true => [image, channel, y, 0, x, 0],
+                false => [image, channel, y * repeats_y, y, x * repeats_x, x],
+            };
+            TensorDesc::strided(desc.dtype(), &dims, &strides).map(|split| split.aligned_to(desc.alignment()))
+        };
+        let is_it = |load: &Load| matches!(load.memory, Memory::Operand(Source::Input(at)) if at == input);
+        if !self.chain.loads.iter().any(is_it) {
+            return Ok(false);
+        }
+        for load in &mut self.chain.loads {
+            load.desc = if is_it(load) { split(small, true)? } else { split(&load.desc, false)? };
+        }
+        self.chain.dst = split(&large, false)?;
+        self.indexer = Indexer::along(self.chain.tensors(), 1);
+        Ok(true)
+    }
+
     /// Lets the kernel access unaligned rows as vectors, which start wherever a row is aligned. That is possible, and
     /// this returns true, if it is the same column in every tensor that varies along the columns.
     pub(super) fn peel(&mut self) -> bool {

@@ -83,10 +83,9 @@ pub(super) fn stages(fuses_chains: bool, gathers_rows: bool) -> [Vec<Rule>; 4] {
         vec![products::scale_and_bias_alone(), chains::quantize_alone()]
     };
     let if_fusing = |rules| if fuses_chains { rules } else { Vec::new() };
-    let permutations = match fuses_chains && gathers_rows {
-        true => vec![permutations::permute_rows(), permutations::quantize_above_gather()],
-        false => Vec::new(),
-    };
+    let if_gathering = |rules| if_fusing(if gathers_rows { rules } else { Vec::new() });
+    let permutations =
+        if_gathering(vec![permutations::permute_rows(), permutations::quantize_above_gather()]);
     let attention = vec![
         attention::attention(),
         attention::windowed_attention(),
@@ -111,6 +110,11 @@ pub(super) fn stages(fuses_chains: bool, gathers_rows: bool) -> [Vec<Rule>; 4] {
         ]
         .concat(),
         [late_folding, fusion, write_integers].concat(),
-        [vec![movement::plain_max_pool()], if_fusing(attention)].concat(),
+        [
+            vec![movement::plain_max_pool()],
+            if_fusing(attention),
+            if_gathering(vec![permutations::reshape_above_norm()]),
+        ]
+        .concat(),
     ]
 }

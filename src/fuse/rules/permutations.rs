@@ -2,12 +2,13 @@
 //!
 //! Shifted windows are the usual case. A roll along each of two axes is a concat of two slices, and the partition into
 //! windows is a transpose that must be copied. The gather does the work of all three, and takes a rounding or a residual.
+//! A device may in turn run it within the norm before it.
 
 use super::conversions::{gather, round_trip_quant};
 use super::inspect::{computation, problem};
 use super::movement::quantized;
-use super::paths::upstream;
-use super::reindex::view_of;
+use super::paths::{is_private, upstream};
+use super::reindex::{reindexed, view_of};
 use crate::error::Result;
 use crate::fuse::{Miss, Pattern, Rule};
 use crate::graph::{Computation, Node, NodeRef, Patch, Provenance, ViewOp};
@@ -28,11 +29,11 @@ pub(super) fn permute_rows() -> Rule {
         let x = sources[0];
         Miss::unless(sources.iter().all(|each| each.value() == x.value()) && has_dense_rows(x))?;
         Miss::unless(x.desc().len() == node.desc().len() && !x.desc().is_empty())?;
-        // Views alone are at most one copy already. A gather is better only if it takes in the next node's work.
+        // Views alone are at most one copy already. A gather is better only if it shares a kernel with a neighbour.
         let is_added_to =
             |reader: NodeRef<'_>| Pattern::pointwise().matches(reader) && reader.inputs().len() > 1;
         let takes_residual = node.readers().len() == 1 && node.readers().all(is_added_to);
-        Miss::unless(sources.len() > 1 || takes_residual && layout(node).is_none())?;
+        Miss::unless(sources.len() > 1 || (takes_residual || is_private_norm(x)) && layout(node).is_none())?;
 
         let width = x.dims()[x.dims().len() - 1];
         let (rows, mut patch) = (x.desc().len() / width, Patch::empty());
@@ -87,6 +88,17 @@ fn has_dense_rows(node: NodeRef<'_>) -> bool {
         .is_some_and(|it| matches!(it.op(), Op::Norm { .. } | Op::MatMul(_)))
 }
 
+/// Whether the node is a norm or pointwise work after one, and no value on the way has another reader.
+fn is_private_norm(node: NodeRef<'_>) -> bool {
+    let origin =
+        upstream(node).take_while(|&node| is_private(node)).find(|&node| !Pattern::pointwise().matches(node));
+    origin.is_some_and(|node| norm().matches(node))
+}
+
+fn norm() -> Pattern {
+    Pattern::problem(|problem| matches!(problem.op(), Op::Norm { .. }))
+}
+
 /// The layout of a run of views over its row-major source, unless one of them must be copied.
 fn layout(node: NodeRef<'_>) -> Option<TensorDesc> {
     match node.as_view().filter(|_| moves_rows(node)) {
@@ -138,5 +150,25 @@ pub(super) fn quantize_above_gather() -> Rule {
         let lowered = Computation::new(Op::Gather { src, indices, axis }, Vec::new(), integers);
         Ok(patch.replacing(quantize, Node::compute(node.name(), lowered)?).absorbing(node))
     });
+    rule.quiet()
+}
+
+/// Computes a norm in the shape of the matrix whose rows a gather permutes, so that no view lies between the two.
+pub(super) fn reshape_above_norm() -> Rule {
+    let rule =
+        Rule::new("reshape-above-norm", [norm(), Pattern::view(), gather()], |[norm, view, gather]| {
+            let Some(reshape @ ViewOp::Reshape(_)) = view.as_view() else { return Err(Miss::Unrelated) };
+            let source = norm.producers().next().and_then(layout);
+            Miss::unless(gather.dims() == view.dims() && moves_rows(view))?;
+            Miss::unless(source.is_some_and(|desc| desc.reshaped(view.dims()).is_some()))?;
+            let (mut lowered, mut patch, mut can_move) = (computation(norm)?, Patch::empty(), true);
+            lowered.for_each_read(|read| match reindexed(&mut patch, norm, read, norm.dims(), reshape) {
+                Some(moved) => *read = moved,
+                None => can_move = false,
+            });
+            Miss::unless(can_move)?;
+            lowered.dst.desc = *view.desc();
+            Ok(patch.replacing(view, Node::compute(norm.name(), lowered)?).absorbing(norm))
+        });
     rule.quiet()
 }

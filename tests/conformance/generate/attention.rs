@@ -24,8 +24,9 @@ const PROBABILITIES: [&str; 5] = [
     "ne:x+where:x:0:x0",
 ];
 
-/// Rows that are masked whole, with and without PyTorch's guard, no keys, no features, and the widest head.
-pub const EDGES: [&str; 7] = [
+/// Rows that are masked whole, with and without PyTorch's guard, no keys, no features, the widest head, and attention
+/// across channels.
+pub const EDGES: [&str; 9] = [
     "attention 2x9x8:2x8x20:2x20x8 f32 scores=where:x:-inf mask0.shape=9x1",
     "attention 2x9x8:2x8x20:2x20x8 f16 scores=where:x:-inf probabilities=ne:x+where:x:0:x0 mask0.shape=9x1",
     "attention 2x9x8:2x8x20:2x20x8 f32 scores=mul:0.1+where:x:-3.4028235e38 mask0.shape=9x1",
@@ -33,6 +34,9 @@ pub const EDGES: [&str; 7] = [
     "attention 2x3x0:2x0x4:2x4x5 s8",
     "attention 0x3x8:0x8x4:0x4x5 f32",
     "attention 3x256:256x18:18x256 u8:f32 scores=mul:0.02",
+    "attention 2x2x48x70:2x2x70x48:2x2x48x70 s8 scores=mul:0.01 probabilities=requantize:s8:0.004:-128 \
+     src.layout=adbc key.layout=acbd value.layout=adbc dst.layout=adbc src.zp=-3 value.zp=5",
+    "attention 19x41:41x37:37x26 f16:f32 add scores=mul:0.1 src.layout=ba value.layout=ba dst.layout=ba",
 ];
 
 /// 16-bit attentions whose rows of features TMA can read, with heads that share their keys and masks of each shape.

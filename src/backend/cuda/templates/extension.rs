@@ -1,4 +1,4 @@
-//! Templates for a sequence whose first problem runs on another template, and whose kernel does the rest on the way.
+//! Templates for a sequence whose main problem runs on another template, and whose kernel does the rest on the way.
 
 use std::marker::PhantomData;
 
@@ -9,18 +9,18 @@ use crate::backend::cuda::program::Program;
 use crate::error::Result;
 use crate::op::Sequence;
 
-/// What the kernel of `Base` does for the later members of a sequence.
+/// What the kernel of `Base` does for the other members of a sequence.
 pub(super) trait Extension<const KNOBS: usize, Base: Template<KNOBS>>: Sized + 'static {
-    /// Whether the job of `Base` is for the first problem alone. A job for several knows its place in the sequence.
-    const RUNS_ONE_MEMBER: bool = true;
+    /// Whether the job of `Base` is for the first problem alone. Otherwise the job or the extension translates its addresses.
+    const RUNS_FIRST_MEMBER: bool = true;
 
-    /// The job of the first problem, and the extension, if the sequence is of its kind.
+    /// The job of the main problem, and the extension, if the sequence is of its kind.
     fn accept<'a>(sequence: &'a Sequence, target: &Target) -> Result<Option<(Base::Job<'a>, Self)>>;
 
     /// As [`Template::generalize`].
     fn generalize(&mut self) {}
 
-    /// Completes the first problem's program, whose addresses are already those of the sequence.
+    /// Completes the main problem's program.
     fn extend(&self, program: Program, sequence: &Sequence, range_reports: usize) -> Program;
 }
 
@@ -52,7 +52,7 @@ impl<const KNOBS: usize, Base: Template<KNOBS>, E: Extension<KNOBS, Base>> Templ
 
     fn build((job, extension, sequence): &Self::Job<'_>, setting: [u32; KNOBS]) -> Result<Program> {
         let mut program = Base::build(job, setting)?;
-        if E::RUNS_ONE_MEMBER {
+        if E::RUNS_FIRST_MEMBER {
             program.link(sequence);
         }
         Ok(extension.extend(program, sequence, Base::range_reports(job, setting)))

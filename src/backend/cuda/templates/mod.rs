@@ -11,6 +11,7 @@ mod factor;
 mod float_depthwise;
 mod float_product;
 mod gather;
+mod gathered_norm;
 mod instruction;
 mod mma;
 mod norm;
@@ -30,14 +31,17 @@ mod stem;
 mod strided_norm;
 mod template;
 mod topk;
+mod upsampled_addend;
 mod warpgroups;
 mod weight_only;
 mod wgmma;
 
 use self::extension::Extended;
+use self::gathered_norm::GatheredRows;
 use self::range::{DualGathering, Gathering};
 use self::shuffle::Shuffle;
 use self::template::{Entry, Template, Work};
+use self::upsampled_addend::UpsampledAddend;
 use super::Target;
 use super::program::Program;
 use crate::backend::{Bounds, Config, Specialization};
@@ -78,8 +82,11 @@ const TEMPLATES: &[Entry] = &[
     Entry::of::<_, Sequence, Extended<wgmma::Wgmma, wgmma::AuxOutput>>(),
     Entry::of::<_, Sequence, Extended<wgmma::Wgmma, Shuffle>>(),
     Entry::of::<_, Sequence, Extended<mma::Mma, Shuffle>>(),
+    Entry::of::<_, Sequence, Extended<wgmma::Wgmma, UpsampledAddend>>(),
+    Entry::of::<_, Sequence, Extended<mma::Mma, UpsampledAddend>>(),
     Entry::of::<_, Sequence, depthwise_mean::DepthwiseMean>(),
     Entry::of::<_, Sequence, norm::Norm>(),
+    Entry::of::<_, Sequence, Extended<norm::Norm, GatheredRows>>(),
     Entry::of::<_, Sequence, range::Range>(),
     Entry::of::<_, Sequence, Extended<wgmma::Wgmma, Gathering>>(),
     Entry::of::<_, Sequence, Extended<wgmma::Wgmma, DualGathering>>(),
@@ -93,8 +100,9 @@ pub(super) const LONGEST_SEQUENCE: usize = 5;
 
 pub(super) fn configurations(sequence: &Sequence, target: &Target, bounds: &Bounds) -> Result<Vec<Config>> {
     let (mut configs, mut reasons) = (Vec::new(), Vec::new());
-    // Saving a shuffle's copy does not repay a slower template for its convolution.
-    let alone = sequence.shuffle().map(|_| Sequence::of(&sequence.members[0].problem));
+    // Saving the copy that a shuffle or an upsampling makes does not repay a slower template for the convolution.
+    let saves_copy = sequence.shuffle().is_some() || sequence.upsampled_addend().is_some();
+    let alone = saves_copy.then(|| Sequence::of(&sequence.members[sequence.main_member()].problem));
     let fastest = alone.map(|conv| configurations(&conv, target, bounds)).transpose()?;
     let is_allowed = |name| {
         bounds.allows_template(name) && fastest.as_ref().is_none_or(|ranked| ranked[0].template() == name)

@@ -105,6 +105,10 @@ impl<'a> Job<'a> {
         self.epilogue.columns() / width as usize
     }
 
+    pub(super) fn is_peeled(&self) -> bool {
+        self.source.is_peeled
+    }
+
     fn peels_at(&self, width: u32) -> bool {
         self.source.is_peeled && !self.epilogue.columns().is_multiple_of(width as usize)
     }

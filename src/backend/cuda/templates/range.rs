@@ -153,7 +153,7 @@ impl<const KNOBS: usize, Base: Template<KNOBS>> Extension<KNOBS, Base> for Gathe
 pub(super) struct DualGathering(Gathering);
 
 impl Extension<{ wgmma::KNOBS }, Wgmma> for DualGathering {
-    const RUNS_ONE_MEMBER: bool = false;
+    const RUNS_FIRST_MEMBER: bool = false;
 
     fn accept<'a>(sequence: &'a Sequence, target: &Target) -> Result<Option<(wgmma::Job<'a>, Self)>> {
         let Some([_, _]) = group_of(sequence).map(|group| group.producers) else { return Ok(None) };

@@ -46,15 +46,12 @@ fn as_broadcast(src: &Operand, axes: &[Option<op::Taps>], epilogue: Epilogue<'_>
     let (dst, mut read, mut written) = (epilogue.dst, Vec::new(), Vec::new());
     let has_tensors = op::tensors(epilogue.chain).chain(src.params()).chain(dst.params()).next().is_some();
     (!has_tensors).then_some(())?;
-    for ((table, &length), &results) in axes.iter().zip(src.dims()).zip(dst.dims()) {
+    for (table, &length) in axes.iter().zip(src.dims()) {
         read.push(length);
         written.push(length);
         if let Some(table) = table {
-            let copies = results.checked_div(length).filter(|copies| copies * length == results)?;
-            let repeated = (0..results).map(|at| (at / copies) as f64);
-            (table.weights.is_none() && table.indices.values().eq(repeated)).then_some(())?;
             read.push(1);
-            written.push(copies);
+            written.push(table.repeats(length)?);
         }
     }
     let split =

@@ -10,7 +10,7 @@ use crate::backend::{Knob, Space};
 use crate::codegen::Axis;
 use crate::error::Result;
 use crate::op::{self, Op, Operand, PostOp, Problem, Sequence, Unary};
-use crate::tensor::{DType, Quant};
+use crate::tensor::{DType, Quant, TensorDesc};
 
 /// The rows and columns of an MMA tile.
 const MMA_SIDE: usize = 16;
@@ -50,6 +50,11 @@ fn probability_bytes(chain: &[PostOp]) -> Option<DType> {
     }
 }
 
+/// Whether positions lie closer together in memory than features, as they do in an attention across channels.
+fn is_transposed(desc: &TensorDesc, positions: Axis, features: Axis) -> bool {
+    positions.stride(desc) == 1 && features.stride(desc) > 1
+}
+
 /// The query, the key or the value, with a row for each position.
 struct Input<'a> {
     source: Source<'a>,
@@ -84,6 +89,11 @@ impl<'a> Input<'a> {
         self.stored() == self.held && self.is_whole_vectors()
     }
 
+    fn is_transposed(&self) -> bool {
+        let Source { operand, indexer, .. } = &self.source;
+        is_transposed(&operand.desc, indexer.rows[indexer.rows.len() - 1], indexer.columns)
+    }
+
     fn terms(&self) -> usize {
         terms(self.stored(), self.held)
     }
@@ -112,7 +122,8 @@ impl<'a> Input<'a> {
         definitions
             .alias(&format!("{name}Type"), type_name(self.held))
             .int(&format!("{role}_TERMS"), self.terms())
-            .flag(&format!("{role}_IS_COPY"), self.is_copy());
+            .flag(&format!("{role}_IS_COPY"), self.is_copy())
+            .flag(&format!("{role}_IS_TRANSPOSED"), self.is_transposed());
     }
 }
 
@@ -127,6 +138,7 @@ pub(in crate::backend::cuda::templates) struct Job<'a> {
     held_probability: DType,
     /// The result's axes before its last two, and at least one.
     heads: Vec<Axis>,
+    result_is_transposed: bool,
     target: Target,
 }
 
@@ -212,7 +224,20 @@ impl Template<2> for Attention {
         (held_probability, value.held) =
             bytes.map_or((value_half, value_half), |bytes| (bytes, value.stored()));
         let chains = Chains::new(problem, attention, held_probability)?;
-        Ok(Some(Job { chains, query, key, value, probability, held_probability, heads, target: *target }))
+        let result = &problem.dst().desc;
+        let [queries, features] = [2, 1].map(|back| Axis::of(result, result.rank() - back));
+        let result_is_transposed = is_transposed(result, queries, features);
+        Ok(Some(Job {
+            chains,
+            query,
+            key,
+            value,
+            probability,
+            held_probability,
+            heads,
+            result_is_transposed,
+            target: *target,
+        }))
     }
 
     fn space<'a>(job: &'a Job<'_>) -> Space<'a, 2> {
@@ -282,6 +307,7 @@ impl Template<2> for Attention {
             .int("PROBABILITY_TERMS", terms(probability_type, value.held))
             .int("ZERO_POINT_TERMS", job.zero_point_terms())
             .flag("IS_ONE_PASS", job.chains.one_pass.is_some())
+            .flag("RESULT_IS_TRANSPOSED", job.result_is_transposed)
             .flag("GUARDS_NAN", job.chains.guards_nan())
             .flag("IS_ONE_TILE", job.is_one_tile(keys))
             .flag(

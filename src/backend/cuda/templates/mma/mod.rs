@@ -11,6 +11,7 @@ use self::tiling::Tiling;
 use super::Template;
 use super::product::{Product, column_table};
 use super::shuffle::Shuffles;
+use super::upsampled_addend::Convolves;
 use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::{Epilogue, Varying};
 use crate::backend::cuda::program::{Arguments, Deferred, Definitions, Program};
@@ -141,6 +142,12 @@ impl Template<5> for Mma {
             shared_bytes: tiling.shared_bytes(),
             prepass: product.prepass(),
         })
+    }
+}
+
+impl Convolves<5> for Mma {
+    fn epilogue_mut<'a>(job: &'a mut Job<'_>) -> &'a mut Epilogue {
+        &mut job.product.epilogue
     }
 }
 

@@ -18,6 +18,7 @@ use self::shape::{Setting, Shape};
 pub(super) use self::source::Source;
 use super::Template;
 use super::shuffle::Shuffles;
+use super::upsampled_addend::Convolves;
 use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::Epilogue;
 use crate::backend::cuda::program::Program;
@@ -134,6 +135,12 @@ impl Shuffles<KNOBS> for Wgmma {
 
     fn epilogue<'a>(job: &'a Job<'_>) -> &'a Epilogue {
         &job.main.product.epilogue
+    }
+}
+
+impl Convolves<KNOBS> for Wgmma {
+    fn epilogue_mut<'a>(job: &'a mut Job<'_>) -> &'a mut Epilogue {
+        &mut job.main.product.epilogue
     }
 }
 
