@@ -287,10 +287,30 @@ fn run_layers(device: &Device) {
     }
 }
 
+fn minor_version(log: &str) -> u32 {
+    log.split("oneDNN v3.").nth(1).unwrap().split('.').next().unwrap().parse().unwrap()
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn many_rows_use_weight_decompression_where_onednn_has_it() {
+    let work = |device: &Device| {
+        run_layers(device);
+        for rows in [1, 64] {
+            let text = format!("linear {rows}x128:128x48 f32:u4:f32 wei.block=32 wei.zp=per:0:1");
+            run_and_check(device, &device.prepare(&text.parse().unwrap()).unwrap());
+        }
+    };
+    let Some(log) = output_of(&[], work) else { return };
+    let shapes = log.lines().filter(|line| line.contains(",exec,") && line.contains("wei:u4"));
+    let shapes = Vec::from_iter(shapes.filter_map(|line| line.rsplit(',').nth(1)));
+    assert_eq!(shapes, if minor_version(&log) >= 11 { &["64x128:128x48"][..] } else { &[] }, "{log}");
+}
+
 #[test]
 fn primitives_are_deterministic_where_onednn_has_the_attribute() {
     let Some(log) = output_of(&[], run_layers) else { return };
-    let minor: u32 = log.split("oneDNN v3.").nth(1).unwrap().split('.').next().unwrap().parse().unwrap();
+    let minor = minor_version(&log);
     let marked: Vec<_> = log
         .lines()
         .filter(|line| line.contains(",exec,"))

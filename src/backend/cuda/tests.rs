@@ -37,7 +37,7 @@ fn bounds(choice: &[&str]) -> Bounds {
 
 /// Each problem reads the result of the one before, as its last input of that type and shape, or else as a shuffle.
 /// Linear layers whose sources are alike share one, as does a reduction with the problem after it, and those after a norm
-/// read that. A first result is kept if it is a norm's or has an auxiliary output or a mean, and so is a reduction's.
+/// read that. A first result is kept if it is a norm's that no gather reads, or has an auxiliary output or a mean, and so is a reduction's.
 fn pipeline(problems: &[Problem]) -> Sequence {
     let mut sequence = Sequence { members: Vec::new(), inputs: Vec::new(), kept: Vec::new() };
     for problem in problems {
@@ -70,6 +70,7 @@ fn pipeline(problems: &[Problem]) -> Sequence {
         (problems[0].op(), problems[1].op()),
         (Op::Norm { .. }, _) | (Op::Conv(_), Op::Pointwise { .. } | Op::Reduce { .. })
     ) && sequence.shuffle().is_none()
+        && problems[1].op().indices().is_none()
     {
         sequence.kept.insert(0, 0);
     }

@@ -10,13 +10,16 @@ use std::sync::Arc;
 use super::api::Engine;
 use super::chunks::Lowered;
 use super::program::Derived;
-use crate::op::Operand;
+use crate::backend::Allocation;
+use crate::op::{Operand, WeightsKey};
 use crate::tensor::{Identity, Memo, TensorDesc};
 
 pub(super) struct OneDnn {
     pub engine: Arc<Engine>,
     /// The key is a constant, the view of it that was read, and what was done to that.
     pub derivations: Memo<(Identity, TensorDesc, Recipe), Derived>,
+    /// The memory of the weights that oneDNN decompresses, of their scales, and of their zero points if those vary.
+    pub compressed_weights: Memo<WeightsKey, Vec<Arc<dyn Allocation>>>,
     /// The programs of the chunks that live kernels run.
     pub chunks: Memo<ChunkKey, Lowered>,
 }

@@ -35,7 +35,12 @@ pub(super) fn open_intel() -> Result<Arc<dyn Backend>> {
 }
 
 fn open(engine: Arc<Engine>) -> Arc<dyn Backend> {
-    Arc::new(OneDnn { engine, derivations: Memo::new(), chunks: Memo::new() })
+    Arc::new(OneDnn {
+        engine,
+        derivations: Memo::new(),
+        compressed_weights: Memo::new(),
+        chunks: Memo::new(),
+    })
 }
 
 impl Backend for OneDnn {

@@ -6,8 +6,9 @@ use proptest::sample::select;
 use super::operand::{epilogue, storage};
 use super::{Scale, Words, all, one_of, shape, sometimes, word};
 
-/// Sums of no terms and of one, no rows, and the shapes at which the processor's loops change their blocking.
-pub const EDGES: [&str; 8] = [
+/// Sums of no terms and of one, no rows, and the shapes at which the processor's loops change their blocking. Last come
+/// the formats that oneDNN can decompress.
+pub const EDGES: [&str; 16] = [
     "linear 2x0:0x5 f32:s4:f32 wei.block=16",
     "linear 0x32:32x5 f16:u4:f16 wei.block=16",
     "linear 3x1:1x1 f32:s4:f32",
@@ -16,6 +17,14 @@ pub const EDGES: [&str; 8] = [
     "linear 9x530:530x19 f32:s4:f32 wei.block=256 wei.zp=per:0:1 bias=none",
     "linear 19x300:300x85 f32:s8:f32",
     "linear 1x1100:1100x131 f32:u4:f32 wei.block=32",
+    "linear 16x96:96x20 f32:s4:f32 wei.block=32",
+    "linear 2x35x1152:1152x67 f16:u4:f16 gelu wei.block=128 wei.zp=8",
+    "linear 33x48:48x72 f32:u4:f32 wei.block=16 wei.zp=per:0:1 bias=none",
+    "linear 17x256:256x1 f32:s4:f32 wei.block=256 wei.zp=per:0:1",
+    "linear 70x2560:2560x130 f32:s4:f32 wei.block=64 wei.zp=per:0:1",
+    "linear 40x50:50x128 bf16:s4:f32 add",
+    "linear 21x192:192x33 f32:u8:f32 wei.block=64 wei.zp=per:0:1",
+    "linear 300x70:70x96 f32:s8:f32 wei.zp=per:1",
 ];
 
 /// Layers of a language model, which fill a GPU or have long sums.

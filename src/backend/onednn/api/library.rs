@@ -5,6 +5,7 @@ use std::ffi::{CStr, OsString, c_int};
 use std::path::Path;
 use std::sync::OnceLock;
 
+use super::decompression_sys;
 use super::onednn_sys::{self as sys, Functions};
 use super::threads::Runtime;
 use crate::error::{Error, ErrorKind, Result, error};
@@ -27,6 +28,7 @@ pub(super) struct Library {
     /// `dnnl_primitive_attr_set_deterministic`, which versions before 3.4 lack.
     pub set_deterministic:
         Option<unsafe extern "C" fn(sys::dnnl_primitive_attr_t, c_int) -> sys::dnnl_status_t>,
+    pub decompression: Option<decompression_sys::Functions>,
     pub runtime: Runtime,
     /// The version, and the name that it was loaded by.
     pub description: String,
@@ -97,6 +99,8 @@ impl Library {
         // SAFETY: the signature is that of oneDNN's header, and the library is never unloaded.
         let set_deterministic =
             unsafe { library.get("dnnl_primitive_attr_set_deterministic") }.ok().map(|symbol| *symbol);
+        // SAFETY: the functions are dropped below unless this is oneDNN 3.x, and the library is never unloaded.
+        let decompression = unsafe { decompression_sys::Functions::of(&library) };
         // SAFETY: the signatures are those of oneDNN 3's headers. Other major versions lack some of the names.
         let functions = unsafe { Functions::from_library(library) }
             .map_err(|error| error!(Unavailable, "{name} is not oneDNN 3.x: {}", cause(error)))?;
@@ -110,7 +114,17 @@ impl Library {
         let (has_sycl_cpu, has_sycl_gpu) = (is_sycl(version.cpu_runtime), is_sycl(version.gpu_runtime));
         // A SYCL engine executes on threads of its own, which a limit on the calling thread would not reach.
         let runtime = if has_sycl_cpu { Runtime::Other } else { runtime };
-        Ok(Self { functions, set_deterministic, runtime, description, has_sycl_cpu, has_sycl_gpu })
+        let decompression =
+            decompression.filter(|_| (version.major, version.minor) >= decompression_sys::FIRST_VERSION);
+        Ok(Self {
+            functions,
+            set_deterministic,
+            decompression,
+            runtime,
+            description,
+            has_sycl_cpu,
+            has_sycl_gpu,
+        })
     }
 
     /// Turns a status into a result. A request that oneDNN has no implementation for gives `Unsupported`.

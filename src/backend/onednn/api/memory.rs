@@ -4,6 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::ptr;
 use std::sync::Arc;
 
+use super::decompression_sys::half_of;
 use super::engine::Engine;
 use super::handle::{Handle, call, create};
 use super::library::Library;
@@ -29,7 +30,7 @@ pub(super) fn dims(values: &[usize]) -> sys::dnnl_dims_t {
     std::array::from_fn(|axis| values.get(axis).map_or(0, |&value| value as i64))
 }
 
-fn data_type(dtype: DType) -> Result<sys::dnnl_data_type_t> {
+pub(super) fn data_type(dtype: DType) -> Result<sys::dnnl_data_type_t> {
     match dtype {
         DType::S8 => Ok(sys::dnnl_s8),
         DType::U8 => Ok(sys::dnnl_u8),
@@ -74,6 +75,19 @@ impl Layout {
             )
         }?;
         Ok(Self { span: Some(desc.span_bytes()), ..layout })
+    }
+
+    /// The `[K, N]` matrix of 4-bit elements that `bytes` holds. That is `[K / 2, N]`, with contiguous columns.
+    pub(super) fn of_halves(engine: &Engine, bytes: &TensorDesc) -> Result<Self> {
+        let (depth, dtype) = (2 * bytes.dims()[0], half_of(bytes.dtype()));
+        let (dims, strides) = (dims(&[depth, bytes.dims()[1]]), dims(&[1, depth]));
+        // SAFETY: both arrays hold two values.
+        unsafe {
+            layout!(
+                engine.library,
+                dnnl_memory_desc_create_with_strides(2, dims.as_ptr(), dtype, strides.as_ptr())
+            )
+        }
     }
 
     /// A run of `length` bytes that starts `offset` bytes after the memory's address.

@@ -1,5 +1,7 @@
 //! oneDNN's C interface: the generated function table, and handles that are safe to hold.
 
+mod decompression;
+mod decompression_sys;
 mod engine;
 mod handle;
 mod isa;
@@ -13,6 +15,7 @@ mod request;
 mod tbb;
 mod threads;
 
+pub(super) use decompression::Decompression;
 pub(super) use engine::{Engine, Stream};
 pub(super) use memory::{Layout, Mapping, Memory, POINTER_ALIGNMENT};
 pub(super) use primitive::{Implementation, Primitive};

@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 use std::ptr;
 
+use super::decompression::Decompression;
 use super::engine::Engine;
 use super::handle::{Handle, call, create};
 use super::memory::{Layout, dims};
@@ -66,12 +67,20 @@ pub(in super::super) struct Request {
     post_ops: Vec<DnnlPostOp>,
     /// Whether oneDNN chooses the layout of the weights.
     pub packs_weights: bool,
+    pub decompression: Option<Decompression>,
 }
 
 impl Request {
     pub fn new(operation: Operation, src: Operand, dst: Operand) -> Self {
         let arguments = vec![(sys::DNNL_ARG_SRC_0, src), (sys::DNNL_ARG_DST_0, dst)];
-        Self { operation, arguments, scale_masks: Vec::new(), post_ops: Vec::new(), packs_weights: false }
+        Self {
+            operation,
+            arguments,
+            scale_masks: Vec::new(),
+            post_ops: Vec::new(),
+            packs_weights: false,
+            decompression: None,
+        }
     }
 
     pub fn binary(algorithm: Algorithm, [first, second]: [Operand; 2], dst: Operand) -> Self {
@@ -105,6 +114,9 @@ impl Request {
 
     /// The layout of one of its operands.
     pub fn layout(&self, engine: &Engine, operand: &Operand) -> Result<Layout> {
+        if operand.packing.is_some_and(|packing| packing.bits == 4) {
+            return Layout::of_halves(engine, &operand.desc);
+        }
         let on_images = matches!(self.operation, Operation::Convolution(_) | Operation::Pooling(..));
         Layout::strided(engine, &operand.desc, on_images)
     }
@@ -153,6 +165,7 @@ impl Request {
                 }
             }
         }
+        self.decompression.map_or(Ok(()), |decompression| decompression.apply(library, &attributes))?;
         Ok(attributes)
     }
 

@@ -244,6 +244,14 @@ impl<'a> Lowering<'a> {
         Ok(self.backend.allocate(bytes + VECTOR_BYTES)?.into())
     }
 
+    /// A copy of a constant's bytes on the device.
+    pub(super) fn upload(&self, tensor: &Tensor) -> Result<Arc<dyn Allocation>> {
+        let memory = self.allocate(tensor.bytes().len())?;
+        // SAFETY: the memory is new, and longer than the tensor.
+        unsafe { self.backend.queue()?.upload(memory.start(), tensor.bytes())? };
+        Ok(memory)
+    }
+
     /// Whether primitives read a constant where it lies: it is on the processor, large, and a whole number of vectors.
     pub(super) fn reads_in_place(&self, tensor: &Tensor) -> bool {
         let bytes = tensor.bytes().len();
@@ -256,12 +264,7 @@ impl<'a> Lowering<'a> {
             Source::Constant(tensor) if self.reads_in_place(tensor) => {
                 Ok(Binding::Owned(Arc::new(tensor.clone())))
             }
-            Source::Constant(tensor) => {
-                let memory = self.allocate(tensor.bytes().len())?;
-                // SAFETY: the memory is new, and longer than the tensor.
-                unsafe { self.backend.queue()?.upload(memory.start(), tensor.bytes())? };
-                Ok(Binding::Owned(memory))
-            }
+            Source::Constant(tensor) => self.upload(tensor).map(Binding::Owned),
         }
     }
 }

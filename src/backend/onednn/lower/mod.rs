@@ -10,6 +10,7 @@ mod centred;
 mod chunks;
 mod compute;
 mod convolution;
+mod decompression;
 mod factors;
 mod function;
 mod gather;

@@ -1,4 +1,4 @@
-//! A linear layer of floats and constant weights of 4 or 8 bits, as a loop that reads the weights as they are stored.
+//! A linear layer of floats and constant weights of 4 or 8 bits, which are read as they are stored.
 
 use super::lowering::{Epilogue, Lowering};
 use super::values::scalar;
@@ -26,9 +26,12 @@ impl Lowering<'_> {
         let rows = src.desc.len() / weights.depth;
         let bias =
             self.convert(bias.unwrap_or(&scalar(-0_f32)), TensorDesc::new(DType::F32, &[weights.columns])?)?;
-        let weights = SHARED.get_or_make(weights.key(), || Weights::new(weights))?;
         let src = self.row_major(src, DType::F32)?;
         let result = self.target(TensorDesc::new(DType::F32, epilogue.dst.dims())?, None, epilogue);
+        if self.decompressing_matmul([&src, &bias, &result], weights)? {
+            return self.pointwise(&result, epilogue);
+        }
+        let weights = SHARED.get_or_make(weights.key(), || Weights::new(weights))?;
         let scratch = self.scratch(TensorDesc::new(DType::F32, &[weights.scratch_len(rows)])?);
         let name = if Weights::runs_as_gemm(rows) { "weight_only_gemm" } else { "weight_only_gemv" };
         let (tensors, has_avx512) = ([src, bias, result.clone(), scratch], self.engine.isa.has_avx512());
