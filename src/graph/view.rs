@@ -98,6 +98,10 @@ impl ViewOp {
                 let bytes = bytes.ok_or_else(|| error!(Invalid, "{desc} leaves {}", tensor.desc()))?;
                 Tensor::from_bytes(TensorDesc::strided(desc.dtype(), &dims, desc.strides())?, bytes)
             }
+            None if tensor.desc().repeats_over_batch() && dims.first() == tensor.dims().first() => {
+                let first = Self::Slice { axis: 0, start: 0, len: 1, step: 1 }.apply(tensor)?;
+                Self::Expand(dims.clone()).apply(&Self::Reshape(dims[1..].to_vec()).apply(&first)?)
+            }
             None => tensor.to_row_major()?.viewed_as(TensorDesc::new(tensor.dtype(), &dims)?),
         }
     }

@@ -17,6 +17,7 @@ mod operand;
 mod packed;
 mod post_op;
 mod problem;
+mod sample;
 mod sequence;
 mod text;
 
@@ -38,6 +39,7 @@ pub(crate) use packed::{QuantizedWeights, WeightsKey};
 pub use post_op::{Binary, PostOp, Term, Ternary, Unary};
 pub(crate) use post_op::{step, tensors, tensors_mut};
 pub use problem::Problem;
+pub(crate) use sample::{Sample, independent_axis, is_independent};
 pub(crate) use sequence::{Link, Member, Sequence};
 #[cfg(feature = "capi")]
 pub(crate) use text::chain::{parse as parse_chain, parse_gate};

@@ -121,6 +121,11 @@ impl TensorDesc {
         self.dims().contains(&0)
     }
 
+    /// Whether it is broadcast along its first axis, as a constant that is expanded to a batch is.
+    pub(crate) fn repeats_over_batch(&self) -> bool {
+        !self.is_empty() && matches!(self.axes().next(), Some((2.., 0)))
+    }
+
     /// The bytes from the first element to the end of the last.
     pub fn span_bytes(&self) -> usize {
         if self.is_empty() {

@@ -7,10 +7,9 @@ use std::collections::HashMap;
 
 use rayon::prelude::*;
 
-use super::sample::{Sample, independent_axis};
 use crate::backend::reference::{self, IntervalTensor, Mismatch};
 use crate::error::Result;
-use crate::op::{Link, Problem, Sequence};
+use crate::op::{Link, Problem, Sample, Sequence, independent_axis};
 use crate::plan::cost::operations;
 use crate::tensor::Tensor;
 

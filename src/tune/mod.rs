@@ -22,7 +22,6 @@ mod dump;
 mod end_to_end;
 mod kernels;
 mod report;
-mod sample;
 mod search;
 #[cfg(test)]
 mod tests;

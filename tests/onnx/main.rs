@@ -14,6 +14,7 @@ mod operator_form;
 mod operators;
 mod optimized;
 mod refusals;
+mod repeated;
 mod session;
 mod transposed;
 mod weight_only;

@@ -16,6 +16,7 @@ mod ordered;
 mod product;
 mod reader;
 mod real;
+mod repeated;
 #[cfg(test)]
 mod scripted;
 #[cfg(test)]
@@ -28,6 +29,7 @@ pub(super) use device::Reference;
 pub(crate) use evaluate::{evaluate, intervals};
 pub(crate) use interval::IntervalTensor;
 pub use interval::Mismatch;
+pub(crate) use repeated::{evaluate_constant, repeated_sample};
 #[cfg(test)]
 pub(crate) use {
     scripted::{Behavior, Launch, Scripted},

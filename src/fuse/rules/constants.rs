@@ -60,7 +60,7 @@ fn evaluate([node]: [NodeRef<'_>; 1]) -> Outcome {
             "computed at each run: {elements} elements are too many to keep"
         )));
     }
-    Ok(Patch::replace(node, Node::constant(node.name(), reference::evaluate(problem, &[])?)?))
+    Ok(Patch::replace(node, Node::constant(node.name(), reference::evaluate_constant(problem, &[])?)?))
 }
 
 /// Turns a constant of one element into an immediate value in the kernel.

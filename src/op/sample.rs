@@ -1,20 +1,20 @@
-//! Slices a few images or rows out of a large problem, so that the slow reference can check them.
+//! Slices a few images or rows out of a large problem, so that the slow reference can compute them.
 
 use std::ops::Range;
 
+use super::{Op, Operand, Problem, Sequence, Source, tensors_mut};
 use crate::error::Result;
-use crate::op::{Op, Operand, Problem, Sequence, Source, tensors_mut};
 use crate::tensor::{Tensor, TensorDesc};
 
 /// A range of positions along one axis of the results.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Sample {
+pub(crate) struct Sample {
     pub axis: usize,
     pub range: Range<usize>,
 }
 
 /// The first axis along which every member's results can be computed independently, and its length.
-pub(super) fn independent_axis(sequence: &Sequence) -> Option<(usize, usize)> {
+pub(crate) fn independent_axis(sequence: &Sequence) -> Option<(usize, usize)> {
     let dims = sequence.last().dst().dims();
     let suits = |axis: usize, problem: &Problem| {
         let own = problem.dst().dims();
@@ -25,7 +25,8 @@ pub(super) fn independent_axis(sequence: &Sequence) -> Option<(usize, usize)> {
     Some((axis, dims[axis]))
 }
 
-fn is_independent(problem: &Problem, axis: usize) -> bool {
+/// Whether a slice of the result along `axis` needs only that slice of the operands.
+pub(crate) fn is_independent(problem: &Problem, axis: usize) -> bool {
     let dims = problem.dst().dims();
     match problem.op() {
         Op::Conv(_) | Op::Pool { .. } => axis == 0,
@@ -44,7 +45,7 @@ fn is_independent(problem: &Problem, axis: usize) -> bool {
 
 impl Sample {
     /// The problem that computes only these positions. Its inputs are cut by [`Self::of_tensor`].
-    pub(super) fn of_problem(&self, problem: &Problem) -> Result<Problem> {
+    pub(crate) fn of_problem(&self, problem: &Problem) -> Result<Problem> {
         let rank = problem.dst().desc.rank();
         let (mut op, mut post_ops, mut dst) =
             (problem.op().clone(), problem.post_ops().to_vec(), problem.dst().clone());
@@ -80,7 +81,7 @@ impl Sample {
     }
 
     /// Slices a tensor along the axis on which its shape differs from `dims`.
-    pub(super) fn of_tensor(&self, tensor: &Tensor, dims: &[usize]) -> Result<Tensor> {
+    pub(crate) fn of_tensor(&self, tensor: &Tensor, dims: &[usize]) -> Result<Tensor> {
         let Some(axis) = tensor.dims().iter().zip(dims).position(|(whole, part)| whole != part) else {
             return Ok(tensor.clone());
         };
