@@ -79,6 +79,8 @@ pub(crate) struct LayoutPreference {
     pub pads_rgb: bool,
     /// Whether they read a slice of a larger tensor as fast as a dense one, rather than copy it first.
     pub reads_slices: bool,
+    /// Whether a source that is not contiguous along its channels is better transposed first, by a step of its own.
+    pub transposes_sources: bool,
 }
 
 /// One device, and the kernels that run on it.
@@ -151,7 +153,7 @@ pub(crate) trait Backend: Send + Sync {
     }
 
     fn layout_preference(&self) -> LayoutPreference {
-        LayoutPreference { row_alignment: 1, pads_rgb: false, reads_slices: true }
+        LayoutPreference { row_alignment: 1, pads_rgb: false, reads_slices: true, transposes_sources: false }
     }
 
     /// The 8-bit type in which products read such an activation fastest. A plan that owns the tensor stores it

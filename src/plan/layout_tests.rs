@@ -87,3 +87,25 @@ fn a_convolution_reads_a_misaligned_slice_from_the_whole_padded_image() -> Resul
     assert!(runner.verify(&inputs, &|_, _| {})?.is_empty());
     Ok(())
 }
+
+#[test]
+fn a_product_reads_transposed_copies_of_factors_that_lie_across_its_sum() -> Result<()> {
+    let (mut builder, quant) = (Builder::new(), Quant::new(0.05, 3));
+    let x = builder.input("x", DType::S8, &[4, 210, 20])?;
+    let x = builder.dequantize(x, quant)?;
+    let transposed = builder.transpose(x, &[0, 2, 1])?;
+    let gram = builder.matmul(transposed, x, None)?;
+    let y = builder.quantize(gram, DType::S8, Quant::new(9.0, 0))?;
+    builder.output("y", y)?;
+    let graph = builder.finish()?;
+
+    let device = Device::of_test(Joining { longest: 1, forgets_kept_results: false });
+    let mut runner = Runner::new(Plan::new(&device, &graph, &Options::default())?)?;
+    let product = runner.plan().steps().last().unwrap().problem();
+    let strides = Vec::from_iter(product.inputs().iter().map(|desc| desc.strides()[1..].to_vec()));
+    assert_eq!(strides, [[224, 1], [1, 224]]);
+    let inputs = runner.plan().random_inputs(0)?;
+    assert_eq!(runner.run(&inputs)?, Fuser::new().fuse(&graph)?.check(&inputs)?);
+    assert!(runner.verify(&inputs, &|_, _| {})?.is_empty());
+    Ok(())
+}

@@ -1,5 +1,7 @@
 //! From a fused graph to a schedule: every value gets a layout and a place, and every problem becomes a task.
 
+use std::collections::HashMap;
+
 use super::Port;
 use super::concats::{Assembly, Concats, assembled};
 use super::schedule::{Place, Purpose, Schedule, Storage, Task};
@@ -32,6 +34,8 @@ struct Lowering<'a> {
     concats: Concats,
     /// One for each node so far.
     places: Vec<Place>,
+    /// The copies of values in the layouts that some of their readers need.
+    transposed: HashMap<(Value, TensorDesc), Place>,
     schedule: Schedule,
 }
 
@@ -43,7 +47,7 @@ impl<'a> Lowering<'a> {
         let mut schedule = Schedule { inputs, outputs, ..Schedule::default() };
         let usages = Usages::new(graph, preference);
         let concats = Concats::new(graph, &usages, &mut schedule)?;
-        Ok(Self { graph, usages, concats, places: Vec::new(), schedule })
+        Ok(Self { graph, usages, concats, places: Vec::new(), transposed: HashMap::new(), schedule })
     }
 
     fn node(&mut self, value: Value, node: &Node) -> Result<()> {
@@ -104,11 +108,35 @@ impl<'a> Lowering<'a> {
             (replaced, reads[0]) =
                 (Some(Op::Pointwise { src: assembled(sources, *axis, whole.desc)? }), whole);
         }
+        self.transpose_sources(node, problem.op(), &mut reads)?;
         let write = self.destination(value, self.layout(value, problem, &reads)?)?;
         let (problem, reads) = with_layouts(problem, replaced, reads, write.desc)?;
         let node = Some((node.name().into(), Purpose::Computes(vec![value])));
         self.schedule.push(Task::new(node, problem, reads, write));
         Ok(write)
+    }
+
+    /// Copies the operands that `op` would read slowly where they lie, and points all of the node's reads of them there.
+    fn transpose_sources(&mut self, node: &Node, op: &Op, reads: &mut [Place]) -> Result<()> {
+        for (position, operand) in op.operands().into_iter().enumerate() {
+            let Some(source) = node.input_of(operand) else { continue };
+            let Some(desc) = self.usages.transposed_for(op, position, &self.places[source.index()].desc)?
+            else {
+                continue;
+            };
+            let copy = match self.transposed.get(&(source, desc)) {
+                Some(&copy) => copy,
+                None => {
+                    let copy = self.schedule.temporary(desc);
+                    self.reorder(source, copy)?;
+                    self.transposed.insert((source, desc), copy);
+                    copy
+                }
+            };
+            let reads_of_source = reads.iter_mut().zip(node.inputs()).filter(|(_, input)| **input == source);
+            reads_of_source.for_each(|(read, _)| *read = copy);
+        }
+        Ok(())
     }
 
     fn reorder(&mut self, value: Value, write: Place) -> Result<()> {

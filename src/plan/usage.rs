@@ -14,6 +14,12 @@ const MAX_UNPADDED_CHANNELS: usize = 4;
 /// Accesses of fewer bytes than this cost more than padding does.
 const NARROWEST_ACCESS: usize = 8;
 
+/// A source is not transposed for fewer channels than this, which their own kernels read in any layout.
+const SHORTEST_TRANSPOSED: usize = 16;
+
+/// A source with fewer elements than this is read slowly in less time than another launch takes.
+const FEWEST_TRANSPOSED: usize = 1 << 14;
+
 /// How the caller and later nodes use a value.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Usage {
@@ -108,6 +114,23 @@ impl Usages {
         TensorDesc::strided(dtype, dense.dims(), wide.strides())
     }
 
+    /// The layout to which an operand of `op` should be copied first, if it lies as `desc` and would be read slowly there.
+    pub fn transposed_for(&self, op: &Op, operand: usize, desc: &TensorDesc) -> Result<Option<TensorDesc>> {
+        let Some(axis) = contiguous_axis(op, operand).filter(|_| self.preference.transposes_sources) else {
+            return Ok(None);
+        };
+        let is_broadcast = desc.axes().any(|(dim, stride)| dim > 1 && stride == 0);
+        if desc.strides()[axis] == 1
+            || desc.dims()[axis] < SHORTEST_TRANSPOSED
+            || desc.len() < FEWEST_TRANSPOSED
+            || is_broadcast
+        {
+            return Ok(None);
+        }
+        let order = (0..desc.rank()).filter(|&other| other != axis).chain([axis]);
+        self.padded(TensorDesc::dense(desc.dtype(), desc.dims(), order)?, axis).map(Some)
+    }
+
     /// Whether the readers of `value` lose nothing if it lies in a slice of a larger tensor.
     pub fn reads_well_from(&self, value: Value, slice: &TensorDesc) -> bool {
         let LayoutPreference { row_alignment, reads_slices, .. } = self.preference;
@@ -134,5 +157,18 @@ fn summed_axis(op: &Op) -> Option<usize> {
     match op {
         Op::Conv(conv) => (conv.groups < src.dims()[1]).then_some(1),
         _ => Some(src.desc.rank() - 1),
+    }
+}
+
+/// The axis along which the operand at this position is read in vectors. A float product has none, since it copies its
+/// source anyway.
+fn contiguous_axis(op: &Op, operand: usize) -> Option<usize> {
+    let rank = op.operands()[operand].desc.rank();
+    match (op, operand) {
+        (Op::Conv(_) | Op::MatMul(_), _) if !op.is_integer_product() => None,
+        (Op::Conv(_) | Op::Pool { .. }, 0) => Some(1),
+        (Op::MatMul(_), 0) | (Op::Attention(_), 0 | 2) => Some(rank - 1),
+        (Op::MatMul(_) | Op::Attention(_), 1) => Some(rank - 2),
+        _ => None,
     }
 }

@@ -112,7 +112,7 @@ impl Backend for Cuda {
 
 /// TMA and `cp.async` take any stride between rows, as long as each row starts at a multiple of 16 bytes.
 const LAYOUT_PREFERENCE: LayoutPreference =
-    LayoutPreference { row_alignment: 16, pads_rgb: false, reads_slices: true };
+    LayoutPreference { row_alignment: 16, pads_rgb: false, reads_slices: true, transposes_sources: true };
 
 /// Prefers the type in which the zero point is 0: the accumulators then need no correction, and padding is zero bytes.
 fn activation_type(dtype: DType, zero_point: i32) -> DType {

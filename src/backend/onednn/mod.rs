@@ -115,7 +115,7 @@ impl Backend for OneDnn {
     }
 
     fn layout_preference(&self) -> LayoutPreference {
-        LayoutPreference { row_alignment: 1, pads_rgb: false, reads_slices: false }
+        LayoutPreference { row_alignment: 1, pads_rgb: false, reads_slices: false, transposes_sources: false }
     }
 
     fn activation_type(&self, dtype: DType, _zero_point: i32) -> DType {

@@ -33,7 +33,7 @@ impl Backend for Joining {
     }
 
     fn layout_preference(&self) -> LayoutPreference {
-        LayoutPreference { row_alignment: 16, pads_rgb: false, reads_slices: true }
+        LayoutPreference { row_alignment: 16, pads_rgb: false, reads_slices: true, transposes_sources: true }
     }
 
     fn longest_sequence(&self) -> usize {

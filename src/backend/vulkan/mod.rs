@@ -71,7 +71,7 @@ impl Backend for Vulkan {
     }
 
     fn layout_preference(&self) -> LayoutPreference {
-        LayoutPreference { row_alignment: 16, pads_rgb: true, reads_slices: true }
+        LayoutPreference { row_alignment: 16, pads_rgb: true, reads_slices: true, transposes_sources: false }
     }
 
     /// Products multiply s8, so one whose zero point is 0 needs no correction.
