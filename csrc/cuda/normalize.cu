@@ -137,7 +137,7 @@ extern "C" __global__ LAUNCH_BOUNDS(THREADS) void normalize(const __grid_constan
   [[maybe_unused]] StoredRange seen;
   auto store = [&](Index column, const Epilogue::Results<WIDTH>& vector) {
 #ifdef HAS_GATHER
-    params.gathered.store(gathered_coord, column, vector);
+    if constexpr (STORES_NORM) params.gathered.store(gathered_coord, column, vector);
 #else
     if constexpr (STORES_NORM) seen.store(epilogue, coord, column, vector);
 #endif

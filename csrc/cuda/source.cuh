@@ -33,11 +33,15 @@ template <class T, class Stored, class Scales, class ZeroPoints> struct SourceOf
             zero_points.template read<WIDTH>(coord, column)};
   }
 
+  // An element less its zero point.
+  template <class Number, class Columns> DEVICE Number steps(const Columns& fetched, int index) const {
+    return fetched.stored.template number<Number>(index, zero_points.template number<f32>(fetched.zero_points, index));
+  }
+
   template <class Number, class Columns> DEVICE Number number(const Columns& fetched, int index) const {
-    f32 zero_point = zero_points.template number<f32>(fetched.zero_points, index);
-    Number steps = fetched.stored.template number<Number>(index, zero_point);
-    if constexpr (is_same<Number, s64> || is_same<T, f32> || is_same<T, f16> || is_same<T, bf16>) return steps;
-    else return steps * scales.template number<f32>(fetched.scales, index);
+    const Number unscaled = steps<Number>(fetched, index);
+    if constexpr (is_same<Number, s64> || is_same<T, f32> || is_same<T, f16> || is_same<T, bf16>) return unscaled;
+    else return unscaled * scales.template number<f32>(fetched.scales, index);
   }
 
   template <class Number, int WIDTH, class Row, class Index>

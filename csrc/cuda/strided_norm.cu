@@ -1,10 +1,12 @@
-// Layer norm and RMS norm along an axis that is not the fastest in memory, as in an instance norm of channels-last
-// images. A thread group normalizes WIDTH neighbouring lines at once. It reads them for the mean, again for the variance,
-// and again for the result.
+// Layer norm, RMS norm and softmax in three passes: for the mean or the maximum, for the variance or the sum, and for the
+// result. A thread group normalizes WIDTH lines that lie side by side in memory, as in an instance norm of channels-last
+// images. If IS_CONTIGUOUS it has one line instead, which is long enough to be spread over several blocks.
 //
-// The host defines those, what slices.cuh needs, SUBTRACTS_MEAN, BATCH (the loads that a thread has in flight), and:
-//   Epilogue, Source  Their columns are the fastest axis, which WIDTH divides. The source's rows run over AXES other
-//                     axes, and then along the normalized one.
+// The host defines those, what slices.cuh needs, IS_SOFTMAX, SUBTRACTS_MEAN, BATCH (the loads that a thread has in
+// flight), and:
+//   Epilogue, Source  Their columns are the fastest axis, which WIDTH divides. Their rows run over other axes, of which
+//                     the source has AXES, and then along the normalized one, unless that is the columns.
+#include "reducer.cuh"
 #include "slices.cuh"
 
 struct Params {
@@ -12,9 +14,12 @@ struct Params {
   Source source;
   FastDivmod extents[AXES], vectors_in_row;
   Slices slices;
+  // The length is in vectors.
   u64 length, outer_rows;
   f32 epsilon, reciprocal;
 };
+
+constexpr int LINES = IS_CONTIGUOUS ? 1 : WIDTH;
 
 extern "C" __global__ LAUNCH_BOUNDS(THREADS) void strided_norm(const __grid_constant__ Params params) {
   using Index = Epilogue::Index;
@@ -22,8 +27,9 @@ extern "C" __global__ LAUNCH_BOUNDS(THREADS) void strided_norm(const __grid_cons
   pdl_launch_dependents();
 
   Index outer = ThreadGroup::number<Index>(slices.block());
-  const Index column = params.vectors_in_row.divmod(outer) * WIDTH,
+  const Index first_column = params.vectors_in_row.divmod(outer) * WIDTH,
               length = outer < params.outer_rows ? params.length : 0;
+  auto column_of = [&](Index position) { return IS_CONTIGUOUS ? position * WIDTH : first_column; };
   RowCoord<AXES + 1, Index> from;
   unravel(outer, params.extents, from.along);
   pdl_wait();
@@ -35,9 +41,10 @@ extern "C" __global__ LAUNCH_BOUNDS(THREADS) void strided_norm(const __grid_cons
       Source::Fetched<WIDTH> fetched[BATCH];
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
-        from.along[AXES] = first + i * ThreadGroup::SIZE;
-        from.columns = from.along[AXES] < length ? column + WIDTH : 0;
-        fetched[i] = params.source.fetch<WIDTH>(from, column);
+        const Index position = first + i * ThreadGroup::SIZE;
+        from.along[AXES] = IS_CONTIGUOUS ? 0 : position;
+        from.columns = position < length ? column_of(position) + WIDTH : 0;
+        fetched[i] = params.source.fetch<WIDTH>(from, column_of(position));
       }
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
@@ -48,31 +55,39 @@ extern "C" __global__ LAUNCH_BOUNDS(THREADS) void strided_norm(const __grid_cons
       }
     }
   };
-  auto average = [&](u32 index, f32(&means)[WIDTH], auto term) {
-    const bool goes_on = slices.reduce(
-        index, means, [](f32 a, f32 b) { return a + b; },
-        [&] {
-          for_each_vector([&](Index, const f32(&values)[WIDTH]) {
+  // It is false if the block has done its part in this launch.
+  auto reduce = [&](u32 index, f32(&parts)[LINES], auto merge, auto term) {
+    return slices.reduce(index, parts, merge, [&] {
+      for_each_vector([&](Index, const f32(&values)[WIDTH]) {
 #pragma unroll
-            for (int j = 0; j < WIDTH; ++j) means[j] += term(values[j], j);
-          });
-        });
-#pragma unroll
-    for (f32& mean : means) mean *= params.reciprocal;
-    return goes_on;
+        for (int j = 0; j < WIDTH; ++j) parts[j % LINES] = merge(parts[j % LINES], term(values[j], j % LINES));
+      });
+    });
   };
-  f32 means[WIDTH] = {}, factors[WIDTH] = {};
-  if (SUBTRACTS_MEAN && !average(0, means, [](f32 x, int) { return x; })) return;
-  if (!average(SUBTRACTS_MEAN, factors, [&](f32 x, int j) { return (x - means[j]) * (x - means[j]); })) return;
+  auto add = [](f32 a, f32 b) { return a + b; };
+  auto merge_centres = [](f32 a, f32 b) { return IS_SOFTMAX ? real::max(a, b) : a + b; };
+  constexpr bool IS_CENTRED = IS_SOFTMAX || SUBTRACTS_MEAN;
+  f32 centres[LINES], factors[LINES] = {};
 #pragma unroll
-  for (f32& factor : factors) factor = rsqrtf(factor + params.epsilon);
+  for (f32& centre : centres) centre = IS_SOFTMAX ? identity<ReduceOp::MAX, f32>() : 0;
+  if (IS_CENTRED && !reduce(0, centres, merge_centres, [](f32 x, int) { return x; })) return;
+#pragma unroll
+  for (f32& centre : centres) centre *= IS_SOFTMAX ? 1 : params.reciprocal;
+
+  auto unscaled = [&](f32 x, int j) { return IS_SOFTMAX ? real::exp(__fsub_rn(x, centres[j])) : x - centres[j]; };
+  auto term = [&](f32 x, int j) { return IS_SOFTMAX ? unscaled(x, j) : unscaled(x, j) * unscaled(x, j); };
+  if (!reduce(IS_CENTRED, factors, add, term)) return;
+#pragma unroll
+  for (f32& factor : factors)
+    factor = IS_SOFTMAX ? real::reciprocal(factor) : rsqrtf(factor * params.reciprocal + params.epsilon);
 
   const Epilogue& epilogue = params.epilogue;
-  const auto by_column = epilogue.fetch<WIDTH>(epilogue.coord(0, length > 0), column);
+  const auto by_column = epilogue.fetch<WIDTH>(epilogue.coord(0, length > 0), first_column);
   for_each_vector([&](Index position, f32(&values)[WIDTH]) {
 #pragma unroll
-    for (int j = 0; j < WIDTH; ++j) values[j] = (values[j] - means[j]) * factors[j];
-    const Epilogue::Row coord = epilogue.coord(outer * Index(params.length) + position);
+    for (int j = 0; j < WIDTH; ++j) values[j] = unscaled(values[j], j % LINES) * factors[j % LINES];
+    const Epilogue::Row coord = epilogue.coord(IS_CONTIGUOUS ? outer : outer * Index(params.length) + position);
+    const Index column = column_of(position);
     epilogue.finish<WIDTH>(coord, column, epilogue.refetch<WIDTH, COLUMN_LOADS>(by_column, coord, column), values);
   });
 }

@@ -176,6 +176,32 @@ fn cuda_special_paths() {
     Suite { explores: true, ..Suite::new(open(DeviceKind::Cuda)) }.run(&problems.map(String::from));
 }
 
+/// Transpositions through shared memory, thin products, padded rows on `mma`, and strided or very long norms.
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn cuda_awkward_layouts() {
+    let problems = [
+        "pointwise 3x70x14x14 s8 src.layout=nhwc",
+        "pointwise 2x64x7x7 u8:f16 relu dst.layout=nhwc",
+        "add 2x130x33x4 f32:s8 src.layout=nhwc arg0.layout=nhwc",
+        "mul 2x3x96x80 f16 src.layout=abdc arg0.shape=96x1",
+        "pointwise 2x4x40x50 s8 src.layout=nhwc dst.strides=10240x2560x64x1",
+        "pointwise 67x65 s64 src.layout=ba",
+        "linear 2x33x70x4:4x4 s8:s8 requantize+add src.layout=adbc src.zp=-7 arg0.shape=4",
+        "linear 2x3x1100x8:2x3x8x8 u8:s8 add wei.data=input src.zp=9 wei.zp=-4 bias=none",
+        "linear 2x3x300x6:3x6x15 s8:f16 gelu wei.data=input",
+        "linear 777x15:15x3 u8:u8:s32 src.zp=255 wei.zp=0 bias=none",
+        "linear 2x17x197:2x197x24 u8:s8 wei.data=input src.zp=9 wei.zp=-4 src.strides=3536x208x1 wei.strides=4992x1x208",
+        "softmax 2x4x37x50 s8:u8 layout=nhwc",
+        "softmax 2x3x9001x8 f16:f32 mul axis=2 src.layout=acbd arg0.shape=8",
+        "softmax 70x2x20 f32 axis=0",
+        "softmax 140001 f32",
+        "norm 2x1x140008 s8 mul+add src.zp=5 arg0.shape=140008 arg1.shape=2x1x1",
+        "norm 3x140004 f16 kind=rms",
+    ];
+    Suite { explores: true, ..Suite::new(open(DeviceKind::Cuda)) }.run(&problems.map(String::from));
+}
+
 #[test]
 fn reference_attention() {
     Suite { check: naive::check, ..Suite::new(open(DeviceKind::Reference)) }.run(&attentions(Scale::Host));

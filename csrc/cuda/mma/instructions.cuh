@@ -46,6 +46,12 @@ template <int BYTES, bool OR_ZEROS> DEVICE void cp_async(u8* shared, const u8* g
 #undef START_COPY
 }
 
+// Starts to copy the first `bytes` of 16, and stores zeros in place of the others.
+DEVICE void cp_async_part(u8* shared, const u8* global, u32 bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
+               "r"(bytes));
+}
+
 template <int BYTES> DEVICE void fill_unless(bool exists, u8* shared, u32 word) {
 #define FILL(STORE)                                                                                             \
   asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; @p st.shared." STORE "; }" ::"r"(shared_address(shared)), \

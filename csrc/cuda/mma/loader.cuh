@@ -51,7 +51,10 @@ template <class Operand, int LINES> struct Loader {
 #pragma unroll
       for (int pass = 0; pass < PASSES; ++pass) {
         const u8* from = operand.lines.start + (lines[pass].offset + depth.offset);
-        cp_async<ACCESS, Operand::PADS_WITH_ZEROS>(tile + offset(pass) + byte, from, exists[pass]);
+        if constexpr (Operand::HAS_TAIL)
+          cp_async_part(tile + offset(pass), is_in_depth ? from : operand.lines.start,
+                        is_in_depth ? least<u32>(operand.depth - index, CHUNK) : 0);
+        else cp_async<ACCESS, Operand::PADS_WITH_ZEROS>(tile + offset(pass) + byte, from, exists[pass]);
       }
     }
   }

@@ -34,13 +34,15 @@ template <class Offset> struct Position {
 
 enum class Padding { NONE, ZEROS, ZERO_POINT };
 
-// ACCESS_BYTES along the depth can be one aligned access.
-template <class T, class OffsetType, int ACCESS_BYTES, bool HAS_TAPS, Padding PADDING, int AXES, int ZERO_POINT_AXES>
+// ACCESS_BYTES along the depth can be one aligned access. If the lines HAVE_TAILS, they end inside one.
+template <class T, class OffsetType, int ACCESS_BYTES, bool HAVE_TAILS, bool HAS_TAPS, Padding PADDING, int AXES,
+          int ZERO_POINT_AXES>
 struct Operand {
   using Element = T;
   using Offset = OffsetType;
   static constexpr int ACCESS = ACCESS_BYTES;
-  static constexpr bool IS_PADDED = PADDING != Padding::NONE, PADS_WITH_ZEROS = PADDING != Padding::ZERO_POINT;
+  static constexpr bool HAS_TAIL = HAVE_TAILS, IS_PADDED = PADDING != Padding::NONE,
+                        PADS_WITH_ZEROS = PADDING != Padding::ZERO_POINT;
 
   StridedIndexer<AXES> lines;
   StridedIndexer<ZERO_POINT_AXES> zero_points;

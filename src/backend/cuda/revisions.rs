@@ -25,6 +25,7 @@ pub(super) const REVISIONS: &[(&str, u32)] = &[
     ("stem", 1),
     ("stem_wgmma", 1),
     ("strided_norm", 1),
+    ("thin_product", 1),
     ("topk", 1),
     ("weight_only", 1),
     ("weight_only_wgmma", 1),

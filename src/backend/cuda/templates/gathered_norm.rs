@@ -9,7 +9,7 @@ use crate::backend::cuda::epilogue::{Epilogue, Varying};
 use crate::backend::cuda::program::{Address, Program};
 use crate::codegen::Chain;
 use crate::error::Result;
-use crate::op::{Op, Problem, Sequence};
+use crate::op::{Op, Problem, Sequence, gather_position};
 use crate::tensor::Tensor;
 
 pub(super) struct GatheredRows {
@@ -19,16 +19,15 @@ pub(super) struct GatheredRows {
     source_rows: Tensor,
 }
 
-/// The indices of a gather that copies as many rows as its matrix has, if they are constants from 0 up inside it.
+/// The indices of a gather that copies as many rows as its matrix has, if they are constants that lie inside it.
 fn source_rows(gather: &Problem) -> Result<Option<Tensor>> {
     let Op::Gather { src, indices, axis: 0 } = gather.op() else { return Ok(None) };
     let (&[rows, _], Some(indices)) = (src.dims(), indices.as_constant()) else { return Ok(None) };
     let is_copy = gather.only_copies() && gather.dst().dims() == src.dims() && indices.dims() == [rows, 1];
-    let is_inside = |index: f64| (0.0..rows as f64).contains(&index);
-    if !is_copy || !indices.values().all(is_inside) {
-        return Ok(None);
-    }
-    Tensor::new(&[rows], &Vec::from_iter(indices.values().map(|index| index as i32))).map(Some)
+    let positions =
+        indices.values().map(|index| gather_position(index as i64, rows).ok().map(|row| row as i32));
+    let positions = positions.collect::<Option<Vec<_>>>().filter(|_| is_copy);
+    positions.map(|positions| Tensor::new(&[rows], &positions)).transpose()
 }
 
 impl Extension<2, Norm> for GatheredRows {

@@ -30,7 +30,9 @@ mod split;
 mod stem;
 mod strided_norm;
 mod template;
+mod thin_product;
 mod topk;
+mod transpose;
 mod upsampled_addend;
 mod warpgroups;
 mod weight_only;
@@ -55,6 +57,7 @@ const TEMPLATES: &[Entry] = &[
     Entry::of::<_, Problem, stem::Stem>(),
     Entry::of::<_, Problem, weight_only::WeightOnlyWgmma>(),
     Entry::of::<_, Problem, weight_only::WeightOnly>(),
+    Entry::of::<_, Problem, thin_product::ThinProduct>(),
     Entry::of::<_, Problem, wgmma::Wgmma>(),
     Entry::of::<_, Problem, mma::Mma>(),
     Entry::of::<_, Problem, attention::AttentionWgmma>(),
@@ -63,8 +66,8 @@ const TEMPLATES: &[Entry] = &[
     Entry::of::<_, Problem, pointwise::Pointwise>(),
     Entry::of::<_, Problem, pool::Pool>(),
     Entry::of::<_, Problem, reduce::Reduce>(),
-    Entry::of::<_, Problem, softmax::Softmax>(),
     Entry::of::<_, Problem, strided_norm::StridedNorm>(),
+    Entry::of::<_, Problem, softmax::Softmax>(),
     Entry::of::<_, Problem, norm::Norm>(),
     Entry::of::<_, Problem, gather::Gather>(),
     Entry::of::<_, Problem, scatter::Scatter>(),

@@ -157,7 +157,9 @@ impl<W: Normed> Template<2, W> for Norm {
 
     fn space<'a>(job: &'a Job<'_>) -> Space<'a, 2> {
         Space::new("norm", [Knob::new("width", &[1, 2, 4, 8]), Knob::new("group_size", ThreadGroup::SIZES)])
-            .prefer("rows do not lie side by side in memory", |_| line_axis(job.source.operand).is_none())
+            .prefer("rows do not lie side by side in memory", |_| {
+                line_axis(job.source.operand, job.source.indexer.columns.fastest).is_none()
+            })
             .require("a row is whole vectors that are one load and fit in registers", |[width, _]| {
                 let mut epilogues = job.aux_output.iter().chain([&job.epilogue]);
                 job.source.is_peeled && width as usize <= job.source.vector()

@@ -1,6 +1,7 @@
 //! csrc/cuda/pointwise.cu.
 
 use super::Template;
+use super::transpose::Transposition;
 use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::{Epilogue, VECTOR_BYTES, Varying};
 use crate::backend::cuda::program::{Arguments, Deferred, Definitions, Program};
@@ -18,17 +19,21 @@ const MAX_FETCHED_WORDS: usize = 64;
 /// Along a shorter axis, a transposition gains nothing from its own order.
 const SHORTEST_TRANSPOSED: usize = 8;
 
+/// Tiles that waste more work than this are slower than none.
+const MAX_TILE_COST: f64 = 3.0;
+
 pub(super) struct Pointwise;
 
-pub(super) struct Job {
+pub(super) struct Job<'a> {
     epilogue: Epilogue,
+    tiled: Option<Transposition<'a>>,
     /// The size of the elements whose vectors are one access, if the problem is a transposition.
     transposed_size: Option<usize>,
     column_loads: u32,
     multiprocessors: usize,
 }
 
-impl Job {
+impl Job<'_> {
     fn row_run(&self) -> usize {
         if self.transposed_size.is_some() { 32 } else { 1 }
     }
@@ -59,36 +64,60 @@ fn transposition(chain: &Chain, src: &TensorDesc) -> Option<(Indexer, usize)> {
     .then(|| (Indexer { rows, columns }, by_column.dtype().size()))
 }
 
-impl Template<2> for Pointwise {
+impl Template<3> for Pointwise {
     const NAME: &'static str = "pointwise";
-    type Job<'a> = Job;
+    type Job<'a> = Job<'a>;
 
-    fn accept(problem: &Problem, target: &Target) -> Result<Option<Job>> {
+    fn accept<'a>(problem: &'a Problem, target: &Target) -> Result<Option<Job<'a>>> {
         let Op::Pointwise { src } = problem.op() else { return Ok(None) };
         let chain = Chain::from_source(problem, src)?;
+        let tiled = Transposition::of(&chain, src);
         let (epilogue, transposed_size) = match transposition(&chain, &src.desc) {
             Some((indexer, size)) => (Epilogue::new(chain, indexer), Some(size)),
             None => (Epilogue::in_memory_order(chain), None),
         };
         let column_loads = if epilogue.rows() > 1 { epilogue.column_loads() } else { 0 };
-        Ok(Some(Job { epilogue, transposed_size, column_loads, multiprocessors: target.multiprocessors }))
+        Ok(Some(Job {
+            epilogue,
+            tiled,
+            transposed_size,
+            column_loads,
+            multiprocessors: target.multiprocessors,
+        }))
     }
 
-    fn space<'a>(job: &'a Self::Job<'_>) -> Space<'a, 2> {
+    fn space<'a>(job: &'a Self::Job<'_>) -> Space<'a, 3> {
         let epilogue = &job.epilogue;
-        Space::new(Self::NAME, [Knob::new("width", &[1, 2, 4, 8, 16]), Knob::new("vectors", &[1, 2, 4])])
-            .prefer("a vector is less than twice as long as a row", |[width, _]| {
+        let knobs = [
+            Knob::new("width", &[1, 2, 4, 8, 16]),
+            Knob::new("vectors", &[1, 2, 4]),
+            Knob::new("tile_columns", &[0, 4, 8, 16, 32, 64, 128, 256, 512, 1024]),
+        ];
+        Space::new(Self::NAME, knobs)
+            .added_from(2)
+            .require("a tile is for a transposition, which sets its own vectors", |[width, vectors, tile]| {
+                tile == 0 || job.tiled.is_some() && width * vectors == 1
+            })
+            .prefer("a tile is mostly full", |[.., tile]| {
+                tile == 0
+                    || job.tiled.as_ref().is_some_and(|tiled| tiled.cost(tile as usize) <= MAX_TILE_COST)
+            })
+            .prefer("a vector is less than twice as long as a row", |[width, ..]| {
                 (width as usize) < 2 * epilogue.columns()
             })
-            .require("a thread's loads fit in its registers", |[width, vectors]| {
+            .require("a thread's loads fit in its registers", |[width, vectors, _]| {
                 let [all, own] =
                     [0, job.column_loads].map(|shared| epilogue.fetched_words_but(shared, width as usize));
                 width * vectors == 1 || all + own * (vectors as usize - 1) <= MAX_FETCHED_WORDS
             })
     }
 
-    /// Best is a 16-byte access to the widest tensor, and more of them for each thread once the GPU is full.
-    fn cost(job: &Job, [width, vectors]: [u32; 2]) -> f64 {
+    /// A tile is best. Otherwise it is a 16-byte access to the widest tensor, and more of them for each thread once the GPU
+    /// is full.
+    fn cost(job: &Job<'_>, [width, vectors, tile]: [u32; 3]) -> f64 {
+        if let Some(tiled) = job.tiled.as_ref().filter(|_| tile > 0) {
+            return -tiled.cost(tile as usize).recip();
+        }
         let widest =
             job.transposed_size.or(job.epilogue.element_sizes_but(job.column_loads).max()).unwrap_or(1)
                 as u32;
@@ -107,14 +136,17 @@ impl Template<2> for Pointwise {
         f64::from(4 * width.ilog2().abs_diff(best_width.ilog2()) + vectors.abs_diff(best_vectors))
     }
 
-    fn generalize(job: &mut Job, setting: &mut [u32; 2]) {
+    fn generalize(job: &mut Job<'_>, setting: &mut [u32; 3]) {
         job.epilogue.generalize(Varying::Columns);
         job.column_loads = 0;
         // Each element is an access of its own, which takes a register.
-        *setting = [4, 1];
+        *setting = [4, 1, 0];
     }
 
-    fn build(job: &Job, [width, vectors]: [u32; 2]) -> Result<Program> {
+    fn build(job: &Job<'_>, [width, vectors, tile]: [u32; 3]) -> Result<Program> {
+        if let Some(tiled) = job.tiled.as_ref().filter(|_| tile > 0) {
+            return Ok(tiled.program(tile as usize));
+        }
         let (mut definitions, mut arguments) = (Definitions::default(), Arguments::default());
         definitions.int("THREADS", THREADS).int("WIDTH", width).int("VECTORS", vectors);
         definitions.int("COLUMN_LOADS", job.column_loads).int("ROW_RUN", job.row_run());

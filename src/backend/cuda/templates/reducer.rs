@@ -149,6 +149,10 @@ impl Slices {
         Self { group, blocks, count: if count < FEWEST_SLICES { 1 } else { count } }
     }
 
+    pub(super) fn is_sliced(&self) -> bool {
+        self.count > 1
+    }
+
     pub(super) fn all_blocks(&self) -> usize {
         self.blocks * self.count
     }
@@ -161,8 +165,8 @@ impl Slices {
         definitions: &mut Definitions,
         arguments: &mut Arguments,
     ) {
-        self.group.emit(definitions.flag("IS_SLICED", self.count > 1));
-        let bytes = if self.count > 1 { self.all_blocks() * THREADS / self.group.size * bytes } else { 0 };
+        self.group.emit(definitions.flag("IS_SLICED", self.is_sliced()));
+        let bytes = if self.is_sliced() { self.all_blocks() * THREADS / self.group.size * bytes } else { 0 };
         arguments
             .divisor(self.blocks)
             .pointer(Address::Workspace(0..bytes))
@@ -171,7 +175,7 @@ impl Slices {
 
     /// The launches of a kernel with this many reductions in a row.
     pub(super) fn launches(&self, reductions: usize, launch: impl Fn(usize) -> Program) -> Program {
-        let earlier = if self.count > 1 { 0..reductions } else { 0..0 };
+        let earlier = if self.is_sliced() { 0..reductions } else { 0..0 };
         let prepass =
             earlier.fold(None, |prepass, index| Some(Box::new(Program { prepass, ..launch(index) })));
         Program { prepass, ..launch(reductions) }

@@ -7,21 +7,23 @@ use crate::backend::cuda::epilogue::Epilogue;
 use crate::backend::cuda::program::{Arguments, Definitions, Program};
 use crate::backend::cuda::source::Source;
 use crate::backend::{Knob, Space};
-use crate::codegen::{Axis, Chain};
+use crate::codegen::{Axis, Chain, Indexer};
 use crate::error::Result;
 use crate::op::{Normalization, Op, Operand, Problem};
 
 /// The loads that a thread has in flight.
 const BATCH: usize = 4;
 
-/// With fewer lines side by side than this, a warp's loads are not coalesced either way.
-const FEWEST_LINES: usize = 8;
+/// The most elements in a vector.
+const WIDEST: usize = 8;
 
-/// The axis along which a norm's lines lie side by side in memory, if they do.
-pub(super) fn line_axis(src: &Operand) -> Option<Axis> {
+/// With fewer lines side by side than this, a warp's loads are not coalesced either way.
+const FEWEST_LINES: usize = 4;
+
+/// The axis along which the lines of a norm or a softmax along `normalized` lie side by side in memory, if they do.
+pub(super) fn line_axis(src: &Operand, normalized: usize) -> Option<Axis> {
     let axis = Axis::innermost(&src.desc);
-    (axis.fastest + 1 < src.desc.rank() && axis.extent >= FEWEST_LINES && axis.stride(&src.desc) == 1)
-        .then_some(axis)
+    (axis.fastest != normalized && axis.extent >= FEWEST_LINES && axis.stride(&src.desc) == 1).then_some(axis)
 }
 
 pub(super) struct StridedNorm;
@@ -29,23 +31,42 @@ pub(super) struct StridedNorm;
 pub(super) struct Job<'a> {
     source: Source<'a>,
     epilogue: Epilogue,
-    kind: Normalization,
-    epsilon: f32,
+    /// The kind of norm and its epsilon. A softmax has none.
+    norm: Option<(Normalization, f32)>,
+    /// The elements in a line.
     length: usize,
+    /// Whether the normalized axis is the columns.
+    is_contiguous: bool,
     multiprocessors: usize,
 }
 
 impl Job<'_> {
     fn outer_rows(&self) -> usize {
-        self.epilogue.rows() / self.length.max(1)
+        self.epilogue.rows() / if self.is_contiguous { 1 } else { self.length.max(1) }
+    }
+
+    /// The thread groups that share an outer row.
+    fn groups_in_row(&self, width: usize) -> usize {
+        if self.is_contiguous { 1 } else { self.source.columns() / width }
     }
 
     fn groups(&self, width: usize) -> usize {
-        self.outer_rows() * self.source.columns() / width
+        self.outer_rows() * self.groups_in_row(width)
+    }
+
+    /// The vectors that a thread group reads in one pass.
+    fn vectors(&self, width: usize) -> usize {
+        self.length / if self.is_contiguous { width } else { 1 }
     }
 
     fn group(&self, width: usize, size: u32) -> ThreadGroup {
-        ThreadGroup::new(size, Some(width * self.source.operand.dtype().size()))
+        let (Indexer { rows, .. }, desc) = (&self.source.indexer, &self.source.operand.desc);
+        let vectors_adjoin = self.is_contiguous || rows[rows.len() - 1].stride(desc) == width;
+        ThreadGroup::new(size, (!vectors_adjoin).then(|| width * desc.dtype().size()))
+    }
+
+    fn slices(&self, width: usize, size: u32) -> Slices {
+        Slices::new(self.group(width, size), self.groups(width), self.vectors(width), self.multiprocessors)
     }
 }
 
@@ -54,18 +75,28 @@ impl Template<2> for StridedNorm {
     type Job<'a> = Job<'a>;
 
     fn accept<'a>(problem: &'a Problem, target: &Target) -> Result<Option<Job<'a>>> {
-        let Op::Norm { ref src, kind, epsilon } = *problem.op() else { return Ok(None) };
-        let Some(columns) = line_axis(src) else { return Ok(None) };
-        let normalized = Axis::of(&src.desc, src.desc.rank() - 1);
-        let mut rows =
-            Axis::merged(src.layouts(), (0..normalized.fastest).filter(|&axis| axis != columns.fastest));
-        rows.push(normalized);
+        let (src, axis, norm) = match *problem.op() {
+            Op::Norm { ref src, kind, epsilon } => (src, src.desc.rank() - 1, Some((kind, epsilon))),
+            Op::Softmax { ref src, axis } => (src, axis, None),
+            _ => return Ok(None),
+        };
+        let normalized = Axis::of(&src.desc, axis);
+        let (columns, last_row_axis) = match line_axis(src, axis) {
+            Some(lines) => (lines, normalized),
+            None if normalized.stride(&src.desc) == 1 => (normalized, Axis::NONE),
+            None => return Ok(None),
+        };
+        let chain = Chain::after_op(problem)?;
+        let outer =
+            src.desc.memory_order().into_iter().filter(|&other| other != axis && other != columns.fastest);
+        let rows = |outer: Vec<Axis>| [outer, vec![last_row_axis]].concat();
+        let indexer = Indexer { rows: rows(Axis::merged(chain.tensors(), outer.clone())), columns };
         Ok(Some(Job {
-            source: Source::new(src, rows, columns),
-            epilogue: Epilogue::along(Chain::after_op(problem)?, columns.fastest),
-            kind,
-            epsilon,
+            source: Source::new(src, rows(Axis::merged(src.layouts(), outer)), columns),
+            epilogue: Epilogue::new(chain, indexer),
+            norm,
             length: normalized.extent,
+            is_contiguous: columns.fastest == axis,
             multiprocessors: target.multiprocessors,
         }))
     }
@@ -73,36 +104,46 @@ impl Template<2> for StridedNorm {
     fn space<'a>(job: &'a Job<'_>) -> Space<'a, 2> {
         Space::new(
             Self::NAME,
-            [Knob::new("width", &[1, 2, 4, 8]), Knob::new("group_size", &[1, 2, 4, 8, 16, 32])],
+            [Knob::new("width", &[1, 2, 4, 8]), Knob::new("group_size", &[1, 2, 4, 8, 16, 32, 256])],
         )
         .require("the lines are whole vectors that are one load and fit in registers", |[width, _]| {
             reducer::fits(&job.source, &job.epilogue, width as usize)
         })
+        .prefer("only a contiguous line has a whole block", |[_, size]| {
+            job.is_contiguous == (size as usize == THREADS)
+        })
+        .prefer("contiguous lines are too few and long for a block each", |[_, size]| {
+            !job.is_contiguous || job.slices(WIDEST, size).is_sliced()
+        })
     }
 
     fn cost(job: &Job<'_>, [width, size]: [u32; 2]) -> f64 {
-        job.group(width as usize, size).cost(job.groups(width as usize), job.length, job.multiprocessors)
-            - f64::from(16 * width)
+        let (groups, vectors) = (job.groups(width as usize), job.vectors(width as usize));
+        job.group(width as usize, size).cost(groups, vectors, job.multiprocessors) - f64::from(16 * width)
     }
 
     fn build(job: &Job<'_>, [width, size]: [u32; 2]) -> Result<Program> {
         let (Job { source, epilogue, .. }, width) = (job, width as usize);
-        let (group, subtracts_mean) = (job.group(width, size), job.kind == Normalization::Layer);
-        let slices = Slices::new(group, job.groups(width), job.length, job.multiprocessors);
+        let (group, (kind, epsilon)) = (job.group(width, size), job.norm.unzip());
+        let slices = job.slices(width, size);
         let outer_axes = &source.indexer.rows[..source.indexer.rows.len() - 1];
-        Ok(slices.launches(1 + usize::from(subtracts_mean), |launch| {
+        Ok(slices.launches(1 + usize::from(kind != Some(Normalization::Rms)), |launch| {
             let (mut definitions, mut arguments) = (Definitions::default(), Arguments::default());
             definitions
                 .int("THREADS", THREADS)
                 .int("WIDTH", width)
                 .int("BATCH", BATCH)
                 .int("AXES", outer_axes.len());
-            definitions.int("COLUMN_LOADS", epilogue.column_loads()).flag("SUBTRACTS_MEAN", subtracts_mean);
+            definitions
+                .int("COLUMN_LOADS", if job.is_contiguous { 0 } else { epilogue.column_loads() })
+                .flag("IS_CONTIGUOUS", job.is_contiguous)
+                .flag("IS_SOFTMAX", kind.is_none())
+                .flag("SUBTRACTS_MEAN", kind == Some(Normalization::Layer));
             source.emit_after(epilogue, &mut definitions, &mut arguments);
-            arguments.extents(outer_axes).divisor(source.columns() / width);
+            arguments.extents(outer_axes).divisor(job.groups_in_row(width));
             slices.emit(launch, 2 * width * size_of::<f32>(), &mut definitions, &mut arguments);
-            arguments.value([job.length, job.outer_rows()].map(|count| count as u64));
-            arguments.value([job.epsilon, 1.0 / job.length as f32]);
+            arguments.value([job.vectors(width), job.outer_rows()].map(|count| count as u64));
+            arguments.value([epsilon.unwrap_or(0.0), 1.0 / job.length as f32]);
             Program {
                 file: "strided_norm",
                 implementation: format!("strided_norm:{size}x{width}"),

@@ -168,10 +168,24 @@ impl MmaOperand {
 
     /// The bytes along the depth that can be one aligned access.
     pub(super) fn access(&self) -> usize {
-        let strides = self.lines.0.iter().map(|axis| axis.1).chain(self.pixel_strides);
-        let bits = strides.fold(CHUNK | self.desc.alignment() | self.channels, |bits, stride| bits | stride);
-        let widest = 1 << bits.trailing_zeros();
+        let widest = if self.has_tails() {
+            CHUNK
+        } else {
+            1 << (self.line_alignment() | self.channels).trailing_zeros()
+        };
         if self.channel_stride == 1 && widest >= 4 { widest } else { 1 }
+    }
+
+    /// A power of two, up to a chunk, that divides the address of each line and of each pixel.
+    fn line_alignment(&self) -> usize {
+        let strides = self.lines.0.iter().map(|axis| axis.1).chain(self.pixel_strides);
+        1 << strides.fold(CHUNK | self.desc.alignment(), |bits, stride| bits | stride).trailing_zeros()
+    }
+
+    /// Whether each line is one aligned run of bytes that ends inside a chunk, as a padded row is.
+    fn has_tails(&self) -> bool {
+        let is_one_run = self.channel_stride == 1 && self.window.taps() == 1 && !self.window.is_padded();
+        is_one_run && self.line_alignment() == CHUNK && !self.channels.is_multiple_of(CHUNK)
     }
 
     /// The registers that a thread keeps for each line that it copies.
@@ -193,7 +207,7 @@ impl MmaOperand {
     ) {
         let (window, (zero_points, zero_point_lines)) = (&self.window, &self.zero_points);
         let (element, offset) = (self.element, if self.is_huge() { "u64" } else { "u32" });
-        let (access, has_taps) = (self.access(), window.taps() > 1);
+        let (access, has_tails, has_taps) = (self.access(), self.has_tails(), window.taps() > 1);
         let padding = match (window.is_padded(), self.has_zero_point) {
             (false, _) => "Padding::NONE",
             (true, false) => "Padding::ZEROS",
@@ -203,7 +217,7 @@ impl MmaOperand {
         definitions.alias(
             name,
             format!(
-                "Operand<{element}, {offset}, {access}, {has_taps}, {padding}, {axes}, {zero_point_axes}>"
+                "Operand<{element}, {offset}, {access}, {has_tails}, {has_taps}, {padding}, {axes}, {zero_point_axes}>"
             ),
         );
 
