@@ -109,3 +109,27 @@ fn a_product_reads_transposed_copies_of_factors_that_lie_across_its_sum() -> Res
     assert!(runner.verify(&inputs, &|_, _| {})?.is_empty());
     Ok(())
 }
+
+#[test]
+fn steps_write_in_the_layouts_that_spare_their_readers_a_copy() -> Result<()> {
+    let (mut builder, quant) = (Builder::new(), Quant::new(0.05, 3));
+    let left = builder.input("left", DType::S8, &[2, 3, 5, 150])?;
+    let left = builder.dequantize(left, quant)?;
+    let right = builder.input("right", DType::F32, &[2, 3, 150, 20])?;
+    let right = builder.quantize(right, DType::S8, quant)?;
+    let right = builder.dequantize(right, quant)?;
+    let heads = builder.matmul(left, right, None)?;
+    let positions = builder.transpose(heads, &[0, 2, 1, 3])?;
+    let merged = builder.reshape(positions, &[2, 5, 60])?;
+    let y = builder.softmax(merged, 2)?;
+    builder.output("y", y)?;
+    let graph = builder.finish()?;
+
+    let device = Device::of_test(Joining { longest: 1, forgets_kept_results: false });
+    let mut runner = Runner::new(Plan::new(&device, &graph, &Options::default())?)?;
+    let steps = runner.plan().steps().iter().map(|step| step.destination().strides().to_vec());
+    assert_eq!(Vec::from_iter(steps), [&[9600, 3200, 1, 160][..], &[300, 20, 60, 1], &[300, 60, 1]]);
+    let inputs = runner.plan().random_inputs(0)?;
+    assert_eq!(runner.run(&inputs)?, Fuser::new().fuse(&graph)?.check(&inputs)?);
+    Ok(())
+}

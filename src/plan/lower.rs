@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::Port;
 use super::concats::{Assembly, Concats, assembled};
 use super::schedule::{Place, Purpose, Schedule, Storage, Task};
-use super::usage::Usages;
+use super::usage::{Usages, read_in_vectors};
 use crate::backend::LayoutPreference;
 use crate::error::Result;
 use crate::graph::{self, Computation, Graph, Node, NodeKind, Value, ViewOp};
@@ -118,10 +118,8 @@ impl<'a> Lowering<'a> {
 
     /// Copies the operands that `op` would read slowly where they lie, and points all of the node's reads of them there.
     fn transpose_sources(&mut self, node: &Node, op: &Op, reads: &mut [Place]) -> Result<()> {
-        for (position, operand) in op.operands().into_iter().enumerate() {
-            let Some(source) = node.input_of(operand) else { continue };
-            let Some(desc) = self.usages.transposed_for(op, position, &self.places[source.index()].desc)?
-            else {
+        for (source, axis) in read_in_vectors(node, op) {
+            let Some(desc) = self.usages.transposed(&self.places[source.index()].desc, axis)? else {
                 continue;
             };
             let copy = match self.transposed.get(&(source, desc)) {
@@ -173,7 +171,7 @@ impl<'a> Lowering<'a> {
     }
 
     /// Images are channels-last and matrices row-major. Any other result follows the memory order of its first input
-    /// that is not broadcast.
+    /// that is not broadcast, unless its reader would then need a transposed copy.
     fn layout(&self, value: Value, problem: &Problem, reads: &[Place]) -> Result<TensorDesc> {
         let (dtype, dims) = (problem.dst().dtype(), problem.dst().dims());
         let orders_every_axis = |desc: &&TensorDesc| {
@@ -187,8 +185,23 @@ impl<'a> Lowering<'a> {
             (Op::Attention(_), _) => {
                 self.row_major_once_transposed(value).map_or_else(|| TensorDesc::new(dtype, dims), Ok)
             }
+            (Op::MatMul(matmul), _)
+                if self.usages.preference.reads_slices && matmul.weights.as_constant().is_none() =>
+            {
+                let merged =
+                    self.row_major_once_transposed(value).filter(|desc| desc.strides().last() == Some(&1));
+                merged.map_or_else(|| TensorDesc::new(dtype, dims), Ok)
+            }
             (Op::MatMul(_) | Op::CachedAttention(_), _) | (_, None) => TensorDesc::new(dtype, dims),
-            (_, Some(main)) => TensorDesc::dense(dtype, dims, main.memory_order().into_iter()),
+            (op, Some(main)) => {
+                let like_input = TensorDesc::dense(dtype, dims, main.memory_order().into_iter())?;
+                let can_transpose = matches!(op, Op::Pointwise { .. })
+                    && reads.iter().map(|read| &read.desc).filter(orders_every_axis).count() == 1;
+                match self.usages[value].contiguous_axis.filter(|_| can_transpose) {
+                    Some(axis) => Ok(self.usages.transposed(&like_input, axis)?.unwrap_or(like_input)),
+                    None => Ok(like_input),
+                }
+            }
         }
     }
 

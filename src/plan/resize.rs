@@ -14,8 +14,8 @@ use crate::graph::Graph;
 
 impl Plan {
     /// As [`new`](Self::new), and also compiles each kernel in a general form, which serves any batch size and sequence
-    /// length. [`resized`](Self::resized) then has nothing to compile, except for a float product, and for a reduction or
-    /// a softmax outside attention along the axis that changed.
+    /// length. [`resized`](Self::resized) then has nothing to compile, except for a float product, a transposition that
+    /// only larger shapes get, and a reduction or a softmax outside attention along the axis that changed.
     pub fn resizable(device: &Device, graph: &Graph, options: &Options<'_>) -> Result<Self> {
         let mut plan = Self::new(device, graph, options)?;
         if device.backend.compiles_kernels() {

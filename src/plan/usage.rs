@@ -4,7 +4,7 @@ use std::ops::Index;
 
 use crate::backend::LayoutPreference;
 use crate::error::Result;
-use crate::graph::{Graph, Value, ViewOp};
+use crate::graph::{Graph, Node, Value, ViewOp};
 use crate::op::Op;
 use crate::tensor::TensorDesc;
 
@@ -34,6 +34,8 @@ pub(super) struct Usage {
     pub is_source: bool,
     /// The axis that a dense integer layer sums over, if one takes it or a slice of it as its source.
     pub summed_axis: Option<usize>,
+    /// The axis along which a product, an attention or a pooling reads it in vectors, directly or through transposes.
+    pub contiguous_axis: Option<usize>,
     /// A transpose that reads it, or else a reshape. Either may come after its dynamic quantization.
     pub viewed_by: Option<Value>,
 }
@@ -63,6 +65,9 @@ impl Usages {
                 let usage = &mut each[source.index()];
                 (usage.is_source, usage.summed_axis) = (true, usage.summed_axis.or(summed_axis(op)));
             }
+            for (source, axis) in read_in_vectors(node, op) {
+                each[source.index()].contiguous_axis.get_or_insert(axis);
+            }
         }
         for (value, node) in graph.nodes().rev() {
             let (Some(view), part) = (node.as_view(), each[value.index()]) else { continue };
@@ -71,7 +76,11 @@ impl Usages {
                 whole.viewed_as_output = whole.viewed_as_output.or(part.output).or(part.viewed_as_output);
             }
             match view {
-                ViewOp::Transpose(_) => whole.viewed_by = Some(value),
+                ViewOp::Transpose(order) => {
+                    whole.viewed_by = Some(value);
+                    whole.contiguous_axis =
+                        whole.contiguous_axis.or(part.contiguous_axis.map(|axis| order[axis]));
+                }
                 ViewOp::Reshape(_) => whole.viewed_by = whole.viewed_by.or(Some(value)),
                 ViewOp::Slice { .. } => {
                     whole.is_image |= part.is_image;
@@ -114,13 +123,11 @@ impl Usages {
         TensorDesc::strided(dtype, dense.dims(), wide.strides())
     }
 
-    /// The layout to which an operand of `op` should be copied first, if it lies as `desc` and would be read slowly there.
-    pub fn transposed_for(&self, op: &Op, operand: usize, desc: &TensorDesc) -> Result<Option<TensorDesc>> {
-        let Some(axis) = contiguous_axis(op, operand).filter(|_| self.preference.transposes_sources) else {
-            return Ok(None);
-        };
+    /// A layout in which `axis` is the fastest, if reading `desc` along that axis would cost more than transposing it.
+    pub fn transposed(&self, desc: &TensorDesc, axis: usize) -> Result<Option<TensorDesc>> {
         let is_broadcast = desc.axes().any(|(dim, stride)| dim > 1 && stride == 0);
-        if desc.strides()[axis] == 1
+        if !self.preference.transposes_sources
+            || desc.strides()[axis] == 1
             || desc.dims()[axis] < SHORTEST_TRANSPOSED
             || desc.len() < FEWEST_TRANSPOSED
             || is_broadcast
@@ -160,15 +167,17 @@ fn summed_axis(op: &Op) -> Option<usize> {
     }
 }
 
-/// The axis along which the operand at this position is read in vectors. A float product has none, since it copies its
+/// The values that a node reads in vectors, each with the axis of those. A float product has none, since it copies its
 /// source anyway.
-fn contiguous_axis(op: &Op, operand: usize) -> Option<usize> {
-    let rank = op.operands()[operand].desc.rank();
-    match (op, operand) {
-        (Op::Conv(_) | Op::MatMul(_), _) if !op.is_integer_product() => None,
-        (Op::Conv(_) | Op::Pool { .. }, 0) => Some(1),
-        (Op::MatMul(_), 0) | (Op::Attention(_), 0 | 2) => Some(rank - 1),
-        (Op::MatMul(_) | Op::Attention(_), 1) => Some(rank - 2),
-        _ => None,
-    }
+pub(super) fn read_in_vectors<'a>(node: &'a Node, op: &'a Op) -> impl Iterator<Item = (Value, usize)> + 'a {
+    op.operands().into_iter().enumerate().filter_map(move |(position, operand)| {
+        let axis = match (op, position) {
+            (Op::Conv(_) | Op::MatMul(_), _) if !op.is_integer_product() => return None,
+            (Op::Conv(_) | Op::Pool { .. }, 0) => 1,
+            (Op::MatMul(_), 0) | (Op::Attention(_), 0 | 2) => operand.desc.rank() - 1,
+            (Op::MatMul(_) | Op::Attention(_), 1) => operand.desc.rank() - 2,
+            _ => return None,
+        };
+        Some((node.input_of(operand)?, axis))
+    })
 }
