@@ -192,6 +192,8 @@ fn cuda_awkward_layouts() {
         "linear 2x3x300x6:3x6x15 s8:f16 gelu wei.data=input",
         "linear 777x15:15x3 u8:u8:s32 src.zp=255 wei.zp=0 bias=none",
         "linear 2x17x197:2x197x24 u8:s8 wei.data=input src.zp=9 wei.zp=-4 src.strides=3536x208x1 wei.strides=4992x1x208",
+        "linear 3x40x43:3x43x33 s8:s8 wei.data=input src.strides=1920x48x1 wei.strides=1584x1x48",
+        "div 5x37x64 s8:u8 arg0.type=f32 arg0.shape=5x37x1",
         "softmax 2x4x37x50 s8:u8 layout=nhwc",
         "softmax 2x3x9001x8 f16:f32 mul axis=2 src.layout=acbd arg0.shape=8",
         "softmax 70x2x20 f32 axis=0",

@@ -46,10 +46,17 @@ template <int BYTES, bool OR_ZEROS> DEVICE void cp_async(u8* shared, const u8* g
 #undef START_COPY
 }
 
-// Starts to copy the first `bytes` of 16, and stores zeros in place of the others.
+// Starts to copy the first `bytes` of 16, and stores zeros in place of the others. It reads nothing past them.
 DEVICE void cp_async_part(u8* shared, const u8* global, u32 bytes) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
-               "r"(bytes));
+  const u32 whole = bytes / 4 * 4;
+  u32 last = 0;
+#pragma unroll
+  for (u32 byte = 0; byte < 3; ++byte) last |= whole + byte < bytes ? global[whole + byte] << 8 * byte : 0;
+#pragma unroll
+  for (u32 word = 0; word < 16; word += 4) {
+    cp_async<4, false>(shared + word, global + word, word < whole);
+    if (word >= whole) *(u32*)(shared + word) = word == whole ? last : 0;
+  }
 }
 
 template <int BYTES> DEVICE void fill_unless(bool exists, u8* shared, u32 word) {

@@ -48,14 +48,15 @@ template <class Operand, int LINES> struct Loader {
         for (int pass = 0; pass < PASSES; ++pass)
           fill_unless<ACCESS>(exists[pass], tile + offset(pass) + byte, is_in_depth ? padding : 0);
       }
+      auto from = [&](int pass) { return operand.lines.start + (lines[pass].offset + depth.offset); };
+      if (Operand::HAS_TAIL && is_in_depth && operand.depth - index < CHUNK) {
 #pragma unroll
-      for (int pass = 0; pass < PASSES; ++pass) {
-        const u8* from = operand.lines.start + (lines[pass].offset + depth.offset);
-        if constexpr (Operand::HAS_TAIL)
-          cp_async_part(tile + offset(pass), is_in_depth ? from : operand.lines.start,
-                        is_in_depth ? least<u32>(operand.depth - index, CHUNK) : 0);
-        else cp_async<ACCESS, Operand::PADS_WITH_ZEROS>(tile + offset(pass) + byte, from, exists[pass]);
+        for (int pass = 0; pass < PASSES; ++pass) cp_async_part(tile + offset(pass), from(pass), operand.depth - index);
+        return;
       }
+#pragma unroll
+      for (int pass = 0; pass < PASSES; ++pass)
+        cp_async<ACCESS, Operand::PADS_WITH_ZEROS>(tile + offset(pass) + byte, from(pass), exists[pass]);
     }
   }
 };
