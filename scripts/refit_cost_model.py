@@ -1,11 +1,12 @@
 """Refits the cost model that picks an untuned `wgmma` configuration.
 
-The times are in benches/wgmma_times.txt. To measure problems anew, or more of them, on an H100:
+The times are in benches/wgmma_times.txt. To measure problems anew, or more of them, on Hopper:
 
     qfuse bench --device cuda --template wgmma --all-configs --no-unfused --json @FILE > new.jsonl
     python scripts/refit_cost_model.py new.jsonl
 
-Fitting needs cargo, because the features come from the crate itself, and no GPU.
+Fitting needs cargo, because the features come from the crate itself, and no GPU. The shapes of
+benches/layers.txt are held out, so that their untuned times say how well the model generalizes.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import json
 import os
 import subprocess
 import tempfile
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -100,21 +102,21 @@ def main() -> None:
     )
     merge(parser.parse_args().reports)
     names, samples = read_features()
-    weights = fit(samples)
+    is_held_out = in_layer_set()
+    held_out = list(compress(samples, is_held_out))
+    training = list(compress(samples, (not held for held in is_held_out)))
+    weights = fit(training)
     by_name = dict(zip(names, weights.round(4).tolist(), strict=True))
     WEIGHTS.write_text(json.dumps(by_name, indent=2) + "\n")
 
-    fitted = [regret(weights, sample) for sample in samples]
-    unseen = [
-        regret(fit(samples[:at] + samples[at + 1 :]), sample) for at, sample in enumerate(samples)
+    left_out = [
+        regret(fit(training[:at] + training[at + 1 :]), sample)
+        for at, sample in enumerate(training)
     ]
-    in_layers = in_layer_set()
-    of_others = fit([sample for sample, held in zip(samples, in_layers, strict=True) if not held])
-    layers = [regret(of_others, s) for s, held in zip(samples, in_layers, strict=True) if held]
     for name, regrets in [
-        ("fitted", fitted),
-        ("left out of the fit", unseen),
-        ("the layer set, fitted on other shapes", layers),
+        ("fitted", [regret(weights, sample) for sample in training]),
+        ("each left out of the fit", left_out),
+        ("the layer set", [regret(weights, sample) for sample in held_out]),
     ]:
         mean, worst = np.exp(np.mean(regrets)), np.exp(max(regrets))
         print(f"{name}: the choice takes {mean:.3f} times the best, and at worst {worst:.2f}")

@@ -88,13 +88,14 @@ impl Estimate {
     }
 }
 
-const FEATURES: usize = 30;
+const FEATURES: usize = 35;
 
 pub(super) fn features(shape: &Shape<'_>) -> [(&'static str, f64); FEATURES] {
     let (cycles, main) = (Estimate::of(shape), &shape.job.main);
     let share = |part: f64| part / cycles.total;
     let (multiply, copy, issue, memory) =
         (share(cycles.multiply), share(cycles.copy), share(cycles.issue), share(cycles.memory));
+    let stepping = share(cycles.stepping);
     let (startup, flag) = (share(3000.0), |is_on: bool| f64::from(u8::from(is_on)));
     let warpgroups = shape.consumer_warpgroups() as f64 * cycles.blocks;
     let multiplying = shape.warpgroups as f64 * cycles.blocks;
@@ -113,14 +114,19 @@ pub(super) fn features(shape: &Shape<'_>) -> [(&'static str, f64); FEATURES] {
         ("issue", issue),
         ("memory", memory),
         ("starved", share(cycles.starved)),
-        ("stepping", share(cycles.stepping)),
+        ("stepping", stepping),
+        ("stepping_per_byte", stepping * 32.0 / shape.tile_k as f64),
+        ("stepping_with_wide_tiles", stepping * shape.tile_n as f64 / 256.0),
+        ("stepping_with_patch", stepping * flag(shape.patch)),
         ("tail", share(cycles.tail)),
+        ("tail_with_split", share(cycles.tail) * (shape.split_k as f64).log2()),
         ("startup", startup),
         ("issue_per_warpgroup", issue / warpgroups),
         ("memory_per_warpgroup", memory / warpgroups),
         ("multiply_by_one_warpgroup", multiply * flag(multiplying == 1.0)),
         ("multiply_per_column", multiply * 64.0 / shape.tile_n as f64),
         ("issue_per_mma_tile", issue / shape.mmas_m() as f64),
+        ("issue_with_patch", issue * flag(shape.patch)),
         ("issue_with_late_operands", issue * late_operands),
         ("issue_with_tight_registers", issue * tight),
         ("memory_with_broken_lines", memory * flag(shape.tiles_n() > 1 && !tile_bytes.is_multiple_of(128))),
