@@ -57,20 +57,21 @@ template <class NumberType, int SCALAR_COUNT, bool IS_COMPLEMENTED, class Result
   DEVICE void fill_table() const {}
 };
 
-template <class T> DEVICE T* byte_table() {
+// Each chain in a kernel has a table with an INDEX of its own.
+template <class T, int INDEX> DEVICE T* byte_table() {
   __shared__ T entries[256];
   return entries;
 }
 
 // The step that stands for a function of the byte nearest to `x`.
-template <class T> DEVICE f32 look_up(f32 x) { return byte_table<T>()[real::round_to_byte(x)]; }
+template <class T, int INDEX> DEVICE f32 look_up(f32 x) { return byte_table<T, INDEX>()[real::round_to_byte(x)]; }
 
 // A chain with a `look_up` step. Each block fills the table for itself with Function, which has the steps that were
 // replaced, so the results are those of the whole chain.
-template <class Rest, class Function, class T> struct Tabulated : Rest {
+template <class Rest, class Function, class T, int INDEX> struct Tabulated : Rest {
   DEVICE void fill_table() const {
     for (u32 byte = threadIdx.x; byte < 256; byte += blockDim.x)
-      byte_table<T>()[byte] = T(push_bytes<T>(0, Function::of(byte, nullptr, this->scalars), 0));
+      byte_table<T, INDEX>()[byte] = T(push_bytes<T>(0, Function::of(byte, nullptr, this->scalars), 0));
     __syncthreads();
   }
 };

@@ -34,6 +34,13 @@ DEVICE f32 max(f32 a, f32 b) {
   return a;
 }
 
+// It is within two units in the last place over the whole range, and has no slow path, which `div` takes even for a
+// dividend of 0. Quotients with one divisor share its reciprocal.
+DEVICE f32 fast_div(f32 a, f32 b) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 // These two are one instruction each, within two units in the last place, and flush subnormals to zero.
 DEVICE f32 reciprocal(f32 x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));

@@ -2,7 +2,7 @@
 //!
 //! A problem's post-ops and the quantization of its result are lowered once, to a [`Chain`] of instructions on
 //! typed values. A *printer* translates that form, in the [`Dialect`] that suits it, for one target: to C++ types in
-//! backend/cuda/epilogue.rs, to oneDNN's post-ops in backend/onednn/lower/post_ops.rs, and to the processor's loops in
+//! backend/cuda/chain.rs, to oneDNN's post-ops in backend/onednn/lower/post_ops.rs, and to the processor's loops in
 //! backend/onednn/loops/code.rs. An [`Indexer`] says how a kernel addresses strided tensors.
 
 mod affine;

@@ -150,6 +150,23 @@ fn a_lateral_convolution_reads_the_small_level_on_cuda() -> Result<()> {
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
+fn each_of_two_joined_convolutions_looks_up_its_own_swish_on_cuda() -> Result<()> {
+    let mut net = Net::new(5);
+    let mut y = image(&mut net, [2, 32, 96, 96]);
+    for (channels, quant) in [(64, Quant::new(0.011, -101)), (48, Quant::new(0.017, -110))] {
+        y = net.layer(y, channels, 1, 1);
+        y = net.rounded(y);
+        y = net.apply(Unary::Silu, y);
+        y = net.rounded_to(y, DType::S8, quant);
+    }
+    let y = net.layer(y, 8, 3, 1);
+    let steps = kernels(DeviceKind::Cuda, &net, &net.graph(&[y]))?;
+    assert!(steps.iter().any(|step| step == "conv > conv"), "{steps:?}");
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
 fn a_depthwise_convolution_sums_its_images_on_cuda() -> Result<()> {
     let dilated = Window { dilation: [2, 2], pad_before: [2, 2], pad_after: [2, 2], ..Window::new([3, 3]) };
     for (dims, window, dtype, zero_point) in [

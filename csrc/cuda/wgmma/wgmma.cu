@@ -200,8 +200,14 @@ CLUSTER_ATTRIBUTE void wgmma(const __grid_constant__ Params params) {
   // The shuffle tells the compiler that a warp's lanes agree, which keeps descriptors in uniform registers.
   const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), lane = threadIdx.x % WARP;
   pdl_launch_dependents();
-  // This does nothing unless the chain has a lookup table; see `Tabulated` in epilogue.cuh.
+  // These do nothing unless a chain has a lookup table; see `Tabulated` in epilogue.cuh.
+#if HAS_DUAL
+  params.dual.epilogue.chain.fill_table();
+#endif
   params.main.epilogue.chain.fill_table();
+#if HAS_BACK_TO_BACK
+  params.back_to_back.epilogue.chain.fill_table();
+#endif
   shared.initialise(warp, lane);
 
   if (warp >= ALL_CONSUMER_WARPS) {

@@ -1,10 +1,11 @@
-//! Prints a [`Chain`] as the C++ type that epilogue.cuh evaluates, and writes that type's bytes as a kernel argument.
+//! The host side of epilogue.cuh: the type of an epilogue, and its bytes as a kernel argument.
 
+use super::chain::{machine_instructions, print};
 use super::program::{Address, Arguments, Definitions};
 use super::table::{LOOKUP_INSTRUCTIONS, Table};
-use crate::codegen::{Arithmetic, Axis, Chain, Function, Indexer, Load, Memory, Value};
+use crate::codegen::{Arithmetic, Axis, Chain, Indexer, Load, Memory};
 use crate::error::Result;
-use crate::op::{Binary, Source, Unary};
+use crate::op::Source;
 use crate::tensor::{DType, Tensor, TensorDesc};
 
 pub(super) const VECTOR_BYTES: usize = 16;
@@ -141,11 +142,12 @@ impl Epilogue {
     }
 
     /// Lets the kernel look up a function of one byte. It must call `fill_table`, and leave [`Self::table_bytes`] free.
-    pub(super) fn tabulate(&mut self) {
-        self.table = Table::find(&self.chain, machine_instructions);
+    /// The epilogues of one kernel need different values of `index`.
+    pub(super) fn tabulate(&mut self, index: usize) {
+        self.table = Table::find(&self.chain, machine_instructions).map(|table| Table { index, ..table });
     }
 
-    /// The static shared memory that a table takes, with the padding that keeps the dynamic part aligned.
+    /// The static shared memory that a kernel's tables take, up to four, with the padding that keeps the dynamic part aligned.
     pub(super) fn table_bytes(&self) -> usize {
         if self.table.is_some() { 1024 } else { 0 }
     }
@@ -383,68 +385,6 @@ impl Epilogue {
             Varying::RowAlignment | Varying::Axes => length.min(self.column_divisor()),
             Varying::Columns => 1,
         }
-    }
-}
-
-/// A `Chain` of epilogue.cuh. Its scalars are launch arguments, so chains that differ only in those share their code.
-fn print(chain: &Chain, table: Option<Table>) -> String {
-    let (number, namespace) = match chain.arithmetic {
-        Arithmetic::Real => ("f32", "real"),
-        Arithmetic::Integer => ("s64", "integer"),
-    };
-    let value = |value: &Value| match value {
-        Value::Computed(index) => format!("Value<{index}>"),
-        Value::Load(index) => format!("Load<{index}>"),
-        Value::Scalar(index) => format!("Scalar<{index}>"),
-    };
-    let step = |function: Function, arguments: &[Value]| {
-        format!(
-            "Step<{namespace}::{}, {}>",
-            function_name(function),
-            Vec::from_iter(arguments.iter().map(value)).join(", ")
-        )
-    };
-    let print = |steps: &[String], result: Value| {
-        let steps = String::from_iter(steps.iter().map(|step| format!(",\n    {step}")));
-        format!("Chain<{number}, {}, {}, {}{steps}>", chain.scalars.len(), chain.complemented, value(&result))
-    };
-    let mut steps =
-        Vec::from_iter(chain.instructions.iter().map(|each| step(each.function, &each.arguments)));
-    let Some(Table { first, last, dtype }) = table else { return print(&steps, chain.result) };
-
-    // Two chains are printed: `function` fills the table from a byte, and `steps` looks its value up. Both keep the
-    // steps that they no longer need, so that values keep their numbers, and the compiler drops those.
-    let (rounding, mut function) = (&chain.instructions[first], steps[..=last].to_vec());
-    function[..first].fill(step(Function::NanToZero, &[Value::Computed(0)]));
-    function[first] = step(rounding.function, &[Value::Computed(0), rounding.arguments[1]]);
-    steps[last] = format!("Step<look_up<{dtype}>, {}>", value(&rounding.arguments[0]));
-    format!(
-        "Tabulated<{},\n  {}, {dtype}>",
-        print(&steps, chain.result),
-        print(&function, Value::Computed(last + 1))
-    )
-}
-
-/// A function's name in functions.cuh.
-fn function_name(function: Function) -> &'static str {
-    match function {
-        Function::Binary(Binary::And) => "logical_and",
-        Function::Binary(Binary::Or) => "logical_or",
-        Function::Unary(Unary::Narrow(DType::F16)) => "nearest_f16",
-        Function::Unary(Unary::Narrow(_)) => "nearest_bf16",
-        _ => function.name(),
-    }
-}
-
-fn machine_instructions(function: Function) -> usize {
-    match function.name() {
-        "pow" => 45,
-        "fmod" | "remainder" | "floor_divide" | "erf" | "tanh" | "log" | "sin" | "cos" | "atan" => 22,
-        "exp" | "div" | "sqrt" => 12,
-        "gelu" => 9,
-        "sigmoid" | "silu" | "gelu_tanh" => 7,
-        "round_and_add" | "nearest_byte" | "hardswish" | "leaky_relu" | "nan_to_zero" => 2,
-        _ => 1,
     }
 }
 

@@ -3,6 +3,7 @@
 //! A [template](templates) turns a problem and a configuration into [`Program`](program::Program)s, which need no
 //! GPU to build or compile. The [`runtime`] compiles, loads and launches them.
 
+mod chain;
 mod epilogue;
 mod kernel;
 mod program;

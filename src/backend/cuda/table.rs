@@ -15,6 +15,8 @@ pub(super) struct Table {
     pub last: usize,
     /// What that value is rounded to.
     pub dtype: DType,
+    /// Which of its kernel's tables it is.
+    pub index: usize,
 }
 
 impl Table {
@@ -27,7 +29,9 @@ impl Table {
         let ends = roundings().map(|(_, rounding)| (rounding.arguments[0], DType::U8)).chain(stored);
         let tables = ends.flat_map(|(end, dtype)| {
             roundings().filter_map(move |(first, _)| match end {
-                Value::Computed(after) if after > first + 1 => Some(Self { first, last: after - 1, dtype }),
+                Value::Computed(after) if after > first + 1 => {
+                    Some(Self { first, last: after - 1, dtype, index: 0 })
+                }
                 _ => None,
             })
         });

@@ -173,7 +173,7 @@ impl Template<4> for Depthwise {
             return Ok(None);
         }
         let Some(mut product) = Product::of_integers(problem)? else { return Ok(None) };
-        product.epilogue.tabulate();
+        product.epilogue.tabulate(0);
         product.constant_weights()?;
         let Window { stride, dilation, .. } = conv.window;
         if conv.groups.max(dilation[0] * stride[0]).max(dilation[1] * stride[1]) > 1 << 24 {

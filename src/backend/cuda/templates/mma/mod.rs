@@ -35,7 +35,7 @@ impl Template<5> for Mma {
 
     fn accept<'a>(problem: &'a Problem, target: &Target) -> Result<Option<Job<'a>>> {
         let Some(mut product) = Product::of(problem, false)? else { return Ok(None) };
-        product.epilogue.tabulate();
+        product.epilogue.tabulate(0);
         let (shape, is_centred) = (Shape::of(&product), product.constant_weights().is_ok());
         let source = MmaOperand::in_place(&product, Role::Source)?;
         let weights = match product.weights.as_constant() {

@@ -50,7 +50,7 @@ impl<'a> Job<'a> {
             return Ok(None);
         }
         let Some(mut product) = Product::of_integers(problem)? else { return Ok(None) };
-        product.epilogue.tabulate();
+        product.epilogue.tabulate(0);
         product.constant_weights()?;
         let zero_point = src.zero_point().fixed();
         let zero_point =

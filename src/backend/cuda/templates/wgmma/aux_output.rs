@@ -13,7 +13,7 @@ use crate::codegen::Chain;
 use crate::error::Result;
 use crate::op::{Op, Sequence};
 
-/// A longer chain on bytes is faster in a kernel of its own, which can look it up in a table.
+/// A longer chain on bytes is faster in a kernel of its own.
 const MAX_BYTE_INSTRUCTIONS: usize = 12;
 
 /// The epilogue of the pointwise problem.

@@ -123,7 +123,7 @@ impl<'a> Job<'a> {
             is_general: false,
         };
         let mut job = Layer::of(problem, target)?.map(alone);
-        job.iter_mut().for_each(|job| job.main.product.epilogue.tabulate());
+        job.iter_mut().for_each(|job| job.main.product.epilogue.tabulate(0));
         Ok(job)
     }
 
@@ -149,13 +149,13 @@ impl<'a> Job<'a> {
         if layers.iter().any(|layer| !is_plain(layer) || layer.is_conv() != layers[0].is_conv()) {
             return Ok(None);
         }
+        layers.iter_mut().enumerate().for_each(|(index, layer)| layer.product.epilogue.tabulate(index));
         let last = layers.len() - 1;
         let follows = results_read(sequence, last) == [(0, last - 1)]
             && layers[last].product.src.as_constant().is_none();
         let back_to_back = layers.pop_if(|_| follows);
         let (Some(mut main), dual) = (layers.pop(), layers.pop()) else { return Ok(None) };
 
-        main.product.epilogue.tabulate();
         let is_wired = match (&dual, &results_read(sequence, usize::from(dual.is_some()))[..]) {
             (None, _) => count == sequence.members.len(),
             (Some(dual), &[(input, _)]) => {

@@ -308,7 +308,7 @@ impl<'a> Shape<'a> {
         };
         let budget = (self.job.target.shared_bytes + RESERVED_BYTES) / self.occupancy
             - RESERVED_BYTES
-            - self.job.main.product.epilogue.table_bytes();
+            - self.job.layers().map(|layer| layer.product.epilogue.table_bytes()).max().unwrap_or(0);
         if self.shared_bytes(stages) > budget {
             return None;
         }
