@@ -1,5 +1,5 @@
-// Prepares the source of a float product for the 16-bit tensor cores: it writes a dense matrix whose rows hold, for each
-// group, one 16-bit term of the source for each of PAIRS products of terms. See templates/split.rs.
+// Prepares an operand of a float product for the 16-bit tensor cores: it writes a dense matrix whose rows hold, for each
+// group, one 16-bit term of it for each of PAIRS products of terms. See templates/split.rs.
 //
 // A thread writes one vector of each term. The host defines THREADS, Half, Source, whose rows run over AXES axes, and:
 //   SOURCE_TERMS   The source's term in each product, in two bits each from the lowest.

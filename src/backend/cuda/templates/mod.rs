@@ -30,6 +30,7 @@ mod split;
 mod stem;
 mod strided_norm;
 mod template;
+mod terms;
 mod thin_product;
 mod topk;
 mod transpose;

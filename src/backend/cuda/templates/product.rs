@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::factor::{Factor, by_column};
 use super::split::Split;
+use super::terms::Terms;
 use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::Epilogue;
 use crate::backend::cuda::program::{Address, Program};
@@ -15,6 +16,10 @@ use crate::tensor::{DType, Element, Identity, Memo, Tensor, TensorDesc};
 
 /// With fewer columns in each group, as in a depthwise convolution, a float product wastes the tensor cores.
 const FEWEST_FLOAT_COLUMNS: usize = 4;
+
+/// Float weights that come with the run repay a launch that splits them only if each matrix has this many rows, terms and
+/// columns.
+const SMALLEST_RUN_TIME_PRODUCT: [usize; 3] = [16, 16, 8];
 
 /// A convolution or a matrix product. Its kernel subtracts the zero points from each accumulator, and gives the epilogue
 /// `f32(accumulator) * scales[column] + offsets[column]`. An epilogue in integers gets the accumulator itself.
@@ -47,36 +52,19 @@ impl<'a> Product<'a> {
         let column_axis = column_axis(problem);
         let columns = problem.dst().dims()[column_axis];
         let constants = ColumnConstants { problem, columns };
-        let split = (!problem.op().is_integer_product()).then(|| {
-            let is_known = constants
-                .of_weights(weights.scale())
-                .and(constants.of_weights(weights.zero_point()))
-                .is_some();
-            supported!(
-                is_known
-                    && weights.as_constant().is_some()
-                    && (is_conv(problem) || is_one_matrix(weights.dims())),
-                "a float product's weights are not one constant matrix with a scale for each column"
-            );
-            let groups = Factor::in_place(problem, src.desc).groups;
-            supported!(
-                !src.desc.is_empty()
-                    && (groups == 1 || columns / groups >= FEWEST_FLOAT_COLUMNS)
-                    && columns > 0,
-                "a float product is empty, or has fewer than {FEWEST_FLOAT_COLUMNS} columns in each group"
-            );
-            Split::new(problem, src, weights, can_repeat)
-        });
-        let split = split.transpose()?;
-        // A source is dequantized before it is split.
-        let src_scale = if split.is_some() { &Param::Fixed(1.0) } else { src.scale() };
-        let (before, (scales, offsets)) = match constants.fold(src_scale, weights, bias) {
+        let is_float = !problem.op().is_integer_product();
+        let split = is_float.then(|| split(&constants, src, weights, can_repeat)).transpose()?;
+        // An operand that is split with each run is dequantized first.
+        let src_scale = if is_float { &Param::Fixed(1.0) } else { src.scale() };
+        let splits_weights = split.as_ref().is_some_and(|split| split.weights.is_some());
+        let weights_scale = if splits_weights { &Param::Fixed(1.0) } else { weights.scale() };
+        let (before, (scales, offsets)) = match constants.fold([src_scale, weights_scale], bias) {
             Some(folded) => (Vec::new(), folded),
             None => {
                 // The weights' scales still come first, unless an integer bias must.
-                let first = constants.of_weights(weights.scale());
+                let first = constants.of_weights(weights_scale);
                 let first = first.filter(|_| !bias.is_some_and(Operand::is_plain_integer));
-                let scales = [src_scale, if first.is_some() { &Param::Fixed(1.0) } else { weights.scale() }];
+                let scales = [src_scale, if first.is_some() { &Param::Fixed(1.0) } else { weights_scale }];
                 (
                     unfolded(problem, scales, bias)?,
                     (first.unwrap_or_else(|| vec![1.0; columns]), vec![0.0; columns]),
@@ -100,15 +88,20 @@ impl<'a> Product<'a> {
     }
 
     pub(super) fn factor(&self) -> Factor {
-        self.split.as_ref().map_or(Factor::in_place(self.problem, self.src.desc), |split| split.factor)
+        self.split.as_ref().map_or(Factor::in_place(self.problem, self.src.desc), |split| split.source.factor)
     }
 
     pub(super) fn factor_address(&self) -> Address {
-        self.split.as_ref().map_or_else(|| Address::of(self.src), |split| split.address(self.src))
+        self.split.as_ref().map_or_else(|| Address::of(self.src), |split| split.source.address(self.src))
     }
 
     pub(super) fn prepass(&self) -> Option<Box<Program>> {
-        self.split.as_ref()?.prepass(self.problem, self.src)
+        self.split.as_ref()?.prepass(self.problem)
+    }
+
+    /// The terms of float weights that come with the run.
+    pub(super) fn weight_terms(&self) -> Option<&Terms> {
+        self.split.as_ref()?.weights.as_ref()
     }
 
     /// The zero point of what the tensor cores read.
@@ -124,8 +117,8 @@ impl<'a> Product<'a> {
     /// Constant weights as the tensor cores read them, in row-major bytes `[columns, K]`, and each column's scale.
     pub(super) fn lines(&self) -> Result<(Tensor, Vec<f32>)> {
         let Some(split) = &self.split else { return Ok((self.centred_weights()?, self.scales.clone())) };
-        let (weights, zero_points) = self.constant_weights()?;
-        let (terms, factors) = split.weights(self.problem, weights, &zero_points)?;
+        let (weights, zero_points) = self.known_weights()?;
+        let (terms, factors) = split.packed_weights(self.problem, weights, &zero_points)?;
         Ok((terms, self.scales.iter().zip(factors).map(|(scale, factor)| scale * factor).collect()))
     }
 
@@ -176,14 +169,16 @@ impl<'a> Product<'a> {
         })
     }
 
+    /// Constant weights, and each column's zero point.
+    fn known_weights(&self) -> Result<(&'a Tensor, Vec<f64>)> {
+        let constants = ColumnConstants { problem: self.problem, columns: self.scales.len() };
+        let known = self.weights.as_constant().zip(constants.of_weights(self.weights.zero_point()));
+        known.ok_or_else(|| error!(Unsupported, "the weights or their zero points come with each run"))
+    }
+
     /// The weights and each column's zero point, or the reason why [`Self::centred_weights`] would fail.
     pub(super) fn constant_weights(&self) -> Result<(&'a Tensor, Vec<f64>)> {
-        let constants = ColumnConstants { problem: self.problem, columns: self.scales.len() };
-        let (Some(weights), Some(zero_points)) =
-            (self.weights.as_constant(), constants.of_weights(self.weights.zero_point()))
-        else {
-            return Err(error!(Unsupported, "the weights or their zero points come with each run"));
-        };
+        let (weights, zero_points) = self.known_weights()?;
         if !is_conv(self.problem) && !is_one_matrix(weights.dims()) {
             return Err(error!(Unsupported, "the weights are a batch of matrices"));
         }
@@ -214,6 +209,37 @@ impl<'a> Product<'a> {
         };
         CHECKED.get_or_make(key, check).map(Some)
     }
+}
+
+/// How a float product runs on the tensor cores, or why it should not.
+fn split(
+    constants: &ColumnConstants<'_>,
+    src: &Operand,
+    weights: &Operand,
+    can_repeat: bool,
+) -> Result<Split> {
+    let &ColumnConstants { problem, columns } = constants;
+    let groups = Factor::in_place(problem, src.desc).groups;
+    supported!(
+        !src.desc.is_empty()
+            && !weights.desc.is_empty()
+            && (groups == 1 || columns / groups >= FEWEST_FLOAT_COLUMNS),
+        "a float product is empty, or has fewer than {FEWEST_FLOAT_COLUMNS} columns in each group"
+    );
+    if weights.as_constant().is_some() {
+        let params = constants.of_weights(weights.scale()).and(constants.of_weights(weights.zero_point()));
+        supported!(
+            params.is_some(),
+            "a float product's constant weights do not have one fixed scale for each column"
+        );
+        return Split::new(problem, src, weights, can_repeat);
+    }
+    let sides = src.dims()[src.desc.rank() - 2..].iter().chain([&columns]);
+    supported!(
+        !is_conv(problem) && sides.zip(&SMALLEST_RUN_TIME_PRODUCT).all(|(side, least)| side >= least),
+        "a float product whose weights come with the run is a convolution, or its matrices are tiny"
+    );
+    Split::at_run_time(problem, src, weights)
 }
 
 /// The column of a tile that each row of its weights must hold, so that a thread's accumulators are neighbours.
@@ -263,13 +289,12 @@ impl ColumnConstants<'_> {
     /// Each column's scale and real bias.
     fn fold(
         &self,
-        src_scale: &Param<f32>,
-        weights: &Operand,
+        [src_scale, weights_scale]: [&Param<f32>; 2],
         bias: Option<&Operand>,
     ) -> Option<(Vec<f64>, Vec<f64>)> {
         let src_scale = self.read(src_scale, None)?[0];
         let scales: Vec<f64> =
-            self.of_weights(weights.scale())?.iter().map(|scale| scale * src_scale).collect();
+            self.of_weights(weights_scale)?.iter().map(|scale| scale * src_scale).collect();
         let Some(bias) = bias else { return Some((scales, vec![0.0; self.columns])) };
         if self.problem.yields_sums() {
             return None;

@@ -43,7 +43,10 @@ impl Job<'_> {
     pub(super) fn weights_and_columns(&self) -> Result<(Address, Vec<i32>, Vec<f32>)> {
         let (product, depth) = (&self.product, self.shape.depth);
         let Some(weights) = product.weights.as_constant() else {
-            return Ok((Address::of(product.weights), Vec::new(), product.scales.clone()));
+            let address = product
+                .weight_terms()
+                .map_or_else(|| Address::of(product.weights), |terms| terms.address(product.weights));
+            return Ok((address, Vec::new(), product.scales.clone()));
         };
         let zero_point = self.corrected_zero_point();
         let packed = product.packed(

@@ -1,5 +1,4 @@
-//! csrc/cuda/mma/: the template of last resort, which takes every integer product, and float ones with constant
-//! weights, on every GPU.
+//! csrc/cuda/mma/: the template of last resort, which takes every integer product and most float ones, on every GPU.
 
 mod job;
 mod operand;
@@ -36,7 +35,8 @@ impl Template<5> for Mma {
     fn accept<'a>(problem: &'a Problem, target: &Target) -> Result<Option<Job<'a>>> {
         let Some(mut product) = Product::of(problem, false)? else { return Ok(None) };
         product.epilogue.tabulate(0);
-        let (shape, is_centred) = (Shape::of(&product), product.constant_weights().is_ok());
+        let (shape, is_centred) =
+            (Shape::of(&product), product.split.is_some() || product.constant_weights().is_ok());
         let source = MmaOperand::in_place(&product, Role::Source)?;
         let weights = match product.weights.as_constant() {
             Some(weights) => MmaOperand::packed(

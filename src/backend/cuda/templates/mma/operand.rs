@@ -110,7 +110,10 @@ impl MmaOperand {
         let (problem, weights) = (product.problem, product.weights);
         let (factor, element, zero_point) = match role {
             Role::Source => (product.factor(), product.types()[0], product.zero_point()),
-            Role::Weights => (Factor::in_place(problem, weights.desc), weights.dtype(), weights.zero_point()),
+            Role::Weights => match product.weight_terms() {
+                Some(terms) => (terms.factor, product.types()[1], &Param::Fixed(0)),
+                None => (Factor::in_place(problem, weights.desc), weights.dtype(), weights.zero_point()),
+            },
         };
         let desc = factor.desc;
         let (dims, strides, dst) = (desc.dims(), desc.strides(), problem.dst().dims());

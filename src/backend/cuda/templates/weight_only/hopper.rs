@@ -201,7 +201,7 @@ impl Template<KNOBS> for WeightOnlyWgmma {
         supported!(!src.desc.is_empty(), "K is 0");
         supported!(format.terms() == 1 || !format.has_offsets(), "f32 activations meet float zero points");
         let split = Split::new(problem, src, weights, false)?;
-        Ok(Some(HopperJob { job, source: Source::of(&split.factor)?, split }))
+        Ok(Some(HopperJob { job, source: Source::of(&split.source.factor)?, split }))
     }
 
     fn space<'a>(HopperJob { job, .. }: &'a HopperJob<'_>) -> Space<'a, KNOBS> {
@@ -244,7 +244,7 @@ impl Template<KNOBS> for WeightOnlyWgmma {
             .int("SHARED_BYTES", shared_bytes);
 
         let map = source.tensor_map(SWIZZLE_BYTES, shape.tile_m, false);
-        arguments.defer(Deferred::TensorMap(split.address(layer.src), map));
+        arguments.defer(Deferred::TensorMap(split.source.address(layer.src), map));
         layer.emit("Main", &job.target, &mut definitions, &mut arguments)?;
         arguments
             .value(job.grid(shape.tile_m, shape.tile_n).map(|tiles| tiles as u32))
@@ -258,7 +258,7 @@ impl Template<KNOBS> for WeightOnlyWgmma {
             blocks: shape.blocks(),
             threads: shape.block.threads(),
             shared_bytes,
-            prepass: split.prepass(layer.problem, layer.src),
+            prepass: split.prepass(layer.problem),
         })
     }
 }
