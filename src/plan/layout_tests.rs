@@ -133,3 +133,20 @@ fn steps_write_in_the_layouts_that_spare_their_readers_a_copy() -> Result<()> {
     assert_eq!(runner.run(&inputs)?, Fuser::new().fuse(&graph)?.check(&inputs)?);
     Ok(())
 }
+
+#[test]
+fn a_sum_of_large_tensors_reads_both_along_their_rows() -> Result<()> {
+    let mut builder = Builder::new();
+    let x = builder.input("x", DType::F32, &[1024, 1024])?;
+    let transposed = builder.transpose(x, &[1, 0])?;
+    let y = builder.binary(Binary::Add, x, transposed)?;
+    builder.output("y", y)?;
+
+    let device = Device::of_test(Joining { longest: 1, forgets_kept_results: false });
+    let mut runner = Runner::new(Plan::new(&device, &builder.finish()?, &Options::default())?)?;
+    assert!(runner.plan().steps()[1].problem().inputs().iter().all(TensorDesc::is_row_major));
+    let x = Tensor::new(&[1024, 1024], &Vec::from_iter((0..1 << 20).map(|at| at as f32)))?;
+    let sums = runner.run(&[x])?[0].to_vec::<f32>()?;
+    assert!(sums.iter().enumerate().all(|(at, &sum)| sum == (1025 * (at / 1024 + at % 1024)) as f32));
+    Ok(())
+}

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::Port;
 use super::concats::{Assembly, Concats, assembled};
 use super::schedule::{Place, Purpose, Schedule, Storage, Task};
-use super::usage::{Usages, read_in_vectors};
+use super::usage::{Usages, read_beside, read_in_vectors};
 use crate::backend::LayoutPreference;
 use crate::error::Result;
 use crate::graph::{self, Computation, Graph, Node, NodeKind, Value, ViewOp};
@@ -108,17 +108,23 @@ impl<'a> Lowering<'a> {
             (replaced, reads[0]) =
                 (Some(Op::Pointwise { src: assembled(sources, *axis, whole.desc)? }), whole);
         }
-        self.transpose_sources(node, problem.op(), &mut reads)?;
+        self.transpose(node, read_in_vectors(node, problem.op()), &mut reads)?;
         let write = self.destination(value, self.layout(value, problem, &reads)?)?;
+        self.transpose(node, read_beside(node, problem, &write.desc), &mut reads)?;
         let (problem, reads) = with_layouts(problem, replaced, reads, write.desc)?;
         let node = Some((node.name().into(), Purpose::Computes(vec![value])));
         self.schedule.push(Task::new(node, problem, reads, write));
         Ok(write)
     }
 
-    /// Copies the operands that `op` would read slowly where they lie, and points all of the node's reads of them there.
-    fn transpose_sources(&mut self, node: &Node, op: &Op, reads: &mut [Place]) -> Result<()> {
-        for (source, axis) in read_in_vectors(node, op) {
+    /// Copies the values that would be read slowly along the given axes, and points all of the node's reads of them there.
+    fn transpose(
+        &mut self,
+        node: &Node,
+        wanted: impl Iterator<Item = (Value, usize)>,
+        reads: &mut [Place],
+    ) -> Result<()> {
+        for (source, axis) in wanted {
             let Some(desc) = self.usages.transposed(&self.places[source.index()].desc, axis)? else {
                 continue;
             };

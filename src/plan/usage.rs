@@ -5,7 +5,7 @@ use std::ops::Index;
 use crate::backend::LayoutPreference;
 use crate::error::Result;
 use crate::graph::{Graph, Node, Value, ViewOp};
-use crate::op::Op;
+use crate::op::{Op, Problem};
 use crate::tensor::TensorDesc;
 
 /// Rows of up to this many channels are not padded. They would grow fourfold, and such convolutions have their own kernels.
@@ -19,6 +19,9 @@ const SHORTEST_TRANSPOSED: usize = 16;
 
 /// A source with fewer elements than this is read slowly in less time than another launch takes.
 const FEWEST_TRANSPOSED: usize = 1 << 14;
+
+/// The same for an operand of a chain, whose elements are loaded one by one but many at a time.
+const FEWEST_TRANSPOSED_IN_CHAIN: usize = 1 << 20;
 
 /// How the caller and later nodes use a value.
 #[derive(Clone, Copy, Default)]
@@ -180,4 +183,17 @@ pub(super) fn read_in_vectors<'a>(node: &'a Node, op: &'a Op) -> impl Iterator<I
         };
         Some((node.input_of(operand)?, axis))
     })
+}
+
+/// The large values that the chain of a pointwise step or a gather reads, each with the fastest axis of the result.
+pub(super) fn read_beside<'a>(
+    node: &'a Node,
+    problem: &'a Problem,
+    result: &'a TensorDesc,
+) -> impl Iterator<Item = (Value, usize)> + 'a {
+    let is_streamed = matches!(problem.op(), Op::Pointwise { .. } | Op::Gather { .. })
+        && result.len() >= FEWEST_TRANSPOSED_IN_CHAIN;
+    let whole =
+        problem.chain_operands().filter(move |operand| is_streamed && operand.dims() == result.dims());
+    whole.filter_map(|operand| Some((node.input_of(operand)?, *result.memory_order().last()?)))
 }

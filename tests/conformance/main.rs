@@ -193,6 +193,8 @@ fn cuda_awkward_layouts() {
         "linear 777x15:15x3 u8:u8:s32 src.zp=255 wei.zp=0 bias=none",
         "linear 2x17x197:2x197x24 u8:s8 wei.data=input src.zp=9 wei.zp=-4 src.strides=3536x208x1 wei.strides=4992x1x208",
         "linear 3x40x43:3x43x33 s8:s8 wei.data=input src.strides=1920x48x1 wei.strides=1584x1x48",
+        "gather 3x20x50:3x20x21 f16:f32 add axis=2",
+        "gather 3x9x22:3x20x22 s8 axis=1 idx.type=s32",
         "div 5x37x64 s8:u8 arg0.type=f32 arg0.shape=5x37x1",
         "softmax 2x4x37x50 s8:u8 layout=nhwc",
         "softmax 2x3x9001x8 f16:f32 mul axis=2 src.layout=acbd arg0.shape=8",
@@ -237,6 +239,25 @@ fn cuda_byte_attention() {
 fn cuda_floats_and_groups() {
     Suite { explores: true, ..Suite::new(open(DeviceKind::Cuda)) }
         .run(&generate::floats_and_groups(Scale::Gpu));
+}
+
+/// Each pair of types, with operands that are read in place and that are split first.
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn cuda_batched_float_products() {
+    let problems = [
+        "linear 3x70x64:3x64x50 f16:f16:f32 add wei.data=input wei.layout=acb bias=none",
+        "linear 2x3x33x197:2x3x197x24 f16:f16:f16 wei.data=input wei.layout=abcd dst.layout=acbd",
+        "linear 2x3x40x72:3x72x17 bf16:bf16:s8 relu wei.data=input src.layout=acbd",
+        "linear 2x17x35:2x35x130 f32:f32:f32 wei.data=input",
+        "linear 4x16x48:48x40 f16:f32:f16 wei.data=input",
+        "linear 2x20x32:2x32x8 f32:s8:f32 wei.data=input wei.zp=5",
+        "linear 2x20x32:2x32x9 u8:f16:f32 wei.data=input src.zp=7",
+        "linear 2x3x49x64:1x3x64x97 f16:f32:f16 bias=none",
+        "linear 3x5x20:3x20x6 f32:f32:f32",
+        "linear 2x9x24:2x24x12 f16:s8:f32 wei.zp=3",
+    ];
+    Suite { bounds: portable(), ..Suite::new(open(DeviceKind::Cuda)) }.run(&problems.map(String::from));
 }
 
 #[test]

@@ -10,6 +10,12 @@ use crate::backend::cuda::source::Source;
 use crate::error::Result;
 use crate::op::{Op, Problem};
 
+/// A thread looks up at most this many indices.
+const MAX_INDICES: u32 = 4;
+
+/// A smaller result needs a thread for each index to fill the GPU.
+const FEWEST_FOR_SEVERAL_INDICES: usize = 1 << 20;
+
 pub(super) struct Gather;
 
 pub(super) struct Job<'a> {
@@ -19,6 +25,13 @@ pub(super) struct Job<'a> {
     /// A position in `output.axes`.
     gather_axis: usize,
     length: usize,
+}
+
+impl Job<'_> {
+    /// Whether all the columns of a row have one index.
+    fn takes_whole_rows(&self) -> bool {
+        self.indices.columns() == 1 && self.gather_axis + 1 < self.output.axes.len()
+    }
 }
 
 impl Template<1> for Gather {
@@ -38,13 +51,17 @@ impl Template<1> for Gather {
     }
 
     fn space<'a>(job: &'a Job<'_>) -> Space<'a, 1> {
-        job.output.space(Self::NAME, [WIDTH]).require("a vector's columns share their index", |[width]| {
-            width == 1 || job.indices.columns() == 1 && job.gather_axis + 1 < job.output.axes.len()
-        })
+        job.output
+            .space(Self::NAME, [WIDTH])
+            .require("a thread has few indices", |[width]| width <= MAX_INDICES || job.takes_whole_rows())
     }
 
     fn cost(job: &Job<'_>, [width]: [u32; 1]) -> f64 {
-        job.output.cost(width)
+        if job.takes_whole_rows() {
+            return job.output.cost(width);
+        }
+        let is_large = job.output.problem.dst().desc.len() >= FEWEST_FOR_SEVERAL_INDICES;
+        f64::from(width.abs_diff(if is_large { MAX_INDICES } else { 1 }))
     }
 
     fn generalize(job: &mut Job<'_>, _: &mut [u32; 1]) {
@@ -56,7 +73,9 @@ impl Template<1> for Gather {
         let Program { definitions, arguments, .. } = &mut program;
         job.source.emit("Source", definitions, arguments);
         job.indices.emit("Indices", definitions, arguments);
-        definitions.int("GATHER_AXIS", job.gather_axis);
+        definitions
+            .int("GATHER_AXIS", job.gather_axis)
+            .int("RUN", if job.takes_whole_rows() { width } else { 1 });
         arguments.value(job.length as i64).defer(Deferred::IndexFault);
         Ok(program)
     }
