@@ -128,11 +128,38 @@ fn masks(graph: &Graph) -> Values {
     let huge = Values::select(graph, |huge, _, node| {
         is_elementwise(node) && (huge.holds_input_of(node) || node.problem().is_some_and(reads_huge_constant))
     });
+    let unmasked = shrunk_products(graph);
     Values::select(graph, |_, value, node| {
         let has_bias = node.problem().and_then(|problem| problem.op().product()?.2).is_some();
         let may_be_masked =
             !steps(node).is_empty() || has_bias || (is_elementwise(node) && node.as_view().is_none());
-        huge.contains(value) || (scores.contains(value) && may_be_masked)
+        huge.contains(value) || (scores.contains(value) && may_be_masked && !unmasked.contains(value))
+    })
+}
+
+/// Float products, and what is only moved or scaled down from them, which needs no more range than they do.
+fn shrunk_products(graph: &Graph) -> Values {
+    let shrinks = |step: &PostOp| {
+        let Some((function, term)) = step.applied_to_previous() else { return false };
+        let holds = |test: fn(f64) -> bool| match term {
+            Term::Scalar(value) => test((*value).into()),
+            _ => term.tensor().and_then(Operand::as_constant).is_some_and(|all| all.values().all(test)),
+        };
+        term.tensor().is_none_or(|operand| operand.quantization.is_none())
+            && match function {
+                Binary::Mul => holds(|factor| factor.abs() <= 1.0),
+                Binary::Div => holds(|divisor| divisor.abs() >= 1.0),
+                _ => function == Binary::Add && holds(|addend| addend == 0.0),
+            }
+    };
+    Values::select(graph, |shrunk, _, node| {
+        let mut floats = node.inputs().iter().filter(|&&input| graph[input].dtype().is_float());
+        let follows = is_elementwise(node)
+            && shrunk.holds_input_of(node)
+            && floats.all(|&input| shrunk.contains(input));
+        let is_product =
+            node.problem().is_some_and(|problem| matches!(problem.op().product(), Some((_, _, None))));
+        (is_product || follows) && node.dtype().is_float() && steps(node).iter().all(shrinks)
     })
 }
 

@@ -89,6 +89,19 @@ fn masks_and_masked_scores_are_not_narrowed() -> Result<()> {
 }
 
 #[test]
+fn scores_are_narrowed_if_they_are_only_scaled_down() -> Result<()> {
+    for (factor, expected) in [(0.125, F16), (-1e4, F32)] {
+        let mut net = Net::new(1);
+        let [query, key] = [[3, 4], [4, 5]].map(|dims| net.float_input(&dims));
+        let y = net.matmul(query, key, None)?;
+        let y = net.with_number(Binary::Mul, y, factor);
+        let y = net.softmax(y, 1)?;
+        assert_eq!(net.fuse_with(Fuser::new().float(F16), &[y]).reads(1), [expected]);
+    }
+    Ok(())
+}
+
+#[test]
 fn squares_are_summed_in_f32() -> Result<()> {
     for (model, float) in [(F16, F32), (F32, F16)] {
         let mut net = Net::new(3);

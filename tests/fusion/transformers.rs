@@ -96,6 +96,22 @@ fn window_block(is_shifted: bool) -> Result<(Net, Value)> {
 }
 
 #[test]
+fn an_attention_that_masks_and_normalizes_between_two_reshapes_is_one_step() -> Result<()> {
+    let mut net = Net::new(2);
+    let [query, key, value] = [[6, 5, SIZE], [6, SIZE, 7], [6, 7, SIZE]].map(|dims| net.float_input(&dims));
+    let (key, bias) = (net.with_number(Binary::Div, key, 3.0), net.float_input(&[6, 5, 7]));
+    let y = net.matmul(query, key, None)?;
+    let y = net.add(y, bias);
+    let (y, mask) = (net.reshape(y, &[2, 3, 5, 7])?, net.float_input(&[2, 1, 5, 7]));
+    let y = net.add(y, mask);
+    let y = net.softmax(y, 3)?;
+    let y = net.reshape(y, &[6, 5, 7])?;
+    let y = net.matmul(y, value, None)?;
+    assert_eq!(checked_kernels(&net, y)?, ["attention"]);
+    Ok(())
+}
+
+#[test]
 fn windows_take_one_copy_on_each_side_of_their_attention() -> Result<()> {
     for is_shifted in [false, true] {
         let (net, y) = window_block(is_shifted)?;

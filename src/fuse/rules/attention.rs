@@ -7,7 +7,7 @@ use super::chains::{Chain, only_read, substitute};
 use super::heads::{matrix_transpose, split_leading_axes};
 use super::inspect::{computation, number, problem, source};
 use super::paths::{behind_reshapes, is_reshape, upstream};
-use crate::fuse::{Miss, Pattern, Rule};
+use crate::fuse::{Miss, Outcome, Pattern, Rule};
 use crate::graph::{Computation, Node, NodeRef, Patch, Value, ViewOp};
 use crate::op::{Attention, Binary, MatMul, Op, Operand, PostOp, Term};
 use crate::tensor::DType;
@@ -15,46 +15,66 @@ use crate::tensor::DType;
 pub(super) fn attention() -> Rule {
     Rule::new("attention", [Pattern::matmul(), softmax(), Pattern::matmul()], |[first, softmax, second]| {
         let scores = softmax_source(softmax, first)?;
-        let joined = join([first, softmax, second], &scores)?;
+        let joined = join([first, softmax, second], &scores, softmax)?;
         let joined = Node::compute(softmax.name(), joined).map_err(not_fused)?;
         Ok(Patch::replace(second, joined).absorbing(first).absorbing(softmax))
     })
 }
 
 /// Attention whose scores are masked between two reshapes. Shifted windows split the batch axis in this way, into images
-/// and windows, to add each window's mask. The joined step keeps that axis split.
+/// and windows, to add each window's mask.
 pub(super) fn windowed_attention() -> Rule {
     let pattern = [Pattern::pointwise(), Pattern::view(), softmax(), Pattern::matmul()];
     Rule::new("windowed-attention", pattern, |[masked, merged, softmax, second]| {
-        let is_scores = |&split: &NodeRef<'_>| {
-            let is_product = behind_reshapes(split).is_some_and(|node| Pattern::matmul().matches(node));
-            is_reshape(split) && split.dims() == masked.dims() && is_product
-        };
-        let split = masked.producers().find(is_scores).ok_or(Miss::Unrelated)?;
-        let first = behind_reshapes(split).ok_or(Miss::Unrelated)?;
-        let (leading, matrix) = masked.dims().split_last_chunk::<2>().ok_or(Miss::Unrelated)?;
-        Miss::unless(is_reshape(merged) && first.dims() == softmax.dims() && first.dims().ends_with(matrix))?;
-
-        let masking = problem(masked)?;
-        let read =
-            only_read(split, masked, masking.op().operands().into_iter().chain(masking.chain_operands()))?;
-        let (mut joined, mut patch) = (join([first, softmax, second], read)?, Patch::empty());
-        split_leading_axes(&mut patch, second, &mut joined, leading, |_| None)?;
-        let (Op::Attention(Attention { scores, .. }), src) = (&mut joined.op, source(masked)?) else {
-            return Err(Miss::Unrelated);
-        };
-        let mut chain = Chain(std::mem::take(scores));
-        let unmasked = chain.last();
-        let from_registers = substitute(split.value(), &unmasked);
-        let last = chain.append(computation(masked)?.post_ops, from_registers(src.into()), &from_registers);
-        chain.store_and_read(last, masked, &softmax_source(softmax, merged)?)?;
-        *scores = chain.0;
-
-        let joined = Node::compute(softmax.name(), joined).map_err(not_fused)?;
-        let patch = patch.replacing_by_views(second, joined, &[ViewOp::Reshape(second.dims().to_vec())])?;
-        let reshapes = upstream(split).take_while(|&node| is_reshape(node));
-        Ok(reshapes.chain([first, masked, merged, softmax]).fold(patch, Patch::absorbing))
+        join_split([masked, softmax, second], merged, [merged, softmax])
     })
+}
+
+/// The same with the softmax before the second reshape. DeBERTa splits the batch axis into sequences and heads for both.
+pub(super) fn attention_of_split_heads() -> Rule {
+    let plain = softmax().and(Pattern::problem(|problem| problem.chain_operands().next().is_none()));
+    let pattern = [Pattern::pointwise(), plain, Pattern::view(), Pattern::matmul()];
+    Rule::new("windowed-attention", pattern, |[masked, softmax, merged, second]| {
+        join_split([masked, softmax, second], merged, [masked, merged])
+    })
+}
+
+/// One attention that keeps the batch axis split, as `masked` has it and the reshape `merged` undoes. The softmax reads
+/// `scores`, and the second product reads `probabilities`.
+fn join_split(
+    [masked, softmax, second]: [NodeRef<'_>; 3],
+    merged: NodeRef<'_>,
+    [scores, probabilities]: [NodeRef<'_>; 2],
+) -> Outcome {
+    let is_scores = |&split: &NodeRef<'_>| {
+        let is_product = behind_reshapes(split).is_some_and(|node| Pattern::matmul().matches(node));
+        is_reshape(split) && split.dims() == masked.dims() && is_product
+    };
+    let split = masked.producers().find(is_scores).ok_or(Miss::Unrelated)?;
+    let first = behind_reshapes(split).ok_or(Miss::Unrelated)?;
+    let (leading, matrix) = masked.dims().split_last_chunk::<2>().ok_or(Miss::Unrelated)?;
+    Miss::unless(
+        is_reshape(merged) && first.dims() == probabilities.dims() && first.dims().ends_with(matrix),
+    )?;
+
+    let masking = problem(masked)?;
+    let read = only_read(split, masked, masking.op().operands().into_iter().chain(masking.chain_operands()))?;
+    let (mut joined, mut patch) = (join([first, softmax, second], read, probabilities)?, Patch::empty());
+    split_leading_axes(&mut patch, second, &mut joined, leading, |_| None)?;
+    let (Op::Attention(attention), src) = (&mut joined.op, source(masked)?) else {
+        return Err(Miss::Unrelated);
+    };
+    let mut chain = Chain(std::mem::take(&mut attention.scores));
+    let unmasked = chain.last();
+    let from_registers = substitute(split.value(), &unmasked);
+    let last = chain.append(computation(masked)?.post_ops, from_registers(src.into()), &from_registers);
+    chain.store_and_read(last, masked, &softmax_source(softmax, scores)?)?;
+    attention.scores = chain.0;
+
+    let joined = Node::compute(softmax.name(), joined).map_err(not_fused)?;
+    let patch = patch.replacing_by_views(second, joined, &[ViewOp::Reshape(second.dims().to_vec())])?;
+    let reshapes = upstream(split).take_while(|&node| is_reshape(node));
+    Ok(reshapes.chain([first, masked, merged, softmax]).fold(patch, Patch::absorbing))
 }
 
 pub(super) fn softmax() -> Pattern {
@@ -79,14 +99,19 @@ fn softmax_source(softmax: NodeRef<'_>, producer: NodeRef<'_>) -> Result<Operand
     }
 }
 
-/// The three nodes as one attention. `scores` is the operand through which the first product's result is read.
-fn join([first, softmax, second]: [NodeRef<'_>; 3], scores: &Operand) -> Result<Computation, Miss> {
+/// The three nodes as one attention. `scores` is the operand through which the first product's result is read, and
+/// `probabilities` is the softmax or a reshape of it.
+fn join(
+    [first, softmax, second]: [NodeRef<'_>; 3],
+    scores: &Operand,
+    probabilities: NodeRef<'_>,
+) -> Result<Computation, Miss> {
     let (scoring, normalizing, last) = (computation(first)?, computation(softmax)?, computation(second)?);
     let (Op::MatMul(qk), Op::Softmax { axis, .. }, Op::MatMul(pv)) = (scoring.op, normalizing.op, last.op)
     else {
         return Err(Miss::Unrelated);
     };
-    Miss::unless(reads_only(second, &pv.src, softmax))?;
+    Miss::unless(reads_only(second, &pv.src, probabilities))?;
     Miss::unless(!second.inputs().contains(&first.value()))?;
     // A softmax between two linear layers is not an attention, and their own kernels pack their constant weights.
     Miss::unless([&qk, &pv].iter().any(|each| each.weights.as_constant().is_none()))?;
@@ -159,12 +184,13 @@ fn scale_of(chain: &[PostOp]) -> Option<PostOp> {
     (1e-4..1e4).contains(&factor).then_some(PostOp::Binary(Binary::Mul, [Term::Previous, factor.into()]))
 }
 
-/// Whether the node reaches a softmax through a few pointwise nodes and expansions, following each one's first reader.
+/// Whether the node reaches a softmax through a few pointwise nodes, reshapes and expansions, following each one's first reader.
 pub(super) fn leads_to_softmax(node: NodeRef<'_>) -> bool {
     const MAX_STEPS: usize = 12;
     let pointwise = Pattern::pointwise();
-    let is_step =
-        |node: NodeRef<'_>| pointwise.matches(node) || matches!(node.as_view(), Some(ViewOp::Expand(_)));
+    let is_step = |node: NodeRef<'_>| {
+        pointwise.matches(node) || matches!(node.as_view(), Some(ViewOp::Expand(_) | ViewOp::Reshape(_)))
+    };
     let downstream = std::iter::successors(node.readers().next(), |node| node.readers().next());
     downstream.take(MAX_STEPS).find(|&node| !is_step(node)).is_some_and(|node| softmax().matches(node))
 }

@@ -89,6 +89,7 @@ pub(super) fn stages(fuses_chains: bool, gathers_rows: bool) -> [Vec<Rule>; 4] {
     let attention = vec![
         attention::attention(),
         attention::windowed_attention(),
+        attention::attention_of_split_heads(),
         heads::grouped_heads(),
         movement::range_above_view(),
     ];
