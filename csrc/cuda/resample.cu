@@ -5,7 +5,7 @@
 //   OutputIndexer, AXES  The result's row axes; see output_indexer.cuh.
 //   Source               The source, along the same axes.
 //   TAPS, WEIGHTED       For each row axis and then the columns, the entries that its table has for a position, and
-//                        whether they have weights. An axis without taps is copied. Taps on the columns make WIDTH 1.
+//                        whether they have weights. An axis without taps is copied.
 //   FILLS                Whether any tap lies outside the source.
 
 using Index = OutputIndexer::Index;
@@ -27,19 +27,27 @@ struct Params {
 
 // Computes the values at the result's position `at`, one axis at a time. `from` holds the source's position along the
 // axes before AXIS. In a run, it holds that along the last row axis too.
-template <int AXIS>
+template <int AXIS, int COLUMNS>
 DEVICE void gather(const Params& params, const Index* at, Index (&from)[AXES + 1], bool inside,
-                   Number (&values)[WIDTH]) {
+                   Number (&values)[COLUMNS]) {
   if constexpr (AXIS > AXES) {
     OutputIndexer::read(params.source, from, inside ? params.tables[AXES].length : 0, values);
 #pragma unroll
     for (Number& value : values) value = inside ? value : params.fill;
   } else if constexpr (RUN > 1 && AXIS == AXES - 1) {
     gather<AXES>(params, at, from, inside, values);
+  } else if constexpr (AXIS == AXES && TAPS[AXES] > 0 && COLUMNS > 1) {
+    // Each column has taps of its own. Those past the end repeat the last, and are never stored.
+#pragma unroll
+    for (int column = 0; column < COLUMNS; ++column) {
+      Index own[AXES + 1];
+      own[AXES] = least<Index>(at[AXES] + column, params.output.epilogue.columns - 1);
+      gather<AXES>(params, own, from, inside, (Number(&)[1])values[column]);
+    }
   } else {
     constexpr int COUNT = TAPS[AXIS];
     const Table& table = params.tables[AXIS];
-    auto tap = [&](s64 position, Number(&into)[WIDTH]) {
+    auto tap = [&](s64 position, Number(&into)[COLUMNS]) {
       bool exists = !FILLS || COUNT == 0 || u64(position) < table.length;
       from[AXIS] = exists ? position : 0;
       gather<AXIS + 1>(params, at, from, inside && exists, into);
@@ -52,10 +60,10 @@ DEVICE void gather(const Params& params, const Index* at, Index (&from)[AXES + 1
 #pragma unroll UNROLLED
       for (int i = 0; i < COUNT; ++i) {
         u64 entry = u64(at[AXIS]) * COUNT + i;
-        Number terms[WIDTH];
+        Number terms[COLUMNS];
         tap(__ldg(table.indices + entry), terms);
 #pragma unroll
-        for (int column = 0; column < WIDTH; ++column) values[column] += terms[column] * __ldg(table.weights + entry);
+        for (int column = 0; column < COLUMNS; ++column) values[column] += terms[column] * __ldg(table.weights + entry);
       }
     } else {
       tap(COUNT ? s64(__ldg(table.indices + at[AXIS])) : s64(at[AXIS]), values);

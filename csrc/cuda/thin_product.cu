@@ -1,7 +1,8 @@
-// An integer matrix product with so few terms and columns that a tensor-core tile would be mostly padding, as where a
-// transformer mixes its heads. Each thread computes ROWS whole rows, in f32, which holds such short sums exactly.
+// A matrix product with so few terms and columns that a tensor-core tile would be mostly padding, as where a
+// transformer mixes its heads. Each thread computes ROWS whole rows, in f32, which holds such short integer sums exactly.
 //
 // The host defines THREADS, ROWS, DEPTH, COLUMNS, Epilogue, and:
+//   IS_FLOAT       Whether the operands are dequantized first. Otherwise only their zero points are subtracted.
 //   LOADED, WIDTH  DEPTH and COLUMNS, rounded up to powers of two.
 //   Source         Its rows are the result's, and run over AXES axes.
 //   Weights        Its rows run over BATCH_AXES axes, with a matrix for each product, and then over the terms.
@@ -16,8 +17,12 @@ struct Params {
   u32 rows;
 };
 
+template <class Operand, class Fetched> DEVICE f32 factor(const Operand& operand, const Fetched& fetched, int index) {
+  return IS_FLOAT ? operand.template number<f32>(fetched, index) : operand.template steps<f32>(fetched, index);
+}
+
 extern "C" __global__ LAUNCH_BOUNDS(THREADS) void thin_product(const __grid_constant__ Params params) {
-  // The weights less their zero points, and then each column's scale and offset.
+  // The weights, and then each column's scale and offset.
   extern __shared__ __align__(16) f32 table[][WIDTH];
   const Epilogue& epilogue = params.epilogue;
   pdl_launch_dependents();
@@ -42,7 +47,7 @@ extern "C" __global__ LAUNCH_BOUNDS(THREADS) void thin_product(const __grid_cons
     RowCoord<BATCH_AXES + 1, u32> from{{}, COLUMNS};
     unravel(product, params.batch_extents, from.along);
     from.along[BATCH_AXES] = term;
-    table[term][column] = params.weights.steps<f32>(params.weights.fetch<1>(from, column), 0);
+    table[term][column] = factor(params.weights, params.weights.fetch<1>(from, column), 0);
   }
   __syncthreads();
 
@@ -51,7 +56,7 @@ extern "C" __global__ LAUNCH_BOUNDS(THREADS) void thin_product(const __grid_cons
   for (int term = 0; term < DEPTH; ++term) {
 #pragma unroll
     for (int i = 0; i < ROWS * COLUMNS; ++i)
-      sums[i / COLUMNS][i % COLUMNS] += params.source.steps<f32>(terms[i / COLUMNS], term) * table[term][i % COLUMNS];
+      sums[i / COLUMNS][i % COLUMNS] += factor(params.source, terms[i / COLUMNS], term) * table[term][i % COLUMNS];
   }
 #pragma unroll
   for (int i = 0; i < ROWS; ++i) {

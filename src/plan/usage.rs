@@ -112,6 +112,14 @@ impl Usages {
         summed_axis.or(is_ragged.then_some(1)).map_or(Ok(dense), |axis| self.padded(dense, axis))
     }
 
+    /// The layout for a batch of matrices: `dense`, or that with padded rows if they could otherwise be written only a few
+    /// bytes at a time.
+    pub fn padded_matrices(&self, value: Value, dense: TensorDesc) -> Result<TensorDesc> {
+        let (last, usage) = (dense.rank() - 1, self[value]);
+        let is_ragged = !(dense.dims()[last] * dense.dtype().size()).is_multiple_of(NARROWEST_ACCESS);
+        if is_ragged && usage.viewed_by.is_none() { self.padded(dense, last) } else { Ok(dense) }
+    }
+
     /// A dense layout with a gap after each row along `axis`, so that every row starts as the device prefers. It is
     /// unchanged unless that is the fastest axis.
     pub fn padded(&self, dense: TensorDesc, axis: usize) -> Result<TensorDesc> {

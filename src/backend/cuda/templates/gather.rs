@@ -1,7 +1,7 @@
 //! csrc/cuda/gather.cu.
 
 use super::Template;
-use super::output_indexer::{OutputIndexer, WIDTH};
+use super::output_indexer::{MAX_SCATTERED, OutputIndexer, WIDTH};
 use crate::backend::Space;
 use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::Varying;
@@ -9,12 +9,6 @@ use crate::backend::cuda::program::{Deferred, Program};
 use crate::backend::cuda::source::Source;
 use crate::error::Result;
 use crate::op::{Op, Problem};
-
-/// A thread looks up at most this many indices.
-const MAX_INDICES: u32 = 4;
-
-/// A smaller result needs a thread for each index to fill the GPU.
-const FEWEST_FOR_SEVERAL_INDICES: usize = 1 << 20;
 
 pub(super) struct Gather;
 
@@ -53,15 +47,11 @@ impl Template<1> for Gather {
     fn space<'a>(job: &'a Job<'_>) -> Space<'a, 1> {
         job.output
             .space(Self::NAME, [WIDTH])
-            .require("a thread has few indices", |[width]| width <= MAX_INDICES || job.takes_whole_rows())
+            .require("a thread has few indices", |[width]| width <= MAX_SCATTERED || job.takes_whole_rows())
     }
 
     fn cost(job: &Job<'_>, [width]: [u32; 1]) -> f64 {
-        if job.takes_whole_rows() {
-            return job.output.cost(width);
-        }
-        let is_large = job.output.problem.dst().desc.len() >= FEWEST_FOR_SEVERAL_INDICES;
-        f64::from(width.abs_diff(if is_large { MAX_INDICES } else { 1 }))
+        if job.takes_whole_rows() { job.output.cost(width) } else { job.output.scattered_cost(width) }
     }
 
     fn generalize(job: &mut Job<'_>, _: &mut [u32; 1]) {

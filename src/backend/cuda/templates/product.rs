@@ -27,7 +27,7 @@ pub(super) struct Product<'a> {
     pub problem: &'a Problem,
     pub src: &'a Operand,
     pub weights: &'a Operand,
-    /// How float operands become sums of 16-bit terms. It is `None` for an integer product.
+    /// How float operands become sums of 16-bit terms. It is `None` for an integer product, and without tensor cores.
     pub split: Option<Split>,
     /// Its columns are the output channels.
     pub epilogue: Epilogue,
@@ -48,16 +48,20 @@ impl<'a> Product<'a> {
 
     /// `None` unless the problem is a product. See [`Split::new`] for `can_repeat`.
     pub(super) fn of(problem: &'a Problem, can_repeat: bool) -> Result<Option<Self>> {
-        let Some((src, weights, bias)) = problem.op().product() else { return Ok(None) };
-        let column_axis = column_axis(problem);
-        let columns = problem.dst().dims()[column_axis];
-        let constants = ColumnConstants { problem, columns };
+        let Some((src, weights, _)) = problem.op().product() else { return Ok(None) };
         let is_float = !problem.op().is_integer_product();
-        let split = is_float.then(|| split(&constants, src, weights, can_repeat)).transpose()?;
-        // An operand that is split with each run is dequantized first.
+        Self::with_split(problem, is_float.then(|| split(problem, src, weights, can_repeat)).transpose()?)
+    }
+
+    /// Without a `split`, a float product is for a kernel that multiplies real values itself.
+    pub(super) fn with_split(problem: &'a Problem, split: Option<Split>) -> Result<Option<Self>> {
+        let Some((src, weights, bias)) = problem.op().product() else { return Ok(None) };
+        let (column_axis, constants) = (column_axis(problem), ColumnConstants::of(problem));
+        let (columns, is_float) = (constants.columns, !problem.op().is_integer_product());
+        // A float product dequantizes its operands first, but for weights that are split in advance.
         let src_scale = if is_float { &Param::Fixed(1.0) } else { src.scale() };
-        let splits_weights = split.as_ref().is_some_and(|split| split.weights.is_some());
-        let weights_scale = if splits_weights { &Param::Fixed(1.0) } else { weights.scale() };
+        let scales_weights = is_float && split.as_ref().is_none_or(|split| split.weights.is_some());
+        let weights_scale = if scales_weights { &Param::Fixed(1.0) } else { weights.scale() };
         let (before, (scales, offsets)) = match constants.fold([src_scale, weights_scale], bias) {
             Some(folded) => (Vec::new(), folded),
             None => {
@@ -149,7 +153,7 @@ impl<'a> Product<'a> {
         pack: impl FnOnce() -> Result<Packed>,
     ) -> Result<Arc<Packed>> {
         static PACKED: Memo<(Identity, String, Vec<u8>), Packed> = Memo::new();
-        let constants = ColumnConstants { problem: self.problem, columns: self.scales.len() };
+        let constants = ColumnConstants::of(self.problem);
         let zero_points = constants.of_weights(self.weights.zero_point()).unwrap_or_default();
         let mut columns = vec![
             bytemuck::cast_slice(&self.scales),
@@ -171,7 +175,7 @@ impl<'a> Product<'a> {
 
     /// Constant weights, and each column's zero point.
     fn known_weights(&self) -> Result<(&'a Tensor, Vec<f64>)> {
-        let constants = ColumnConstants { problem: self.problem, columns: self.scales.len() };
+        let constants = ColumnConstants::of(self.problem);
         let known = self.weights.as_constant().zip(constants.of_weights(self.weights.zero_point()));
         known.ok_or_else(|| error!(Unsupported, "the weights or their zero points come with each run"))
     }
@@ -212,13 +216,8 @@ impl<'a> Product<'a> {
 }
 
 /// How a float product runs on the tensor cores, or why it should not.
-fn split(
-    constants: &ColumnConstants<'_>,
-    src: &Operand,
-    weights: &Operand,
-    can_repeat: bool,
-) -> Result<Split> {
-    let &ColumnConstants { problem, columns } = constants;
+fn split(problem: &Problem, src: &Operand, weights: &Operand, can_repeat: bool) -> Result<Split> {
+    let constants @ ColumnConstants { columns, .. } = ColumnConstants::of(problem);
     let groups = Factor::in_place(problem, src.desc).groups;
     supported!(
         !src.desc.is_empty()
@@ -285,7 +284,11 @@ struct ColumnConstants<'a> {
     columns: usize,
 }
 
-impl ColumnConstants<'_> {
+impl<'a> ColumnConstants<'a> {
+    fn of(problem: &'a Problem) -> Self {
+        Self { problem, columns: problem.dst().dims()[column_axis(problem)] }
+    }
+
     /// Each column's scale and real bias.
     fn fold(
         &self,

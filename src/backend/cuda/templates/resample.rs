@@ -1,7 +1,7 @@
 //! csrc/cuda/resample.cu.
 
 use super::Template;
-use super::output_indexer::{OutputIndexer, WIDTH};
+use super::output_indexer::{MAX_SCATTERED, OutputIndexer, WIDTH};
 use crate::backend::cuda::Target;
 use crate::backend::cuda::program::{Address, Program};
 use crate::backend::{Knob, Space};
@@ -25,6 +25,10 @@ impl Job<'_> {
     /// Whether the last row axis has a table without weights.
     fn allows_runs(&self) -> bool {
         self.tables[self.tables.len() - 2].is_some_and(|table| table.weights.is_none())
+    }
+
+    fn copies_columns(&self) -> bool {
+        matches!(self.tables.last(), Some(None))
     }
 
     fn upsamples(&self) -> bool {
@@ -55,8 +59,8 @@ impl Template<2> for Resample {
         job.output
             .space(Self::NAME, [WIDTH, Knob::new("run", &[1, 2, 4, 8])])
             .added_from(1)
-            .require("a vector's columns are neighbours in the source", |[width, _]| {
-                width == 1 || matches!(job.tables.last(), Some(None))
+            .require("a vector is short, or its columns are neighbours in the source", |[width, _]| {
+                width <= MAX_SCATTERED || job.copies_columns()
             })
             .require("a run follows an axis with one tap and no weights", |[_, run]| {
                 run == 1 || job.allows_runs()
@@ -70,7 +74,9 @@ impl Template<2> for Resample {
         let gains =
             job.upsamples() && threads >= 512 * job.multiprocessors && epilogue.columns() * size >= 32;
         let best = if gains { 4 } else { 1 };
-        job.output.cost(width) + f64::from(run.abs_diff(best)) / 16.0
+        let of_width =
+            if job.copies_columns() { job.output.cost(width) } else { job.output.scattered_cost(width) };
+        of_width + f64::from(run.abs_diff(best)) / 16.0
     }
 
     fn generalize(job: &mut Job<'_>, _: &mut [u32; 2]) {

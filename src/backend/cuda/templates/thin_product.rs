@@ -11,8 +11,6 @@ use crate::codegen::Axis;
 use crate::error::Result;
 use crate::op::{MatMul, Op, Problem};
 
-const THREADS: usize = 256;
-
 /// With more terms or more columns, the tensor cores are faster.
 const MAX_SIDE: usize = 15;
 
@@ -40,8 +38,14 @@ impl Job<'_> {
         self.product.epilogue.rows() / self.products()
     }
 
+    /// A block has one for each row of a small product, and at least one for each weight.
+    fn threads(&self) -> usize {
+        let rows = if self.products() > 1 { self.rows() } else { usize::MAX };
+        rows.clamp(32, 256).next_power_of_two().max(self.loaded() * self.width())
+    }
+
     fn blocks_in_product(&self, rows: u32) -> usize {
-        self.rows().div_ceil(THREADS * rows as usize)
+        self.rows().div_ceil(self.threads() * rows as usize)
     }
 
     fn loaded(&self) -> usize {
@@ -61,10 +65,13 @@ impl Template<1> for ThinProduct {
         let Op::MatMul(MatMul { src, weights, .. }) = problem.op() else { return Ok(None) };
         let (dst, last) = (&problem.dst().desc, problem.dst().desc.rank() - 1);
         let is_thin = weights.dims().iter().rev().take(2).all(|side| (1..=MAX_SIDE).contains(side));
-        if !is_thin || src.dims().split_last().map(|(_, rows)| rows) != Some(&dst.dims()[..last]) {
+        if !is_thin
+            || problem.op().has_packed_weights()
+            || src.dims().split_last().map(|(_, rows)| rows) != Some(&dst.dims()[..last])
+        {
             return Ok(None);
         }
-        let Some(product) = Product::of_integers(problem)? else { return Ok(None) };
+        let Some(product) = Product::with_split(problem, None)? else { return Ok(None) };
         // Axes count from the end, as they broadcast: 1 is the last.
         let axis = |back| {
             weights.desc.rank().checked_sub(back).map_or(Axis::NONE, |axis| Axis::of(&weights.desc, axis))
@@ -102,7 +109,8 @@ impl Template<1> for ThinProduct {
         let Job { product, source, weights, batch, .. } = job;
         let (mut definitions, mut arguments) = (Definitions::default(), Arguments::default());
         definitions
-            .int("THREADS", THREADS)
+            .int("THREADS", job.threads())
+            .flag("IS_FLOAT", !product.problem.op().is_integer_product())
             .int("ROWS", rows)
             .int("DEPTH", source.columns())
             .int("COLUMNS", weights.columns())
@@ -122,7 +130,7 @@ impl Template<1> for ThinProduct {
             definitions,
             arguments,
             blocks: job.products() * job.blocks_in_product(rows),
-            threads: THREADS,
+            threads: job.threads(),
             shared_bytes: (source.columns() + 2) * job.width() * size_of::<f32>(),
             prepass: None,
         })
