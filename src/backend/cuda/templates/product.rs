@@ -60,8 +60,8 @@ impl<'a> Product<'a> {
         let (columns, is_float) = (constants.columns, !problem.op().is_integer_product());
         // A float product dequantizes its operands first, but for weights that are split in advance.
         let src_scale = if is_float { &Param::Fixed(1.0) } else { src.scale() };
-        let scales_weights = is_float && split.as_ref().is_none_or(|split| split.weights.is_some());
-        let weights_scale = if scales_weights { &Param::Fixed(1.0) } else { weights.scale() };
+        let dequantizes_weights = is_float && split.as_ref().is_none_or(|split| split.weights.is_some());
+        let weights_scale = if dequantizes_weights { &Param::Fixed(1.0) } else { weights.scale() };
         let (before, (scales, offsets)) = match constants.fold([src_scale, weights_scale], bias) {
             Some(folded) => (Vec::new(), folded),
             None => {
