@@ -296,7 +296,7 @@ fn minor_version(log: &str) -> u32 {
 fn many_rows_use_weight_decompression_where_onednn_has_it() {
     let work = |device: &Device| {
         run_layers(device);
-        for rows in [1, 64] {
+        for rows in [64, 256] {
             let text = format!("linear {rows}x128:128x48 f32:u4:f32 wei.block=32 wei.zp=per:0:1");
             run_and_check(device, &device.prepare(&text.parse().unwrap()).unwrap());
         }
@@ -304,7 +304,7 @@ fn many_rows_use_weight_decompression_where_onednn_has_it() {
     let Some(log) = output_of(&[], work) else { return };
     let shapes = log.lines().filter(|line| line.contains(",exec,") && line.contains("wei:u4"));
     let shapes = Vec::from_iter(shapes.filter_map(|line| line.rsplit(',').nth(1)));
-    assert_eq!(shapes, if minor_version(&log) >= 11 { &["64x128:128x48"][..] } else { &[] }, "{log}");
+    assert_eq!(shapes, if minor_version(&log) >= 11 { &["256x128:128x48"][..] } else { &[] }, "{log}");
 }
 
 #[test]

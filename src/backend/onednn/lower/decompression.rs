@@ -12,7 +12,7 @@ use crate::op::{Operand, Packing, QuantizedWeights};
 use crate::tensor::{DType, Tensor, TensorDesc};
 
 /// With fewer rows, the processor's own loops are faster than oneDNN, by up to five times.
-const FEWEST_ROWS: usize = 16;
+const FEWEST_ROWS: usize = 256;
 
 /// oneDNN's kernels read whole vectors, so the weights must be a multiple of this many bytes.
 const VECTOR_BYTES: usize = 64;
