@@ -13,8 +13,8 @@ use crate::tensor::Tensor;
 /// operator needs its elements, or else by fusion.
 const MAX_FOLDED_ELEMENTS: usize = 1 << 16;
 
-/// The most nodes that are searched for the constant that a value comes from.
-const MAX_UNFOLDED_STEPS: usize = 8;
+/// The longest path from a constant to its reader that is followed: a dequantize and a few views.
+const MAX_UNFOLDED_STEPS: usize = 6;
 
 /// The elements of computed constants and index tables that any model is allowed.
 const FREE_ELEMENTS: usize = 1 << 26;
@@ -48,7 +48,7 @@ impl Budget {
         Ok(())
     }
 
-    /// Charges for a tensor. One that repeats over the batch counts as one sample, if a free budget could hold it all.
+    /// Charges for a tensor. One that repeats over the batch counts as one sample, unless it exceeds `FREE_ELEMENTS`.
     fn spend_on(&self, tensor: &Tensor) -> Result<()> {
         let (desc, stored) = (tensor.desc(), tensor.bytes().len() / tensor.dtype().size());
         let samples =
@@ -58,19 +58,32 @@ impl Budget {
     }
 
     /// Charges for the nodes that depend on no input. Fusion will fold them, however large broadcasting or padding
-    /// makes them.
+    /// makes them. A constant that repeats is charged in full where a product packs it, or the model gives it out.
     pub fn spend_on_later_folding(&self, graph: &Graph) -> Result<()> {
-        let mut varies = Vec::new();
+        let (mut varies, mut uncharged) = (Vec::new(), Vec::new());
+        let if_repeated =
+            |tensor: &Tensor| if tensor.desc().repeats_over_batch() { tensor.desc().len() } else { 0 };
         for (value, node) in graph.nodes() {
             varies.push(*node.kind() == NodeKind::Input || node.inputs().iter().any(|at| varies[at.index()]));
-            if !varies[value.index()] && node.as_constant().is_none() {
-                let sample = node.problem().filter(|_| node.inputs().is_empty());
-                let sample = sample.and_then(|problem| reference::repeated_sample(problem, &[]));
-                self.spend(sample.map_or(node.desc().len(), |first| first.dst().desc.len()))
-                    .map_err(|error| error.context(format_args!("node {:?}", node.name())))?;
-            }
+            let sample = node.problem().filter(|_| node.inputs().is_empty());
+            let sample = sample.and_then(|problem| reference::repeated_sample(problem, &[]));
+            uncharged.push(
+                node.as_constant().map_or(sample.as_ref().map_or(0, |_| node.desc().len()), if_repeated),
+            );
+            let folded = match varies[value.index()] || node.as_constant().is_some() {
+                true => 0,
+                false => sample.map_or(node.desc().len(), |first| first.dst().desc.len()),
+            };
+            let product = node.problem().map(Problem::op).filter(|op| op.product().is_some());
+            let packed =
+                product.into_iter().flat_map(Op::operands).map(|operand| match operand.as_constant() {
+                    Some(tensor) => if_repeated(tensor),
+                    None => node.input_of(operand).map_or(0, |input| uncharged[input.index()]),
+                });
+            self.spend(folded + packed.sum::<usize>())
+                .map_err(|error| error.context(format_args!("node {:?}", node.name())))?;
         }
-        Ok(())
+        graph.outputs().iter().try_for_each(|port| self.spend(uncharged[port.value.index()]))
     }
 }
 
@@ -102,25 +115,37 @@ fn same_for_each_sample(graph: &Builder, value: Value, budget: &Budget) -> Resul
     let node = graph.node(value)?;
     let Some(problem) = node.problem().filter(|_| !graph.depends_on_input(value)) else { return Ok(None) };
     let is_dequantize = matches!(problem.op(), Op::Pointwise { src } if src.quantization.is_some());
-    let has_repeats = |node: &Node| {
-        matches!(node.as_view(), Some(ViewOp::Expand(_)))
-            || node
-                .problem()
-                .is_some_and(|problem| problem.constants().any(|each| each.desc().repeats_over_batch()))
-    };
-    // Between a constant and its reader lie at most a dequantize and a few views.
-    let comes_from_repeats = |&input: &Value| {
-        let producers =
-            std::iter::successors(graph.node(input).ok(), |node| graph.node(*node.inputs().first()?).ok());
-        producers.take(MAX_UNFOLDED_STEPS).any(has_repeats)
-    };
-    if is_dequantize || !(has_repeats(node) || node.inputs().iter().any(comes_from_repeats)) {
+    if is_dequantize || !repeats(graph, node, MAX_UNFOLDED_STEPS) {
         return Ok(None);
     }
     let mut evaluator = Evaluator::new(graph, budget);
     let inputs = node.inputs().iter().filter_map(|&input| evaluator.known(input).transpose());
     let inputs = inputs.collect::<Result<Vec<_>>>()?;
     reference::repeated_sample(problem, &inputs).map(|_| evaluate(problem, &inputs, budget)).transpose()
+}
+
+/// Whether the node looks the same for each sample, going by the shapes of at most `steps` nodes before it.
+fn repeats(graph: &Builder, node: &Node, steps: usize) -> bool {
+    let (Some(&batch @ 2..), Some(steps)) = (node.dims().first(), steps.checked_sub(1)) else { return false };
+    let has_batch = |dims: &[usize]| dims.len() == node.dims().len() && dims[0] == batch;
+    let inputs = node.inputs().iter().filter_map(|&input| graph.node(input).ok());
+    match node.kind() {
+        NodeKind::Input => false,
+        NodeKind::Constant(tensor) => tensor.desc().repeats_over_batch(),
+        NodeKind::View(view) => inputs.take(1).all(|source| match view {
+            ViewOp::Expand(_) if !has_batch(source.dims()) => true,
+            ViewOp::Transpose(order) if order[0] != 0 => false,
+            _ => source.dims().first() == Some(&batch) && repeats(graph, source, steps),
+        }),
+        NodeKind::Compute(problem) => {
+            let constants = problem.constants().filter(|each| has_batch(each.dims()));
+            let inputs = inputs.filter(|input| has_batch(input.dims()));
+            let mut batched = constants
+                .map(|each| each.desc().repeats_over_batch())
+                .chain(inputs.map(|input| repeats(graph, input, steps)));
+            batched.next() == Some(true) && batched.all(|repeats| repeats)
+        }
+    }
 }
 
 fn evaluate(problem: &Problem, inputs: &[Tensor], budget: &Budget) -> Result<Tensor> {

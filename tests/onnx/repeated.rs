@@ -3,7 +3,7 @@
 use qfuse::{DType, Device, DeviceKind, Session, onnx};
 
 use crate::writer::{Model, node};
-use crate::{counting, list, scalar, tensor};
+use crate::{assert_refused, counting, list, scalar, tensor};
 
 /// Gives `rows`, which is 1, 2, 3 and so on for each sample of the input `x`.
 fn expanded(columns: usize, batch: &str) -> Model {
@@ -49,4 +49,33 @@ fn the_limit_on_computed_constants_counts_one_sample() {
     }
     let graph = model.node(node("Add", "x step8", "y")).load().unwrap();
     assert_eq!(graph.nodes().filter(|(_, node)| node.problem().is_some()).count(), 1);
+}
+
+#[test]
+fn weights_count_in_full_since_a_product_packs_them() {
+    let mut model = expanded(1 << 12, "4096").node(node("Relu", "x", "step0"));
+    for step in 0..8 {
+        model = model.node(node("Neg", "rows", &format!("weights{step}"))).node(node(
+            "MatMul",
+            &format!("step{step} weights{step}"),
+            &format!("step{}", step + 1),
+        ));
+    }
+    assert_refused(model.node(node("Relu", "step8", "y")).load(), "limit");
+}
+
+#[test]
+fn a_causal_mask_at_batch_1_is_not_computed_again_for_each_node() {
+    let mut model = Model::new(17)
+        .input("x", DType::F32, "1 1400 1400")
+        .constant("square", list(&[1400_i64, 1400]))
+        .constant("whole", list(&[1_i64, 1400, 1400]))
+        .node(node("ConstantOfShape", "square", "ones").tensor("value", &list(&[1_f32])))
+        .node(node("Trilu", "ones", "triangle"))
+        .node(node("Expand", "triangle whole", "step0"));
+    for step in 0..8 {
+        model = model.node(node("Neg", &format!("step{step}"), &format!("step{}", step + 1)));
+    }
+    let graph = model.node(node("Add", "x step8", "y")).load().unwrap();
+    assert_eq!(graph.nodes().last().unwrap().1.dims(), [1, 1400, 1400]);
 }

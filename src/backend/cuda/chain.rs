@@ -45,17 +45,24 @@ pub(super) fn print(chain: &Chain, table: Option<Table>) -> String {
     )
 }
 
-/// Whether the value of the instruction at `position` is only scaled, shifted and clamped on its way to a rounding to a
+/// Whether the value of the instruction at `position` is only scaled, shifted and clamped on its way to roundings to a
 /// byte, so that its last bits matter only at a tie.
 fn is_rounded_to_a_byte(chain: &Chain, position: usize) -> bool {
-    let is_piecewise_linear = |function: &Function| {
-        use Binary::{Add, Max, Min, Mul};
-        matches!(function, Function::Fma | Function::NanToZero | Function::Binary(Add | Mul | Min | Max))
-    };
-    let mut later = chain.instructions[position + 1..].iter().map(|each| each.function);
-    let next = later.find(|function| !is_piecewise_linear(function));
-    chain.arithmetic == Arithmetic::Real
-        && next.map_or(chain.dst.dtype().is_int8(), |function| function == Function::NearestByte)
+    use Binary::{Add, Max, Min, Mul};
+    let mut inexact = vec![Value::Computed(position + 1)];
+    for (later, Instruction { function, arguments }) in
+        chain.instructions.iter().enumerate().skip(position + 1)
+    {
+        match function {
+            _ if !arguments.iter().any(|argument| inexact.contains(argument)) => {}
+            Function::NearestByte => {}
+            Function::Fma | Function::NanToZero | Function::Binary(Add | Mul | Min | Max) => {
+                inexact.push(Value::Computed(later + 1));
+            }
+            _ => return false,
+        }
+    }
+    chain.arithmetic == Arithmetic::Real && (chain.dst.dtype().is_int8() || !inexact.contains(&chain.result))
 }
 
 /// A function's name in functions.cuh.
@@ -79,5 +86,23 @@ pub(super) fn machine_instructions(function: Function) -> usize {
         "sigmoid" | "silu" | "gelu_tanh" => 7,
         "round_and_add" | "nearest_byte" | "hardswish" | "leaky_relu" | "nan_to_zero" => 2,
         _ => 1,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_division_is_approximate_only_if_nothing_but_roundings_to_bytes_see_it() {
+        let is_approximate = |text: &str| {
+            let problem = format!("softmax 4x4 f32:{text} arg0.type=f32").parse().unwrap();
+            print(&Chain::after_op(&problem).unwrap(), None).contains("fast_div")
+        };
+        assert!(is_approximate("s8 div+relu"));
+        assert!(is_approximate("f32 div+requantize+exp"));
+        assert!(!is_approximate("f32 div"));
+        assert!(!is_approximate("s8 div+floor"));
+        assert!(!is_approximate("s8 div+requantize+floor:x1+add:x2:x"));
     }
 }
