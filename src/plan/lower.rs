@@ -191,7 +191,9 @@ impl<'a> Lowering<'a> {
             (Op::Attention(_), _) => {
                 self.row_major_once_transposed(value).map_or_else(|| TensorDesc::new(dtype, dims), Ok)
             }
-            (Op::MatMul(matmul), _) if self.usages.preference.reads_slices && is_batched(&matmul.weights) => {
+            (Op::MatMul(matmul), _)
+                if self.usages.preference.reads_slices && !matmul.weights.desc.is_one_matrix() =>
+            {
                 let merged =
                     self.row_major_once_transposed(value).filter(|desc| desc.strides().last() == Some(&1));
                 merged.map_or_else(|| self.usages.padded_matrices(value, TensorDesc::new(dtype, dims)?), Ok)
@@ -223,10 +225,6 @@ impl<'a> Lowering<'a> {
         };
         Some(undo(first, viewed)?.with_dtype(self.graph[value].dtype()))
     }
-}
-
-fn is_batched(weights: &Operand) -> bool {
-    weights.dims().iter().rev().skip(2).any(|&dim| dim > 1)
 }
 
 /// The problem in the layouts of its places, with its op `replaced` if one is given, and the places that it then reads.

@@ -121,6 +121,11 @@ impl TensorDesc {
         self.dims().contains(&0)
     }
 
+    /// Whether it is one matrix and not a batch of them: every axis before the last two has length 1.
+    pub(crate) fn is_one_matrix(&self) -> bool {
+        self.dims().iter().rev().skip(2).all(|&dim| dim == 1)
+    }
+
     /// Whether it is broadcast along its first axis, as a constant that is expanded to a batch is.
     pub(crate) fn repeats_over_batch(&self) -> bool {
         !self.is_empty() && matches!(self.axes().next(), Some((2.., 0)))

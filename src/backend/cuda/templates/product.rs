@@ -183,7 +183,7 @@ impl<'a> Product<'a> {
     /// The weights and each column's zero point, or the reason why [`Self::centred_weights`] would fail.
     pub(super) fn constant_weights(&self) -> Result<(&'a Tensor, Vec<f64>)> {
         let (weights, zero_points) = self.known_weights()?;
-        if !is_conv(self.problem) && !is_one_matrix(weights.dims()) {
+        if !is_conv(self.problem) && !weights.desc().is_one_matrix() {
             return Err(error!(Unsupported, "the weights are a batch of matrices"));
         }
         self.check_centring(weights, &zero_points)?;
@@ -268,10 +268,6 @@ pub(super) fn column_table<T: Element>(values: &[T], length: usize) -> Result<Ad
     let mut padded = values.to_vec();
     padded.resize(length, T::zeroed());
     Ok(Address::Constant(Tensor::new(&[length], &padded)?))
-}
-
-pub(super) fn is_one_matrix(dims: &[usize]) -> bool {
-    dims.iter().rev().skip(2).all(|&dim| dim == 1)
 }
 
 fn is_conv(problem: &Problem) -> bool {

@@ -1,7 +1,7 @@
 //! csrc/cuda/thin_product.cu.
 
 use super::Template;
-use super::product::{Product, column_table, is_one_matrix};
+use super::product::{Product, column_table};
 use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::Varying;
 use crate::backend::cuda::program::{Arguments, Definitions, Program};
@@ -76,7 +76,7 @@ impl Template<1> for ThinProduct {
         let axis = |back| {
             weights.desc.rank().checked_sub(back).map_or(Axis::NONE, |axis| Axis::of(&weights.desc, axis))
         };
-        let (batch, mut weight_rows): (_, Vec<_>) = match is_one_matrix(weights.dims()) {
+        let (batch, mut weight_rows): (_, Vec<_>) = match weights.desc.is_one_matrix() {
             true => (vec![Axis::NONE], vec![Axis::NONE]),
             false => (3..=last + 1).rev().map(|back| (Axis::of(dst, last + 1 - back), axis(back))).unzip(),
         };

@@ -29,9 +29,12 @@ pub(super) fn with_one_row_axis(whole: &Problem) -> Option<Problem> {
     let Op::MatMul(MatMul { mut src, weights, bias }) = whole.op().clone() else { return None };
     let (mut chain, mut dst) = (whole.post_ops().to_vec(), whole.dst().clone());
     let (_, leading) = whole.dst().dims().split_last()?;
-    let is_one_matrix = weights.dims().iter().rev().skip(2).all(|&dim| dim == 1);
     // A repeated row would add what the destination held twice.
-    if !whole.op().is_integer_product() || !is_one_matrix || leading.is_empty() || whole.reads_destination() {
+    if !whole.op().is_integer_product()
+        || !weights.desc.is_one_matrix()
+        || leading.is_empty()
+        || whole.reads_destination()
+    {
         return None;
     }
     for operand in tensors_mut(&mut chain).chain([&mut src, &mut dst]) {

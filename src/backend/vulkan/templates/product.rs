@@ -40,7 +40,7 @@ impl<'a> Product<'a> {
                 let matrix = &operand.dims()[operand.desc.rank() - 2..];
                 operand.desc.broadcast_to(&[&dst[..dst.len() - 2], matrix].concat())
             };
-            let is_shared = weights.dims().iter().rev().skip(2).all(|&dim| dim == 1);
+            let is_shared = weights.desc.is_one_matrix();
             src.desc = batched(&src)?;
             weights.desc = if is_shared { weights.desc } else { batched(&weights)? };
             let summed = weights.desc.rank() - 2;

@@ -2,7 +2,7 @@
 
 use crate::backend::cuda::program::{Address, Arguments, Definitions};
 use crate::backend::cuda::templates::factor::Factor;
-use crate::backend::cuda::templates::product::{Product, is_one_matrix};
+use crate::backend::cuda::templates::product::Product;
 use crate::codegen::Axis;
 use crate::error::Result;
 use crate::op::{Op, Param, Problem, Window};
@@ -23,14 +23,14 @@ pub(super) struct Shape {
 impl Shape {
     pub(super) fn of(product: &Product<'_>) -> Self {
         let (rows, columns, weights) =
-            (product.epilogue.rows(), product.epilogue.columns(), product.weights.dims());
+            (product.epilogue.rows(), product.epilogue.columns(), &product.weights.desc);
         let depth = product.factor().depth();
         if let Op::Conv(conv) = product.problem.op() {
             return Self { groups: conv.groups, rows, columns: columns / conv.groups, depth };
         }
         // Matrices that share their weights are one tall matrix.
         let groups =
-            if is_one_matrix(weights) { 1 } else { rows / product.src.dims()[product.src.desc.rank() - 2] };
+            if weights.is_one_matrix() { 1 } else { rows / product.src.dims()[product.src.desc.rank() - 2] };
         Self { groups, rows: rows / groups, columns, depth }
     }
 }
@@ -61,7 +61,7 @@ impl StridedIndexer {
                 let whole = desc.broadcast_to(&[&dst[..batch], &desc.dims()[desc.rank() - 2..]].concat())?;
                 let depth_axis = if role == Role::Source { batch + 1 } else { batch };
                 // Weights that the batch shares are one matrix, however long the batch is.
-                let is_shared = role == Role::Weights && is_one_matrix(desc.dims());
+                let is_shared = role == Role::Weights && desc.is_one_matrix();
                 whole
                     .axes()
                     .enumerate()
