@@ -128,7 +128,7 @@ fn masks(graph: &Graph) -> Values {
     let huge = Values::select(graph, |huge, _, node| {
         is_elementwise(node) && (huge.holds_input_of(node) || node.problem().is_some_and(reads_huge_constant))
     });
-    let unmasked = shrunk_products(graph);
+    let unmasked = scaled_down_products(graph);
     Values::select(graph, |_, value, node| {
         let has_bias = node.problem().and_then(|problem| problem.op().product()?.2).is_some();
         let may_be_masked =
@@ -138,8 +138,8 @@ fn masks(graph: &Graph) -> Values {
 }
 
 /// Float products, and what is only moved or scaled down from them, which needs no more range than they do.
-fn shrunk_products(graph: &Graph) -> Values {
-    let shrinks = |step: &PostOp| {
+fn scaled_down_products(graph: &Graph) -> Values {
+    let scales_down = |step: &PostOp| {
         let Some((function, term)) = step.applied_to_previous() else { return false };
         let holds = |test: fn(f64) -> bool| match term {
             Term::Scalar(value) => test((*value).into()),
@@ -152,14 +152,13 @@ fn shrunk_products(graph: &Graph) -> Values {
                 _ => function == Binary::Add && holds(|addend| addend == 0.0),
             }
     };
-    Values::select(graph, |shrunk, _, node| {
+    Values::select(graph, |found, _, node| {
         let mut floats = node.inputs().iter().filter(|&&input| graph[input].dtype().is_float());
-        let follows = is_elementwise(node)
-            && shrunk.holds_input_of(node)
-            && floats.all(|&input| shrunk.contains(input));
+        let follows =
+            is_elementwise(node) && found.holds_input_of(node) && floats.all(|&input| found.contains(input));
         let is_product =
             node.problem().is_some_and(|problem| matches!(problem.op().product(), Some((_, _, None))));
-        (is_product || follows) && node.dtype().is_float() && steps(node).iter().all(shrinks)
+        (is_product || follows) && node.dtype().is_float() && steps(node).iter().all(scales_down)
     })
 }
 

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use crate::backend::reference;
 use crate::error::{Result, error};
 use crate::graph::{Builder, Graph, Node, NodeKind, Value, ViewOp};
-use crate::op::{Op, Problem};
+use crate::op::{Op, Operand, Problem};
 use crate::tensor::Tensor;
 
 /// The largest tensor that is folded as soon as it is imported. Shapes are smaller. A larger one is computed when an
@@ -60,31 +60,38 @@ impl Budget {
     /// Charges for the nodes that depend on no input. Fusion will fold them, however large broadcasting or padding
     /// makes them. A constant that repeats is charged in full where a product packs it, or the model gives it out.
     pub fn spend_on_later_folding(&self, graph: &Graph) -> Result<()> {
-        let (mut varies, mut uncharged) = (Vec::new(), Vec::new());
-        let if_repeated =
-            |tensor: &Tensor| if tensor.desc().repeats_over_batch() { tensor.desc().len() } else { 0 };
+        let mut varies = Vec::new();
         for (value, node) in graph.nodes() {
             varies.push(*node.kind() == NodeKind::Input || node.inputs().iter().any(|at| varies[at.index()]));
-            let sample = node.problem().filter(|_| node.inputs().is_empty());
-            let sample = sample.and_then(|problem| reference::repeated_sample(problem, &[]));
-            uncharged.push(
-                node.as_constant().map_or(sample.as_ref().map_or(0, |_| node.desc().len()), if_repeated),
-            );
-            let folded = match varies[value.index()] || node.as_constant().is_some() {
-                true => 0,
-                false => sample.map_or(node.desc().len(), |first| first.dst().desc.len()),
-            };
-            let product = node.problem().map(Problem::op).filter(|op| op.product().is_some());
-            let packed =
-                product.into_iter().flat_map(Op::operands).map(|operand| match operand.as_constant() {
-                    Some(tensor) => if_repeated(tensor),
-                    None => node.input_of(operand).map_or(0, |input| uncharged[input.index()]),
-                });
-            self.spend(folded + packed.sum::<usize>())
-                .map_err(|error| error.context(format_args!("node {:?}", node.name())))?;
+            let mut elements = packed_repeats(graph, node);
+            if !varies[value.index()] && node.as_constant().is_none() {
+                elements += repeated_sample(node).map_or(node.desc().len(), |first| first.dst().desc.len());
+            }
+            self.spend(elements).map_err(|error| error.context(format_args!("node {:?}", node.name())))?;
         }
-        graph.outputs().iter().try_for_each(|port| self.spend(uncharged[port.value.index()]))
+        graph.outputs().iter().try_for_each(|port| self.spend(len_if_repeated(&graph[port.value])))
     }
+}
+
+/// The problem for one sample, if the node computes the same for each from its own constants.
+fn repeated_sample(node: &Node) -> Option<Problem> {
+    reference::repeated_sample(node.problem().filter(|_| node.inputs().is_empty())?, &[])
+}
+
+/// All the elements of a node that is, or will be folded to, a constant that repeats over the batch. Otherwise 0.
+fn len_if_repeated(node: &Node) -> usize {
+    let is_repeated = node.as_constant().is_some_and(|tensor| tensor.desc().repeats_over_batch());
+    if is_repeated || repeated_sample(node).is_some() { node.desc().len() } else { 0 }
+}
+
+/// The elements of a product's factors that are constants which repeat over the batch.
+fn packed_repeats(graph: &Graph, node: &Node) -> usize {
+    let product = node.problem().map(Problem::op).filter(|op| op.product().is_some());
+    let len = |operand: &Operand| match operand.as_constant() {
+        Some(tensor) if tensor.desc().repeats_over_batch() => tensor.desc().len(),
+        _ => node.input_of(operand).map_or(0, |input| len_if_repeated(&graph[input])),
+    };
+    product.into_iter().flat_map(Op::operands).map(len).sum()
 }
 
 /// A constant in place of `value` if it is a small computation on constants, or one that is the same for each sample of

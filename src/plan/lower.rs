@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::Port;
 use super::concats::{Assembly, Concats, assembled};
 use super::schedule::{Place, Purpose, Schedule, Storage, Task};
-use super::usage::{Usages, read_beside, read_in_vectors};
+use super::usage::{Usages, read_by_chain, read_in_vectors};
 use crate::backend::LayoutPreference;
 use crate::error::Result;
 use crate::graph::{self, Computation, Graph, Node, NodeKind, Value, ViewOp};
@@ -110,7 +110,7 @@ impl<'a> Lowering<'a> {
         }
         self.transpose(node, read_in_vectors(node, problem.op()), &mut reads)?;
         let write = self.destination(value, self.layout(value, problem, &reads)?)?;
-        self.transpose(node, read_beside(node, problem, &write.desc), &mut reads)?;
+        self.transpose(node, read_by_chain(node, problem, &write.desc), &mut reads)?;
         let (problem, reads) = with_layouts(problem, replaced, reads, write.desc)?;
         let node = Some((node.name().into(), Purpose::Computes(vec![value])));
         self.schedule.push(Task::new(node, problem, reads, write));

@@ -14,13 +14,13 @@ const MAX_UNPADDED_CHANNELS: usize = 4;
 /// Accesses of fewer bytes than this cost more than padding does.
 const NARROWEST_ACCESS: usize = 8;
 
-/// A source is not transposed for fewer channels than this, which their own kernels read in any layout.
+/// A source is not transposed for a shorter axis than this, since the kernels for such few channels take any layout.
 const SHORTEST_TRANSPOSED: usize = 16;
 
-/// A source with fewer elements than this is read slowly in less time than another launch takes.
+/// For a source with fewer elements than this, the launch that transposes it costs more than strided loads do.
 const FEWEST_TRANSPOSED: usize = 1 << 14;
 
-/// The same for an operand of a chain, whose elements are loaded one by one but many at a time.
+/// The same for an operand of a chain. Its strided loads cost less, since many threads overlap them.
 const FEWEST_TRANSPOSED_IN_CHAIN: usize = 1 << 20;
 
 /// How the caller and later nodes use a value.
@@ -194,7 +194,7 @@ pub(super) fn read_in_vectors<'a>(node: &'a Node, op: &'a Op) -> impl Iterator<I
 }
 
 /// The large values that the chain of a pointwise step or a gather reads, each with the fastest axis of the result.
-pub(super) fn read_beside<'a>(
+pub(super) fn read_by_chain<'a>(
     node: &'a Node,
     problem: &'a Problem,
     result: &'a TensorDesc,

@@ -1,7 +1,7 @@
 //! csrc/cuda/gather.cu.
 
 use super::Template;
-use super::output_indexer::{MAX_SCATTERED, OutputIndexer, WIDTH};
+use super::output_indexer::{MAX_LOOKUPS, OutputIndexer, WIDTH};
 use crate::backend::Space;
 use crate::backend::cuda::Target;
 use crate::backend::cuda::epilogue::Varying;
@@ -47,11 +47,11 @@ impl Template<1> for Gather {
     fn space<'a>(job: &'a Job<'_>) -> Space<'a, 1> {
         job.output
             .space(Self::NAME, [WIDTH])
-            .require("a thread has few indices", |[width]| width <= MAX_SCATTERED || job.takes_whole_rows())
+            .require("a thread has few indices", |[width]| width <= MAX_LOOKUPS || job.takes_whole_rows())
     }
 
     fn cost(job: &Job<'_>, [width]: [u32; 1]) -> f64 {
-        if job.takes_whole_rows() { job.output.cost(width) } else { job.output.scattered_cost(width) }
+        if job.takes_whole_rows() { job.output.cost(width) } else { job.output.lookup_cost(width) }
     }
 
     fn generalize(job: &mut Job<'_>, _: &mut [u32; 1]) {

@@ -16,11 +16,11 @@ const MAX_FETCHED_WORDS: usize = 64;
 /// The columns of a thread.
 pub(super) const WIDTH: Knob = Knob::new("width", &[1, 2, 4, 8, 16]);
 
-/// The most columns of a thread if each is looked up apart.
-pub(super) const MAX_SCATTERED: u32 = 4;
+/// The most columns that a thread takes if each has its own position in the source.
+pub(super) const MAX_LOOKUPS: u32 = 4;
 
-/// A smaller result needs a thread for each such lookup to fill the GPU.
-const FEWEST_FOR_SCATTERED: usize = 1 << 20;
+/// A result with fewer elements needs a thread for each of those lookups to fill the GPU.
+const FEWEST_FOR_SEVERAL_LOOKUPS: usize = 1 << 20;
 
 /// A grid with a thread for each vector of the result.
 pub(super) struct OutputIndexer<'a> {
@@ -89,9 +89,9 @@ impl<'a> OutputIndexer<'a> {
     }
 
     /// As [`Self::cost`], where each column is looked up apart. Several in a thread hide each other's latency.
-    pub(super) fn scattered_cost(&self, width: u32) -> f64 {
-        let is_large = self.problem.dst().desc.len() >= FEWEST_FOR_SCATTERED;
-        f64::from(width.abs_diff(if is_large { MAX_SCATTERED } else { 1 }))
+    pub(super) fn lookup_cost(&self, width: u32) -> f64 {
+        let is_large = self.problem.dst().desc.len() >= FEWEST_FOR_SEVERAL_LOOKUPS;
+        f64::from(width.abs_diff(if is_large { MAX_LOOKUPS } else { 1 }))
     }
 
     /// A program that defines only `OutputIndexer`. The caller adds the rest of its definitions and arguments.

@@ -1,7 +1,7 @@
 //! csrc/cuda/resample.cu.
 
 use super::Template;
-use super::output_indexer::{MAX_SCATTERED, OutputIndexer, WIDTH};
+use super::output_indexer::{MAX_LOOKUPS, OutputIndexer, WIDTH};
 use crate::backend::cuda::Target;
 use crate::backend::cuda::program::{Address, Program};
 use crate::backend::{Knob, Space};
@@ -60,7 +60,7 @@ impl Template<2> for Resample {
             .space(Self::NAME, [WIDTH, Knob::new("run", &[1, 2, 4, 8])])
             .added_from(1)
             .require("a vector is short, or its columns are neighbours in the source", |[width, _]| {
-                width <= MAX_SCATTERED || job.copies_columns()
+                width <= MAX_LOOKUPS || job.copies_columns()
             })
             .require("a run follows an axis with one tap and no weights", |[_, run]| {
                 run == 1 || job.allows_runs()
@@ -75,7 +75,7 @@ impl Template<2> for Resample {
             job.upsamples() && threads >= 512 * job.multiprocessors && epilogue.columns() * size >= 32;
         let best = if gains { 4 } else { 1 };
         let of_width =
-            if job.copies_columns() { job.output.cost(width) } else { job.output.scattered_cost(width) };
+            if job.copies_columns() { job.output.cost(width) } else { job.output.lookup_cost(width) };
         of_width + f64::from(run.abs_diff(best)) / 16.0
     }
 

@@ -17,6 +17,7 @@ const VECTOR: usize = VECTOR_BYTES / 2;
 /// With fewer channels than one MMA instruction sums, the taps are laid side by side (im2col).
 const FEW_CHANNELS: usize = 16;
 
+/// One operand of a float product as 16-bit terms: in place, or as split.cu writes them to the workspace.
 pub(super) struct Terms {
     pub factor: Factor,
     /// The axis that is summed.

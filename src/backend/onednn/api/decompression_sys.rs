@@ -12,8 +12,8 @@ pub(super) const STRICT_MATH: c_int = 0;
 const DNNL_S4: sys::dnnl_data_type_t = 11;
 const DNNL_U4: sys::dnnl_data_type_t = 12;
 
-/// The type of the two halves of each byte of packed weights.
-pub(super) fn half_of(byte: DType) -> sys::dnnl_data_type_t {
+/// The 4-bit type of the weights that are packed two to a byte of this type.
+pub(super) fn nibble_type(byte: DType) -> sys::dnnl_data_type_t {
     if byte == DType::S8 { DNNL_S4 } else { DNNL_U4 }
 }
 

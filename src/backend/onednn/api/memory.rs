@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::ptr;
 use std::sync::Arc;
 
-use super::decompression_sys::half_of;
+use super::decompression_sys::nibble_type;
 use super::engine::Engine;
 use super::handle::{Handle, call, create};
 use super::library::Library;
@@ -78,8 +78,8 @@ impl Layout {
     }
 
     /// The `[K, N]` matrix of 4-bit elements that `bytes` holds. That is `[K / 2, N]`, with contiguous columns.
-    pub(super) fn of_halves(engine: &Engine, bytes: &TensorDesc) -> Result<Self> {
-        let (depth, dtype) = (2 * bytes.dims()[0], half_of(bytes.dtype()));
+    pub(super) fn of_nibbles(engine: &Engine, bytes: &TensorDesc) -> Result<Self> {
+        let (depth, dtype) = (2 * bytes.dims()[0], nibble_type(bytes.dtype()));
         let (dims, strides) = (dims(&[depth, bytes.dims()[1]]), dims(&[1, depth]));
         // SAFETY: both arrays hold two values.
         unsafe {

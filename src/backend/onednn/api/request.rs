@@ -115,7 +115,7 @@ impl Request {
     /// The layout of one of its operands.
     pub fn layout(&self, engine: &Engine, operand: &Operand) -> Result<Layout> {
         if operand.packing.is_some_and(|packing| packing.bits == 4) {
-            return Layout::of_halves(engine, &operand.desc);
+            return Layout::of_nibbles(engine, &operand.desc);
         }
         let on_images = matches!(self.operation, Operation::Convolution(_) | Operation::Pooling(..));
         Layout::strided(engine, &operand.desc, on_images)
