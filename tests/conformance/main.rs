@@ -258,6 +258,8 @@ fn cuda_batched_float_products() {
         "linear 2x20x32:2x32x8 f32:s8:f32 wei.data=input wei.zp=5",
         "linear 2x20x32:2x32x9 u8:f16:f32 wei.data=input src.zp=7",
         "linear 2x3x49x64:1x3x64x97 f16:f32:f16 bias=none",
+        "linear 2x3x33x24:2x3x24x40 bf16:f32:f32 src.layout=acbd",
+        "linear 3x70x8:3x8x20 bf16:f16:bf16 relu",
         "linear 3x5x20:3x20x6 f32:f32:f32",
         "linear 2x9x24:2x24x12 f16:s8:f32 wei.zp=3",
     ];

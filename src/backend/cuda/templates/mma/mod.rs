@@ -16,7 +16,7 @@ use crate::backend::cuda::epilogue::{Epilogue, Varying};
 use crate::backend::cuda::program::{Arguments, Deferred, Definitions, Program};
 use crate::backend::{Knob, Space};
 use crate::error::Result;
-use crate::op::Problem;
+use crate::op::{Op, Problem};
 
 const TILE_SIDES: &[u32] = &[16, 32, 64, 128, 256];
 
@@ -33,7 +33,8 @@ impl Template<5> for Mma {
     type Job<'a> = Job<'a>;
 
     fn accept<'a>(problem: &'a Problem, target: &Target) -> Result<Option<Job<'a>>> {
-        let Some(mut product) = Product::of(problem, false)? else { return Ok(None) };
+        let can_repeat = matches!(problem.op(), Op::MatMul(_));
+        let Some(mut product) = Product::of(problem, can_repeat)? else { return Ok(None) };
         product.epilogue.tabulate(0);
         let (shape, is_centred) =
             (Shape::of(&product), product.split.is_some() || product.constant_weights().is_ok());

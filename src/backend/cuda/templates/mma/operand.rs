@@ -124,7 +124,8 @@ impl MmaOperand {
             lines: StridedIndexer::new(problem, role, &factor)?,
             zero_points: zero_points(problem, role, zero_point, &factor)?,
             has_zero_point: zero_point.fixed() != Some(0),
-            window: Window::new([1; 2]),
+            // Each repetition of a matrix is a tap at the same address.
+            window: Window::new([1, factor.repeats]),
             windows: [1; 2],
             image: [1; 2],
             pixel_strides: [0; 2],
