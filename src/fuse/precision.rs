@@ -4,7 +4,7 @@
 
 use super::pattern::selects;
 use crate::graph::{Graph, Int16, Node, Value};
-use crate::op::{Binary, Op, Operand, Pooling, PostOp, Problem, Reduction, Term, Unary};
+use crate::op::{Binary, Op, Operand, Pooling, PostOp, Problem, Reduction, Source, Term, Unary};
 use crate::tensor::DType;
 
 /// The largest finite `f16`.
@@ -53,7 +53,8 @@ pub(super) fn non_activations(graph: &Graph) -> Values {
         let moves = node.as_view().is_some() || node.problem().is_some_and(selects);
         if moves { integers.holds_input_of(node) } else { Int16::held_by(graph, value).is_some() }
     });
-    let sets = [unscaled_sums(graph), masks(graph), summed_squares(graph), wide_integers];
+    let squares = summed_squares(graph);
+    let sets = [unscaled_sums(graph, &squares), masks(graph), squares, wide_integers];
     Values::select(graph, |_, value, node| {
         let reads_wide_integers = |input: &Value| matches!(graph[*input].dtype(), DType::S32 | DType::S64);
         let is_cast_integer = is_plain_cast(node) && node.inputs().iter().any(reads_wide_integers);
@@ -94,8 +95,9 @@ pub(super) fn summed_squares(graph: &Graph) -> Values {
     })
 }
 
-/// The integer sums of a product until all their scales are applied, and those scales.
-fn unscaled_sums(graph: &Graph) -> Values {
+/// The integer sums of a product until all their scales are applied, and those scales. The factor of an RMS norm, which
+/// is among the [`summed_squares`], is not such a scale.
+fn unscaled_sums(graph: &Graph, squares: &Values) -> Values {
     let multiplies = |node: &Node| {
         steps(node).iter().any(|step| matches!(step, PostOp::Binary(Binary::Mul | Binary::Div, _)))
     };
@@ -108,10 +110,11 @@ fn unscaled_sums(graph: &Graph) -> Values {
     });
     // The scales may be applied one at a time: the source's, and then the weights'.
     let scaled = Values::select(graph, |scaled, _, node| {
-        let follows_sums = sums.holds_input_of(node) || scaled.holds_input_of(node);
         let full_size_inputs =
             node.inputs().iter().filter(|&&input| graph[input].desc().len() == node.desc().len());
-        follows_sums && multiplies(node) && (sums.holds_input_of(node) || full_size_inputs.count() == 1)
+        let is_later_scale =
+            scaled.holds_input_of(node) && full_size_inputs.count() == 1 && !squares.holds_input_of(node);
+        multiplies(node) && (sums.holds_input_of(node) || is_later_scale)
     });
     let factors = Values::upstream_of(graph, |value, _| scaled.contains(value));
     Values::select(graph, |_, value, _| sums.contains(value) || factors.contains(value))
@@ -137,28 +140,47 @@ fn masks(graph: &Graph) -> Values {
     })
 }
 
-/// Float products, and what is only moved or scaled down from them, which needs no more range than they do.
+/// Float products, and what needs no more range than they do: what is moved from them, scaled down, or added up from
+/// parts that are scaled down enough.
 fn scaled_down_products(graph: &Graph) -> Values {
-    let scales_down = |step: &PostOp| {
-        let Some((function, term)) = step.applied_to_previous() else { return false };
-        let holds = |test: fn(f64) -> bool| match term {
-            Term::Scalar(value) => test((*value).into()),
-            _ => term.tensor().and_then(Operand::as_constant).is_some_and(|all| all.values().all(test)),
-        };
-        term.tensor().is_none_or(|operand| operand.quantization.is_none())
-            && match function {
-                Binary::Mul => holds(|factor| factor.abs() <= 1.0),
-                Binary::Div => holds(|divisor| divisor.abs() >= 1.0),
-                _ => function == Binary::Add && holds(|addend| addend == 0.0),
-            }
+    let mut bounds = Vec::new();
+    for (_, node) in graph.nodes() {
+        bounds.push(magnitude_bound(node, &bounds));
+    }
+    Values(bounds.iter().map(|bound| bound.is_some_and(|bound| bound <= 1.0)).collect())
+}
+
+/// The node's largest magnitude, as a multiple of the largest among the float products that it is computed from.
+/// `earlier` holds the same for the nodes before it.
+fn magnitude_bound(node: &Node, earlier: &[Option<f64>]) -> Option<f64> {
+    let Some(problem) = node.problem() else { return earlier[node.inputs().first()?.index()] };
+    let bound_of = |operand: &Operand| match operand.source {
+        Source::Input(position) => earlier[node.inputs()[position].index()],
+        Source::Constant(_) => None,
     };
-    Values::select(graph, |found, _, node| {
-        let mut floats = node.inputs().iter().filter(|&&input| graph[input].dtype().is_float());
-        let follows =
-            is_elementwise(node) && found.holds_input_of(node) && floats.all(|&input| found.contains(input));
-        let is_product =
-            node.problem().is_some_and(|problem| matches!(problem.op().product(), Some((_, _, None))));
-        (is_product || follows) && node.dtype().is_float() && steps(node).iter().all(scales_down)
+    let first = match problem.op().product() {
+        _ if !node.dtype().is_float() => None,
+        Some((_, _, None)) => Some(1.0),
+        _ if is_elementwise(node) => {
+            let floats = problem.op().operands().into_iter().filter(|operand| operand.dtype().is_float());
+            floats.map(bound_of).collect::<Option<Vec<_>>>()?.into_iter().reduce(f64::max)
+        }
+        _ => None,
+    };
+    problem.post_ops().iter().try_fold(first?, |bound, step| {
+        let (function, term) = step.applied_to_previous()?;
+        let largest = |magnitude: fn(f64) -> f64| match term {
+            Term::Scalar(value) => Some(magnitude((*value).into())),
+            _ => term.tensor()?.as_constant()?.values().map(magnitude).max_by(f64::total_cmp),
+        };
+        match function {
+            _ if term.tensor().is_some_and(|operand| operand.quantization.is_some()) => None,
+            Binary::Mul => Some(bound * largest(f64::abs)?),
+            Binary::Div => Some(bound * largest(|divisor| divisor.recip().abs())?),
+            Binary::Add if term.is_all(0.0) => Some(bound),
+            Binary::Add => Some(bound + bound_of(term.tensor()?)?),
+            _ => None,
+        }
     })
 }
 

@@ -137,11 +137,6 @@ fn reads_by_writer<'g>(graph: &'g Graph, writers: &[Value]) -> Vec<Vec<Read<'g>>
         if let Some((src, weights, _)) = problem.op().product() {
             assign(src, Read::ProductSource);
             assign(weights, |_| Read::Weights);
-        } else if let Op::Attention(attention) = problem.op() {
-            // Masks keep their type, since `F16` would make the lowest float infinite.
-            for factor in [&attention.query, &attention.key, &attention.value] {
-                assign(factor, Read::Other);
-            }
         } else {
             problem.op().operands().into_iter().for_each(|operand| assign(operand, Read::Other));
         }

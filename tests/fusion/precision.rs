@@ -4,7 +4,7 @@ use approx::assert_relative_eq;
 use qfuse::DType::{self, BF16, F16, F32, S8, U8};
 use qfuse::fuse::Fuser;
 use qfuse::graph::Value;
-use qfuse::op::{Binary, Conv, Op, Quantization, Reduction, Unary, Window};
+use qfuse::op::{Binary, Conv, MatMul, Op, Quantization, Reduction, Unary, Window};
 use qfuse::plan::{Options, Plan, Runner};
 use qfuse::{Device, DeviceKind, Quant, Result, Tensor, TensorDesc};
 
@@ -66,6 +66,25 @@ fn unscaled_sums_and_their_scales_are_not_narrowed() -> Result<()> {
 }
 
 #[test]
+fn scaled_sums_are_narrowed_on_their_way_into_an_rms_norm() -> Result<()> {
+    let mut net = Net::new(1);
+    let src = net.given(filled(U8, &[2, 4], &[3.0]));
+    let (src, weights) = (net.operand(src)?, filled(S8, &[4, 8], &[-5.0]).into());
+    let product = Op::MatMul(MatMul { src, weights, bias: None });
+    let sums = net.compute(product, vec![], TensorDesc::new(DType::S32, &[2, 8])?.into())?;
+    let sums = net.cast(sums, F32)?;
+    let x = net.with_number(Binary::Mul, sums, 0.25);
+    let squares = net.with_number(Binary::Pow, x, 2.0);
+    let mean = net.reduce(Reduction::Mean, squares, &[1])?;
+    let mean = net.with_number(Binary::Add, mean, 1e-6);
+    let root = net.apply(Unary::Sqrt, mean);
+    let y = net.binary(Binary::Div, x, root)?;
+    assert_eq!(net.fuse_with(Fuser::new().float(F16), &[y]).reads(1), [F16]);
+    assert_gives(&net, y, F16, &[-1.0], 2e-3);
+    Ok(())
+}
+
+#[test]
 fn masks_and_masked_scores_are_not_narrowed() -> Result<()> {
     let mut net = Net::new(2);
     let scores = net.given(Tensor::new(&[1, 2], &[1_f32, 2.0])?);
@@ -97,6 +116,42 @@ fn scores_are_narrowed_if_they_are_only_scaled_down() -> Result<()> {
         let y = net.with_number(Binary::Mul, y, factor);
         let y = net.softmax(y, 1)?;
         assert_eq!(net.fuse_with(Fuser::new().float(F16), &[y]).reads(1), [expected]);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_sum_of_scores_is_narrowed_only_if_it_cannot_overflow() -> Result<()> {
+    for (divisors, expected) in [([2.0, 2.0], F16), ([8.0, -4.0], F16), ([1.0, 8.0], F32), ([2.0, 1.5], F32)]
+    {
+        let mut net = Net::new(1);
+        let mut terms = Vec::new();
+        for divisor in divisors {
+            let [query, key] = [[3, 4], [4, 5]].map(|dims| net.float_input(&dims));
+            let scores = net.matmul(query, key, None)?;
+            terms.push(net.with_number(Binary::Div, scores, divisor));
+        }
+        let y = net.add(terms[0], terms[1]);
+        let y = net.softmax(y, 1)?;
+        assert_eq!(net.fuse_with(Fuser::new().float(F16), &[y]).reads(2), [expected], "{divisors:?}");
+    }
+    Ok(())
+}
+
+#[test]
+fn an_attention_reads_a_bias_of_scores_narrowed_and_a_mask_in_f32() -> Result<()> {
+    for (factor, expected) in [(0.125, F16), (-1e30, F32)] {
+        let mut net = Net::new(1);
+        let [query, key, positions, value] =
+            [[3, 4], [4, 5], [4, 5], [5, 4]].map(|dims| net.float_input(&dims));
+        let bias = net.matmul(query, positions, None)?;
+        let bias = net.with_number(Binary::Mul, bias, factor);
+        let y = net.matmul(query, key, None)?;
+        let y = net.add(y, bias);
+        let y = net.softmax(y, 1)?;
+        let y = net.matmul(y, value, None)?;
+        let checked = net.fuse_with(Fuser::new().float(F16), &[y]);
+        assert_eq!(checked.steps(), [format!("linear + mul > {expected}"), "attention > f32".into()]);
     }
     Ok(())
 }
