@@ -187,6 +187,8 @@ pub(super) fn read_in_vectors<'a>(node: &'a Node, op: &'a Op) -> impl Iterator<I
             (Op::Conv(_) | Op::Pool { .. }, 0) => 1,
             (Op::MatMul(_), 0) | (Op::Attention(_), 0 | 2) => operand.desc.rank() - 1,
             (Op::MatMul(_) | Op::Attention(_), 1) => operand.desc.rank() - 2,
+            // Masks and biases are read along the keys.
+            (Op::Attention(_), _) => operand.desc.rank().checked_sub(1)?,
             _ => return None,
         };
         Some((node.input_of(operand)?, axis))

@@ -272,3 +272,41 @@ fn a_rotary_embedding_is_one_kernel() -> Result<()> {
     assert_eq!(checked_kernels(&net, y)?, ["concat"]);
     Ok(())
 }
+
+/// Two layers of attention that add one bias, whose fastest axis is the heads.
+fn biased_layers(net: &mut Net, by_position: Value) -> Result<Value> {
+    let length = net.dims(by_position)[0];
+    let bias = net.transpose(by_position, &[2, 0, 1])?;
+    let bias = net.reshape(bias, &[1, HEADS, length, length])?;
+    let mut x = net.float_input(&[2, HEADS, length, SIZE]);
+    for _ in 0..2 {
+        let keys = net.transpose(x, &[0, 1, 3, 2])?;
+        let scores = net.matmul(x, keys, None)?;
+        let scores = net.add(scores, bias);
+        let probabilities = net.softmax(scores, 3)?;
+        x = net.matmul(probabilities, x, None)?;
+    }
+    Ok(x)
+}
+
+#[test]
+fn layers_share_one_copy_of_a_constant_bias_that_lies_along_the_keys() -> Result<()> {
+    let mut net = Net::new(5);
+    let by_position = net.random(F32, &[5, 5, HEADS], -1.0, 1.0);
+    let y = biased_layers(&mut net, by_position)?;
+    let checked = net.fuse(&[y]);
+    let [first, second] = [0, 1].map(|step| checked.problem(step).op().operands()[3].as_constant().unwrap());
+    assert_eq!(first.desc().strides().last(), Some(&1));
+    assert_eq!(first.bytes().as_ptr(), second.bytes().as_ptr());
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn a_bias_that_comes_with_the_run_is_transposed_once_on_cuda() -> Result<()> {
+    let mut net = Net::new(5);
+    let by_position = net.float_input(&[96, 96, HEADS]);
+    let y = biased_layers(&mut net, by_position)?;
+    assert_eq!(kernels(DeviceKind::Cuda, &net, &net.graph(&[y]))?, ["pointwise", "attention", "attention"]);
+    Ok(())
+}

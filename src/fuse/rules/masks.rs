@@ -1,16 +1,49 @@
-//! Computes an attention mask in one small kernel. Exporters spread that work over casts, reshapes and logic, and expand
-//! a padding mask over all queries before they finish, which takes time and memory quadratic in the sequence length.
+//! Makes an attention's masks cheap to compute and to read. Exporters spread a mask over casts, reshapes and logic, and
+//! expand a padding mask over all queries before they finish, which takes time and memory quadratic in the sequence length.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::sync::{Mutex, PoisonError};
 
 use super::attention::leads_to_softmax;
 use super::chains::join_broadcast;
 use super::inspect::{computation, in_integers, number, problem};
+use super::reindex::view_of_broadcast;
 use crate::fuse::{Miss, Pattern, Rule};
 use crate::graph::{Node, NodeRef, Patch, Provenance, Value, ViewOp};
-use crate::op::{Binary, Operand, PostOp, Problem, Term, Ternary};
+use crate::op::{Binary, Op, Operand, PostOp, Problem, Term, Ternary};
 use crate::tensor::{DType, Tensor, TensorDesc, broadcast_dims};
 
 /// The longest run of reshapes that a mask is followed through.
 const MAX_RESHAPES: usize = 4;
+
+/// Lays an attention's constant masks and biases out along the keys, as its kernels read them. A table of relative
+/// positions, once gathered, has the heads as its fastest axis. Layers that share a constant share its copy.
+pub(super) fn keys_fastest() -> Rule {
+    let attention = Pattern::problem(|problem| matches!(problem.op(), Op::Attention(_)));
+    let copies = Mutex::new(HashMap::new());
+    let rule = Rule::new("keys-fastest", [attention], move |[node]| {
+        let (mut computation, mut has_changed) = (computation(node)?, false);
+        let mut copies = copies.lock().unwrap_or_else(PoisonError::into_inner);
+        for mask in computation.op.operands_mut().into_iter().skip(3) {
+            let is_strided =
+                mask.desc.axes().next_back().is_some_and(|(keys, stride)| keys > 1 && stride > 1);
+            let Some(strided) = mask.as_constant().filter(|_| is_strided) else { continue };
+            let copy = match copies.entry(strided.identity()) {
+                Entry::Occupied(copy) => copy.into_mut(),
+                Entry::Vacant(slot) => {
+                    let unchanged = ViewOp::Reshape(strided.dims().to_vec());
+                    slot.insert(view_of_broadcast(&unchanged, strided, strided.dims())?)
+                }
+            };
+            *mask = Operand { quantization: mask.quantization.take(), ..copy.clone().into() };
+            has_changed = true;
+        }
+        Miss::unless(has_changed)?;
+        Ok(Patch::recompute(node, computation)?)
+    });
+    rule.quiet()
+}
 
 /// Computes a pointwise node once along an axis on which all its operands repeat, and expands the result.
 pub(super) fn expand_mask_last() -> Rule {

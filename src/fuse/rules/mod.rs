@@ -91,6 +91,7 @@ pub(super) fn stages(fuses_chains: bool, gathers_rows: bool) -> [Vec<Rule>; 4] {
         attention::windowed_attention(),
         attention::attention_of_split_heads(),
         heads::grouped_heads(),
+        masks::keys_fastest(),
         movement::range_above_view(),
     ];
     let write_integers = vec![products::integer_bias(), movement::quantize_above_selection()];
