@@ -65,19 +65,6 @@ fn a_norm_that_is_spelled_in_halves_is_one_kernel() -> Result<()> {
 }
 
 #[test]
-fn constant_indices_are_narrowed() -> Result<()> {
-    let mut net = Net::new(2);
-    let table = net.given(Tensor::new(&[2, 3], &[0_f32, 1.0, 2.0, 3.0, 4.0, 5.0])?);
-    let row = net.known(&[1, 4], &[2_i64, -3, 1, -1]);
-    let indices = net.expand(row, &[2, 4])?;
-    let y = net.gather_elements(table, indices, 1)?;
-    let checked = net.fuse(&[y]);
-    assert!(matches!(checked.problem(0).op(), Op::Gather { indices, .. } if indices.dtype() == DType::S32));
-    assert_eq!(checked.values(0), [2.0, 0.0, 1.0, 2.0, 5.0, 3.0, 4.0, 5.0]);
-    Ok(())
-}
-
-#[test]
 fn a_quantized_table_stays_in_bytes() -> Result<()> {
     let mut net = Net::new(2);
     let ids = net.given(Tensor::new(&[2, 2], &[2_i64, -3, 1, -1])?);

@@ -7,7 +7,6 @@ use crate::fuse::pattern::dequantized;
 use crate::fuse::{Miss, Outcome, Pattern, Rule};
 use crate::graph::{Node, NodeRef, Patch, Value};
 use crate::op::{Op, Operand, PostOp, Term};
-use crate::tensor::{DType, Tensor};
 
 /// How many more elements a folded constant may have than those it is made from, as by broadcasting or padding.
 const MAX_GROWTH: usize = 1 << 26;
@@ -79,20 +78,4 @@ pub(super) fn scalar() -> Rule {
         Miss::unless(in_integers(&new) == in_integers(&node))?;
         Ok(Patch::replace(node, new))
     })
-}
-
-/// Stores a gather's constant indices in 32 bits. With an index for each element, they are most of what it reads.
-pub(super) fn narrow_indices() -> Rule {
-    let rule = Rule::new("narrow-indices", [gather()], |[node]| {
-        let mut computation = computation(node)?;
-        let Op::Gather { indices, .. } = &mut computation.op else { return Err(Miss::Unrelated) };
-        let wide = indices.as_constant().filter(|wide| wide.dtype() == DType::S64).ok_or(Miss::Unrelated)?;
-        let stored = bytemuck::cast_slice::<u8, i64>(wide.bytes()).iter();
-        let narrow: Vec<i32> =
-            stored.map(|&index| index.try_into().ok()).collect::<Option<_>>().ok_or(Miss::Unrelated)?;
-        *indices =
-            Tensor::from_bytes(wide.desc().with_dtype(DType::S32), bytemuck::cast_slice(&narrow))?.into();
-        Ok(Patch::recompute(node, computation)?)
-    });
-    rule.quiet()
 }

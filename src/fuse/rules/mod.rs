@@ -113,7 +113,7 @@ pub(super) fn stages(fuses_chains: bool, gathers_rows: bool) -> [Vec<Rule>; 4] {
         .concat(),
         [late_folding, fusion, write_integers].concat(),
         [
-            vec![movement::plain_max_pool(), constants::narrow_indices()],
+            vec![movement::plain_max_pool()],
             if_fusing(attention),
             if_gathering(vec![permutations::reshape_above_norm()]),
         ]
