@@ -137,9 +137,10 @@ impl Fuser {
             driver.run(&[self.own_rules.clone(), stage].concat())?;
         }
         if self.fuses_chains {
-            driver.run(&[rules::merge_projections(), rules::merge_weight_only()])?;
+            driver.run(&[rules::merge_projections(), rules::merge_float_projections()])?;
             driver.run(&[
                 rules::conv_of_whole(self.row_alignment),
+                rules::patches_to_channels(self.row_alignment),
                 rules::rounding_above_view(self.row_alignment),
             ])?;
         }

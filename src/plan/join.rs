@@ -13,8 +13,9 @@ pub(super) fn join(
     longest: impl Fn(&Task) -> usize,
     takes: impl Fn(&Task) -> bool,
 ) -> Schedule {
-    let tasks = addends_last(std::mem::take(&mut schedule.tasks), schedule.lifetimes.len());
-    let readers = readers(&tasks, schedule.lifetimes.len());
+    let temporaries = schedule.lifetimes.len();
+    let tasks = addends_last(ranges_first(std::mem::take(&mut schedule.tasks), temporaries), temporaries);
+    let readers = readers(&tasks, temporaries);
     let (mut joined, mut is_taken) = (Vec::new(), vec![false; tasks.len()]);
     for (first, task) in tasks.iter().enumerate() {
         if is_taken[first] {
@@ -88,6 +89,30 @@ fn addends_last(tasks: Vec<Task>, temporaries: usize) -> Vec<Task> {
     for (position, task) in tasks.iter().enumerate().rev() {
         targets[position] = only_reader(task).map_or(position, |reader| targets[reader]);
     }
+    sorted(tasks, targets)
+}
+
+/// Moves the steps of each dynamic quantization to just after the task that computes their tensor, so that they can be
+/// joined with it. Exporters interleave parallel branches, which would keep them apart.
+fn ranges_first(tasks: Vec<Task>, temporaries: usize) -> Vec<Task> {
+    let (mut targets, mut written_at) = (Vec::new(), vec![None::<usize>; temporaries]);
+    for (position, task) in tasks.iter().enumerate() {
+        let problem = task.problem();
+        let quantizes =
+            matches!(problem.op(), Op::DynamicQuant { .. }) || problem.quantized_floats().is_some();
+        let last_writer =
+            task.reads.iter().try_fold(0, |last, read| Some(written_at[read.temporary()?]?.max(last)));
+        let target = last_writer.filter(|_| quantizes).unwrap_or(position);
+        if let Some(temporary) = task.write.temporary() {
+            written_at[temporary] = written_at[temporary].max(Some(target));
+        }
+        targets.push(target);
+    }
+    sorted(tasks, targets)
+}
+
+/// The tasks in the order of their `targets`. Those with equal targets keep their order.
+fn sorted(tasks: Vec<Task>, targets: Vec<usize>) -> Vec<Task> {
     let mut moved: Vec<_> = targets.into_iter().zip(tasks).collect();
     moved.sort_by_key(|&(target, _)| target);
     moved.into_iter().map(|(_, task)| task).collect()
@@ -138,7 +163,7 @@ mod tests {
     use crate::backend::reference::Joining;
     use crate::fuse::Fuser;
     use crate::graph::{Builder, Graph};
-    use crate::op::{Binary, Window};
+    use crate::op::{Binary, Normalization, Window};
     use crate::plan::{Options, Plan, Runner, Step};
     use crate::{DType, Device, Quant, Result, Tensor, TensorDesc, onnx};
 
@@ -185,12 +210,13 @@ mod tests {
     #[test]
     fn a_shortcut_joins_the_product_that_adds_it() -> Result<()> {
         let mut builder = Builder::new();
-        let x = builder.input("x", DType::F32, &[3, 4])?;
+        let (x, skip) =
+            (builder.input("x", DType::F32, &[3, 4])?, builder.input("skip", DType::F32, &[3, 4])?);
         let mut layer = |name: &str, x, seed| {
             let weights = builder.constant(Tensor::random(TensorDesc::new(DType::F32, &[4, 4])?, seed)?)?;
             builder.name(name).matmul(x, weights, None)
         };
-        let (shortcut, first) = (layer("shortcut", x, 0)?, layer("first", x, 1)?);
+        let (shortcut, first) = (layer("shortcut", skip, 0)?, layer("first", x, 1)?);
         let second = layer("second", first, 2)?;
         let third = layer("third", second, 3)?;
         let sum = builder.binary(Binary::Add, third, shortcut)?;
@@ -199,6 +225,26 @@ mod tests {
         assert_eq!(Vec::from_iter(joined.plan().steps().iter().map(Step::node)), ["second", "third"]);
         assert!(joined.plan().steps().iter().all(|step| step.task.kept.is_empty()));
         assert!(joined.verify(&joined.plan().random_inputs(0)?, &|_, _| {})?.is_empty());
+        Ok(())
+    }
+
+    #[test]
+    fn a_dynamic_quantization_follows_its_tensor_past_another_branch() -> Result<()> {
+        let mut builder = Builder::new();
+        let x = builder.input("x", DType::F32, &[3, 4])?;
+        let norms =
+            [builder.norm(Normalization::Layer, x, 1e-5)?, builder.norm(Normalization::Rms, x, 1e-5)?];
+        for (name, norm) in ["a", "b"].into_iter().zip(norms) {
+            let [stored, ..] = builder.quantize_dynamically(norm)?;
+            builder.output(name, stored)?;
+        }
+        let graph = builder.finish()?;
+        let mut joined = runner(&graph, 4, false, Fuser::new())?;
+        let problems = joined.plan().steps().iter().flat_map(Step::problems);
+        let branch = ["norm", "dynamic_quant", "dynamic_quant", "pointwise"];
+        assert_eq!(Vec::from_iter(problems.map(|problem| problem.op().name())), [branch; 2].concat());
+        let inputs = joined.plan().random_inputs(0)?;
+        assert_eq!(joined.run(&inputs)?, Fuser::new().fuse(&graph)?.check(&inputs)?);
         Ok(())
     }
 

@@ -1,4 +1,4 @@
-//! Random networks of concats and slices give the same results whatever the plan packs together or pads.
+//! Networks give the same results whatever the plan packs together, pads or rearranges.
 
 use crate::backend::reference::Joining;
 use crate::fuse::Fuser;
@@ -148,5 +148,28 @@ fn a_sum_of_large_tensors_reads_both_along_their_rows() -> Result<()> {
     let x = Tensor::new(&[1024, 1024], &Vec::from_iter((0..1 << 20).map(|at| at as f32)))?;
     let sums = runner.run(&[x])?[0].to_vec::<f32>()?;
     assert!(sums.iter().enumerate().all(|(at, &sum)| sum == (1025 * (at / 1024 + at % 1024)) as f32));
+    Ok(())
+}
+
+#[test]
+fn only_windows_that_tile_the_image_become_channels() -> Result<()> {
+    for (stride, width, channels) in [([8, 10], 30, 240), ([8, 10], 31, 3), ([8, 5], 30, 3)] {
+        let mut builder = Builder::new();
+        let x = builder.input("x", DType::U8, &[2, 3, 16, width])?;
+        let x = builder.dequantize(x, Quant::new(0.05, 120))?;
+        let weights = builder.constant(Tensor::random(TensorDesc::new(DType::S8, &[192, 3, 8, 10])?, 0)?)?;
+        let weights = builder.dequantize(weights, Quant::new(0.003, 0))?;
+        let y = builder.conv(x, weights, None, Window { stride, ..Window::new([8, 10]) }, 1)?;
+        builder.output("y", y)?;
+        let graph = builder.finish()?;
+
+        let device = Device::of_test(Joining { longest: 1, forgets_kept_results: false });
+        let mut runner = Runner::new(Plan::new(&device, &graph, &Options::default())?)?;
+        let mut products = runner.plan().steps().iter().filter_map(|step| step.task.problem().op().product());
+        assert_eq!(products.next().map(|(src, ..)| src.dims()[1]), Some(channels));
+        drop(products);
+        let inputs = runner.plan().random_inputs(0)?;
+        assert_eq!(runner.run(&inputs)?, Fuser::new().fuse(&graph)?.check(&inputs)?);
+    }
     Ok(())
 }

@@ -192,3 +192,17 @@ fn a_depthwise_convolution_sums_its_images_on_cuda() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn a_patch_embedding_is_a_copy_and_a_product_on_cuda() -> Result<()> {
+    for (kernel, side) in [(16, 48), (14, 28), (32, 64)] {
+        let mut net = Net::new(8);
+        let x = net.float_input(&[2, 3, side, 2 * side]);
+        let (x, weights) = (net.rounded(x), net.weights(&[200, 3, kernel, kernel], 0));
+        let y = net.conv(x, weights, None, Window { stride: [kernel; 2], ..Window::new([kernel; 2]) }, 1)?;
+        let y = net.rounded(y);
+        assert_eq!(steps_on_cuda(net, y)?, ["pointwise", "conv", "conv"], "{kernel}");
+    }
+    Ok(())
+}

@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 
 use super::conversions::round_trip_quant;
-use super::inspect::{argument, computation, problem};
+use super::inspect::{computation, problem};
 use super::movement::quantized;
 use crate::fuse::{Miss, Pattern, Rule};
 use crate::graph::{Computation, Node, NodeRef, Patch, Provenance, ViewOp};
-use crate::op::{Binary, Op, Operand, Unary, step};
-use crate::tensor::{DType, Tensor};
+use crate::op::Op;
+use crate::tensor::DType;
 
 /// Rewrites `quantize(concat(a, b))` as `concat(quantize(a), quantize(b))`, which leaves the concat only bytes to copy.
 ///
@@ -39,36 +39,7 @@ pub(super) fn quantize_above_concat() -> Rule {
     rule.quiet()
 }
 
-/// Rewrites `concat(-a, b)` along the last axis as `concat(a, b) * signs`, which saves the negation's pass over memory.
-/// The "rotate half" of a rotary embedding is the usual case.
-pub(super) fn negation_below_concat() -> Rule {
-    let rule =
-        Rule::new("negation-below-concat", [Pattern::unary(Unary::Neg), concat()], |[negation, concat]| {
-            let x = argument(negation, Unary::Neg)
-                .filter(|x| x.desc() == negation.desc())
-                .ok_or(Miss::Unrelated)?;
-            let mut joined = computation(concat)?;
-            let Op::Concat { sources, axis } = &mut joined.op else { return Err(Miss::Unrelated) };
-            Miss::unless(*axis + 1 == x.dims().len() && joined.post_ops.is_empty())?;
-            let mut signs = Vec::new();
-            for source in sources {
-                let is_negated = *source == negation.operand();
-                signs.extend(std::iter::repeat_n(
-                    if is_negated { -1.0_f32 } else { 1.0 },
-                    source.dims()[*axis],
-                ));
-                if is_negated {
-                    *source = x.operand();
-                }
-            }
-            Miss::unless(signs.contains(&-1.0))?;
-            joined.post_ops.push(step(Binary::Mul, Operand::from(Tensor::new(&[signs.len()], &signs)?)));
-            Ok(Patch::recompute(concat, joined)?.absorbing(negation))
-        });
-    rule.quiet()
-}
-
-fn concat() -> Pattern {
+pub(super) fn concat() -> Pattern {
     Pattern::problem(|problem| matches!(problem.op(), Op::Concat { .. }))
 }
 

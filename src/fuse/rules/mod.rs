@@ -7,6 +7,7 @@ mod concats;
 mod constants;
 mod conversions;
 mod dynamic;
+mod float_projections;
 mod folding;
 mod gates;
 mod heads;
@@ -16,20 +17,22 @@ mod movement;
 mod norms;
 mod packed;
 mod padding;
+mod patches;
 mod paths;
 mod permutations;
 mod products;
 mod projections;
 mod reindex;
+mod rotary;
 mod row_scales;
 mod slices;
-mod weight_only;
 
 pub(super) use conversions::{clip_above_quantize, merge_equal};
+pub(super) use float_projections::merge_float_projections;
 pub(super) use movement::rounding_above_view;
+pub(super) use patches::patches_to_channels;
 pub(super) use projections::merge_projections;
 pub(super) use slices::conv_of_whole;
-pub(super) use weight_only::merge_weight_only;
 
 use super::Rule;
 
@@ -101,7 +104,8 @@ pub(super) fn stages(fuses_chains: bool, gathers_rows: bool) -> [Vec<Rule>; 4] {
             composites,
             permutations,
             hoisting,
-            if_fusing(vec![concats::quantize_above_concat(), concats::negation_below_concat()]),
+            if_gathering(vec![rotary::turn_pairs()]),
+            if_fusing(vec![concats::quantize_above_concat(), rotary::negation_below_concat()]),
         ]
         .concat(),
         [

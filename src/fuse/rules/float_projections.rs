@@ -1,6 +1,6 @@
-//! Merges weight-only linear layers that read the same source, such as attention's Q, K and V projections.
+//! Merges linear layers that read the same floats, such as attention's Q, K and V projections.
 //!
-//! They must differ only in their constants, which are joined along the columns.
+//! Their weights may be quantized. They must differ only in their constants, which are joined along the columns.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use super::projections::replace_by_slices;
 use crate::error::Result;
 use crate::fuse::{Miss, Pattern, Rule};
 use crate::graph::{Computation, Node, NodeRef, Patch, Value};
-use crate::op::{Operand, Source};
+use crate::op::{MatMul, Op, Operand, Source};
 use crate::tensor::{Identity, Memo, Tensor, TensorDesc};
 
 struct Projection<'g> {
@@ -23,7 +23,7 @@ struct Projection<'g> {
 const CONSTANT: usize = usize::MAX;
 
 /// Matches the shared source, and merges one group of its readers at a time.
-pub(in crate::fuse) fn merge_weight_only() -> Rule {
+pub(in crate::fuse) fn merge_float_projections() -> Rule {
     let rule = Rule::new("merge-projections", [Pattern::new(|node| node.readers().len() > 1)], |[source]| {
         let mut candidates = Vec::from_iter(source.readers().filter_map(|node| Projection::of(node, source)));
         while let Some(outline) = candidates.first().map(|first| first.outline.clone()) {
@@ -42,7 +42,10 @@ pub(in crate::fuse) fn merge_weight_only() -> Rule {
 impl<'g> Projection<'g> {
     /// An output is left alone, since it writes straight to the caller's memory.
     fn of(node: NodeRef<'g>, source: NodeRef<'_>) -> Option<Self> {
-        let columns = node.problem()?.op().quantized_weights()?.columns;
+        let op @ Op::MatMul(MatMul { src, weights, .. }) = node.problem()?.op() else { return None };
+        let &[_, columns] = weights.as_constant()?.dims() else { return None };
+        let is_float = src.dtype().is_float() && weights.dtype().is_float();
+        (is_float || op.quantized_weights().is_some()).then_some(())?;
         let is_free = !node.desc().is_empty() && !node.is_output() && !node.is_concatenation();
         let (mut outline, mut constants, mut is_joinable) = (node.computation()?, Vec::new(), true);
         let reads_source = Value::read_by(outline.op.operands()[0]) == Some(source.value());
