@@ -7,7 +7,7 @@ use crate::op::{Op, Operand, Window};
 
 /// With fewer taps or fewer filters, a kernel that reads the image itself is faster than a copy and a product.
 const FEWEST_TAPS: usize = 64;
-const FEWEST_FILTERS: usize = 192;
+const FEWEST_FILTERS: usize = 96;
 
 /// Makes each patch of the image the channels of one pixel (space to depth), so that an integer convolution whose
 /// windows tile the image becomes a 1 x 1 one. It applies where a pixel is narrower than `row_alignment`.

@@ -194,6 +194,11 @@ impl Tiling<'_> {
             .filter(|_| chains.is_general || has_several_tiles)
     }
 
+    /// Whether each thread loads the masks of its own scores, so that the latency of those loads bounds a warpgroup.
+    fn waits_for_masks(&self) -> bool {
+        self.job.mask_words > 0 && !self.job.queries_share_masks() && self.mask_scan().is_none()
+    }
+
     /// Clock cycles on the busiest multiprocessor. Its warpgroups overlap their MMAs, softmaxes and waits, the more
     /// fully the more of them there are.
     fn cycles(&self) -> f64 {
@@ -205,9 +210,18 @@ impl Tiling<'_> {
         let tiles = chains.keys.div_ceil(self.keys) as f64;
         let busy = tiles * (for_key * self.keys as f64 + 80.0) + 2.0 * value.padded() as f64 + 150.0;
         let work_tiles = self.work_tiles().div_ceil(target.multiprocessors);
-        let together = (self.consumers * self.occupancy().min(work_tiles)) as f64;
+        let resident = self.occupancy().min(work_tiles);
+        // A block that waits for masks is hardly faster alone, so the last wave takes as long as a full one.
+        let (work_tiles, busy, waiting) = match (self.waits_for_masks(), self.prefetched_pairs()) {
+            (false, _) => (work_tiles, busy, 0.5),
+            (true, 0) => (work_tiles.next_multiple_of(resident), 1.2 * busy, 3.0),
+            (true, _) => (work_tiles.next_multiple_of(resident), busy, 3.0),
+        };
+        let together = (self.consumers * resident) as f64;
         let reloads = 1.0 + 0.2 / (self.consumers * self.consumers) as f64;
-        (work_tiles * self.consumers) as f64 * (busy * (1.0 + 0.5 / together) + 600.0 / together) * reloads
+        (work_tiles * self.consumers) as f64
+            * (busy * (1.0 + waiting / together) + 600.0 / together)
+            * reloads
     }
 }
 
