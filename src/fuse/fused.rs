@@ -190,7 +190,7 @@ impl Fused {
     }
 
     /// The slices of `value` if it is a merged projection, and otherwise `value` itself.
-    fn parts(&self, value: Value) -> Vec<Value> {
+    pub(super) fn parts(&self, value: Value) -> Vec<Value> {
         self.concatenations.get(&value).map_or_else(|| vec![value], |(parts, _)| parts.clone())
     }
 

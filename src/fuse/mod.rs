@@ -9,6 +9,8 @@ mod check;
 mod driver;
 mod factors;
 mod fused;
+#[cfg(test)]
+mod gpu_tests;
 mod pattern;
 mod precision;
 mod retype;
@@ -123,6 +125,11 @@ impl Fuser {
         self.fuses_chains
     }
 
+    /// Whether the device runs qfuse's own GPU kernels rather than oneDNN's. Only those want their rows aligned.
+    fn has_own_kernels(&self) -> bool {
+        self.row_alignment > 1
+    }
+
     /// Rewrites a graph. Nothing runs but the folding of constants.
     pub fn fuse(&self, graph: &Graph) -> Result<Fused> {
         ensure!(self.float.is_float(), "{} is not a float type", self.float);
@@ -133,11 +140,12 @@ impl Fuser {
         driver.run(&[rules::merge_equal()])?;
         // A quantize must meet its clip before it moves above a view.
         driver.run(&[rules::clip_above_quantize()])?;
-        for stage in rules::stages(self.fuses_chains, self.gathers_rows) {
+        for stage in rules::stages(self.fuses_chains, self.gathers_rows, self.has_own_kernels()) {
             driver.run(&[self.own_rules.clone(), stage].concat())?;
         }
         if self.fuses_chains {
-            driver.run(&[rules::merge_projections(), rules::merge_float_projections()])?;
+            driver
+                .run(&[rules::merge_projections(), rules::merge_float_projections(self.has_own_kernels())])?;
             driver.run(&[
                 rules::conv_of_whole(self.row_alignment),
                 rules::patches_to_channels(self.row_alignment),

@@ -123,15 +123,7 @@ fn unscaled_sums(graph: &Graph, squares: &Values) -> Values {
 /// Masks and masked scores: what pointwise nodes compute on the way into a softmax, or from a constant that `f16`
 /// cannot hold.
 fn masks(graph: &Graph) -> Values {
-    let is_exp = |input: &Value| matches!(steps(&graph[*input]), [.., PostOp::Unary(Unary::Exp, _)]);
-    let scores = Values::upstream_of(graph, |_, node| {
-        let is_softmax = matches!(node.problem().map(Problem::op), Some(Op::Softmax { .. }));
-        is_softmax || (adds_up(node) && node.inputs().iter().any(is_exp))
-    });
-    let huge = Values::select(graph, |huge, _, node| {
-        is_elementwise(node) && (huge.holds_input_of(node) || node.problem().is_some_and(reads_huge_constant))
-    });
-    let unmasked = scaled_down_products(graph);
+    let (scores, huge, unmasked) = (scores(graph), huge(graph), scaled_down_products(graph, |_, _| true));
     Values::select(graph, |_, value, node| {
         let has_bias = node.problem().and_then(|problem| problem.op().product()?.2).is_some();
         let may_be_masked =
@@ -140,12 +132,45 @@ fn masks(graph: &Graph) -> Values {
     })
 }
 
-/// Float products, and what needs no more range than they do: what is moved from them, scaled down, or added up from
-/// parts that are scaled down enough.
-fn scaled_down_products(graph: &Graph) -> Values {
+/// The addends of scores that are scores themselves, such as a query's products with relative positions. They are the only
+/// tensors that an attention's chains may read narrowed. A product that no other one leads to may be building a mask.
+pub(super) fn score_biases(graph: &Graph) -> Values {
+    let (scores, huge) = (scores(graph), huge(graph));
+    let projected = Values::select(graph, |projected, _, node| {
+        projected.holds_input_of(node)
+            || node.problem().is_some_and(|problem| problem.op().product().is_some())
+    });
+    scaled_down_products(graph, |value, node| {
+        scores.contains(value)
+            && projected.holds_input_of(node)
+            && !huge.holds_input_of(node)
+            && !node.problem().is_some_and(reads_huge_constant)
+    })
+}
+
+/// The inputs of each softmax, and what those are computed from element by element.
+fn scores(graph: &Graph) -> Values {
+    let is_exp = |input: &Value| matches!(steps(&graph[*input]), [.., PostOp::Unary(Unary::Exp, _)]);
+    Values::upstream_of(graph, |_, node| {
+        let is_softmax = matches!(node.problem().map(Problem::op), Some(Op::Softmax { .. }));
+        is_softmax || (adds_up(node) && node.inputs().iter().any(is_exp))
+    })
+}
+
+/// What is computed element by element from a constant that `f16` cannot hold.
+fn huge(graph: &Graph) -> Values {
+    Values::select(graph, |huge, _, node| {
+        is_elementwise(node) && (huge.holds_input_of(node) || node.problem().is_some_and(reads_huge_constant))
+    })
+}
+
+/// The float products that pass `test`, and what needs no more range than they do: what is moved from them, scaled down,
+/// or added up from parts that are scaled down enough.
+fn scaled_down_products(graph: &Graph, test: impl Fn(Value, &Node) -> bool) -> Values {
     let mut bounds = Vec::new();
-    for (_, node) in graph.nodes() {
-        bounds.push(magnitude_bound(node, &bounds));
+    for (value, node) in graph.nodes() {
+        let bound = magnitude_bound(node, &bounds);
+        bounds.push(bound.filter(|_| is_elementwise(node) || test(value, node)));
     }
     Values(bounds.iter().map(|bound| bound.is_some_and(|bound| bound <= 1.0)).collect())
 }

@@ -13,7 +13,9 @@ enum Read<'g> {
     ProductSource(&'g Operand),
     Weights,
     Other(&'g Operand),
-    /// As a bias, scales, zero points or a mask, or as an output of the graph. The type must not change.
+    /// By one of an attention's chains. `F16` would make the lowest float infinite.
+    Mask,
+    /// As a bias, scales or zero points, or as an output of the graph. The type must not change.
     Pinned,
 }
 
@@ -26,10 +28,15 @@ struct Change {
 
 /// Stores `F32` activations as `dtype`. Single numbers stay, since they cost nothing and are often scales.
 pub(super) fn narrow_floats(fused: &mut Fused, dtype: DType) -> Result<()> {
-    let wide = precision::non_activations(&fused.original);
+    let (wide, biases) =
+        (precision::non_activations(&fused.original), precision::score_biases(&fused.original));
     (fused.graph, _) = retype(&fused.graph, |value, dst, reads| {
-        let is_activation = dst.desc.len() > 1 && !wide.contains(fused.origin(value).value);
-        (dst.dtype() == DType::F32 && is_activation && is_free(reads)).then_some(Change { dtype, shift: 0 })
+        let is_mask = reads.iter().any(|read| matches!(read, Read::Mask));
+        let mut origins = fused.parts(value).into_iter().map(|part| fused.origin(part).value);
+        let is_activation =
+            origins.all(|origin| !wide.contains(origin) && (!is_mask || biases.contains(origin)));
+        let narrows = dst.dtype() == DType::F32 && dst.desc.len() > 1 && is_activation && is_free(reads);
+        narrows.then_some(Change { dtype, shift: 0 })
     })?;
     fused.float = dtype;
     Ok(())
@@ -66,7 +73,7 @@ pub(super) fn shift_signs(fused: &mut Fused, prefer: &dyn Fn(DType, i32) -> DTyp
                 zero_point(src).is_some_and(|zero| prefer(src.dtype(), zero) == dtype)
             }
             Read::Other(operand) => zero_point(operand).is_some(),
-            Read::Weights | Read::Pinned => false,
+            Read::Weights | Read::Mask | Read::Pinned => false,
         };
         let is_wanted = reads.iter().any(|read| matches!(read, Read::ProductSource(_)));
         (is_wanted && reads.iter().all(allows)).then_some(Change { dtype, shift })
@@ -137,6 +144,10 @@ fn reads_by_writer<'g>(graph: &'g Graph, writers: &[Value]) -> Vec<Vec<Read<'g>>
         if let Some((src, weights, _)) = problem.op().product() {
             assign(src, Read::ProductSource);
             assign(weights, |_| Read::Weights);
+        } else if let Op::Attention(_) = problem.op() {
+            for (position, operand) in problem.op().operands().into_iter().enumerate() {
+                assign(operand, if position < 3 { Read::Other } else { |_| Read::Mask });
+            }
         } else {
             problem.op().operands().into_iter().for_each(|operand| assign(operand, Read::Other));
         }

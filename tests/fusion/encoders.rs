@@ -178,20 +178,3 @@ fn each_group_of_alike_projections_is_merged() -> Result<()> {
     assert_eq!(products.map(|(_, problem)| problem.dst().dims()[1]).collect::<Vec<_>>(), [8, 12]);
     Ok(())
 }
-
-#[test]
-fn float_projections_are_merged() -> Result<()> {
-    let mut net = Net::new(7);
-    let x = net.float_input(&[2, 3, 8]);
-    let mut outputs = Vec::new();
-    for columns in [4, 6, 4] {
-        let (weights, bias) =
-            (net.random(DType::F32, &[8, columns], -1.0, 1.0), net.random(DType::F32, &[columns], -1.0, 1.0));
-        let y = net.matmul(x, weights, Some(bias))?;
-        outputs.push(net.softmax(y, 2)?);
-    }
-    let checked = net.fuse(&outputs);
-    assert_eq!(checked.steps(), ["linear > f32", "softmax > f32", "softmax > f32", "softmax > f32"]);
-    assert_eq!(checked.problem(0).dst().dims(), [2, 3, 14]);
-    Ok(())
-}

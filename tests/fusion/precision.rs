@@ -138,21 +138,43 @@ fn a_sum_of_scores_is_narrowed_only_if_it_cannot_overflow() -> Result<()> {
     Ok(())
 }
 
+/// The type in which an attention reads the addend that `addend` makes, given the attention's projected query.
+fn type_of_addend(addend: impl Fn(&mut Net, Value) -> Result<Value>) -> Result<DType> {
+    let mut net = Net::new(1);
+    let [x, projection, key, value] = [[3, 4], [4, 4], [4, 5], [5, 4]].map(|dims| net.float_input(&dims));
+    let query = net.matmul(x, projection, None)?;
+    let (addend, y) = (addend(&mut net, query)?, net.matmul(query, key, None)?);
+    let y = net.add(y, addend);
+    let y = net.softmax(y, 1)?;
+    let y = net.matmul(y, value, None)?;
+    let checked = net.fuse_with(Fuser::new().float(F16), &[y]);
+    Ok(checked.problem(checked.steps().len() - 1).op().operands()[3].dtype())
+}
+
 #[test]
-fn an_attention_reads_a_bias_of_scores_narrowed_and_a_mask_in_f32() -> Result<()> {
-    for (factor, expected) in [(0.125, F16), (-1e30, F32)] {
-        let mut net = Net::new(1);
-        let [query, key, positions, value] =
-            [[3, 4], [4, 5], [4, 5], [5, 4]].map(|dims| net.float_input(&dims));
-        let bias = net.matmul(query, positions, None)?;
-        let bias = net.with_number(Binary::Mul, bias, factor);
-        let y = net.matmul(query, key, None)?;
-        let y = net.add(y, bias);
-        let y = net.softmax(y, 1)?;
-        let y = net.matmul(y, value, None)?;
-        let checked = net.fuse_with(Fuser::new().float(F16), &[y]);
-        assert_eq!(checked.steps(), [format!("linear + mul > {expected}"), "attention > f32".into()]);
-    }
+fn an_attention_reads_a_bias_of_scores_narrowed_and_every_mask_in_f32() -> Result<()> {
+    let with_positions = |positions: f64, factor: f32| {
+        type_of_addend(move |net, query| {
+            let positions = net.constant(filled(F32, &[4, 5], &[positions]))?;
+            let bias = net.matmul(query, positions, None)?;
+            Ok(net.with_number(Binary::Mul, bias, factor))
+        })
+    };
+    assert_eq!(with_positions(0.5, 0.125)?, F16);
+    assert_eq!(with_positions(0.5, -1e30)?, F32);
+    assert_eq!(with_positions(-1e9, 0.125)?, F32);
+    let outer_product = type_of_addend(|net, _| {
+        let [rows, columns] =
+            [filled(F32, &[3, 1], &[1.0]), filled(F32, &[1, 5], &[-1e9])].map(|x| net.given(x));
+        net.matmul(rows, columns, None)
+    })?;
+    assert_eq!(outer_product, F32);
+    let mean = type_of_addend(|net, _| {
+        let masks = net.given(filled(F32, &[3, 5, 2], &[-1e9]));
+        let mean = net.reduce(Reduction::Mean, masks, &[2])?;
+        net.reshape(mean, &[3, 5])
+    })?;
+    assert_eq!(mean, F32);
     Ok(())
 }
 

@@ -273,42 +273,22 @@ fn a_rotary_embedding_is_one_kernel() -> Result<()> {
     Ok(())
 }
 
-/// The rotary embedding that turns neighbouring features. `halves` gives the even and the odd ones, each with a last axis of 1.
-fn turned_pairs(net: &mut Net, halves: fn(&mut Net, Value) -> Result<[Value; 2]>) -> Result<Value> {
-    let x = net.float_input(&[2, 5, 3, 12]);
-    let x = net.transpose(x, &[0, 2, 1, 3])?;
-    let [sines, cosines] = [(); 2].map(|()| net.random(F32, &[5, 12], -1.0, 1.0));
-    let [even, odd] = halves(net, x)?;
-    let negated = net.unary(Unary::Neg, odd)?;
-    let rotated = net.concat(&[negated, even], 4)?;
-    let rotated = net.reshape(rotated, &[2, 3, 5, 12])?;
-    let terms = [net.mul(x, cosines), net.mul(rotated, sines)];
-    Ok(net.add(terms[0], terms[1]))
-}
-
-fn sliced(net: &mut Net, x: Value, starts: [usize; 2], step: usize) -> Result<[Value; 2]> {
-    let [a, b] = [net.slice(x, 3, starts[0], 6, step)?, net.slice(x, 3, starts[1], 6, step)?];
-    Ok([net.reshape(a, &[2, 3, 5, 6, 1])?, net.reshape(b, &[2, 3, 5, 6, 1])?])
-}
-
 #[test]
-fn a_rotary_embedding_of_neighbours_is_one_resampling() -> Result<()> {
-    let steps = |halves| {
-        let mut net = Net::new(4);
-        let y = turned_pairs(&mut net, halves)?;
-        checked_kernels(&net, y)?;
-        Ok::<_, qfuse::Error>(net.fuse(&[y]).steps())
-    };
-    let expected = ["resample + mul + mul + mul + add > f32"];
-    assert_eq!(steps(|net, x| sliced(net, x, [0, 1], 2))?, expected);
-    assert_eq!(steps(|net, x| sliced(net, x, [1, 0], 2))?, expected);
-    let unbound = steps(|net, x| {
-        let pairs = net.reshape(x, &[2, 3, 5, 6, 2])?;
-        Ok([net.slice(pairs, 4, 0, 1, 1)?, net.slice(pairs, 4, 1, 1, 1)?])
-    })?;
-    assert_eq!(unbound, expected);
-    let of_halves = steps(|net, x| sliced(net, x, [0, 6], 1))?;
-    assert!(of_halves.iter().any(|step| step.starts_with("concat")), "{of_halves:?}");
+#[ignore = "needs an NVIDIA GPU"]
+fn merged_float_projections_feed_a_rotary_embedding_of_neighbours_on_cuda() -> Result<()> {
+    let mut net = Net::new(4);
+    let x = net.float_input(&[2, 37, 40]);
+    let [x, other] = [(); 2].map(|()| {
+        let weights = net.random(F32, &[40, 24], -1.0, 1.0);
+        net.matmul(x, weights, None).unwrap()
+    });
+    let pairs = net.reshape(x, &[2, 37, 12, 2])?;
+    let [even, odd] = [net.slice(pairs, 3, 0, 1, 1)?, net.slice(pairs, 3, 1, 1, 1)?];
+    let negated = net.unary(Unary::Neg, odd)?;
+    let turned = net.concat(&[negated, even], 3)?;
+    let turned = net.reshape(turned, &[2, 37, 24])?;
+    let [y, z] = [net.mul(turned, x), net.softmax(other, 2)?];
+    assert_eq!(kernels(DeviceKind::Cuda, &net, &net.graph(&[y, z]))?, ["linear", "resample", "softmax"]);
     Ok(())
 }
 

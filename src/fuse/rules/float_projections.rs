@@ -22,30 +22,34 @@ struct Projection<'g> {
 /// The input number that marks a constant in an outline.
 const CONSTANT: usize = usize::MAX;
 
-/// Matches the shared source, and merges one group of its readers at a time.
-pub(in crate::fuse) fn merge_float_projections() -> Rule {
-    let rule = Rule::new("merge-projections", [Pattern::new(|node| node.readers().len() > 1)], |[source]| {
-        let mut candidates = Vec::from_iter(source.readers().filter_map(|node| Projection::of(node, source)));
-        while let Some(outline) = candidates.first().map(|first| first.outline.clone()) {
-            // The first is always taken, since an outline that holds a NaN does not equal itself.
-            let mut group = vec![candidates.remove(0)];
-            group.extend(candidates.extract_if(.., |each| each.outline == outline));
-            if group.len() > 1 {
-                return Ok(merge(&group)?);
+/// Matches the shared source, and merges one group of its readers at a time. Layers whose weights are floats merge only
+/// if `copies_floats` is set, since a processor would otherwise read those in place.
+pub(in crate::fuse) fn merge_float_projections(copies_floats: bool) -> Rule {
+    let rule =
+        Rule::new("merge-projections", [Pattern::new(|node| node.readers().len() > 1)], move |[source]| {
+            let mut candidates = Vec::from_iter(
+                source.readers().filter_map(|node| Projection::of(node, source, copies_floats)),
+            );
+            while let Some(outline) = candidates.first().map(|first| first.outline.clone()) {
+                // The first is always taken, since an outline that holds a NaN does not equal itself.
+                let mut group = vec![candidates.remove(0)];
+                group.extend(candidates.extract_if(.., |each| each.outline == outline));
+                if group.len() > 1 {
+                    return Ok(merge(&group)?);
+                }
             }
-        }
-        Err(Miss::Unrelated)
-    });
+            Err(Miss::Unrelated)
+        });
     rule.quiet()
 }
 
 impl<'g> Projection<'g> {
     /// An output is left alone, since it writes straight to the caller's memory.
-    fn of(node: NodeRef<'g>, source: NodeRef<'_>) -> Option<Self> {
+    fn of(node: NodeRef<'g>, source: NodeRef<'_>, copies_floats: bool) -> Option<Self> {
         let op @ Op::MatMul(MatMul { src, weights, .. }) = node.problem()?.op() else { return None };
         let &[_, columns] = weights.as_constant()?.dims() else { return None };
         let is_float = src.dtype().is_float() && weights.dtype().is_float();
-        (is_float || op.quantized_weights().is_some()).then_some(())?;
+        ((is_float && copies_floats) || op.quantized_weights().is_some()).then_some(())?;
         let is_free = !node.desc().is_empty() && !node.is_output() && !node.is_concatenation();
         let (mut outline, mut constants, mut is_joinable) = (node.computation()?, Vec::new(), true);
         let reads_source = Value::read_by(outline.op.operands()[0]) == Some(source.value());

@@ -39,7 +39,8 @@ use super::Rule;
 /// Each stage runs to a fixed point. Within a stage, the rules are tried in order.
 ///
 /// `fuses_chains` is false for the unfused baseline, and `gathers_rows` for a device whose gathers run on the host.
-pub(super) fn stages(fuses_chains: bool, gathers_rows: bool) -> [Vec<Rule>; 4] {
+/// `has_own_kernels` is false where oneDNN runs the graph.
+pub(super) fn stages(fuses_chains: bool, gathers_rows: bool, has_own_kernels: bool) -> [Vec<Rule>; 4] {
     let early_folding = || vec![constants::inline(), constants::view(), constants::fold_all_but_weights()];
     let late_folding = vec![constants::inline(), constants::view(), constants::fold(), constants::scalar()];
 
@@ -104,7 +105,7 @@ pub(super) fn stages(fuses_chains: bool, gathers_rows: bool) -> [Vec<Rule>; 4] {
             composites,
             permutations,
             hoisting,
-            if_gathering(vec![rotary::turn_pairs()]),
+            if_fusing(Vec::from_iter(has_own_kernels.then(rotary::turn_pairs))),
             if_fusing(vec![concats::quantize_above_concat(), rotary::negation_below_concat()]),
         ]
         .concat(),
