@@ -110,7 +110,7 @@ class QfuseOnZoo:
         written = expected["output"]
         spread = np.linalg.norm(written - written.mean())
         return {
-            heading: f"{np.linalg.norm(result - written) / spread:.1%}"
+            heading: f"{np.linalg.norm(result - written) / spread:.1%}" if spread else "no spread"
             for heading, result in (("Error", ours), ("ONNX Runtime's", expected["optimised"]))
         }
 
