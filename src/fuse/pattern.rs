@@ -69,6 +69,11 @@ impl Pattern {
         })
     }
 
+    /// The scale or the zero point of a dynamic quantization.
+    pub(crate) fn range() -> Self {
+        Self::problem(|problem| matches!(problem.op(), Op::DynamicQuant { .. }))
+    }
+
     /// A node that only gives the real values of 8-bit integers, as `F32`.
     pub fn dequantize() -> Self {
         Self::problem(|problem| dequantized(problem).is_some())

@@ -113,6 +113,40 @@ fn dynamically_quantized_projections_are_one_product() -> Result<()> {
     Ok(())
 }
 
+/// ONNX Runtime's pre-processing turns each product and bias into a `Gemm` with a reshape of its own.
+#[test]
+fn projections_that_each_flatten_and_quantize_their_source_are_one_product() -> Result<()> {
+    let mut net = Net::new(3);
+    let x = net.float_input(&[1, 5, 8]);
+    let (mut dynamic, mut fixed) = (Vec::new(), Vec::new());
+    for features in [4, 7, 2] {
+        let rows = net.reshape(x, &[5, 8])?;
+        let quantized = net.quantize_dynamically(rows)?;
+        dynamic.push(dynamic_dense(&mut net, quantized, features)?);
+        let rows = net.reshape(x, &[5, 8])?;
+        let rows = net.rounded(rows);
+        fixed.push(net.dense(rows, features));
+    }
+    let y = net.concat(&dynamic, 1)?;
+    assert_eq!(net.fuse(&[y]).steps()[2..], ["quantize > u8", "linear > f32", "concat > f32"]);
+    let y = net.concat(&fixed, 1)?;
+    assert_eq!(net.fuse(&[y]).steps(), ["quantize > s8", "linear > f32", "concat > f32"]);
+    Ok(())
+}
+
+#[test]
+fn equal_reshapes_keep_quantizes_that_differ() -> Result<()> {
+    let mut net = Net::new(3);
+    let x = net.float_input(&[1, 5, 8]);
+    let x = net.apply(Unary::Tanh, x);
+    let outputs = [0.01, 0.02].map(|scale| {
+        let rows = net.reshape(x, &[5, 8]).unwrap();
+        net.quantize(rows, DType::S8, Quant::new(scale, 0)).unwrap()
+    });
+    assert_eq!(net.fuse(&outputs).steps(), ["tanh > f32", "quantize > s8", "quantize > s8"]);
+    Ok(())
+}
+
 #[test]
 fn merged_projections_keep_their_own_roundings() -> Result<()> {
     for (dtype, zero_points) in [(DType::S8, [-7, 0, 12]), (DType::U8, [131, 114, 0])] {

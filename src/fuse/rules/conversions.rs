@@ -9,8 +9,8 @@ use crate::graph::{Node, NodeRef, Patch, Value};
 use crate::op::{Binary, Op, Operand, Problem, Term, Unary};
 use crate::tensor::{DType, Quant};
 
-/// Equal quantizes of one value become one. So do equal views and functions of an integer mask, which every layer of a
-/// model may compute anew.
+/// Equal quantizes of one value become one, with their ranges and the views that they read. So do equal views and
+/// functions of an integer mask, which every layer of a model may compute anew.
 pub(in crate::fuse) fn merge_equal() -> Rule {
     // This many different nodes that look alike are compared, which keeps the work linear in the readers.
     const MAX_CANDIDATES: usize = 8;
@@ -20,7 +20,11 @@ pub(in crate::fuse) fn merge_equal() -> Rule {
         let upstream = std::iter::successors(node.producers().next(), |each| each.producers().next());
         upstream.take(1 + usize::from(node.as_view().is_some())).any(|each| is_mask(each.dtype()))
     });
-    let may_repeat = Pattern::quantize().or(Pattern::pointwise().or(Pattern::view()).and(reads_mask));
+    let feeds_quantize = Pattern::view().and(Pattern::new(|node| {
+        node.readers().next().is_some_and(|reader| Pattern::quantize().matches(reader))
+    }));
+    let may_repeat = (Pattern::quantize().or(Pattern::range()).or(feeds_quantize))
+        .or(Pattern::pointwise().or(Pattern::view()).and(reads_mask));
     Rule::new("merge-equal", [Pattern::new(|node| node.readers().len() > 1)], move |[node]| {
         let (mut distinct, mut pairs) = (HashMap::<_, Vec<NodeRef<'_>>>::new(), Vec::new());
         for reader in node.readers().filter(|&reader| may_repeat.matches(reader)) {

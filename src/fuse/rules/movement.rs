@@ -139,8 +139,7 @@ fn is_undone_by_strides(view: NodeRef<'_>) -> bool {
 /// Moves a dynamic quantization's search for the range above a reshape or a transpose, next to the kernel that computes
 /// the tensor. A device can then gather the range in that kernel.
 pub(super) fn range_above_view() -> Rule {
-    let range = Pattern::problem(|problem| matches!(problem.op(), Op::DynamicQuant { .. }));
-    Rule::new("range-above-view", [Pattern::any(), Pattern::view(), range], |[x, view, node]| {
+    Rule::new("range-above-view", [Pattern::any(), Pattern::view(), Pattern::range()], |[x, view, node]| {
         let Op::DynamicQuant { src, kind } = problem(node)?.op() else { return Err(Miss::Unrelated) };
         let keeps_elements = view.as_view().is_some_and(|view| view.inverse(x.dims()).is_some());
         Miss::unless(keeps_elements && src.quantization.is_none())?;
@@ -168,8 +167,7 @@ pub(in crate::fuse) fn rounding_above_view(row_alignment: usize) -> Rule {
         };
         let x = scale.producers().next().ok_or(Miss::Unrelated)?;
         let is_range_of_x = |node: NodeRef<'_>| {
-            node.problem().is_some_and(|problem| matches!(problem.op(), Op::DynamicQuant { .. }))
-                && node.producers().all(|source| source.value() == x.value())
+            Pattern::range().matches(node) && node.producers().all(|source| source.value() == x.value())
         };
         Miss::unless(is_range_of_x(scale) && is_range_of_x(zero_point))?;
         Miss::unless(node.producers().next().is_some_and(|source| source.value() == view.value()))?;
