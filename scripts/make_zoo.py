@@ -43,7 +43,7 @@ def make(name: str, layers: int | None, model: Path) -> None:
     module, inputs = zoo.load(name, layers)
     sample = {key: value.numpy() for key, value in inputs.items()}
     with tempfile.TemporaryDirectory(dir=model.parent) as folder:
-        exported, folded, quantized = (Path(folder) / f"{stage}.onnx" for stage in range(3))
+        exported, prepared, quantized = (Path(folder) / f"{stage}.onnx" for stage in range(3))
         torch.onnx.export(
             module,
             tuple(inputs.values()),
@@ -54,8 +54,8 @@ def make(name: str, layers: int | None, model: Path) -> None:
             opset_version=OPSET,
             dynamo=False,
         )
-        quant_pre_process(exported, folded, skip_symbolic_shape=True)
-        quantize(folded, quantized, zoo.member(name).scheme, sample)
+        quant_pre_process(exported, prepared, skip_symbolic_shape=True)
+        quantize(prepared, quantized, zoo.member(name).scheme, sample)
         np.savez(model.with_suffix(".inputs.npz"), allow_pickle=False, **sample)
         np.savez(
             model.with_suffix(".expected.npz"),

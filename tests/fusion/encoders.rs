@@ -135,15 +135,16 @@ fn projections_that_each_flatten_and_quantize_their_source_are_one_product() -> 
 }
 
 #[test]
-fn equal_reshapes_keep_quantizes_that_differ() -> Result<()> {
+fn different_quantizes_each_move_above_their_equal_views() -> Result<()> {
     let mut net = Net::new(3);
     let x = net.float_input(&[1, 5, 8]);
-    let x = net.apply(Unary::Tanh, x);
     let outputs = [0.01, 0.02].map(|scale| {
-        let rows = net.reshape(x, &[5, 8]).unwrap();
-        net.quantize(rows, DType::S8, Quant::new(scale, 0)).unwrap()
+        let repeated = net.expand(x, &[4, 5, 8]).unwrap();
+        net.quantize(repeated, DType::S8, Quant::new(scale, 0)).unwrap()
     });
-    assert_eq!(net.fuse(&outputs).steps(), ["tanh > f32", "quantize > s8", "quantize > s8"]);
+    let checked = net.fuse(&outputs);
+    assert_eq!(checked.steps(), ["quantize > s8"; 2]);
+    assert_eq!([0, 1].map(|step| checked.problem(step).dst().dims()), [[1, 5, 8]; 2]);
     Ok(())
 }
 

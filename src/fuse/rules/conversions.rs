@@ -3,13 +3,14 @@
 use std::collections::HashMap;
 
 use super::inspect::{computation, number, problem, source};
+use super::paths::is_private;
 use crate::fuse::pattern::converted;
 use crate::fuse::{Miss, Pattern, Rule};
 use crate::graph::{Node, NodeRef, Patch, Value};
 use crate::op::{Binary, Op, Operand, Problem, Term, Unary};
 use crate::tensor::{DType, Quant};
 
-/// Equal quantizes of one value become one, with their ranges and the views that they read. So do equal views and
+/// Equal quantizes of one value become one, with their ranges and a view that only they read. So do equal views and
 /// functions of an integer mask, which every layer of a model may compute anew.
 pub(in crate::fuse) fn merge_equal() -> Rule {
     // This many different nodes that look alike are compared, which keeps the work linear in the readers.
@@ -20,17 +21,19 @@ pub(in crate::fuse) fn merge_equal() -> Rule {
         let upstream = std::iter::successors(node.producers().next(), |each| each.producers().next());
         upstream.take(1 + usize::from(node.as_view().is_some())).any(|each| is_mask(each.dtype()))
     });
-    let feeds_quantize = Pattern::view().and(Pattern::new(|node| {
-        node.readers().next().is_some_and(|reader| Pattern::quantize().matches(reader))
-    }));
-    let may_repeat = (Pattern::quantize().or(Pattern::range()).or(feeds_quantize))
+    let reads_range = Pattern::new(|node| node.producers().any(|each| Pattern::range().matches(each)));
+    let may_repeat = Pattern::new(|node| quantize_of(node).is_some())
+        .or(Pattern::range())
+        .or(Pattern::view().and(reads_range))
         .or(Pattern::pointwise().or(Pattern::view()).and(reads_mask));
     Rule::new("merge-equal", [Pattern::new(|node| node.readers().len() > 1)], move |[node]| {
         let (mut distinct, mut pairs) = (HashMap::<_, Vec<NodeRef<'_>>>::new(), Vec::new());
         for reader in node.readers().filter(|&reader| may_repeat.matches(reader)) {
-            let quant = reader.problem().and_then(|problem| problem.dst().fixed_quant());
+            // Views stay apart if their quantizes differ, since a quantize cannot move above a shared view.
+            let last = quantize_of(reader).unwrap_or(reader);
+            let quant = last.problem().and_then(|problem| problem.dst().fixed_quant());
             let quant = quant.map(|each| (each.scale.to_bits(), each.zero_point));
-            let alike = distinct.entry((reader.node().inputs(), reader.dtype(), quant)).or_default();
+            let alike = distinct.entry((reader.node().inputs(), last.dtype(), quant)).or_default();
             match alike.iter().find(|kept| kept.kind() == reader.kind()) {
                 Some(kept) => pairs.push((reader.value(), kept.value())),
                 None if alike.len() < MAX_CANDIDATES => alike.push(reader),
@@ -40,6 +43,12 @@ pub(in crate::fuse) fn merge_equal() -> Rule {
         Miss::unless(!pairs.is_empty())?;
         Ok(Patch::deduplicate(pairs))
     })
+}
+
+/// The node if it is a quantize, or the quantize that is a view's only reader.
+fn quantize_of(node: NodeRef<'_>) -> Option<NodeRef<'_>> {
+    let reader = node.readers().next().filter(|_| node.as_view().is_some() && is_private(node));
+    Some(reader.unwrap_or(node)).filter(|&node| Pattern::quantize().matches(node))
 }
 
 /// Moves a clip of quantized integers to before their quantize. That is how ranges of fewer than 8 bits are written.
